@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
+BIN := $(VENV)/$(SCRIPTS)
+
+.PHONY: demo test lint test-oldest bench
+
+demo: $(VENV)/installed
+	$(BIN)/bnfold fuse sample_models/resnet.onnx
+	$(BIN)/bnfold verify sample_models/resnet.onnx
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n auto
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/$(SCRIPTS)/python -m pip install -q uv
+	.venv-oldest/$(SCRIPTS)/python -m uv pip install -q --resolution lowest-direct -e ".[dev]"
+	.venv-oldest/$(SCRIPTS)/python -m pytest -q -n auto
+
+# bnfold is installed beside its peers, so that every tool imports the same onnx.
+bench: .venv-bench/installed
+	.venv-bench/$(SCRIPTS)/python -m pip install -q --no-deps --force-reinstall .
+	.venv-bench/$(SCRIPTS)/python benchmarks/fusers.py $(BENCH)
+	.venv-bench/$(SCRIPTS)/python benchmarks/kernels.py
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e ".[dev]"
+	touch $@
+
+.venv-bench/installed: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/$(SCRIPTS)/python -m pip install -q . -r benchmarks/requirements.txt
+	touch $@

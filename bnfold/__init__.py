@@ -1,0 +1,37 @@
+"""Fold BatchNormalization into the weights of an ONNX model, and prove that it still computes the same."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bnfold import kernels
+    from bnfold.api import fuse, verify
+    from bnfold.errors import BnfoldError, InputError, OutputError, RejectedError
+    from bnfold.results import FuseResult, VerifyResult
+
+__version__ = "0.1.0"
+__all__ = [
+    "BnfoldError",
+    "FuseResult",
+    "InputError",
+    "OutputError",
+    "RejectedError",
+    "VerifyResult",
+    "fuse",
+    "kernels",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use, so that `--help` and `bnfold.kernels` start without the ONNX machinery.
+    if name not in __all__:
+        raise AttributeError(f"module 'bnfold' has no attribute {name!r}")
+    if name == "kernels":
+        return import_module("bnfold.kernels")
+    home = "errors" if name.endswith("Error") else "results" if name.endswith("Result") else "api"
+    return getattr(import_module(f"bnfold.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,29 @@
+"""Errors meant for users. Each message is one line that names the cause and the cure."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bnfold.results import FuseResult
+
+
+class BnfoldError(Exception):
+    """The base of every error that bnfold raises on purpose."""
+
+
+class InputError(BnfoldError):
+    """A model, a data file or an option is unusable."""
+
+
+class OutputError(BnfoldError):
+    """The output could not be written."""
+
+
+class RejectedError(BnfoldError):
+    """`fuse` wrote nothing: the result differs, could not be verified, or failed `max_left`."""
+
+    def __init__(self, message: str, result: "FuseResult") -> None:
+        super().__init__(message, result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return str(self.args[0])

@@ -1,0 +1,1 @@
+"""Moves per-channel affine maps through a graph, into the constants of its layers."""

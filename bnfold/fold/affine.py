@@ -1,0 +1,94 @@
+"""The map y = (x - mean) / std * gamma + beta, in Arm's terms."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bnfold.kernels._fuse import fold_bias
+from bnfold.model.dtypes import Array
+
+
+class Affine:
+    """`terms` stacks mean, std, gamma and beta. Each has the tensor's rank, and size 1 where it doesn't vary."""
+
+    __slots__ = ("terms",)
+
+    def __init__(self, terms: Array) -> None:
+        self.terms = terms
+
+    @classmethod
+    def of(
+        cls, like: Array, *, mean: ArrayLike = 0, std: ArrayLike = 1, gamma: ArrayLike = 1, beta: ArrayLike = 0
+    ) -> "Affine":
+        """A map with the shape and type of `like`."""
+        terms = np.empty((4, *like.shape), like.dtype)
+        terms[0], terms[1], terms[2], terms[3] = mean, std, gamma, beta
+        return cls(terms)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.terms.shape[1:]
+
+    @property
+    def rank(self) -> int:
+        return self.terms.ndim - 1
+
+    @property
+    def varying_axes(self) -> list[int]:
+        return [axis for axis, size in enumerate(self.shape) if size != 1]
+
+    @property
+    def scale(self) -> Array:
+        return np.asarray(self.terms[2] / self.terms[1])
+
+    @property
+    def shift(self) -> Array:
+        """In float64: the two parts of a shift may nearly cancel."""
+        return np.asarray(fold_bias(np.zeros(()), *self.terms.astype(np.float64)))
+
+    @property
+    def scales(self) -> bool:
+        return bool((self.terms[2] != self.terms[1]).any())
+
+    @property
+    def shifts(self) -> bool:
+        return bool(self.shift.any())
+
+    def __call__(self, values: Array) -> Array:
+        return np.asarray(fold_bias(values, *self.terms))
+
+    def same_as(self, other: "Affine") -> bool:
+        return bool((self.terms == other.terms).all())
+
+    def inverse(self) -> "Affine":
+        return Affine(self.terms[::-1])
+
+    def with_shift_times(self, factor: Array | float) -> "Affine":
+        mean, std, gamma, beta = self.terms
+        scaled = np.asarray(mean * factor)
+        return Affine.of(scaled, mean=scaled, std=std, gamma=gamma, beta=beta * factor)
+
+    def reshaped(self, shape: Sequence[int]) -> "Affine":
+        return Affine(self.terms.reshape(4, *shape))
+
+    def with_rank(self, rank: int) -> "Affine":
+        """Add or drop leading axes of size 1, as broadcasting does."""
+        return self.reshaped(((1,) * rank + self.shape)[self.rank :])
+
+    def broadcast(self, shape: Sequence[int]) -> "Affine":
+        return Affine(np.broadcast_to(self.terms, (4, *shape)))
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        """Whether it broadcasts to `shape`, right-aligned, without making it larger."""
+        padded = ((1,) * self.rank + tuple(shape))[len(shape) :]
+        return all(own in (1, size) for own, size in zip(self.shape, padded, strict=True))
+
+    def compressed(self) -> "Affine":
+        """The same map, with size 1 on every axis along which it turns out not to vary."""
+        terms = self.terms
+        for axis in self.varying_axes:
+            first = terms.take([0], axis + 1)
+            if (terms == first).all():
+                terms = first
+        return Affine(terms)

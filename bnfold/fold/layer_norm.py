@@ -1,0 +1,85 @@
+"""Moves a layer or RMS normalization's own scale and shift into the MatMuls and Gemms that read it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bnfold.fold.absorbers import DENSE_LAYERS, LAYER_NORMS
+from bnfold.fold.affine import Affine
+from bnfold.fold.plan import BIAS, Plan
+from bnfold.fold.refusal import Refusal
+from bnfold.fold.sources import constant_operand, operand_values
+from bnfold.fold.view import View
+from bnfold.fold.walk import DeadEnds, Walk
+from bnfold.model.graph import Node
+
+# How exporters spell x / sqrt(mean + epsilon): the operators between the scale and the ReduceMean.
+_SPELLINGS = {"Div", "Mul", "Reciprocal", "Sqrt", "Pow", "Add", "Cast", "CastLike"}
+_LONGEST_SPELLING = 7
+
+
+@dataclass(frozen=True)
+class Move:
+    node: Node
+    # The Mul and Add of a spelled-out normalization, and the tensor that they start from.
+    arithmetic: list[Node]
+    data: str
+    plan: Plan
+
+    def apply(self) -> None:
+        graph = self.node.graph
+        self.plan.apply()
+        if self.arithmetic:
+            for node in self.arithmetic:
+                graph.remove(node)
+            graph.redirect(self.arithmetic[-1].output, self.data)
+        else:
+            graph.set_input(self.node, BIAS, "")
+            graph.rename(self.node.output)
+
+
+def plan_move(view: View, node: Node) -> Move | None:
+    """None if the node is not the scale of a layer normalization, or has nothing left to move."""
+    if node.op in LAYER_NORMS:
+        scale = view.parameter(node, 1)
+        gamma, beta = scale.wide(), view.parameter(node, BIAS).wide() if node.input(BIAS) else np.zeros(())
+        if (gamma == 1).all() and not beta.any():
+            return None
+        arithmetic, data, result = [], node.input(0), node.output
+    elif (position := _spelled_scale(view, node)) is not None:
+        gamma, beta, data = operand_values(view, node, position), np.zeros(()), node.inputs[1 - position]
+        arithmetic, add = [node], node.graph.sole_reader(node.output)
+        if add and add.op == "Add" and add not in view.excluded and (shift := constant_operand(view, add)) is not None:
+            arithmetic, beta = [node, add], operand_values(view, add, shift)
+        result = arithmetic[-1].output
+    else:
+        return None
+    if beta.size > 1 and beta.squeeze().shape != gamma.squeeze().shape:
+        raise Refusal("axis", f"the scale and shift of {node} differ in shape")
+    gamma, beta = np.broadcast_arrays(gamma, beta)
+    affine = Affine.of(gamma, gamma=gamma, beta=beta).with_rank(view.rank(node, data))
+    plan = Walk(view, node.graph, DeadEnds(), DENSE_LAYERS).forward(result, affine)
+    if plan.added_nodes > len(arithmetic):
+        raise Refusal("cost", "the MatMuls after it have no bias, so the shift would need more nodes than it has now")
+    if not arithmetic:
+        plan.put(node, 1, np.ones(scale.shape), scale)
+    return Move(node, arithmetic, data, plan)
+
+
+def _spelled_scale(view: View, node: Node) -> int | None:
+    """The position of the constant, if this is a Mul that scales a spelled-out normalization."""
+    position = constant_operand(view, node) if node.op == "Mul" else None
+    if position is None or view.constant(node, position).size == 1:
+        return None
+    paths = [(node.inputs[1 - position], False)]
+    for _ in range(_LONGEST_SPELLING):
+        producers = [(found, rooted) for name, rooted in paths if (found := node.graph.producers.get(name))]
+        if any(rooted and producer.op == "ReduceMean" for producer, rooted in producers):
+            return position
+        paths = [
+            (name, rooted or producer.op in ("Sqrt", "Pow"))
+            for producer, rooted in producers
+            if producer.op in _SPELLINGS and (rooted or producer.op != "Add")
+            for name in producer.inputs
+        ]
+    return None

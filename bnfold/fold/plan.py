@@ -1,0 +1,79 @@
+"""A fold that is worked out in full, but has changed nothing until it is applied."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bnfold.fold import gates
+from bnfold.fold.view import View
+from bnfold.model.dtypes import Array
+from bnfold.model.graph import Graph, Node, Use
+from bnfold.model.proto import NodeProto, set_attribute
+from bnfold.model.tensors import Tensor, Values
+
+# MatMul has no bias input. A bias planned at this position becomes an Add after it.
+BIAS = 2
+
+
+@dataclass
+class Plan:
+    view: View
+    # The nodes that take the map into their constants.
+    layers: list[Node] = field(default_factory=list)
+    constants: dict[Use, Tensor] = field(default_factory=dict)
+    dropped_attributes: list[tuple[Node, str]] = field(default_factory=list)
+    # For a reader of a shared DequantizeLinear: the stand-in, not yet in any graph, that holds its own constants.
+    copies: dict[Use, Node] = field(default_factory=dict)
+    # Tensors whose values change, and which therefore need a fresh name.
+    changed: dict[tuple[Graph, str], None] = field(default_factory=dict)
+    # For each layer, the largest weight of each output channel, before and after.
+    peaks: dict[Node, tuple[Array, Array]] = field(default_factory=dict)
+
+    @property
+    def added_nodes(self) -> int:
+        return len(self.copies) + sum(node.op == "MatMul" and position == BIAS for node, position in self.constants)
+
+    def get(self, node: Node, position: int) -> Tensor:
+        """A constant input, with what this plan has done to it so far."""
+        return self.constants.get((node, position)) or self.view.parameter(node, position)
+
+    def has(self, node: Node, position: int) -> bool:
+        return (node, position) in self.constants or bool(node.input(position))
+
+    def put(self, node: Node, position: int, values: Array, like: Tensor) -> None:
+        gates.check_overflow(values, like.elem_type, node)
+        self.constants[node, position] = Values(np.asarray(values), like.elem_type, like.external)
+
+    def apply(self, keep_name: str | None = None) -> None:
+        """Store the constants, and rename every changed tensor but `keep_name`."""
+        nodes: dict[Node, Node] = {}
+        for (reader, position), copy in self.copies.items():
+            original = copy.graph.producers[copy.output]
+            copy.proto.input[:] = copy.inputs
+            copy.proto.output[:] = [self.view.index.derived(copy.output, "bnfold")]
+            if copy.proto.name:
+                copy.proto.name = self.view.index.unique(f"{copy.label}_bnfold")
+            nodes[copy] = copy.graph.insert_after(original, copy.proto)
+            reader.graph.set_input(reader, position, nodes[copy].output)
+        for (planned, position), tensor in self.constants.items():
+            node = nodes.get(planned, planned)
+            old = node.input(position)
+            name = node.graph.add_constant(tensor, old or node.input(1), "bnfold" if old else "bias")
+            if node.op == "MatMul" and position == BIAS:
+                _append_add(node, name)
+            else:
+                node.graph.set_input(node, position, name)
+        for node, attribute in self.dropped_attributes:
+            set_attribute(node.proto, attribute, None)
+        for graph, name in self.changed:
+            if name != keep_name:
+                graph.rename(name)
+
+
+def _append_add(node: Node, bias: str) -> None:
+    graph, result = node.graph, node.output
+    graph.set_output(node, graph.index.derived(result, "unbiased"))
+    add = NodeProto(op_type="Add", input=[node.output, bias], output=[result])
+    if node.proto.name:
+        add.name = graph.index.unique(f"{node.label}_bias")
+    graph.insert_after(node, add)

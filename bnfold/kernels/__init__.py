@@ -1,0 +1,11 @@
+"""Reference normalization kernels in pure NumPy.
+
+Data is float32, float64, float16 or bfloat16. Arithmetic and statistics are float32, or float64 when any
+argument is. `out` receives the first result, and may be the input itself.
+"""
+
+from bnfold.kernels._batch import batch_norm, batch_norm_backward, batch_norm_train
+from bnfold.kernels._fuse import fuse_conv
+from bnfold.kernels._layer import layer_norm, layer_norm_backward
+
+__all__ = ["batch_norm", "batch_norm_backward", "batch_norm_train", "fuse_conv", "layer_norm", "layer_norm_backward"]

@@ -1,0 +1,61 @@
+"""Cuts a tensor into blocks that stay in the processor's cache while several operations pass over them."""
+
+from collections.abc import Iterator
+from math import prod
+
+import numpy as np
+
+from bnfold.kernels._arguments import Array, DType
+
+BLOCK_ELEMENTS = 1 << 16
+
+Index = tuple[slice, ...]
+
+
+def blocks(shape: tuple[int, ...], *, whole_rows: bool = False) -> Iterator[Index]:
+    """Indexes that cover the tensor and keep its rank. They depend on the shape alone, never on strides."""
+    if 0 in shape:
+        return
+    whole = len(shape) - whole_rows
+    while whole > 0 and prod(shape[whole - 1 :]) <= BLOCK_ELEMENTS:
+        whole -= 1
+    rest = (slice(None),) * (len(shape) - whole)
+    if whole == 0:
+        yield rest
+        return
+    step = max(1, BLOCK_ELEMENTS // prod(shape[whole:]))
+    for leading in np.ndindex(shape[: whole - 1]):
+        prefix = tuple(slice(i, i + 1) for i in leading)
+        for start in range(0, shape[whole - 1], step):
+            yield (*prefix, slice(start, start + step), *rest)
+
+
+def along(vector: Array, axis: int, rank: int) -> Array:
+    """A per-channel vector, shaped so that slicing its first axis gives what broadcasts against a block."""
+    return vector.reshape(-1, *[1] * (rank - axis - 1))
+
+
+class Scratch:
+    """One reused, contiguous block in the working type."""
+
+    def __init__(self, dtype: DType) -> None:
+        self._buffer = np.empty(0, dtype)
+
+    def like(self, block: Array) -> Array:
+        if self._buffer.size < block.size:
+            self._buffer = np.empty(block.size, self._buffer.dtype)
+        return self._buffer[: block.size].reshape(block.shape)
+
+    def over(self, block: Array) -> Array:
+        """Where to compute a result that is bound for `block`: in place when its layout allows."""
+        return block if block.dtype == self._buffer.dtype and block.flags.c_contiguous else self.like(block)
+
+    def load(self, block: Array) -> Array:
+        loaded = self.over(block)
+        store(block, loaded)
+        return loaded
+
+
+def store(values: Array, block: Array) -> None:
+    if values is not block:
+        np.copyto(block, values, casting="unsafe")

@@ -1,0 +1,63 @@
+"""Finds a model's external data, and keeps the search inside the model's folder."""
+
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from bnfold.errors import InputError
+from bnfold.model.proto import TensorProto, text
+from bnfold.model.tensors import FileSpan
+
+
+def entries(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: text(entry.value) for entry in tensor.external_data}
+
+
+class ExternalData:
+    def __init__(self, model_path: Path | None) -> None:
+        self._model_path = model_path
+        self._files: dict[str, Path] = {}
+        self.sizes: dict[Path, int] = {}
+
+    def span(self, tensor: TensorProto, expected_bytes: int | None) -> FileSpan:
+        about, name = entries(tensor), text(tensor.name)
+        location = about.get("location", "")
+        if location not in self._files:
+            self._files[location] = self._find(location, name)
+        path = self._files[location]
+        try:
+            offset = int(about.get("offset") or 0)
+            length = int(about.get("length") or 0) or expected_bytes
+        except ValueError:
+            offset, length = -1, None
+        if length is None:
+            length = max(0, self.sizes[path] - offset)
+        if offset < 0 or length < 0:
+            raise InputError(f"the external data of `{name}` has an invalid offset or length; export the model again")
+        if offset + length > self.sizes[path]:
+            raise InputError(
+                f"the external data file {location} is too short: `{name}` ends at byte {offset + length}, and the "
+                f"file has {self.sizes[path]}; copy or download it again"
+            )
+        return FileSpan(path, offset, length)
+
+    def _find(self, location: str, name: str) -> Path:
+        if self._model_path is None:
+            raise InputError(f"the tensor `{name}` is in external data that isn't loaded; pass the model's path")
+        outside = InputError(
+            f"the external data of `{name}`, {location!r}, is outside the model's folder; "
+            "copy it beside the model, as a real file"
+        )
+        spellings = (PurePosixPath(location), PureWindowsPath(location))
+        if "\0" in location or any(each.anchor or ".." in each.parts for each in spellings):
+            raise outside
+        # Hub caches and Bazel link the model and its data into a store, so the model's real folder counts too.
+        folders = (self._model_path.parent.resolve(), self._model_path.resolve().parent)
+        try:
+            path = next((folder / location).resolve() for folder in folders if (folder / location).is_file())
+            size = path.stat().st_size
+        except (StopIteration, OSError):
+            missing = self._model_path.parent / location
+            raise InputError(f"the external data file {missing} is missing; copy it beside the model") from None
+        if not any(path.is_relative_to(folder) for folder in folders):
+            raise outside
+        self.sizes[path] = size
+        return path

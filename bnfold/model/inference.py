@@ -1,0 +1,95 @@
+"""Runs onnx's shape inference on a copy of a model that has no weights and no misleading dimension names."""
+
+from collections.abc import Callable
+from itertools import count
+from math import prod
+
+from bnfold.model.graph import Graph, Index
+from bnfold.model.proto import (
+    GraphProto,
+    ModelProto,
+    TensorProto,
+    ValueInfoProto,
+    nested_nodes,
+    stored_tensors,
+    subgraphs,
+)
+
+Dim = int | str | None
+Shape = tuple[Dim, ...]
+
+# Inference reads the values of shapes, axes and pads, which are never longer than this.
+_LARGEST_READ = 64
+
+
+def declared(value: ValueInfoProto) -> tuple[int, Shape | None]:
+    """A value's element type and shape. Exporters write an unknown dimension as nothing, 0, -1 or `?`."""
+    tensor = value.type.tensor_type
+    if not tensor.HasField("shape"):
+        return tensor.elem_type, None
+    return tensor.elem_type, tuple(
+        dim.dim_value if dim.dim_value > 0 else dim.dim_param if dim.dim_param not in ("", "?") else None
+        for dim in tensor.shape.dim
+    )
+
+
+def sketch(index: Index, is_constant_initializer: Callable[[Graph, str], bool]) -> ModelProto:
+    """The model as it was read, but sorted and with its calls expanded. Each graph is named by its number."""
+    numbers = {graph: str(number) for number, graph in enumerate(index.graphs)}
+    symbols = (f"dim{number}" for number in count())
+
+    def copy(graph: Graph, target: GraphProto) -> None:
+        source = graph.proto
+        target.Clear()
+        target.name = numbers[graph]
+        target.input.extend(source.input)
+        target.output.extend(source.output)
+        target.value_info.extend(source.value_info)
+        target.initializer.extend(each for each in source.initializer if is_constant_initializer(graph, each.name))
+        # No runtime enforces that two dimensions of one name are equal, so only derived equalities count.
+        for values, named in ((target.input, True), (target.output, False), (target.value_info, False)):
+            for dim in (dim for value in values for dim in value.type.tensor_type.shape.dim if dim.dim_value <= 0):
+                dim.Clear()
+                if named:
+                    dim.dim_param = next(symbols)
+        for node in graph.original_nodes:
+            target.node.append(node.proto)
+            if node.subgraphs:
+                for inner, inner_target in zip(node.subgraphs, subgraphs(target.node[-1]), strict=True):
+                    copy(inner, inner_target)
+
+    original = index.model.proto
+    model = ModelProto(ir_version=max(4, original.ir_version), opset_import=original.opset_import)
+    model.functions.extend(index.functions.never_expanded())
+    copy(index.root, model.graph)
+    for tensor in stored_tensors(model):
+        if prod(tensor.dims) > _LARGEST_READ:
+            bare = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+            tensor.CopyFrom(bare)
+            tensor.data_location = TensorProto.EXTERNAL
+        elif tensor.HasField("raw_data"):
+            tensor.raw_data = b"".join(chunk.tobytes() for chunk in index.model.payload(tensor.raw_data).chunks())
+            tensor.ClearField("data_location")
+    imported = {each.domain for each in model.opset_import}
+    for each in (each for function in original.functions for each in function.opset_import):
+        if each.domain not in imported:
+            imported.add(each.domain)
+            model.opset_import.append(each)
+    return model
+
+
+def infer(model: ModelProto) -> dict[str, dict[str, tuple[int, Shape | None]]]:
+    """By graph name, the type and shape of each tensor. Where inference fails, less is known and fewer folds apply."""
+    from onnx import checker, shape_inference
+
+    for propagate in (True, False):
+        try:
+            model = shape_inference.infer_shapes(model, data_prop=propagate)
+            break
+        except (shape_inference.InferenceError, checker.ValidationError, RuntimeError, ValueError, MemoryError):
+            continue
+    graphs = [model.graph, *(graph for node in nested_nodes(model.graph) for graph in subgraphs(node))]
+    return {
+        graph.name: {value.name: declared(value) for value in (*graph.value_info, *graph.output, *graph.input)}
+        for graph in graphs
+    }

@@ -1,0 +1,148 @@
+"""ONNX's protobuf classes, and small helpers over them.
+
+`import onnx` takes longer than fusing a typical network, and only shape inference and the reference
+evaluator need it. The message classes are one generated file that depends on protobuf alone, so that file is
+loaded by itself. protobuf keeps one class per message: they are the very classes that `onnx` exports.
+"""
+
+import sys
+from collections.abc import Iterator
+from importlib import import_module, util
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+
+def _message_classes() -> ModuleType:
+    package = None if "onnx" in sys.modules else util.find_spec("onnx")
+    generated = Path(package.origin).with_name("onnx_ml_pb2.py") if package and package.origin else None
+    spec = generated and generated.is_file() and util.spec_from_file_location("onnx.onnx_ml_pb2", generated)
+    if not spec or not spec.loader:
+        return import_module("onnx")
+    module = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+if TYPE_CHECKING:
+    from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+else:
+    _classes = _message_classes()
+    AttributeProto = _classes.AttributeProto
+    FunctionProto = _classes.FunctionProto
+    GraphProto = _classes.GraphProto
+    ModelProto = _classes.ModelProto
+    NodeProto = _classes.NodeProto
+    TensorProto = _classes.TensorProto
+    ValueInfoProto = _classes.ValueInfoProto
+
+__all__ = ["AttributeProto", "FunctionProto", "GraphProto", "ModelProto", "NodeProto", "TensorProto", "ValueInfoProto"]
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+_SCALARS: dict[int, str] = {AttributeProto.FLOAT: "f", AttributeProto.INT: "i", AttributeProto.TENSOR: "t"}
+_LISTS: dict[int, str] = {AttributeProto.FLOATS: "floats", AttributeProto.INTS: "ints"}
+
+
+def operator(node: NodeProto) -> str:
+    """The key of an operator in every table: `Conv` in the standard domain, `vendor::Conv` in another."""
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}::{node.op_type}"
+
+
+def text(value: str | bytes) -> str:
+    """protobuf hands out a string field as bytes when it isn't valid UTF-8."""
+    return value if isinstance(value, str) else value.decode(errors="replace")
+
+
+def label(node: NodeProto) -> str:
+    """What to call a node in a report: its name or, lacking one, its first output."""
+    return text(node.name or next(iter(node.output), node.op_type))
+
+
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    for each in node.attribute:
+        if each.name == name:
+            if each.type == AttributeProto.STRING:
+                return text(each.s)
+            if each.type in _LISTS:
+                return list(getattr(each, _LISTS[each.type]))
+            if each.type in _SCALARS:
+                return getattr(each, _SCALARS[each.type])
+    return default
+
+
+def set_attribute(node: NodeProto, name: str, value: str | float | list[float] | list[int] | None) -> None:
+    """Replace an attribute; None removes it."""
+    for position in reversed(range(len(node.attribute))):
+        if node.attribute[position].name == name:
+            del node.attribute[position]
+    if isinstance(value, str):
+        node.attribute.add(name=name, type=AttributeProto.STRING, s=value.encode())
+    elif isinstance(value, int):
+        node.attribute.add(name=name, type=AttributeProto.INT, i=value)
+    elif isinstance(value, float):
+        node.attribute.add(name=name, type=AttributeProto.FLOAT, f=value)
+    elif value and isinstance(value[0], int):
+        node.attribute.add(name=name, type=AttributeProto.INTS, ints=value)
+    elif value:
+        node.attribute.add(name=name, type=AttributeProto.FLOATS, floats=value)
+
+
+def standard_opset(model: ModelProto) -> int:
+    return max((each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS), default=0)
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    found: list[GraphProto] = []
+    for each in node.attribute:
+        kind = each.type
+        if kind == AttributeProto.GRAPH and each.HasField("g"):
+            found.append(each.g)
+        elif kind == AttributeProto.GRAPHS:
+            found.extend(each.graphs)
+    return found
+
+
+def nested_nodes(body: GraphProto | FunctionProto) -> Iterator[NodeProto]:
+    """The nodes of a graph or function, and those of its subgraphs."""
+    for node in body.node:
+        yield node
+        for subgraph in subgraphs(node):
+            yield from nested_nodes(subgraph)
+
+
+def stored_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Every tensor that a model holds, wherever it is."""
+    yield from _graph_tensors(model.graph)
+    for function in model.functions:
+        for default in function.attribute_proto:
+            yield from _attribute_tensors(default)
+        yield from _node_tensors(function)
+    for training in model.training_info:
+        yield from _graph_tensors(training.initialization)
+        yield from _graph_tensors(training.algorithm)
+
+
+def _graph_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _node_tensors(graph)
+
+
+def _node_tensors(body: GraphProto | FunctionProto) -> Iterator[TensorProto]:
+    for node in body.node:
+        for each in node.attribute:
+            if each.type not in _LISTS:
+                yield from _attribute_tensors(each)
+
+
+def _attribute_tensors(each: AttributeProto) -> Iterator[TensorProto]:
+    for field, value in each.ListFields():
+        for item in value if field.name in ("tensors", "graphs", "sparse_tensors") else (value,):
+            if field.name in ("t", "tensors"):
+                yield item
+            elif field.name in ("g", "graphs"):
+                yield from _graph_tensors(item)
+            elif field.name in ("sparse_tensor", "sparse_tensors"):
+                yield from (item.values, item.indices)

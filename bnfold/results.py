@@ -1,0 +1,104 @@
+"""What `fuse` and `verify` return. The JSON output has the same fields."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+Status = Literal["ok", "mismatch", "unverified", "gate-failed"]
+FoldKind = Literal["backward", "forward", "compensated", "branches", "layer-norm", "leftover"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One tensor, as both models compute it. `error` is infinite when shapes, types or NaNs disagree."""
+
+    tensor: str
+    node: str
+    op_type: str
+    error: float
+    tolerance: float
+    passed: bool
+    channel: int | None = None
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """A changed tensor for which there is no evidence either way."""
+
+    tensor: str
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    status: Status
+    message: str
+    changes: tuple[Comparison, ...] = ()
+    outputs: tuple[Comparison, ...] = ()
+    unchecked: tuple[Unchecked, ...] = ()
+    interface: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+    @property
+    def first_difference(self) -> Comparison | None:
+        return next((each for each in (*self.changes, *self.outputs) if not each.passed), None)
+
+    def __bool__(self) -> bool:
+        # So that `assert verify(...)` can fail.
+        return self.ok
+
+
+@dataclass(frozen=True)
+class Folded:
+    """A node that was folded away. `into` names the layers that took it, and `into_ops` their operators."""
+
+    node: str
+    op_type: str
+    kind: FoldKind
+    into: tuple[str, ...]
+    into_ops: tuple[str, ...]
+    activation: str | None = None
+    activation_merged: bool = False
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A normalization that stays: a stable code, the obstacle, and the flag that would help."""
+
+    node: str
+    op_type: str
+    code: str
+    reason: str
+    flag: str | None = None
+
+
+@dataclass(frozen=True)
+class Size:
+    nodes: int
+    batch_normalizations: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class FuseResult:
+    """`output` is the file written, if any. `model` is the fused model when the input was a ModelProto."""
+
+    status: Status
+    folded: tuple[Folded, ...]
+    kept: tuple[Kept, ...]
+    before: Size
+    after: Size
+    warnings: tuple[str, ...] = ()
+    verification: VerifyResult | None = None
+    output: Path | None = None
+    model: "ModelProto | None" = field(default=None, repr=False, compare=False)
