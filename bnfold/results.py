@@ -102,3 +102,29 @@ class FuseResult:
     verification: VerifyResult | None = None
     output: Path | None = None
     model: "ModelProto | None" = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Latency:
+    median_ms: float
+    lower_quartile_ms: float
+    upper_quartile_ms: float
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`ratio` is the median, over the rounds, of the fused model's time divided by the original's."""
+
+    optimized: bool
+    original: Latency
+    fused: Latency
+    ratio: float
+    within_noise: bool
+
+
+@dataclass(frozen=True)
+class BenchResult:
+    status: Status
+    message: str
+    timings: tuple[Timing, ...] = ()
+    input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)

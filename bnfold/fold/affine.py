@@ -55,6 +55,10 @@ class Affine:
     def shifts(self) -> bool:
         return bool(self.shift.any())
 
+    @property
+    def is_identity(self) -> bool:
+        return not (self.scales or self.shifts)
+
     def __call__(self, values: Array) -> Array:
         return np.asarray(fold_bias(values, *self.terms))
 

@@ -128,7 +128,9 @@ def _identity(view: View, node: Node) -> Branch | None:
     gates.check_cancellation(affine, elem_type)
     spatial = affine.rank - 2
     weights = Values(affine.scale.reshape(-1, 1, *[1] * spatial), elem_type)
-    return Branch(node, weights, affine.shift.reshape(-1), weights.size, (1,) * spatial, (range(1),) * spatial, (0,) * spatial)
+    return Branch(
+        node, weights, affine.shift.reshape(-1), weights.size, (1,) * spatial, (range(1),) * spatial, (0,) * spatial
+    )
 
 
 def _conv(view: View, node: Node) -> Branch | None:
@@ -163,7 +165,7 @@ def _plan(view: View, host: Branch, guests: list[Branch]) -> Plan | None:
         return total
 
     plan = Plan(view, layers=[host.node])
-    bias = np.sum([branch.bias for branch in (host, *guests)], axis=0, dtype=np.float64)
+    bias = sum((guest.bias for guest in guests), host.bias.astype(np.float64))
     try:
         gates.check_overflow(merged(), host.weights.elem_type, host.node)
         if host.node.input(BIAS) or bias.any():

@@ -164,7 +164,8 @@ def _resize(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
         resized = [
             axis
             for axis in affine.varying_axes
-            if axis in axes and not (stretches and view.dim(node, node.input(0), axis) == view.dim(node, node.output, axis))
+            if axis in axes
+            and not (stretches and view.dim(node, node.input(0), axis) == view.dim(node, node.output, axis))
         ]
     else:
         scales = view.listed(node, "scales", 2 if len(node.inputs) > 2 else 1) or []
@@ -195,7 +196,9 @@ def _concat_forward(view: View, node: Node, maps: dict[int, Affine]) -> Affine:
     if any(set(part.varying_axes) - {axis} for part in parts):
         raise Refusal("axis", f"{node} joins it to other tensors along another axis than the channels")
     shapes = [[view.dim(node, name, axis) if each == axis else 1 for each in range(first.rank)] for name in node.inputs]
-    return Affine(np.concatenate([part.broadcast(shape).terms for part, shape in zip(parts, shapes, strict=True)], axis + 1))
+    return Affine(
+        np.concatenate([part.broadcast(shape).terms for part, shape in zip(parts, shapes, strict=True)], axis + 1)
+    )
 
 
 def _sum_backward(view: View, node: Node, affine: Affine, split: Split) -> Iterator[tuple[int, Affine]]:
@@ -205,7 +208,7 @@ def _sum_backward(view: View, node: Node, affine: Affine, split: Split) -> Itera
     for position, name in enumerate(node.inputs):
         share = 1 / count if taker is None else float(position == taker)
         part = affine.with_shift_times(-share if node.op == "Sub" and position else share)
-        if position != constant and (part.scales or part.shifts):
+        if position != constant and (affine.is_identity or not part.is_identity):
             part = _for_operand(view, node, name, part)
         yield position, part
 

@@ -5,11 +5,12 @@ shift of their own. So the rounds end without a cap, and the last one has tried 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 import numpy as np
 
+from bnfold.errors import InputError
 from bnfold.fold import branches, gates, layer_norm, lower
 from bnfold.fold.absorbers import CONVOLUTIONS, OUTPUT_SIDE
 from bnfold.fold.carriers import BACKWARD, Split
@@ -38,12 +39,20 @@ class Options:
     freeze_initializers: bool = False
     exclude: Sequence[str] = ()
 
+    def __post_init__(self) -> None:
+        for name in ("target", "leftover"):
+            if getattr(self, name) not in (choices := get_args(Options.__annotations__[name])):
+                raise InputError(f"{name} is {getattr(self, name)!r}; choose one of {', '.join(choices)}")
 
-@dataclass
+
+@dataclass(frozen=True)
 class Outcome:
-    folded: list[Folded] = field(default_factory=list)
-    kept: list[Kept] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    folded: list[Folded]
+    kept: list[Kept]
+    warnings: list[str]
+    # Of nodes and of BatchNormalizations. A function's nodes count once for each call.
+    counts_before: tuple[int, int]
+    counts_after: tuple[int, int]
 
 
 def fold_model(model: Model, options: Options) -> Outcome:
@@ -75,6 +84,7 @@ class _Folder:
         self._spread = Spread()
 
     def run(self) -> Outcome:
+        before = self._counts()
         self._fold_all()
         if self._options.leftover != "keep" and self._attempt_each(self._rewrite_leftover, BATCH_NORM):
             refusals = self._refusals
@@ -83,7 +93,13 @@ class _Folder:
         if not self._options.merge_branches:
             self._suggest_merging()
         warnings = [f"--exclude {glob!r} matches no node" for glob in self._view.unmatched_globs]
-        return Outcome(self._lowered(), list(self._kept()), warnings + self._spread.warnings())
+        return Outcome(self._lowered(), list(self._kept()), warnings + self._spread.warnings(), before, self._counts())
+
+    def _counts(self) -> tuple[int, int]:
+        functions = self._index.functions.never_expanded()
+        operators = [node.op for node in self._index.nodes()]
+        operators += [operator(node) for function in functions for node in nested_nodes(function)]
+        return len(operators), operators.count(BATCH_NORM)
 
     def _fold_all(self) -> None:
         before = -1
@@ -182,7 +198,9 @@ class _Folder:
                     self._record(guest, "branches", merge.plan, merge.host)
 
     def _suggest_merging(self) -> None:
-        summed = {node for node in self._refusals if (r := node.graph.sole_reader(node.output)) and r.op in ("Add", "Sum")}
+        summed = {
+            node for node in self._refusals if (r := node.graph.sole_reader(node.output)) and r.op in ("Add", "Sum")
+        }
         for root in self._index.nodes() if summed else ():
             for merge in branches.merges(self._view, root) if branches.is_outermost_sum(self._view, root) else ():
                 for guest in summed.intersection(merge.guests):
@@ -201,7 +219,9 @@ class _Folder:
         tails = dict.fromkeys(record.tail for record in self._records if record.tail and not record.tail.removed)
         operators = {layer: layer.op for record in self._records for layer in record.layers}
         activations = {tail: lower.activation_after(self._view, tail) for tail in tails}
-        merged = {tail for tail in tails if self._options.target == "onnxruntime" and lower.merge_activation(self._view, tail)}
+        merged = {
+            tail for tail in tails if self._options.target == "onnxruntime" and lower.merge_activation(self._view, tail)
+        }
         return [
             Folded(
                 record.node.label,
@@ -209,7 +229,7 @@ class _Folder:
                 record.kind,
                 tuple(layer.label for layer in record.layers),
                 tuple(operators[layer] for layer in record.layers),
-                record.tail and activations.get(record.tail),
+                activations.get(record.tail) if record.tail else None,
                 record.tail in merged,
             )
             for record in self._records

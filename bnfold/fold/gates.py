@@ -38,7 +38,8 @@ def check_cancellation(affine: Affine, elem_type: int) -> None:
     worst = np.where(gamma == 0, 0, offset).max()
     if not worst <= _MAX_OFFSET[elem_type]:
         raise Refusal(
-            "cancellation", f"a mean lies {worst:.3g} deviations from zero, which would cancel in {type_name(elem_type)}"
+            "cancellation",
+            f"a mean lies {worst:.3g} deviations from zero, which would cancel in {type_name(elem_type)}",
         )
     check_range(mean, std, elem_type)
 

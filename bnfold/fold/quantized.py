@@ -92,7 +92,8 @@ def _mirror(plan: Plan, layer: Node, node: Node, channels: Channels, signs: Arra
     def mirrored() -> Array:
         # The result is in range, so it doesn't matter that this type wraps on the way.
         factor, offset = (
-            channels.spread(each.astype(limits.dtype), 0, channels.shape[0]) for each in (signs, zero - signs * old_zero)
+            channels.spread(each.astype(limits.dtype), 0, channels.shape[0])
+            for each in (signs, zero - signs * old_zero)
         )
         return np.asarray(integers.array() * factor + offset)
 

@@ -24,7 +24,9 @@ class Spread:
         wide = [
             (after, before, node.label)
             for node, peaks in self._peaks.items()
-            if not node.removed and (after := _spread(peaks[1])) >= _WIDE and after >= _WIDENED * (before := _spread(peaks[0]))
+            if not node.removed
+            and (after := _spread(peaks[1])) >= _WIDE
+            and after >= _WIDENED * (before := _spread(peaks[0]))
         ]
         if not wide:
             return []

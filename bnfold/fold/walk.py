@@ -110,7 +110,7 @@ class Walk:
         splits = node.op in SUMS and constant_operand(view, node) is None
         self.split_a_shift |= splits and affine.shifts
         for position, part in demands:
-            if not (part.scales or part.shifts) and len(node.inputs) > 1 and node.op in (*SUMS, "Concat"):
+            if part.is_identity and not affine.is_identity:
                 continue
             if view.is_constant(node, position):
                 self._absorb(node, constant_input(view, node, position, part), self._output_side)

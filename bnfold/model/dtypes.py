@@ -62,7 +62,8 @@ def numpy_type(elem_type: int) -> DType:
     if elem_type == BFLOAT16:
         import ml_dtypes  # slow to import, and few models need it
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     return NATIVE[elem_type]
 
 

@@ -236,7 +236,8 @@ class Graph:
 
     def write(self) -> list[FunctionProto]:
         """Put the edits into the proto. Returns the functions of the calls that this inlined."""
-        protos, inlined, restored = [], {}, None
+        protos, restored = [], None
+        inlined: dict[Call, FunctionProto] = {}
         for node in sorted(self.nodes):
             calls = list(node.call.chain()) if node.call else []
             inlined |= {call: call.function for call in calls if call.touched}

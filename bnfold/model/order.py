@@ -36,7 +36,9 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     for position, node in enumerate(nodes):
         for name in node.output:
             if name and producers.setdefault(name, position) != position:
-                raise InputError(f"two nodes produce the tensor `{text(name)}`; the model is damaged, so export it again")
+                raise InputError(
+                    f"two nodes produce the tensor `{text(name)}`; the model is damaged, so export it again"
+                )
     needs = [[producers[name] for name in reads(node) if name in producers] for node in nodes]
     if all(need < position for position, needed in enumerate(needs) for need in needed):
         return nodes

@@ -47,11 +47,8 @@ class Shapes:
         return None if shape is None else len(shape)
 
     def dim(self, graph: Graph, name: str, axis: int) -> int | None:
-        for source in (lambda: self.quick(graph, name).shape, lambda: self.shape(graph, name)):
-            shape = source()
-            if shape and axis < len(shape) and isinstance(size := shape[axis], int):
-                return size
-        return None
+        size = _size(self.quick(graph, name).shape, axis)
+        return _size(self.shape(graph, name), axis) if size is None else size
 
     def shape(self, graph: Graph, name: str) -> Shape | None:
         """All that is known. Two dimensions with the same string are equal."""
@@ -94,6 +91,10 @@ class Shapes:
             elif node.op in ("Conv", "ConvTranspose", "Gemm") and inputs[0].shape is None and found.shape:
                 # Behind an operator of unknown shape, the layer that reads a tensor still tells its rank.
                 self._quick[graph.scope(data)][data] = Facts(found.elem_type, (None,) * len(found.shape))
+
+
+def _size(shape: Shape | None, axis: int) -> int | None:
+    return size if shape and axis < len(shape) and isinstance(size := shape[axis], int) else None
 
 
 def _merged(first: Shape | None, second: Shape | None) -> Shape | None:

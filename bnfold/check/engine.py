@@ -1,0 +1,177 @@
+"""Runs some steps of a graph: in onnxruntime or, where that has no kernel, in onnx's reference evaluator."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from bnfold.check.flow import RANDOM, Flow, Step
+from bnfold.errors import InputError
+from bnfold.model import wire
+from bnfold.model.dtypes import NATIVE, elem_type_of
+from bnfold.model.proto import ModelProto, NodeProto, TensorProto, attribute, nested_nodes, set_attribute
+
+# The oldest that allows initializers outside the inputs, and the newest that every supported onnxruntime reads.
+_IR_VERSIONS = (4, 10)
+_NO_KERNEL = ("NOT_IMPLEMENTED", "not a registered function/op", "No Op registered", "No corresponding Numpy type")
+_NEW_OPSET = ("under development", "only *guarantees* support")
+
+
+@dataclass(frozen=True)
+class Missing:
+    """Stands for a value that could not be computed. `broken` is a failure of the model, not a want of a kernel."""
+
+    reason: str
+    broken: bool
+
+
+Values = dict[str, Any]
+
+
+class _Failure(Exception):
+    def __init__(self, message: str, broken: bool) -> None:
+        super().__init__(message)
+        self.broken = broken
+
+
+def session_options(custom_ops: Sequence[str], optimize: bool) -> Any:
+    options = onnxruntime.SessionOptions()
+    levels = onnxruntime.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    # An idle session must not take the processor from the one that runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    for library in custom_ops:
+        try:
+            options.register_custom_ops_library(library)
+        except Exception as error:  # onnxruntime's errors have no common base
+            raise InputError(
+                f"cannot load --custom-ops {library}: {brief(error)}; build it for this onnxruntime"
+            ) from None
+    return options
+
+
+def open_session(model: bytes | str, options: Any) -> Any:
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def brief(error: BaseException) -> str:
+    """The end of a runtime's message, where the cause is, without source paths."""
+    message = " ".join(str(error).split()).rpartition("Status Message: ")[2].rpartition("was false. ")[2]
+    return (message.split(" : ", 3)[-1] or type(error).__name__)[-200:].rstrip(".")
+
+
+class Engine:
+    def __init__(self, custom_ops: Sequence[str], use_runtime: bool) -> None:
+        self._options = session_options(custom_ops, optimize=False)
+        self._options.enable_cpu_mem_arena = False
+        self._use_runtime = use_runtime
+        self.referenced_operators: dict[str, None] = {}
+
+    def evaluate(self, flow: Flow, steps: Sequence[Step], wanted: Collection[str], given: Mapping[str, Any]) -> Values:
+        """The wanted tensors. One that can't be had is a Missing, and doesn't stop those that don't need it."""
+        values = {name: given[name] for step in steps for name in step.reads if name in given}
+        self._evaluate(flow, steps, set(wanted), values)
+        return {name: values[name] for name in wanted}
+
+    def _evaluate(self, flow: Flow, steps: Sequence[Step], wanted: set[str], values: Values) -> None:
+        runnable, made = [], set[str]()
+        for step in steps:
+            needed = [name for name in step.reads if name not in made and not flow.is_constant(name)]
+            found = (
+                values.get(name, Missing(f"{step} reads `{name}`, which nothing defines", True)) for name in needed
+            )
+            if missing := next((each for each in found if isinstance(each, Missing)), None):
+                values |= dict.fromkeys(step.outputs, missing)
+            else:
+                runnable.append(step)
+                made.update(step.outputs)
+        outputs = sorted(made & wanted)
+        if not outputs:
+            return
+        try:
+            values |= self._in_runtime(flow, runnable, outputs, values)
+        except _Failure as failure:
+            if len(runnable) == 1:
+                values |= self._alone(flow, runnable[0], outputs, values, failure)
+                return
+            first, second = runnable[: len(runnable) // 2], runnable[len(runnable) // 2 :]
+            self._evaluate(flow, first, wanted.union(*(step.reads for step in second)), values)
+            self._evaluate(flow, second, wanted, values)
+
+    def _in_runtime(self, flow: Flow, steps: Sequence[Step], outputs: list[str], values: Values) -> Values:
+        if not self._use_runtime:
+            raise _Failure("onnxruntime crashed", broken=False)
+        model, feeds = _piece(flow, steps, outputs, values)
+        if any(isinstance(each, np.ndarray) and each.dtype.kind == "V" for each in feeds.values()):
+            raise _Failure("onnxruntime takes no array of this type", broken=False)
+        try:
+            session = open_session(model.SerializeToString(), self._options)
+            return dict(zip(outputs, session.run(outputs, feeds), strict=True))
+        except Exception as error:  # onnxruntime's errors have no common base
+            unsupported = any(sign in str(error) for sign in (*_NO_KERNEL, *_NEW_OPSET, "bfloat16"))
+            raise _Failure(brief(error), broken=not unsupported) from None
+
+    def _alone(self, flow: Flow, step: Step, outputs: list[str], values: Values, failure: _Failure) -> Values:
+        if not failure.broken and ("::" not in step.op or flow.callee(step.proto) or "ai.onnx" in step.op):
+            from bnfold.check import reference  # imports onnx, which is slow
+
+            try:
+                results = reference.run(*_piece(flow, [step], outputs, values))
+                self.referenced_operators[step.op] = None
+                return dict(zip(outputs, results, strict=True))
+            except Exception:  # the evaluator raises whatever NumPy does; onnxruntime's message says more
+                pass
+        verb = "fails" if failure.broken else "has no kernel"
+        return dict.fromkeys(outputs, Missing(f"{step} {verb} ({failure})", failure.broken))
+
+
+def _piece(flow: Flow, steps: Sequence[Step], outputs: list[str], values: Values) -> tuple[ModelProto, Values]:
+    """A model of these steps alone, and what to feed it. Large weights are fed, which spares protobuf their bytes."""
+    source = flow.model.proto
+    model = ModelProto(ir_version=min(max(source.ir_version, _IR_VERSIONS[0]), _IR_VERSIONS[1]))
+    model.opset_import.extend(source.opset_import)
+    model.functions.extend(source.functions)
+    graph = model.graph
+    graph.name = "piece"
+    read = dict.fromkeys(name for step in steps for name in step.reads)
+    static, stored = flow.constants_of(read)
+    graph.node.extend(step.proto for step in (*static, *steps))
+    made = {name for step in steps for name in step.outputs}
+    feeds = {name: values[name] for name in read if name not in made and not flow.is_constant(name)}
+    for name in stored:
+        tensor = flow.model.tensor(flow.stored[name]) if name in flow.stored else None
+        if tensor and tensor.nbytes >= wire.LARGE_BYTES and tensor.elem_type in NATIVE:
+            feeds[name] = np.require(tensor.array(), requirements=["A", "C"])
+        elif name in flow.stored:
+            graph.initializer.append(flow.stored[name])
+            graph.initializer[-1].name = name
+        else:
+            graph.sparse_initializer.append(flow.sparse[name])
+    for name, value in feeds.items():
+        declared = graph.input.add(name=name).type
+        if isinstance(value, np.ndarray):
+            declared.tensor_type.elem_type = elem_type_of(value)
+        elif name in flow.types:
+            declared.CopyFrom(flow.types[name])
+        else:
+            first = value[0] if isinstance(value, list) and value else None
+            elem_type = elem_type_of(first) if isinstance(first, np.ndarray) else TensorProto.FLOAT
+            declared.sequence_type.elem_type.tensor_type.elem_type = elem_type
+    for name in outputs:
+        graph.output.add(name=name)
+    for node in chain(nested_nodes(graph), *map(nested_nodes, model.functions)):
+        if node.op_type in (*RANDOM, "Dropout") and attribute(node, "seed") is None:
+            _seed(node)
+    return flow.model.filled(model), feeds
+
+
+def _seed(node: NodeProto) -> None:
+    """Both models must draw the same numbers."""
+    if node.op_type != "Dropout":
+        set_attribute(node, "seed", 1.0)
+    elif any(node.input[2:]):
+        set_attribute(node, "seed", 1)

@@ -1,0 +1,79 @@
+"""What a tensor must look like, judging by the layers that read it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from bnfold.check.flow import Flow, Step
+from bnfold.model.proto import TensorProto, attribute
+
+_SHAPE_KEEPING = {
+    *("Add", "Sub", "Mul", "Div", "Cast", "Clip", "Dropout", "Identity", "Relu", "Sigmoid", "Tanh"),
+    *("AveragePool", "MaxPool", "Pad", "Resize", "BatchNormalization", "DequantizeLinear", "QuantizeLinear"),
+}
+_VALUE_KEEPING = {"Cast", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
+_LOOK_AHEAD = 8
+
+
+@dataclass
+class Hint:
+    elem_type: int = 0
+    rank: int | None = None
+    # By axis; -1 is the last.
+    sizes: dict[int, int] = field(default_factory=dict)
+
+
+class Hints:
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+
+    def shape(self, name: str) -> Hint:
+        hint = Hint()
+        for step in self._downstream(name, _SHAPE_KEEPING):
+            weights = self._stored(step.proto.input[1]) if len(step.proto.input) > 1 else None
+            if weights is None or not weights.dims:
+                continue
+            dims, op = weights.dims, step.proto.op_type.removeprefix("Fused")
+            if op in ("Conv", "ConvTranspose") and len(dims) > 2:
+                channels = dims[1] * attribute(step.proto, "group", 1) if op == "Conv" else dims[0]
+                return Hint(weights.data_type, len(dims), {1: channels})
+            if op == "Gemm" and len(dims) == 2:
+                axis = 1 - attribute(step.proto, "transA", 0)
+                return Hint(weights.data_type, 2, {axis: dims[attribute(step.proto, "transB", 0)]})
+            if op == "MatMul" and len(dims) > 1:
+                return Hint(weights.data_type, None, {-1: dims[-2]})
+            if op in ("BatchNormalization", "InstanceNormalization", "LayerNormalization"):
+                hint = Hint(weights.data_type, None, {-1 if op == "LayerNormalization" else 1: dims[0]})
+        return hint
+
+    def index_limit(self, name: str) -> int | None:
+        """The length of the shortest stored table that an integer tensor indexes."""
+        tables = [
+            table.dims[attribute(step.proto, "axis", 0)]
+            for step in self._downstream(name, _VALUE_KEEPING)
+            if step.op == "Gather" and (table := self._stored(step.proto.input[0])) is not None and table.dims
+        ]
+        return min(tables, default=None)
+
+    @cached_property
+    def _readers(self) -> dict[str, list[Step]]:
+        readers = defaultdict(list)
+        for step in self._flow.steps:
+            for name in step.reads:
+                readers[name].append(step)
+        return readers
+
+    def _downstream(self, name: str, passable: set[str]) -> list[Step]:
+        found: list[Step] = []
+        names = {name: None}
+        for _ in range(_LOOK_AHEAD):
+            steps = [step for each in names for step in self._readers.get(each, ())]
+            names = {step.outputs[0]: None for step in steps if step.op in passable}
+            found += steps
+        return found
+
+    def _stored(self, name: str) -> TensorProto | None:
+        """The stored tensor that gives a constant its shape."""
+        while (step := self._flow.static.get(name)) and step.op in ("Cast", "Identity", "DequantizeLinear"):
+            name = step.reads[0]
+        return self._flow.stored.get(name)

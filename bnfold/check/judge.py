@@ -1,0 +1,188 @@
+"""Judges each change alone: the fused model's region is fed the original's values, and must give the original's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bnfold.check.changes import Change, Differences
+from bnfold.check.compare import DEEP_ALLOWANCE, TOLERANCES, Distance, distance, is_float, jittered, narrowest, peak
+from bnfold.check.engine import Engine, Missing, Values
+from bnfold.check.flow import Flow, Step
+from bnfold.check.probes import LOUD, Probes
+from bnfold.model.proto import NodeProto, label
+from bnfold.results import Comparison, Unchecked
+
+Verdict = Comparison | Unchecked
+
+# A region of more steps than this accumulates error as a whole model does, and is not probed without need.
+_SHALLOW_STEPS = 12
+# An error within this many times the original's response to one rounding error is itself rounding...
+_NOISE_MARGIN = 4
+# ...but with more noise than this, agreement would prove nothing.
+_MAX_NOISE = 0.05
+_ALMOST_ZERO = 1e-4
+
+
+@dataclass(frozen=True)
+class Bar:
+    """The tolerance for one comparison, and the float type that it follows."""
+
+    tolerance: float
+    elem_type: int | None
+
+
+class Judge:
+    def __init__(
+        self, engine: Engine, differences: Differences, tolerance: float | None, rng: np.random.Generator
+    ) -> None:
+        self._engine, self._tolerance, self._rng = engine, tolerance, rng
+        self._original, self._fused, self._shared = differences.original, differences.fused, differences.shared
+        self._probes = Probes(self._original, rng)
+
+    def bar(self, old: Sequence[Step], new: Sequence[Step], values: Sequence[Any], deep: bool) -> Bar:
+        elem_type = narrowest(self._original.float_types(old) | self._fused.float_types(new), values)
+        default = 0.0 if elem_type is None else TOLERANCES[elem_type]
+        return Bar(
+            (default if self._tolerance is None else self._tolerance) * (DEEP_ALLOWANCE if deep else 1), elem_type
+        )
+
+    def judge(self, changes: Sequence[Change], values: Values) -> dict[Change, Verdict]:
+        verdicts: dict[Change, Verdict] = {}
+        real = [change for change in changes if not any(isinstance(values[name], Missing) for name in change.needs)]
+        peaks = {
+            name: peak(values[name]) for name in {n for c in real for n in c.fused.leaves} if is_float(values[name])
+        }
+        actual = self._cut(self._fused, real, values)
+        sound = set()
+        for change in real:
+            inputs = [peaks[name] for name in change.fused.leaves if name in peaks]
+            finite = bool(np.isfinite(inputs).all())
+            verdict = self._verdict(change, values, values[change.tensor], actual[change.tensor], not finite)
+            verdicts[change] = verdict
+            if isinstance(verdict, Comparison) and finite and max(inputs, default=1) > _ALMOST_ZERO:
+                sound.add(change)
+        del actual
+
+        open_changes = [each for each in changes if not isinstance(v := verdicts.get(each), Comparison) or v.passed]
+        self._probe([each for each in open_changes if each in sound and self._is_plain(each)], values, LOUD, verdicts)
+        doubtful = [each for each in open_changes if each not in sound and not each.owners]
+        # Other regions may need inputs that are related to each other, and so can't share one set of seeded values.
+        batches = [
+            [each for each in doubtful if _is_closed(each)],
+            *([each] for each in doubtful if not _is_closed(each)),
+        ]
+        for batch in batches:
+            for amplitude in (1.0, LOUD):
+                self._probe(
+                    [each for each in batch if amplitude == 1 or self._is_plain(each)], values, amplitude, verdicts
+                )
+        for change in changes:
+            if change not in verdicts:
+                missing = next(values[name] for name in sorted(change.needs) if isinstance(values[name], Missing))
+                verdicts[change] = _unchecked(change, missing.reason)
+        return verdicts
+
+    def _is_plain(self, change: Change) -> bool:
+        """Whether the change must hold for any input at all, and can safely be given a wild one."""
+        sides = ((self._original, change.original), (self._fused, change.fused))
+        return (
+            _is_closed(change)
+            and not _is_deep(change)
+            and not any(
+                flow.is_discontinuous(step) or step.op == "If" for flow, region in sides for step in region.steps
+            )
+        )
+
+    def _probe(self, changes: list[Change], real: Values, amplitude: float, verdicts: dict[Change, Verdict]) -> None:
+        if not changes:
+            return
+        leaves = dict.fromkeys(name for change in changes for name in change.original.leaves)
+        values = {name: self._probes.like(name, real[name], amplitude) for name in leaves}
+        expected = self._cut(self._original, changes, values)
+        related = True
+        for name in [name for change in changes for name in change.fused.leaves if name not in values]:
+            # Such an input is one that the original's region computes on its way, or does without.
+            region = self._original.region([name], self._shared) if name in self._original.producers else None
+            if region and leaves.keys() >= set(region.leaves):
+                values |= self._engine.evaluate(self._original, region.steps, [name], values)
+            else:
+                values[name], related = self._probes.like(name, real[name], amplitude), False
+        actual = self._cut(self._fused, changes, values)
+        for change in changes:
+            earlier = verdicts.get(change)
+            if isinstance(expected[change.tensor], Missing):
+                continue
+            verdict = self._verdict(change, values, expected[change.tensor], actual[change.tensor], amplitude > 1, True)
+            if isinstance(verdict, Unchecked) or not (verdict.passed or related):
+                continue
+            if not isinstance(earlier, Comparison) or (earlier.passed and not verdict.passed):
+                verdicts[change] = replace(verdict, note=verdict.note or "on seeded values fed to this region")
+
+    def _cut(self, flow: Flow, changes: Sequence[Change], values: Mapping[str, Any]) -> Values:
+        """Compute each change's tensor in one model, from `values` and never from another change's result."""
+        regions = [change.original if flow is self._original else change.fused for change in changes]
+        leaves = {name for region in regions for name in region.leaves}
+        steps = sorted({step for region in regions for step in region.steps}, key=lambda step: step.position)
+        aliases = {name: f"{name} (computed)" for step in steps for name in step.outputs if name in leaves}
+        wanted = {aliases.get(change.tensor, change.tensor): change.tensor for change in changes}
+        given = {name: values[name] for name in leaves}
+        results = self._engine.evaluate(flow, [_renamed(step, aliases) for step in steps], wanted, given)
+        return {wanted[name]: value for name, value in results.items()}
+
+    def _verdict(
+        self, change: Change, values: Values, expected: Any, actual: Any, finite_only: bool, seeded: bool = False
+    ) -> Verdict:
+        if isinstance(actual, Missing) and not actual.broken:
+            return _unchecked(change, actual.reason)
+        leaves = [values[name] for name in (*change.original.leaves, *change.fused.leaves)]
+        bar = self.bar(change.original.steps, change.fused.steps, [expected, *leaves], _is_deep(change))
+        found = measured(expected, actual, change.channel_axis, finite_only)
+        if not found.evidence:
+            return _unchecked(change, "the original gives no finite values there")
+        if bar.tolerance < found.error < np.inf and self._tolerance is None:
+            moved = {name: jittered(values[name], bar.elem_type, self._rng) for name in change.needs & values.keys()}
+            sides = [(self._original, expected), (self._fused, actual)][: 1 + seeded]
+            noise = _NOISE_MARGIN * max(
+                measured(value, self._cut(flow, [change], moved)[change.tensor], 1, True).error for flow, value in sides
+            )
+            if found.error <= noise:
+                if noise > max(_MAX_NOISE, bar.tolerance * _NOISE_MARGIN):
+                    return _unchecked(change, "one rounding error in its input changes the original's result as much")
+                bar, found = Bar(noise, bar.elem_type), found._replace(note="within the original's own rounding")
+        return comparison(change.tensor, change.culprit, found, bar.tolerance)
+
+
+def measured(expected: Any, actual: Any, axis: int, finite_only: bool) -> Distance:
+    if isinstance(actual, Missing):
+        return Distance(np.inf, True, note=actual.reason)
+    return distance(expected, actual, axis, finite_only=finite_only)
+
+
+def comparison(tensor: str, step: Step, found: Distance, tolerance: float) -> Comparison:
+    passed = bool(found.error <= tolerance)
+    return Comparison(
+        tensor, label(step.proto), step.proto.op_type, found.error, tolerance, passed, found.channel, found.note
+    )
+
+
+def _unchecked(change: Change, reason: str) -> Unchecked:
+    return Unchecked(change.tensor, label(change.culprit.proto), reason)
+
+
+def _is_closed(change: Change) -> bool:
+    return set(change.fused.leaves) <= set(change.original.leaves)
+
+
+def _is_deep(change: Change) -> bool:
+    return len(change.fused.steps) > _SHALLOW_STEPS or any(step.op in ("Loop", "Scan") for step in change.fused.steps)
+
+
+def _renamed(step: Step, aliases: Mapping[str, str]) -> Step:
+    if not any(name in aliases for name in step.outputs):
+        return step
+    proto = NodeProto()
+    proto.CopyFrom(step.proto)
+    proto.output[:] = [aliases.get(name, name) for name in step.proto.output]
+    return Step(proto, step.position)

@@ -1,0 +1,68 @@
+"""onnx's reference evaluator, for what onnxruntime has no kernel for: float64 Conv and bfloat16, above all."""
+
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+from onnx.reference.ops.op_conv_transpose import ConvTranspose as UngroupedConvTranspose
+
+from bnfold.kernels import batch_norm, batch_norm_train
+from bnfold.model.dtypes import FLOAT, Array
+from bnfold.model.proto import attribute, set_attribute
+
+# These sum many values, which the evaluator would do in the narrow type itself.
+_SUMMING = {"AveragePool", "Conv", "ConvTranspose", "Gemm", "GlobalAveragePool", "MatMul", "ReduceMean"}
+
+
+class BatchNormalization(OpRun):
+    """The evaluator's own raises at opset 7, and is wrong at 9 to 13."""
+
+    op_domain = ""
+
+    def _run(self, x: Array, gamma: Array, beta: Array, mean: Array, var: Array, **_: Any) -> tuple[Array, ...]:
+        node = self.onnx_node
+        # With spatial=0 each position has parameters of its own, and so counts as a channel.
+        data = x.reshape(len(x), gamma.size, -1)
+        given = {"gamma": gamma.ravel(), "beta": beta.ravel(), "epsilon": attribute(node, "epsilon", np.float32(1e-5))}
+        if not attribute(node, "training_mode") and not any(node.output[1:]):
+            y = batch_norm(data, mean=mean.ravel(), var=var.ravel(), **given)
+            return (y.reshape(x.shape), *[mean] * len(node.output[1:]))
+        momentum = attribute(node, "momentum", 0.9)
+        step = batch_norm_train(data, running_mean=mean.ravel(), running_var=var.ravel(), momentum=momentum, **given)
+        statistics = (step.running_mean, step.running_var, step.mean, step.var)
+        return (step.y.reshape(x.shape), *(each.astype(mean.dtype) for each in statistics))[: len(node.output)]
+
+
+class ConvTranspose(UngroupedConvTranspose):
+    """The evaluator's own is right only for one group."""
+
+    op_domain = ""
+
+    def _run(self, x: Array, weights: Array, bias: Array | None = None, **attributes: Any) -> tuple[Array]:  # type: ignore[override]
+        groups, run = attributes.pop("group"), super()._run
+        biases = [None] * groups if bias is None else np.split(bias, groups)
+        parts = zip(np.split(x, groups, 1), np.split(weights, groups), biases, strict=True)
+        return (np.concatenate([run(*part, group=1, **attributes)[0] for part in parts], 1),)  # type: ignore[no-untyped-call]
+
+
+def run(model: ModelProto, feeds: dict[str, Any]) -> list[Any]:
+    node = model.graph.node[-1]
+    narrow = None
+    if node.op_type in _SUMMING and feeds.get(node.input[0], np.empty(0)).dtype.name in ("float16", "bfloat16"):
+        narrow = feeds[node.input[0]].dtype
+        _widen_inputs(model)
+    with np.errstate(all="ignore"):
+        results: Any = ReferenceEvaluator(model, new_ops=[BatchNormalization, ConvTranspose]).run(None, feeds)
+        return [each if narrow is None else each.astype(narrow) for each in results]
+
+
+def _widen_inputs(model: ModelProto) -> None:
+    node = model.graph.node.pop()
+    for position, name in enumerate(node.input):
+        if name:
+            node.input[position] = f"{name} (float32 {position})"
+            cast = model.graph.node.add(op_type="Cast", input=[name], output=[node.input[position]])
+            set_attribute(cast, "to", FLOAT)
+    model.graph.node.append(node)

@@ -1,0 +1,32 @@
+"""The options of a verification."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bnfold.errors import InputError
+
+
+@dataclass(frozen=True)
+class Settings:
+    inputs: Path | None = None
+    shape: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
+    custom_ops: Sequence[str] = ()
+    runs: int = 1
+    seed: int = 0
+    tolerance: float | None = None
+    # True of bnfold's own output, which is held to it.
+    names_keep_values: bool = False
+
+    def __post_init__(self) -> None:
+        if self.runs < 1:
+            raise InputError(f"--runs is {self.runs}; give 1 or more")
+        if self.seed < 0:
+            raise InputError(f"--seed is {self.seed}; give 0 or more")
+        if self.tolerance is not None and not 0 <= self.tolerance < float("inf"):
+            raise InputError(f"--tolerance is {self.tolerance}; give a finite number, 0 or more")
+        if self.inputs and self.shape:
+            raise InputError("--inputs fixes the shapes, so --shape can't apply; give one of the two")
+        for library in self.custom_ops:
+            if not Path(library).is_file():
+                raise InputError(f"the --custom-ops library {library} does not exist; check the path")

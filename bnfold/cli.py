@@ -1,0 +1,301 @@
+"""The `bnfold` command: a thin layer over `api`, which is imported late so that `--help` is quick."""
+
+import gc
+import io
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal, NoReturn
+
+import typer
+
+from bnfold import __version__, report, terminal
+from bnfold.errors import BnfoldError, InputError, RejectedError
+from bnfold.paths import default_output, pairs_in
+from bnfold.results import VerifyResult
+
+# In order of precedence, when a folder's pairs end differently.
+EXIT_CODES = {"mismatch": 1, "gate-failed": 1, "error": 2, "unverified": 3, "interrupted": 130, "ok": 0}
+
+app = typer.Typer(
+    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+
+
+def _folding(*names: str, **details: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Folding", **details)
+
+
+def _checking(*names: str, **details: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Running the models", **details)
+
+
+Model = Annotated[Path, typer.Argument(help="An ONNX model.", metavar="MODEL")]
+Fused = Annotated[Path | None, typer.Argument(help="By default, ORIGINAL's name with .fused.onnx.", metavar="FUSED")]
+Target = Annotated[
+    Literal["onnx", "onnxruntime"], _folding(help="onnxruntime: merge the activation into FusedConv or FusedGemm.")
+]
+Leftover = Annotated[Literal["keep", "conv", "mul-add"], _folding(help="Rewrite the normalizations that can't fold.")]
+MergeBranches = Annotated[bool, _folding("--merge-branches", help="Make parallel Conv branches one Conv.")]
+LayerNorm = Annotated[
+    bool, _folding("--layer-norm", help="Move layer and RMS normalization's scale and shift into the next MatMuls.")
+]
+Freeze = Annotated[
+    bool, _folding("--freeze-initializers", help="Treat initializers that are also graph inputs as constants.")
+]
+Exclude = Annotated[list[str] | None, _folding(metavar="GLOB", help="Leave these nodes alone. Repeatable.")]
+MaxLeft = Annotated[int | None, _folding(metavar="N", help="Exit 1 if more BatchNormalizations would stay.")]
+Inputs = Annotated[
+    Path | None, _checking(metavar="PATH", help="Real data: .npz, .npy or an ONNX test_data_set folder.")
+]
+Shapes = Annotated[
+    list[str] | None,
+    _checking(
+        "--shape", metavar="NAME=1,3,224,224", help="An input's shape; NAME=8 sets a symbolic dimension. Repeatable."
+    ),
+]
+CustomOps = Annotated[list[Path] | None, _checking(metavar="LIB", help="A library of onnxruntime custom operators.")]
+Runs = Annotated[int, _checking(metavar="N", help="How many sets of inputs to generate.")]
+Seed = Annotated[int, _checking(metavar="N", help="The seed of the generated inputs.")]
+Tolerance = Annotated[
+    float | None,
+    _checking(metavar="X", help="The largest relative error at a changed tensor. By default, by its type."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="List every node.")]
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
+) -> None:
+    """Fold BatchNormalization into the weights of an ONNX model, and prove that it still computes the same."""
+    if version:
+        print(f"bnfold {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        raise InputError("no command given; run `bnfold fuse MODEL`, or see `bnfold --help`")
+
+
+@app.command()
+def fuse(
+    model: Model,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="OUT", help="By default, MODEL's name with .fused.onnx.")
+    ] = None,
+    target: Target = "onnx",
+    leftover: Leftover = "keep",
+    merge_branches: MergeBranches = False,
+    layer_norm: LayerNorm = False,
+    freeze_initializers: Freeze = False,
+    exclude: Exclude = None,
+    max_left: MaxLeft = None,
+    no_verify: Annotated[bool, _checking("--no-verify", help="Write the result without running it.")] = False,
+    inputs: Inputs = None,
+    shape: Shapes = None,
+    custom_ops: CustomOps = None,
+    runs: Runs = 1,
+    seed: Seed = 0,
+    tolerance: Tolerance = None,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> int:
+    """Fold, verify and write."""
+    return _fuse(**locals())
+
+
+@app.command()
+def inspect(
+    model: Model,
+    target: Target = "onnx",
+    leftover: Leftover = "keep",
+    merge_branches: MergeBranches = False,
+    layer_norm: LayerNorm = False,
+    freeze_initializers: Freeze = False,
+    exclude: Exclude = None,
+    max_left: MaxLeft = None,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> int:
+    """Show what fuse would do, and write nothing."""
+    return _fuse(**locals(), dry_run=True)
+
+
+@app.command()
+def verify(
+    original: Annotated[Path, typer.Argument(help="A model, or a folder of pairs.", metavar="ORIGINAL")] = Path(),
+    fused: Fused = None,
+    inputs: Inputs = None,
+    shape: Shapes = None,
+    custom_ops: CustomOps = None,
+    runs: Runs = 1,
+    seed: Seed = 0,
+    tolerance: Tolerance = None,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> int:
+    """Check that two models, or each X.onnx and X.fused.onnx in a folder, compute the same."""
+    from bnfold import api
+
+    in_folder = fused is None and os.path.isdir(original)
+    pairs, alone = pairs_in(original) if in_folder else ([(original, fused or default_output(original))], [])
+    entries = []
+    for first, second in pairs:
+        entry: dict[str, Any] = {"original": first, "fused": second}
+        try:
+            with terminal.progress() as progress:
+                result = api.verify(
+                    first,
+                    second,
+                    **_running(inputs, shape, custom_ops),
+                    runs=runs,
+                    seed=seed,
+                    tolerance=tolerance,
+                    progress=progress,
+                )
+            entry |= vars(result)
+            lines = list(report.verify_lines(result, verbose=verbose))
+            _warn(result)
+        except BnfoldError as error:
+            if not in_folder:
+                raise
+            # One bad file must not hide what the other pairs show.
+            entry, lines = entry | {"status": "error", "message": str(error)}, []
+            terminal.tell("error", str(error))
+        entries.append(entry)
+        if not json:
+            terminal.show([report.Line("Pair", f"{first} and {second}"), *lines])
+    status = next(status for status in EXIT_CODES if any(entry["status"] == status for entry in entries))
+    if json:
+        message = next(entry["message"] for entry in entries if entry["status"] == status)
+        terminal.show_json(status=status, message=message, pairs=entries, unpaired=alone)
+    elif alone:
+        terminal.show([report.Line("No partner", ", ".join(map(str, alone)), "bold yellow")])
+    return EXIT_CODES[status]
+
+
+@app.command()
+def bench(
+    original: Annotated[Path, typer.Argument(help="An ONNX model.", metavar="ORIGINAL")],
+    fused: Fused = None,
+    inputs: Inputs = None,
+    shape: Shapes = None,
+    custom_ops: CustomOps = None,
+    runs: Annotated[int, _checking(metavar="N", help="How many alternating rounds to time.")] = 30,
+    seed: Seed = 0,
+    json: Json = False,
+) -> int:
+    """Time both models in onnxruntime, with its optimizations off and on."""
+    from bnfold import api
+
+    with terminal.progress() as progress:
+        result = api.bench(
+            original, fused, **_running(inputs, shape, custom_ops), runs=runs, seed=seed, progress=progress
+        )
+    if json:
+        terminal.show_json(**vars(result))
+    else:
+        terminal.show(report.bench_lines(result))
+    if result.status != "ok":
+        terminal.tell("error", result.message)
+    return EXIT_CODES[result.status]
+
+
+def _fuse(
+    model: Path,
+    json: bool,
+    verbose: bool,
+    exclude: list[str] | None,
+    output: Path | None = None,
+    no_verify: bool = False,
+    dry_run: bool = False,
+    inputs: Path | None = None,
+    shape: list[str] | None = None,
+    custom_ops: list[Path] | None = None,
+    **options: Any,
+) -> int:
+    from bnfold import api
+
+    options |= _running(inputs, shape, custom_ops) | {"exclude": exclude or (), "verify": not no_verify}
+    message = None
+    try:
+        with terminal.progress() as progress:
+            result = api.fuse(model, output, dry_run=dry_run, progress=progress, **options)
+    except BnfoldError as error:
+        message = str(error) if dry_run else f"{error}{_earlier_output(model, output or default_output(model))}"
+        if not isinstance(error, RejectedError):
+            raise type(error)(message) from None
+        result = error.result
+    if json:
+        terminal.show_json(**report.as_json(result), message=message)
+    else:
+        terminal.show(report.fuse_lines(result, verbose=verbose, dry_run=dry_run))
+    for warning in result.warnings:
+        terminal.tell("warning", warning)
+    _warn(result.verification)
+    if message:
+        terminal.tell("error", message)
+    return EXIT_CODES[result.status]
+
+
+def _earlier_output(model: Path, output: Path) -> str:
+    if not os.path.isfile(output):
+        return ""
+    is_input = os.path.exists(model) and output.samefile(model)
+    return f" ({output} is unchanged)" if is_input else f" (nothing was written: {output} is from an earlier run)"
+
+
+def _warn(result: VerifyResult | None) -> None:
+    for warning in result.warnings if result is not None else ():
+        terminal.tell("warning", warning)
+
+
+def _running(inputs: Path | None, shapes: list[str] | None, custom_ops: list[Path] | None) -> dict[str, Any]:
+    sizes = {}
+    for request in shapes or ():
+        name, _, listed = request.rpartition("=")
+        parts = [part.strip() for part in listed.strip("[]()").replace("x", ",").split(",")]
+        if not name or not all(part.isascii() and part.isdigit() for part in parts):
+            raise InputError(f"--shape {request} is not understood; write NAME=1,3,224,224 or DIMENSION=8")
+        sizes[name] = [int(part) for part in parts]
+    return {"inputs": inputs, "shape": sizes, "custom_ops": custom_ops or ()}
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command line, and return its exit code. Every failure is one line, and JSON too if that was asked for."""
+    try:
+        code = app(arguments, prog_name="bnfold", standalone_mode=False) or 0
+        if code != EXIT_CODES["interrupted"]:  # typer's way to tell of Ctrl-C
+            return int(code)
+        status, message = "interrupted", "interrupted"
+    except (KeyboardInterrupt, typer.Abort):
+        status, message = "interrupted", "interrupted"
+    except BnfoldError as error:
+        status, message = "error", str(error)
+    except typer.TyperException as error:
+        said = error.format_message() if hasattr(error, "format_message") else str(error)
+        status, message = "error", f"{' '.join(said.split()).rstrip('.')}; see `bnfold --help`"
+    except MemoryError:
+        status, message = "error", "out of memory; free some, or save the model with external data"
+    except Exception as error:
+        if os.environ.get("BNFOLD_TRACEBACK"):
+            raise
+        cure = "if the model is valid, please report this (BNFOLD_TRACEBACK=1 shows where)"
+        status, message = "error", f"unexpected {type(error).__name__}: {error}; {cure}"
+    if "--json" in arguments:
+        terminal.show_json(status=status, message=message)
+    terminal.tell("error", message)
+    return EXIT_CODES[status]
+
+
+def main() -> NoReturn:
+    # A run makes many objects and frees few, so searching them for cycles is time lost.
+    gc.disable()
+    # Being told to stop gets the same clean-up as Ctrl-C.
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.exit(run(sys.argv[1:]))

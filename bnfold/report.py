@@ -1,0 +1,159 @@
+"""Turns results into lines for people, and into JSON for programs."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bnfold.results import BenchResult, Comparison, Folded, FuseResult, Kept, Latency, VerifyResult
+
+SCHEMA = 1
+_MAX_KINDS, _MAX_REASONS = 7, 4
+_VERBS = {
+    "backward": "into",
+    "forward": "forward into",
+    "compensated": "with compensation, into",
+    "branches": "branch merged into",
+    "layer-norm": "scale and shift into",
+    "leftover": "rewritten as",
+}
+
+
+class Line(NamedTuple):
+    """A heading, which a terminal shows in `style`, and plain text."""
+
+    heading: str
+    text: str
+    style: str = "bold"
+
+
+def fuse_lines(result: FuseResult, *, verbose: bool, dry_run: bool) -> Iterator[Line]:
+    yield from _titled("Would fold" if dry_run else "Folded", _folded(result, verbose))
+    yield from _titled("Would keep" if dry_run else "Kept", _kept(result.kept, verbose), "bold yellow")
+    before, after = result.before, result.after
+    yield Line(
+        "Model",
+        f"{before.batch_normalizations} -> {after.batch_normalizations} BatchNormalization, "
+        f"{before.nodes} -> {after.nodes} nodes, {before.bytes:,} -> {after.bytes:,} bytes",
+    )
+    if result.verification is not None:
+        yield from verify_lines(result.verification, verbose=verbose)
+    elif result.output and result.folded:
+        yield Line("Unverified", "because of --no-verify", "bold yellow")
+    if result.output:
+        yield Line("Wrote", str(result.output))
+
+
+def verify_lines(result: VerifyResult, *, verbose: bool) -> Iterator[Line]:
+    heading, style = {"ok": ("Verified", "bold green"), "mismatch": ("Mismatch", "bold red")}.get(
+        result.status, ("Unverified", "bold yellow")
+    )
+    texts = [] if result.ok and result.changes else [result.message]
+    for noun, comparisons in (("changed tensor", result.changes), ("output", result.outputs)):
+        if comparisons:
+            worst = max(comparisons, key=lambda each: (not each.passed, each.error / (each.tolerance or 1)))
+            failed = sum(not each.passed for each in comparisons)
+            count = _counted(len(comparisons), noun) + (f", {failed} over tolerance" if failed else "")
+            texts.append(f"{count}: largest {_error(worst)}")
+        if verbose:
+            texts += [f"  {each.op_type} `{each.node}`: {_error(each)}" for each in comparisons]
+    if verbose:
+        texts += [f"unchecked `{each.node}`: {each.reason}" for each in result.unchecked]
+        texts += _inputs(result.input_shapes)
+    yield from _titled(heading, texts, style)
+
+
+def bench_lines(result: BenchResult) -> Iterator[Line]:
+    def shown(latency: Latency) -> str:
+        return f"{latency.median_ms:.3g} ms ({latency.lower_quartile_ms:.3g}-{latency.upper_quartile_ms:.3g})"
+
+    if result.timings:
+        yield Line("Optimizer", f"{'original':26}{'fused':26}fused / original")
+        for each in result.timings:
+            verdict = "within the noise" if each.within_noise else "faster" if each.ratio < 1 else "slower"
+            text = f"{shown(each.original):26}{shown(each.fused):26}{each.ratio:.2f}, {verdict}"
+            yield Line("on" if each.optimized else "off", text)
+        yield from _titled("Method", [f"{result.message}, with quartiles", *_inputs(result.input_shapes)])
+
+
+def as_json(value: Any) -> Any:
+    """Strict JSON values: an infinite error becomes null."""
+    if is_dataclass(value):
+        return {name: as_json(each) for name, each in vars(value).items() if name != "model"}
+    if isinstance(value, dict):
+        return {name: as_json(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(each) for each in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, Path) else value
+
+
+def printable(text: str) -> str:
+    """Names come from the model, and must not move the cursor or start a new line."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _titled(heading: str, texts: Sequence[str], style: str = "bold") -> Iterator[Line]:
+    return (Line("" if position else heading, text, style) for position, text in enumerate(texts))
+
+
+def _folded(result: FuseResult, verbose: bool) -> list[str]:
+    if not result.folded:
+        hint = "" if result.kept else "; the model has no BatchNormalization (exporters often fold it by default)"
+        return [f"nothing to fold{hint}"]
+    kinds: dict[str, list[Folded]] = defaultdict(list)
+    for each in result.folded:
+        kinds[f"{each.op_type} {_VERBS[each.kind]} {', '.join(dict.fromkeys(each.into_ops))}"].append(each)
+    texts = []
+    for kind, folds in sorted(kinds.items(), key=lambda item: -len(item[1])):
+        activations = Counter(
+            f"{'merged ' * each.activation_merged}{each.activation}" for each in folds if each.activation
+        )
+        then = ", ".join(f"{count} {name}" for name, count in activations.most_common())
+        texts.append(f"{len(folds)} {kind}" + (f" (then {then})" if then else ""))
+        if verbose:
+            texts += [f"  `{each.node}` -> {', '.join(f'`{name}`' for name in each.into)}" for each in folds]
+    return texts if verbose else _limited(texts, _MAX_KINDS, "kind")
+
+
+def _kept(kept: Sequence[Kept], verbose: bool) -> list[str]:
+    reasons: dict[str, list[Kept]] = defaultdict(list)
+    for each in kept:
+        reasons[each.code].append(each)
+    groups = sorted(reasons.values(), key=lambda group: (not group[0].flag, -len(group)))
+    texts = []
+    for group in groups if verbose else groups[:_MAX_REASONS]:
+        first = group[0]
+        texts.append(f"{len(group)} {first.code}" + (f", try {first.flag}" if first.flag else ""))
+        if verbose:
+            texts += [f"  `{each.node}`: {each.reason}" for each in group]
+        else:
+            texts.append(_shortened(f"  {'such as ' * (len(group) > 1)}`{first.node}`: {first.reason}"))
+    if rest := [] if verbose else groups[_MAX_REASONS:]:
+        texts.append(", ".join(f"{len(group)} {group[0].code}" for group in rest) + " (-v lists every node)")
+    return texts
+
+
+def _shortened(text: str) -> str:
+    """Exporters name a node by its whole module path, of which the end says the most."""
+    return re.sub(r"`[^`]{6,}([^`]{42})`", r"`...\1`", text)
+
+
+def _limited(texts: list[str], most: int, noun: str) -> list[str]:
+    return texts if len(texts) <= most else [*texts[:most], f"and {_counted(len(texts) - most, f'more {noun}')} (-v)"]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _error(each: Comparison) -> str:
+    return f"error {each.error:.1e}, tolerance {each.tolerance:.1e}" + (f" ({each.note})" if each.note else "")
+
+
+def _inputs(shapes: dict[str, tuple[int, ...]]) -> list[str]:
+    return [f"input `{name}` {list(shape)}" for name, shape in shapes.items()]
