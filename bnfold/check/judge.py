@@ -9,7 +9,7 @@ import numpy as np
 from bnfold.check.changes import Change, Differences
 from bnfold.check.compare import DEEP_ALLOWANCE, TOLERANCES, Distance, distance, is_float, jittered, narrowest, peak
 from bnfold.check.engine import Engine, Missing, Values
-from bnfold.check.flow import Flow, Step
+from bnfold.check.flow import Flow, Region, Step
 from bnfold.check.probes import LOUD, Probes
 from bnfold.model.proto import NodeProto, label
 from bnfold.results import Comparison, Unchecked
@@ -68,11 +68,8 @@ class Judge:
         open_changes = [each for each in changes if not isinstance(v := verdicts.get(each), Comparison) or v.passed]
         self._probe([each for each in open_changes if each in sound and self._is_plain(each)], values, LOUD, verdicts)
         doubtful = [each for each in open_changes if each not in sound and not each.owners]
-        # Other regions may need inputs that are related to each other, and so can't share one set of seeded values.
-        batches = [
-            [each for each in doubtful if _is_closed(each)],
-            *([each] for each in doubtful if not _is_closed(each)),
-        ]
+        batches = [[each for each in doubtful if self._is_closed(each)]]
+        batches += [[each] for each in doubtful if not self._is_closed(each)]
         for batch in batches:
             for amplitude in (1.0, LOUD):
                 self._probe(
@@ -88,27 +85,42 @@ class Judge:
         """Whether the change must hold for any input at all, and can safely be given a wild one."""
         sides = ((self._original, change.original), (self._fused, change.fused))
         return (
-            _is_closed(change)
+            self._is_closed(change)
             and not _is_deep(change)
             and not any(
                 flow.is_discontinuous(step) or step.op == "If" for flow, region in sides for step in region.steps
             )
         )
 
+    def _is_closed(self, change: Change) -> bool:
+        """Whether both regions are functions of the same, independent inputs."""
+        return set(change.fused.leaves) <= set(change.original.leaves) and not self._derived_leaves(change)
+
+    def _derived_leaves(self, change: Change) -> set[str]:
+        """Inputs that the original computes from a tensor inside its region, and that therefore can't be made up."""
+        flow, derived = self._original, set[str]()
+        region = change.original
+        while True:
+            inside, leaves = set(region.steps), {*region.leaves, *change.fused.leaves} & flow.producers.keys()
+            more = {name for name in leaves - derived if inside.intersection(flow.region([name], self._shared).steps)}
+            if not more:
+                return derived
+            derived |= more
+            region = flow.region([change.tensor, *derived], self._shared - derived)
+
     def _probe(self, changes: list[Change], real: Values, amplitude: float, verdicts: dict[Change, Verdict]) -> None:
+        """Judge on seeded values a batch of closed changes, or one other change."""
         if not changes:
             return
-        leaves = dict.fromkeys(name for change in changes for name in change.original.leaves)
-        values = {name: self._probes.like(name, real[name], amplitude) for name in leaves}
+        derived = self._derived_leaves(changes[0])
+        sources = self._original.region(derived, self._shared - derived) if derived else Region([], [])
+        leaves = [*sources.leaves, *(name for change in changes for name in change.original.leaves)]
+        related = {*leaves, *derived}.issuperset(name for change in changes for name in change.fused.leaves)
+        leaves += [name for change in changes for name in change.fused.leaves]
+        absent = Missing("its value is no longer held", broken=False)
+        values = {name: self._probes.like(name, real.get(name, absent), amplitude) for name in dict.fromkeys(leaves)}
+        values |= self._engine.evaluate(self._original, sources.steps, derived, {n: values[n] for n in sources.leaves})
         expected = self._cut(self._original, changes, values)
-        related = True
-        for name in [name for change in changes for name in change.fused.leaves if name not in values]:
-            # Such an input is one that the original's region computes on its way, or does without.
-            region = self._original.region([name], self._shared) if name in self._original.producers else None
-            if region and leaves.keys() >= set(region.leaves):
-                values |= self._engine.evaluate(self._original, region.steps, [name], values)
-            else:
-                values[name], related = self._probes.like(name, real[name], amplitude), False
         actual = self._cut(self._fused, changes, values)
         for change in changes:
             earlier = verdicts.get(change)
@@ -169,10 +181,6 @@ def comparison(tensor: str, step: Step, found: Distance, tolerance: float) -> Co
 
 def _unchecked(change: Change, reason: str) -> Unchecked:
     return Unchecked(change.tensor, label(change.culprit.proto), reason)
-
-
-def _is_closed(change: Change) -> bool:
-    return set(change.fused.leaves) <= set(change.original.leaves)
 
 
 def _is_deep(change: Change) -> bool:

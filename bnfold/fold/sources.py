@@ -76,6 +76,9 @@ def batch_norm(view: View, node: Node) -> Source:
     known = view.shapes.quick(node.graph, node.output).shape
     rank = len(known) if known else view.shapes.rank(node.graph, node.inputs[0])
     if not rank or rank < affine.rank + (rank > 1):
+        producer = node.graph.producers.get(node.inputs[0])
+        if producer and "::" in producer.op:
+            raise Refusal("no-layer", f"{producer} is not a standard operator, and the shape of its result is unknown")
         raise unknown_shape(node.inputs[0])
     return Source(node, 0, affine.reshaped(from_channel_axis(affine.shape, rank)))
 

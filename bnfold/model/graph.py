@@ -40,7 +40,7 @@ class Node:
         return self.position < other.position
 
     def __str__(self) -> str:
-        return f"the {text(self.proto.op_type)} `{self.label}`"
+        return f"the {text(self.op)} `{self.label}`"
 
     @property
     def label(self) -> str:
