@@ -273,20 +273,24 @@ def run(arguments: list[str]) -> int:
         status, message = "interrupted", "interrupted"
     except BnfoldError as error:
         status, message = "error", str(error)
-    except typer.TyperException as error:
-        said = error.format_message() if hasattr(error, "format_message") else str(error)
-        status, message = "error", f"{' '.join(said.split()).rstrip('.')}; see `bnfold --help`"
     except MemoryError:
         status, message = "error", "out of memory; free some, or save the model with external data"
     except Exception as error:
-        if os.environ.get("BNFOLD_TRACEBACK"):
-            raise
-        cure = "if the model is valid, please report this (BNFOLD_TRACEBACK=1 shows where)"
-        status, message = "error", f"unexpected {type(error).__name__}: {error}; {cure}"
+        status, message = "error", _explain(error)
     if "--json" in arguments:
         terminal.show_json(status=status, message=message)
     terminal.tell("error", message)
     return EXIT_CODES[status]
+
+
+def _explain(error: Exception) -> str:
+    # typer's usage errors have different classes from version to version, but all have this method.
+    if hasattr(error, "format_message"):
+        return f"{' '.join(error.format_message().split()).rstrip('.')}; see `bnfold --help`"
+    if os.environ.get("BNFOLD_TRACEBACK"):
+        raise error
+    cure = "if the model is valid, please report this (BNFOLD_TRACEBACK=1 shows where)"
+    return f"unexpected {type(error).__name__}: {error}; {cure}"
 
 
 def main() -> NoReturn:
@@ -298,4 +302,6 @@ def main() -> NoReturn:
             signal.signal(getattr(signal, name), signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    code = run(sys.argv[1:])
+    gc.freeze()  # or the interpreter searches once more as it exits
+    sys.exit(code)

@@ -245,7 +245,7 @@ def test_layout_and_aliasing_change_no_bit(name, dtype):
 @pytest.mark.parametrize("name", kernels.__all__)
 @pytest.mark.parametrize("layout", [np.ascontiguousarray, strided])
 def test_no_temporary_of_the_inputs_size(name, layout):
-    shape = (8, 16, 128, 256)
+    shape = (16, 16, 128, 256)
     call, x = calls(shape)[name], layout(normal(*shape))
     tracemalloc.start()
     try:

@@ -164,13 +164,14 @@ def _bounds(clip: tuple[float | None, float | None] | None, work: DType) -> Arra
 
 
 def _statistics(x: Array, axis: int, work: DType) -> tuple[Array, Array]:
-    """Mean and variance in one pass: each block is centred on itself, and blocks merge by Chan's formula."""
+    """Mean and variance in one pass: each block is centred on the mean so far, and merged by Chan's formula."""
     count, mean, squares = np.zeros((3, x.shape[axis]))
     scratch = Scratch(work)
     for index in blocks(x.shape):
         channel, block = index[axis], scratch.load(x[index])
         size = block.size // block.shape[axis]
-        pivot = (_channel_sums(block, None, axis) / size).astype(work)
+        # A block far from the mean so far adds that distance to the variance, which then dwarfs its rounding.
+        pivot = (mean[channel] if count[channel][0] else _channel_sums(block, None, axis) / size).astype(work)
         centred = np.subtract(block, along(pivot, axis, x.ndim), out=scratch.like(block))
         residue = _channel_sums(centred, None, axis) / size
         step = pivot + residue - mean[channel]

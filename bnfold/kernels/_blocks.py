@@ -7,7 +7,7 @@ import numpy as np
 
 from bnfold.kernels._arguments import Array, DType
 
-BLOCK_ELEMENTS = 1 << 16
+BLOCK_ELEMENTS = 1 << 17
 
 Index = tuple[slice, ...]
 
