@@ -115,9 +115,8 @@ def main():
                 np.testing.assert_allclose(first(functions[0]()), first(other()), rtol=1e-3, atol=1e-3)
             rounds = [[milliseconds(each) for each in functions] for _ in range(ROUNDS)]
             ours, textbook, *runtime = map(median, zip(*rounds, strict=True))
-            print(
-                f"| `{name}` | {ours:.1f} | {textbook:.1f} | {textbook / ours:.1f} | {f'{runtime[0]:.1f}' if runtime else ''} |"
-            )
+            cells = [f"{each:.1f}" for each in (ours, textbook, textbook / ours, *runtime)]
+            print(f"| `{name}` | {' | '.join(cells)} |{' |' * (not runtime)}")
 
 
 if __name__ == "__main__":

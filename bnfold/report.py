@@ -40,18 +40,21 @@ def fuse_lines(result: FuseResult, *, verbose: bool, dry_run: bool) -> Iterator[
         f"{before.nodes} -> {after.nodes} nodes, {before.bytes:,} -> {after.bytes:,} bytes",
     )
     if result.verification is not None:
-        yield from verify_lines(result.verification, verbose=verbose)
+        # A failure's message goes to stderr, as the run's error.
+        yield from verify_lines(result.verification, verbose=verbose, with_message=result.verification.ok)
     elif result.output and result.folded:
         yield Line("Unverified", "because of --no-verify", "bold yellow")
     if result.output:
         yield Line("Wrote", str(result.output))
 
 
-def verify_lines(result: VerifyResult, *, verbose: bool) -> Iterator[Line]:
+def verify_lines(result: VerifyResult, *, verbose: bool, with_message: bool = True) -> Iterator[Line]:
     heading, style = {"ok": ("Verified", "bold green"), "mismatch": ("Mismatch", "bold red")}.get(
         result.status, ("Unverified", "bold yellow")
     )
-    texts = [] if result.ok and result.changes else [result.message]
+    texts = [result.message] if with_message and not (result.ok and result.changes) else []
+    if result.unchecked:
+        texts.append(f"{_counted(len(result.unchecked), 'change')} without evidence")
     for noun, comparisons in (("changed tensor", result.changes), ("output", result.outputs)):
         if comparisons:
             worst = max(comparisons, key=lambda each: (not each.passed, each.error / (each.tolerance or 1)))
@@ -140,7 +143,7 @@ def _kept(kept: Sequence[Kept], verbose: bool) -> list[str]:
 
 def _shortened(text: str) -> str:
     """Exporters name a node by its whole module path, of which the end says the most."""
-    return re.sub(r"`[^`]{6,}([^`]{42})`", r"`...\1`", text)
+    return re.sub(r"`[^`]*`", lambda name: name[0] if len(name[0]) < 50 else f"`...{name[0][-43:]}", text)
 
 
 def _limited(texts: list[str], most: int, noun: str) -> list[str]:

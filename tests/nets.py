@@ -145,7 +145,7 @@ def feeds(model, seed=0):
         dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         shape = [dim.dim_value if dim.dim_value > 0 else 8 for dim in value.type.tensor_type.shape.dim]
         values[value.name] = np.asarray(
-            np.full(shape, seed % 2) if dtype == bool else rng.standard_normal(shape), dtype
+            np.full(shape, seed % 2) if dtype == np.bool_ else rng.standard_normal(shape), dtype
         )
     return values
 

@@ -92,6 +92,8 @@ def functions(calls, count):
         (lambda model: model.graph.node[1].input.pop(), "lacks an input"),
         (lambda model: model.graph.initializer[0].dims.append(10**12), "but holds 64 bytes"),
         (lambda model: model.graph.initializer[0].ClearField("raw_data"), "but holds 0 values"),
+        (lambda model: model.graph.node[1].ClearField("output"), "has no output"),
+        (lambda model: model.graph.node[0].attribute.append(helper.make_attribute("group", "1")), "wrong type"),
         (nested_ifs(31), "more than 30 deep"),
         (functions(lambda i: [i + 1], 2000), "more than 30 deep"),
         (functions(lambda i: [1 - i], 2), "recursive"),

@@ -166,7 +166,9 @@ def test_slow_imports_are_avoided(sample, code, absent):
 
 
 def test_protos_are_onnxs_own_even_if_onnx_is_imported_later(sample):
-    code = "import bnfold, sys; f = bnfold.fuse; import onnx; assert isinstance(f(onnx.load(sys.argv[1])).model, onnx.ModelProto)"
+    code = (
+        "from bnfold import fuse; import onnx, sys; assert type(fuse(onnx.load(sys.argv[1])).model) is onnx.ModelProto"
+    )
     subprocess.run([sys.executable, "-c", code, sample()], check=True)
 
 

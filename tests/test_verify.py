@@ -70,6 +70,7 @@ DOWNSTREAM = {
     "cancelling to zero": lambda n, y: n.Sub(n.Sqrt(n.Exp(n.Add(y, y))), n.Exp(y)),
     "millions": lambda n, y: n.Mul(n.Abs(y), 1e7),
     "sequence": lambda n, y: n.SplitToSequence(y),
+    "terabytes": lambda n, y: n.Add(y, n.ReduceSum(n.ConstantOfShape([10**5, 10**5]))),
     "custom operator": lambda n, y: n.Mystery(y, domain="vendor"),
 }
 
@@ -123,7 +124,9 @@ def test_catches_a_fault_in_a_function():
     changed = onnx.ModelProto.FromString(model.SerializeToString())
     changed.functions[1].node[0].op_type = "Sigmoid"
     assert bnfold.verify(model, fused(model)).ok
-    assert bnfold.verify(model, changed).status == "mismatch"
+    assert bnfold.verify(model, changed).first_difference.op_type == "Sigmoid"
+    node = with_fault(result := fused(model)) or result.graph.node[0].output[0]
+    assert bnfold.verify(model, result).first_difference.node == node
 
 
 def test_a_clip_bound_that_the_inputs_never_reach():

@@ -19,6 +19,7 @@ from bnfold.model.proto import (
 )
 
 _LAYERS = ("Conv", "ConvTranspose", "FusedConv", "FusedGemm", "Gemm", "MatMul")
+_DEEP = 4
 _PLAIN = {AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.STRING, AttributeProto.FLOATS, AttributeProto.INTS}
 
 
@@ -39,6 +40,15 @@ class Change:
         """The step to name in a report: the region's one layer or, failing that, its last step."""
         layers = [step for step in self.fused.steps if step.proto.op_type in _LAYERS]
         return layers[0] if len(layers) == 1 else self.fused.steps[-1]
+
+    @cached_property
+    def is_deep(self) -> bool:
+        """Whether its errors add up over layer after layer, as a whole model's do."""
+        depths: dict[str, int] = {}
+        for step in self.fused.steps:
+            own = _DEEP if step.op in ("Loop", "Scan") else step.proto.op_type in _LAYERS
+            depths |= dict.fromkeys(step.outputs, own + max((depths.get(name, 0) for name in step.reads), default=0))
+        return depths[self.tensor] >= _DEEP
 
     @property
     def channel_axis(self) -> int:

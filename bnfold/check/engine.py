@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from math import prod
+from typing import Any, Literal
 
 import numpy as np
 import onnxruntime
@@ -16,8 +17,13 @@ from bnfold.model.proto import ModelProto, NodeProto, TensorProto, attribute, ne
 
 # The oldest that allows initializers outside the inputs, and the newest that every supported onnxruntime reads.
 _IR_VERSIONS = (4, 10)
-_NO_KERNEL = ("NOT_IMPLEMENTED", "not a registered function/op", "No Op registered", "No corresponding Numpy type")
-_NEW_OPSET = ("under development", "only *guarantees* support")
+_FEEDABLE = {*NATIVE, TensorProto.STRING}
+_NO_KERNEL = (
+    *("NOT_IMPLEMENTED", "not a registered function/op", "No Op registered", "No corresponding Numpy type", "bfloat16"),
+    *("under development", "only *guarantees* support"),  # an opset that is newer than the runtime
+)
+_NO_MEMORY = ("bad_alloc", "bad allocation", "Failed to allocate")
+_MAX_GENERATED_ELEMENTS = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -32,9 +38,9 @@ Values = dict[str, Any]
 
 
 class _Failure(Exception):
-    def __init__(self, message: str, broken: bool) -> None:
+    def __init__(self, message: str, kind: Literal["fails", "has no kernel", "needs too much memory"]) -> None:
         super().__init__(message)
-        self.broken = broken
+        self.kind = kind
 
 
 def session_options(custom_ops: Sequence[str], optimize: bool) -> Any:
@@ -104,19 +110,26 @@ class Engine:
 
     def _in_runtime(self, flow: Flow, steps: Sequence[Step], outputs: list[str], values: Values) -> Values:
         if not self._use_runtime:
-            raise _Failure("onnxruntime crashed", broken=False)
+            raise _Failure("onnxruntime crashed", "has no kernel")
         model, feeds = _piece(flow, steps, outputs, values)
-        if any(isinstance(each, np.ndarray) and each.dtype.kind == "V" for each in feeds.values()):
-            raise _Failure("onnxruntime takes no array of this type", broken=False)
+        if any(isinstance(each, np.ndarray) and elem_type_of(each) not in _FEEDABLE for each in feeds.values()):
+            raise _Failure("onnxruntime takes no array of this type", "has no kernel")
         try:
             session = open_session(model.SerializeToString(), self._options)
-            return dict(zip(outputs, session.run(outputs, feeds), strict=True))
+            results = session.run(outputs, feeds)
         except Exception as error:  # onnxruntime's errors have no common base
-            unsupported = any(sign in str(error) for sign in (*_NO_KERNEL, *_NEW_OPSET, "bfloat16"))
-            raise _Failure(brief(error), broken=not unsupported) from None
+            said = str(error)
+            if isinstance(error, MemoryError) or any(sign in said for sign in _NO_MEMORY):
+                raise _Failure(brief(error), "needs too much memory") from None
+            raise _Failure(
+                brief(error), "has no kernel" if any(sign in said for sign in _NO_KERNEL) else "fails"
+            ) from None
+        if any("float8" in each.type for each in session.get_outputs()):
+            raise _Failure("onnxruntime returns float8 as integers", "has no kernel")
+        return dict(zip(outputs, results, strict=True))
 
     def _alone(self, flow: Flow, step: Step, outputs: list[str], values: Values, failure: _Failure) -> Values:
-        if not failure.broken and ("::" not in step.op or flow.callee(step.proto) or "ai.onnx" in step.op):
+        if failure.kind == "has no kernel" and ("::" not in step.op or flow.callee(step.proto) or "ai.onnx" in step.op):
             from bnfold.check import reference  # imports onnx, which is slow
 
             try:
@@ -125,8 +138,7 @@ class Engine:
                 return dict(zip(outputs, results, strict=True))
             except Exception:  # the evaluator raises whatever NumPy does; onnxruntime's message says more
                 pass
-        verb = "fails" if failure.broken else "has no kernel"
-        return dict.fromkeys(outputs, Missing(f"{step} {verb} ({failure})", failure.broken))
+        return dict.fromkeys(outputs, Missing(f"{step} {failure.kind} ({failure})", broken=failure.kind == "fails"))
 
 
 def _piece(flow: Flow, steps: Sequence[Step], outputs: list[str], values: Values) -> tuple[ModelProto, Values]:
@@ -139,7 +151,9 @@ def _piece(flow: Flow, steps: Sequence[Step], outputs: list[str], values: Values
     graph.name = "piece"
     read = dict.fromkeys(name for step in steps for name in step.reads)
     static, stored = flow.constants_of(read)
-    graph.node.extend(step.proto for step in (*static, *steps))
+    for step in (*static, *steps):
+        _refuse_giants(flow, step)
+        graph.node.append(step.proto)
     made = {name for step in steps for name in step.outputs}
     feeds = {name: values[name] for name in read if name not in made and not flow.is_constant(name)}
     for name in stored:
@@ -167,6 +181,14 @@ def _piece(flow: Flow, steps: Sequence[Step], outputs: list[str], values: Values
         if node.op_type in (*RANDOM, "Dropout") and attribute(node, "seed") is None:
             _seed(node)
     return flow.model.filled(model), feeds
+
+
+def _refuse_giants(flow: Flow, step: Step) -> None:
+    """The system may grant such an allocation, and then kill the process that fills it."""
+    if step.op in ("ConstantOfShape", "Expand") and step.reads and step.reads[-1] in flow.stored:
+        dims = flow.model.tensor(flow.stored[step.reads[-1]])
+        if dims and (size := prod(dims.array().reshape(-1).tolist())) > _MAX_GENERATED_ELEMENTS:
+            raise _Failure(f"{step} would make {size:.0e} values", "needs too much memory")
 
 
 def _seed(node: NodeProto) -> None:

@@ -16,8 +16,7 @@ from bnfold.results import Comparison, Unchecked
 
 Verdict = Comparison | Unchecked
 
-# A region of more steps than this accumulates error as a whole model does, and is not probed without need.
-_SHALLOW_STEPS = 12
+_MAX_PROBED_STEPS = 32
 # An error within this many times the original's response to one rounding error is itself rounding...
 _NOISE_MARGIN = 4
 # ...but with more noise than this, agreement would prove nothing.
@@ -86,7 +85,8 @@ class Judge:
         sides = ((self._original, change.original), (self._fused, change.fused))
         return (
             self._is_closed(change)
-            and not _is_deep(change)
+            and not change.is_deep
+            and len(change.fused.steps) <= _MAX_PROBED_STEPS
             and not any(
                 flow.is_discontinuous(step) or step.op == "If" for flow, region in sides for step in region.steps
             )
@@ -149,7 +149,7 @@ class Judge:
         if isinstance(actual, Missing) and not actual.broken:
             return _unchecked(change, actual.reason)
         leaves = [values[name] for name in (*change.original.leaves, *change.fused.leaves)]
-        bar = self.bar(change.original.steps, change.fused.steps, [expected, *leaves], _is_deep(change))
+        bar = self.bar(change.original.steps, change.fused.steps, [expected, *leaves], change.is_deep)
         found = measured(expected, actual, change.channel_axis, finite_only)
         if not found.evidence:
             return _unchecked(change, "the original gives no finite values there")
@@ -181,10 +181,6 @@ def comparison(tensor: str, step: Step, found: Distance, tolerance: float) -> Co
 
 def _unchecked(change: Change, reason: str) -> Unchecked:
     return Unchecked(change.tensor, label(change.culprit.proto), reason)
-
-
-def _is_deep(change: Change) -> bool:
-    return len(change.fused.steps) > _SHALLOW_STEPS or any(step.op in ("Loop", "Scan") for step in change.fused.steps)
 
 
 def _renamed(step: Step, aliases: Mapping[str, str]) -> Step:

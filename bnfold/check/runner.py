@@ -19,7 +19,9 @@ Progress = Callable[[str], None]
 
 
 class _CrashError(Exception):
-    pass
+    def __init__(self, message: str, in_runtime: bool) -> None:
+        super().__init__(message)
+        self.in_runtime = in_runtime
 
 
 class Runner:
@@ -54,8 +56,7 @@ class Runner:
             result = self._call("verify", original, fused, settings, True)
         except _CrashError as crash:
             result = VerifyResult("unverified", f"{crash}; try smaller inputs with --shape, or fuse with --no-verify")
-            # A kill is the system's answer to a lack of memory, and the reference evaluator needs more.
-            if "SIGKILL" not in str(crash):
+            if crash.in_runtime:  # the reference evaluator may manage
                 with suppress(_CrashError):
                     second = self._call("verify", original, fused, settings, False)
                     result = replace(second, warnings=(str(crash), *second.warnings))
@@ -81,14 +82,15 @@ class Runner:
         except (EOFError, pickle.UnpicklingError):
             code = child.wait()
             self._stop()
-            names = {-each.value: each.name for each in signal.Signals}
-            raise _CrashError(f"onnxruntime crashed ({names.get(code, f'exit code {code}')})") from None
+            cause = {-each.value: each.name for each in signal.Signals}.get(code, f"exit code {code}")
+            # A kill is the system's answer to a lack of memory, and no fault of the runtime's.
+            raise _CrashError(f"onnxruntime crashed ({cause})", in_runtime=cause != "SIGKILL") from None
         kind, content = message
         if kind == "refused":
             raise InputError(content)
         if kind == "failed":
             self._stop()
-            raise _CrashError(content)
+            raise _CrashError(content, in_runtime=False)
         return content
 
     def _stop(self) -> None:

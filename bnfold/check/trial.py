@@ -34,6 +34,9 @@ class Trial:
         verdicts, differences, expected = self._graphs(flows, feeds, must_run)
         return verdicts, self._outputs(differences, feeds, expected)
 
+    def changes(self, flows: list[Flow], feeds: Values) -> list[Verdict]:
+        return self._graphs(flows, feeds, must_run=False)[0]
+
     def _graphs(self, flows: list[Flow], feeds: Values, must_run: bool) -> tuple[list[Verdict], Differences, Values]:
         original, fused = flows
         reused: set[str] = set()
@@ -105,7 +108,7 @@ class Trial:
         for name in sorted((each.name for each in old.proto.attribute if each.HasField("g")), reverse=True):
             graphs = [next(each.g for each in step.proto.attribute if each.name == name) for step in (old, new)]
             flows = paired_flows([flow.model for flow in outers], graphs, outers)
-            verdicts += self._graphs(flows, given | _first_iteration(old, graphs[0], arguments), must_run=False)[0]
+            verdicts += self.changes(flows, given | _first_iteration(old, graphs[0], arguments))
         return verdicts
 
     def _outputs(self, differences: Differences, feeds: Values, expected: Values) -> list[Comparison]:
@@ -125,7 +128,7 @@ class Trial:
             # Once the original overflows, where its NaNs end up is a matter of rounding.
             found = measured(want, got, 1, finite_only=not _finite(want))
             if not found.evidence:
-                self.warnings[f"the output `{name}` has no finite values on these inputs"] = None
+                self.warnings["some outputs were not compared: on these inputs they are empty or not finite"] = None
                 continue
             result = comparison(name, fused.producers[name], found, bar.tolerance)
             if not result.passed and name in unstable and not isinstance(got, Missing):

@@ -14,7 +14,8 @@ from bnfold.check.judge import Verdict
 from bnfold.check.settings import Settings
 from bnfold.check.trial import DoesNotRunError, Trial
 from bnfold.model.functions import Functions
-from bnfold.model.storage import load
+from bnfold.model.graph import Index
+from bnfold.model.storage import Model, load
 from bnfold.results import Comparison, Status, Unchecked, VerifyResult
 
 CURES = "give real data with --inputs, sizes with --shape or kernels with --custom-ops, or fuse with --no-verify"
@@ -39,7 +40,7 @@ def verify_files(
     trial = Trial(engine, settings, progress)
     try:
         with np.errstate(all="ignore"):
-            changes, outputs, shapes = _run(trial, flows, settings)
+            changes, outputs, shapes = _run(trial, flows, _inlined(models), settings)
     except NoInputsError as error:
         return VerifyResult("unverified", f"{error}; {CURES}", warnings=tuple(warnings))
     except DoesNotRunError as error:
@@ -55,14 +56,29 @@ def verify_files(
     return VerifyResult(status, message, compared, tuple(outputs), unchecked, (), tuple(warnings), shapes)
 
 
-def _run(trial: Trial, flows: list[Flow], settings: Settings) -> tuple[list[Verdict], list[Comparison], Shapes]:
+def _inlined(models: list[Model]) -> list[Flow] | None:
+    """Both models without their functions, in which a change can be located. The calls are still compared as they
+    are, so that a fault in the inlining itself, which folding shares, can't hide."""
+    if not any(model.proto.functions for model in models):
+        return None
+    copies = [load(model.path or model.proto) for model in models]
+    for copy in copies:
+        Index(copy).inline_every_call()
+    return paired_flows(copies, [copy.proto.graph for copy in copies])
+
+
+def _run(
+    trial: Trial, flows: list[Flow], inlined: list[Flow] | None, settings: Settings
+) -> tuple[list[Verdict], list[Comparison], Shapes]:
     inputs = Inputs(flows[0], settings)
 
     def attempt(shapes: Shapes, must_run: bool) -> tuple[list[Verdict], list[Comparison], Shapes]:
         changes, outputs, used = [], [], {}
         for feeds in inputs.feeds(shapes):
             verdicts, compared = trial.run(flows, feeds, must_run)
-            changes.append(verdicts)
+            inner = trial.changes(inlined, feeds) if inlined and verdicts else []
+            # A call that can't be run as a whole is covered by the verdicts on its parts.
+            changes.append(inner + [each for each in verdicts if not inner or isinstance(each, Comparison)])
             outputs.append(compared)
             used = {name: np.shape(value) for name, value in feeds.items()}
         return _worst_of_runs(changes), _worst_of_runs(outputs), used

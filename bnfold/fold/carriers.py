@@ -16,6 +16,7 @@ from bnfold.fold.sources import constant_operand, operand_values
 from bnfold.fold.view import View
 from bnfold.model.dtypes import FLOATS, Array, type_name
 from bnfold.model.graph import Node
+from bnfold.model.shapes import MAX_RANK
 
 # Which term of a sum takes the shift.
 Split = Literal["first", "last", "even"]
@@ -283,8 +284,8 @@ def _without_axes(node: Node, affine: Affine, axes: list[int]) -> Affine:
 def _with_axes(node: Node, affine: Affine, axes: list[int]) -> Affine:
     rank, sizes = affine.rank + len(axes), iter(affine.shape)
     added = {axis % rank for axis in axes}
-    if len(added) != len(axes):
-        raise Refusal("axis", f"{node} names an axis twice")
+    if len(added) != len(axes) or rank > MAX_RANK:
+        raise Refusal("axis", f"{node} names an axis twice, or too many axes")
     return affine.reshaped([1 if axis in added else next(sizes) for axis in range(rank)])
 
 

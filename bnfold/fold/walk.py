@@ -115,7 +115,7 @@ class Walk:
             if view.is_constant(node, position):
                 self._absorb(node, constant_input(view, node, position, part), self._output_side)
                 continue
-            earlier = node.inputs[position]
+            earlier = node.input(position)
             known = self._dead_ends.backward.get((self._graph, earlier))
             if known and part.shift.all():
                 raise known.again(firm=not splits)

@@ -97,6 +97,12 @@ class Index:
         self.origins[fresh] = origin
         return fresh
 
+    def inline_every_call(self) -> None:
+        for node in self.nodes():
+            if node.call:
+                node.graph.touch(node)
+        self.commit()
+
     def commit(self) -> None:
         inlined: list[FunctionProto] = []
         # Innermost first: a graph's proto is copied when the node that owns it is.

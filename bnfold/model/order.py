@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from heapq import heappop, heappush
 
 from bnfold.errors import InputError
-from bnfold.model.proto import GraphProto, NodeProto, label, subgraphs, text
+from bnfold.model.proto import STANDARD_DOMAINS, GraphProto, NodeProto, label, subgraphs, text
 
 # Of subgraphs and function calls together. protobuf itself stops at 33 subgraphs.
 MAX_NESTING = 30
@@ -34,6 +34,8 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     nodes = list(nodes)
     producers: dict[str, int] = {}
     for position, node in enumerate(nodes):
+        if not node.output and node.domain in STANDARD_DOMAINS:
+            raise InputError(f"the node `{label(node)}` has no output; the model is damaged, so export it again")
         for name in node.output:
             if name and producers.setdefault(name, position) != position:
                 raise InputError(

@@ -12,6 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from bnfold.errors import InputError
+
 
 def _message_classes() -> ModuleType:
     package = None if "onnx" in sys.modules else util.find_spec("onnx")
@@ -42,6 +44,15 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 
 _SCALARS: dict[int, str] = {AttributeProto.FLOAT: "f", AttributeProto.INT: "i", AttributeProto.TENSOR: "t"}
 _LISTS: dict[int, str] = {AttributeProto.FLOATS: "floats", AttributeProto.INTS: "ints"}
+# The attributes that rules compute with. Every standard operator gives each of them the same type.
+_EXPECTED = {
+    **dict.fromkeys(("axis", "group", "transA", "transB"), AttributeProto.INT),
+    **dict.fromkeys(("alpha", "beta", "epsilon"), AttributeProto.FLOAT),
+    **dict.fromkeys(
+        ("axes", "dilations", "kernel_shape", "output_padding", "pads", "perm", "strides"), AttributeProto.INTS
+    ),
+    **dict.fromkeys(("auto_pad", "mode"), AttributeProto.STRING),
+}
 
 
 def operator(node: NodeProto) -> str:
@@ -62,6 +73,8 @@ def label(node: NodeProto) -> str:
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
     for each in node.attribute:
         if each.name == name:
+            if each.type != _EXPECTED.get(name, each.type):
+                raise InputError(f"the attribute {name} of `{label(node)}` has the wrong type; export the model again")
             if each.type == AttributeProto.STRING:
                 return text(each.s)
             if each.type in _LISTS:

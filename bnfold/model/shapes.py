@@ -17,6 +17,8 @@ class Facts(NamedTuple):
     shape: Shape | None = None
 
 
+# NumPy allows 64 axes, and a map needs one for its terms.
+MAX_RANK = 32
 _UNKNOWN = Facts()
 Rule = Callable[[Node, list[Facts]], Facts]
 
@@ -44,7 +46,7 @@ class Shapes:
     def rank(self, graph: Graph, name: str) -> int | None:
         shape = self.quick(graph, name).shape
         shape = self._infer(graph, name).shape if shape is None else shape
-        return None if shape is None else len(shape)
+        return None if shape is None or len(shape) > MAX_RANK else len(shape)
 
     def dim(self, graph: Graph, name: str, axis: int) -> int | None:
         size = _size(self.quick(graph, name).shape, axis)
@@ -179,7 +181,7 @@ def _transpose(node: Node, inputs: list[Facts]) -> Facts:
 
 def _reshape(node: Node, inputs: list[Facts]) -> Facts:
     rank = 2 if node.op == "Flatten" else (inputs[1].shape or (None,))[0]
-    return Facts(inputs[0].elem_type, (None,) * rank if isinstance(rank, int) and rank <= 64 else None)
+    return Facts(inputs[0].elem_type, (None,) * rank if isinstance(rank, int) and rank <= MAX_RANK else None)
 
 
 _ELEMENTWISE = (
