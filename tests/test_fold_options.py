@@ -298,6 +298,12 @@ def test_a_conv_outside_the_subgraph_is_not_touched():
     assert [kept.code for kept in result.kept] == ["subgraph"] * 2
 
 
+def test_bfloat16_through_a_mean():
+    dtype = helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
+    model = build(lambda n: n.bn(n.ReduceMean(n.conv(), [2, 3], keepdims=0)), dtype=dtype, opset=22, ir=10)
+    assert bnfold.fuse(model).verification.outputs[0].error < 0.02
+
+
 @pytest.mark.parametrize("to", [TensorProto.DOUBLE, TensorProto.BFLOAT16])
 @pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
 def test_types_that_onnxruntime_lacks(to, op_type):

@@ -114,6 +114,7 @@ FORWARD = {
     "matmul from the left": lambda n: n.MatMul(n.normal(4, 4), n.bn(n.opaque(4, 4, 4))),
     "concat": lambda n: n.conv(n.Concat(n.opaque(), n.bn(n.opaque()), axis=1), (8, 4)),
     "concat with itself": lambda n: n.conv(twice(lambda a, b: n.Concat(a, b, axis=3), n.bn(n.opaque()))),
+    "diamond": lambda n: n.conv(n.Sub(y := n.bn(n.opaque()), n.MaxPool(n.Add(y, y), **POOL))),
     "pool and resize": lambda n: n.conv(n.Resize(n.MaxPool(n.bn(n.opaque()), **POOL), "", [1.0, 1, 2, 2])),
     "scalars": lambda n: n.conv(n.Sub(2.0, n.Mul(n.Add(n.bn(n.opaque()), 1.0), -3.0))),
 }
@@ -197,6 +198,7 @@ KEPT = [
     ("negative-scale", "ReduceMax", lambda n: n.bn(n.ReduceMax(n.conv(), axes=[2]), gamma=MIXED)),
     ("negative-scale", "Relu", lambda n: n.bn(n.Relu(n.conv()), gamma=MIXED, mean=0, beta=0)),
     ("no-layer", "Tanh", lambda n: n.bn(n.opaque())),
+    ("no-layer", "combines", lambda n: n.conv(n.Add(n.bn(n.opaque()), n.opaque()))),
     ("no-layer", "an input", lambda n: n.bn(n.Add(n.conv(), n.input(2, 4, 4, 4)))),
     ("no-layer", "Conv", lambda n: n.bn(n.Conv(n.input(2, 4, 4, 4), n.normal(4, 4, 1, 1), domain="vendor"))),
     (

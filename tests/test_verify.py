@@ -119,6 +119,16 @@ def test_locates_a_fault_in_any_subgraph(make, attribute):
     assert bnfold.verify(model, result).first_difference.node == node
 
 
+def test_branch_outputs_are_paired_by_position():
+    model = build(inside_if)
+    other = fused(model)
+    for branch in other.graph.node[-1].attribute:
+        branch.g.node[-1].output[0] = branch.g.output[0].name = f"renamed {branch.name}"
+    assert bnfold.verify(model, other).ok
+    node = with_fault(other, other.graph.node[-1].attribute[0].g)
+    assert bnfold.verify(model, other).first_difference.node == node
+
+
 def test_catches_a_fault_in_a_function():
     model = build(with_functions, ir=10)
     changed = onnx.ModelProto.FromString(model.SerializeToString())
@@ -143,6 +153,21 @@ def test_the_originals_own_rounding_is_no_mismatch():
     model = build(make)
     assert "own rounding" in bnfold.fuse(model).verification.changes[0].note
     assert bnfold.verify(model, fused(model), tolerance=1e-4).status == "mismatch"
+
+
+def test_small_errors_that_add_up_fail_at_the_output():
+    def make(factor):
+        def chain(n):
+            y = n.input(4, 4)
+            for _ in range(300):
+                y = n.Mul(y, factor)
+            return y
+
+        return build(chain)
+
+    result = bnfold.verify(make(1.0), make(1.00002))
+    assert all(each.passed for each in result.changes)
+    assert (result.status, result.first_difference) == ("mismatch", result.outputs[0])
 
 
 def rename(model, names):

@@ -78,9 +78,9 @@ def _float_distance(expected: Array, actual: Array, axis: int, finite_only: bool
     return Distance(error, evidence, int(worst[axis if gaps.ndim > 1 else 0]) if error else None, note)
 
 
-def jittered(value: Any, elem_type: int | None, rng: np.random.Generator) -> Any:
-    """The value, moved by about one rounding error of `elem_type`."""
-    if not is_float(value) or elem_type is None:
+def jittered(value: Any, size: float, rng: np.random.Generator) -> Any:
+    """The value with each element moved by `size` times itself: up, down or not at all."""
+    if not is_float(value):
         return value
     steps = rng.integers(-1, 2, value.shape, np.int8).astype(working_type(elem_type_of(value)))
-    return np.asarray(value * (1 + steps * FLOATS[elem_type].epsilon)).astype(value.dtype)
+    return np.asarray(value * (1 + steps * size)).astype(value.dtype)

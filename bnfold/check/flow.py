@@ -56,17 +56,15 @@ class Flow:
     def __init__(self, model: Model, graph: GraphProto, outputs: Sequence[str], outer: "Flow | None" = None) -> None:
         """`outputs` names the graph's outputs anew, so that two graphs can be paired by position."""
         self.model, self.graph, self.outputs = model, graph, list(outputs)
+        self._output_set = set(outputs)
         self.stored: dict[str, TensorProto] = {}
         self.sparse = {each.values.name: each for each in graph.sparse_initializer}
         self.static: dict[str, Step] = {}
         if outer:
             captured = [name for node in graph.node for name in reads(node)] + [each.name for each in graph.output]
             closure, stored = outer.constants_of(name for name in captured if name not in given_names(graph))
-            self.static = {
-                name: Step(step.proto, step.position - len(outer.graph.node))
-                for step in closure
-                for name in step.outputs
-            }
+            for step in closure:
+                self.static |= dict.fromkeys(step.outputs, Step(step.proto, step.position - len(outer.graph.node)))
             self.stored = {name: outer.stored[name] for name in stored if name in outer.stored}
             self.sparse = outer.sparse | self.sparse
         self.stored |= {each.name: each for each in graph.initializer}
@@ -79,7 +77,7 @@ class Flow:
         for value, name in zip(graph.output, outputs, strict=True):
             if name != value.name:
                 maker = label(makers[value.name]) if value.name in makers else value.name
-                nodes.append(NodeProto(op_type="Identity", name=maker, input=[value.name], output=[name]))
+                nodes.append(NodeProto(op_type="Identity", name=f"{maker} (output)", input=[value.name], output=[name]))
         for position, node in enumerate(nodes):
             self._add(Step(node, position))
 
@@ -147,7 +145,7 @@ class Flow:
     def _add(self, step: Step) -> None:
         if not step.outputs:
             return
-        is_output = any(name in self.outputs for name in step.outputs)
+        is_output = not self._output_set.isdisjoint(step.outputs)
         if step.op == "Constant" and not is_output and (tensor := attribute(step.proto, "value")) is not None:
             self.stored[step.outputs[0]] = tensor
         elif not is_output and all(map(self.is_constant, step.reads)) and not _is_random(step.proto):

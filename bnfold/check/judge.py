@@ -11,6 +11,7 @@ from bnfold.check.compare import DEEP_ALLOWANCE, TOLERANCES, Distance, distance,
 from bnfold.check.engine import Engine, Missing, Values
 from bnfold.check.flow import Flow, Region, Step
 from bnfold.check.probes import LOUD, Probes
+from bnfold.model.dtypes import FLOATS
 from bnfold.model.proto import NodeProto, label
 from bnfold.results import Comparison, Unchecked
 
@@ -18,7 +19,7 @@ Verdict = Comparison | Unchecked
 
 _MAX_PROBED_STEPS = 32
 # An error within this many times the original's response to one rounding error is itself rounding...
-_NOISE_MARGIN = 4
+NOISE_MARGIN = 4
 # ...but with more noise than this, agreement would prove nothing.
 _MAX_NOISE = 0.05
 _ALMOST_ZERO = 1e-4
@@ -26,10 +27,10 @@ _ALMOST_ZERO = 1e-4
 
 @dataclass(frozen=True)
 class Bar:
-    """The tolerance for one comparison, and the float type that it follows."""
+    """The tolerance for one comparison, and the size of one rounding error in the type that it follows."""
 
     tolerance: float
-    elem_type: int | None
+    rounding: float
 
 
 class Judge:
@@ -42,10 +43,9 @@ class Judge:
 
     def bar(self, old: Sequence[Step], new: Sequence[Step], values: Sequence[Any], deep: bool) -> Bar:
         elem_type = narrowest(self._original.float_types(old) | self._fused.float_types(new), values)
-        default = 0.0 if elem_type is None else TOLERANCES[elem_type]
-        return Bar(
-            (default if self._tolerance is None else self._tolerance) * (DEEP_ALLOWANCE if deep else 1), elem_type
-        )
+        default, rounding = (0.0, 0.0) if elem_type is None else (TOLERANCES[elem_type], FLOATS[elem_type].epsilon)
+        tolerance = default if self._tolerance is None else self._tolerance
+        return Bar(tolerance * (DEEP_ALLOWANCE if deep else 1), rounding)
 
     def judge(self, changes: Sequence[Change], values: Values) -> dict[Change, Verdict]:
         verdicts: dict[Change, Verdict] = {}
@@ -154,15 +154,15 @@ class Judge:
         if not found.evidence:
             return _unchecked(change, "the original gives no finite values there")
         if bar.tolerance < found.error < np.inf and self._tolerance is None:
-            moved = {name: jittered(values[name], bar.elem_type, self._rng) for name in change.needs & values.keys()}
+            moved = {name: jittered(values[name], bar.rounding, self._rng) for name in change.needs & values.keys()}
             sides = [(self._original, expected), (self._fused, actual)][: 1 + seeded]
-            noise = _NOISE_MARGIN * max(
+            noise = NOISE_MARGIN * max(
                 measured(value, self._cut(flow, [change], moved)[change.tensor], 1, True).error for flow, value in sides
             )
             if found.error <= noise:
-                if noise > max(_MAX_NOISE, bar.tolerance * _NOISE_MARGIN):
+                if noise > max(_MAX_NOISE, bar.tolerance * NOISE_MARGIN):
                     return _unchecked(change, "one rounding error in its input changes the original's result as much")
-                bar, found = Bar(noise, bar.elem_type), found._replace(note="within the original's own rounding")
+                bar, found = Bar(noise, bar.rounding), found._replace(note="within the original's own rounding")
         return comparison(change.tensor, change.culprit, found, bar.tolerance)
 
 

@@ -61,7 +61,7 @@ def run(model: ModelProto, feeds: dict[str, Any]) -> list[Any]:
 def _widen_inputs(model: ModelProto) -> None:
     node = model.graph.node.pop()
     for position, name in enumerate(node.input):
-        if name:
+        if name and (node.op_type, position) != ("ReduceMean", 1):
             node.input[position] = f"{name} (float32 {position})"
             cast = model.graph.node.add(op_type="Cast", input=[name], output=[node.input[position]])
             set_attribute(cast, "to", FLOAT)

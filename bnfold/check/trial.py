@@ -11,7 +11,7 @@ from bnfold.check.changes import Change, Differences
 from bnfold.check.compare import DEEP_ALLOWANCE, is_float, jittered, peak
 from bnfold.check.engine import Engine, Missing, Values
 from bnfold.check.flow import Flow, Step, paired_flows
-from bnfold.check.judge import Judge, Verdict, comparison, measured
+from bnfold.check.judge import NOISE_MARGIN, Judge, Verdict, comparison, measured
 from bnfold.check.settings import Settings
 from bnfold.check.stages import run_in_stages, run_to_outputs
 from bnfold.model.proto import GraphProto, NodeProto, attribute
@@ -32,7 +32,7 @@ class Trial:
     def run(self, flows: list[Flow], feeds: Values, must_run: bool) -> tuple[list[Verdict], list[Comparison]]:
         """The verdict on each change, and on each output that could be compared."""
         verdicts, differences, expected = self._graphs(flows, feeds, must_run)
-        return verdicts, self._outputs(differences, feeds, expected)
+        return verdicts, self._outputs(differences, feeds, expected, verdicts)
 
     def changes(self, flows: list[Flow], feeds: Values) -> list[Verdict]:
         return self._graphs(flows, feeds, must_run=False)[0]
@@ -111,11 +111,15 @@ class Trial:
             verdicts += self.changes(flows, given | _first_iteration(old, graphs[0], arguments))
         return verdicts
 
-    def _outputs(self, differences: Differences, feeds: Values, expected: Values) -> list[Comparison]:
+    def _outputs(
+        self, differences: Differences, feeds: Values, expected: Values, verdicts: list[Verdict]
+    ) -> list[Comparison]:
         original, fused = differences.original, differences.fused
         judge = Judge(self._engine, differences, self._tolerance, self._rng)
         self._progress("verifying: the outputs")
         actual, unstable = run_to_outputs(self._engine, fused, feeds), _behind_a_jump(differences)
+        compared = [each for each in verdicts if isinstance(each, Comparison)]
+        excusable = self._tolerance is None and all(each.passed for each in compared)
         moved: Values = {}
         results = []
         for name in dict.fromkeys(fused.outputs):
@@ -133,10 +137,12 @@ class Trial:
             result = comparison(name, fused.producers[name], found, bar.tolerance)
             if not result.passed and name in unstable and not isinstance(got, Missing):
                 result = replace(result, passed=True, note=f"not judged: it lies behind {unstable[name]}")
-            elif not result.passed and self._tolerance is None and found.error < np.inf:
-                shaken = {key: jittered(value, bar.elem_type, self._rng) for key, value in feeds.items()}
+            elif not result.passed and excusable and found.error < np.inf:
+                # Some models amplify any rounding. To see how much, give the original errors like the changes' own.
+                size = DEEP_ALLOWANCE * max([bar.rounding, *(each.error for each in compared)])
+                shaken = {key: jittered(value, size, self._rng) for key, value in feeds.items()}
                 moved = moved or run_to_outputs(self._engine, original, shaken)
-                if found.error <= DEEP_ALLOWANCE * measured(want, moved[name], 1, True).error:
+                if found.error <= NOISE_MARGIN * measured(want, moved[name], 1, True).error:
                     result = replace(result, passed=True, note="within the original's own rounding")
             results.append(result)
         return results

@@ -217,13 +217,24 @@ def _sum_backward(view: View, node: Node, affine: Affine, split: Split) -> Itera
 def _sum_forward(view: View, node: Node, maps: dict[int, Affine]) -> Affine:
     position = constant_operand(view, node)
     if position is None:
-        raise Refusal("no-layer", f"{node} combines it with another tensor")
+        return _common_scale(node, maps)
     affine, constant = maps[1 - position], operand_values(view, node, position)
     _require_per_channel(node, affine, constant.shape)
     if node.op == "Sub":
         affine, constant = (affine, -constant) if position else (affine.with_shift_times(-1), constant)
     mean, std, gamma, beta = affine.terms
     return Affine.of(mean, mean=mean + constant, std=std, gamma=gamma, beta=beta + constant)
+
+
+def _common_scale(node: Node, maps: dict[int, Affine]) -> Affine:
+    """A sum lacks a map only if all its terms lack the same scale."""
+    first, *others = parts = [maps[position] for position in sorted(maps)]
+    if len(parts) < len(node.inputs) or not all(np.array_equal(first.terms[1:3], part.terms[1:3]) for part in others):
+        raise Refusal("no-layer", f"{node} combines it with another tensor")
+    terms = first.terms.copy()
+    for part in others:
+        terms[[0, 3]] += part.terms[[0, 3]] * (-1 if node.op == "Sub" else 1)
+    return Affine(terms)
 
 
 def _factor(view: View, node: Node) -> tuple[int, Array]:

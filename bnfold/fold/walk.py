@@ -159,9 +159,11 @@ class Walk:
         inverse = affine.inverse()
         try:
             # One step is tried at once: most compensations end there, and the walk upstream may be long.
-            for node, position in others:
+            for node, _ in others:
                 if node.op in FORWARD and node.op != "Concat":
-                    FORWARD[node.op](self._view, node, {position: inverse})
+                    FORWARD[node.op](
+                        self._view, node, {at: inverse for at, each in enumerate(node.inputs) if each == name}
+                    )
             self._hand_on(name, inverse, others)
             gates.check_invertible(affine, self._view.shapes.elem_type(self._graph, name))
         except Refusal as refusal:

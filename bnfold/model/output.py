@@ -7,8 +7,8 @@ that commits both, so no moment has a model beside another run's data.
 import os
 import re
 import shutil
-import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from itertools import accumulate, count
 from pathlib import Path
@@ -193,12 +193,11 @@ def write_pieces(path: Path, pieces: Pieces) -> None:
             failures.append(error)
 
     open(path, "xb").close()
-    helpers = [threading.Thread(target=drain) for _ in range(_WRITERS - 1)]
-    for helper in helpers:
-        helper.start()
-    drain()
-    for helper in helpers:
-        helper.join()
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        try:
+            wait([pool.submit(drain) for _ in range(_WRITERS)])
+        except BaseException as interrupt:
+            failures.append(interrupt)
     if failures:
         raise failures[0]
 
