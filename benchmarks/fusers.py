@@ -1,6 +1,6 @@
 """Times bnfold, its peers and cp as whole processes, in alternating rounds. Needs Linux or macOS, and 8 GB of disk.
 
-python benchmarks/fusers.py [--rounds N] [NAME or MODEL.onnx ...]
+python benchmarks/fusers.py [--rounds N] [--real MODEL.onnx] [NAME ...]
 """
 
 import argparse
@@ -24,12 +24,14 @@ from peer import PEERS, SIMPLIFIERS
 
 CAP_SECONDS = 20
 VERIFIED = "bnfold, verified"
+EVERY_TOOL = ["cp", VERIFIED, *PEERS]
+SAMPLE = Path(__file__).parents[1] / "sample_models" / "mobilenet.onnx"
 # The generated models, and the tools that run on each besides bnfold.
 PLAN = {
     "tiny_1": [],
-    "half_gb": ["cp", VERIFIED, *PEERS],
+    "half_gb": EVERY_TOOL,
     "three_gb": ["cp", VERIFIED],
-    "resnet50": ["cp", VERIFIED, *PEERS],
+    "resnet50_seeded": EVERY_TOOL,
     "tiny_1000": [VERIFIED, *PEERS],
     **{name: [] for name in ("tiny_3000", "tiny_30000", "residual_500", "residual_5000", "dense_200", "dense_2000")},
 }
@@ -91,7 +93,8 @@ def compare(name, runs, start_up):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("models", nargs="*", default=PLAN, help=f"{', '.join(PLAN)}, or a model of your own")
+    parser.add_argument("models", nargs="*", default=PLAN, help=f"generated models: {', '.join(PLAN)}")
+    parser.add_argument("--real", action="append", default=[SAMPLE], help="an exported model to add; repeatable")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     print(", ".join(f"{name} {version(name)}" for name in ("onnx", "ml_dtypes", "numpy", *PEERS)))
@@ -99,12 +102,12 @@ def main():
     results, ratios = {}, []
     # A child's peak memory starts from its parent's, so everything large happens in a helper process.
     with ProcessPoolExecutor(1, get_context("spawn")) as helper:
-        for name in dict.fromkeys(["tiny_1", *arguments.models]):
+        for name in dict.fromkeys(["tiny_1", *arguments.real, *arguments.models]):
             with tempfile.TemporaryDirectory() as scratch:
                 source = Path(scratch) / f"{name}.onnx" if name in PLAN else Path(name)
                 if name in PLAN:
                     helper.submit(generate, name, source).result()
-                tools, runs = ["bnfold", *PLAN.get(name, PLAN["resnet50"])], defaultdict(list)
+                tools, runs = ["bnfold", *PLAN.get(name, EVERY_TOOL)], defaultdict(list)
                 for number in range(arguments.rounds):
                     for tool in tools[:: -1 if number % 2 else 1]:
                         if not any(isinstance(run.left, str) for run in runs[tool]):

@@ -103,7 +103,7 @@ def resnet50(path):
 MODELS = {
     "half_gb": lambda path: blocks(path, 14, 1024),
     "three_gb": lambda path: blocks(path, 80, 1024, external=True),
-    "resnet50": resnet50,
+    "resnet50_seeded": resnet50,
     "tiny_1": lambda path: blocks(path, 1, 4),
     "tiny_1000": lambda path: blocks(path, 1000, 4),
     "tiny_3000": lambda path: blocks(path, 3000, 4),

@@ -70,10 +70,8 @@ class Judge:
         batches = [[each for each in doubtful if self._is_closed(each)]]
         batches += [[each] for each in doubtful if not self._is_closed(each)]
         for batch in batches:
-            for amplitude in (1.0, LOUD):
-                self._probe(
-                    [each for each in batch if amplitude == 1 or self._is_plain(each)], values, amplitude, verdicts
-                )
+            self._probe(batch, values, 1.0, verdicts)
+            self._probe([each for each in batch if self._is_plain(each)], values, LOUD, verdicts)
         for change in changes:
             if change not in verdicts:
                 missing = next(values[name] for name in sorted(change.needs) if isinstance(values[name], Missing))

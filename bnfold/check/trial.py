@@ -53,9 +53,8 @@ class Trial:
                 break
             reused |= more
         if reused and not failed:
-            self.warnings[
-                f"{len(reused)} inner names, such as `{min(reused)}`, mean different things in the two models"
-            ] = None
+            warning = f"{len(reused)} inner names, such as `{min(reused)}`, mean different things in the two models"
+            self.warnings[warning] = None
         return verdicts, differences, values
 
     def _changes(self, differences: Differences, values: Values, must_run: bool) -> list[Verdict]:
@@ -66,9 +65,8 @@ class Trial:
             values[name] = Missing(f"`{name}` is read, but nothing defines it", broken=True)
         due = defaultdict(list)
         for change in changes:
-            due[max(original.producers[name].position for name in change.needs & original.producers.keys())].append(
-                change
-            )
+            last = max(original.producers[name].position for name in change.needs & original.producers.keys())
+            due[last].append(change)
 
         verdicts: dict[Change, list[Verdict]] = {}
         for steps in run_in_stages(self._engine, original, values, watched):

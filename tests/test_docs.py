@@ -1,0 +1,94 @@
+"""Runs what the manual shows, and holds its tables to the code."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from dataclasses import fields, is_dataclass
+from typing import get_args
+
+import pytest
+import yaml
+from nets import ROOT, SAMPLES
+
+from bnfold import results
+from bnfold.fold.refusal import Code
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def page(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def blocks(name, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page(name), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture(autouse=True)
+def clone(tmp_path, monkeypatch):
+    (tmp_path / "sample_models").mkdir()
+    for path in SAMPLES:
+        shutil.copy(path, tmp_path / "sample_models")
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_readme_shows_real_output(command):
+    def portable(text):
+        return re.sub(r"error \S+,", "error,", text).replace("\\", "/")
+
+    (session,) = blocks("README.md", "console")
+    steps = re.findall(r"^\$ bnfold (.*)\n([^$]*)", session, re.MULTILINE)
+    assert steps
+    for line, shown in steps:
+        ran = command(*shlex.split(line))
+        assert (ran.code, portable(ran.out)) == (0, portable(shown))
+
+
+@pytest.mark.parametrize(
+    "code", [pytest.param(code, id=path.stem) for path in PAGES for code in blocks(path, "python")]
+)
+def test_python_examples(code):
+    assert "assert" in code
+    exec(code, {})
+
+
+@pytest.mark.parametrize("job", [0, 1], ids=["GitHub", "GitLab"])
+def test_ci_jobs(job, tmp_path):
+    config = yaml.safe_load(blocks("docs/ci.md", "yaml")[job])
+    install, *lines = (
+        config["fuse"]["script"] if job else [s["run"] for s in config["jobs"]["fuse"]["steps"] if "run" in s]
+    )
+    assert install.startswith("pip install")
+    environment = os.environ | {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}
+
+    def outcome(sample):
+        shutil.rmtree("models", ignore_errors=True)
+        os.mkdir("models")
+        shutil.copy(f"sample_models/{sample}.onnx", "models/model.onnx")
+        code = subprocess.run(" && ".join(lines), shell=True, env=environment).returncode
+        return code, json.loads((tmp_path / "bnfold.json").read_text())["status"]
+
+    assert [outcome("resnet"), outcome("speech")] == [(0, "ok"), (1, "gate-failed")]
+
+
+def test_every_reason_code_is_listed():
+    table = page("docs/folds.md").partition("## Why a normalization stays")[2]
+    assert re.findall(r"^\| `([a-z-]+)` \|", table, re.MULTILINE) == list(get_args(Code))
+
+
+def test_every_flag_and_json_key_is_listed(command):
+    helps = "".join(command(name, "--help").out for name in ("fuse", "inspect", "verify", "bench"))
+    flags = set(re.findall(r"--[a-z][a-z-]+", helps)) - {"--help"}
+    keys = {field.name for each in vars(results).values() if is_dataclass(each) for field in fields(each)} - {"model"}
+    assert {name for name in flags | keys if f"`{name}" not in page("docs/commands.md")} == set()
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)
+def test_links_lead_somewhere(path):
+    for target, anchor in re.findall(r"\]\(([\w/]+\.md)(?:#([\w-]+))?\)", page(path)):
+        headings = re.findall(r"^#+ (.*)", page(path.parent / target), re.MULTILINE)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
