@@ -8,6 +8,7 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
+from google.protobuf.message import DecodeError
 from nets import ROOT, Net, build
 from onnx import helper
 
@@ -111,7 +112,10 @@ def test_nesting_past_protobufs_own_limit(refused, tmp_path):
     model = build(lambda n: n.conv())
     nested_ifs(60)(model)
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
-    refused("model.onnx", "more than 30 deep")
+    with pytest.raises(DecodeError) as raised:
+        onnx.load("model.onnx")
+    # Older releases of protobuf don't say what is wrong.
+    refused("model.onnx", "more than 30 deep" if "MaxDepth" in str(raised.value) else "damaged")
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,8 @@ def test_random_graphs_keep_their_values(batch):
     for seed in range(60 * batch, 60 * batch + 60):
         model, options = random_case(seed)
         try:
-            kinds |= {each.kind for each in fold(model, **options).folded}
+            # Errors add up along the graph, and older runtimes compute a layer's variance less accurately.
+            kinds |= {each.kind for each in fold(model, tolerance=1e-4, **options).folded}
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise

@@ -56,10 +56,6 @@ class Constants:
             pending.pop()
         return self._known[wanted]
 
-    def array(self, graph: Graph, name: str) -> Array | None:
-        tensor = self.get(graph, name)
-        return None if isinstance(tensor, Variable) else tensor.array()
-
     def _is_constant_initializer(self, graph: Graph, name: str) -> bool:
         # A subgraph's inputs are fed by its owner, whatever the flags say.
         overridable = name in graph.inputs and (graph.owner is not None or not self._frozen)
