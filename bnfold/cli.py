@@ -1,12 +1,8 @@
 """The `bnfold` command: a thin layer over `api`, which is imported late so that `--help` is quick."""
 
-import gc
-import io
 import os
-import signal
-import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -291,17 +287,3 @@ def _explain(error: Exception) -> str:
         raise error
     cure = "if the model is valid, please report this (BNFOLD_TRACEBACK=1 shows where)"
     return f"unexpected {type(error).__name__}: {error}; {cure}"
-
-
-def main() -> NoReturn:
-    # A run makes many objects and frees few, so searching them for cycles is time lost.
-    gc.disable()
-    # Being told to stop gets the same clean-up as Ctrl-C.
-    for name in ("SIGTERM", "SIGHUP"):
-        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
-            signal.signal(getattr(signal, name), signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    code = run(sys.argv[1:])
-    gc.freeze()  # or the interpreter searches once more as it exits
-    sys.exit(code)

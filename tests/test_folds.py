@@ -115,6 +115,7 @@ FORWARD = {
     "concat": lambda n: n.conv(n.Concat(n.opaque(), n.bn(n.opaque()), axis=1), (8, 4)),
     "concat with itself": lambda n: n.conv(twice(lambda a, b: n.Concat(a, b, axis=3), n.bn(n.opaque()))),
     "diamond": lambda n: n.conv(n.Sub(y := n.bn(n.opaque()), n.MaxPool(n.Add(y, y), **POOL))),
+    "resize to computed sizes": lambda n: n.conv(n.Resize(n.bn(n.opaque()), "", "", n.Abs([2, 4, 8, 8]))),
     "pool and resize": lambda n: n.conv(n.Resize(n.MaxPool(n.bn(n.opaque()), **POOL), "", [1.0, 1, 2, 2])),
     "scalars": lambda n: n.conv(n.Sub(2.0, n.Mul(n.Add(n.bn(n.opaque()), 1.0), -3.0))),
 }
@@ -316,6 +317,19 @@ def test_every_opset_and_ir(opset, ir):
     ("code", "opset", "make"),
     [
         ("old-opset", 6, lambda n: n.bn(n.conv(), is_test=1)),
+        (
+            "axis",
+            11,
+            lambda n: n.bn(
+                n.Resize(
+                    n.conv(),
+                    n.normal(0),
+                    [1.0, 1, 2, 2],
+                    coordinate_transformation_mode="tf_half_pixel_for_nn",
+                    nearest_mode="ceil",
+                )
+            ),
+        ),
         ("training", 9, lambda n: n.bn(n.conv(), outputs=5)[0]),
         ("axis", 7, lambda n: n.bn(n.conv(), (4, 4, 4), spatial=0)),
     ],

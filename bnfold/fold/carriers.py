@@ -157,8 +157,12 @@ def _pad(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 @carrier("Resize", "Upsample")
 def _resize(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     # Each result is a weighted mean of inputs, so a map passes along every axis that isn't resampled.
-    if node.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
+    coordinates = node.attribute("coordinate_transformation_mode")
+    if coordinates == "tf_crop_and_resize":
         raise Refusal("padding", f"{node} fills what lies outside its crop with a constant")
+    rounds_down = node.attribute("mode", "nearest") == "nearest" and "ceil" not in node.attribute("nearest_mode", "")
+    if coordinates == "tf_half_pixel_for_nn" and not rounds_down:
+        raise Refusal("axis", f"{node} samples half a step off along every axis, the channels too")
     axes = [axis % affine.rank for axis in node.attribute("axes", range(affine.rank))]
     if node.input(3):
         stretches = node.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"

@@ -88,9 +88,11 @@ class Shapes:
             found, stated = _RULES[node.op](node, inputs or [_UNKNOWN]), table.get(node.output, _UNKNOWN)
             table[node.output] = Facts(found.elem_type or stated.elem_type, _merged(found.shape, stated.shape))
             data = node.input(0)
-            if node.op == "BatchNormalization" and inputs[1].shape and isinstance(size := inputs[1].shape[0], int):
+            if node.op == "BatchNormalization" and (size := _size(inputs[1].shape, 0)):
                 self._channels[graph.scope(data), data] = self._channels[graph, node.output] = size
-            elif node.op in ("Conv", "ConvTranspose", "Gemm") and inputs[0].shape is None and found.shape:
+            if node.op == "Conv" and (width := _size(inputs[1].shape, 1)):
+                self._channels[graph.scope(data), data] = width * node.attribute("group", 1)
+            if node.op in ("Conv", "ConvTranspose", "Gemm") and inputs[0].shape is None and found.shape:
                 # Behind an operator of unknown shape, the layer that reads a tensor still tells its rank.
                 self._quick[graph.scope(data)][data] = Facts(found.elem_type, (None,) * len(found.shape))
 
