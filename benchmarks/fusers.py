@@ -1,6 +1,6 @@
 """Times bnfold, its peers and cp as whole processes, in alternating rounds. Needs Linux or macOS, and 8 GB of disk.
 
-python benchmarks/fusers.py [--rounds N] [--real MODEL.onnx] [NAME ...]
+python benchmarks/fusers.py [--rounds N] [--real MODEL.onnx] [GROUP ...]
 """
 
 import argparse
@@ -12,7 +12,6 @@ import sys
 import tempfile
 import threading
 import time
-from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from multiprocessing import get_context
@@ -24,18 +23,19 @@ from peer import PEERS, SIMPLIFIERS
 
 CAP_SECONDS = 20
 VERIFIED = "bnfold, verified"
-EVERY_TOOL = ["cp", VERIFIED, *PEERS]
-SAMPLE = Path(__file__).parents[1] / "sample_models" / "mobilenet.onnx"
-# The generated models, and the tools that run on each besides bnfold.
-PLAN = {
-    "tiny_1": [],
-    "half_gb": EVERY_TOOL,
-    "three_gb": ["cp", VERIFIED],
-    "resnet50_seeded": EVERY_TOOL,
-    "tiny_1000": [VERIFIED, *PEERS],
-    **{name: [] for name in ("tiny_3000", "tiny_30000", "residual_500", "residual_5000", "dense_200", "dense_2000")},
+EVERY_TOOL = ["bnfold", "cp", VERIFIED, *PEERS]
+SAMPLE = str(Path(__file__).parents[1] / "sample_models" / "mobilenet.onnx")
+START_UP = ("tiny_1", "bnfold")
+# Each group's runs alternate with each other and with START_UP, so that a drift of the machine hits them all alike.
+GROUPS = {
+    "half_gb": [("half_gb", tool) for tool in EVERY_TOOL],
+    "three_gb": [("three_gb", tool) for tool in ("bnfold", "cp", VERIFIED)],
+    "resnet50_seeded": [("resnet50_seeded", tool) for tool in EVERY_TOOL],
+    "tiny_1000": [("tiny_1000", tool) for tool in EVERY_TOOL if tool != "cp"],
+    "tiny_growth": [("tiny_3000", "bnfold"), ("tiny_30000", "bnfold")],
+    "residual_growth": [("residual_500", "bnfold"), ("residual_5000", "bnfold")],
+    "dense_growth": [("dense_200", "bnfold"), ("dense_2000", "bnfold")],
 }
-GROWTH = {"tiny_30000": "tiny_3000", "residual_5000": "residual_500", "dense_2000": "dense_200"}
 
 
 class Run(NamedTuple):
@@ -81,49 +81,60 @@ def measure(tool, source, folder, helper):
     return Run(seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10), left)
 
 
-def compare(name, runs, start_up):
-    ours = runs["bnfold"].seconds
-    ran = {tool: run.seconds for tool, run in runs.items() if run.left != "failed"}
+def run_group(entries, rounds, helper):
+    runs = {entry: [] for entry in (START_UP, *entries)}
+    with tempfile.TemporaryDirectory() as scratch:
+        paths = {name: Path(name) if name.endswith(".onnx") else Path(scratch, f"{name}.onnx") for name, _ in runs}
+        for name, path in paths.items():
+            if not name.endswith(".onnx"):
+                helper.submit(generate, name, path).result()
+        for number in range(rounds):
+            for name, tool in list(runs)[:: -1 if number % 2 else 1]:
+                if not any(isinstance(run.left, str) for run in runs[name, tool]):
+                    runs[name, tool].append(measure(tool, paths[name], Path(scratch), helper))
+    return {
+        (paths[name].stem, tool): Run(
+            median(run.seconds for run in each), max(run.mebibytes for run in each), each[-1].left
+        )
+        for (name, tool), each in runs.items()
+    }
+
+
+def ratios(results, start_up):
+    (name, ours), *larger = [(name, run.seconds) for (name, tool), run in results.items() if tool == "bnfold"]
+    ran = {tool: run.seconds for (_, tool), run in results.items() if run.left != "failed"}
+    yield f"{name}: start-up takes {start_up:.2f} s"
     for title, tools in (("the fastest peer", PEERS), ("the fastest simplifier", SIMPLIFIERS)):
         if times := [ran[tool] for tool in tools if tool in ran]:
             yield f"{name}: {ours / min(times):.2f} times {title}; verified, {ran[VERIFIED] / min(times):.2f} times"
     if "cp" in ran:
         yield f"{name}: past start-up, {(ours - start_up) / ran['cp']:.1f} times cp"
+    for other, seconds in larger:
+        yield f"{other}: past start-up, {(seconds - start_up) / (ours - start_up):.1f} times {name}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("models", nargs="*", default=PLAN, help=f"generated models: {', '.join(PLAN)}")
-    parser.add_argument("--real", action="append", default=[SAMPLE], help="an exported model to add; repeatable")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("groups", nargs="*", help=f"{', '.join(GROUPS)}; by default all, and a sample model")
+    parser.add_argument("--real", action="append", default=[], help="an exported .onnx model to add; repeatable")
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
+    real = arguments.real if arguments.groups else [SAMPLE, *arguments.real]
+    groups = [[(path, tool) for tool in EVERY_TOOL] for path in real] + [
+        GROUPS[name] for name in arguments.groups or GROUPS
+    ]
     print(", ".join(f"{name} {version(name)}" for name in ("onnx", "ml_dtypes", "numpy", *PEERS)))
     print("\n| Model | Tool | Seconds | Peak MiB | Normalizations left |\n|---|---|--:|--:|--:|")
-    results, ratios = {}, []
+    lines = []
     # A child's peak memory starts from its parent's, so everything large happens in a helper process.
     with ProcessPoolExecutor(1, get_context("spawn")) as helper:
-        for name in dict.fromkeys(["tiny_1", *arguments.real, *arguments.models]):
-            with tempfile.TemporaryDirectory() as scratch:
-                source = Path(scratch) / f"{name}.onnx" if name in PLAN else Path(name)
-                if name in PLAN:
-                    helper.submit(generate, name, source).result()
-                tools, runs = ["bnfold", *PLAN.get(name, EVERY_TOOL)], defaultdict(list)
-                for number in range(arguments.rounds):
-                    for tool in tools[:: -1 if number % 2 else 1]:
-                        if not any(isinstance(run.left, str) for run in runs[tool]):
-                            runs[tool].append(measure(tool, source, Path(scratch), helper))
-            results[name] = {
-                tool: Run(median(run.seconds for run in each), max(run.mebibytes for run in each), each[-1].left)
-                for tool, each in runs.items()
-            }
-            for tool, run in results[name].items():
-                print(f"| {source.stem} | {tool} | {run.seconds:.2f} | {run.mebibytes:.0f} | {run.left} |", flush=True)
-            start_up = results["tiny_1"]["bnfold"].seconds
-            ratios += compare(source.stem, results[name], start_up)
-            if GROWTH.get(name) in results:
-                large, small = (results[each]["bnfold"].seconds - start_up for each in (name, GROWTH[name]))
-                ratios.append(f"{name}: past start-up, {large / small:.1f} times {GROWTH[name]}")
-    print("", *ratios, sep="\n")
+        for entries in groups:
+            results = run_group(entries, arguments.rounds, helper)
+            start_up = results.pop(START_UP).seconds
+            for (name, tool), run in results.items():
+                print(f"| {name} | {tool} | {run.seconds:.2f} | {run.mebibytes:.0f} | {run.left} |", flush=True)
+            lines += ratios(results, start_up)
+    print("", *lines, sep="\n")
 
 
 if __name__ == "__main__":

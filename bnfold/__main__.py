@@ -8,8 +8,8 @@ from typing import NoReturn
 
 
 def main() -> NoReturn:
-    # A run makes many objects and frees few, so searching them for cycles is time lost.
-    gc.disable()
+    # A model's index lives to the end, so searching old objects for cycles is time lost.
+    gc.set_threshold(10_000, 1 << 20)
     # Being told to stop gets the same clean-up as Ctrl-C.
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:

@@ -12,10 +12,11 @@ from bnfold.model.dtypes import Array
 class Affine:
     """`terms` stacks mean, std, gamma and beta. Each has the tensor's rank, and size 1 where it doesn't vary."""
 
-    __slots__ = ("terms",)
+    __slots__ = ("_shift", "terms")
 
     def __init__(self, terms: Array) -> None:
         self.terms = terms
+        self._shift: Array | None = None
 
     @classmethod
     def of(
@@ -45,7 +46,9 @@ class Affine:
     @property
     def shift(self) -> Array:
         """In float64: the two parts of a shift may nearly cancel."""
-        return np.asarray(fold_bias(np.zeros(()), *self.terms.astype(np.float64)))
+        if self._shift is None:
+            self._shift = np.asarray(fold_bias(np.zeros(()), *self.terms.astype(np.float64)))
+        return self._shift
 
     @property
     def scales(self) -> bool:

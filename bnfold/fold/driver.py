@@ -165,9 +165,9 @@ class _Folder:
                 _require_cheaper(node, plan)
                 break
             except Refusal as refusal:
-                refusals.append(refusal)
+                refusals.append(refusal.again())
                 if not walk.split_a_shift or len(refusals) == len(get_args(Split)):
-                    raise refusals[0] from None
+                    raise refusals[0].again() from None
         graph.remove(node)
         plan.apply(keep_name=source.data)
         graph.rename(source.data, node.output)

@@ -36,6 +36,14 @@ def epsilon_of(node: Node) -> float:
 
 def stored_map(view: View, node: Node) -> Affine:
     """A BatchNormalization's map, in the shape of its parameters."""
+    # A survivor is tried several times a round. Changed parameters have fresh names, so the key can't go stale.
+    names, known = tuple(node.inputs[1:]), view.stored_maps.get(node)
+    if known is None or known[0] != names:
+        known = view.stored_maps[node] = names, _read_map(view, node)
+    return known[1]
+
+
+def _read_map(view: View, node: Node) -> Affine:
     if view.index.opset < FIRST_OPSET:
         raise Refusal("old-opset", f"opset {view.index.opset} is too old; convert the model to {FIRST_OPSET} or later")
     if node.attribute("training_mode") or any(node.outputs[1:]):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from bnfold.fold.affine import Affine
 from bnfold.fold.refusal import Refusal
 from bnfold.model.constants import Constants, Variable
 from bnfold.model.dtypes import FLOATS, Array
@@ -17,6 +18,7 @@ class View:
         self.index = index
         self.constants = Constants(index, freeze_initializers)
         self.shapes = self.constants.shapes
+        self.stored_maps: dict[Node, tuple[tuple[str, ...], Affine]] = {}
         self.excluded: set[Node] = set()
         self.unmatched_globs = list(exclude)
         for node in index.nodes() if exclude else ():

@@ -41,7 +41,8 @@ class Walk:
         self._plan = Plan(view)
         self._input_side: list[Arithmetic] = []
         self._output_side: list[Arithmetic] = []
-        self.split_a_shift = self.compensated = False
+        self.split_a_shift = False
+        self._inverted: list[str] = []
         # Backward: the map wanted on each tensor, the uses that asked for it, and the tensor it came from.
         self._wanted: dict[str, Affine] = {}
         self._served: set[Use] = set()
@@ -52,6 +53,10 @@ class Walk:
         self._lacking: dict[Node, dict[int, Affine]] = {}
         self._reached_from: dict[str, str] = {}
         self._readers: list[Node] = []
+
+    @property
+    def compensated(self) -> bool:
+        return bool(self._inverted)
 
     def backward(self, source: Source, split: Split, compensate: bool) -> Plan:
         self._served.add((source.node, source.position))
@@ -66,6 +71,8 @@ class Walk:
                     self._remember(self._dead_ends.backward, self._came_from, name, refusal)
                 raise
         try:
+            for name in self._inverted:
+                gates.check_invertible(self._wanted[name], self._view.shapes.elem_type(self._graph, name))
             self._push_forward()
         except Refusal as refusal:
             raise _cannot_compensate(refusal) from None
@@ -155,7 +162,7 @@ class Walk:
         return [(node, position) for node, position in uses if (node.op, position) not in _BLIND_INPUTS]
 
     def _compensate(self, name: str, affine: Affine, others: list[Use]) -> None:
-        self.compensated = True
+        self._inverted.append(name)
         inverse = affine.inverse()
         try:
             # One step is tried at once: most compensations end there, and the walk upstream may be long.
@@ -165,7 +172,6 @@ class Walk:
                         self._view, node, {at: inverse for at, each in enumerate(node.inputs) if each == name}
                     )
             self._hand_on(name, inverse, others)
-            gates.check_invertible(affine, self._view.shapes.elem_type(self._graph, name))
         except Refusal as refusal:
             # A sum that blocks this fold may lie on the path of another, so that is no dead end.
             raise _cannot_compensate(refusal, firm=all(node.op not in SUMS for node, _ in others)) from None
