@@ -130,7 +130,7 @@ def _definition(flow: Flow, node: NodeProto) -> object:
     attributes = sorted(node.attribute, key=lambda each: each.name)
     if all(each.type in _PLAIN for each in attributes) and flow.callee(node) is None:
         return attributes
-    called = [flow.callee(inner) for inner in flow.nodes_within([node])] if flow.functions else []
+    called = [flow.callee(inner) for inner in flow.nodes_within([node])]
     whole = ModelProto(functions=[function for function in called if function is not None])
     whole.graph.node.add(attribute=attributes)
     for tensor in stored_tensors(whole):

@@ -87,9 +87,7 @@ class Engine:
         runnable, made = [], set[str]()
         for step in steps:
             needed = [name for name in step.reads if name not in made and not flow.is_constant(name)]
-            found = (
-                values.get(name, Missing(f"{step} reads `{name}`, which nothing defines", True)) for name in needed
-            )
+            found = (values[name] if name in values else _undefined(step, name) for name in needed)
             if missing := next((each for each in found if isinstance(each, Missing)), None):
                 values |= dict.fromkeys(step.outputs, missing)
             else:
@@ -139,6 +137,10 @@ class Engine:
             except Exception:  # the evaluator raises whatever NumPy does; onnxruntime's message says more
                 pass
         return dict.fromkeys(outputs, Missing(f"{step} {failure.kind} ({failure})", broken=failure.kind == "fails"))
+
+
+def _undefined(step: Step, name: str) -> Missing:
+    return Missing(f"{step} reads `{name}`, which nothing defines", broken=True)
 
 
 def _piece(flow: Flow, steps: Sequence[Step], outputs: list[str], values: Values) -> tuple[ModelProto, Values]:

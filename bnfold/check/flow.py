@@ -2,12 +2,11 @@
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from bnfold.model.dtypes import FLOATS
+from bnfold.model.functions import Functions
 from bnfold.model.order import given_names, in_order, reads
 from bnfold.model.proto import (
-    FunctionProto,
     GraphProto,
     NodeProto,
     TensorProto,
@@ -56,13 +55,15 @@ class Flow:
     def __init__(self, model: Model, graph: GraphProto, outputs: Sequence[str], outer: "Flow | None" = None) -> None:
         """`outputs` names the graph's outputs anew, so that two graphs can be paired by position."""
         self.model, self.graph, self.outputs = model, graph, list(outputs)
+        self.callee = Functions(model.proto).callee
         self._output_set = set(outputs)
         self.stored: dict[str, TensorProto] = {}
         self.sparse = {each.values.name: each for each in graph.sparse_initializer}
         self.static: dict[str, Step] = {}
         if outer:
             captured = [name for node in graph.node for name in reads(node)] + [each.name for each in graph.output]
-            closure, stored = outer.constants_of(name for name in captured if name not in given_names(graph))
+            own = given_names(graph)
+            closure, stored = outer.constants_of(name for name in captured if name not in own)
             for step in closure:
                 self.static |= dict.fromkeys(step.outputs, Step(step.proto, step.position - len(outer.graph.node)))
             self.stored = {name: outer.stored[name] for name in stored if name in outer.stored}
@@ -111,13 +112,6 @@ class Flow:
                     steps.add(step)
                     pending.append(step)
         return Region(_sorted(steps), list(leaves))
-
-    @cached_property
-    def functions(self) -> dict[tuple[str, str, str], FunctionProto]:
-        return {(each.domain, each.name, each.overload): each for each in self.model.proto.functions}
-
-    def callee(self, node: NodeProto) -> FunctionProto | None:
-        return self.functions.get((node.domain, node.op_type, node.overload)) if self.functions else None
 
     def nodes_within(self, nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
         """The nodes, those of their subgraphs, and once each those of the functions that they call."""

@@ -22,6 +22,9 @@ class Hint:
     # By axis; -1 is the last.
     sizes: dict[int, int] = field(default_factory=dict)
 
+    def size(self, axis: int, rank: int) -> int | None:
+        return self.sizes.get(axis, self.sizes.get(axis - rank))
+
 
 class Hints:
     def __init__(self, flow: Flow) -> None:

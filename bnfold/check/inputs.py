@@ -93,7 +93,7 @@ class Inputs:
         stated = (None,) * (hint.rank or 2) if stated is None else stated
         rank, sizes = len(stated), []
         for axis, size in enumerate(stated):
-            required = hint.sizes.get(axis, hint.sizes.get(axis - rank))
+            required = hint.size(axis, rank)
             guess = 1 if axis == 0 else length if rank < 4 else side if rank == 4 else side // 4
             if isinstance(size, str) and required is None:
                 size = symbols.setdefault(size, guess)

@@ -32,7 +32,9 @@ class Probes:
     def like(self, name: str, real: Any, amplitude: float) -> Any:
         """Noise in place of a real value, or of one that is Missing."""
         if isinstance(real, Missing):
-            return self._made_up(name, amplitude) if self._can_guess(name) else real
+            elem_type, shape = self._guess(name)
+            usable = elem_type in FLOATS and prod(shape) * 8 <= MAX_GENERATED_BYTES
+            return self._noise(shape, amplitude, numpy_type(elem_type)) if usable else real
         # A short vector of floats is more likely a size or a bound than data.
         if not is_float(real) or real.ndim < 2:
             return real
@@ -47,21 +49,12 @@ class Probes:
         pool = np.roll(self._pool, self._rng.integers(_POOL_SIZE))[: prod(shape)] * np.float32(amplitude)
         return np.resize((np.abs(pool) if one_sided else pool).astype(dtype), shape)
 
-    def _can_guess(self, name: str) -> bool:
-        elem_type, shape = self._guess(name)
-        return elem_type in FLOATS and prod(shape) * 8 <= MAX_GENERATED_BYTES
-
-    def _made_up(self, name: str, amplitude: float) -> Array:
-        elem_type, shape = self._guess(name)
-        return self._noise(shape, amplitude, numpy_type(elem_type))
-
     def _guess(self, name: str) -> tuple[int, tuple[int, ...]]:
         hint, (elem_type, known) = self._hints.shape(name), self._inferred(name)
         known = (None,) * (hint.rank or (2 if -1 in hint.sizes else 4)) if known is None else known
-        defaults = [hint.sizes.get(axis, hint.sizes.get(axis - len(known))) for axis in range(len(known))]
         return elem_type or hint.elem_type, tuple(
-            size if isinstance(size, int) else default or (_FREE_SIZE if axis else 1)
-            for axis, (size, default) in enumerate(zip(known, defaults, strict=True))
+            size if isinstance(size, int) else hint.size(axis, len(known)) or (_FREE_SIZE if axis else 1)
+            for axis, size in enumerate(known)
         )
 
     def _inferred(self, name: str) -> tuple[int, Shape | None]:
