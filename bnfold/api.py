@@ -8,19 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from bnfold.check.datasets import read_datasets
-from bnfold.check.inputs import requested_sizes
-from bnfold.check.interface import fed_inputs
-from bnfold.check.runner import Progress, Runner
-from bnfold.check.settings import Settings
 from bnfold.errors import InputError, RejectedError
 from bnfold.fold.driver import Options, fold_model
 from bnfold.fold.sources import BATCH_NORM
+from bnfold.inputs.files import read_datasets
+from bnfold.inputs.generated import requested_sizes
 from bnfold.model.output import Layout, Output, check_destination
 from bnfold.model.proto import ModelProto
+from bnfold.model.signature import fed_inputs
 from bnfold.model.storage import Model, load
 from bnfold.paths import default_output
 from bnfold.results import BenchResult, FuseResult, Size, VerifyResult
+from bnfold.runtime.process import Progress, Runner
+from bnfold.settings import Settings
 
 PathLike = str | os.PathLike[str]
 ShapeRequests = Mapping[str, int | Sequence[int]]

@@ -14,8 +14,8 @@ import pytest
 from nets import BN, assert_equivalent, build, operators
 
 import bnfold
-from bnfold.check import runner
 from bnfold.model import output, storage
+from bnfold.runtime import process
 
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs links, signals or permission bits")
 
@@ -240,8 +240,8 @@ def test_a_read_only_folder(command, sample, monkeypatch):
 
 @pytest.mark.parametrize("stage", ["folding", "verifying"])
 def test_ctrl_c_leaves_no_child_and_no_file(save, tmp_path, monkeypatch, stage):
-    children, start = [], runner.Runner.start
-    monkeypatch.setattr(runner.Runner, "start", lambda self: children.append(start(self)) or children[-1])
+    children, start = [], process.Runner.start
+    monkeypatch.setattr(process.Runner, "start", lambda self: children.append(start(self)) or children[-1])
     path = save(wide(), external=True)
     with pytest.raises(KeyboardInterrupt):
         bnfold.fuse(path, progress=lambda text: text.startswith(stage) and ctrl_c())
@@ -250,13 +250,13 @@ def test_ctrl_c_leaves_no_child_and_no_file(save, tmp_path, monkeypatch, stage):
 
 
 def test_the_child_ends_when_its_parent_is_gone():
-    words = [sys.executable, "-m", "bnfold.check.child"]
+    words = [sys.executable, "-m", "bnfold.runtime.child"]
     assert subprocess.run(words, stdin=subprocess.DEVNULL, timeout=60, cwd=Path(__file__).parents[1]).returncode == 0
 
 
 def test_a_killed_child_is_reported(sample, monkeypatch):
-    children, start = [], runner.Runner.start
-    monkeypatch.setattr(runner.Runner, "start", lambda self: children.append(start(self)) or children[-1])
+    children, start = [], process.Runner.start
+    monkeypatch.setattr(process.Runner, "start", lambda self: children.append(start(self)) or children[-1])
     with pytest.raises(bnfold.RejectedError, match="onnxruntime crashed") as raised:
         bnfold.fuse(sample(), runs=1000, progress=lambda text: text.startswith("verifying:") and children[-1].kill())
     assert raised.value.result.status == "unverified"

@@ -2,32 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from bnfold.model.dtypes import type_name
-from bnfold.model.inference import Shape, declared
+from bnfold.model.inference import declared
 from bnfold.model.proto import ModelProto, ValueInfoProto, text
+from bnfold.model.signature import describe, fed_inputs
 
 _METADATA = ("producer_name", "producer_version", "domain", "model_version", "doc_string", "ir_version")
-
-
-def fed_inputs(model: ModelProto) -> list[ValueInfoProto]:
-    stored = {each.name for each in model.graph.initializer} | {
-        each.values.name for each in model.graph.sparse_initializer
-    }
-    return [value for value in model.graph.input if value.name not in stored]
-
-
-def describe(value: ValueInfoProto) -> str:
-    if not value.type.HasField("tensor_type"):
-        return (value.type.WhichOneof("value") or "untyped").removesuffix("_type")
-    elem_type, shape = declared(value)
-    dims = "" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
-    return f"{type_name(elem_type)}{dims}"
-
-
-def fits(stated: Shape | None, sizes: tuple[int, ...]) -> bool:
-    return stated is None or (
-        len(stated) == len(sizes) and all(a == b or not isinstance(a, int) for a, b in zip(stated, sizes, strict=True))
-    )
 
 
 def interface_changes(original: ModelProto, fused: ModelProto) -> list[str]:

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.check.changes import Change, Differences
 from bnfold.check.compare import DEEP_ALLOWANCE, TOLERANCES, Distance, distance, is_float, jittered, narrowest, peak
-from bnfold.check.engine import Engine, Missing, Values
-from bnfold.check.flow import Flow, Region, Step
+from bnfold.check.diff import Change, Differences
 from bnfold.check.probes import LOUD, Probes
 from bnfold.model.dtypes import FLOATS
 from bnfold.model.proto import NodeProto, label
 from bnfold.results import Comparison, Unchecked
+from bnfold.runtime.engine import Engine, Missing, Values
+from bnfold.runtime.flow import Flow, Region, Step
 
 Verdict = Comparison | Unchecked
 

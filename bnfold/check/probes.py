@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from bnfold.check.compare import is_float, peak
-from bnfold.check.engine import Missing
-from bnfold.check.flow import Flow
-from bnfold.check.hints import Hints
-from bnfold.check.inputs import MAX_GENERATED_BYTES
+from bnfold.inputs.generated import MAX_GENERATED_BYTES
+from bnfold.inputs.hints import Hints
 from bnfold.model.constants import Constants
 from bnfold.model.dtypes import FLOATS, Array, numpy_type
 from bnfold.model.graph import Index
 from bnfold.model.inference import Shape
+from bnfold.runtime.engine import Missing
+from bnfold.runtime.flow import Flow
 
 # Loud enough to reach a Clip's bounds, and to make the weights count for more than the bias.
 LOUD = 32.0

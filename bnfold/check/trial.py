@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.check.changes import Change, Differences
 from bnfold.check.compare import DEEP_ALLOWANCE, is_float, jittered, peak
-from bnfold.check.engine import Engine, Missing, Values
-from bnfold.check.flow import Flow, Step, paired_flows
+from bnfold.check.diff import Change, Differences
 from bnfold.check.judge import NOISE_MARGIN, Judge, Verdict, comparison, measured
-from bnfold.check.settings import Settings
-from bnfold.check.stages import run_in_stages, run_to_outputs
 from bnfold.model.proto import GraphProto, NodeProto, attribute
 from bnfold.results import Comparison
+from bnfold.runtime.engine import Engine, Missing, Values
+from bnfold.runtime.flow import Flow, Step, paired_flows
+from bnfold.runtime.stages import run_in_stages, run_to_outputs
+from bnfold.settings import Settings
 
 
 class DoesNotRunError(Exception):

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from bnfold.check.flow import Flow, Step
 from bnfold.model.proto import TensorProto, attribute
+from bnfold.runtime.flow import Flow, Step
 
 _SHAPE_KEEPING = {
     *("Add", "Sub", "Mul", "Div", "Cast", "Clip", "Dropout", "Identity", "Relu", "Sigmoid", "Tanh"),

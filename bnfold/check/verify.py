@@ -6,17 +6,17 @@ from typing import TypeVar
 
 import numpy as np
 
-from bnfold.check.engine import Engine
-from bnfold.check.flow import Flow, paired_flows
-from bnfold.check.inputs import Inputs, NoInputsError, Shapes
 from bnfold.check.interface import interface_changes, metadata_changes
 from bnfold.check.judge import Verdict
-from bnfold.check.settings import Settings
 from bnfold.check.trial import DoesNotRunError, Trial
+from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
 from bnfold.model.functions import Functions
 from bnfold.model.graph import Index
 from bnfold.model.storage import Model, load
 from bnfold.results import Comparison, Status, Unchecked, VerifyResult
+from bnfold.runtime.engine import Engine
+from bnfold.runtime.flow import Flow, paired_flows
+from bnfold.settings import Settings
 
 CURES = "give real data with --inputs, sizes with --shape or kernels with --custom-ops, or fuse with --no-verify"
 

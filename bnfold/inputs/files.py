@@ -10,11 +10,11 @@ from zipfile import BadZipFile
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from bnfold.check.interface import describe, fits
 from bnfold.errors import InputError
 from bnfold.model.dtypes import Array, elem_type_of
 from bnfold.model.inference import declared
 from bnfold.model.proto import TensorProto, ValueInfoProto
+from bnfold.model.signature import describe, fits
 from bnfold.model.storage import Model
 
 _FORMATS = "a .npz file, a .npy file or an ONNX test_data_set folder"

@@ -23,8 +23,8 @@ def main() -> None:
         replies.flush()
 
     try:
-        from bnfold.check.bench import bench_files
-        from bnfold.check.verifier import verify_files
+        from bnfold.check.verify import verify_files
+        from bnfold.measure.bench import bench_files
     except ImportError as error:
         reply("failed", f"verification can't start ({error}), so install onnxruntime")
         return

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any
 
-from bnfold.check.engine import Engine, Values
-from bnfold.check.flow import Flow, Step
 from bnfold.model.dtypes import BITS
+from bnfold.runtime.engine import Engine, Values
+from bnfold.runtime.flow import Flow, Step
 
 _WEIGHT_BYTES = 1 << 28
 _TENSOR_BYTES = 1 << 27

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.check.datasets import read_datasets
-from bnfold.check.flow import Flow
-from bnfold.check.hints import Hints
-from bnfold.check.interface import describe, fed_inputs, fits
-from bnfold.check.settings import Settings
 from bnfold.errors import InputError
+from bnfold.inputs.files import read_datasets
+from bnfold.inputs.hints import Hints
 from bnfold.model.dtypes import BITS, FLOATS, READABLE, Array, numpy_type
 from bnfold.model.inference import Shape, declared
 from bnfold.model.proto import ModelProto, TensorProto, ValueInfoProto
+from bnfold.model.signature import describe, fed_inputs, fits
+from bnfold.runtime.flow import Flow
+from bnfold.settings import Settings
 
 MAX_GENERATED_BYTES = 1 << 29
 # Tried in turn until the model runs: the side of an image, and the length of a sequence.

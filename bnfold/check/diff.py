@@ -8,7 +8,6 @@ from itertools import zip_longest
 
 import numpy as np
 
-from bnfold.check.flow import Flow, Region, Step
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import (
     AttributeProto,
@@ -17,6 +16,7 @@ from bnfold.model.proto import (
     TensorProto,
     stored_tensors,
 )
+from bnfold.runtime.flow import Flow, Region, Step
 
 _LAYERS = ("Conv", "ConvTranspose", "FusedConv", "FusedGemm", "Gemm", "MatMul")
 _DEEP = 4

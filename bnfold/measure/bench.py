@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.check.engine import brief, open_session, session_options
-from bnfold.check.flow import paired_flows
-from bnfold.check.inputs import Inputs, NoInputsError
 from bnfold.check.interface import interface_changes
-from bnfold.check.settings import Settings
 from bnfold.errors import InputError
+from bnfold.inputs.generated import Inputs, NoInputsError
 from bnfold.model.storage import load
 from bnfold.results import BenchResult, Latency, Timing
+from bnfold.runtime.engine import brief, open_session, session_options
+from bnfold.runtime.flow import paired_flows
+from bnfold.settings import Settings
 
 _ROUND_SECONDS = 0.02
 _WARM_UP_RUNS = 3

@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bnfold.check.settings import Settings
 from bnfold.errors import InputError
 from bnfold.results import BenchResult, VerifyResult
+from bnfold.settings import Settings
 
 Progress = Callable[[str], None]
 
@@ -42,7 +42,7 @@ class Runner:
         if self._child is None:
             self._child = subprocess.Popen(
                 # -P keeps the current folder, where models lie, from supplying modules.
-                [sys.executable, "-P", "-m", "bnfold.check.child"],
+                [sys.executable, "-P", "-m", "bnfold.runtime.child"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,

@@ -9,11 +9,11 @@ from typing import Any, Literal
 import numpy as np
 import onnxruntime
 
-from bnfold.check.flow import RANDOM, Flow, Step
 from bnfold.errors import InputError
 from bnfold.model import wire
 from bnfold.model.dtypes import NATIVE, elem_type_of
 from bnfold.model.proto import ModelProto, NodeProto, TensorProto, attribute, nested_nodes, set_attribute
+from bnfold.runtime.flow import RANDOM, Flow, Step
 
 # The oldest that allows initializers outside the inputs, and the newest that every supported onnxruntime reads.
 _IR_VERSIONS = (4, 10)
@@ -128,7 +128,7 @@ class Engine:
 
     def _alone(self, flow: Flow, step: Step, outputs: list[str], values: Values, failure: _Failure) -> Values:
         if failure.kind == "has no kernel" and ("::" not in step.op or flow.callee(step.proto) or "ai.onnx" in step.op):
-            from bnfold.check import reference  # imports onnx, which is slow
+            from bnfold.runtime import reference  # imports onnx, which is slow
 
             try:
                 results = reference.run(*_piece(flow, [step], outputs, values))

@@ -1,0 +1,1 @@
+"""What to feed a model: generated values, or the data of a user."""

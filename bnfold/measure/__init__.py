@@ -1,0 +1,1 @@
+"""Figures about two models that are no verdict on them."""

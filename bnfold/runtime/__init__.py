@@ -1,0 +1,1 @@
+"""Runs models, or parts of them, and judges nothing."""
