@@ -19,19 +19,21 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from peer import PEERS, SIMPLIFIERS
+from peer import PEERS, PLAIN_RUN, SIMPLIFIERS
 
 CAP_SECONDS = 20
 VERIFIED = "bnfold, verified"
 EVERY_TOOL = ["bnfold", "cp", VERIFIED, *PEERS]
 SAMPLE = str(Path(__file__).parents[1] / "sample_models" / "mobilenet.onnx")
-START_UP = ("tiny_1", "bnfold")
+START_UP = "tiny_1"
 # Each group's runs alternate with each other and with START_UP, so that a drift of the machine hits them all alike.
 GROUPS = {
     "half_gb": [("half_gb", tool) for tool in EVERY_TOOL],
     "three_gb": [("three_gb", tool) for tool in ("bnfold", "cp", VERIFIED)],
     "resnet50_seeded": [("resnet50_seeded", tool) for tool in EVERY_TOOL],
     "tiny_1000": [("tiny_1000", tool) for tool in EVERY_TOOL if tool != "cp"],
+    "large_image": [("large_image", tool) for tool in (VERIFIED, PLAIN_RUN)],
+    "outputs_growth": [("outputs_300", VERIFIED), ("outputs_3000", VERIFIED)],
     "tiny_growth": [("tiny_3000", "bnfold"), ("tiny_30000", "bnfold")],
     "residual_growth": [("residual_500", "bnfold"), ("residual_5000", "bnfold")],
     "dense_growth": [("dense_200", "bnfold"), ("dense_2000", "bnfold")],
@@ -47,7 +49,7 @@ class Run(NamedTuple):
 def command(tool, source, target):
     if tool == "cp":
         return ["cp", *source.parent.glob(f"{source.name}*"), target.parent]
-    if tool in PEERS:
+    if tool in (*PEERS, PLAIN_RUN):
         return [sys.executable, Path(__file__).with_name("peer.py"), tool, source, target]
     return [sys.executable, "-m", "bnfold", "fuse", source, "-o", target, *["--no-verify"] * (tool != VERIFIED)]
 
@@ -76,13 +78,14 @@ def measure(tool, source, folder, helper):
     seconds = time.perf_counter() - start
     cap.cancel()
     failure = "capped" if seconds >= CAP_SECONDS else "failed"
-    left = failure if child.returncode else helper.submit(count_normalizations, target).result()
+    written = source if tool == PLAIN_RUN else target
+    left = failure if child.returncode else helper.submit(count_normalizations, written).result()
     shutil.rmtree(target.parent)
     return Run(seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10), left)
 
 
 def run_group(entries, rounds, helper):
-    runs = {entry: [] for entry in (START_UP, *entries)}
+    runs = {entry: [] for entry in ((START_UP, entries[0][1]), *entries)}
     with tempfile.TemporaryDirectory() as scratch:
         paths = {name: Path(name) if name.endswith(".onnx") else Path(scratch, f"{name}.onnx") for name, _ in runs}
         for name, path in paths.items():
@@ -101,7 +104,8 @@ def run_group(entries, rounds, helper):
 
 
 def ratios(results, start_up):
-    (name, ours), *larger = [(name, run.seconds) for (name, tool), run in results.items() if tool == "bnfold"]
+    name, subject = next(iter(results))
+    (_, ours), *larger = [(each, run.seconds) for (each, tool), run in results.items() if tool == subject]
     ran = {tool: run.seconds for (_, tool), run in results.items() if run.left != "failed"}
     yield f"{name}: start-up takes {start_up:.2f} s"
     for title, tools in (("the fastest peer", PEERS), ("the fastest simplifier", SIMPLIFIERS)):
@@ -109,6 +113,8 @@ def ratios(results, start_up):
             yield f"{name}: {ours / min(times):.2f} times {title}; verified, {ran[VERIFIED] / min(times):.2f} times"
     if "cp" in ran:
         yield f"{name}: past start-up, {(ours - start_up) / ran['cp']:.1f} times cp"
+    if PLAIN_RUN in ran:
+        yield f"{name}: {results[name, VERIFIED].mebibytes / results[name, PLAIN_RUN].mebibytes:.2f} times a run's memory"
     for other, seconds in larger:
         yield f"{other}: past start-up, {(seconds - start_up) / (ours - start_up):.1f} times {name}"
 
@@ -130,7 +136,7 @@ def main():
     with ProcessPoolExecutor(1, get_context("spawn")) as helper:
         for entries in groups:
             results = run_group(entries, arguments.rounds, helper)
-            start_up = results.pop(START_UP).seconds
+            start_up = results.pop((START_UP, entries[0][1])).seconds
             for (name, tool), run in results.items():
                 print(f"| {name} | {tool} | {run.seconds:.2f} | {run.mebibytes:.0f} | {run.left} |", flush=True)
             lines += ratios(results, start_up)

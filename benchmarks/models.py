@@ -53,8 +53,10 @@ class Builder:
         y = self.bn(self.conv(x, inputs, outputs, kernel, stride), outputs)
         return self.node("Relu", y) if relu else y
 
-    def save(self, y, rank=4):
-        self.graph.output.append(helper.make_tensor_value_info(y, onnx.TensorProto.FLOAT, [None] * rank))
+    def save(self, *outputs, rank=4):
+        self.graph.output.extend(
+            helper.make_tensor_value_info(y, onnx.TensorProto.FLOAT, [None] * rank) for y in outputs
+        )
         self.path.write_bytes(self.model.SerializeToString())
 
 
@@ -84,6 +86,23 @@ def dense_block(path, count):
     b.save(b.node("Relu", b.bn(y, 4 + count)))
 
 
+def large_image(path):
+    """A segmentation network's shape: few channels, at full size, with a skip connection."""
+    b = Builder(path, (1, 3, 2048, 2048))
+    skip = b.conv_bn(b.conv_bn("x", 3, 16), 16, 16)
+    low = b.conv_bn(b.conv_bn(skip, 16, 32, stride=2), 32, 16)
+    y = b.node("Add", b.node("Resize", low, "", b.constant(np.array([1, 1, 2, 2]))), skip)
+    b.save(b.conv(b.conv_bn(y, 16, 16), 16, 2, kernel=1))
+
+
+def many_outputs(path, count):
+    """A chain of blocks, each of which is an output too."""
+    b, outputs = Builder(path, (1, 4, 4, 4)), ["x"]
+    for _ in range(count):
+        outputs.append(b.conv_bn(outputs[-1], 4, 4))
+    b.save(*outputs[1:])
+
+
 def resnet50(path):
     b, channels = Builder(path, (1, 3, 224, 224)), 64
     y = b.node("MaxPool", b.conv_bn("x", 3, 64, 7, 2), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
@@ -104,6 +123,9 @@ MODELS = {
     "half_gb": lambda path: blocks(path, 14, 1024),
     "three_gb": lambda path: blocks(path, 80, 1024, external=True),
     "resnet50_seeded": resnet50,
+    "large_image": large_image,
+    "outputs_300": lambda path: many_outputs(path, 300),
+    "outputs_3000": lambda path: many_outputs(path, 3000),
     "tiny_1": lambda path: blocks(path, 1, 4),
     "tiny_1000": lambda path: blocks(path, 1000, 4),
     "tiny_3000": lambda path: blocks(path, 3000, 4),

@@ -38,8 +38,18 @@ def onnxruntime(source, target):
     onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
+def plain_run(source, _):
+    """No peer, but a yardstick: one run of the model, in onnxruntime as it comes."""
+    import numpy as np
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
+    session.run(None, {each.name: np.ones(each.shape, np.float32) for each in session.get_inputs()})
+
+
 SIMPLIFIERS = {tool.__name__: tool for tool in (onnxslim, onnxsim, onnxoptimizer, onnxscript)}
 PEERS = SIMPLIFIERS | {"onnxruntime": onnxruntime}
+PLAIN_RUN = "one plain run"
 
 if __name__ == "__main__":
-    PEERS[sys.argv[1]](*sys.argv[2:])
+    (PEERS | {PLAIN_RUN: plain_run})[sys.argv[1]](*sys.argv[2:])

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from bnfold.check.isolated import verify_in, verifying_child
 from bnfold.errors import InputError, RejectedError
 from bnfold.fold.driver import Options, fold_model
 from bnfold.fold.sources import BATCH_NORM
@@ -19,7 +20,7 @@ from bnfold.model.signature import fed_inputs
 from bnfold.model.storage import Model, load
 from bnfold.paths import default_output
 from bnfold.results import BenchResult, FuseResult, Size, VerifyResult
-from bnfold.runtime.process import Progress, Runner
+from bnfold.runtime.process import Child, CrashError, Progress
 from bnfold.settings import Settings
 
 PathLike = str | os.PathLike[str]
@@ -56,14 +57,14 @@ def fuse(
     """
     globs = [exclude] if isinstance(exclude, str) else exclude
     options = Options(target, leftover, merge_branches, layer_norm, freeze_initializers, globs)
-    settings = replace(_settings(inputs, shape, custom_ops, runs, seed, tolerance), names_keep_values=True)
+    settings = replace(_settings(inputs, shape, custom_ops, runs, seed, tolerance), own_output=True)
     if max_left is not None and max_left < 0:
         raise InputError(f"--max-left is {max_left}; give 0 or more")
     progress, verify = progress or _silent, verify and not dry_run
     with ExitStack() as stack:
-        runner = stack.enter_context(Runner(progress))
+        child = stack.enter_context(verifying_child(progress))
         if verify:
-            runner.start()
+            child.start()
         progress("reading")
         loaded = load(model)
         path = Path(output) if output is not None else loaded.path and default_output(loaded.path)
@@ -90,8 +91,8 @@ def fuse(
             result = replace(result, after=replace(result.after, bytes=pending.nbytes))
         if verify and original and result.folded:
             progress("verifying")
-            verification = runner.verify(
-                original, pending.temporary if path else stack.enter_context(_on_disk(loaded)), settings
+            verification = verify_in(
+                child, original, pending.temporary if path else stack.enter_context(_on_disk(loaded)), settings
             )
             result = replace(result, status=verification.status, verification=verification)
             if not verification.ok:
@@ -118,8 +119,8 @@ def verify(
     A difference is a result whose `ok` is false, not an error. Raises InputError for an unusable model or option.
     """
     settings = _settings(inputs, shape, custom_ops, runs, seed, tolerance)
-    with Runner(progress or _silent) as runner, _files(original, fused) as paths:
-        return runner.verify(*paths, settings)
+    with verifying_child(progress or _silent) as child, _files(original, fused) as paths:
+        return verify_in(child, *paths, settings)
 
 
 def bench(
@@ -133,8 +134,13 @@ def bench(
     seed: int,
     progress: Progress,
 ) -> BenchResult:
-    with Runner(progress) as runner, _files(original, fused) as paths:
-        return runner.bench(*paths, _settings(inputs, shape, custom_ops, runs, seed, None))
+    settings = _settings(inputs, shape, custom_ops, runs, seed, None)
+    with Child("bnfold.measure.bench", progress) as child, _files(original, fused) as paths:
+        try:
+            result: BenchResult = child.call("bench_files", *paths, settings)
+        except CrashError as crash:
+            result = BenchResult("unverified", f"{crash}; try other inputs with --inputs or --shape")
+    return result
 
 
 def _fold(model: Model, options: Options, path: Path | None) -> tuple[FuseResult, Layout]:

@@ -1,6 +1,8 @@
 """The `bnfold` command: a thin layer over `api`, which is imported late so that `--help` is quick."""
 
+import errno
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -56,7 +58,7 @@ Runs = Annotated[int, _checking(metavar="N", help="How many sets of inputs to ge
 Seed = Annotated[int, _checking(metavar="N", help="The seed of the generated inputs.")]
 Tolerance = Annotated[
     float | None,
-    _checking(metavar="X", help="The largest relative error at a changed tensor. By default, by its type."),
+    _checking(metavar="X", help="The largest relative error at a changed tensor. By default, rounding decides."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="List every node.")]
@@ -68,7 +70,7 @@ def _root(
 ) -> None:
     """Fold BatchNormalization into the weights of an ONNX model, and prove that it still computes the same."""
     if version:
-        print(f"bnfold {__version__}")
+        terminal.show_text(f"bnfold {__version__}\n")
         raise typer.Exit
     if context.invoked_subcommand is None:
         raise InputError("no command given; run `bnfold fuse MODEL`, or see `bnfold --help`")
@@ -261,20 +263,23 @@ def _running(inputs: Path | None, shapes: list[str] | None, custom_ops: list[Pat
 def run(arguments: list[str]) -> int:
     """Run a command line, and return its exit code. Every failure is one line, and JSON too if that was asked for."""
     try:
+        if not terminal.reopen_closed_streams():
+            raise terminal.StdoutError("stdout is closed; send it to a file or to /dev/null")
         code = app(arguments, prog_name="bnfold", standalone_mode=False) or 0
         if code != EXIT_CODES["interrupted"]:  # typer's way to tell of Ctrl-C
             return int(code)
         status, message = "interrupted", "interrupted"
     except (KeyboardInterrupt, typer.Abort):
         status, message = "interrupted", "interrupted"
-    except BnfoldError as error:
+    except (BnfoldError, terminal.StdoutError) as error:
         status, message = "error", str(error)
     except MemoryError:
         status, message = "error", "out of memory; free some, or save the model with external data"
     except Exception as error:
         status, message = "error", _explain(error)
     if "--json" in arguments:
-        terminal.show_json(status=status, message=message)
+        with suppress(terminal.StdoutError):
+            terminal.show_json(status=status, message=message)
     terminal.tell("error", message)
     return EXIT_CODES[status]
 
@@ -283,6 +288,9 @@ def _explain(error: Exception) -> str:
     # typer's usage errors have different classes from version to version, but all have this method.
     if hasattr(error, "format_message"):
         return f"{' '.join(error.format_message().split()).rstrip('.')}; see `bnfold --help`"
+    # Every file that bnfold writes has its own message, so this is typer printing the help.
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return str(terminal.StdoutError.of(error))
     if os.environ.get("BNFOLD_TRACEBACK"):
         raise error
     cure = "if the model is valid, please report this (BNFOLD_TRACEBACK=1 shows where)"

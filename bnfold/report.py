@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bnfold.results import BenchResult, Comparison, Folded, FuseResult, Kept, Latency, VerifyResult
+from bnfold.wording import counted
 
 SCHEMA = 1
 _MAX_KINDS, _MAX_REASONS = 7, 4
@@ -54,13 +55,13 @@ def verify_lines(result: VerifyResult, *, verbose: bool, with_message: bool = Tr
     )
     texts = [result.message] if with_message and not (result.ok and result.changes) else []
     if result.unchecked:
-        texts.append(f"{_counted(len(result.unchecked), 'change')} without evidence")
+        texts.append(f"{counted(len(result.unchecked), 'change')} without evidence")
     for noun, comparisons in (("changed tensor", result.changes), ("output", result.outputs)):
         if comparisons:
-            worst = max(comparisons, key=lambda each: (not each.passed, each.error / (each.tolerance or 1)))
+            worst = max(comparisons, key=lambda each: (not each.passed, _share_used(each)))
             failed = sum(not each.passed for each in comparisons)
-            count = _counted(len(comparisons), noun) + (f", {failed} over tolerance" if failed else "")
-            texts.append(f"{count}: largest {_error(worst)}")
+            count = counted(len(comparisons), noun) + (f", {failed} too far apart" if failed else "")
+            texts.append(f"{count}: worst {_error(worst)}")
         if verbose:
             texts += [f"  {each.op_type} `{each.node}`: {_error(each)}" for each in comparisons]
     if verbose:
@@ -147,15 +148,21 @@ def _shortened(text: str) -> str:
 
 
 def _limited(texts: list[str], most: int, noun: str) -> list[str]:
-    return texts if len(texts) <= most else [*texts[:most], f"and {_counted(len(texts) - most, f'more {noun}')} (-v)"]
+    return texts if len(texts) <= most else [*texts[:most], f"and {counted(len(texts) - most, f'more {noun}')} (-v)"]
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+def _share_used(each: Comparison) -> float:
+    if each.channel_error is not None and each.allowance:
+        return each.channel_error / each.allowance
+    return each.error / (each.tolerance or 1)
 
 
 def _error(each: Comparison) -> str:
-    return f"error {each.error:.1e}, tolerance {each.tolerance:.1e}" + (f" ({each.note})" if each.note else "")
+    if each.channel_error is not None and each.allowance is not None:
+        figures = f"error {each.channel_error:.1e} in a channel, allowance {each.allowance:.1e}"
+    else:
+        figures = f"error {each.error:.1e}, tolerance {each.tolerance:.1e}"
+    return figures + (f" ({each.note})" if each.note else "")
 
 
 def _inputs(shapes: dict[str, tuple[int, ...]]) -> list[str]:

@@ -13,7 +13,11 @@ FoldKind = Literal["backward", "forward", "compensated", "branches", "layer-norm
 
 @dataclass(frozen=True)
 class Comparison:
-    """One tensor, as both models compute it. `error` is infinite when shapes, types or NaNs disagree."""
+    """One tensor, as both models compute it. `error` is infinite when shapes, types or NaNs disagree.
+
+    `error` is measured against the whole tensor's peak. `channel_error` is that of the worst channel against its own
+    size, and `allowance` what rounding would explain there. `witness` names the input on which the two differ.
+    """
 
     tensor: str
     node: str
@@ -23,6 +27,9 @@ class Comparison:
     passed: bool
     channel: int | None = None
     note: str | None = None
+    channel_error: float | None = None
+    allowance: float | None = None
+    witness: str | None = None
 
 
 @dataclass(frozen=True)

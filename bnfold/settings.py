@@ -15,8 +15,14 @@ class Settings:
     runs: int = 1
     seed: int = 0
     tolerance: float | None = None
-    # True of bnfold's own output, which is held to it.
-    names_keep_values: bool = False
+    # Whether the second model is the one that `fuse` has just made. Every name that it keeps must keep its value.
+    own_output: bool = False
+
+    @property
+    def cures(self) -> str:
+        """What a user can do when there is no evidence either way."""
+        cures = "give real data with --inputs, sizes with --shape or kernels with --custom-ops"
+        return f"{cures}, or pass --no-verify" if self.own_output else cures
 
     def __post_init__(self) -> None:
         if self.runs < 1:

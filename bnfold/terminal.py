@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
 from bnfold.report import SCHEMA, Line, as_json, printable
@@ -12,9 +12,26 @@ from bnfold.report import SCHEMA, Line, as_json, printable
 _HEADING_WIDTH = 12
 
 
+class StdoutError(Exception):
+    """The results can't be written."""
+
+    @classmethod
+    def of(cls, error: OSError) -> "StdoutError":
+        return cls(f"cannot write to stdout: {error.strerror}; send it somewhere else")
+
+
+def reopen_closed_streams() -> bool:
+    """Returns whether stdout was open. A closed stream's descriptor would go to the next file that is opened."""
+    was_open = sys.stdout is not None
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w" if descriptor else "r", errors="backslashreplace"))  # noqa: SIM115
+    return was_open
+
+
 def show(lines: Iterable[Line]) -> None:
     if not sys.stdout.isatty():
-        _write(sys.stdout, "".join(f"{line.heading:{_HEADING_WIDTH}}{printable(line.text)}\n" for line in lines))
+        show_text("".join(f"{line.heading:{_HEADING_WIDTH}}{printable(line.text)}\n" for line in lines))
         return
     from rich.console import Console
     from rich.table import Table
@@ -29,11 +46,21 @@ def show(lines: Iterable[Line]) -> None:
 
 
 def show_json(**fields: Any) -> None:
-    _write(sys.stdout, json.dumps({"schema": SCHEMA, **as_json(fields)}, indent=2, allow_nan=False) + "\n")
+    show_text(json.dumps({"schema": SCHEMA, **as_json(fields)}, indent=2, allow_nan=False) + "\n")
+
+
+def show_text(text: str) -> None:
+    try:
+        _write(sys.stdout, text)
+    except BrokenPipeError:
+        pass  # `bnfold ... | head` must not change the exit code
+    except OSError as error:
+        raise StdoutError.of(error) from None
 
 
 def tell(kind: str, message: str) -> None:
-    _write(sys.stderr, f"{kind}: {printable(message)}\n")
+    with suppress(OSError):  # with nowhere to say it, the work and its exit code still count
+        _write(sys.stderr, f"{kind}: {printable(message)}\n")
 
 
 @contextmanager
@@ -52,6 +79,7 @@ def _write(stream: TextIO, text: str) -> None:
     try:
         stream.write(text)
         stream.flush()
-    except BrokenPipeError:
-        # `bnfold ... | head` must not change the exit code, at this flush or at the interpreter's last one.
+    except OSError:
+        # The text is still in the buffer, and the interpreter's last flush would fail on it too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise

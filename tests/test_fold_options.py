@@ -316,7 +316,7 @@ def test_types_that_onnxruntime_lacks(to, op_type):
         ir=10,
     )
     result = bnfold.fuse(model)
-    assert "reference evaluator" in result.verification.warnings[0]
+    assert any("reference evaluator" in each for each in result.verification.warnings) == (to == TensorProto.DOUBLE)
     weights, gamma, beta, mean, var = (each.astype(np.float64) for each in constants(model).values())
     scale = gamma / np.sqrt(var + np.float32(1e-5))
     spread = scale.reshape(4, 1, 1, 1) if op_type == "Conv" else scale.reshape(2, 2).repeat(2, 0).reshape(4, 2, 1, 1)

@@ -240,8 +240,8 @@ def test_a_read_only_folder(command, sample, monkeypatch):
 
 @pytest.mark.parametrize("stage", ["folding", "verifying"])
 def test_ctrl_c_leaves_no_child_and_no_file(save, tmp_path, monkeypatch, stage):
-    children, start = [], process.Runner.start
-    monkeypatch.setattr(process.Runner, "start", lambda self: children.append(start(self)) or children[-1])
+    children, start = [], process.Child.start
+    monkeypatch.setattr(process.Child, "start", lambda self: children.append(start(self)) or children[-1])
     path = save(wide(), external=True)
     with pytest.raises(KeyboardInterrupt):
         bnfold.fuse(path, progress=lambda text: text.startswith(stage) and ctrl_c())
@@ -250,13 +250,13 @@ def test_ctrl_c_leaves_no_child_and_no_file(save, tmp_path, monkeypatch, stage):
 
 
 def test_the_child_ends_when_its_parent_is_gone():
-    words = [sys.executable, "-m", "bnfold.runtime.child"]
+    words = [sys.executable, "-m", "bnfold.runtime.child", "bnfold.check.verify"]
     assert subprocess.run(words, stdin=subprocess.DEVNULL, timeout=60, cwd=Path(__file__).parents[1]).returncode == 0
 
 
 def test_a_killed_child_is_reported(sample, monkeypatch):
-    children, start = [], process.Runner.start
-    monkeypatch.setattr(process.Runner, "start", lambda self: children.append(start(self)) or children[-1])
+    children, start = [], process.Child.start
+    monkeypatch.setattr(process.Child, "start", lambda self: children.append(start(self)) or children[-1])
     with pytest.raises(bnfold.RejectedError, match="onnxruntime crashed") as raised:
         bnfold.fuse(sample(), runs=1000, progress=lambda text: text.startswith("verifying:") and children[-1].kill())
     assert raised.value.result.status == "unverified"

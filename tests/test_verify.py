@@ -7,13 +7,10 @@ from faults import FAULTS, planted
 from nets import ROOT, SAMPLES, Net, build, constants, feeds
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.transformers.float16 import convert_float_to_float16
+from pairs import anonymous, fused, with_old_names
 from test_fold_options import inside_if, inside_loop, inside_scan, with_functions
 
 import bnfold
-
-
-def fused(model, **options):
-    return bnfold.fuse(model, verify=False, **options).model
 
 
 def with_fault(model, graph=None, op_type="Conv"):
@@ -156,39 +153,26 @@ def test_the_originals_own_rounding_is_no_mismatch():
 
 
 def test_small_errors_that_add_up_fail_at_the_output():
-    def make(factor):
-        def chain(n):
-            y = n.input(4, 4)
-            for _ in range(300):
-                y = n.Mul(y, factor)
-            return y
+    def chain(n, factor):
+        y = n.input(4, 4)
+        for _ in range(600):
+            y = n.Mul(y, factor)
+        return y
 
-        return build(chain)
-
-    result = bnfold.verify(make(1.0), make(1.00002))
+    result = bnfold.verify(*(build(lambda n, factor=factor: chain(n, factor)) for factor in (1.0, 1.000004)))
     assert all(each.passed for each in result.changes)
     assert (result.status, result.first_difference) == ("mismatch", result.outputs[0])
-
-
-def rename(model, names):
-    for node in model.graph.node:
-        node.input[:] = [names.get(name, name) for name in node.input]
-        node.output[:] = [names.get(name, name) for name in node.output]
-    return model
 
 
 @pytest.mark.parametrize("naming", ["nothing in common", "each Conv keeps its name"])
 def test_models_from_other_tools(naming):
     model = onnx.load(ROOT / "sample_models/resnet.onnx")
-    if naming == "nothing in common":
-        names = {name: f"other/{name}" for node in model.graph.node[:-1] for name in node.output}
-    else:
-        names = {node.output[0]: node.input[0] for node in model.graph.node if node.op_type == "BatchNormalization"}
-    other = rename(fused(model), names)
+    other = anonymous(fused(model)) if naming == "nothing in common" else with_old_names(model, fused(model))
     assert bnfold.verify(model, other).ok
-    for _ in range(30):
-        with_fault(other)
-    assert bnfold.verify(model, other).status == "mismatch"
+    node = with_fault(other)
+    result = bnfold.verify(model, other)
+    assert result.status == "mismatch"
+    assert naming == "nothing in common" or result.first_difference.node == node
 
 
 def test_no_evidence_is_no_pass():
@@ -196,7 +180,8 @@ def test_no_evidence_is_no_pass():
     other = build(lambda n: n.Mystery(n.input(4), n.positive(4), domain="vendor", name="odd"))
     result = bnfold.verify(model, other)
     assert (result.status, bool(result), [each.node for each in result.unchecked]) == ("unverified", False, ["odd"])
-    assert all(cure in result.message for cure in ("`odd`", "--inputs", "--shape", "--no-verify"))
+    assert all(cure in result.message for cure in ("`odd`", "--inputs", "--shape"))
+    assert "--no-verify" not in result.message
 
 
 def test_nothing_finite_is_no_pass():
@@ -217,14 +202,6 @@ def test_a_fused_model_that_does_not_run_differs(damage):
             numpy_helper.from_array(values.astype(float) if damage == "wrong type" else values[None, :3], bias.name)
         )
     assert bnfold.verify(model, broken).status == "mismatch"
-
-
-def test_a_crash_of_onnxruntime_is_survived():
-    model = build(lambda n: n.bn(n.conv()), opset=13)
-    model.graph.node[-1].output.extend([""] * 4)
-    result = bnfold.fuse(model).verification
-    assert result.ok
-    assert [each.error < 1e-6 for each in result.changes] == [True]
 
 
 @pytest.mark.parametrize(

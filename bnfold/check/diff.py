@@ -1,4 +1,4 @@
-"""Finds the tensors that both models name but compute differently."""
+"""Finds the changes: the tensors that both models name but compute differently."""
 
 import hashlib
 from collections.abc import Iterable, Set
@@ -8,113 +8,147 @@ from itertools import zip_longest
 
 import numpy as np
 
+from bnfold.check.traits import Traits, narrowest
 from bnfold.model.dtypes import Array
-from bnfold.model.proto import (
-    AttributeProto,
-    ModelProto,
-    NodeProto,
-    TensorProto,
-    stored_tensors,
-)
-from bnfold.runtime.flow import Flow, Region, Step
+from bnfold.model.proto import AttributeProto, ModelProto, NodeProto, TensorProto, domain_of, stored_tensors
+from bnfold.runtime.flow import Flow, Region, Step, paired_flows
 
-_LAYERS = ("Conv", "ConvTranspose", "FusedConv", "FusedGemm", "Gemm", "MatMul")
+LAYERS = ("Conv", "ConvTranspose", "FusedConv", "FusedGemm", "Gemm", "MatMul")
 _DEEP = 4
 _PLAIN = {AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.STRING, AttributeProto.FLOATS, AttributeProto.INTS}
 
 
 @dataclass(eq=False)
 class Change:
+    """A shared tensor, and each model's steps from the nearest shared tensors to it."""
+
     tensor: str
     original: Region
-    fused: Region
-    # For an If, Loop or Scan whose subgraphs alone differ: its step in each model.
-    owners: tuple[Step, Step] | None = None
+    other: Region
 
     @cached_property
-    def needs(self) -> set[str]:
-        return {self.tensor, *self.original.leaves, *self.fused.leaves}
+    def leaves(self) -> list[str]:
+        return list(dict.fromkeys((*self.original.leaves, *self.other.leaves)))
+
+    @cached_property
+    def operators(self) -> set[str]:
+        return {step.proto.op_type for step in (*self.original.steps, *self.other.steps)}
 
     @property
     def culprit(self) -> Step:
         """The step to name in a report: the region's one layer or, failing that, its last step."""
-        layers = [step for step in self.fused.steps if step.proto.op_type in _LAYERS]
-        return layers[0] if len(layers) == 1 else self.fused.steps[-1]
+        layers = [step for step in self.other.steps if step.proto.op_type in LAYERS]
+        return layers[0] if len(layers) == 1 else self.other.steps[-1]
 
     @cached_property
     def is_deep(self) -> bool:
         """Whether its errors add up over layer after layer, as a whole model's do."""
         depths: dict[str, int] = {}
-        for step in self.fused.steps:
-            own = _DEEP if step.op in ("Loop", "Scan") else step.proto.op_type in _LAYERS
+        for step in self.other.steps:
+            own = _DEEP if step.op in ("Loop", "Scan") else step.proto.op_type in LAYERS
             depths |= dict.fromkeys(step.outputs, own + max((depths.get(name, 0) for name in step.reads), default=0))
         return depths[self.tensor] >= _DEEP
 
     @property
     def channel_axis(self) -> int:
-        operators = {step.op for step in self.fused.steps}
-        return -1 if operators & {"MatMul", "LayerNormalization"} and "Conv" not in operators else 1
+        """Where the channels most likely lie."""
+        return -1 if self.operators & {"MatMul", "LayerNormalization"} and "Conv" not in self.operators else 1
 
 
-class Differences:
-    """`reused` lists names that the two models give to different things, and so don't count as shared."""
+class Diff:
+    """Two graphs side by side: the models' own, or a subgraph of each."""
 
-    def __init__(self, original: Flow, fused: Flow, reused: Set[str]) -> None:
-        self.original, self.fused = original, fused
-        self.shared = (original.producers.keys() & fused.producers.keys()) - reused
-        self._opsets = [
-            {each.domain: each.version for each in flow.model.proto.opset_import} for flow in (original, fused)
-        ]
+    def __init__(self, flows: list[Flow], traits: list[Traits]) -> None:
+        self.flows, self.traits = flows, traits
+        self.original, self.other = flows
+        self.shared = self.original.producers.keys() & self.other.producers.keys()
+        # Names that the two models turned out to give to different things.
+        self.moved: set[str] = set()
+        self._opsets = [_opsets(flow) for flow in flows]
         self._same_static: set[str] = set()
         self._same_stored: dict[tuple[str, str], bool] = {}
-        for name, step in fused.static.items():
-            if name in original.static and self._same_step(original.static[name], step, name):
+        self._bodies: dict[Step, list[tuple[str, Diff]]] = {}
+        for name, step in self.other.static.items():
+            if name in self.original.static and self._same_step(self.original.static[name], step, name):
                 self._same_static.add(name)
-
         self.changes: list[Change] = []
-        for step in fused.steps:
-            for name in step.outputs:
-                if name in self.shared and not self._same_step(original.producers[name], step, name):
-                    regions = original.region([name], self.shared), fused.region([name], self.shared)
-                    self.changes.append(Change(name, *regions, self._owners(original.producers[name], step)))
+        self._find_changes()
+
+    def change_at(self, name: str) -> Change:
+        return Change(name, *(flow.region([name], self.shared) for flow in self.flows))
+
+    def unshare(self, names: Set[str]) -> None:
+        """Stop pairing these tensors. The changes that read them grow to take in the steps that make them."""
+        self.moved |= names
+        self.shared -= names
+        self._find_changes()
+
+    def narrowest_type(self, name: str) -> int | None:
+        return narrowest(
+            traits.narrowest_type(flow, name) for flow, traits in zip(self.flows, self.traits, strict=True)
+        )
+
+    def bodies(self, change: Change) -> list[tuple[str, "Diff"]]:
+        """For an If, Loop or Scan whose subgraphs alone differ: each pair of those, with its attribute's name."""
+        old, new = change.original.steps[-1], change.other.steps[-1]
+        if not self._differ_only_within(old, new):
+            return []
+        if new not in self._bodies:
+            graphs = [{each.name: each.g for each in step.proto.attribute if each.HasField("g")} for step in (old, new)]
+            models = [flow.model for flow in self.flows]
+            self._bodies[new] = [
+                (name, Diff(paired_flows(models, [graphs[0][name], graphs[1][name]], self.flows), self.traits))
+                for name in sorted(graphs[0], reverse=True)  # the then branch first
+            ]
+        return self._bodies[new]
+
+    def _find_changes(self) -> None:
+        known = {change.tensor: change for change in self.changes if self.moved.isdisjoint(change.leaves)}
+        self.changes = [
+            known.get(name) or self.change_at(name)
+            for step in self.other.steps
+            for name in step.outputs
+            if name in self.shared and not self._same_step(self.original.producers[name], step, name)
+        ]
 
     def _same_step(self, old: Step, new: Step, name: str) -> bool:
         return (
             self._same_wiring(old, new)
             and list(old.proto.output).index(name) == list(new.proto.output).index(name)
             and all(self._same_tensor(*pair) for pair in zip_longest(old.reads, new.reads, fillvalue=""))
-            and _definition(self.original, old.proto) == _definition(self.fused, new.proto)
+            and _definition(self.original, old.proto) == _definition(self.other, new.proto)
         )
 
     def _same_wiring(self, old: Step, new: Step) -> bool:
+        # A domain that a model forgot to import has whichever version there is.
+        versions = {opsets.get(domain_of(old.proto.domain)) for opsets in self._opsets} - {None}
         return (
             old.op == new.op
             and len(old.outputs) == len(new.outputs)
-            and self._opsets[0].get(old.proto.domain) == self._opsets[1].get(new.proto.domain)
+            and len(versions) < 2
             and all(self._same_tensor(*pair) for pair in zip_longest(old.proto.input, new.proto.input, fillvalue=""))
         )
 
     def _same_tensor(self, old: str, new: str) -> bool:
-        original, fused = self.original, self.fused
-        if old in original.stored and new in fused.stored:
+        original, other = self.flows
+        if old in original.stored and new in other.stored:
             if (old, new) not in self._same_stored:
-                self._same_stored[old, new] = _same_values(original, original.stored[old], fused, fused.stored[new])
+                self._same_stored[old, new] = _same_values(original, original.stored[old], other, other.stored[new])
             return self._same_stored[old, new]
-        if old in original.sparse and new in fused.sparse:
-            return original.sparse[old] == fused.sparse[new]
+        if old in original.sparse and new in other.sparse:
+            return original.sparse[old] == other.sparse[new]
         return old == new and (old in self._same_static or self._is_common(old))
 
     def _is_common(self, name: str) -> bool:
         """Whether both models get this tensor's value from the same place: a shared result, or an input."""
-        flows = (self.original, self.fused)
-        return name in self.shared or not any(name in flow.producers or flow.is_constant(name) for flow in flows)
+        return name in self.shared or not any(name in flow.producers or flow.is_constant(name) for flow in self.flows)
 
-    def _owners(self, old: Step, new: Step) -> tuple[Step, Step] | None:
+    def _differ_only_within(self, old: Step, new: Step) -> bool:
         if old.op not in ("If", "Loop", "Scan") or old.outputs != new.outputs or not self._same_wiring(old, new):
-            return None
-        sides = ((self.original, old), (self.fused, new))
+            return False
+        sides = zip(self.flows, (old, new), strict=True)
         if not all(flow.is_constant(name) or self._is_common(name) for flow, step in sides for name in step.reads):
-            return None
+            return False
         outlines = [
             {
                 each.name: ([value.name for value in each.g.input], len(each.g.output)) if each.HasField("g") else each
@@ -122,7 +156,11 @@ class Differences:
             }
             for step in (old, new)
         ]
-        return (old, new) if outlines[0] == outlines[1] else None
+        return outlines[0] == outlines[1]
+
+
+def _opsets(flow: Flow) -> dict[str, int]:
+    return {domain_of(each.domain): each.version for each in flow.model.proto.opset_import}
 
 
 def _definition(flow: Flow, node: NodeProto) -> object:
@@ -144,12 +182,12 @@ def _definition(flow: Flow, node: NodeProto) -> object:
     return whole
 
 
-def _same_values(original: Flow, old: TensorProto, fused: Flow, new: TensorProto) -> bool:
+def _same_values(original: Flow, old: TensorProto, other: Flow, new: TensorProto) -> bool:
     if old.data_type != new.data_type or old.dims != new.dims:
         return False
     if old.HasField("raw_data") and new.HasField("raw_data"):
-        return _same_chunks(original.model.payload(old.raw_data).chunks(), fused.model.payload(new.raw_data).chunks())
-    first, second = original.model.tensor(old), fused.model.tensor(new)
+        return _same_chunks(original.model.payload(old.raw_data).chunks(), other.model.payload(new.raw_data).chunks())
+    first, second = original.model.tensor(old), other.model.tensor(new)
     return first.array().tobytes() == second.array().tobytes() if first and second else old == new
 
 

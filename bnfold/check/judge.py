@@ -1,190 +1,228 @@
-"""Judges each change alone: the fused model's region is fed the original's values, and must give the original's."""
+"""Judges a batch of changes on one set of values."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from bnfold.check.compare import DEEP_ALLOWANCE, TOLERANCES, Distance, distance, is_float, jittered, narrowest, peak
-from bnfold.check.diff import Change, Differences
-from bnfold.check.probes import LOUD, Probes
+from bnfold.check.allowance import MAX_NOISE, ROUNDING, Allowance, tolerance_for
+from bnfold.check.context import Context, working_type_at
+from bnfold.check.cuts import Cut
+from bnfold.check.diff import Change, Diff
+from bnfold.check.distance import Channels, Distance, as_array, distance, is_float, peak
+from bnfold.check.traits import is_discontinuous
 from bnfold.model.dtypes import FLOATS
-from bnfold.model.proto import NodeProto, label
+from bnfold.model.proto import label
 from bnfold.results import Comparison, Unchecked
-from bnfold.runtime.engine import Engine, Missing, Values
-from bnfold.runtime.flow import Flow, Region, Step
+from bnfold.runtime.engine import Missing, Values
+from bnfold.wording import listed
 
 Verdict = Comparison | Unchecked
 
-_MAX_PROBED_STEPS = 32
-# An error within this many times the original's response to one rounding error is itself rounding...
-NOISE_MARGIN = 4
-# ...but with more noise than this, agreement would prove nothing.
-_MAX_NOISE = 0.05
-_ALMOST_ZERO = 1e-4
+WITHIN_ROUNDING = "within the original's own rounding"
+# Their kernels are accurate to a fixed distance from the true value, and not to a share of it.
+_APPROXIMATED = {"Elu", "Erf", "Gelu", "Mish", "QuickGelu", "Sigmoid", "Softplus", "Tanh"}
+_LAST_STEPS_OF_A_LAYER = {"BatchNormalization", "Conv", "ConvTranspose", "FusedConv"}
 
 
 @dataclass(frozen=True)
-class Bar:
-    """The tolerance for one comparison, and the size of one rounding error in the type that it follows."""
+class Stimulus:
+    """Values for the leaves of some changes. A real one holds the original's results for them too."""
 
-    tolerance: float
-    rounding: float
+    values: Values
+    # For a real one, the model's input. For a made-up one, its kind.
+    description: str
+    made_up: bool = False
+    # Whether it is one of the inputs that --tolerance speaks of.
+    is_primary: bool = False
+    # How loud it is. Past 1, values may overflow in either model, which then says nothing about them.
+    amplitude: float = 1.0
+    by_channel: bool = True
+    invert_ifs: bool = False
 
 
-class Judge:
-    def __init__(
-        self, engine: Engine, differences: Differences, tolerance: float | None, rng: np.random.Generator
-    ) -> None:
-        self._engine, self._tolerance, self._rng = engine, tolerance, rng
-        self._original, self._fused, self._shared = differences.original, differences.fused, differences.shared
-        self._probes = Probes(self._original, rng)
+class Batch:
+    """Changes that run together, in one session for each model."""
 
-    def bar(self, old: Sequence[Step], new: Sequence[Step], values: Sequence[Any], deep: bool) -> Bar:
-        elem_type = narrowest(self._original.float_types(old) | self._fused.float_types(new), values)
-        default, rounding = (0.0, 0.0) if elem_type is None else (TOLERANCES[elem_type], FLOATS[elem_type].epsilon)
-        tolerance = default if self._tolerance is None else self._tolerance
-        return Bar(tolerance * (DEEP_ALLOWANCE if deep else 1), rounding)
+    def __init__(self, context: Context, diff: Diff, changes: Sequence[Change]) -> None:
+        self._context, self._diff, self.changes = context, diff, changes
 
-    def judge(self, changes: Sequence[Change], values: Values) -> dict[Change, Verdict]:
+    def judge(self, stimulus: Stimulus) -> dict[Change, Verdict]:
+        if not self.changes:
+            return {}
+        cuts = self._cut(self.changes, invert_ifs=True) if stimulus.invert_ifs else self._cuts
+        expected = self._run(cuts[0], stimulus) if stimulus.made_up else stimulus.values
+        if all(isinstance(expected[change.tensor], Missing) for change in self.changes):
+            return {change: unchecked(change, expected[change.tensor].reason) for change in self.changes}
+        actual = self._run(cuts[1], stimulus)
+
         verdicts: dict[Change, Verdict] = {}
-        real = [change for change in changes if not any(isinstance(values[name], Missing) for name in change.needs)]
-        peaks = {
-            name: peak(values[name]) for name in {n for c in real for n in c.fused.leaves} if is_float(values[name])
-        }
-        actual = self._cut(self._fused, real, values)
-        sound = set()
-        for change in real:
-            inputs = [peaks[name] for name in change.fused.leaves if name in peaks]
-            finite = bool(np.isfinite(inputs).all())
-            verdict = self._verdict(change, values, values[change.tensor], actual[change.tensor], not finite)
-            verdicts[change] = verdict
-            if isinstance(verdict, Comparison) and finite and max(inputs, default=1) > _ALMOST_ZERO:
-                sound.add(change)
-        del actual
-
-        open_changes = [each for each in changes if not isinstance(v := verdicts.get(each), Comparison) or v.passed]
-        self._probe([each for each in open_changes if each in sound and self._is_plain(each)], values, LOUD, verdicts)
-        doubtful = [each for each in open_changes if each not in sound and not each.owners]
-        batches = [[each for each in doubtful if self._is_closed(each)]]
-        batches += [[each] for each in doubtful if not self._is_closed(each)]
-        for batch in batches:
-            self._probe(batch, values, 1.0, verdicts)
-            self._probe([each for each in batch if self._is_plain(each)], values, LOUD, verdicts)
-        for change in changes:
-            if change not in verdicts:
-                missing = next(values[name] for name in sorted(change.needs) if isinstance(values[name], Missing))
-                verdicts[change] = _unchecked(change, missing.reason)
+        allowances: dict[Change, Allowance] = {}
+        for change in self.changes:
+            want, got = expected[change.tensor], actual[change.tensor]
+            if reason := _why_incomparable(change, stimulus, want, got):
+                verdicts[change] = unchecked(change, reason)
+            else:
+                allowances[change] = self._allowance(change, stimulus, want, got)
+        doubtful = [change for change in allowances if not isinstance(actual[change.tensor], Missing)]
+        self._measure_responses({change: allowances[change] for change in doubtful}, stimulus)
+        for change, allowance in allowances.items():
+            verdicts[change] = self._verdict(change, stimulus, allowance, expected[change.tensor])
         return verdicts
 
-    def _is_plain(self, change: Change) -> bool:
-        """Whether the change must hold for any input at all, and can safely be given a wild one."""
-        sides = ((self._original, change.original), (self._fused, change.fused))
-        return (
-            self._is_closed(change)
-            and not change.is_deep
-            and len(change.fused.steps) <= _MAX_PROBED_STEPS
-            and not any(
-                flow.is_discontinuous(step) or step.op == "If" for flow, region in sides for step in region.steps
+    @cached_property
+    def _cuts(self) -> list[Cut]:
+        return self._cut(self.changes, invert_ifs=False)
+
+    def _cut(self, changes: Sequence[Change], invert_ifs: bool) -> list[Cut]:
+        return [Cut(self._diff, side, changes, invert_ifs) for side in (0, 1)]
+
+    def _run(self, cut: Cut, stimulus: Stimulus) -> Values:
+        return cut.run(self._context.engine, stimulus.values, self._context.precision, stimulus.made_up)
+
+    def _allowance(self, change: Change, stimulus: Stimulus, expected: Any, actual: Any) -> Allowance:
+        working_type = working_type_at(self._diff, change.tensor)
+        if isinstance(actual, Missing):
+            return Allowance(expected, actual, Distance(np.inf, True, actual.reason), working_type, 0)
+        axes = _channel_axes(change, expected) if stimulus.by_channel else ()
+        found = distance(expected, actual, axes, finite_only=stimulus.amplitude > 1)
+        if found.note and found.channels and not all(_is_finite(stimulus.values[name]) for name in change.leaves):
+            # Where an infinity turns into NaN depends on the order of the steps.
+            found = distance(expected, actual, axes, finite_only=True)
+        # A subnormal weight has few digits, and loud values magnify its error.
+        floor = FLOATS[working_type].smallest_normal * stimulus.amplitude
+        kernels = [
+            {step.proto.op_type for step in side.steps} & _APPROXIMATED for side in (change.original, change.other)
+        ]
+        if kernels[0] != kernels[1] and is_float(expected) and np.isfinite(largest := peak(expected)):
+            floor = max(floor, ROUNDING[working_type] / 4 * largest)
+        return Allowance(expected, actual, found, working_type, floor)
+
+    def _measure_responses(self, allowances: dict[Change, Allowance], stimulus: Stimulus) -> None:
+        """Shake both models, draw after draw, for the changes whose difference is not explained yet."""
+        context, diff = self._context, self._diff
+        doubtful = [change for change, each in allowances.items() if not each.holds and each.found.has_evidence]
+        if (chosen := context.settings.tolerance) is not None:
+            over = (
+                each for each in doubtful if allowances[each].found.error > tolerance_for(None, chosen, each.is_deep)
             )
+            doubtful = [] if stimulus.is_primary else list(over)
+        smooth = {change: is_smooth(diff, change) for change in doubtful}
+        for working_type in {working_type_at(diff, change.tensor) for change in doubtful}:
+            changes = [change for change in doubtful if working_type_at(diff, change.tensor) == working_type]
+            while changes := [change for change in changes if allowances[change].needs_a_draw(smooth[change])]:
+                results = []
+                cuts = self._cut(changes, stimulus.invert_ifs)
+                for cut, shaker in zip(cuts, context.shakers(diff, working_type), strict=True):
+                    values = {name: shaker.value(name, stimulus.values[name]) for name in cut.leaves}
+                    results.append(cut.run(context.engine, values, shaker.precision(context.precision), made_up=True))
+                for change in changes:
+                    allowances[change].add_draw((results[0][change.tensor], results[1][change.tensor]))
+
+    def _verdict(self, change: Change, stimulus: Stimulus, allowance: Allowance, expected: Any) -> Verdict:
+        found, chosen = allowance.found, self._context.settings.tolerance
+        if not found.has_evidence:
+            return unchecked(change, "the original gives no finite values there")
+        tolerance = tolerance_for(self._diff.narrowest_type(change.tensor), chosen, change.is_deep)
+        within_tolerance = found.error <= tolerance
+        if chosen is not None and (stimulus.is_primary or within_tolerance):
+            passed = within_tolerance
+        elif allowance.is_unstable or (allowance.holds and not within_tolerance and _is_noise(found, expected)):
+            return unchecked(change, "one rounding error changes the original's result there as much")
+        else:
+            passed = allowance.holds
+        channel, place, channel_error, allowed = _worst_channel(change, allowance)
+        note = found.note or (WITHIN_ROUNDING if passed and not within_tolerance else None if passed else place)
+        return Comparison(
+            change.tensor,
+            label(change.culprit.proto),
+            change.culprit.proto.op_type,
+            found.error,
+            tolerance,
+            passed,
+            channel,
+            note or ("on seeded values fed to this region" if stimulus.made_up and passed else None),
+            channel_error,
+            allowed if chosen is None else None,
+            None if passed else _witness(change, stimulus),
         )
 
-    def _is_closed(self, change: Change) -> bool:
-        """Whether both regions are functions of the same, independent inputs."""
-        return set(change.fused.leaves) <= set(change.original.leaves) and not self._derived_leaves(change)
 
-    def _derived_leaves(self, change: Change) -> set[str]:
-        """Inputs that the original computes from a tensor inside its region, and that therefore can't be made up."""
-        flow, derived = self._original, set[str]()
-        region = change.original
-        while True:
-            inside, leaves = set(region.steps), {*region.leaves, *change.fused.leaves} & flow.producers.keys()
-            more = {name for name in leaves - derived if inside.intersection(flow.region([name], self._shared).steps)}
-            if not more:
-                return derived
-            derived |= more
-            region = flow.region([change.tensor, *derived], self._shared - derived)
-
-    def _probe(self, changes: list[Change], real: Values, amplitude: float, verdicts: dict[Change, Verdict]) -> None:
-        """Judge on seeded values a batch of closed changes, or one other change."""
-        if not changes:
-            return
-        derived = self._derived_leaves(changes[0])
-        sources = self._original.region(derived, self._shared - derived) if derived else Region([], [])
-        leaves = [*sources.leaves, *(name for change in changes for name in change.original.leaves)]
-        related = {*leaves, *derived}.issuperset(name for change in changes for name in change.fused.leaves)
-        leaves += [name for change in changes for name in change.fused.leaves]
-        absent = Missing("its value is no longer held", broken=False)
-        values = {name: self._probes.like(name, real.get(name, absent), amplitude) for name in dict.fromkeys(leaves)}
-        values |= self._engine.evaluate(self._original, sources.steps, derived, {n: values[n] for n in sources.leaves})
-        expected = self._cut(self._original, changes, values)
-        actual = self._cut(self._fused, changes, values)
-        for change in changes:
-            earlier = verdicts.get(change)
-            if isinstance(expected[change.tensor], Missing):
-                continue
-            verdict = self._verdict(change, values, expected[change.tensor], actual[change.tensor], amplitude > 1, True)
-            if isinstance(verdict, Unchecked) or not (verdict.passed or related):
-                continue
-            if not isinstance(earlier, Comparison) or (earlier.passed and not verdict.passed):
-                verdicts[change] = replace(verdict, note=verdict.note or "on seeded values fed to this region")
-
-    def _cut(self, flow: Flow, changes: Sequence[Change], values: Mapping[str, Any]) -> Values:
-        """Compute each change's tensor in one model, from `values` and never from another change's result."""
-        regions = [change.original if flow is self._original else change.fused for change in changes]
-        leaves = {name for region in regions for name in region.leaves}
-        steps = sorted({step for region in regions for step in region.steps}, key=lambda step: step.position)
-        aliases = {name: f"{name} (computed)" for step in steps for name in step.outputs if name in leaves}
-        wanted = {aliases.get(change.tensor, change.tensor): change.tensor for change in changes}
-        given = {name: values[name] for name in leaves}
-        results = self._engine.evaluate(flow, [_renamed(step, aliases) for step in steps], wanted, given)
-        return {wanted[name]: value for name, value in results.items()}
-
-    def _verdict(
-        self, change: Change, values: Values, expected: Any, actual: Any, finite_only: bool, seeded: bool = False
-    ) -> Verdict:
-        if isinstance(actual, Missing) and not actual.broken:
-            return _unchecked(change, actual.reason)
-        leaves = [values[name] for name in (*change.original.leaves, *change.fused.leaves)]
-        bar = self.bar(change.original.steps, change.fused.steps, [expected, *leaves], change.is_deep)
-        found = measured(expected, actual, change.channel_axis, finite_only)
-        if not found.evidence:
-            return _unchecked(change, "the original gives no finite values there")
-        if bar.tolerance < found.error < np.inf and self._tolerance is None:
-            moved = {name: jittered(values[name], bar.rounding, self._rng) for name in change.needs & values.keys()}
-            sides = [(self._original, expected), (self._fused, actual)][: 1 + seeded]
-            noise = NOISE_MARGIN * max(
-                measured(value, self._cut(flow, [change], moved)[change.tensor], 1, True).error for flow, value in sides
-            )
-            if found.error <= noise:
-                if noise > max(_MAX_NOISE, bar.tolerance * NOISE_MARGIN):
-                    return _unchecked(change, "one rounding error in its input changes the original's result as much")
-                bar, found = Bar(noise, bar.rounding), found._replace(note="within the original's own rounding")
-        return comparison(change.tensor, change.culprit, found, bar.tolerance)
-
-
-def measured(expected: Any, actual: Any, axis: int, finite_only: bool) -> Distance:
-    if isinstance(actual, Missing):
-        return Distance(np.inf, True, note=actual.reason)
-    return distance(expected, actual, axis, finite_only=finite_only)
-
-
-def comparison(tensor: str, step: Step, found: Distance, tolerance: float) -> Comparison:
-    passed = bool(found.error <= tolerance)
-    return Comparison(
-        tensor, label(step.proto), step.proto.op_type, found.error, tolerance, passed, found.channel, found.note
-    )
-
-
-def _unchecked(change: Change, reason: str) -> Unchecked:
+def unchecked(change: Change, reason: str) -> Unchecked:
     return Unchecked(change.tensor, label(change.culprit.proto), reason)
 
 
-def _renamed(step: Step, aliases: Mapping[str, str]) -> Step:
-    if not any(name in aliases for name in step.outputs):
-        return step
-    proto = NodeProto()
-    proto.CopyFrom(step.proto)
-    proto.output[:] = [aliases.get(name, name) for name in step.proto.output]
-    return Step(proto, step.position)
+def has_failed(verdict: Verdict | None) -> bool:
+    return isinstance(verdict, Comparison) and not verdict.passed
+
+
+def stronger(earlier: Verdict | None, later: Verdict) -> Verdict:
+    """A witness outweighs agreement, and agreement the lack of evidence. Of equals, the first stands."""
+    if earlier is None:
+        return later
+    return max(earlier, later, key=lambda verdict: (has_failed(verdict), isinstance(verdict, Comparison)))
+
+
+def is_smooth(diff: Diff, change: Change) -> bool:
+    regions = (change.original, change.other)
+    return not any(is_discontinuous(flow, region.steps) for flow, region in zip(diff.flows, regions, strict=True))
+
+
+def described(name: str, value: Any) -> str:
+    return f"`{name}`" + (f" {list(value.shape)}" if isinstance(value, np.ndarray) else "")
+
+
+def _why_incomparable(change: Change, stimulus: Stimulus, expected: Any, actual: Any) -> str | None:
+    # A leaf that the original fails to make is no fault of the other model's.
+    lacking = [expected, *(stimulus.values[name] for name in change.other.leaves)]
+    if isinstance(actual, Missing) and not actual.is_models_fault:
+        lacking.append(actual)
+    return next((each.reason for each in lacking if isinstance(each, Missing)), None)
+
+
+def _channel_axes(change: Change, expected: Any) -> Sequence[int]:
+    """Unless a layer says where the channels lie, a slice along any axis may be one."""
+    if {region.steps[-1].proto.op_type for region in (change.original, change.other)} <= _LAST_STEPS_OF_A_LAYER:
+        return (1,)
+    values = as_array(expected)
+    return range(0 if values is None else values.ndim)
+
+
+def _is_finite(value: Any) -> bool:
+    return not is_float(value) or bool(np.isfinite(peak(value)))
+
+
+def _is_noise(found: Distance, expected: Any) -> bool:
+    """Whether the difference is a sizeable part of the values themselves."""
+    values = as_array(expected)
+    if values is None or not is_float(values) or found.differences is None or found.channels is None:
+        return found.error > MAX_NOISE
+    size = np.square(values[np.isfinite(values)], dtype=np.float64).sum() * found.channels.axis_count
+    return bool(found.differences.sum() > MAX_NOISE**2 * size)
+
+
+def _worst_channel(change: Change, allowance: Allowance) -> tuple[int | None, str | None, float | None, float | None]:
+    """The worst channel's index, or else its place in words; its relative error; and what is allowed there."""
+    found, excess = allowance.found, allowance.excess
+    channels: Channels | None = found.channels
+    if channels is None or found.differences is None or found.magnitudes is None:
+        return None, None, None, None
+    usual = channels.along(change.channel_axis)
+    on_usual_axis = usual.stop > usual.start and (allowance.holds or excess[usual].max() > 1)
+    worst = usual.start + int(excess[usual].argmax()) if on_usual_axis else int(excess.argmax())
+    if not found.differences[worst]:
+        return None, None, 0.0, None
+    error = float(np.sqrt(found.differences[worst] / (found.magnitudes[worst] or found.differences[worst])))
+    allowed = float(error / excess[worst]) if np.isfinite(error) and excess[worst] else None
+    if on_usual_axis:
+        return worst - usual.start, None, error, allowed
+    place = channels.locate(worst)
+    return None, place and f"at index {place[1]} of axis {place[0]}", error, allowed
+
+
+def _witness(change: Change, stimulus: Stimulus) -> str:
+    if not stimulus.made_up:
+        return stimulus.description
+    return f"{stimulus.description} in {listed(described(name, stimulus.values[name]) for name in change.leaves)}"

@@ -1,129 +1,112 @@
-"""Verifies two model files, and sums the evidence up in one result. This runs in the child process."""
+"""Verifies two model files. This runs in the child process."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
-from bnfold.check.interface import interface_changes, metadata_changes
-from bnfold.check.judge import Verdict
-from bnfold.check.trial import DoesNotRunError, Trial
-from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
+from bnfold.check.changes import DoesNotRunError
+from bnfold.check.context import Context
+from bnfold.check.diff import Diff
+from bnfold.check.interface import interface_changes, interface_warnings
+from bnfold.check.loads import WholeFile, refusal
+from bnfold.check.summary import summary
+from bnfold.check.traits import Traits
+from bnfold.check.trials import Trials
+from bnfold.inputs.generated import Inputs, NoInputsError
+from bnfold.model.dtypes import BFLOAT16, FLOAT16
 from bnfold.model.functions import Functions
-from bnfold.model.graph import Index
 from bnfold.model.storage import Model, load
 from bnfold.results import Comparison, Status, Unchecked, VerifyResult
 from bnfold.runtime.engine import Engine
-from bnfold.runtime.flow import Flow, paired_flows
+from bnfold.runtime.flow import paired_flows
+from bnfold.runtime.limits import loop_seconds, memory_limit
+from bnfold.runtime.precision import Precision
+from bnfold.runtime.sessions import RunError
+from bnfold.runtime.whole import load_whole
 from bnfold.settings import Settings
+from bnfold.wording import listed
 
-CURES = "give real data with --inputs, sizes with --shape or kernels with --custom-ops, or fuse with --no-verify"
-
-Kind = TypeVar("Kind", bound=Verdict)
+Progress = Callable[[str], None]
 
 
-def verify_files(
-    progress: Callable[[str], None], original: Path, fused: Path, settings: Settings, use_runtime: bool
-) -> VerifyResult:
-    models = [load(original), load(fused)]
-    for model in models:
-        Functions(model.proto).check_limits()
-    protos = [model.proto for model in models]
-    warnings = metadata_changes(*protos)
-    if interface := interface_changes(*protos):
-        message = f"the interface changed: {'; '.join(interface)}"
-        return VerifyResult("mismatch", message, interface=tuple(interface), warnings=tuple(warnings))
+@np.errstate(all="ignore")
+def verify_files(progress: Progress, paths: list[Path], settings: Settings, use_runtime: bool) -> VerifyResult:
+    """The method, in order. docs/verification.md has its four rules."""
+    models = [_read(path) for path in paths]
 
-    flows = paired_flows(models, [proto.graph for proto in protos])
-    engine = Engine(settings.custom_ops, use_runtime)
-    trial = Trial(engine, settings, progress)
+    # 1. A caller must be able to put the one in the other's place.
+    if interface := interface_changes(*(model.proto for model in models)):
+        return VerifyResult("mismatch", f"the interface changed: {listed(interface, '; ')}", interface=tuple(interface))
+
+    # 2. Find the changes: the tensors that both models name, but compute differently.
+    diff = Diff(paired_flows(models, [model.proto.graph for model in models]), [Traits(m.proto) for m in models])
+    context = _context(diff, settings, progress, use_runtime)
+
+    # 3. onnxruntime must load the second file if it loads the first.
+    files = [WholeFile(context, model) for model in models]
+    with memory_limit(_weight_bytes(models), input_bytes=0):
+        refused = refusal(context, *files)
+
+    # 4. On each input, judge every change against its own rounding, and then the outputs.
+    trials = Trials(context, diff, files)
     try:
-        with np.errstate(all="ignore"):
-            changes, outputs, shapes = _run(trial, flows, _inlined(models), settings)
+        trials.run_first_inputs()
+        trials.run_other_inputs()
     except NoInputsError as error:
-        return VerifyResult("unverified", f"{error}; {CURES}", warnings=tuple(warnings))
+        return _result(context, diff, trials, *refused or ("unverified", f"{error}; {settings.cures}"))
     except DoesNotRunError as error:
         message = f"the original does not run on the given inputs: {error}; change --inputs or --shape"
-        return VerifyResult("unverified", message, warnings=tuple(warnings))
+        return _result(context, diff, trials, *refused or ("unverified", message))
 
-    warnings += trial.warnings
-    if engine.referenced_operators:
-        warnings.append(f"onnx's reference evaluator, not onnxruntime, ran {', '.join(engine.referenced_operators)}")
-    compared = tuple(each for each in changes if isinstance(each, Comparison))
-    unchecked = tuple(each for each in changes if isinstance(each, Unchecked))
-    status, message = _summary(compared, outputs, unchecked)
-    return VerifyResult(status, message, compared, tuple(outputs), unchecked, (), tuple(warnings), shapes)
+    # 5. A mismatch needs a witness, and a pass needs evidence.
+    return _result(context, diff, trials, *summary(trials.verdicts, trials.outputs, refused, settings))
 
 
-def _inlined(models: list[Model]) -> list[Flow] | None:
-    """Both models without their functions, in which a change can be located. The calls are still compared as they
-    are, so that a fault in the inlining itself, which folding shares, can't hide."""
-    if not any(model.proto.functions for model in models):
-        return None
-    copies = [load(model.path or model.proto) for model in models]
-    for copy in copies:
-        Index(copy).inline_every_call()
-    return paired_flows(copies, [copy.proto.graph for copy in copies])
+def run_alone(_: Progress, path: Path, settings: Settings) -> bool:
+    """Whether onnxruntime loads and runs one model. After a crash, this tells which of the two caused it."""
+    model = _read(path)
+    inputs = Inputs(paired_flows([model] * 2, [model.proto.graph] * 2)[0], settings)
+    with suppress(RunError, NoInputsError):
+        sample = next(inputs.samples(inputs.candidates()[0]))
+        with memory_limit(model.file_bytes, sample.nbytes):
+            outputs = [value.name for value in model.proto.graph.output]
+            load_whole(model, settings.custom_ops).run(outputs, sample.feeds, loop_seconds(model.file_bytes))
+        return True
+    return False
 
 
-def _run(
-    trial: Trial, flows: list[Flow], inlined: list[Flow] | None, settings: Settings
-) -> tuple[list[Verdict], list[Comparison], Shapes]:
-    inputs = Inputs(flows[0], settings)
-
-    def attempt(shapes: Shapes, must_run: bool) -> tuple[list[Verdict], list[Comparison], Shapes]:
-        changes, outputs, used = [], [], {}
-        for feeds in inputs.feeds(shapes):
-            verdicts, compared = trial.run(flows, feeds, must_run)
-            inner = trial.changes(inlined, feeds) if inlined and verdicts else []
-            # A call that can't be run as a whole is covered by the verdicts on its parts.
-            changes.append(inner + [each for each in verdicts if not inner or isinstance(each, Comparison)])
-            outputs.append(compared)
-            used = {name: np.shape(value) for name, value in feeds.items()}
-        return _worst_of_runs(changes), _worst_of_runs(outputs), used
-
-    candidates, chosen_by_user = inputs.candidates(), bool(settings.inputs or settings.shape)
-    for shapes in candidates if chosen_by_user or len(candidates) > 1 else ():
-        try:
-            return attempt(shapes, must_run=True)
-        except DoesNotRunError:
-            if chosen_by_user and shapes is candidates[-1]:
-                raise
-    # The changes can still be checked one by one, on values of their own.
-    return attempt(candidates[0], must_run=False)
+def _read(path: Path) -> Model:
+    model = load(path)
+    Functions(model.proto).check_limits()
+    return model
 
 
-def _worst_of_runs(runs: Iterable[list[Kind]]) -> list[Kind]:
-    """For each tensor its worst comparison; it stays unchecked only if no run had one."""
-    worst: dict[tuple[str, str, int], Kind] = {}
-    for verdicts in runs:
-        seen: dict[tuple[str, str], int] = {}
-        for verdict in verdicts:
-            # The two branches of an If may use the same names.
-            key = verdict.tensor, verdict.node
-            seen[key] = seen.get(key, 0) + 1
-            worst[*key, seen[key]] = max(worst.get((*key, seen[key]), verdict), verdict, key=_severity)
-    return list(worst.values())
+def _weight_bytes(models: list[Model]) -> int:
+    return max(model.file_bytes for model in models)
 
 
-def _severity(verdict: Verdict) -> tuple[int, float]:
-    return (-1, 0) if isinstance(verdict, Unchecked) else (not verdict.passed, verdict.error)
+def _context(diff: Diff, settings: Settings, progress: Progress, use_runtime: bool) -> Context:
+    before, after = (traits.float_types for traits in diff.traits)
+    precision = Precision(frozenset((before | after) & {FLOAT16, BFLOAT16}), saturates=FLOAT16 in before ^ after)
+    engine = Engine(settings.custom_ops, loop_seconds(_weight_bytes([flow.model for flow in diff.flows])), use_runtime)
+    return Context(engine, settings, precision, progress)
 
 
-def _summary(
-    changes: tuple[Comparison, ...], outputs: list[Comparison], unchecked: tuple[Unchecked, ...]
-) -> tuple[Status, str]:
-    if first := next((each for each in (*changes, *outputs) if not each.passed), None):
-        channel = "" if first.channel is None else f", channel {first.channel}"
-        return "mismatch", (
-            f"the models differ, first at the {first.op_type} `{first.node}` (tensor `{first.tensor}`{channel}): "
-            f"error {first.error:.2g}, tolerance {first.tolerance:.2g}{f'; {first.note}' if first.note else ''}"
-        )
-    if unchecked:
-        others = f" and {len(unchecked) - 1} more" if len(unchecked) > 1 else ""
-        return (
-            "unverified",
-            f"the change at `{unchecked[0].node}`{others} could not be checked: {unchecked[0].reason}; {CURES}",
-        )
-    return "ok", "the models are equivalent" if changes else "the models have the same operators and weights"
+def _result(context: Context, diff: Diff, trials: Trials, status: Status, message: str) -> VerifyResult:
+    warnings = [*interface_warnings(*(flow.model.proto for flow in diff.flows)), *context.warnings.values()]
+    if status == "ok" and (moved := trials.moved_names):
+        warnings.append(f"the two models mean different things by the inner names {listed(f'`{n}`' for n in moved)}")
+    if referenced := context.engine.referenced_operators:
+        warnings.append(f"onnx's reference evaluator, not onnxruntime, ran {listed(referenced)}")
+    verdicts = trials.verdicts
+    return VerifyResult(
+        status,
+        message,
+        changes=tuple(each for each in verdicts if isinstance(each, Comparison)),
+        outputs=tuple(trials.outputs),
+        unchecked=tuple(each for each in verdicts if isinstance(each, Unchecked)),
+        warnings=tuple(warnings),
+        input_shapes=trials.input_shapes,
+    )

@@ -25,6 +25,7 @@ from bnfold.model.graph import Index, Node
 from bnfold.model.proto import label, nested_nodes, operator, text
 from bnfold.model.storage import Model
 from bnfold.results import Folded, FoldKind, Kept
+from bnfold.wording import listed
 
 # Obstacles that say little: of two refusals, the other one gives the code.
 _COMMONPLACE = ("no-layer", "nonlinear", "graph-output")
@@ -92,7 +93,8 @@ class _Folder:
             self._refusals |= refusals
         if not self._options.merge_branches:
             self._suggest_merging()
-        warnings = [f"--exclude {glob!r} matches no node" for glob in self._view.unmatched_globs]
+        unmatched = self._view.unmatched_globs
+        warnings = [f"--exclude {listed(map(repr, unmatched))} matches no node"] if unmatched else []
         return Outcome(self._lowered(), list(self._kept()), warnings + self._spread.warnings(), before, self._counts())
 
     def _counts(self) -> tuple[int, int]:

@@ -20,7 +20,8 @@ from bnfold.model.storage import Model
 _FORMATS = "a .npz file, a .npy file or an ONNX test_data_set folder"
 
 
-def read_datasets(path: Path, inputs: Sequence[ValueInfoProto]) -> Iterator[dict[str, Array]]:
+def read_datasets(path: Path, inputs: Sequence[ValueInfoProto]) -> Iterator[tuple[Path, dict[str, Array]]]:
+    """Each set of inputs, with the file or folder that it came from."""
     if not path.exists():
         raise InputError(f"--inputs {path} does not exist; name {_FORMATS}")
     for each in (sorted(path.glob("test_data_set_*")) if path.is_dir() else []) or [path]:
@@ -29,7 +30,7 @@ def read_datasets(path: Path, inputs: Sequence[ValueInfoProto]) -> Iterator[dict
         except (OSError, ValueError, EOFError, BadZipFile, DecodeError, MemoryError, TokenError, zlib.error) as error:
             cause = "it is not a NumPy file, or holds pickled objects" if "pickle" in str(error) else error
             raise InputError(f"cannot read --inputs {each}: {cause}; name {_FORMATS} of plain arrays") from None
-        yield _checked(each, arrays, inputs)
+        yield each, _checked(each, arrays, inputs)
 
 
 def _read_numpy(path: Path, inputs: Sequence[ValueInfoProto]) -> dict[str, Array]:

@@ -1,9 +1,10 @@
 """Seeded inputs for a model, in sizes and ranges that it is likely to accept."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from math import prod
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -12,16 +13,44 @@ from bnfold.inputs.files import read_datasets
 from bnfold.inputs.hints import Hints
 from bnfold.model.dtypes import BITS, FLOATS, READABLE, Array, numpy_type
 from bnfold.model.inference import Shape, declared
-from bnfold.model.proto import ModelProto, TensorProto, ValueInfoProto
+from bnfold.model.proto import ModelProto, TensorProto, ValueInfoProto, text
 from bnfold.model.signature import describe, fed_inputs, fits
 from bnfold.runtime.flow import Flow
 from bnfold.settings import Settings
+from bnfold.wording import listed
 
 MAX_GENERATED_BYTES = 1 << 29
 # Tried in turn until the model runs: the side of an image, and the length of a sequence.
 _SIZES = ((128, 64), (224, 16), (256, 512), (32, 1), (512, 16000), (640, 128))
 
+# Small enough to be valid as a length, a count or an axis.
+_SMALL_INTEGERS = (2, 4)
+
 Shapes = dict[str, tuple[int, ...]]
+# What stands in an integer input of unknown meaning: a mask, a length, a count or an index.
+Integers = Literal["ones", "zeros and ones", "small"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Values for all of a model's inputs, and what to call their kind in a message."""
+
+    feeds: dict[str, Any]
+    kind: str
+
+    @property
+    def shapes(self) -> Shapes:
+        return {name: np.shape(value) for name, value in self.feeds.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(value, "nbytes", 0) for value in self.feeds.values())
+
+
+class OtherSize(NamedTuple):
+    shapes: Shapes
+    # Which of "batch", "sides" and "parity" differ from the first size.
+    differs_in: frozenset[str]
 
 
 class NoInputsError(Exception):
@@ -66,43 +95,114 @@ class Inputs:
 
     def candidates(self) -> list[Shapes]:
         """Shapes for every input, likeliest first."""
-        found: list[Shapes] = []
-        for side, length in () if self._settings.inputs else _SIZES:
-            symbols = dict(self._symbols)
-            shapes = {value.name: self._shape(value, side, length, symbols) for value in self._values}
-            total = sum(prod(shapes[value.name]) * BITS.get(_element(value)[0], 64) // 8 for value in self._values)
-            if total > MAX_GENERATED_BYTES and not found:
-                raise NoInputsError(f"the inputs would take {total / 2**30:.3g} GiB, which is too large to generate")
-            if total <= MAX_GENERATED_BYTES and shapes not in found:
-                found.append(shapes)
-        return found or [{}]
-
-    def feeds(self, shapes: Shapes) -> Iterator[dict[str, Any]]:
         if self._settings.inputs:
-            yield from read_datasets(self._settings.inputs, self._values)
+            return [{}]
+        found = [self._shapes_for(1, side, length) for side, length in _SIZES]
+        if (total := self._bytes(found[0])) > MAX_GENERATED_BYTES:
+            raise NoInputsError(f"the inputs would take {total / 2**30:.3g} GiB, which is too large to generate")
+        return [shapes for at, shapes in enumerate(found) if shapes not in found[:at] and self._can_generate(shapes)]
+
+    def samples(self, shapes: Shapes) -> Iterator[Sample]:
+        """The user's data, or else noise: as many sets as --runs says."""
+        if self._settings.inputs:
+            for path, feeds in read_datasets(self._settings.inputs, self._values):
+                yield Sample(feeds, f"the data of {path.name}")
             return
         for run in range(self._settings.runs):
-            rng = np.random.default_rng([self._settings.seed, run])
-            yield {value.name: self._made_up(value, shapes[value.name], rng, run) for value in self._values}
+            yield self.noise(shapes, run)
 
-    def _shape(self, value: ValueInfoProto, side: int, length: int, symbols: dict[str, int]) -> tuple[int, ...]:
-        if value.name in self._shapes:
-            return self._shapes[value.name]
-        stated = _element(value)[1]
-        hint = self._hints.shape(value.name)
-        stated = (None,) * (hint.rank or 2) if stated is None else stated
-        rank, sizes = len(stated), []
-        for axis, size in enumerate(stated):
-            required = hint.size(axis, rank)
-            guess = 1 if axis == 0 else length if rank < 4 else side if rank == 4 else side // 4
-            if isinstance(size, str) and required is None:
-                size = symbols.setdefault(size, guess)
-            elif isinstance(size, str) and required:
-                symbols.setdefault(size, required)
-            sizes.append(size if isinstance(size, int) else required or guess)
-        return tuple(sizes)
+    def noise(self, shapes: Shapes, run: int = 0) -> Sample:
+        flags = dict.fromkeys(self._flags(shapes), run % 2 == 0)
+        return self._sample(shapes, run, "ones", flags)
 
-    def _made_up(self, value: ValueInfoProto, shape: tuple[int, ...], rng: np.random.Generator, run: int) -> Any:
+    def other_sizes(self, first: Shapes) -> list[OtherSize]:
+        """Sizes unlike `first`, the most unlike first. Many models run on only some of them, or none."""
+        if self._settings.inputs:
+            return []
+        side, length = next(size for size in _SIZES if self._shapes_for(1, *size) == first)
+        # Of the form 2^k + 1, these stay odd through k strides of 2.
+        odd = {"side": side // 2 + 1, "length": length // 2 + 1 | 1, "wider_by": 32}
+        even = {"side": side, "length": 2 * length, "wider_by": side // 2}
+        choices = [
+            (self._shapes_for(2, **odd), {"batch", "sides", "parity"}),
+            (self._shapes_for(1, **odd), {"sides", "parity"}),
+            (self._shapes_for(2, **even), {"batch", "sides"}),
+            (self._shapes_for(1, **even), {"sides"}),
+            (self._shapes_for(2, side, length), {"batch"}),
+        ]
+        sizes: list[OtherSize] = []
+        for shapes, differs_in in choices:
+            if shapes not in (first, *(size.shapes for size in sizes)) and self._can_generate(shapes):
+                sizes.append(OtherSize(shapes, frozenset(differs_in)))
+        return sizes
+
+    def other_values(self, shapes: Shapes) -> Iterator[Sample]:
+        """Samples with the values that `noise` leaves out: false flags, and integers other than 1."""
+        if self._settings.inputs:
+            return
+        flags, run = self._flags(shapes), self._settings.runs
+        if flags:
+            yield self._sample(shapes, run, "ones", dict.fromkeys(flags, False))
+        for alone in flags if len(flags) > 1 else ():
+            yield self._sample(shapes, run, "ones", {name: name != alone for name in flags})
+        if any(self._is_plain_integer(value) for value in self._values):
+            for integers in ("zeros and ones", "small"):
+                yield self._sample(shapes, run, integers, dict.fromkeys(flags, True))
+
+    def _sample(self, shapes: Shapes, run: int, integers: Integers, flags: dict[str, bool]) -> Sample:
+        rng = np.random.default_rng([self._settings.seed, run])
+        feeds = {
+            value.name: self._made_up(value, shapes[value.name], rng, integers, flags.get(value.name))
+            for value in self._values
+        }
+        kinds = {"ones": "unit noise", "zeros and ones": "integers of 0 and 1", "small": "integers of 2 and 3"}
+        unset = [f"`{name}`" for name, value in flags.items() if not value]
+        return Sample(feeds, kinds[integers] + (f", with {listed(unset)} false," if unset else ""))
+
+    def _shapes_for(self, batch: int, side: int, length: int, wider_by: int = 0) -> Shapes:
+        symbols = dict(self._symbols)
+
+        def shape_of(value: ValueInfoProto) -> tuple[int, ...]:
+            stated, hint = _element(value)[1], self._hints.shape(value.name)
+            stated = (None,) * (hint.rank or 2) if stated is None else stated
+            rank, sizes = len(stated), []
+            for axis, size in enumerate(stated):
+                required = hint.size(axis, rank)
+                extent = length if rank < 4 else side + wider_by * (axis % 2) if rank == 4 else side // 4 | side % 2
+                guess = extent if axis else batch
+                if isinstance(size, str) and required is None:
+                    size = symbols.setdefault(size, guess)
+                elif isinstance(size, str) and required:
+                    symbols.setdefault(size, required)
+                sizes.append(size if isinstance(size, int) else required or guess)
+            return tuple(sizes)
+
+        return {value.name: self._shapes.get(value.name) or shape_of(value) for value in self._values}
+
+    def _bytes(self, shapes: Shapes) -> int:
+        return sum(prod(shapes[value.name]) * BITS.get(_element(value)[0], 64) // 8 for value in self._values)
+
+    def _can_generate(self, shapes: Shapes) -> bool:
+        return self._bytes(shapes) <= MAX_GENERATED_BYTES
+
+    def _flags(self, shapes: Shapes) -> list[str]:
+        booleans = (value.name for value in self._values if _element(value)[0] == TensorProto.BOOL)
+        return [name for name in booleans if prod(shapes[name]) == 1]
+
+    def _is_plain_integer(self, value: ValueInfoProto) -> bool:
+        """Whether nothing tells the input's range: it is neither a pixel nor an index into a stored table."""
+        elem_type = _element(value)[0]
+        is_wide = elem_type in READABLE and elem_type not in FLOATS and BITS[elem_type] > 16
+        return is_wide and not self._hints.index_limit(value.name)
+
+    def _made_up(
+        self,
+        value: ValueInfoProto,
+        shape: tuple[int, ...],
+        rng: np.random.Generator,
+        integers: Integers,
+        flag: bool | None,
+    ) -> Any:
         elem_type = _element(value)[0]
         values: Array
         if elem_type == TensorProto.STRING:
@@ -112,16 +212,31 @@ class Inputs:
         elif elem_type in FLOATS:
             values = rng.standard_normal(shape, np.float32)
         elif elem_type == TensorProto.BOOL:
-            # A flag alternates between runs. A mask is mostly set, since an empty one often gives NaN.
-            values = np.full(shape, run % 2 == 0) if prod(shape) == 1 else rng.random(shape) < 0.9
+            # A mask is mostly set, since an empty one often gives NaN.
+            values = rng.random(shape) < 0.9 if flag is None else np.full(shape, flag)
+            if flag is None and values.all():
+                values.flat[-1] = False
+        elif self._is_plain_integer(value):
+            # A tool may rightly count on a mask holding only 0 and 1.
+            is_mask = "mask" in text(value.name).lower() and integers != "ones"
+            values = _plain_integers(shape, "zeros and ones" if is_mask else integers, rng)
         elif limit := self._hints.index_limit(value.name):
             values = rng.integers(0, min(limit, np.iinfo(numpy_type(elem_type)).max), shape)
-        elif BITS[elem_type] <= 16:
-            values = rng.integers(0, 256, shape)
         else:
-            values = np.ones(shape)  # valid as a mask, a length, a count and nearly any index
+            values = rng.integers(0, 256, shape)
         array = values if values.dtype == object else np.asarray(values).astype(numpy_type(elem_type), copy=False)
         return [array] if value.type.HasField("sequence_type") else array
+
+
+def _plain_integers(shape: tuple[int, ...], integers: Integers, rng: np.random.Generator) -> Array:
+    if integers == "small":
+        return rng.integers(*_SMALL_INTEGERS, shape)
+    values = np.ones(shape, np.int64)
+    if integers == "zeros and ones":
+        # As a padded sequence's mask: each row ends in zeros, and only a single value is all zero.
+        rows = np.atleast_1d(values)
+        rows[..., rows.shape[-1] * 3 // 4 :] = 0
+    return values
 
 
 def _element(value: ValueInfoProto) -> tuple[int, Shape | None]:

@@ -4,14 +4,14 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from bnfold.model.proto import TensorProto, attribute
+from bnfold.model.proto import attribute
 from bnfold.runtime.flow import Flow, Step
 
 _SHAPE_KEEPING = {
     *("Add", "Sub", "Mul", "Div", "Cast", "Clip", "Dropout", "Identity", "Relu", "Sigmoid", "Tanh"),
     *("AveragePool", "MaxPool", "Pad", "Resize", "BatchNormalization", "DequantizeLinear", "QuantizeLinear"),
 }
-_VALUE_KEEPING = {"Cast", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
+VALUE_KEEPING = {"Cast", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze", "Expand"}
 _LOOK_AHEAD = 8
 
 
@@ -33,7 +33,7 @@ class Hints:
     def shape(self, name: str) -> Hint:
         hint = Hint()
         for step in self._downstream(name, _SHAPE_KEEPING):
-            weights = self._stored(step.proto.input[1]) if len(step.proto.input) > 1 else None
+            weights = self._flow.stored_behind(step.proto.input[1]) if len(step.proto.input) > 1 else None
             if weights is None or not weights.dims:
                 continue
             dims, op = weights.dims, step.proto.op_type.removeprefix("Fused")
@@ -53,8 +53,10 @@ class Hints:
         """The length of the shortest stored table that an integer tensor indexes."""
         tables = [
             table.dims[attribute(step.proto, "axis", 0)]
-            for step in self._downstream(name, _VALUE_KEEPING)
-            if step.op == "Gather" and (table := self._stored(step.proto.input[0])) is not None and table.dims
+            for step in self._downstream(name, VALUE_KEEPING)
+            if step.op == "Gather"
+            and (table := self._flow.stored_behind(step.proto.input[0])) is not None
+            and table.dims
         ]
         return min(tables, default=None)
 
@@ -74,9 +76,3 @@ class Hints:
             names = {step.outputs[0]: None for step in steps if step.op in passable}
             found += steps
         return found
-
-    def _stored(self, name: str) -> TensorProto | None:
-        """The stored tensor that gives a constant its shape."""
-        while (step := self._flow.static.get(name)) and step.op in ("Cast", "Identity", "DequantizeLinear"):
-            name = step.reads[0]
-        return self._flow.stored.get(name)

@@ -12,8 +12,8 @@ from bnfold.errors import InputError
 from bnfold.inputs.generated import Inputs, NoInputsError
 from bnfold.model.storage import load
 from bnfold.results import BenchResult, Latency, Timing
-from bnfold.runtime.engine import brief, open_session, session_options
 from bnfold.runtime.flow import paired_flows
+from bnfold.runtime.sessions import brief, open_session, session_options
 from bnfold.settings import Settings
 
 _ROUND_SECONDS = 0.02
@@ -30,7 +30,7 @@ def bench_files(progress: Callable[[str], None], original: Path, fused: Path, se
     timings = []
     try:
         for optimize in (False, True):
-            options = session_options(settings.custom_ops, optimize)
+            options = session_options(settings.custom_ops, timed=True, optimize=optimize)
             sessions = [open_session(str(path), options) for path in (original, fused)]
             feeds = _first_that_runs(sessions[0], inputs)
             timings.append(_time(sessions, feeds, settings.runs, optimize, progress))
@@ -46,13 +46,13 @@ def bench_files(progress: Callable[[str], None], original: Path, fused: Path, se
 def _first_that_runs(session: Any, inputs: Inputs) -> dict[str, Any]:
     *others, last = inputs.candidates()
     for shapes in others:
-        feeds = next(inputs.feeds(shapes))
+        feeds = next(inputs.samples(shapes)).feeds
         try:
             session.run(None, feeds)
             return feeds
         except Exception:  # the last candidate's error is the one reported
             continue
-    return next(inputs.feeds(last))
+    return next(inputs.samples(last)).feeds
 
 
 def _time(

@@ -1,5 +1,6 @@
 """ONNX element types, their NumPy equivalents and their limits."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +56,12 @@ def type_name(elem_type: int) -> str:
 
 
 def elem_type_of(array: Array) -> int:
-    return _CODES.get(array.dtype.name.replace("_", ""), 0)
+    return _code_of(array.dtype)
+
+
+@cache
+def _code_of(dtype: DType) -> int:
+    return _CODES.get(dtype.name.replace("_", ""), 0)
 
 
 def numpy_type(elem_type: int) -> DType:

@@ -7,12 +7,12 @@ from itertools import zip_longest
 from bnfold.errors import InputError
 from bnfold.model.order import MAX_NESTING, in_order
 from bnfold.model.proto import (
-    STANDARD_DOMAINS,
     AttributeProto,
     FunctionProto,
     GraphProto,
     ModelProto,
     NodeProto,
+    domain_of,
     label,
     nested_nodes,
     subgraphs,
@@ -43,7 +43,7 @@ class Functions:
     def __init__(self, model: ModelProto) -> None:
         self._model = model
         self._by_key = {_key(function): function for function in model.functions}
-        self._opsets = {_domain(each.domain): each.version for each in model.opset_import}
+        self._opsets = {domain_of(each.domain): each.version for each in model.opset_import}
         self._measures: dict[Key, tuple[int, int] | None] = {}
         self.expanded: set[Key] = set()
 
@@ -61,11 +61,11 @@ class Functions:
         """The node itself or, for a call, its function's body."""
         function = self.callee(node)
         if function is None or any(
-            self._opsets.get(_domain(each.domain), each.version) != each.version for each in function.opset_import
+            self._opsets.get(domain_of(each.domain), each.version) != each.version for each in function.opset_import
         ):
             yield node, outer
             return
-        self._opsets |= {_domain(each.domain): each.version for each in function.opset_import}
+        self._opsets |= {domain_of(each.domain): each.version for each in function.opset_import}
         self.expanded.add(_key(function))
         call = Call(node, function, outer)
         for inner in in_order(_instantiate(node, function, fresh)):
@@ -79,7 +79,7 @@ class Functions:
         model = self._model
         for function in inlined:
             for each in function.opset_import:
-                if all(_domain(each.domain) != _domain(own.domain) for own in model.opset_import):
+                if all(domain_of(each.domain) != domain_of(own.domain) for own in model.opset_import):
                     model.opset_import.append(each)
         bodies: list[GraphProto | FunctionProto] = [model.graph, *self.never_expanded()]
         kept = {_key(function) for function in self.never_expanded()}
@@ -121,10 +121,6 @@ class Functions:
 
 def _key(function: FunctionProto) -> Key:
     return function.domain, function.name, function.overload
-
-
-def _domain(name: str) -> str:
-    return "" if name in STANDARD_DOMAINS else name
 
 
 def _instantiate(call: NodeProto, function: FunctionProto, fresh: Callable[[str], str]) -> list[NodeProto]:

@@ -1,6 +1,7 @@
 """Runs onnx's shape inference on a copy of a model that has no weights and no misleading dimension names."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from math import prod
 
@@ -17,9 +18,11 @@ from bnfold.model.proto import (
 
 Dim = int | str | None
 Shape = tuple[Dim, ...]
+Tables = dict[str, dict[str, tuple[int, Shape | None]]]
 
 # Inference reads the values of shapes, axes and pads, which are never longer than this.
 _LARGEST_READ = 64
+_LONGEST_FOLLOWED = 1 << 20
 
 
 def declared(value: ValueInfoProto) -> tuple[int, Shape | None]:
@@ -78,16 +81,22 @@ def sketch(index: Index, is_constant_initializer: Callable[[Graph, str], bool]) 
     return model
 
 
-def infer(model: ModelProto) -> dict[str, dict[str, tuple[int, Shape | None]]]:
+def infer(model: ModelProto) -> Tables:
     """By graph name, the type and shape of each tensor. Where inference fails, less is known and fewer folds apply."""
     from onnx import checker, shape_inference
 
-    for propagate in (True, False):
-        try:
-            model = shape_inference.infer_shapes(model, data_prop=propagate)
+    found: Tables = {}
+    # Following the values of shapes tells more, but takes memory for each element of every vector.
+    for follow_values in (False, True):
+        shapes = (shape for table in found.values() for _, shape in table.values() if shape and len(shape) == 1)
+        if any(isinstance(length, int) and length > _LONGEST_FOLLOWED for (length,) in shapes):
             break
-        except (shape_inference.InferenceError, checker.ValidationError, RuntimeError, ValueError, MemoryError):
-            continue
+        with suppress(shape_inference.InferenceError, checker.ValidationError, RuntimeError, ValueError, MemoryError):
+            found = _tables(shape_inference.infer_shapes(model, data_prop=follow_values))
+    return found or _tables(model)
+
+
+def _tables(model: ModelProto) -> Tables:
     graphs = [model.graph, *(graph for node in nested_nodes(model.graph) for graph in subgraphs(node))]
     return {
         graph.name: {value.name: declared(value) for value in (*graph.value_info, *graph.output, *graph.input)}

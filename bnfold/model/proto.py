@@ -60,6 +60,11 @@ def operator(node: NodeProto) -> str:
     return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}::{node.op_type}"
 
 
+def domain_of(name: str) -> str:
+    """The standard domain has two spellings."""
+    return "" if name in STANDARD_DOMAINS else name
+
+
 def text(value: str | bytes) -> str:
     """protobuf hands out a string field as bytes when it isn't valid UTF-8."""
     return value if isinstance(value, str) else value.decode(errors="replace")
@@ -122,6 +127,13 @@ def nested_nodes(body: GraphProto | FunctionProto) -> Iterator[NodeProto]:
         yield node
         for subgraph in subgraphs(node):
             yield from nested_nodes(subgraph)
+
+
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    """The nodes of a model's graph, of its subgraphs and of its functions."""
+    yield from nested_nodes(model.graph)
+    for function in model.functions:
+        yield from nested_nodes(function)
 
 
 def stored_tensors(model: ModelProto) -> Iterator[TensorProto]:

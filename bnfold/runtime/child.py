@@ -1,10 +1,11 @@
-"""The child process of `runner`: it answers pickled requests, and ends when its parent does."""
+"""The other end of `process.Child`: it answers pickled requests, and ends when its parent does."""
 
 import os
 import pickle
 import signal
+import sys
 import threading
-from collections.abc import Callable
+from importlib import import_module
 from queue import SimpleQueue
 from typing import Any
 
@@ -23,12 +24,10 @@ def main() -> None:
         replies.flush()
 
     try:
-        from bnfold.check.verify import verify_files
-        from bnfold.measure.bench import bench_files
+        module = import_module(sys.argv[1])
     except ImportError as error:
-        reply("failed", f"verification can't start ({error}), so install onnxruntime")
+        reply("failed", f"the models can't be run ({error}), so install onnxruntime")
         return
-    tasks: dict[str, Callable[..., object]] = {"verify": verify_files, "bench": bench_files}
     pending: SimpleQueue[Any] = SimpleQueue()
 
     def listen() -> None:
@@ -40,13 +39,15 @@ def main() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
-        task, arguments = pending.get()
+        function, arguments = pending.get()
         try:
-            reply("done", tasks[task](lambda text: reply("progress", text), *arguments))
+            reply("done", getattr(module, function)(lambda text: reply("progress", text), *arguments))
         except InputError as error:
             reply("refused", str(error))
+        except MemoryError:
+            reply("failed", "running the models needs too much memory")
         except Exception as error:  # the parent reports it, and never as a pass
-            reply("failed", f"verification stopped with {type(error).__name__}: {error}")
+            reply("failed", f"running the models stopped with {type(error).__name__}: {error}")
 
 
 if __name__ == "__main__":

@@ -1,94 +1,83 @@
 """Runs some steps of a graph: in onnxruntime or, where that has no kernel, in onnx's reference evaluator."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain
-from math import prod
-from typing import Any, Literal
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-import onnxruntime
 
-from bnfold.errors import InputError
-from bnfold.model import wire
-from bnfold.model.dtypes import NATIVE, elem_type_of
-from bnfold.model.proto import ModelProto, NodeProto, TensorProto, attribute, nested_nodes, set_attribute
-from bnfold.runtime.flow import RANDOM, Flow, Step
+from bnfold.model.dtypes import FLOAT16, NATIVE, Array, elem_type_of
+from bnfold.model.proto import TensorProto
+from bnfold.runtime.flow import Flow, Step
+from bnfold.runtime.limits import BRIEF_LOOP_SECONDS, deadline
+from bnfold.runtime.pieces import piece_of
+from bnfold.runtime.precision import Precision
+from bnfold.runtime.sessions import Cause, RunError, Session, has_loop, session_options
 
-# The oldest that allows initializers outside the inputs, and the newest that every supported onnxruntime reads.
-_IR_VERSIONS = (4, 10)
 _FEEDABLE = {*NATIVE, TensorProto.STRING}
-_NO_KERNEL = (
-    *("NOT_IMPLEMENTED", "not a registered function/op", "No Op registered", "No corresponding Numpy type", "bfloat16"),
-    *("under development", "only *guarantees* support"),  # an opset that is newer than the runtime
-)
-_NO_MEMORY = ("bad_alloc", "bad allocation", "Failed to allocate")
-_MAX_GENERATED_ELEMENTS = 1 << 30
-
-
-@dataclass(frozen=True)
-class Missing:
-    """Stands for a value that could not be computed. `broken` is a failure of the model, not a want of a kernel."""
-
-    reason: str
-    broken: bool
-
+# One for each of the two models, which take turns on one input after another.
+_OPEN_SESSIONS = 2
 
 Values = dict[str, Any]
 
 
-class _Failure(Exception):
-    def __init__(self, message: str, kind: Literal["fails", "has no kernel", "needs too much memory"]) -> None:
-        super().__init__(message)
-        self.kind = kind
+@dataclass(frozen=True)
+class Missing:
+    """Stands for a value that could not be computed."""
+
+    reason: str
+    cause: Cause
+
+    @property
+    def is_models_fault(self) -> bool:
+        return self.cause == "fails"
 
 
-def session_options(custom_ops: Sequence[str], optimize: bool) -> Any:
-    options = onnxruntime.SessionOptions()
-    levels = onnxruntime.GraphOptimizationLevel
-    options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    # An idle session must not take the processor from the one that runs next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    for library in custom_ops:
-        try:
-            options.register_custom_ops_library(library)
-        except Exception as error:  # onnxruntime's errors have no common base
-            raise InputError(
-                f"cannot load --custom-ops {library}: {brief(error)}; build it for this onnxruntime"
-            ) from None
-    return options
-
-
-def open_session(model: bytes | str, options: Any) -> Any:
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
-
-def brief(error: BaseException) -> str:
-    """The end of a runtime's message, where the cause is, without source paths."""
-    message = " ".join(str(error).split()).rpartition("Status Message: ")[2].rpartition("was false. ")[2]
-    return (message.split(" : ", 3)[-1] or type(error).__name__)[-200:].rstrip(".")
+@dataclass(frozen=True)
+class _Job:
+    flow: Flow
+    precision: Precision
+    made_up: bool
 
 
 class Engine:
-    def __init__(self, custom_ops: Sequence[str], use_runtime: bool) -> None:
-        self._options = session_options(custom_ops, optimize=False)
-        self._options.enable_cpu_mem_arena = False
-        self._use_runtime = use_runtime
+    def __init__(self, custom_ops: Sequence[str], loop_seconds: float, use_runtime: bool) -> None:
+        self.custom_ops, self.loop_seconds, self.use_runtime = custom_ops, loop_seconds, use_runtime
         self.referenced_operators: dict[str, None] = {}
+        # Steps that hit a limit of time or memory, by graph and position. They are not tried again.
+        self.over_limit: dict[tuple[Flow, int], Missing] = {}
+        self._options = session_options(custom_ops)
+        self._sessions: dict[Hashable, tuple[Session, dict[str, Array]]] = {}
 
-    def evaluate(self, flow: Flow, steps: Sequence[Step], wanted: Collection[str], given: Mapping[str, Any]) -> Values:
-        """The wanted tensors. One that can't be had is a Missing, and doesn't stop those that don't need it."""
+    def evaluate(
+        self,
+        flow: Flow,
+        steps: Sequence[Step],
+        wanted: Collection[str],
+        given: Mapping[str, Any],
+        precision: Precision,
+        made_up: bool = False,
+    ) -> Values:
+        """The wanted tensors. One that can't be had is a Missing, and doesn't stop those that don't need it.
+
+        `made_up` values may well keep a sound Loop from ending, so they get little time, and are not held against it.
+        """
         values = {name: given[name] for step in steps for name in step.reads if name in given}
-        self._evaluate(flow, steps, set(wanted), values)
+        self._evaluate(_Job(flow, precision, made_up), steps, set(wanted), values)
         return {name: values[name] for name in wanted}
 
-    def _evaluate(self, flow: Flow, steps: Sequence[Step], wanted: set[str], values: Values) -> None:
+    def close_sessions(self) -> None:
+        self._sessions.clear()
+
+    def _evaluate(self, job: _Job, steps: Sequence[Step], wanted: set[str], values: Values) -> None:
+        """Run the steps together and, if that fails, in halves, until each failure is pinned on one step."""
         runnable, made = [], set[str]()
         for step in steps:
-            needed = [name for name in step.reads if name not in made and not flow.is_constant(name)]
+            needed = [name for name in step.reads if name not in made and not job.flow.is_constant(name)]
             found = (values[name] if name in values else _undefined(step, name) for name in needed)
-            if missing := next((each for each in found if isinstance(each, Missing)), None):
+            missing = next((each for each in found if isinstance(each, Missing)), None)
+            if missing := missing or self.over_limit.get((job.flow, step.position)):
                 values |= dict.fromkeys(step.outputs, missing)
             else:
                 runnable.append(step)
@@ -96,106 +85,74 @@ class Engine:
         outputs = sorted(made & wanted)
         if not outputs:
             return
+        reads = (name for step in runnable for name in step.reads)
+        feeds = {name: values[name] for name in reads if name not in made and not job.flow.is_constant(name)}
         try:
-            values |= self._in_runtime(flow, runnable, outputs, values)
-        except _Failure as failure:
+            values |= self._in_runtime(job, runnable, feeds, outputs)
+            return
+        except RunError as error:
+            if error.cause == "does not end" and not job.made_up:
+                self.loop_seconds = BRIEF_LOOP_SECONDS
             if len(runnable) == 1:
-                values |= self._alone(flow, runnable[0], outputs, values, failure)
+                values |= self._rescue(job, runnable[0], feeds, outputs, error)
                 return
-            first, second = runnable[: len(runnable) // 2], runnable[len(runnable) // 2 :]
-            self._evaluate(flow, first, wanted.union(*(step.reads for step in second)), values)
-            self._evaluate(flow, second, wanted, values)
+        first, second = runnable[: len(runnable) // 2], runnable[len(runnable) // 2 :]
+        self._evaluate(job, first, wanted.union(*(step.reads for step in second)), values)
+        self._evaluate(job, second, wanted, values)
 
-    def _in_runtime(self, flow: Flow, steps: Sequence[Step], outputs: list[str], values: Values) -> Values:
-        if not self._use_runtime:
-            raise _Failure("onnxruntime crashed", "has no kernel")
-        model, feeds = _piece(flow, steps, outputs, values)
-        if any(isinstance(each, np.ndarray) and elem_type_of(each) not in _FEEDABLE for each in feeds.values()):
-            raise _Failure("onnxruntime takes no array of this type", "has no kernel")
-        try:
-            session = open_session(model.SerializeToString(), self._options)
-            results = session.run(outputs, feeds)
-        except Exception as error:  # onnxruntime's errors have no common base
-            said = str(error)
-            if isinstance(error, MemoryError) or any(sign in said for sign in _NO_MEMORY):
-                raise _Failure(brief(error), "needs too much memory") from None
-            raise _Failure(
-                brief(error), "has no kernel" if any(sign in said for sign in _NO_KERNEL) else "fails"
-            ) from None
-        if any("float8" in each.type for each in session.get_outputs()):
-            raise _Failure("onnxruntime returns float8 as integers", "has no kernel")
+    def _in_runtime(self, job: _Job, steps: Sequence[Step], feeds: Values, outputs: list[str]) -> Values:
+        if not self.use_runtime:
+            raise RunError("has no kernel", "onnxruntime crashed")
+        types = tuple(elem_type_of(each) if isinstance(each, np.ndarray) else None for each in feeds.values())
+        if not {None, *_FEEDABLE}.issuperset(types):
+            raise RunError("has no kernel", "onnxruntime takes no array of this type")
+        key = (job.flow, job.precision, tuple(steps), tuple(outputs), types)
+        if key in self._sessions:
+            session, weights = self._sessions.pop(key)
+        else:
+            if len(self._sessions) == _OPEN_SESSIONS:
+                del self._sessions[next(iter(self._sessions))]
+            proto, weights = piece_of(job.flow, steps, feeds, outputs, job.precision)
+            session = Session(proto, self._options)
+        if not job.precision.adjust:  # which gives other constants each time
+            self._sessions[key] = session, weights
+        return session.run(outputs, feeds | weights, BRIEF_LOOP_SECONDS if job.made_up else self.loop_seconds)
+
+    def _rescue(self, job: _Job, step: Step, feeds: Values, outputs: list[str], error: RunError) -> Values:
+        """Try other ways to run a step that onnxruntime can't run as it was given."""
+        missing = Missing(f"{step} {error.cause} ({error})", error.cause)
+        is_standard = "::" not in step.op or "ai.onnx" in step.op or job.flow.callee(step.proto) is not None
+        if error.cause in ("does not end", "needs too much memory"):
+            if not job.made_up:
+                self.over_limit[job.flow, step.position] = missing
+        elif not is_standard and FLOAT16 in job.precision.widened:
+            with suppress(RunError):
+                return self._in_float16(job, step, feeds, outputs)
+        elif is_standard and error.cause == "has no kernel":
+            with suppress(Exception):  # the evaluator raises whatever NumPy does; onnxruntime's message says more
+                return self._in_reference(job, step, feeds, outputs)
+        return dict.fromkeys(outputs, missing)
+
+    def _in_float16(self, job: _Job, step: Step, feeds: Values, outputs: list[str]) -> Values:
+        """A custom operator of a float16 model may have no kernel for float32."""
+        narrowed = {
+            name: value.astype(np.float16) if getattr(value, "dtype", None) == np.float32 else value
+            for name, value in feeds.items()
+        }
+        as_stored = replace(job, precision=replace(job.precision, widened=frozenset()))
+        results = self._in_runtime(as_stored, [step], narrowed, outputs)
+        return {name: job.precision.value(value) for name, value in results.items()}
+
+    def _in_reference(self, job: _Job, step: Step, feeds: Values, outputs: list[str]) -> Values:
+        from bnfold.runtime import reference  # imports onnx, which is slow
+
+        proto, weights = piece_of(job.flow, [step], feeds, outputs, job.precision)
+        # The evaluator can't be interrupted, so a Loop that doesn't end there ends the process.
+        with deadline(self.loop_seconds, lambda: None) if has_loop(proto) else nullcontext():
+            results = reference.run(proto, feeds | weights)
+        self.referenced_operators[step.op] = None
         return dict(zip(outputs, results, strict=True))
-
-    def _alone(self, flow: Flow, step: Step, outputs: list[str], values: Values, failure: _Failure) -> Values:
-        if failure.kind == "has no kernel" and ("::" not in step.op or flow.callee(step.proto) or "ai.onnx" in step.op):
-            from bnfold.runtime import reference  # imports onnx, which is slow
-
-            try:
-                results = reference.run(*_piece(flow, [step], outputs, values))
-                self.referenced_operators[step.op] = None
-                return dict(zip(outputs, results, strict=True))
-            except Exception:  # the evaluator raises whatever NumPy does; onnxruntime's message says more
-                pass
-        return dict.fromkeys(outputs, Missing(f"{step} {failure.kind} ({failure})", broken=failure.kind == "fails"))
 
 
 def _undefined(step: Step, name: str) -> Missing:
-    return Missing(f"{step} reads `{name}`, which nothing defines", broken=True)
-
-
-def _piece(flow: Flow, steps: Sequence[Step], outputs: list[str], values: Values) -> tuple[ModelProto, Values]:
-    """A model of these steps alone, and what to feed it. Large weights are fed, which spares protobuf their bytes."""
-    source = flow.model.proto
-    model = ModelProto(ir_version=min(max(source.ir_version, _IR_VERSIONS[0]), _IR_VERSIONS[1]))
-    model.opset_import.extend(source.opset_import)
-    model.functions.extend(source.functions)
-    graph = model.graph
-    graph.name = "piece"
-    read = dict.fromkeys(name for step in steps for name in step.reads)
-    static, stored = flow.constants_of(read)
-    for step in (*static, *steps):
-        _refuse_giants(flow, step)
-        graph.node.append(step.proto)
-    made = {name for step in steps for name in step.outputs}
-    feeds = {name: values[name] for name in read if name not in made and not flow.is_constant(name)}
-    for name in stored:
-        tensor = flow.model.tensor(flow.stored[name]) if name in flow.stored else None
-        if tensor and tensor.nbytes >= wire.LARGE_BYTES and tensor.elem_type in NATIVE:
-            feeds[name] = np.require(tensor.array(), requirements=["A", "C"])
-        elif name in flow.stored:
-            graph.initializer.append(flow.stored[name])
-            graph.initializer[-1].name = name
-        else:
-            graph.sparse_initializer.append(flow.sparse[name])
-    for name, value in feeds.items():
-        declared = graph.input.add(name=name).type
-        if isinstance(value, np.ndarray):
-            declared.tensor_type.elem_type = elem_type_of(value)
-        elif name in flow.types:
-            declared.CopyFrom(flow.types[name])
-        else:
-            first = value[0] if isinstance(value, list) and value else None
-            elem_type = elem_type_of(first) if isinstance(first, np.ndarray) else TensorProto.FLOAT
-            declared.sequence_type.elem_type.tensor_type.elem_type = elem_type
-    for name in outputs:
-        graph.output.add(name=name)
-    for node in chain(nested_nodes(graph), *map(nested_nodes, model.functions)):
-        if node.op_type in (*RANDOM, "Dropout") and attribute(node, "seed") is None:
-            _seed(node)
-    return flow.model.filled(model), feeds
-
-
-def _refuse_giants(flow: Flow, step: Step) -> None:
-    """The system may grant such an allocation, and then kill the process that fills it."""
-    if step.op in ("ConstantOfShape", "Expand") and step.reads and step.reads[-1] in flow.stored:
-        dims = flow.model.tensor(flow.stored[step.reads[-1]])
-        if dims and (size := prod(dims.array().reshape(-1).tolist())) > _MAX_GENERATED_ELEMENTS:
-            raise _Failure(f"{step} would make {size:.0e} values", "needs too much memory")
-
-
-def _seed(node: NodeProto) -> None:
-    """Both models must draw the same numbers."""
-    if node.op_type != "Dropout":
-        set_attribute(node, "seed", 1.0)
-    elif any(node.input[2:]):
-        set_attribute(node, "seed", 1)
+    return Missing(f"{step} reads `{name}`, which nothing defines", "fails")

@@ -1,12 +1,14 @@
-"""A graph as verification sees it: steps in running order, with the constant part set aside."""
+"""A graph as it is run: steps in running order, with the constant part set aside."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from math import prod
 
-from bnfold.model.dtypes import FLOATS
+from bnfold.model.dtypes import BITS
 from bnfold.model.functions import Functions
 from bnfold.model.order import given_names, in_order, reads
 from bnfold.model.proto import (
+    FunctionProto,
     GraphProto,
     NodeProto,
     TensorProto,
@@ -19,14 +21,6 @@ from bnfold.model.proto import (
 from bnfold.model.storage import Model
 
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-# Operators whose result can jump when their input moves by one rounding error.
-_DISCONTINUOUS = RANDOM | {
-    *("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "NonZero", "TopK", "Unique"),
-    *("Ceil", "Floor", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu"),
-    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
-    *("DynamicQuantizeLinear", "QuantizeLinear"),
-}
-_SMOOTH_EXTENSIONS = {"com.microsoft::FusedConv", "com.microsoft::FusedGemm"}
 
 
 @dataclass(eq=False)
@@ -55,7 +49,9 @@ class Flow:
     def __init__(self, model: Model, graph: GraphProto, outputs: Sequence[str], outer: "Flow | None" = None) -> None:
         """`outputs` names the graph's outputs anew, so that two graphs can be paired by position."""
         self.model, self.graph, self.outputs = model, graph, list(outputs)
-        self.callee = Functions(model.proto).callee
+        self.callee: Callable[[NodeProto], FunctionProto | None] = (
+            outer.callee if outer else Functions(model.proto).callee
+        )
         self._output_set = set(outputs)
         self.stored: dict[str, TensorProto] = {}
         self.sparse = {each.values.name: each for each in graph.sparse_initializer}
@@ -84,6 +80,16 @@ class Flow:
 
     def is_constant(self, name: str) -> bool:
         return name in self.stored or name in self.static or name in self.sparse
+
+    def stored_bytes(self, name: str) -> int:
+        tensor = self.stored.get(name)
+        return 0 if tensor is None else prod(tensor.dims) * BITS.get(tensor.data_type, 8) // 8
+
+    def stored_behind(self, name: str) -> TensorProto | None:
+        """The stored tensor that a constant is, or is a cast or dequantized copy of."""
+        while (step := self.static.get(name)) and step.op in ("Cast", "Identity", "DequantizeLinear"):
+            name = step.reads[0]
+        return self.stored.get(name)
 
     def constants_of(self, names: Iterable[str]) -> tuple[list[Step], list[str]]:
         """The steps that make those of `names` that are constant, and the stored tensors that all this needs."""
@@ -123,19 +129,6 @@ class Flow:
                 seen.add(id(function))
                 pending += function.node
 
-    def is_discontinuous(self, step: Step) -> bool:
-        return any(self.callee(node) is None and _jumps(node) for node in self.nodes_within([step.proto]))
-
-    def float_types(self, steps: Sequence[Step]) -> set[int]:
-        """The floating-point types that the steps' constants have, or that they cast to."""
-        static, stored = self.constants_of(name for step in steps for name in step.reads)
-        found = {self.stored[name].data_type for name in stored if name in self.stored}
-        for node in self.nodes_within(step.proto for step in (*static, *steps)):
-            found |= {tensor.data_type for graph in subgraphs(node) for tensor in graph.initializer}
-            if node.op_type == "Cast":
-                found.add(attribute(node, "to"))
-        return found & FLOATS.keys()
-
     def _add(self, step: Step) -> None:
         if not step.outputs:
             return
@@ -174,12 +167,3 @@ def _sorted(steps: Iterable[Step]) -> list[Step]:
 def _is_random(node: NodeProto) -> bool:
     inner = [each for graph in subgraphs(node) for each in nested_nodes(graph)]
     return any(each.op_type in RANDOM for each in (node, *inner))
-
-
-def _jumps(node: NodeProto) -> bool:
-    op = operator(node)
-    if op == "Cast":
-        return attribute(node, "to") not in FLOATS
-    gives_indices = op == "MaxPool" and any(node.output[1:])
-    may_train = op == "Dropout" and any(node.input[2:])
-    return op in _DISCONTINUOUS or gives_indices or may_train or ("::" in op and op not in _SMOOTH_EXTENSIONS)

@@ -1,4 +1,4 @@
-"""Runs verification in a child process, because onnxruntime crashes on some valid models."""
+"""Calls functions in a child process, because onnxruntime crashes on some valid models."""
 
 import os
 import pickle
@@ -7,31 +7,31 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bnfold.errors import InputError
-from bnfold.results import BenchResult, VerifyResult
-from bnfold.settings import Settings
+from bnfold.runtime.limits import STUCK
 
 Progress = Callable[[str], None]
 
 
-class _CrashError(Exception):
+class CrashError(Exception):
+    """The child gave no result. `in_runtime` tells a crash of onnxruntime from a lack of memory or time."""
+
     def __init__(self, message: str, in_runtime: bool) -> None:
         super().__init__(message)
         self.in_runtime = in_runtime
 
 
-class Runner:
-    """A child process that lives as long as this context, and at most as long as this process."""
+class Child:
+    """A process that serves the functions of one module. It lives as long as this context, or this process."""
 
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
-        self._child: subprocess.Popen[bytes] | None = None
+    def __init__(self, module: str, progress: Progress) -> None:
+        self._module, self._progress = module, progress
+        self._process: subprocess.Popen[bytes] | None = None
 
-    def __enter__(self) -> "Runner":
+    def __enter__(self) -> "Child":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -39,66 +39,53 @@ class Runner:
 
     def start(self) -> "subprocess.Popen[bytes]":
         """Call this early: the child then imports onnxruntime while the parent does other work."""
-        if self._child is None:
-            self._child = subprocess.Popen(
+        if self._process is None:
+            self._process = subprocess.Popen(
                 # -P keeps the current folder, where models lie, from supplying modules.
-                [sys.executable, "-P", "-m", "bnfold.runtime.child"],
+                [sys.executable, "-P", "-m", "bnfold.runtime.child", self._module],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())},
             )
-        return self._child
+        return self._process
 
-    def verify(self, original: Path, fused: Path, settings: Settings) -> VerifyResult:
-        result: VerifyResult
-        try:
-            result = self._call("verify", original, fused, settings, True)
-        except _CrashError as crash:
-            result = VerifyResult("unverified", f"{crash}; try smaller inputs with --shape, or fuse with --no-verify")
-            if crash.in_runtime:  # the reference evaluator may manage
-                with suppress(_CrashError):
-                    second = self._call("verify", original, fused, settings, False)
-                    result = replace(second, warnings=(str(crash), *second.warnings))
-        return result
-
-    def bench(self, original: Path, fused: Path, settings: Settings) -> BenchResult:
-        result: BenchResult
-        try:
-            result = self._call("bench", original, fused, settings)
-        except _CrashError as crash:
-            result = BenchResult("unverified", f"{crash}; try other inputs with --inputs or --shape")
-        return result
-
-    def _call(self, task: str, *arguments: object) -> Any:
-        child = self.start()
-        assert child.stdin and child.stdout
+    def call(self, function: str, *arguments: object) -> Any:
+        """The result of `function(progress, *arguments)`. After a CrashError, the next call gets a new process."""
+        process = self.start()
+        assert process.stdin and process.stdout
         with suppress(OSError):  # a child that has already ended may still have said why
-            pickle.dump((task, arguments), child.stdin)
-            child.stdin.flush()
+            pickle.dump((function, arguments), process.stdin)
+            process.stdin.flush()
         try:
-            while (message := pickle.load(child.stdout))[0] == "progress":
+            while (message := pickle.load(process.stdout))[0] == "progress":
                 self._progress(message[1])
         except (EOFError, pickle.UnpicklingError):
-            code = child.wait()
+            code = process.wait()
             self._stop()
-            cause = {-each.value: each.name for each in signal.Signals}.get(code, f"exit code {code}")
-            # A kill is the system's answer to a lack of memory, and no fault of the runtime's.
-            raise _CrashError(f"onnxruntime crashed ({cause})", in_runtime=cause != "SIGKILL") from None
+            raise _crash(code) from None
         kind, content = message
         if kind == "refused":
             raise InputError(content)
         if kind == "failed":
             self._stop()
-            raise _CrashError(content, in_runtime=False)
+            raise CrashError(content, in_runtime=False)
         return content
 
     def _stop(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            child.kill()
-            with suppress(OSError), child:  # closes the pipes, and waits
+        process, self._process = self._process, None
+        if process:
+            process.kill()
+            with suppress(OSError), process:  # closes the pipes, and waits
                 pass
+
+
+def _crash(code: int) -> CrashError:
+    if code == STUCK:
+        return CrashError("a Loop did not end within the time limit", in_runtime=False)
+    cause = {-each.value: each.name for each in signal.Signals}.get(code, f"exit code {code}")
+    # A kill is the system's answer to a lack of memory, and no fault of the runtime's.
+    return CrashError(f"onnxruntime crashed ({cause})", in_runtime=cause != "SIGKILL")
 
 
 def _import_path() -> list[str]:

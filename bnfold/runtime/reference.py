@@ -1,4 +1,4 @@
-"""onnx's reference evaluator, for what onnxruntime has no kernel for: float64 Conv and bfloat16, above all."""
+"""onnx's reference evaluator, for what onnxruntime has no kernel for: float64 Conv, above all."""
 
 from typing import Any
 
@@ -9,11 +9,8 @@ from onnx.reference.op_run import OpRun
 from onnx.reference.ops.op_conv_transpose import ConvTranspose as UngroupedConvTranspose
 
 from bnfold.kernels import batch_norm, batch_norm_train
-from bnfold.model.dtypes import FLOAT, Array
-from bnfold.model.proto import attribute, set_attribute
-
-# These sum many values, which the evaluator would do in the narrow type itself.
-_SUMMING = {"AveragePool", "Conv", "ConvTranspose", "Gemm", "GlobalAveragePool", "MatMul", "ReduceMean"}
+from bnfold.model.dtypes import Array
+from bnfold.model.proto import attribute
 
 
 class BatchNormalization(OpRun):
@@ -48,21 +45,6 @@ class ConvTranspose(UngroupedConvTranspose):
 
 
 def run(model: ModelProto, feeds: dict[str, Any]) -> list[Any]:
-    node = model.graph.node[-1]
-    narrow = None
-    if node.op_type in _SUMMING and feeds.get(node.input[0], np.empty(0)).dtype.name in ("float16", "bfloat16"):
-        narrow = feeds[node.input[0]].dtype
-        _widen_inputs(model)
     with np.errstate(all="ignore"):
         results: Any = ReferenceEvaluator(model, new_ops=[BatchNormalization, ConvTranspose]).run(None, feeds)
-        return [each if narrow is None else each.astype(narrow) for each in results]
-
-
-def _widen_inputs(model: ModelProto) -> None:
-    node = model.graph.node.pop()
-    for position, name in enumerate(node.input):
-        if name and (node.op_type, position) != ("ReduceMean", 1):
-            node.input[position] = f"{name} (float32 {position})"
-            cast = model.graph.node.add(op_type="Cast", input=[name], output=[node.input[position]])
-            set_attribute(cast, "to", FLOAT)
-    model.graph.node.append(node)
+        return list(results)

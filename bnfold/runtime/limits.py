@@ -1,0 +1,81 @@
+"""Keeps a model that never ends, or never stops growing, from taking the machine with it."""
+
+import mmap
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import inf
+from pathlib import Path
+
+if sys.platform == "linux":
+    import resource
+
+# A run that contains a Loop gets this long, and a second more for every 5 MB of weights.
+LOOP_SECONDS = 20.0
+_WEIGHT_BYTES_PER_SECOND = 5e6
+# For a Loop on made-up values, and for every Loop once one has run out of time.
+BRIEF_LOOP_SECONDS = 1.0
+_POLL_SECONDS, _SECONDS_TO_STOP = 0.02, 10.0
+# onnxruntime aborts if one of a Loop's many small allocations fails, so a Loop is stopped this far before that.
+_BYTES_TO_STOP = 1 << 27
+# The exit code of a process whose run went on after it was told to stop.
+STUCK = 75
+
+_BASE_BYTES = 3 << 29
+_BYTES_PER_WEIGHT_BYTE, _BYTES_PER_INPUT_BYTE = 4, 256
+# The limit counts reserved memory, and so the untouched stacks of each session's threads.
+_BYTES_PER_CORE = 1 << 25
+
+
+def loop_seconds(weight_bytes: int) -> float:
+    return LOOP_SECONDS + weight_bytes / _WEIGHT_BYTES_PER_SECOND
+
+
+@contextmanager
+def deadline(seconds: float, stop: Callable[[], None]) -> Iterator[None]:
+    """Call `stop` after `seconds`, or when memory is nearly used up. End the process if even that doesn't help."""
+    finished, end = threading.Event(), time.monotonic() + seconds
+
+    def watch() -> None:
+        while time.monotonic() < end and _bytes_left() > _BYTES_TO_STOP:
+            if finished.wait(_POLL_SECONDS):
+                return
+        stop()
+        if not finished.wait(_SECONDS_TO_STOP):
+            os._exit(STUCK)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
+
+
+@contextmanager
+def memory_limit(weight_bytes: int, input_bytes: int) -> Iterator[None]:
+    """Make an allocation past the limit fail. The system would grant it, and kill the process that fills it."""
+    if sys.platform != "linux":  # no other system applies this limit to mapped memory
+        yield
+        return
+    limit = _bytes_in_use() + _BASE_BYTES + _BYTES_PER_CORE * (os.cpu_count() or 1)
+    limit += _BYTES_PER_WEIGHT_BYTE * weight_bytes + _BYTES_PER_INPUT_BYTE * input_bytes
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit if soft == resource.RLIM_INFINITY else min(soft, limit), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+def _bytes_in_use() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[5]) * mmap.PAGESIZE
+
+
+def _bytes_left() -> float:
+    if sys.platform != "linux":
+        return inf
+    limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
+    return inf if limit == resource.RLIM_INFINITY else limit - _bytes_in_use()

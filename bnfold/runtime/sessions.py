@@ -1,0 +1,130 @@
+"""Opens and runs onnxruntime's sessions, and tells its failures apart."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import cache
+from typing import Any, Literal
+
+import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as native
+
+from bnfold.errors import InputError
+from bnfold.model.proto import ModelProto, all_nodes, domain_of, operator
+from bnfold.runtime.limits import deadline
+
+Cause = Literal["fails", "has no kernel", "needs too much memory", "does not end"]
+
+_NO_MEMORY = ("bad_alloc", "bad allocation", "Failed to allocate")
+# The element types that onnxruntime hands to NumPy as they are, by its names for them.
+_RETURNABLE = re.compile(r"float|double|float16|bool|string|u?int(8|16|32|64)")
+
+
+class RunError(Exception):
+    """A model could not be loaded or run. Only the cause `fails` is known to be the model's fault."""
+
+    def __init__(self, cause: Cause, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def session_options(custom_ops: Sequence[str], *, timed: bool = False, optimize: bool = False) -> Any:
+    """Unless it is to be timed, a session frees each tensor at once, and makes no second copy of its weights."""
+    options = onnxruntime.SessionOptions()
+    levels = onnxruntime.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    # An idle session must not take the processor from the one that runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not timed:
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    for library in custom_ops:
+        try:
+            options.register_custom_ops_library(library)
+        except Exception as error:  # onnxruntime's errors have no common base
+            raise InputError(
+                f"cannot load --custom-ops {library}: {brief(error)}; build it for this onnxruntime"
+            ) from None
+    return options
+
+
+def open_session(model: bytes | str, options: Any) -> Any:
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+
+
+def brief(error: BaseException) -> str:
+    """The end of a runtime's message, where the cause is, without source paths."""
+    message = " ".join(str(error).split()).rpartition("Status Message: ")[2].rpartition("was false. ")[2]
+    message = re.sub(r"^Load model from .*? failed:", "", message.split(" : ", 3)[-1]).strip()
+    return (message or type(error).__name__)[-200:].rstrip(".")
+
+
+class Session:
+    """A loaded model. Loading and running raise RunError and nothing else."""
+
+    def __init__(self, proto: ModelProto, options: Any, path: str | None = None) -> None:
+        """With `path`, that file is loaded, and `proto` only tells what is in it."""
+        self.has_loop = has_loop(proto)
+        try:
+            self._session = open_session(path or proto.SerializeToString(), options)
+        except Exception as error:  # onnxruntime's errors have no common base
+            cause = _cause(error)
+            if cause == "fails" and (unknown_operators(proto) or not _knows_versions(proto)):
+                cause = "has no kernel"
+            raise RunError(cause, brief(error)) from None
+        types = {name for each in self._session.get_outputs() for name in re.findall(r"tensor\((\w+)\)", each.type)}
+        self._unreturnable = sorted(name for name in types if not _RETURNABLE.fullmatch(name))
+
+    def run(self, outputs: Sequence[str], feeds: Mapping[str, Any], loop_seconds: float) -> dict[str, Any]:
+        if self._unreturnable:
+            raise RunError("has no kernel", f"onnxruntime returns no array of {self._unreturnable[0]}")
+        options = onnxruntime.RunOptions()
+        try:
+            with (
+                deadline(loop_seconds, lambda: setattr(options, "terminate", True)) if self.has_loop else nullcontext()
+            ):
+                return dict(zip(outputs, self._session.run(outputs, feeds, options), strict=True))
+        except Exception as error:  # onnxruntime's errors have no common base
+            if options.terminate:
+                raise RunError("does not end", "it was stopped at the limit of time or memory") from None
+            raise RunError(_cause(error), brief(error)) from None
+
+
+def has_loop(proto: ModelProto) -> bool:
+    return any(node.op_type == "Loop" for node in all_nodes(proto))
+
+
+def unknown_operators(proto: ModelProto) -> list[str]:
+    """The operators that neither onnxruntime nor the model itself defines."""
+    defined = {(function.domain, function.name) for function in proto.functions}
+    found = {
+        operator(node)
+        for node in all_nodes(proto)
+        if (node.domain, node.op_type) not in defined
+        and (domain_of(node.domain), node.op_type) not in _known_operators()
+    }
+    return sorted(found)
+
+
+def _cause(error: Exception) -> Cause:
+    if isinstance(error, MemoryError) or any(sign in str(error) for sign in _NO_MEMORY):
+        return "needs too much memory"
+    return "has no kernel" if isinstance(error, native.NotImplemented) else "fails"
+
+
+@cache
+def _known_operators() -> set[tuple[str, str]]:
+    return {(schema.domain, schema.name) for schema in native.get_all_operator_schema()}
+
+
+def _knows_versions(proto: ModelProto) -> bool:
+    """Whether onnxruntime loads a model that does nothing, with the same IR version and opsets."""
+    empty = ModelProto(ir_version=proto.ir_version, opset_import=proto.opset_import)
+    for value in (empty.graph.input.add(name="x"), empty.graph.output.add(name="x")):
+        value.type.tensor_type.elem_type = 1
+    try:
+        open_session(empty.SerializeToString(), session_options(()))
+    except Exception:  # onnxruntime's errors have no common base
+        return False
+    return True

@@ -1,0 +1,41 @@
+"""Loads a model's file as a whole, with all that it declares, as a user's program would."""
+
+from collections.abc import Sequence
+
+from bnfold.model.proto import ModelProto, TensorProto, stored_tensors
+from bnfold.model.storage import Model
+from bnfold.model.tensors import FileSpan
+from bnfold.runtime.pieces import seed_random_nodes
+from bnfold.runtime.sessions import RunError, Session, session_options
+
+
+def load_whole(model: Model, custom_ops: Sequence[str]) -> Session:
+    """Raises RunError if onnxruntime refuses the file."""
+    assert model.path
+    options = session_options(custom_ops)
+    try:
+        folder = str(model.path.absolute().parent)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        return Session(_with_weights_in_place(model, model.path.name), options)
+    except (TypeError, ValueError):  # a path that is not UTF-8
+        return Session(model.filled(model.proto), session_options(custom_ops))
+    except RunError as error:
+        if error.cause != "fails":
+            raise
+    # Only the file itself can show that it is at fault, and not this way of reading it.
+    return Session(model.proto, session_options(custom_ops), str(model.path))
+
+
+def _with_weights_in_place(model: Model, file_name: str) -> ModelProto:
+    """The model, with its own file as the external data of its large tensors. onnxruntime maps those unread."""
+    proto = ModelProto()
+    proto.CopyFrom(model.proto)
+    for tensor in stored_tensors(proto):
+        if isinstance(span := model.payload(tensor.raw_data), FileSpan):
+            tensor.ClearField("raw_data")
+            if tensor.data_location != TensorProto.EXTERNAL:
+                tensor.data_location = TensorProto.EXTERNAL
+                for key, value in (("location", file_name), ("offset", span.offset), ("length", span.nbytes)):
+                    tensor.external_data.add(key=key, value=str(value))
+    seed_random_nodes(proto)
+    return proto
