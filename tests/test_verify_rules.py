@@ -272,7 +272,10 @@ def two_flags(n, is_other):
 HIDDEN = {
     "a bound": (lambda n, other: deep(n, n.Clip(n.conv(), 0.0, 100.0 + other)), "loud noise"),
     "silence": (rms_norm, "zeros"),
-    "odd sides": (strided, "[1, 4, 65, 97]"),
+    "an epsilon": (lambda n, o: n.LayerNormalization(n.input(4, 64), n.positive(64), epsilon=(2 - o) * 1e-6), "faint"),
+    "a longer sequence": (lambda n, o: n.Slice(n.input(1, "S"), [0], [100 if o else 999], [1]), "[1, 129]"),
+    "a large count": (lambda n, other: n.Min(n.input(3, dtype=np.int64), 9 if other else 99), "16 to 31"),
+    "odd sides": (strided, "[1, 4, 65, 257]"),
     "a second batch": (lambda n, other: n.Reshape(n.input("N", 2, 3), [1, -1] if other else [-1, 6]), "[2, 2, 3]"),
     "a zero in a mask": (masked, "integers of 0 and 1"),
     "a count": (lambda n, other: n.Min(n.input(3, dtype=np.int64), 1 if other else 9), "integers of 2 and 3"),
@@ -297,6 +300,18 @@ def test_a_fault_that_ordinary_inputs_miss(name):
         True,
     )
     assert verified(model, other).status == "mismatch"
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "ok"), (2, "unverified")])
+def test_a_row_that_no_input_is_known_to_read(factor, status):
+    model = build(lambda n: n.Gather(n.normal(100, 4), n.Add(n.input(8, dtype=np.int64), 1)))
+    assert verified(model, scaled(anonymous(model), input_of(model, "Gather", 0), 77, factor)).status == status
+
+
+def test_random_operators_draw_the_same_numbers():
+    model = build(lambda n: n.Mul(y := n.bn(n.conv()), n.RandomUniformLike(y)))
+    assert verified(model, right := anonymous(fused(model))).ok
+    assert verified(model, scaled(right, input_of(right, "Conv"), 1, 1.001)).status == "mismatch"
 
 
 def test_a_size_that_the_model_never_meets_is_no_witness():

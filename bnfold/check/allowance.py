@@ -25,7 +25,7 @@ ROUNDING = {FLOAT16: 2.0**-11, BFLOAT16: 2.0**-8, FLOAT: 2.0**-20, DOUBLE: 2.0**
 MARGIN = 3
 RELATIVE = {FLOAT: 5e-6, DOUBLE: 1e-14}
 # Between float16's subnormal numbers, however small they are.
-_FLOAT16_STEP = 2.0**-24
+FLOAT16_STEP = 2.0**-24
 
 # The default for `Comparison.tolerance`, by the narrowest type on the way to a tensor.
 TOLERANCES = {DOUBLE: 1e-10, FLOAT: 1e-4, FLOAT16: 5e-3, BFLOAT16: 4e-2}
@@ -100,10 +100,10 @@ class Shaker:
         moved *= self._times * max(ROUNDING[stored_type], ROUNDING[self._working_type])
         if stored_type == FLOAT16:
             magnitudes = np.abs(values)
-            moved *= np.maximum(magnitudes, _FLOAT16_STEP / ROUNDING[FLOAT16])
+            moved *= np.maximum(magnitudes, FLOAT16_STEP / ROUNDING[FLOAT16])
             # Converters raise all smaller values to the smallest, or lower them to zero, so these errors add up.
-            together = self._times * _FLOAT16_STEP * self._noise.take(())
-            moved += np.where(magnitudes <= 2 * _FLOAT16_STEP, np.copysign(np.float32(1), values) * together, 0)
+            together = self._times * FLOAT16_STEP * self._noise.take(())
+            moved += np.where(magnitudes <= 2 * FLOAT16_STEP, np.copysign(np.float32(1), values) * together, 0)
         else:
             moved *= values
         moved += values

@@ -78,7 +78,7 @@ class ChangeChecker:
         watched = Counter([*original.outputs, *(name for names in needs.values() for name in names)])
         values = dict(real.values)
         for name in watched.keys() - original.producers.keys() - values.keys():
-            values[name] = Missing(f"`{name}` is read, but nothing defines it", "fails")
+            values[name] = Missing(f"`{name}` is read, but nothing defines it", is_models_fault=True)
         due = defaultdict(list)
         for change, names in needs.items():
             due[max(original.producers[name].position for name in names & original.producers.keys())].append(change)
@@ -154,7 +154,7 @@ def _first_iteration(owner: Step, body: GraphProto, arguments: list[Any]) -> Val
         slices = [
             np.asarray(value.take(0, axis))
             if isinstance(value, np.ndarray) and value.size
-            else Missing("the Scan has no steps", "has no kernel")
+            else Missing("the Scan has no steps", is_models_fault=False)
             for value, axis in zip(arguments[states:], axes, strict=False)
         ]
         arguments = [*arguments[:states], *slices]

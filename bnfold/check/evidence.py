@@ -12,10 +12,11 @@ from bnfold.check.context import Context
 from bnfold.check.diff import LAYERS, Change, Diff
 from bnfold.check.distance import is_float
 from bnfold.check.judge import Batch, Stimulus, Verdict, has_failed, is_smooth, stronger, unchecked
-from bnfold.check.probes import LOUD, LOUD_FOR_AFFINE, Entry, Probes, entry_of, is_affine, patch_side
-from bnfold.check.tables import rows_to_read
+from bnfold.check.probes import FAINT, LOUD, LOUD_FOR_AFFINE, Entry, Probes, entry_of, is_affine, patch_side
+from bnfold.check.tables import rows_to_read, stray_rows
 from bnfold.results import Comparison
 from bnfold.runtime.engine import Missing, Values
+from bnfold.wording import counted
 
 # One value can lie near zero by chance, and hide a wrong factor. A channel of fewer values gets several probes.
 _ENOUGH_VALUES = 8
@@ -98,7 +99,7 @@ class Evidence:
         if affine:
             kinds = [("unit noise", 1.0)] * lacks_evidence + [("loud noise", LOUD_FOR_AFFINE)] * draws
         else:
-            kinds = [("unit noise", 1.0)] * draws + [("loud noise", LOUD)]
+            kinds = [("unit noise", 1.0)] * draws + [("loud noise", LOUD), ("faint noise", FAINT)]
         for draw, (kind, amplitude) in enumerate([*kinds, ("zeros", 0.0)]):
             values = {name: real[name] for entry in entries for name in entry.needs}
             for name in dict.fromkeys(name for entry in entries for name in entry.free):
@@ -123,6 +124,8 @@ class Evidence:
             inverted = Stimulus(leaves, "each If's other branch, with real values", made_up=True, invert_ifs=True)
             if has_failed(verdict := batch.judge(inverted)[change]):
                 return verdict
+        if stray := stray_rows(self._diff, change):
+            return unchecked(change, f"{counted(stray, 'row')} of its table differ, and no input is known to read them")
         # Leaves that only one region reads may follow from the indices.
         same_leaves = (entry := self._entry_of(change)) is not None and not entry.steps
         for leaf, rows in rows_to_read(self._diff, change, real).items() if same_leaves else ():

@@ -24,6 +24,8 @@ Verdict = Comparison | Unchecked
 WITHIN_ROUNDING = "within the original's own rounding"
 # Their kernels are accurate to a fixed distance from the true value, and not to a share of it.
 _APPROXIMATED = {"Elu", "Erf", "Gelu", "Mish", "QuickGelu", "Sigmoid", "Softplus", "Tanh"}
+# They saturate before their input is this large, which bounds what a gate such as x * Sigmoid(x) makes of that.
+_SATURATED = 16
 _LAST_STEPS_OF_A_LAYER = {"BatchNormalization", "Conv", "ConvTranspose", "FusedConv"}
 
 
@@ -97,7 +99,7 @@ class Batch:
             {step.proto.op_type for step in side.steps} & _APPROXIMATED for side in (change.original, change.other)
         ]
         if kernels[0] != kernels[1] and is_float(expected) and np.isfinite(largest := peak(expected)):
-            floor = max(floor, ROUNDING[working_type] / 4 * largest)
+            floor = max(floor, ROUNDING[working_type] / 4 * min(largest, _SATURATED * max(1, stimulus.amplitude)))
         return Allowance(expected, actual, found, working_type, floor)
 
     def _measure_responses(self, allowances: dict[Change, Allowance], stimulus: Stimulus) -> None:

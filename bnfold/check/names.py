@@ -55,7 +55,7 @@ def _follow(
             name, leaves = change.tensor, change.other.leaves
             follows_a_failure = not differing.isdisjoint(leaves)
             if follows_a_failure or name in failed:
-                undefined = Missing("nothing defines it", "fails")
+                undefined = Missing("nothing defines it", is_models_fault=True)
                 given = {leaf: own_values.get(leaf, values.get(leaf, undefined)) for leaf in leaves}
                 own = Cut(diff, 1, [change]).run(context.engine, given, context.precision, made_up=False)[name]
                 if isinstance(values[name], Missing):

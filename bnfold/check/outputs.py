@@ -78,7 +78,9 @@ class OutputChecker:
                 return {names[name]: each for name, each in session.run([*names], feeds, engine.loop_seconds).items()}
             except RunError as error:
                 if error.cause == "fails":
-                    return dict.fromkeys(flow.outputs, Missing(f"the model fails as a whole ({error})", "fails"))
+                    return dict.fromkeys(
+                        flow.outputs, Missing(f"the model fails as a whole ({error})", is_models_fault=True)
+                    )
             finally:
                 del session
                 file.close()

@@ -25,6 +25,8 @@ from bnfold.runtime.flow import Region, Step
 
 # Past a Clip's bounds, and as loud as pixels that nobody scaled.
 LOUD = 2.0**8
+# Where an epsilon starts to count.
+FAINT = 2.0**-10
 # An affine region has no bounds to stay near. This makes the faintest weights count for more than the bias.
 LOUD_FOR_AFFINE = 2.0**30
 

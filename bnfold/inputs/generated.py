@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from numbers import Integral
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,12 +23,11 @@ MAX_GENERATED_BYTES = 1 << 29
 # Tried in turn until the model runs: the side of an image, and the length of a sequence.
 _SIZES = ((128, 64), (224, 16), (256, 512), (32, 1), (512, 16000), (640, 128))
 
-# Small enough to be valid as a length, a count or an axis.
-_SMALL_INTEGERS = (2, 4)
+# Small ones are valid as an axis or an index more often, and large ones make a Loop go round.
+_INTEGER_RANGES = {"integers of 2 and 3": (2, 4), "integers of 16 to 31": (16, 32)}
+_ONES, _PADDED_MASK = "unit noise", "integers of 0 and 1"
 
 Shapes = dict[str, tuple[int, ...]]
-# What stands in an integer input of unknown meaning: a mask, a length, a count or an index.
-Integers = Literal["ones", "zeros and ones", "small"]
 
 
 @dataclass(frozen=True)
@@ -113,27 +112,31 @@ class Inputs:
 
     def noise(self, shapes: Shapes, run: int = 0) -> Sample:
         flags = dict.fromkeys(self._flags(shapes), run % 2 == 0)
-        return self._sample(shapes, run, "ones", flags)
+        return self._sample(shapes, run, _ONES, flags)
 
     def other_sizes(self, first: Shapes) -> list[OtherSize]:
         """Sizes unlike `first`, the most unlike first. Many models run on only some of them, or none."""
         if self._settings.inputs:
             return []
         side, length = next(size for size in _SIZES if self._shapes_for(1, *size) == first)
-        # Of the form 2^k + 1, these stay odd through k strides of 2.
-        odd = {"side": side // 2 + 1, "length": length // 2 + 1 | 1, "wider_by": 32}
+        # Of the form 2^k + 1, a length stays odd through k strides of 2. One side is longer than before, and one shorter.
+        odd = {"side": side // 2 + 1, "length": 2 * length + 1, "wider_by": side * 3 // 2}
+        odd_and_small = {"side": side // 2 + 1, "length": length // 2 + 1 | 1, "wider_by": 0}
         even = {"side": side, "length": 2 * length, "wider_by": side // 2}
         choices = [
-            (self._shapes_for(2, **odd), {"batch", "sides", "parity"}),
-            (self._shapes_for(1, **odd), {"sides", "parity"}),
-            (self._shapes_for(2, **even), {"batch", "sides"}),
-            (self._shapes_for(1, **even), {"sides"}),
-            (self._shapes_for(2, side, length), {"batch"}),
+            (self._shapes_for(batch, **extents), {"batch"} if batch > 1 else set(), aspects)
+            for extents, aspects in (
+                (odd, {"sides", "parity"}),
+                (odd_and_small, {"sides", "parity"}),
+                (even, {"sides"}),
+            )
+            for batch in (2, 1)
         ]
+        choices.append((self._shapes_for(2, side, length), {"batch"}, set()))
         sizes: list[OtherSize] = []
-        for shapes, differs_in in choices:
+        for shapes, by_batch, by_extent in choices:
             if shapes not in (first, *(size.shapes for size in sizes)) and self._can_generate(shapes):
-                sizes.append(OtherSize(shapes, frozenset(differs_in)))
+                sizes.append(OtherSize(shapes, frozenset(by_batch | by_extent)))
         return sizes
 
     def other_values(self, shapes: Shapes) -> Iterator[Sample]:
@@ -142,22 +145,22 @@ class Inputs:
             return
         flags, run = self._flags(shapes), self._settings.runs
         if flags:
-            yield self._sample(shapes, run, "ones", dict.fromkeys(flags, False))
+            yield self._sample(shapes, run, _ONES, dict.fromkeys(flags, False))
         for alone in flags if len(flags) > 1 else ():
-            yield self._sample(shapes, run, "ones", {name: name != alone for name in flags})
-        if any(self._is_plain_integer(value) for value in self._values):
-            for integers in ("zeros and ones", "small"):
-                yield self._sample(shapes, run, integers, dict.fromkeys(flags, True))
+            yield self._sample(shapes, run, _ONES, {name: name != alone for name in flags})
+        plain = [value for value in self._values if self._is_plain_integer(value)]
+        for integers in [_PADDED_MASK] * bool(plain) + [*_INTEGER_RANGES] * (not all(map(_is_mask, plain))):
+            yield self._sample(shapes, run, integers, dict.fromkeys(flags, True))
 
-    def _sample(self, shapes: Shapes, run: int, integers: Integers, flags: dict[str, bool]) -> Sample:
+    def _sample(self, shapes: Shapes, run: int, integers: str, flags: dict[str, bool]) -> Sample:
+        """`integers` names the values for integer inputs of unknown meaning: a mask, a length, a count or an index."""
         rng = np.random.default_rng([self._settings.seed, run])
         feeds = {
             value.name: self._made_up(value, shapes[value.name], rng, integers, flags.get(value.name))
             for value in self._values
         }
-        kinds = {"ones": "unit noise", "zeros and ones": "integers of 0 and 1", "small": "integers of 2 and 3"}
         unset = [f"`{name}`" for name, value in flags.items() if not value]
-        return Sample(feeds, kinds[integers] + (f", with {listed(unset)} false," if unset else ""))
+        return Sample(feeds, integers + (f", with {listed(unset)} false," if unset else ""))
 
     def _shapes_for(self, batch: int, side: int, length: int, wider_by: int = 0) -> Shapes:
         symbols = dict(self._symbols)
@@ -200,7 +203,7 @@ class Inputs:
         value: ValueInfoProto,
         shape: tuple[int, ...],
         rng: np.random.Generator,
-        integers: Integers,
+        integers: str,
         flag: bool | None,
     ) -> Any:
         elem_type = _element(value)[0]
@@ -217,9 +220,7 @@ class Inputs:
             if flag is None and values.all():
                 values.flat[-1] = False
         elif self._is_plain_integer(value):
-            # A tool may rightly count on a mask holding only 0 and 1.
-            is_mask = "mask" in text(value.name).lower() and integers != "ones"
-            values = _plain_integers(shape, "zeros and ones" if is_mask else integers, rng)
+            values = _plain_integers(shape, _PADDED_MASK if _is_mask(value) and integers != _ONES else integers, rng)
         elif limit := self._hints.index_limit(value.name):
             values = rng.integers(0, min(limit, np.iinfo(numpy_type(elem_type)).max), shape)
         else:
@@ -228,11 +229,16 @@ class Inputs:
         return [array] if value.type.HasField("sequence_type") else array
 
 
-def _plain_integers(shape: tuple[int, ...], integers: Integers, rng: np.random.Generator) -> Array:
-    if integers == "small":
-        return rng.integers(*_SMALL_INTEGERS, shape)
+def _is_mask(value: ValueInfoProto) -> bool:
+    """A tool may rightly count on a mask holding only 0 and 1."""
+    return "mask" in text(value.name).lower()
+
+
+def _plain_integers(shape: tuple[int, ...], integers: str, rng: np.random.Generator) -> Array:
+    if integers in _INTEGER_RANGES:
+        return rng.integers(*_INTEGER_RANGES[integers], shape)
     values = np.ones(shape, np.int64)
-    if integers == "zeros and ones":
+    if integers == _PADDED_MASK:
         # As a padded sequence's mask: each row ends in zeros, and only a single value is all zero.
         rows = np.atleast_1d(values)
         rows[..., rows.shape[-1] * 3 // 4 :] = 0

@@ -13,7 +13,7 @@ from bnfold.runtime.flow import Flow, Step
 from bnfold.runtime.limits import BRIEF_LOOP_SECONDS, deadline
 from bnfold.runtime.pieces import piece_of
 from bnfold.runtime.precision import Precision
-from bnfold.runtime.sessions import Cause, RunError, Session, has_loop, session_options
+from bnfold.runtime.sessions import RunError, Session, operators, session_options
 
 _FEEDABLE = {*NATIVE, TensorProto.STRING}
 # One for each of the two models, which take turns on one input after another.
@@ -27,11 +27,8 @@ class Missing:
     """Stands for a value that could not be computed."""
 
     reason: str
-    cause: Cause
-
-    @property
-    def is_models_fault(self) -> bool:
-        return self.cause == "fails"
+    # Otherwise the fault is a runtime's lack of a kernel, or a limit of ours.
+    is_models_fault: bool
 
 
 @dataclass(frozen=True)
@@ -114,13 +111,14 @@ class Engine:
                 del self._sessions[next(iter(self._sessions))]
             proto, weights = piece_of(job.flow, steps, feeds, outputs, job.precision)
             session = Session(proto, self._options)
-        if not job.precision.adjust:  # which gives other constants each time
+        # Adjusted constants differ each time, and a second run would draw other random numbers than the first.
+        if not (job.precision.adjust or session.is_random):
             self._sessions[key] = session, weights
         return session.run(outputs, feeds | weights, BRIEF_LOOP_SECONDS if job.made_up else self.loop_seconds)
 
     def _rescue(self, job: _Job, step: Step, feeds: Values, outputs: list[str], error: RunError) -> Values:
         """Try other ways to run a step that onnxruntime can't run as it was given."""
-        missing = Missing(f"{step} {error.cause} ({error})", error.cause)
+        missing = Missing(f"{step} {error.cause} ({error})", is_models_fault=error.cause == "fails")
         is_standard = "::" not in step.op or "ai.onnx" in step.op or job.flow.callee(step.proto) is not None
         if error.cause in ("does not end", "needs too much memory"):
             if not job.made_up:
@@ -148,11 +146,11 @@ class Engine:
 
         proto, weights = piece_of(job.flow, [step], feeds, outputs, job.precision)
         # The evaluator can't be interrupted, so a Loop that doesn't end there ends the process.
-        with deadline(self.loop_seconds, lambda: None) if has_loop(proto) else nullcontext():
+        with deadline(self.loop_seconds, lambda: None) if "Loop" in operators(proto) else nullcontext():
             results = reference.run(proto, feeds | weights)
         self.referenced_operators[step.op] = None
         return dict(zip(outputs, results, strict=True))
 
 
 def _undefined(step: Step, name: str) -> Missing:
-    return Missing(f"{step} reads `{name}`, which nothing defines", "fails")
+    return Missing(f"{step} reads `{name}`, which nothing defines", is_models_fault=True)

@@ -11,6 +11,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from bnfold.errors import InputError
 from bnfold.model.proto import ModelProto, all_nodes, domain_of, operator
+from bnfold.runtime.flow import RANDOM
 from bnfold.runtime.limits import deadline
 
 Cause = Literal["fails", "has no kernel", "needs too much memory", "does not end"]
@@ -65,7 +66,8 @@ class Session:
 
     def __init__(self, proto: ModelProto, options: Any, path: str | None = None) -> None:
         """With `path`, that file is loaded, and `proto` only tells what is in it."""
-        self.has_loop = has_loop(proto)
+        found = operators(proto)
+        self._has_loop, self.is_random = "Loop" in found, not found.isdisjoint((*RANDOM, "Dropout"))
         try:
             self._session = open_session(path or proto.SerializeToString(), options)
         except Exception as error:  # onnxruntime's errors have no common base
@@ -82,7 +84,7 @@ class Session:
         options = onnxruntime.RunOptions()
         try:
             with (
-                deadline(loop_seconds, lambda: setattr(options, "terminate", True)) if self.has_loop else nullcontext()
+                deadline(loop_seconds, lambda: setattr(options, "terminate", True)) if self._has_loop else nullcontext()
             ):
                 return dict(zip(outputs, self._session.run(outputs, feeds, options), strict=True))
         except Exception as error:  # onnxruntime's errors have no common base
@@ -91,8 +93,8 @@ class Session:
             raise RunError(_cause(error), brief(error)) from None
 
 
-def has_loop(proto: ModelProto) -> bool:
-    return any(node.op_type == "Loop" for node in all_nodes(proto))
+def operators(proto: ModelProto) -> set[str]:
+    return {node.op_type for node in all_nodes(proto)}
 
 
 def unknown_operators(proto: ModelProto) -> list[str]:
