@@ -1,18 +1,22 @@
-"""Measures the errors of correct folds in each type, which the default tolerances rest on.
+"""Measures what verification can see: the errors of correct folds in each type, and the smallest fault it catches.
 
-python benchmarks/accuracy.py MODEL.onnx ...
+python benchmarks/accuracy.py [--every-layer] MODEL.onnx ...
 """
 
-import sys
+import argparse
 
+import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import bnfold
 
-# The reference evaluator, which runs these types, is too slow for larger models.
+# The reference evaluator, which runs a float64 Conv, is too slow for larger models.
 SMALL_BYTES = 10**6
+FAULTS = [factor * 10.0**power for power in range(-2, -15, -1) for factor in (5, 2, 1)]
+# A channel whose weights are smaller than this, beside its bias, is a constant for every input.
+LIVE = 1e-10
 
 
 def retyped(path, elem_type):
@@ -34,29 +38,62 @@ def retyped(path, elem_type):
 
 def forms(path):
     yield "float32", onnx.load(path)
-    for keep_io_types in (False, True):
-        yield "float16", convert_float_to_float16(onnx.load(path), keep_io_types=keep_io_types)
+    yield "float16", convert_float_to_float16(onnx.load(path), keep_io_types=True)
     if onnx.load(path).ByteSize() < SMALL_BYTES:
         yield "float64", retyped(path, TensorProto.DOUBLE)
         yield "bfloat16", retyped(path, TensorProto.BFLOAT16)
 
 
+def folded_convs(result):
+    names = {name for fold in result.folded for name in fold.into}
+    return [node for node in result.model.graph.node if node.name in names and node.op_type == "Conv"]
+
+
+def is_caught(original, fused, conv, fault):
+    """Whether a fault in the weights of a Conv's faintest live channel is caught, and located there."""
+    stored = {tensor.name: tensor for tensor in fused.graph.initializer}
+    tensor, right = stored[conv.input[1]], stored[conv.input[1]].raw_data
+    weights = numpy_helper.to_array(tensor)
+    wide, bias = weights.astype(np.float64), numpy_helper.to_array(stored[conv.input[2]]).astype(np.float64)
+    norms = np.linalg.norm(wide.reshape(len(wide), -1), axis=1)
+    # Subnormal numbers have too few digits to hold a small fault.
+    smallest = np.finfo(np.float16).smallest_normal * wide[0].size ** 0.5 * (weights.dtype == np.float16)
+    channel = np.where(norms > np.maximum(LIVE * np.abs(bias), smallest), norms, np.inf).argmin()
+    wide[channel] *= 1 + fault
+    tensor.raw_data = wide.astype(weights.dtype).tobytes()
+    found = bnfold.verify(original, fused).first_difference
+    tensor.raw_data = right
+    return found is not None and (found.node, found.channel) == (conv.name, channel)
+
+
+def smallest_caught(original, fused, conv):
+    low, high = -1, len(FAULTS)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if is_caught(original, fused, conv, FAULTS[middle]) else (low, middle)
+    return FAULTS[low] if low >= 0 else np.inf
+
+
 def main():
-    worst = {}
-    for path in sys.argv[1:]:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="+")
+    parser.add_argument("--every-layer", action="store_true", help="only plant 0.1%% in each folded Conv in turn")
+    arguments = parser.parse_args()
+    if arguments.every_layer:
+        for path in arguments.models:
+            result = bnfold.fuse(onnx.load(path), verify=False)
+            caught = [is_caught(path, result.model, conv, 1e-3) for conv in folded_convs(result)]
+            print(f"{path}: caught and located in {sum(caught)} of {len(caught)} layers")
+        return
+    print("| Model | Type | Error at a change | At the outputs | Smallest fault caught |\n|---|---|--:|--:|--:|")
+    for path in arguments.models:
         for name, model in forms(path):
-            try:
-                result = bnfold.fuse(model).verification
-            except bnfold.BnfoldError as error:
-                print(f"{path}, {name}: {error}")
-                continue
-            if result is not None:
-                errors = [max((each.error for each in part), default=0) for part in (result.changes, result.outputs)]
-                print(f"{path}, {name}: {errors[0]:.1e}, {errors[1]:.1e}", flush=True)
-                worst[name] = list(map(max, errors, worst.get(name, errors)))
-    print("\n| Type | At a changed tensor | At the outputs |\n|---|--:|--:|")
-    for name, (change, output) in worst.items():
-        print(f"| {name} | {change:.1e} | {output:.1e} |")
+            result = bnfold.fuse(model)
+            parts = (result.verification.changes, result.verification.outputs)
+            figures = [max((each.error for each in part), default=0) for part in parts]
+            convs = folded_convs(result)
+            figures.append(max(smallest_caught(model, result.model, conv) for conv in (convs[0], convs[-1])))
+            print(f"| {path} | {name} | {' | '.join(f'{each:.1e}' for each in figures)} |", flush=True)
 
 
 if __name__ == "__main__":

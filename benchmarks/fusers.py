@@ -114,7 +114,8 @@ def ratios(results, start_up):
     if "cp" in ran:
         yield f"{name}: past start-up, {(ours - start_up) / ran['cp']:.1f} times cp"
     if PLAIN_RUN in ran:
-        yield f"{name}: {results[name, VERIFIED].mebibytes / results[name, PLAIN_RUN].mebibytes:.2f} times a run's memory"
+        share = results[name, VERIFIED].mebibytes / results[name, PLAIN_RUN].mebibytes
+        yield f"{name}: {share:.2f} times the memory of one plain run"
     for other, seconds in larger:
         yield f"{other}: past start-up, {(seconds - start_up) / (ours - start_up):.1f} times {name}"
 

@@ -1,14 +1,45 @@
-"""The options of a verification."""
+"""What a user asks for, checked."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, get_args
 
 from bnfold.errors import InputError
 
 
 @dataclass(frozen=True)
+class Options:
+    """What to fold."""
+
+    target: Literal["onnx", "onnxruntime"] = "onnx"
+    leftover: Literal["keep", "conv", "mul-add"] = "keep"
+    merge_branches: bool = False
+    layer_norm: bool = False
+    freeze_initializers: bool = False
+    exclude: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("target", "leftover"):
+            if getattr(self, name) not in (choices := get_args(Options.__annotations__[name])):
+                raise InputError(f"{name} is {getattr(self, name)!r}; choose one of {', '.join(choices)}")
+
+
+@dataclass(frozen=True)
+class Gates:
+    """How many normalizations may stay."""
+
+    max_left: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_left is not None and self.max_left < 0:
+            raise InputError(f"--max-left is {self.max_left}; give 0 or more")
+
+
+@dataclass(frozen=True)
 class Settings:
+    """How to run the models."""
+
     inputs: Path | None = None
     shape: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
     custom_ops: Sequence[str] = ()

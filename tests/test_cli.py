@@ -9,7 +9,7 @@ from faults import planted
 from nets import BN, Net, build, operators
 
 import bnfold
-from bnfold import api
+from bnfold import fusing
 
 
 def test_fuse_then_verify(command, sample, tmp_path):
@@ -135,7 +135,7 @@ def test_ctrl_c_has_a_status(command, sample, monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(api, "fold_model", interrupted)
+    monkeypatch.setattr(fusing, "fold_model", interrupted)
     ran = command("fuse", sample(), "--json")
     assert (ran.code, ran.json["status"]) == (130, "interrupted")
 

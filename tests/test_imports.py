@@ -17,6 +17,6 @@ def test_imports_point_down():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("bnfold") and not part.startswith("__"):
                 names = node.module.split(".")[1:2] or [each.name for each in node.names]
                 imports |= {(part, name) for name in names if not name.startswith("__")}
-    assert ("api", "fold") in imports
+    assert ("fusing", "fold") in imports
     assert {(user, used) for user, used in imports if level[user] > level[used]} == set()
-    assert {user for user, used in imports if used == "fold"} == {"api", "fold"}
+    assert {user for user, used in imports if used == "fold"} == {"fusing", "fold"}

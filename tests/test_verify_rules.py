@@ -72,7 +72,8 @@ def test_agreement_on_mere_rounding_is_no_evidence():
         x, large = n.Sin(n.input(64, 8)), np.full(8, 2.0**23, np.float32)
         return n.Abs(n.Sub(n.Add(x, large), large) if is_other else x)
 
-    assert verified(*(with_output(each, "y") for each in both(make))).status == "unverified"
+    model, other = (with_output(each, "y") for each in both(make))
+    assert verified(model, anonymous(other)).status == "unverified"
 
 
 def test_amplified_rounding_is_a_warning():
@@ -237,7 +238,7 @@ def strided(n, is_other):
 
 def rms_norm(n, is_other):
     x = n.input(4, 16)
-    return n.Div(x, n.Sqrt(n.Add(n.ReduceMean(n.Mul(x, x), axes=[1]), 0.0 if is_other else 1e-9)))
+    return n.Div(x, n.Sqrt(n.Add(n.ReduceMean(n.Mul(x, x), axes=[1]), 0.0 if is_other else 1e-15)))
 
 
 def masked(n, is_other):

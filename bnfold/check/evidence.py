@@ -32,6 +32,8 @@ class Evidence:
         self._context, self._diff, self._probes = context, diff, Probes(context, diff)
         self._entry_of = cache(lambda change: entry_of(diff, change))
         self._probed: set[Change] = set()
+        # A fault or a blind spot among a change's choices, which agreement on any input leaves standing.
+        self._overruled: dict[Change, Verdict] = {}
         # Changes that agreed on made-up values, and so owe nothing to the model's inputs...
         self.holds_for_any_values: set[Change] = set()
         # ...and those that did so at another size too.
@@ -52,8 +54,9 @@ class Evidence:
             self._probe(batch, side, real.values, verdicts)
         for change in fresh:
             if not has_failed(verdicts[change]) and (found := self._probe_choices(change, real.values)):
-                verdicts[change] = stronger(verdicts[change], found) if isinstance(found, Comparison) else found
-        return verdicts
+                self._overruled[change] = found
+        overruled = (change for change in changes if change in self._overruled and not has_failed(verdicts[change]))
+        return verdicts | {change: self._overruled[change] for change in overruled}
 
     def _groups(self, changes: list[Change], real: Values) -> Iterator[tuple[list[Change], int | None]]:
         """Changes that can share their probes, and the side of a patch that suits them all, if one does."""
@@ -115,7 +118,7 @@ class Evidence:
         return context.engine.evaluate(self._diff.original, entry.steps, wanted, values, context.precision, True)
 
     def _probe_choices(self, change: Change, real: Values) -> Verdict | None:
-        """Look at what the region chooses among: an If's other branch, and a table's other rows."""
+        """Look at an If's other branch, and a table's other rows. None if all is well."""
         if change.operators.isdisjoint(("If", "Gather")) or any(isinstance(real[n], Missing) for n in change.leaves):
             return None
         batch, leaves = Batch(self._context, self._diff, [change]), {name: real[name] for name in change.leaves}

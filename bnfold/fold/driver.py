@@ -6,11 +6,10 @@ shift of their own. So the rounds end without a cap, and the last one has tried 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import get_args
 
 import numpy as np
 
-from bnfold.errors import InputError
 from bnfold.fold import branches, gates, layer_norm, lower
 from bnfold.fold.absorbers import CONVOLUTIONS, OUTPUT_SIDE
 from bnfold.fold.carriers import BACKWARD, Split
@@ -25,25 +24,11 @@ from bnfold.model.graph import Index, Node
 from bnfold.model.proto import label, nested_nodes, operator, text
 from bnfold.model.storage import Model
 from bnfold.results import Folded, FoldKind, Kept
+from bnfold.settings import Options
 from bnfold.wording import listed
 
 # Obstacles that say little: of two refusals, the other one gives the code.
 _COMMONPLACE = ("no-layer", "nonlinear", "graph-output")
-
-
-@dataclass(frozen=True)
-class Options:
-    target: Literal["onnx", "onnxruntime"] = "onnx"
-    leftover: Literal["keep", "conv", "mul-add"] = "keep"
-    merge_branches: bool = False
-    layer_norm: bool = False
-    freeze_initializers: bool = False
-    exclude: Sequence[str] = ()
-
-    def __post_init__(self) -> None:
-        for name in ("target", "leftover"):
-            if getattr(self, name) not in (choices := get_args(Options.__annotations__[name])):
-                raise InputError(f"{name} is {getattr(self, name)!r}; choose one of {', '.join(choices)}")
 
 
 @dataclass(frozen=True)

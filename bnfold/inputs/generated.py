@@ -119,7 +119,7 @@ class Inputs:
         if self._settings.inputs:
             return []
         side, length = next(size for size in _SIZES if self._shapes_for(1, *size) == first)
-        # Of the form 2^k + 1, a length stays odd through k strides of 2. One side is longer than before, and one shorter.
+        # Of the form 2^k + 1, a length stays odd through k strides of 2. One side grows, and one shrinks.
         odd = {"side": side // 2 + 1, "length": 2 * length + 1, "wider_by": side * 3 // 2}
         odd_and_small = {"side": side // 2 + 1, "length": length // 2 + 1 | 1, "wider_by": 0}
         even = {"side": side, "length": 2 * length, "wider_by": side // 2}

@@ -7,6 +7,7 @@ that commits both, so no moment has a model beside another run's data.
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
@@ -169,6 +170,17 @@ class Output:
             # Any other output can be made again after a power cut; this one is about to be the only copy.
             with open(path, "r+b") as file:
                 os.fsync(file.fileno())
+
+
+@contextmanager
+def on_disk(model: Model) -> Iterator[Path]:
+    """The model as a temporary file."""
+    with tempfile.TemporaryDirectory(prefix="bnfold-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder) / "model.onnx"
+        with Output(path, model) as output:
+            output.write(Layout(model))
+            output.commit()
+        yield path
 
 
 def write_pieces(path: Path, pieces: Pieces) -> None:

@@ -1,0 +1,100 @@
+"""The steps of `fuse`: the only place that joins folding, checking and storage."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bnfold.check.isolated import verify_in
+from bnfold.errors import RejectedError
+from bnfold.fold.driver import fold_model
+from bnfold.fold.sources import BATCH_NORM
+from bnfold.inputs.files import read_datasets
+from bnfold.inputs.generated import requested_sizes
+from bnfold.model.output import Layout, Output, check_destination, on_disk
+from bnfold.model.proto import ModelProto
+from bnfold.model.signature import fed_inputs
+from bnfold.model.storage import Model, load
+from bnfold.paths import default_output
+from bnfold.results import FuseResult, Size
+from bnfold.runtime.process import Child, Progress
+from bnfold.settings import Gates, Options, Settings
+
+
+@dataclass(frozen=True)
+class Verifier:
+    child: Child
+    settings: Settings
+
+    def check_settings(self, model: Model) -> None:
+        """Refuse a wrong --shape or --inputs before the long work."""
+        requested_sizes(model.proto, self.settings.shape)
+        if self.settings.inputs:
+            next(read_datasets(self.settings.inputs, fed_inputs(model.proto)))
+
+    def verified(self, result: FuseResult, original: Path, fused: Path) -> FuseResult:
+        verification = verify_in(self.child, original, fused, self.settings)
+        result = replace(result, status=verification.status, verification=verification)
+        if not verification.ok:
+            raise RejectedError(verification.message, result)
+        return result
+
+
+def fuse_model(
+    source: str | os.PathLike[str] | ModelProto,
+    output: str | os.PathLike[str] | None,
+    options: Options,
+    gates: Gates,
+    verifier: Verifier | None,
+    dry_run: bool,
+    progress: Progress,
+) -> FuseResult:
+    with ExitStack() as temporaries:
+        progress("reading")
+        model = load(source)
+        path = Path(output) if output is not None else model.path and default_output(model.path)
+        if path and not dry_run:
+            check_destination(path)
+        if verifier:
+            verifier.check_settings(model)
+            # Verification reads files, so it needs the original on disk before the folds change it.
+            original = model.path or temporaries.enter_context(on_disk(model))
+
+        progress("folding")
+        result, layout = _folded(model, options, path)
+        _enforce(gates, result)
+        if dry_run:
+            return result
+
+        pending = temporaries.enter_context(Output(path, model)) if path else None
+        if pending:
+            progress("writing")
+            pending.write(layout)
+            result = replace(result, after=replace(result.after, bytes=pending.nbytes))
+
+        if verifier and result.folded:
+            progress("verifying")
+            fused = pending.temporary if pending else temporaries.enter_context(on_disk(model))
+            result = verifier.verified(result, original, fused)
+
+        if pending:
+            pending.commit()
+        return replace(result, output=path, model=None if model.path else model.filled(model.proto))
+
+
+def _folded(model: Model, options: Options, path: Path | None) -> tuple[FuseResult, Layout]:
+    bytes_before = model.file_bytes or Layout(model).nbytes("")
+    outcome = fold_model(model, options)
+    layout = Layout(model, unchanged=not outcome.folded)
+    if layout.outgrew_one_file and path:
+        outcome.warnings.append("the model is over 2 GB, too large for one file, so its weights are in external data")
+    before = Size(*outcome.counts_before, bytes_before)
+    after = Size(*outcome.counts_after, layout.nbytes(f"{path.name}.data" if path else ""))
+    return FuseResult("ok", tuple(outcome.folded), tuple(outcome.kept), before, after, tuple(outcome.warnings)), layout
+
+
+def _enforce(gates: Gates, result: FuseResult) -> None:
+    left = sum(kept.op_type == BATCH_NORM and kept.code != "excluded" for kept in result.kept)
+    if gates.max_left is not None and left > gates.max_left:
+        message = f"{left} BatchNormalization would stay, over --max-left {gates.max_left}; see why, or try --leftover"
+        raise RejectedError(message, replace(result, status="gate-failed"))
