@@ -1,4 +1,4 @@
-"""Fold BatchNormalization into the weights of an ONNX model, and prove that it still computes the same."""
+"""Fold BatchNormalization into the weights of an ONNX model, and check that it still computes the same."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -68,7 +68,7 @@ Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="List every node.
 def _root(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
 ) -> None:
-    """Fold BatchNormalization into the weights of an ONNX model, and prove that it still computes the same."""
+    """Fold BatchNormalization into the weights of an ONNX model, and check that it still computes the same."""
     if version:
         terminal.show_text(f"bnfold {__version__}\n")
         raise typer.Exit

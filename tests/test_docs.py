@@ -38,7 +38,7 @@ def clone(tmp_path, monkeypatch):
 
 def test_the_readme_shows_real_output(command):
     def portable(text):
-        return re.sub(r"error \S+,", "error,", text).replace("\\", "/")
+        return re.sub(r"error [\d.e+-]+", "error", text).replace("\\", "/")
 
     (session,) = blocks("README.md", "console")
     steps = re.findall(r"^\$ bnfold (.*)\n([^$]*)", session, re.MULTILINE)
@@ -91,4 +91,6 @@ def test_every_flag_and_json_key_is_listed(command):
 def test_links_lead_somewhere(path):
     for target, anchor in re.findall(r"\]\(([\w/]+\.md)(?:#([\w-]+))?\)", page(path)):
         headings = re.findall(r"^#+ (.*)", page(path.parent / target), re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+        ]

@@ -19,11 +19,6 @@ def with_output(model, name):
     return model
 
 
-def pair(first, second, **options):
-    """Two models with an input `x1` and an output `y`, and whichever inner names happen to be the same."""
-    return [with_output(build(make, **options), "y") for make in (first, second)]
-
-
 # Rule 1: a pass needs evidence, and a mismatch a witness.
 
 
@@ -55,7 +50,7 @@ def test_a_missing_kernel_is_no_excuse_for_an_invalid_model(opset, status):
 
 
 def test_an_unknown_operator_in_the_second_model_is_no_verdict():
-    model, other = pair(lambda n: n.Relu(n.input(4)), lambda n: n.FastRelu(n.input(4), domain="vendor"))
+    model, other = both(lambda n, other: n.Relu(n.input(4), domain="vendor" * other))
     result = verified(model, other)
     assert (result.status, "--custom-ops" in result.message) == ("unverified", True)
 
@@ -183,15 +178,17 @@ def test_channels_of_one_value(dtype):
         assert verified(model, wrong, seed=seed).first_difference.channel == seed
 
 
-@pytest.mark.parametrize(("offset", "status"), [(0.0, "ok"), (1.5e-6, "mismatch")])
-def test_an_approximated_kernel_is_accurate_to_a_fixed_distance(offset, status):
-    def shifted(n):
-        return n.Add(n.Tanh(n.input(64, 2)), [0.0, -16.0])
+@pytest.mark.parametrize(
+    ("gain", "offset", "status"), [(1.0, 0, "ok"), (1.0, 1.5e-6, "mismatch"), (1e4, 2e-5, "mismatch")]
+)
+def test_an_approximated_kernel_is_accurate_to_a_fixed_distance(gain, offset, status):
+    def make(n, is_other):
+        x = n.Add(n.Tanh(n.input(64, 2)), [0.0, -16.0])
+        y = n.Reciprocal(n.Add(n.Exp(n.Neg(x)), 1.0)) if is_other else n.Sigmoid(x)
+        return n.Add(n.Mul(y, [gain, 1]), [0.0, offset * is_other])
 
-    def spelled(n):
-        return n.Add(n.Reciprocal(n.Add(n.Exp(n.Neg(shifted(n))), 1.0)), [0, offset])
-
-    assert verified(*pair(lambda n: n.Sigmoid(shifted(n)), spelled)).status == status
+    model, other = (with_output(each, "y") for each in both(make))
+    assert verified(model, anonymous(other)).status == status
 
 
 @pytest.mark.parametrize("jump", ["ArgMax", "Floor", "NonZero"])
