@@ -10,7 +10,7 @@ import numpy as np
 
 from bnfold.fold import gates, quantized, weights
 from bnfold.fold.affine import Affine
-from bnfold.fold.carriers import pads
+from bnfold.fold.passages import pads
 from bnfold.fold.plan import BIAS, Plan
 from bnfold.fold.refusal import Refusal
 from bnfold.fold.sources import BATCH_NORM, constant_operand, epsilon_of, from_channel_axis, stored_map
@@ -96,7 +96,7 @@ def _linear_input(view: View, node: Node, position: int, affine: Affine) -> Arit
     def fold(plan: Plan) -> None:
         if channel.shifts:
             added = weights.response(plan.get(node, layer.weight_position), layer.inputs, layer.outputs, channel.shift)
-            added = _as_bias(layer, Affine.of(added, beta=added * node.attribute("alpha", 1.0))).terms[3]
+            added = _as_bias(layer, Affine.of(added, beta=added * node.attribute("alpha", 1.0))).beta
             if found := _bias_add(view, layer, added.shape):
                 bias = plan.get(*found)
                 plan.put(*found, bias.wide() + added, bias)

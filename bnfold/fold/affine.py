@@ -1,6 +1,7 @@
 """The map y = (x - mean) / std * gamma + beta, in Arm's terms."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,6 +28,30 @@ class Affine:
         terms[0], terms[1], terms[2], terms[3] = mean, std, gamma, beta
         return cls(terms)
 
+    @classmethod
+    def joined(cls, parts: Sequence["Affine"], axis: int, sizes: Sequence[int]) -> "Affine":
+        """The map on a concatenation of tensors of these sizes, whose own maps vary along no other axis."""
+        shapes = [[size if each == axis else 1 for each in range(parts[0].rank)] for size in sizes]
+        return cls(
+            np.concatenate([part.broadcast(shape).terms for part, shape in zip(parts, shapes, strict=True)], axis + 1)
+        )
+
+    @property
+    def mean(self) -> Array:
+        return np.asarray(self.terms[0])
+
+    @property
+    def std(self) -> Array:
+        return np.asarray(self.terms[1])
+
+    @property
+    def gamma(self) -> Array:
+        return np.asarray(self.terms[2])
+
+    @property
+    def beta(self) -> Array:
+        return np.asarray(self.terms[3])
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.terms.shape[1:]
@@ -41,7 +66,7 @@ class Affine:
 
     @property
     def scale(self) -> Array:
-        return np.asarray(self.terms[2] / self.terms[1])
+        return np.asarray(self.gamma / self.std)
 
     @property
     def shift(self) -> Array:
@@ -52,7 +77,7 @@ class Affine:
 
     @property
     def scales(self) -> bool:
-        return bool((self.terms[2] != self.terms[1]).any())
+        return bool((self.gamma != self.std).any())
 
     @property
     def shifts(self) -> bool:
@@ -67,6 +92,15 @@ class Affine:
 
     def same_as(self, other: "Affine") -> bool:
         return bool((self.terms == other.terms).all())
+
+    def identity(self) -> "Affine":
+        """The map that changes nothing, in this one's rank and type."""
+        return Affine.of(np.zeros((1,) * self.rank, self.terms.dtype))
+
+    def split(self, axis: int, sizes: Sequence[int]) -> list["Affine"]:
+        before = (slice(None),) * (axis + 1)
+        ends = accumulate(sizes)
+        return [Affine(self.terms[(*before, slice(end - size, end))]) for size, end in zip(sizes, ends, strict=True)]
 
     def inverse(self) -> "Affine":
         return Affine(self.terms[::-1])
@@ -99,3 +133,7 @@ class Affine:
             if (terms == first).all():
                 terms = first
         return Affine(terms)
+
+
+# One for each input or output of a node; None where the values stay as they are.
+Maps = list[Affine | None]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bnfold.fold import gates
-from bnfold.fold.plan import BIAS, Plan
+from bnfold.fold.plan import BIAS, Fold, Plan, Rewrite
 from bnfold.fold.refusal import Refusal
 from bnfold.fold.sources import BATCH_NORM, batch_norm
 from bnfold.fold.view import View
@@ -42,21 +42,15 @@ class Branch:
         )
 
 
-@dataclass(frozen=True)
-class Merge:
-    root: Node
-    host: Node
-    guests: list[Node]
-    plan: Plan
+def _merge(root: Node, host: Node, guests: list[Node], plan: Plan) -> Rewrite:
+    graph, result = root.graph, root.output
+    for node in (host, *guests):
+        while node is not root and (graph, node.output) not in plan.changed:
+            plan.changed[graph, node.output] = None
+            node = _only_reader(node)
 
-    def apply(self) -> None:
-        graph, result = self.root.graph, self.root.output
-        for node in (self.host, *self.guests):
-            while node is not self.root and (graph, node.output) not in self.plan.changed:
-                self.plan.changed[graph, node.output] = None
-                node = _only_reader(node)
-        self.plan.apply()
-        for guest in self.guests:
+    def rewire() -> list[Fold]:
+        for guest in guests:
             total = _only_reader(guest)
             others = [name for name in total.inputs if name != guest.output]
             graph.remove(guest)
@@ -69,6 +63,9 @@ class Merge:
                 graph.rename(others[0], result)
             else:
                 graph.redirect(total.output, others[0])
+        return [Fold([guest], "branches", [host], host) for guest in guests]
+
+    return Rewrite(plan, rewire, guests)
 
 
 def is_outermost_sum(view: View, node: Node) -> bool:
@@ -76,8 +73,10 @@ def is_outermost_sum(view: View, node: Node) -> bool:
     return reader is None or (reader is not node and not _is_sum(view, reader))
 
 
-def merges(view: View, root: Node) -> Iterator[Merge]:
-    """The merges among the terms of a sum. Each stays valid when those before it are applied."""
+def plan_merge(view: View, root: Node) -> Rewrite | None:
+    """One merge among the terms of a sum."""
+    if not is_outermost_sum(view, root):
+        return None
     by_data = defaultdict(list)
     for node in _terms(view, root):
         by_data[node.input(0)].append(node)
@@ -87,8 +86,8 @@ def merges(view: View, root: Node) -> Iterator[Merge]:
         while len(branches) > 1 and (host := branches.pop(0)).node.op == "Conv":
             guests = [branch for branch in branches if host.holds(branch)]
             if guests and (plan := _plan(view, host, guests)):
-                branches = [branch for branch in branches if not host.holds(branch)]
-                yield Merge(root, host.node, [guest.node for guest in guests], plan)
+                return _merge(root, host.node, [guest.node for guest in guests], plan)
+    return None
 
 
 def _is_sum(view: View, node: Node) -> bool:

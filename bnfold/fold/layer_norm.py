@@ -1,16 +1,15 @@
 """Moves a layer or RMS normalization's own scale and shift into the MatMuls and Gemms that read it."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from bnfold.fold.absorbers import DENSE_LAYERS, LAYER_NORMS
 from bnfold.fold.affine import Affine
-from bnfold.fold.plan import BIAS, Plan
+from bnfold.fold.forward import plan_forward
+from bnfold.fold.plan import BIAS, Fold, Rewrite
+from bnfold.fold.reach import DeadEnds
 from bnfold.fold.refusal import Refusal
 from bnfold.fold.sources import constant_operand, operand_values
 from bnfold.fold.view import View
-from bnfold.fold.walk import DeadEnds, Walk
 from bnfold.model.graph import Node
 
 # How exporters spell x / sqrt(mean + epsilon): the operators between the scale and the ReduceMean.
@@ -18,27 +17,7 @@ _SPELLINGS = {"Div", "Mul", "Reciprocal", "Sqrt", "Pow", "Add", "Cast", "CastLik
 _LONGEST_SPELLING = 7
 
 
-@dataclass(frozen=True)
-class Move:
-    node: Node
-    # The Mul and Add of a spelled-out normalization, and the tensor that they start from.
-    arithmetic: list[Node]
-    data: str
-    plan: Plan
-
-    def apply(self) -> None:
-        graph = self.node.graph
-        self.plan.apply()
-        if self.arithmetic:
-            for node in self.arithmetic:
-                graph.remove(node)
-            graph.redirect(self.arithmetic[-1].output, self.data)
-        else:
-            graph.set_input(self.node, BIAS, "")
-            graph.rename(self.node.output)
-
-
-def plan_move(view: View, node: Node) -> Move | None:
+def plan_move(view: View, node: Node) -> Rewrite | None:
     """None if the node is not the scale of a layer normalization, or has nothing left to move."""
     if node.op in LAYER_NORMS:
         scale = view.parameter(node, 1)
@@ -58,12 +37,23 @@ def plan_move(view: View, node: Node) -> Move | None:
         raise Refusal("axis", f"the scale and shift of {node} differ in shape")
     gamma, beta = np.broadcast_arrays(gamma, beta)
     affine = Affine.of(gamma, gamma=gamma, beta=beta).with_rank(view.rank(node, data))
-    plan = Walk(view, node.graph, DeadEnds(), DENSE_LAYERS).forward(result, affine)
+    plan = plan_forward(view, node.graph, result, affine, DeadEnds(), DENSE_LAYERS)
     if plan.added_nodes > len(arithmetic):
         raise Refusal("cost", "the MatMuls after it have no bias, so the shift would need more nodes than it has now")
     if not arithmetic:
         plan.put(node, 1, np.ones(scale.shape), scale)
-    return Move(node, arithmetic, data, plan)
+        plan.changed[node.graph, result] = None
+
+    def rewire() -> list[Fold]:
+        for each in arithmetic:
+            node.graph.remove(each)
+        if arithmetic:
+            node.graph.redirect(result, data)
+        else:
+            node.graph.set_input(node, BIAS, "")
+        return [Fold([node], "layer-norm", plan.layers)]
+
+    return Rewrite(plan, rewire, arithmetic)
 
 
 def _spelled_scale(view: View, node: Node) -> int | None:

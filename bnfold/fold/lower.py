@@ -3,6 +3,7 @@
 import numpy as np
 
 from bnfold.fold import gates
+from bnfold.fold.plan import Fold, Plan, Rewrite
 from bnfold.fold.refusal import Refusal
 from bnfold.fold.sources import from_channel_axis, stored_map
 from bnfold.fold.view import View
@@ -22,8 +23,8 @@ _ACTIVATIONS: dict[str, dict[str, float]] = {
 }
 
 
-def rewrite_leftover(view: View, node: Node, as_conv: bool) -> list[Node]:
-    """Replace a BatchNormalization by a depthwise Conv, or by a Mul and an Add. Returns the new nodes."""
+def plan_leftover(view: View, node: Node, as_conv: bool) -> Rewrite:
+    """Replace a BatchNormalization by a depthwise Conv, or by a Mul and an Add."""
     graph, affine = node.graph, stored_map(view, node)
     data, result = node.input(0), node.output
     elem_type = view.shapes.elem_type(graph, data) or view.parameter(node, 1).elem_type
@@ -33,35 +34,40 @@ def rewrite_leftover(view: View, node: Node, as_conv: bool) -> list[Node]:
     scale, shift = affine.scale, affine.shift
     gates.check_overflow(np.array([scale, shift]), elem_type, node)
 
-    def constant(values: Array, shape: tuple[int, ...], position: int) -> str:
-        tensor = Values(values.reshape(shape), elem_type, view.parameter(node, position).external)
-        return graph.add_constant(tensor, node.inputs[position], "bnfold")
+    def rewire() -> list[Fold]:
+        data = node.input(0)
 
-    # Runtimes have Conv for one to three spatial axes, and few have it for float64.
-    if as_conv and rank in (3, 4, 5) and affine.rank == 1 and elem_type != DOUBLE:
-        steps = [("Conv", [constant(scale, (-1, *[1] * (rank - 1)), 1), constant(shift, (-1,), 2)])]
-    else:
-        shape = from_channel_axis(affine.shape, rank)[rank > 1 :] if rank else (-1, 1)
-        steps = [("Mul", [constant(scale, shape, 1)]), ("Add", [constant(shift, shape, 2)])]
-        if rank is None:
-            # Reversing the axes puts the channels second to last, whatever the rank.
-            steps = [("Transpose", []), *steps, ("Transpose", [])]
+        def constant(values: Array, shape: tuple[int, ...], position: int) -> str:
+            tensor = Values(values.reshape(shape), elem_type, view.parameter(node, position).external)
+            return graph.add_constant(tensor, node.inputs[position], "bnfold")
 
-    graph.remove(node)
-    nodes = [node]
-    for op_type, constants in steps:
-        last = len(nodes) == len(steps)
-        output = result if last else view.index.unique(f"{result}_{op_type.lower()}")
-        proto = NodeProto(op_type=op_type, input=[data, *constants], output=[output])
-        if node.proto.name:
-            proto.name = node.proto.name if last else view.index.unique(f"{node.label}_{op_type.lower()}")
-        if op_type == "Conv" and rank:
-            set_attribute(proto, "group", scale.size)
-            set_attribute(proto, "kernel_shape", [1] * (rank - 2))
-        nodes.append(graph.insert_after(nodes[-1], proto))
-        view.shapes.learn(graph, output, elem_type, rank)
-        data = output
-    return nodes[1:]
+        # Runtimes have Conv for one to three spatial axes, and few have it for float64.
+        if as_conv and rank in (3, 4, 5) and affine.rank == 1 and elem_type != DOUBLE:
+            steps = [("Conv", [constant(scale, (-1, *[1] * (rank - 1)), 1), constant(shift, (-1,), 2)])]
+        else:
+            shape = from_channel_axis(affine.shape, rank)[rank > 1 :] if rank else (-1, 1)
+            steps = [("Mul", [constant(scale, shape, 1)]), ("Add", [constant(shift, shape, 2)])]
+            if rank is None:
+                # Reversing the axes puts the channels second to last, whatever the rank.
+                steps = [("Transpose", []), *steps, ("Transpose", [])]
+
+        graph.remove(node)
+        nodes = [node]
+        for op_type, constants in steps:
+            last = len(nodes) == len(steps)
+            output = result if last else view.index.unique(f"{result}_{op_type.lower()}")
+            proto = NodeProto(op_type=op_type, input=[data, *constants], output=[output])
+            if node.proto.name:
+                proto.name = node.proto.name if last else view.index.unique(f"{node.label}_{op_type.lower()}")
+            if op_type == "Conv" and rank:
+                set_attribute(proto, "group", scale.size)
+                set_attribute(proto, "kernel_shape", [1] * (rank - 2))
+            nodes.append(graph.insert_after(nodes[-1], proto))
+            view.shapes.learn(graph, output, elem_type, rank)
+            data = output
+        return [Fold([node], "leftover", nodes[1:], nodes[-1])]
+
+    return Rewrite(Plan(view), rewire, [node])
 
 
 def activation_after(view: View, node: Node) -> str | None:
@@ -79,38 +85,40 @@ def activation_after(view: View, node: Node) -> str | None:
     return None
 
 
-def merge_activation(view: View, layer: Node) -> bool:
+def plan_activation(view: View, layer: Node) -> Rewrite | None:
     """Make a Conv or Gemm and its activation one node, if onnxruntime's CPU provider has a kernel for that."""
     graph = layer.graph
     activation = graph.sole_reader(layer.output)
     if activation is None or activation.input(0) != layer.output or activation in view.excluded:
-        return False
+        return None
     # Quantizers and runtimes look for a standard Conv behind a DequantizeLinear.
     if layer.op not in ("Conv", "Gemm") or not view.is_constant(layer, 1) or view.constant(layer, 1).elem_type != FLOAT:
-        return False
+        return None
     if activation.op in _ACTIVATIONS:
         defaults = _ACTIVATIONS[activation.op]
         parameters = {name: float(activation.attribute(name, default)) for name, default in defaults.items()}
     elif activation.op == "Clip" and layer.op == "Conv" and (bounds := _clip_bounds(view, activation)):
         parameters = {"min": bounds[0], "max": bounds[1]}
     else:
-        return False
+        return None
 
-    set_attribute(layer.proto, "activation", activation.op)
-    if layer.op == "Conv":
-        set_attribute(layer.proto, "activation_params", list(parameters.values()))
-    else:
-        for name, value in parameters.items():
-            set_attribute(layer.proto, f"activation_{name}", value)
-    layer.proto.op_type, layer.proto.domain = f"Fused{layer.op}", _RUNTIME_DOMAIN
-    layer.op = f"{_RUNTIME_DOMAIN}::{layer.proto.op_type}"
-    graph.remove(activation)
-    graph.set_output(layer, activation.output)
-    graph.sweep()
-    opsets = view.index.model.proto.opset_import
-    if all(each.domain != _RUNTIME_DOMAIN for each in opsets):
-        opsets.add(domain=_RUNTIME_DOMAIN, version=1)
-    return True
+    def rewire() -> list[Fold]:
+        set_attribute(layer.proto, "activation", activation.op)
+        if layer.op == "Conv":
+            set_attribute(layer.proto, "activation_params", list(parameters.values()))
+        else:
+            for name, value in parameters.items():
+                set_attribute(layer.proto, f"activation_{name}", value)
+        layer.proto.op_type, layer.proto.domain = f"Fused{layer.op}", _RUNTIME_DOMAIN
+        layer.op = f"{_RUNTIME_DOMAIN}::{layer.proto.op_type}"
+        graph.remove(activation)
+        graph.set_output(layer, activation.output)
+        opsets = view.index.model.proto.opset_import
+        if all(each.domain != _RUNTIME_DOMAIN for each in opsets):
+            opsets.add(domain=_RUNTIME_DOMAIN, version=1)
+        return []
+
+    return Rewrite(Plan(view), rewire, [activation])
 
 
 def _clip_bounds(view: View, clip: Node) -> list[float] | None:

@@ -1,5 +1,6 @@
 """A fold that is worked out in full, but has changed nothing until it is applied."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +11,7 @@ from bnfold.model.dtypes import Array
 from bnfold.model.graph import Graph, Node, Use
 from bnfold.model.proto import NodeProto, set_attribute
 from bnfold.model.tensors import Tensor, Values
+from bnfold.results import FoldKind
 
 # MatMul has no bias input. A bias planned at this position becomes an Add after it.
 BIAS = 2
@@ -44,8 +46,8 @@ class Plan:
         gates.check_overflow(values, like.elem_type, node)
         self.constants[node, position] = Values(np.asarray(values), like.elem_type, like.external)
 
-    def apply(self, keep_name: str | None = None) -> None:
-        """Store the constants, and rename every changed tensor but `keep_name`."""
+    def apply(self) -> None:
+        """Store the constants, and rename every changed tensor."""
         nodes: dict[Node, Node] = {}
         for (reader, position), copy in self.copies.items():
             original = copy.graph.producers[copy.output]
@@ -66,8 +68,32 @@ class Plan:
         for node, attribute in self.dropped_attributes:
             set_attribute(node.proto, attribute, None)
         for graph, name in self.changed:
-            if name != keep_name:
-                graph.rename(name)
+            graph.rename(name)
+
+
+@dataclass(frozen=True)
+class Fold:
+    """What became of some nodes, for the report."""
+
+    nodes: Sequence[Node]
+    kind: FoldKind
+    layers: Sequence[Node]
+    # The node that now makes the normalized values, if one does.
+    tail: Node | None = None
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """What every pass returns: new constants, and then the changes to the nodes."""
+
+    plan: Plan
+    rewire: Callable[[], list[Fold]]
+    # The nodes that it does away with.
+    removes: Sequence[Node] = ()
+
+    def apply(self) -> list[Fold]:
+        self.plan.apply()
+        return self.rewire()
 
 
 def _append_add(node: Node, bias: str) -> None:

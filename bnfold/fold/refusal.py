@@ -32,16 +32,18 @@ Code = Literal[
 
 _FLAGS = {"branches": "--merge-branches", "overridable": "--freeze-initializers"}
 # Obstacles that stop every map with a shift, whatever its values.
-_FIRM = {"graph-output", "neighbour-excluded", "no-layer", "nonlinear", "padding", "quantized", "subgraph"}
+_STOP_ANY_SHIFT = {"graph-output", "neighbour-excluded", "no-layer", "nonlinear", "padding", "quantized", "subgraph"}
 
 
 class Refusal(Exception):
     """Raised by a rule while planning, when nothing has changed yet."""
 
-    def __init__(self, code: Code, reason: str, firm: bool | None = None) -> None:
+    def __init__(self, code: Code, reason: str, is_dead_end: bool | None = None) -> None:
         super().__init__(code, reason)
         self.code, self.reason, self.flag = code, reason, _FLAGS.get(code)
-        self.firm = code in _FIRM if firm is None else firm
+        # Whether any other map with a shift would be refused at the same place.
+        self.is_dead_end = code in _STOP_ANY_SHIFT if is_dead_end is None else is_dead_end
 
-    def again(self, firm: bool = True) -> "Refusal":
-        return Refusal(self.code, self.reason, self.firm and firm)
+    def copy(self, may_be_dead_end: bool = True) -> "Refusal":
+        """Without the traceback, which would keep a whole walk alive."""
+        return Refusal(self.code, self.reason, self.is_dead_end and may_be_dead_end)

@@ -11,7 +11,7 @@ from bnfold.fold.refusal import Refusal
 from bnfold.fold.view import View, unknown_shape
 from bnfold.kernels._arguments import deviation
 from bnfold.model.dtypes import FLOATS, Array
-from bnfold.model.graph import Node
+from bnfold.model.graph import Graph, Node
 
 BATCH_NORM = "BatchNormalization"
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
@@ -20,14 +20,26 @@ FIRST_OPSET = 7
 
 @dataclass(frozen=True)
 class Source:
-    node: Node
-    # Which of the node's inputs is the data.
+    """Nodes in a row that together are one map."""
+
+    nodes: list[Node]
+    # Which input of the first node is the data.
     position: int
     affine: Affine
+    # Plain arithmetic goes to a layer only by the direct road: on other roads it is part of some larger pattern.
+    is_plain: bool = False
+
+    @property
+    def graph(self) -> Graph:
+        return self.nodes[0].graph
 
     @property
     def data(self) -> str:
-        return self.node.inputs[self.position]
+        return self.nodes[0].inputs[self.position]
+
+    @property
+    def result(self) -> str:
+        return self.nodes[-1].output
 
 
 def epsilon_of(node: Node) -> float:
@@ -88,7 +100,7 @@ def batch_norm(view: View, node: Node) -> Source:
         if producer and "::" in producer.op:
             raise Refusal("no-layer", f"{producer} is not a standard operator, and the shape of its result is unknown")
         raise unknown_shape(node.inputs[0])
-    return Source(node, 0, affine.reshaped(from_channel_axis(affine.shape, rank)))
+    return Source([node], 0, affine.reshaped(from_channel_axis(affine.shape, rank)))
 
 
 def constant_operand(view: View, node: Node) -> int | None:
@@ -124,7 +136,7 @@ def arithmetic(view: View, node: Node) -> Source:
         affine = Affine.of(constant, beta=constant)
     else:
         affine = Affine.of(constant, mean=constant) if position else Affine.of(constant, gamma=-1, beta=constant)
-    return Source(node, 1 - position, affine)
+    return Source([node], 1 - position, affine, is_plain=True)
 
 
 SOURCES: dict[str, Callable[[View, Node], Source]] = {BATCH_NORM: batch_norm, **dict.fromkeys(ARITHMETIC, arithmetic)}
