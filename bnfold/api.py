@@ -32,6 +32,7 @@ def fuse(
     freeze_initializers: bool = False,
     exclude: str | Sequence[str] = (),
     max_left: int | None = None,
+    max_kept: int | None = None,
     verify: bool = True,
     dry_run: bool = False,
     inputs: PathLike | None = None,
@@ -47,12 +48,12 @@ def fuse(
     A path is written to `output`, by default `NAME.fused.onnx` beside it. A ModelProto is left unchanged: the
     fused one is the result's `model`, and is written only if `output` is given.
 
-    Raises InputError or OutputError, or RejectedError if the result differs, can't be verified or fails `max_left`.
+    Raises InputError or OutputError, or RejectedError if the result differs, can't be verified or fails a gate.
     """
     globs = [exclude] if isinstance(exclude, str) else exclude
     options = Options(target, leftover, merge_branches, layer_norm, freeze_initializers, globs)
     settings = replace(_settings(inputs, shape, custom_ops, runs, seed, tolerance), own_output=True)
-    gates, progress, verify = Gates(max_left), progress or _silent, verify and not dry_run
+    gates, progress, verify = Gates(max_left, max_kept), progress or _silent, verify and not dry_run
     with verifying_child(progress) as child:
         if verify:
             child.start()

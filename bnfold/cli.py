@@ -44,6 +44,7 @@ Freeze = Annotated[
 ]
 Exclude = Annotated[list[str] | None, _folding(metavar="GLOB", help="Leave these nodes alone. Repeatable.")]
 MaxLeft = Annotated[int | None, _folding(metavar="N", help="Exit 1 if more BatchNormalizations would stay.")]
+MaxKept = Annotated[int | None, _folding(metavar="N", help="Exit 1 if more normalizations of any spelling would stay.")]
 Inputs = Annotated[
     Path | None, _checking(metavar="PATH", help="Real data: .npz, .npy or an ONNX test_data_set folder.")
 ]
@@ -89,6 +90,7 @@ def fuse(
     freeze_initializers: Freeze = False,
     exclude: Exclude = None,
     max_left: MaxLeft = None,
+    max_kept: MaxKept = None,
     no_verify: Annotated[bool, _checking("--no-verify", help="Write the result without running it.")] = False,
     inputs: Inputs = None,
     shape: Shapes = None,
@@ -113,6 +115,7 @@ def inspect(
     freeze_initializers: Freeze = False,
     exclude: Exclude = None,
     max_left: MaxLeft = None,
+    max_kept: MaxKept = None,
     json: Json = False,
     verbose: Verbose = False,
 ) -> int:

@@ -19,7 +19,7 @@ class OutputError(BnfoldError):
 
 
 class RejectedError(BnfoldError):
-    """`fuse` wrote nothing: the result differs, could not be verified, or failed `max_left`."""
+    """`fuse` wrote nothing: the result differs, could not be verified, or failed `max_left` or `max_kept`."""
 
     def __init__(self, message: str, result: "FuseResult") -> None:
         super().__init__(message, result)

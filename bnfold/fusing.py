@@ -7,8 +7,10 @@ from pathlib import Path
 
 from bnfold.check.isolated import verify_in
 from bnfold.errors import RejectedError
+from bnfold.fold.chains import BATCH_NORM
 from bnfold.fold.driver import fold_model
-from bnfold.fold.sources import BATCH_NORM
+from bnfold.fold.ledger import Counts, Outcome
+from bnfold.fold.suggestions import suggestions
 from bnfold.inputs.files import read_datasets
 from bnfold.inputs.generated import requested_sizes
 from bnfold.model.output import Layout, Output, check_destination, on_disk
@@ -19,6 +21,7 @@ from bnfold.paths import default_output
 from bnfold.results import FuseResult, Size
 from bnfold.runtime.process import Child, Progress
 from bnfold.settings import Gates, Options, Settings
+from bnfold.wording import counted
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,13 @@ def fuse_model(
             original = model.path or temporaries.enter_context(on_disk(model))
 
         progress("folding")
-        result, layout = _folded(model, options, path)
-        _enforce(gates, result)
+        bytes_before = model.file_bytes or Layout(model).nbytes("")
+        outcome = fold_model(model, options, always_advise=dry_run)
+        layout = Layout(model, unchanged=not outcome.folded)
+        result = _result(outcome, bytes_before, layout, path)
+        if dry_run or outcome.kept:
+            result = replace(result, suggestions=tuple(suggestions(lambda: load(source), options, outcome)))
+        _enforce(gates, outcome, result)
         if dry_run:
             return result
 
@@ -82,19 +90,27 @@ def fuse_model(
         return replace(result, output=path, model=None if model.path else model.filled(model.proto))
 
 
-def _folded(model: Model, options: Options, path: Path | None) -> tuple[FuseResult, Layout]:
-    bytes_before = model.file_bytes or Layout(model).nbytes("")
-    outcome = fold_model(model, options)
-    layout = Layout(model, unchanged=not outcome.folded)
+def _result(outcome: Outcome, bytes_before: int, layout: Layout, path: Path | None) -> FuseResult:
+    def size(counts: Counts, nbytes: int) -> Size:
+        return Size(counts.nodes, counts.batch_normalizations, nbytes, counts.normalizations)
+
+    warnings = tuple(outcome.warnings)
     if layout.outgrew_one_file and path:
-        outcome.warnings.append("the model is over 2 GB, too large for one file, so its weights are in external data")
-    before = Size(*outcome.counts_before, bytes_before)
-    after = Size(*outcome.counts_after, layout.nbytes(f"{path.name}.data" if path else ""))
-    return FuseResult("ok", tuple(outcome.folded), tuple(outcome.kept), before, after, tuple(outcome.warnings)), layout
+        warnings += ("the model is over 2 GB, too large for one file, so its weights are in external data",)
+    after = size(outcome.after, layout.nbytes(f"{path.name}.data" if path else ""))
+    return FuseResult(
+        "ok", tuple(outcome.folded), tuple(outcome.kept), size(outcome.before, bytes_before), after, warnings
+    )
 
 
-def _enforce(gates: Gates, result: FuseResult) -> None:
+def _enforce(gates: Gates, outcome: Outcome, result: FuseResult) -> None:
     left = sum(kept.op_type == BATCH_NORM and kept.code != "excluded" for kept in result.kept)
+    kept = outcome.after.normalizations - outcome.normalizations_excluded
     if gates.max_left is not None and left > gates.max_left:
         message = f"{left} BatchNormalization would stay, over --max-left {gates.max_left}; see why, or try --leftover"
-        raise RejectedError(message, replace(result, status="gate-failed"))
+    elif gates.max_kept is not None and kept > gates.max_kept:
+        stay = counted(kept, "normalization")
+        message = f"{stay} would stay, over --max-kept {gates.max_kept}; see why, or try --leftover conv"
+    else:
+        return
+    raise RejectedError(message, replace(result, status="gate-failed"))

@@ -8,7 +8,7 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bnfold.results import BenchResult, Comparison, Folded, FuseResult, Kept, Latency, VerifyResult
+from bnfold.results import BenchResult, Comparison, Folded, FuseResult, Kept, Latency, Suggestion, VerifyResult
 from bnfold.wording import counted
 
 SCHEMA = 1
@@ -20,6 +20,7 @@ _VERBS = {
     "branches": "branch merged into",
     "layer-norm": "scale and shift into",
     "leftover": "rewritten as",
+    "constant": "of constants, computed for",
 }
 
 
@@ -35,11 +36,11 @@ def fuse_lines(result: FuseResult, *, verbose: bool, dry_run: bool) -> Iterator[
     yield from _titled("Would fold" if dry_run else "Folded", _folded(result, verbose))
     yield from _titled("Would keep" if dry_run else "Kept", _kept(result.kept, verbose), "bold yellow")
     before, after = result.before, result.after
-    yield Line(
-        "Model",
-        f"{before.batch_normalizations} -> {after.batch_normalizations} BatchNormalization, "
-        f"{before.nodes} -> {after.nodes} nodes, {before.bytes:,} -> {after.bytes:,} bytes",
-    )
+    if all(size.normalizations == size.batch_normalizations for size in (before, after)):
+        counts = f"{before.batch_normalizations} -> {after.batch_normalizations} BatchNormalization"
+    else:
+        counts = f"{before.normalizations} -> {after.normalizations} normalizations"
+    yield Line("Model", f"{counts}, {before.nodes} -> {after.nodes} nodes, {before.bytes:,} -> {after.bytes:,} bytes")
     if result.verification is not None:
         # A failure's message goes to stderr, as the run's error.
         yield from verify_lines(result.verification, verbose=verbose, with_message=result.verification.ok)
@@ -47,6 +48,7 @@ def fuse_lines(result: FuseResult, *, verbose: bool, dry_run: bool) -> Iterator[
         yield Line("Unverified", "because of --no-verify", "bold yellow")
     if result.output:
         yield Line("Wrote", str(result.output))
+    yield from _titled("Try", list(map(_gain, result.suggestions)), "bold cyan")
 
 
 def verify_lines(result: VerifyResult, *, verbose: bool, with_message: bool = True) -> Iterator[Line]:
@@ -107,21 +109,45 @@ def _titled(heading: str, texts: Sequence[str], style: str = "bold") -> Iterator
 
 def _folded(result: FuseResult, verbose: bool) -> list[str]:
     if not result.folded:
-        hint = "" if result.kept else "; the model has no BatchNormalization (exporters often fold it by default)"
-        return [f"nothing to fold{hint}"]
-    kinds: dict[str, list[Folded]] = defaultdict(list)
+        if stay := len(result.kept):
+            return [f"none of {counted(stay, 'normalization')}"]
+        if any(each.normalizations for each in result.suggestions):
+            return ["nothing with these flags"]
+        return ["nothing: the model has no normalization to fold (exporters often fold them by default)"]
+    kinds: dict[tuple[str, str], list[Folded]] = defaultdict(list)
     for each in result.folded:
-        kinds[f"{each.op_type} {_VERBS[each.kind]} {', '.join(dict.fromkeys(each.into_ops))}"].append(each)
+        kinds[_subject(each, 1), f"{_VERBS[each.kind]} {', '.join(dict.fromkeys(each.into_ops))}"].append(each)
     texts = []
-    for kind, folds in sorted(kinds.items(), key=lambda item: -len(item[1])):
-        activations = Counter(
-            f"{'merged ' * each.activation_merged}{each.activation}" for each in folds if each.activation
-        )
-        then = ", ".join(f"{count} {name}" for name, count in activations.most_common())
-        texts.append(f"{len(folds)} {kind}" + (f" (then {then})" if then else ""))
+    for (_, fate), folds in sorted(kinds.items(), key=lambda item: -len(item[1])):
+        texts.append(f"{_subject(folds[0], len(folds))} {fate}{_activations(folds)}")
         if verbose:
             texts += [f"  `{each.node}` -> {', '.join(f'`{name}`' for name in each.into)}" for each in folds]
     return texts if verbose else _limited(texts, _MAX_KINDS, "kind")
+
+
+def _subject(each: Folded, count: int) -> str:
+    if each.op_type == "BatchNormalization" or len(each.spelling) < 2:
+        return f"{count} {each.op_type}"
+    noun = "spelled-out normalization" if each.is_normalization else "preprocessing step"
+    return f"{counted(count, noun)} ({', '.join(each.spelling)})"
+
+
+def _activations(folds: list[Folded]) -> str:
+    text = ""
+    for is_merged, words in ((True, ", merged with {}"), (False, "; still followed by {}")):
+        names = Counter(
+            each.activation
+            for each in folds
+            if each.activation and each.activation_merged == is_merged and each.kind != "branches"
+        )
+        text += words.format(", ".join(f"{count} {name}" for name, count in names.most_common())) if names else ""
+    return text
+
+
+def _gain(each: Suggestion) -> str:
+    gains = [f"fold {each.normalizations} more"] * (each.normalizations > 0)
+    gains += [f"save {counted(each.nodes, 'node')}"] * (each.nodes > 0)
+    return f"{each.flag} would {', and '.join(gains)}"
 
 
 def _kept(kept: Sequence[Kept], verbose: bool) -> list[str]:
@@ -134,12 +160,16 @@ def _kept(kept: Sequence[Kept], verbose: bool) -> list[str]:
         first = group[0]
         texts.append(f"{len(group)} {first.code}" + (f", try {first.flag}" if first.flag else ""))
         if verbose:
-            texts += [f"  `{each.node}`: {each.reason}" for each in group]
+            texts += [f"  {_named(each)}: {each.reason}" for each in group]
         else:
-            texts.append(_shortened(f"  {'such as ' * (len(group) > 1)}`{first.node}`: {first.reason}"))
+            texts.append(_shortened(f"  {'such as ' * (len(group) > 1)}{_named(first)}: {first.reason}"))
     if rest := [] if verbose else groups[_MAX_REASONS:]:
         texts.append(", ".join(f"{len(group)} {group[0].code}" for group in rest) + " (-v lists every node)")
     return texts
+
+
+def _named(each: Kept) -> str:
+    return f"`{each.node}`" + (f" (spelled {', '.join(each.spelling)})" if each.spelling[1:] else "")
 
 
 def _shortened(text: str) -> str:

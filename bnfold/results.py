@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 Status = Literal["ok", "mismatch", "unverified", "gate-failed"]
-FoldKind = Literal["backward", "forward", "compensated", "branches", "layer-norm", "leftover"]
+FoldKind = Literal["backward", "forward", "compensated", "branches", "layer-norm", "leftover", "constant"]
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,10 @@ class VerifyResult:
 
 @dataclass(frozen=True)
 class Folded:
-    """A node that was folded away. `into` names the layers that took it, and `into_ops` their operators."""
+    """What was folded away. `into` names the layers that took it, and `into_ops` their operators.
+
+    A spelled-out normalization is one entry: `node` is its first node, and `spelling` has the operators of all.
+    """
 
     node: str
     op_type: str
@@ -76,6 +79,8 @@ class Folded:
     into_ops: tuple[str, ...]
     activation: str | None = None
     activation_merged: bool = False
+    spelling: tuple[str, ...] = ()
+    is_normalization: bool = True
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,16 @@ class Kept:
     code: str
     reason: str
     flag: str | None = None
+    spelling: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """What a flag would gain: how many more normalizations it would fold, and how many nodes it would save."""
+
+    flag: str
+    normalizations: int
+    nodes: int
 
 
 @dataclass(frozen=True)
@@ -94,6 +109,8 @@ class Size:
     nodes: int
     batch_normalizations: int
     bytes: int
+    # Of either spelling.
+    normalizations: int = 0
 
 
 @dataclass(frozen=True)
@@ -109,6 +126,7 @@ class FuseResult:
     verification: VerifyResult | None = None
     output: Path | None = None
     model: "ModelProto | None" = field(default=None, repr=False, compare=False)
+    suggestions: tuple[Suggestion, ...] = ()
 
 
 @dataclass(frozen=True)

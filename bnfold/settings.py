@@ -30,10 +30,12 @@ class Gates:
     """How many normalizations may stay."""
 
     max_left: int | None = None
+    max_kept: int | None = None
 
     def __post_init__(self) -> None:
-        if self.max_left is not None and self.max_left < 0:
-            raise InputError(f"--max-left is {self.max_left}; give 0 or more")
+        for flag, limit in (("--max-left", self.max_left), ("--max-kept", self.max_kept)):
+            if limit is not None and limit < 0:
+                raise InputError(f"{flag} is {limit}; give 0 or more")
 
 
 @dataclass(frozen=True)

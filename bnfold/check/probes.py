@@ -159,8 +159,8 @@ class Probes:
 
     @cached_property
     def _analysis(self) -> tuple[Index, Constants]:
-        index = Index(self._flow.model)
-        return index, Constants(index, freeze_initializers=True)
+        index = Index(self._flow.model, freeze_initializers=True)
+        return index, Constants(index)
 
 
 def _data_leaves(diff: Diff, region: Region) -> set[str]:

@@ -10,14 +10,15 @@ import numpy as np
 
 from bnfold.fold import gates, quantized, weights
 from bnfold.fold.affine import Affine
+from bnfold.fold.chains import ARITHMETIC, BATCH_NORM, SCALING, Link, link_at, next_link
 from bnfold.fold.passages import pads
 from bnfold.fold.plan import BIAS, Plan
 from bnfold.fold.refusal import Refusal
-from bnfold.fold.sources import BATCH_NORM, constant_operand, epsilon_of, from_channel_axis, stored_map
+from bnfold.fold.sources import constant_operand, epsilon_of, from_channel_axis, operand_values, stored_map
 from bnfold.fold.view import View
 from bnfold.fold.weights import Channels
 from bnfold.model.constants import MAX_GENERATED
-from bnfold.model.dtypes import Array, numpy_type, working_type
+from bnfold.model.dtypes import FLOAT, Array, numpy_type, working_type
 from bnfold.model.graph import Node
 from bnfold.model.tensors import Tensor, Values
 
@@ -57,7 +58,8 @@ def linear(view: View, node: Node) -> Linear:
         return Linear(node, 1, rows, columns, 1, 1, None if even else "spreads its input unevenly over its result")
     if node.op == "Gemm":
         inputs, outputs = (columns, rows) if node.attribute("transB") else (rows, columns)
-        return Linear(node, 1, inputs, outputs, 0 if node.attribute("transA") else 1, 1)
+        is_transposed = node.attribute("transA") and view.shapes.rank(node.graph, node.input(0)) != 1
+        return Linear(node, 1, inputs, outputs, -2 if is_transposed else -1, -1)
     rows, columns = Channels(shape, len(shape) - 2), Channels(shape, len(shape) - 1)
     uneven = "has a batch of weight matrices" if len(shape) > 2 else None
     if position == 1:
@@ -76,7 +78,7 @@ def _linear_output(view: View, node: Node, affine: Affine) -> Arithmetic:
             if quantized.dequantizer(node, layer.weight_position):
                 quantized.scale(plan, node, layer.weight_position, layer.outputs, channel)
             else:
-                plan.peaks[node] = _scale_weights(plan, layer, layer.outputs, channel)
+                plan.peaks[node] = _scale_weights(plan, node, layer.weight_position, layer.outputs, channel)
         if plan.has(node, BIAS) or channel.shifts:
             bias, like = _bias(plan, layer)
             plan.put(node, BIAS, _as_bias(layer, channel)(bias), like)
@@ -105,7 +107,50 @@ def _linear_input(view: View, node: Node, position: int, affine: Affine) -> Arit
                 own, like = _bias(plan, layer)
                 plan.put(node, BIAS, own + added, like)
         if channel.scales:
-            _scale_weights(plan, layer, layer.inputs, channel)
+            _scale_weights(plan, node, layer.weight_position, layer.inputs, channel)
+
+    return fold
+
+
+def _recurrent_input(view: View, node: Node, position: int, affine: Affine) -> Arithmetic:
+    """W is [directions, gates, features]. B holds the bias of W and then that of R, and the first takes the shift."""
+    if position:
+        raise Refusal("no-layer", f"{node} reads it as a parameter or a state")
+    stored = view.parameter(node, 1)
+    if len(stored.shape) != 3 or (
+        node.input(3) and view.parameter(node, 3).shape != (stored.shape[0], 2 * stored.shape[1])
+    ):
+        raise Refusal("invalid-parameters", f"the weights or the bias of {node} are misshapen")
+    features = Channels(stored.shape, 2)
+    channel = _per_channel(node, affine, -1, features.count, "input")
+    gates.check_cancellation(channel, stored.elem_type)
+
+    def fold(plan: Plan) -> None:
+        if channel.shifts:
+            added = plan.get(node, 1).wide() @ channel.shift
+            added = np.concatenate([added, np.zeros_like(added)], axis=1)
+            plan.put(node, 3, added + (plan.get(node, 3).wide() if node.input(3) else 0), stored)
+        if channel.scales:
+            _scale_weights(plan, node, 1, features, channel)
+
+    return fold
+
+
+def _linear_model_input(view: View, node: Node, _: int, affine: Affine) -> Arithmetic:
+    """scikit-learn's linear models hold a row of coefficients and an intercept for each target, as attributes."""
+    coefficients, intercepts = (np.array(node.attribute(name, [])) for name in ("coefficients", "intercepts"))
+    targets = node.attribute("targets", 1) if node.op == "ai.onnx.ml::LinearRegressor" else intercepts.size
+    if not 0 < targets <= coefficients.size or coefficients.size % targets or intercepts.size not in (0, targets):
+        raise Refusal("invalid-parameters", f"the coefficients or the intercepts of {node} are misshapen")
+    rows = coefficients.reshape(targets, -1)
+    channel = _per_channel(node, affine, -1, rows.shape[1], "input")
+    gates.check_cancellation(channel, FLOAT)
+
+    def fold(plan: Plan) -> None:
+        shifted = rows @ channel.shift + (intercepts if intercepts.size else 0)
+        for name, values in (("coefficients", rows * channel.scale), ("intercepts", shifted)):
+            gates.check_overflow(values, FLOAT, node)
+            plan.attributes[node, name] = values.ravel().tolist()
 
     return fold
 
@@ -139,7 +184,7 @@ def _bias(plan: Plan, layer: Linear) -> tuple[Array, Tensor]:
     if not np.isfinite(values).all():
         raise Refusal("invalid-parameters", f"the bias of {node} is NaN or infinite")
     if node.attribute("beta", 1.0) != 1:
-        plan.dropped_attributes.append((node, "beta"))
+        plan.attributes[node, "beta"] = None
     return values * factor, like
 
 
@@ -151,9 +196,8 @@ def _bias_add(view: View, layer: Linear, shape: tuple[int, ...]) -> tuple[Node, 
     return (add, position) if view.constant(add, position).shape[-len(shape) :] == shape else None
 
 
-def _scale_weights(plan: Plan, layer: Linear, channels: Channels, channel: Affine) -> tuple[Array, Array]:
-    node, (_, std, gamma, _) = layer.node, channel.terms
-    tensor = plan.get(node, layer.weight_position)
+def _scale_weights(plan: Plan, node: Node, position: int, channels: Channels, channel: Affine) -> tuple[Array, Array]:
+    tensor, std, gamma = plan.get(node, position), channel.std, channel.gamma
     before = weights.peaks(tensor, channels)
     if not np.isfinite(before).all():
         raise Refusal("invalid-parameters", f"a weight of {node} is NaN or infinite")
@@ -161,7 +205,7 @@ def _scale_weights(plan: Plan, layer: Linear, channels: Channels, channel: Affin
     after = np.abs(gamma * before.astype(np.promote_types(gamma.dtype, working_type(tensor.elem_type))) / std)
     gates.check_overflow(after, tensor.elem_type, node)
     gates.check_underflow(before, after, gamma, tensor.elem_type, node)
-    plan.constants[node, layer.weight_position] = weights.scaled(tensor, channels, gamma, std)
+    plan.constants[node, position] = weights.scaled(tensor, channels, gamma, std)
     return before, after
 
 
@@ -216,6 +260,46 @@ def _batch_norm_input(view: View, node: Node, position: int, affine: Affine) -> 
     return fold
 
 
+def scale_and_shift_at(view: View, node: Node) -> tuple[Link, Link] | None:
+    """A per-channel scale and shift in a row, in either order, as every spelled-out normalization starts."""
+    first = link_at(view, node)
+    second = first and next_link(view, first)
+    if not (first and second and len(first.axes) == 1 and first.axes == second.axes) or second.node in view.excluded:
+        return None
+    return (first, second) if (first.node.op in SCALING) != (second.node.op in SCALING) else None
+
+
+def _arithmetic_input(view: View, node: Node, _: int, affine: Affine) -> Arithmetic:
+    """With x = s * x' + t,
+
+    f * x + d = (f * s) * x' + (d + f * t)   and   f * (x + d) = (f * s) * (x' + (d + t) / s)
+    """
+    links = scale_and_shift_at(view, node)
+    assert links
+    constants = [operand_values(view, link.node, 1 - link.position) for link in links]
+    if not all(affine.fits(each.shape) for each in constants):
+        raise Refusal("axis", f"it varies along another axis than the constant of {node}")
+    if not affine.scale.all() and (node.op not in SCALING or node.op == "Div"):
+        raise Refusal("ill-conditioned", f"{node} would have to be divided by a zero scale")
+    gates.check_cancellation(affine, view.shapes.elem_type(node.graph, links[0].data))
+
+    def fold(plan: Plan) -> None:
+        scale, shift = affine.scale.astype(np.float64), affine.shift
+        for (each, position, _), constant in zip(links, constants, strict=True):
+            if each.op in SCALING:
+                values, shift = (
+                    (constant * scale, shift * constant) if each.op == "Mul" else (constant / scale, shift / constant)
+                )
+                scale = np.ones(())
+            else:
+                values, shift = (constant + (shift if each.op == "Add" else -shift)) / scale, np.zeros(())
+            like = plan.get(each, 1 - position)
+            plan.put(each, 1 - position, values.reshape(like.shape), like)
+        plan.changed[node.graph, node.output] = None
+
+    return fold
+
+
 def constant_input(view: View, node: Node, position: int, affine: Affine) -> Arithmetic:
     """A constant term of a sum, a product or a Concat takes a map by having it applied."""
     tensor = view.parameter(node, position)
@@ -224,6 +308,9 @@ def constant_input(view: View, node: Node, position: int, affine: Affine) -> Ari
     padded = (1,) * (rank - len(tensor.shape)) + tensor.shape
     if not own.fits(padded) and (tensor.size > 1 or node.op == "Concat"):
         raise Refusal("axis", f"the constant of {node} varies along another axis than the channels")
+    # A scalar grows to the map's size, and so must not make the node's result grow too.
+    if not own.fits(padded) and any(view.dim(node, node.output, at) != affine.shape[at] for at in affine.varying_axes):
+        raise Refusal("axis", f"the result of {node} is broadcast over the channels")
     if tensor.size > MAX_GENERATED:
         raise Refusal("too-large", f"the constant of {node} is too large to rewrite")
     return lambda plan: plan.put(node, position, own(plan.get(node, position).wide()), tensor)
@@ -238,5 +325,8 @@ OUTPUT_SIDE: dict[str, Callable[[View, Node, Affine], Arithmetic]] = {
 }
 INPUT_SIDE: dict[str, Callable[[View, Node, int, Affine], Arithmetic]] = {
     **dict.fromkeys(_LINEAR, _linear_input),
+    **dict.fromkeys(ARITHMETIC, _arithmetic_input),
+    **dict.fromkeys(("LSTM", "GRU", "RNN"), _recurrent_input),
+    **dict.fromkeys(("ai.onnx.ml::LinearClassifier", "ai.onnx.ml::LinearRegressor"), _linear_model_input),
     BATCH_NORM: _batch_norm_input,
 }

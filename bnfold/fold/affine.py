@@ -102,6 +102,13 @@ class Affine:
         ends = accumulate(sizes)
         return [Affine(self.terms[(*before, slice(end - size, end))]) for size, end in zip(sizes, ends, strict=True)]
 
+    def then(self, later: "Affine") -> "Affine":
+        """This map, which must have no zero gamma, and after it the other."""
+        mean, std, gamma, beta = self.terms.astype(np.float64)
+        like = np.zeros(np.broadcast_shapes(self.shape, later.shape), np.result_type(self.terms, later.terms))
+        mean, std = mean + (later.mean - beta) * std / gamma, later.std * std / gamma
+        return Affine.of(like, mean=mean, std=std, gamma=later.gamma, beta=later.beta)
+
     def inverse(self) -> "Affine":
         return Affine(self.terms[::-1])
 

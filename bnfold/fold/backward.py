@@ -6,14 +6,15 @@ from math import inf
 from bnfold.fold import gates
 from bnfold.fold.absorbers import OUTPUT_SIDE, Arithmetic, constant_input
 from bnfold.fold.affine import Affine, Maps
-from bnfold.fold.carriers import CARRIERS, carry_backward
+from bnfold.fold.carriers import CARRIERS, carry_backward, carry_forward
+from bnfold.fold.chains import Chain
 from bnfold.fold.forward import ForwardWalk
 from bnfold.fold.joins import SUMS, ShiftTaker
 from bnfold.fold.plan import Plan
-from bnfold.fold.quantized import CURE, QUANTIZERS
+from bnfold.fold.quantized import QUANTIZERS
 from bnfold.fold.reach import DeadEnds, impassable, value_uses
 from bnfold.fold.refusal import Code, Refusal
-from bnfold.fold.sources import Source, constant_operand
+from bnfold.fold.sources import constant_operand
 from bnfold.fold.view import View, not_constant
 from bnfold.model.constants import Variable
 from bnfold.model.graph import Node, Use
@@ -25,7 +26,7 @@ class BackwardWalk:
     """One attempt at one source. With `compensate`, the other readers of a changed tensor take the inverse map."""
 
     def __init__(
-        self, view: View, source: Source, dead_ends: DeadEnds, shift_taker: ShiftTaker, compensate: bool
+        self, view: View, source: Chain, dead_ends: DeadEnds, shift_taker: ShiftTaker, compensate: bool
     ) -> None:
         self._view, self._source, self._graph = view, source, source.graph
         self._stuck, self._shift_taker, self._compensate = dead_ends.backward, shift_taker, compensate
@@ -43,9 +44,9 @@ class BackwardWalk:
         # Whether another ShiftTaker would have walked otherwise.
         self.split_a_shift = False
 
-    def run(self) -> Plan:
+    def run(self, affine: Affine) -> Plan:
         """Raises a Refusal if there is no plan."""
-        self._want(self._source.data, self._source.affine)
+        self._want(self._source.data, affine)
         while self._waiting:
             _, name = heappop(self._waiting)
             try:
@@ -117,13 +118,13 @@ class BackwardWalk:
         node = graph.producers.get(name)
         found = view.constants.get(graph, name) if node is None or node.op in CARRIERS else None
         if isinstance(found, Variable) and found.cause in ("overridable", "too-large"):
-            raise not_constant(found, self._source.nodes[0])
+            raise not_constant(view, found, self._source.head)
         if node is None:
             if graph.scope(name) is not graph:
                 raise Refusal("subgraph", f"`{name}` is computed outside the subgraph")
             raise Refusal("no-layer", f"`{name}` is {'an input' if name in graph.inputs else 'stored'}, not a result")
         if node.op in QUANTIZERS:
-            raise Refusal("quantized", f"{node} gives a quantized activation; {CURE}")
+            raise Refusal("quantized", f"{node} gives a quantized activation; {view.quantization_cure}")
         absorbs = node.op in OUTPUT_SIDE and name == node.output
         if not absorbs and (node.op not in CARRIERS or (self._source.is_plain and not _carries_plain(view, node))):
             raise impassable(node)
@@ -132,6 +133,7 @@ class BackwardWalk:
 
     def _serve_other_readers(self, name: str, affine: Affine) -> None:
         others = [use for use in value_uses(self._view, self._graph, name) if use not in self._asked]
+        others = [use for use in others if not self._picks_other_channels(use, affine)]
         if not others:
             return
         if not self._compensate:
@@ -144,6 +146,17 @@ class BackwardWalk:
         except Refusal as refusal:
             # A sum that blocks this fold may lie on the path of another, so that is no dead end.
             raise _cannot_compensate(refusal, all(node.op not in SUMS for node, _ in others)) from None
+
+    def _picks_other_channels(self, use: Use, affine: Affine) -> bool:
+        node, position = use
+        if node.op not in CARRIERS or not CARRIERS[node.op].selects or affine.is_identity:
+            return False
+        try:
+            return not any(
+                carry_forward(self._view, node, [affine if at == position else None for at in range(len(node.inputs))])
+            )
+        except Refusal:
+            return False
 
     def _absorb(self, node: Node, arithmetic: Arithmetic) -> None:
         self._arithmetic.append(arithmetic)

@@ -7,7 +7,7 @@ Forward, it is given the maps that its inputs now lack, and says which maps its 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bnfold.fold import joins, passages
+from bnfold.fold import joins, passages, selections
 from bnfold.fold.affine import Affine, Maps
 from bnfold.fold.joins import ShiftTaker
 from bnfold.fold.refusal import Refusal
@@ -34,11 +34,14 @@ def carry_backward(view: View, node: Node, wanted: Maps, shift_taker: ShiftTaker
 def carry_forward(view: View, node: Node, lacking: Maps) -> Maps:
     maps = CARRIERS[node.op].forward(view, node, lacking)
     assert len(maps) == len(node.outputs), f"the rule for {node.op} must answer for each output"
-    return maps
+    # The channels that are picked may be those that the map leaves alone.
+    return [None if each and each.is_identity else each for each in maps] if CARRIERS[node.op].selects else maps
 
 
-def _passage(rule: Callable[[View, Node, Affine, bool], Affine], *, outputs: int = 1, plain: bool = True) -> Carrier:
-    """From the first input to the first output. Up to `outputs` others may exist, which the map doesn't affect."""
+def _passage(
+    rule: Callable[[View, Node, Affine, bool], Affine], *, outputs: int = 1, plain: bool = True, selects: bool = False
+) -> Carrier:
+    """From the first input to the first output. The operator may have `outputs`; the map affects no other."""
 
     def backward(view: View, node: Node, wanted: Maps, _: ShiftTaker) -> Maps:
         if wanted[0] is None or any(wanted[1:]):
@@ -46,9 +49,9 @@ def _passage(rule: Callable[[View, Node, Affine, bool], Affine], *, outputs: int
         return [rule(view, node, wanted[0], False), *[None] * (len(node.inputs) - 1)]
 
     def forward(view: View, node: Node, lacking: Maps) -> Maps:
-        return [rule(view, node, data_map(node, lacking), True), *[None] * (min(outputs, len(node.outputs)) - 1)]
+        return [rule(view, node, _data_map(node, lacking), True), *[None] * (min(outputs, len(node.outputs)) - 1)]
 
-    return Carrier(backward, forward, carries_plain=plain)
+    return Carrier(backward, forward, plain, selects)
 
 
 def _join(
@@ -58,13 +61,13 @@ def _join(
 ) -> Carrier:
     """From any of the inputs to the one output."""
     return Carrier(
-        lambda view, node, wanted, shift_taker: backward(view, node, data_map(node, wanted), shift_taker),
+        lambda view, node, wanted, shift_taker: backward(view, node, _data_map(node, wanted), shift_taker),
         lambda view, node, lacking: [forward(view, node, lacking)],
         carries_plain=plain,
     )
 
 
-def data_map(node: Node, maps: Maps) -> Affine:
+def _data_map(node: Node, maps: Maps) -> Affine:
     if maps[0] is None or any(maps[1:]):
         raise Refusal("no-layer", f"{node} reads it as a parameter")
     return maps[0]
@@ -86,4 +89,13 @@ CARRIERS: dict[str, Carrier] = {
     **dict.fromkeys(joins.SUMS, _join(joins.sum_backward, joins.sum_forward)),
     **dict.fromkeys(("Mul", "Div"), _join(joins.product_backward, joins.product_forward, plain=False)),
     "Concat": _join(joins.concat_backward, joins.concat_forward),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _passage(selections.depth_and_space)),
+    # Plain arithmetic behind a Gather is an embedding's, and runtimes fuse it with the LayerNorm that follows.
+    "Gather": _passage(selections.gather, plain=False, selects=True),
+    "Slice": _passage(selections.slice_, selects=True),
+    "Split": Carrier(
+        selections.split_backward,
+        lambda view, node, lacking: selections.split_forward(view, node, _data_map(node, lacking)),
+        selects=True,
+    ),
 }

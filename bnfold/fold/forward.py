@@ -3,11 +3,12 @@
 from collections.abc import Container, Iterable
 from heapq import heappop, heappush
 
-from bnfold.fold.absorbers import INPUT_SIDE, Arithmetic
+from bnfold.fold.absorbers import INPUT_SIDE, Arithmetic, scale_and_shift_at
 from bnfold.fold.affine import Affine, Maps
 from bnfold.fold.carriers import CARRIERS, carry_forward
+from bnfold.fold.chains import ARITHMETIC
 from bnfold.fold.plan import Plan
-from bnfold.fold.quantized import CURE, QUANTIZERS
+from bnfold.fold.quantized import QUANTIZERS
 from bnfold.fold.reach import DeadEnds, impassable, value_uses
 from bnfold.fold.refusal import Refusal
 from bnfold.fold.view import View
@@ -40,7 +41,7 @@ class ForwardWalk:
     def hand_on(self, affine: Affine, uses: Iterable[Use]) -> None:
         for node, position in uses:
             if node.op in QUANTIZERS:
-                raise Refusal("quantized", f"{node} quantizes it; {CURE}")
+                raise Refusal("quantized", f"{node} quantizes it; {self._view.quantization_cure}")
             if not self._absorbs(node):
                 if node.op not in CARRIERS:
                     raise impassable(node)
@@ -73,7 +74,7 @@ class ForwardWalk:
         return found
 
     def _absorbs(self, node: Node) -> bool:
-        return node.op in self._layers
+        return node.op in self._layers and (node.op not in ARITHMETIC or bool(scale_and_shift_at(self._view, node)))
 
     def _absorb(self, node: Node) -> list[Arithmetic]:
         self._plan.layers.append(node)

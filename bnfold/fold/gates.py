@@ -8,7 +8,7 @@ from bnfold.model.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, Array,
 from bnfold.model.graph import Node
 
 # Where a layer sees (x - mean) / std as x, rounding errors grow by about mean / std. These limits keep them
-# well inside the tolerance that verification gives each type.
+# under 1e-4 of a result in float32, and at a few rounding errors in 16-bit types.
 _MAX_OFFSET = {DOUBLE: 1e4, FLOAT: 100, FLOAT16: 4, BFLOAT16: 4}
 # How many deviations from its mean a value must be able to lie without overflow.
 _DEVIATIONS = 64
@@ -32,16 +32,28 @@ def check_cancellation(affine: Affine, elem_type: int) -> None:
     """Refuse to let the map's input, in this type, stand in for its result."""
     if elem_type not in FLOATS:
         raise Refusal("unknown-shape", "the type of its input is not known to be floating-point")
+    check_offset(affine, elem_type)
+    check_range(affine.mean.astype(np.float64), affine.std.astype(np.float64), elem_type)
+
+
+def check_offset(affine: Affine, elem_type: int) -> None:
+    if would_cancel(affine, elem_type):
+        offset = _largest_offset(affine, elem_type)
+        raise Refusal(
+            "cancellation",
+            f"a mean lies {offset:.3g} deviations from zero, which would cancel in {type_name(elem_type)}",
+        )
+
+
+def would_cancel(affine: Affine, elem_type: int) -> bool:
+    return not _largest_offset(affine, elem_type) <= _MAX_OFFSET[elem_type]
+
+
+def _largest_offset(affine: Affine, elem_type: int) -> float:
     mean, std, gamma, _ = np.abs(affine.terms.astype(np.float64))
     # A deviation too small for the type is as bad as a mean too large for it.
     offset = (mean + FLOATS[elem_type].smallest_normal ** 0.5) / std
-    worst = np.where(gamma == 0, 0, offset).max()
-    if not worst <= _MAX_OFFSET[elem_type]:
-        raise Refusal(
-            "cancellation",
-            f"a mean lies {worst:.3g} deviations from zero, which would cancel in {type_name(elem_type)}",
-        )
-    check_range(mean, std, elem_type)
+    return float(np.where(gamma == 0, 0, offset).max())
 
 
 def check_invertible(affine: Affine, elem_type: int) -> None:

@@ -4,6 +4,7 @@ import numpy as np
 
 from bnfold.fold.absorbers import DENSE_LAYERS, LAYER_NORMS
 from bnfold.fold.affine import Affine
+from bnfold.fold.chains import is_normalized_by_its_data
 from bnfold.fold.forward import plan_forward
 from bnfold.fold.plan import BIAS, Fold, Rewrite
 from bnfold.fold.reach import DeadEnds
@@ -12,9 +13,13 @@ from bnfold.fold.sources import constant_operand, operand_values
 from bnfold.fold.view import View
 from bnfold.model.graph import Node
 
-# How exporters spell x / sqrt(mean + epsilon): the operators between the scale and the ReduceMean.
-_SPELLINGS = {"Div", "Mul", "Reciprocal", "Sqrt", "Pow", "Add", "Cast", "CastLike"}
-_LONGEST_SPELLING = 7
+OPERATORS = (*LAYER_NORMS, "Mul")
+
+
+def has_candidates(view: View) -> bool:
+    """Quickly, and without a plan."""
+    nodes = (node for node in view.index.nodes() if node.op in OPERATORS)
+    return any(node.op != "Mul" or _spelled_scale(view, node) is not None for node in nodes)
 
 
 def plan_move(view: View, node: Node) -> Rewrite | None:
@@ -33,6 +38,7 @@ def plan_move(view: View, node: Node) -> Rewrite | None:
         result = arithmetic[-1].output
     else:
         return None
+    view.require_known_opsets()
     if beta.size > 1 and beta.squeeze().shape != gamma.squeeze().shape:
         raise Refusal("axis", f"the scale and shift of {node} differ in shape")
     gamma, beta = np.broadcast_arrays(gamma, beta)
@@ -51,25 +57,14 @@ def plan_move(view: View, node: Node) -> Rewrite | None:
             node.graph.redirect(result, data)
         else:
             node.graph.set_input(node, BIAS, "")
-        return [Fold([node], "layer-norm", plan.layers)]
+        return [Fold(node, "layer-norm", plan.layers, arithmetic or [node])]
 
     return Rewrite(plan, rewire, arithmetic)
 
 
 def _spelled_scale(view: View, node: Node) -> int | None:
     """The position of the constant, if this is a Mul that scales a spelled-out normalization."""
-    position = constant_operand(view, node) if node.op == "Mul" else None
+    position = constant_operand(view, node) if node.op == "Mul" and not view.is_too_old else None
     if position is None or view.constant(node, position).size == 1:
         return None
-    paths = [(node.inputs[1 - position], False)]
-    for _ in range(_LONGEST_SPELLING):
-        producers = [(found, rooted) for name, rooted in paths if (found := node.graph.producers.get(name))]
-        if any(rooted and producer.op == "ReduceMean" for producer, rooted in producers):
-            return position
-        paths = [
-            (name, rooted or producer.op in ("Sqrt", "Pow"))
-            for producer, rooted in producers
-            if producer.op in _SPELLINGS and (rooted or producer.op != "Add")
-            for name in producer.inputs
-        ]
-    return None
+    return position if is_normalized_by_its_data(node.graph, node.inputs[1 - position]) else None

@@ -76,10 +76,13 @@ def max_pool(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     if any(node.outputs[1:]):
         raise Refusal("shared", f"{node} also returns indices, which rounding could change")
     _require_order_kept(node, affine)
+    _require_no_empty_window(view, node)
     return constant_along(node, affine, range(2, affine.rank))
 
 
 def average_pool(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
+    if affine.shifts:
+        _require_no_empty_window(view, node)
     if node.attribute("count_include_pad") and affine.shifts:
         if pads(node, node.attribute("kernel_shape", ())):
             raise Refusal("padding", f"{node} counts its zero padding in the average")
@@ -138,6 +141,17 @@ def resize(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 def _require_order_kept(node: Node, affine: Affine) -> None:
     if (affine.scale < 0).any():
         raise Refusal("negative-scale", f"a negative scale would swap the largest and smallest values in {node}")
+
+
+def _require_no_empty_window(view: View, node: Node) -> None:
+    """A window that holds only padding gives a constant, which no map reaches."""
+    kernel = node.attribute("kernel_shape", ())
+    amounts, dilations = node.attribute("pads", ()), node.attribute("dilations") or [1] * len(kernel)
+    for axis, (size, dilation) in enumerate(zip(kernel, dilations, strict=False) if pads(node, kernel) else ()):
+        lies_outside = max(amounts[axis :: len(kernel)], default=0) > (size - 1) * dilation
+        steps_over = dilation > 1 and (view.shapes.dim(node.graph, node.input(0), axis + 2) or 0) < dilation
+        if lies_outside or steps_over:
+            raise Refusal("padding", f"a window of {node} may hold nothing but padding")
 
 
 def _overhangs(view: View, node: Node) -> bool:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bnfold.fold import gates
+from bnfold.fold.chains import Chain
 from bnfold.fold.view import View
 from bnfold.model.dtypes import Array
 from bnfold.model.graph import Graph, Node, Use
-from bnfold.model.proto import NodeProto, set_attribute
+from bnfold.model.proto import NodeProto, set_attribute, set_tensors
 from bnfold.model.tensors import Tensor, Values
 from bnfold.results import FoldKind
 
@@ -23,7 +24,8 @@ class Plan:
     # The nodes that take the map into their constants.
     layers: list[Node] = field(default_factory=list)
     constants: dict[Use, Tensor] = field(default_factory=dict)
-    dropped_attributes: list[tuple[Node, str]] = field(default_factory=list)
+    # None removes an attribute.
+    attributes: dict[tuple[Node, str], list[float] | None] = field(default_factory=dict)
     # For a reader of a shared DequantizeLinear: the stand-in, not yet in any graph, that holds its own constants.
     copies: dict[Use, Node] = field(default_factory=dict)
     # Tensors whose values change, and which therefore need a fresh name.
@@ -51,22 +53,25 @@ class Plan:
         nodes: dict[Node, Node] = {}
         for (reader, position), copy in self.copies.items():
             original = copy.graph.producers[copy.output]
-            copy.proto.input[:] = copy.inputs
-            copy.proto.output[:] = [self.view.index.derived(copy.output, "bnfold")]
+            set_tensors(copy.proto, copy.inputs, [self.view.index.derived(copy.output, "bnfold")])
             if copy.proto.name:
                 copy.proto.name = self.view.index.unique(f"{copy.label}_bnfold")
             nodes[copy] = copy.graph.insert_after(original, copy.proto)
             reader.graph.set_input(reader, position, nodes[copy].output)
+        names: dict[Tensor, str] = {}
         for (planned, position), tensor in self.constants.items():
             node = nodes.get(planned, planned)
             old = node.input(position)
-            name = node.graph.add_constant(tensor, old or node.input(1), "bnfold" if old else "bias")
+            if tensor not in names:
+                names[tensor] = node.graph.add_constant(tensor, old or node.input(1), "bnfold" if old else "bias")
+            name = names[tensor]
             if node.op == "MatMul" and position == BIAS:
                 _append_add(node, name)
             else:
                 node.graph.set_input(node, position, name)
-        for node, attribute in self.dropped_attributes:
-            set_attribute(node.proto, attribute, None)
+        for (node, attribute), value in self.attributes.items():
+            set_attribute(node.proto, attribute, value)
+            node.graph.touch(node)
         for graph, name in self.changed:
             graph.rename(name)
 
@@ -75,11 +80,17 @@ class Plan:
 class Fold:
     """What became of some nodes, for the report."""
 
-    nodes: Sequence[Node]
+    head: Node
     kind: FoldKind
     layers: Sequence[Node]
+    nodes: Sequence[Node]
     # The node that now makes the normalized values, if one does.
     tail: Node | None = None
+    is_normalization: bool = True
+
+    @classmethod
+    def of(cls, chain: Chain, kind: FoldKind, layers: Sequence[Node], tail: Node | None = None) -> "Fold":
+        return cls(chain.head, kind, layers, chain.nodes, tail, chain.is_normalization)
 
 
 @dataclass(frozen=True)

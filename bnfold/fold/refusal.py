@@ -14,6 +14,7 @@ Code = Literal[
     "invalid-parameters",
     "negative-scale",
     "neighbour-excluded",
+    "new-opset",
     "no-layer",
     "nonlinear",
     "not-constant",

@@ -1,45 +1,33 @@
-"""Nodes that are an affine map: BatchNormalization, and arithmetic with a constant."""
+"""Reads the affine map that a chain of nodes spells."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from bnfold.errors import InputError
 from bnfold.fold.affine import Affine
+from bnfold.fold.chains import BATCH_NORM, SCALER, Chain
 from bnfold.fold.refusal import Refusal
 from bnfold.fold.view import View, unknown_shape
 from bnfold.kernels._arguments import deviation
-from bnfold.model.dtypes import FLOATS, Array
-from bnfold.model.graph import Graph, Node
+from bnfold.model.dtypes import FLOAT, FLOATS, Array, type_name
+from bnfold.model.graph import Node
 
-BATCH_NORM = "BatchNormalization"
-ARITHMETIC = ("Add", "Sub", "Mul", "Div")
-FIRST_OPSET = 7
+# An operator of arithmetic, or "Rsub" for a constant minus the data; and that constant, in the data's rank.
+_Step = tuple[str, Array]
+# A smaller factor is a channel that is switched off, and no measure of a deviation.
+_SMALLEST_INVERTED = 1e-12
 
 
-@dataclass(frozen=True)
-class Source:
-    """Nodes in a row that together are one map."""
-
-    nodes: list[Node]
-    # Which input of the first node is the data.
-    position: int
-    affine: Affine
-    # Plain arithmetic goes to a layer only by the direct road: on other roads it is part of some larger pattern.
-    is_plain: bool = False
-
-    @property
-    def graph(self) -> Graph:
-        return self.nodes[0].graph
-
-    @property
-    def data(self) -> str:
-        return self.nodes[0].inputs[self.position]
-
-    @property
-    def result(self) -> str:
-        return self.nodes[-1].output
+def map_of(view: View, chain: Chain) -> Affine:
+    view.require_known_opsets()
+    *earlier, last = chain.nodes
+    if last.op == SCALER:
+        return _composed(_scaler_steps(view, last))
+    if last.op != BATCH_NORM:
+        return _composed(_arithmetic_steps(view, chain.nodes, chain.data))
+    own = batch_norm_map(view, last)
+    return _composed(_arithmetic_steps(view, earlier, chain.data)).then(own) if earlier else own
 
 
 def epsilon_of(node: Node) -> float:
@@ -56,8 +44,7 @@ def stored_map(view: View, node: Node) -> Affine:
 
 
 def _read_map(view: View, node: Node) -> Affine:
-    if view.index.opset < FIRST_OPSET:
-        raise Refusal("old-opset", f"opset {view.index.opset} is too old; convert the model to {FIRST_OPSET} or later")
+    view.require_known_opsets()
     if node.attribute("training_mode") or any(node.outputs[1:]):
         raise Refusal("training", f"{node} is in training mode, and normalizes with each batch's own statistics")
     if len(node.inputs) != 5 or not all(node.inputs) or not node.output:
@@ -91,7 +78,7 @@ def from_channel_axis(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
     return shape if rank == 1 else (1, *shape, *[1] * (rank - 1 - len(shape)))
 
 
-def batch_norm(view: View, node: Node) -> Source:
+def batch_norm_map(view: View, node: Node) -> Affine:
     affine = stored_map(view, node)
     known = view.shapes.quick(node.graph, node.output).shape
     rank = len(known) if known else view.shapes.rank(node.graph, node.inputs[0])
@@ -100,7 +87,7 @@ def batch_norm(view: View, node: Node) -> Source:
         if producer and "::" in producer.op:
             raise Refusal("no-layer", f"{producer} is not a standard operator, and the shape of its result is unknown")
         raise unknown_shape(node.inputs[0])
-    return Source([node], 0, affine.reshaped(from_channel_axis(affine.shape, rank)))
+    return affine.reshaped(from_channel_axis(affine.shape, rank))
 
 
 def constant_operand(view: View, node: Node) -> int | None:
@@ -123,20 +110,46 @@ def operand_values(view: View, node: Node, position: int) -> Array:
     return values
 
 
-def arithmetic(view: View, node: Node) -> Source:
-    position = constant_operand(view, node)
-    if position is None or (node.op == "Div" and position == 0):
-        raise Refusal("nonlinear", f"{node} is not affine")
-    constant = operand_values(view, node, position)
-    if node.op == "Mul":
-        affine = Affine.of(constant, gamma=constant)
-    elif node.op == "Div":
-        affine = Affine.of(constant, std=constant)
-    elif node.op == "Add":
-        affine = Affine.of(constant, beta=constant)
-    else:
-        affine = Affine.of(constant, mean=constant) if position else Affine.of(constant, gamma=-1, beta=constant)
-    return Source([node], 1 - position, affine, is_plain=True)
+def _arithmetic_steps(view: View, nodes: list[Node], data: str) -> Iterator[_Step]:
+    for node in nodes:
+        position = 1 - node.inputs.index(data)
+        yield "Rsub" if node.op == "Sub" and position == 0 else node.op, operand_values(view, node, position)
+        data = node.output
 
 
-SOURCES: dict[str, Callable[[View, Node], Source]] = {BATCH_NORM: batch_norm, **dict.fromkeys(ARITHMETIC, arithmetic)}
+def _scaler_steps(view: View, node: Node) -> list[_Step]:
+    elem_type, rank = view.shapes.elem_type(node.graph, node.input(0)), view.rank(node, node.input(0))
+    if elem_type != FLOAT:
+        raise Refusal("nonlinear", f"{node} also converts {type_name(elem_type)} to float32")
+    offset, scale = (np.array(node.attribute(name, []), np.float32) for name in ("offset", "scale"))
+    if not 0 < offset.size == scale.size or not np.isfinite([offset, scale]).all():
+        raise Refusal("invalid-parameters", f"the offset and scale of {node} differ in length, or are not finite")
+    if scale.size > 1 and rank not in (1, 2):
+        raise Refusal("axis", f"{node} is defined for a table of features, and its input has rank {rank}")
+    shape = [*[1] * (rank - 1), -1][:rank]
+    return [("Sub", offset.reshape(shape)), ("Mul", scale.reshape(shape))]
+
+
+def _composed(steps: Iterable[_Step]) -> Affine:
+    """Steps in a row as (x - mean) / std * gamma + beta.
+
+    A shift that comes before any factor is a mean, and what scales it next is its deviation. Only then can the gates
+    see that the original takes a large mean off exactly, where a folded layer would not.
+    """
+    steps = list(steps)
+    like = np.zeros(np.broadcast_shapes(*(each.shape for _, each in steps)), np.result_type(*(e for _, e in steps)))
+    mean, std, gamma, beta = Affine.of(like.astype(np.float64)).terms
+    for operator, constant in steps:
+        only_centred = (gamma == 1).all() and not beta.any()
+        if operator in ("Add", "Sub"):
+            shift = constant if operator == "Add" else -constant
+            mean, beta = (-shift * std, beta) if only_centred and not mean.any() else (mean, beta + shift)
+        elif operator == "Rsub":
+            gamma, beta = -gamma, constant - beta
+        elif operator == "Div":
+            std, beta = std * constant, beta / constant
+        elif only_centred and mean.any() and (std == 1).all() and np.abs(constant).min() > _SMALLEST_INVERTED:
+            std = std / constant
+        else:
+            gamma, beta = gamma * constant, beta * constant
+    return Affine.of(like, mean=mean, std=std, gamma=gamma, beta=beta)

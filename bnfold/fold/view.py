@@ -2,23 +2,33 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 from bnfold.fold.affine import Affine
 from bnfold.fold.refusal import Refusal
 from bnfold.model.constants import Constants, Variable
 from bnfold.model.dtypes import FLOATS, Array
-from bnfold.model.graph import Index, Node
+from bnfold.model.graph import Graph, Index, Node
 from bnfold.model.inference import Shape
 from bnfold.model.proto import NodeProto, label
+from bnfold.model.sizes import known_sizes
 from bnfold.model.tensors import Tensor
+
+# The rules were checked against the operators' definitions in these opsets.
+FIRST_OPSET, LAST_OPSET = 7, 29
+_LAST_ML_OPSET = 5
 
 
 class View:
-    def __init__(self, index: Index, *, freeze_initializers: bool, exclude: Sequence[str]) -> None:
+    def __init__(self, index: Index, exclude: Sequence[str]) -> None:
         self.index = index
-        self.constants = Constants(index, freeze_initializers)
+        self.constants = Constants(index)
         self.shapes = self.constants.shapes
         self.stored_maps: dict[Node, tuple[tuple[str, ...], Affine]] = {}
+        # For each layer that was merged with its activation, the name of that.
+        self.merged_activations: dict[Node, str | None] = {}
+        imports = index.model.proto.opset_import
+        self._ml_opset = max((each.version for each in imports if each.domain == "ai.onnx.ml"), default=0)
         self.excluded: set[Node] = set()
         self.unmatched_globs = list(exclude)
         for node in index.nodes() if exclude else ():
@@ -28,9 +38,34 @@ class View:
                 self.excluded.add(node)
                 self.unmatched_globs = [glob for glob in self.unmatched_globs if glob not in matched]
 
+    @property
+    def is_too_old(self) -> bool:
+        return self.index.opset < FIRST_OPSET
+
+    def require_known_opsets(self) -> None:
+        if self.is_too_old:
+            raise Refusal(
+                "old-opset", f"opset {self.index.opset} is too old; convert the model to {FIRST_OPSET} or later"
+            )
+        if self.index.opset > LAST_OPSET or self._ml_opset > _LAST_ML_OPSET:
+            cure = f"upgrade bnfold, or export with opset {LAST_OPSET} or lower"
+            raise Refusal("new-opset", f"its opset is newer than bnfold's rules, and may define operators anew; {cure}")
+
+    @cached_property
+    def quantization_cure(self) -> str:
+        """Only a model that was trained with quantization still quantizes its weights as it runs."""
+        if any(node.op == "QuantizeLinear" and self.is_constant(node, 0) for node in self.index.nodes()):
+            return "train with the layer and its normalization as one module, and with weights quantized per channel"
+        return "fuse the float model first, then quantize"
+
     def require_editable(self, node: Node) -> None:
         if node in self.excluded:
             raise Refusal("neighbour-excluded", f"{node} is excluded")
+
+    def require_free_name(self, graph: Graph, name: str) -> None:
+        """For a name that an earlier node is about to take over, which makes it visible in more subgraphs."""
+        if name in graph.names_in_subgraphs:
+            raise Refusal("subgraph", f"a subgraph has a tensor of its own called `{name}`")
 
     def is_constant(self, node: Node, position: int) -> bool:
         return isinstance(self.constants.get(node.graph, node.input(position)), Tensor)
@@ -38,7 +73,7 @@ class View:
     def constant(self, node: Node, position: int) -> Tensor:
         found = self.constants.get(node.graph, node.input(position))
         if isinstance(found, Variable):
-            raise not_constant(found, node)
+            raise not_constant(self, found, node)
         return found
 
     def parameter(self, node: Node, position: int) -> Tensor:
@@ -49,6 +84,10 @@ class View:
 
     def optional(self, node: Node, position: int) -> Array | None:
         return self.constant(node, position).array() if node.input(position) else None
+
+    def sizes(self, node: Node, position: int) -> Array | None:
+        """An input of integers that are constant, or computed from known dimensions."""
+        return known_sizes(self.constants, node.graph, node.input(position))
 
     def listed(self, node: Node, name: str, position: int) -> list[int] | None:
         """Integers that older opsets give as an attribute, and newer ones as an input."""
@@ -79,14 +118,14 @@ def unknown_shape(name: str) -> Refusal:
     return Refusal("unknown-shape", f"the shape of `{name}` is not known well enough to follow its channels")
 
 
-def not_constant(variable: Variable, reader: Node) -> Refusal:
+def not_constant(view: View, variable: Variable, reader: Node) -> Refusal:
     subject = f"`{variable.name}`, which {reader} depends on,"
     if variable.cause == "overridable":
         return Refusal("overridable", f"{subject} is also a graph input, so a caller may override it")
     if variable.cause == "too-large":
         return Refusal("too-large", f"{subject} is too large to compute in advance")
     if variable.cause == "quantized":
-        return Refusal("quantized", f"{subject} is quantized; fuse the float model first, then quantize")
+        return Refusal("quantized", f"{subject} is quantized; {view.quantization_cure}")
     if variable.cause == "unreadable":
         return Refusal("not-constant", f"{subject} is sparse, malformed or of a type without arithmetic")
     return Refusal("not-constant", f"{subject} is not a constant")

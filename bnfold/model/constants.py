@@ -1,12 +1,13 @@
 """A lazy, size-limited evaluator for tensors that the graph computes from constants. It changes nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
 from math import prod
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from bnfold.model.dtypes import FLOAT, READABLE, Array, elem_type_of, numpy_type
+from bnfold.model.dtypes import FLOAT, FLOATS, READABLE, Array, elem_type_of, numpy_type
 from bnfold.model.graph import Graph, Index, Node
 from bnfold.model.proto import TensorProto
 from bnfold.model.shapes import Shapes
@@ -30,9 +31,8 @@ class _TooLargeError(Exception):
 
 
 class Constants:
-    def __init__(self, index: Index, freeze_initializers: bool) -> None:
+    def __init__(self, index: Index) -> None:
         self._model = index.model
-        self._frozen = freeze_initializers or index.lists_initializers
         self._known: dict[tuple[Graph, str], Tensor | Variable] = {}
         self._steps: dict[Tensor, int] = {}
         self.shapes = Shapes(index, self._is_constant_initializer)
@@ -57,9 +57,7 @@ class Constants:
         return self._known[wanted]
 
     def _is_constant_initializer(self, graph: Graph, name: str) -> bool:
-        # A subgraph's inputs are fed by its owner, whatever the flags say.
-        overridable = name in graph.inputs and (graph.owner is not None or not self._frozen)
-        return not overridable and name not in graph.trained
+        return not graph.is_overridable(name) and name not in graph.trained
 
     def _stored(self, graph: Graph, name: str) -> Tensor | Variable:
         if name in graph.added:
@@ -71,7 +69,7 @@ class Constants:
         return self._model.tensor(graph.initializers[name]) or Variable("unreadable", name)
 
     def _value_inputs(self, node: Node) -> list[str]:
-        if node.op not in _OPERATORS and node.op not in ("Identity", "CastLike", "Shape"):
+        if node.op not in _OPERATORS and node.op not in ("CastLike", "Shape"):
             return []
         return [name for name in node.inputs[: 1 if node.op == "CastLike" else None] if name]
 
@@ -79,7 +77,7 @@ class Constants:
         if node.op == "Constant":
             return self._literal(node) or Variable("unreadable", name)
         names = self._value_inputs(node)
-        if not names:
+        if not names or name != node.output:
             return Variable("quantized" if node.op == "DequantizeLinear" else "computed", name)
         found = {each: self.get(node.graph, each) for each in names}
         if variables := [each for each in found.values() if isinstance(each, Variable)]:
@@ -114,14 +112,11 @@ class Constants:
         if node.op == "ConstantOfShape":
             fill = node.attribute("value")
             inputs = [self._model.tensor(fill) if fill else Values(np.zeros((), np.float32), FLOAT), *inputs]
-        cast = node.attribute("to") if node.op == "Cast" else None
-        cast = self.shapes.elem_type(node.graph, node.inputs[1]) if node.op == "CastLike" else cast
+        like = self.shapes.elem_type(node.graph, node.inputs[1]) if node.op == "CastLike" else None
 
         def compute() -> Array:
-            arrays = [each and each.array() for each in inputs]
-            with np.errstate(all="ignore"):
-                result = np.asarray(_OPERATORS["Cast" if node.op == "CastLike" else node.op](node, *arrays))
-                return result if cast is None else result.astype(numpy_type(cast))
+            arrays = [each.array() if each else None for each in inputs]
+            return evaluate(node, arrays) if like is None else np.asarray(arrays[0]).astype(numpy_type(like))
 
         values = compute()
         _check_growth(values.shape, sum(each.size for each in given))
@@ -135,15 +130,30 @@ class Constants:
         return recomputed
 
 
+@np.errstate(all="ignore")
+def evaluate(node: Node, inputs: Sequence[Array | None]) -> Array:
+    return np.asarray(_OPERATORS[node.op](node, *inputs))
+
+
+def slice_indices(start: int, end: int, step: int, length: int) -> range | None:
+    """What Slice keeps of an axis. Backward, ONNX clamps otherwise than Python. None where runtimes disagree."""
+    if not step or (step < 0 and end >= 2**31 - 1):  # onnxruntime reads that end as "to the very start"
+        return None
+    start, end = (bound + length if bound < 0 else bound for bound in (start, end))
+    if step > 0:
+        return range(min(max(start, 0), length), min(max(end, 0), length), step)
+    return range(min(max(start, 0), length - 1), min(max(end, -1), length - 1), step)
+
+
 def _check_growth(shape: tuple[int, ...], input_elements: int) -> None:
     if prod(shape) > max(input_elements, MAX_GENERATED):
         raise _TooLargeError
 
 
-def _binary(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
-    def apply(_: Node, left: Array, right: Array) -> Array:
-        _check_growth(np.broadcast_shapes(left.shape, right.shape), left.size + right.size)
-        return np.asarray(function(left, right)).astype(left.dtype, copy=False)
+def _elementwise(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
+    def apply(_: Node, *operands: Array) -> Array:
+        _check_growth(np.broadcast_shapes(*(each.shape for each in operands)), sum(each.size for each in operands))
+        return np.asarray(reduce(function, operands)).astype(operands[0].dtype, copy=False)
 
     return apply
 
@@ -168,6 +178,16 @@ def _axes(node: Node, axes: Array | None) -> tuple[int, ...] | None:
     return None if listed is None else tuple(listed)
 
 
+def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
+    def apply(node: Node, values: Array, axes: Array | None = None) -> Array:
+        if elem_type_of(values) not in FLOATS or node.attribute("noop_with_empty_axes"):
+            raise TypeError
+        keep = bool(node.attribute("keepdims", 1))
+        return np.asarray(function(values.astype(np.float64), _axes(node, axes) or None, keepdims=keep), values.dtype)
+
+    return apply
+
+
 def _gather(node: Node, values: Array, indices: Array) -> Array:
     axis = node.attribute("axis", 0)
     _check_growth((indices.size, values.size // max(1, values.shape[axis])), values.size)
@@ -177,10 +197,25 @@ def _gather(node: Node, values: Array, indices: Array) -> Array:
 def _slice(node: Node, values: Array, *bounds: Array | None) -> Array:
     listed = [None if each is None else each.tolist() for each in bounds]
     starts, ends, axes, steps = (*(listed or map(node.attribute, ("starts", "ends", "axes"))), None, None)[:4]
-    index = [slice(None)] * values.ndim
     for position, (start, end) in enumerate(zip(starts or (), ends or (), strict=True)):
-        index[axes[position] if axes else position] = slice(start, end, steps[position] if steps else 1)
-    return values[tuple(index)]
+        axis = axes[position] if axes else position
+        kept = slice_indices(start, end, steps[position] if steps else 1, values.shape[axis])
+        if kept is None:
+            raise ValueError
+        values = values.take(np.arange(kept.start, kept.stop, kept.step), axis)
+    return values
+
+
+def _batch_norm(node: Node, x: Array, *parameters: Array) -> Array:
+    gamma, beta, mean, var = (each.astype(np.float64).reshape(-1, *[1] * (x.ndim - 2)) for each in parameters)
+    wide = x.astype(np.float64)
+    if node.attribute("training_mode") or any(node.outputs[1:]):
+        axes = (0, *range(2, x.ndim))
+        mean, var = wide.mean(axes, keepdims=True), wide.var(axes, keepdims=True)
+    if x.ndim < 2 or gamma.size != x.shape[1]:
+        raise ValueError
+    epsilon = float(node.attribute("epsilon", np.float32(1e-5)))
+    return np.asarray((wide - mean) / np.sqrt(var + epsilon) * gamma + beta).astype(x.dtype)
 
 
 def _tile(_: Node, values: Array, repeats: Array) -> Array:
@@ -190,26 +225,32 @@ def _tile(_: Node, values: Array, repeats: Array) -> Array:
 
 _OPERATORS: dict[str, Callable[..., Array]] = {
     "Abs": lambda _, x: np.abs(x),
-    "Add": _binary(np.add),
-    "Cast": lambda _, x: x,
+    "Add": _elementwise(np.add),
+    "BatchNormalization": _batch_norm,
+    "Cast": lambda node, x: x.astype(numpy_type(node.attribute("to"))),
     "Concat": lambda node, *parts: np.concatenate(parts, node.attribute("axis")),
     "ConstantOfShape": lambda node, fill, dims: _expand(node, fill.reshape(()), dims),
-    "Div": _binary(_divide),
+    "Div": _elementwise(_divide),
     "Exp": lambda _, x: np.exp(x),
     "Expand": _expand,
     "Flatten": lambda node, x: x.reshape(prod(x.shape[: node.attribute("axis", 1)]), -1),
     "Gather": _gather,
-    "Max": _binary(np.maximum),
-    "Min": _binary(np.minimum),
-    "Mul": _binary(np.multiply),
+    "Identity": lambda _, x: x,
+    "Max": _elementwise(np.maximum),
+    "Min": _elementwise(np.minimum),
+    "Mul": _elementwise(np.multiply),
     "Neg": lambda _, x: -x,
-    "Pow": _binary(np.power),
+    "Pow": _elementwise(np.power),
     "Reciprocal": lambda _, x: np.reciprocal(x),
+    "ReduceL2": _reduction(lambda x, axes, keepdims: np.sqrt(np.square(x).sum(axes, keepdims=keepdims))),
+    "ReduceMean": _reduction(np.mean),
+    "ReduceSum": _reduction(np.sum),
     "Reshape": _reshape,
     "Slice": _slice,
     "Sqrt": lambda _, x: np.sqrt(x),
     "Squeeze": lambda node, x, axes=None: np.squeeze(x, _axes(node, axes)),
-    "Sub": _binary(np.subtract),
+    "Sub": _elementwise(np.subtract),
+    "Sum": _elementwise(np.add),
     "Tile": _tile,
     "Transpose": lambda node, x: np.transpose(x, node.attribute("perm")),
     "Unsqueeze": lambda node, x, axes=None: np.expand_dims(x, _axes(node, axes) or ()),

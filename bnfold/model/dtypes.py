@@ -43,11 +43,10 @@ READABLE = {*NATIVE, BFLOAT16}
 
 _NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()} | {FLOAT: "float32", DOUBLE: "float64"}
 _CODES = {name: code for code, name in _NAMES.items()} | {"object": TensorProto.STRING}
+_OTHER_BITS = {"complex128": 128, "complex64": 64, "bfloat16": 16, "float8": 8, "float6e": 6, "float4": 4}
+_OTHER_BITS |= {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2}
 BITS = {code: 8 * dtype.itemsize for code, dtype in NATIVE.items()} | {
-    code: bits
-    for prefix, bits in {"bfloat16": 16, "float8": 8, "float4": 4, "int4": 4, "uint4": 4}.items()
-    for code, name in _NAMES.items()
-    if name.startswith(prefix)
+    code: bits for prefix, bits in _OTHER_BITS.items() for code, name in _NAMES.items() if name.startswith(prefix)
 }
 
 

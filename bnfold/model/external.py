@@ -28,9 +28,9 @@ class ExternalData:
             length = int(about.get("length") or 0) or expected_bytes
         except ValueError:
             offset, length = -1, None
-        if length is None:
-            length = max(0, self.sizes[path] - offset)
-        if offset < 0 or length < 0:
+        if length is None and offset >= 0:
+            raise InputError(f"the external data of `{name}` has no length, and a type of unknown size; upgrade onnx")
+        if length is None or offset < 0 or length < 0:
             raise InputError(f"the external data of `{name}` has an invalid offset or length; export the model again")
         if offset + length > self.sizes[path]:
             raise InputError(

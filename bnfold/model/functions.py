@@ -15,6 +15,8 @@ from bnfold.model.proto import (
     domain_of,
     label,
     nested_nodes,
+    set_tensors,
+    standard_opset,
     subgraphs,
     text,
 )
@@ -43,7 +45,9 @@ class Functions:
     def __init__(self, model: ModelProto) -> None:
         self._model = model
         self._by_key = {_key(function): function for function in model.functions}
-        self._opsets = {domain_of(each.domain): each.version for each in model.opset_import}
+        self._opsets = {domain_of(each.domain): each.version for each in model.opset_import} | {
+            "": standard_opset(model)
+        }
         self._measures: dict[Key, tuple[int, int] | None] = {}
         self.expanded: set[Key] = set()
 
@@ -132,7 +136,8 @@ def _instantiate(call: NodeProto, function: FunctionProto, fresh: Callable[[str]
             forwarded.append(NodeProto(op_type="Identity", input=[names[formal]], output=[actual]))
         elif actual:
             names[formal] = actual
-    arguments = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
+    arguments = {each.name: each for each in call.attribute}
+    defaults = {each.name: each for each in function.attribute_proto if each.name not in arguments}
 
     def renamed(name: str) -> str:
         if name not in names:
@@ -140,8 +145,9 @@ def _instantiate(call: NodeProto, function: FunctionProto, fresh: Callable[[str]
         return names[name]
 
     def specialize(node: NodeProto) -> None:
-        node.input[:] = [renamed(name) for name in node.input]
-        node.output[:] = [renamed(name) for name in node.output]
+        # A default graph speaks of the function's tensors, and is renamed with them. The call's speaks of the caller's.
+        _bind_attributes(node, defaults)
+        set_tensors(node, [renamed(name) for name in node.input], [renamed(name) for name in node.output])
         if node.name:
             node.name = fresh(f"{prefix}/{text(node.name)}")
         for graph in subgraphs(node):
@@ -151,6 +157,9 @@ def _instantiate(call: NodeProto, function: FunctionProto, fresh: Callable[[str]
             for inner in graph.node:
                 specialize(inner)
         _bind_attributes(node, arguments)
+        for position in reversed(range(len(node.attribute))):
+            if node.attribute[position].ref_attr_name:
+                del node.attribute[position]
 
     body = FunctionProto(node=function.node).node
     for node in body:
@@ -159,11 +168,8 @@ def _instantiate(call: NodeProto, function: FunctionProto, fresh: Callable[[str]
 
 
 def _bind_attributes(node: NodeProto, arguments: dict[str, AttributeProto]) -> None:
-    for position in reversed(range(len(node.attribute))):
-        each = node.attribute[position]
+    for each in node.attribute:
         if each.ref_attr_name in arguments:
             name = each.name
             each.CopyFrom(arguments[each.ref_attr_name])
             each.name = name
-        elif each.ref_attr_name:
-            del node.attribute[position]

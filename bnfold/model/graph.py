@@ -1,12 +1,13 @@
 """An editable index over a model's graphs. Edits stay in the index until `commit` writes them to the proto."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import count
 from typing import Any
 
 from bnfold.errors import InputError
 from bnfold.model.functions import Call, Functions
-from bnfold.model.order import in_order
+from bnfold.model.order import given_names, in_order
 from bnfold.model.proto import (
     FunctionProto,
     GraphProto,
@@ -15,6 +16,7 @@ from bnfold.model.proto import (
     attribute,
     label,
     operator,
+    set_tensors,
     standard_opset,
     subgraphs,
     text,
@@ -60,10 +62,11 @@ class Node:
 class Index:
     """All the graphs of one model, with its function calls expanded."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, freeze_initializers: bool = False) -> None:
         self.model = model
         self.opset = standard_opset(model.proto)
         self.lists_initializers = model.proto.ir_version < 4
+        self.freezes_initializers = freeze_initializers or self.lists_initializers
         self.functions = Functions(model.proto)
         self.functions.check_limits()
         self.graphs: list[Graph] = []
@@ -79,6 +82,15 @@ class Index:
             self._names.update(_all_names(training.algorithm))
             self.root.trained |= {each.key for each in (*training.initialization_binding, *training.update_binding)}
             self.root.pinned |= self.root.trained.union(*(node.input for node in training.algorithm.node))
+        for node in (node for node in self.nodes() if node.op == "ai.onnx.preview.training::Gradient"):
+            # Its attributes name the tensors that it differentiates between, and those must keep their values.
+            for name in (text(name) for each in node.proto.attribute for name in (each.s, *each.strings) if name):
+                node.graph.scope(name).pinned.add(name)
+                node.graph.scope(name).trained.add(name)
+
+    @property
+    def has_overridable_initializers(self) -> bool:
+        return any(map(self.root.is_overridable, self.root.initializers))
 
     def nodes(self) -> Iterator[Node]:
         return (node for graph in self.graphs for node in graph.nodes if not node.removed)
@@ -104,6 +116,11 @@ class Index:
         self.commit()
 
     def commit(self) -> None:
+        # A call may name a tensor that its function ignores. If that tensor is gone, the call can't be put back.
+        for node in self.nodes():
+            calls = node.call.chain() if node.call else ()
+            if any(node.graph.is_gone(name) for call in calls if not call.touched for name in call.proto.input):
+                node.graph.touch(node)
         inlined: list[FunctionProto] = []
         # Innermost first: a graph's proto is copied when the node that owns it is.
         for graph in reversed(self.graphs):
@@ -141,6 +158,9 @@ class Graph:
             raise InputError(f"the tensor `{name}` is defined twice; the model is damaged, so export it again")
         for value in proto.output:
             self.scope(value.name).pinned.add(value.name)
+        self._annotating = {
+            each.value for note in proto.quantization_annotation for each in note.quant_parameter_tensor_names
+        }
 
     def scope(self, name: str) -> "Graph":
         """The graph that defines a name, as seen from this one."""
@@ -154,6 +174,24 @@ class Graph:
         ):
             graph = graph.owner.graph
         return graph
+
+    @cached_property
+    def names_in_subgraphs(self) -> set[str]:
+        """The names that subgraphs define for themselves. No tensor that is visible to them may have one."""
+        inner = [graph for node in self.original_nodes for graph in node.subgraphs]
+        return set[str]().union(
+            *(each.names_in_subgraphs | {*each.producers, *given_names(each.proto)} for each in inner)
+        )
+
+    def is_overridable(self, name: str) -> bool:
+        """Whether a caller may replace an initializer. A subgraph's owner feeds its inputs, whatever the flags say."""
+        return name in self.inputs and (self.owner is not None or not self.index.freezes_initializers)
+
+    def is_read(self, name: str) -> bool:
+        return bool(self._uses.get(name)) or name in self.pinned
+
+    def is_gone(self, name: str) -> bool:
+        return name in self._gone or (self.owner is not None and self.owner.graph.is_gone(name))
 
     def uses(self, name: str) -> list[Use]:
         """Who reads a tensor of this graph, in subgraphs too."""
@@ -198,12 +236,12 @@ class Graph:
                 self._gone[name] = None
         self.touch(node)
 
-    def set_output(self, node: Node, name: str) -> None:
-        """Make `name` the node's first output. The readers of the old name don't follow."""
-        old = node.outputs[0]
+    def set_output(self, node: Node, name: str, position: int = 0) -> None:
+        """The readers of the old name don't follow."""
+        old = node.outputs[position]
         del self.producers[old]
         self._gone[old] = None if name in self._gone or name in self.producers else name
-        node.outputs[0] = name
+        node.outputs[position] = name
         self._define(name, node)
         self.touch(node)
 
@@ -211,11 +249,21 @@ class Graph:
         for node, position in self.uses(old):
             node.graph.set_input(node, position, new)
 
-    def rename(self, old: str, new: str | None = None) -> None:
+    def rename(self, old: str, new: str | None = None, *, same_shape: bool = True) -> None:
         """Give a tensor whose value changed another name: `new`, or a fresh one."""
         new = new or self.index.derived(old, "bnfold")
-        self.set_output(self.producers[old], new)
+        self.set_output(self.producers[old], new, self.producers[old].outputs.index(old))
         self.redirect(old, new)
+        if not same_shape:
+            self._gone[old] = None  # so that its value_info is dropped, and not handed on
+
+    def bypass(self, node: Node, data: str, keep_name: bool) -> None:
+        """Remove a node that has come to equal `data`. With `keep_name`, that tensor takes over the result's name."""
+        self.remove(node)
+        if keep_name:
+            self.rename(data, node.output)
+        else:
+            self.redirect(node.output, data)
 
     def touch(self, node: Node) -> None:
         node.changed = self.changed = True
@@ -228,12 +276,12 @@ class Graph:
         """Remove what the edits so far have orphaned, and nothing that was unused before."""
         while self._released:
             name = self._released.pop()
-            if self._is_read(name):
+            if self.is_read(name) or name in self._annotating:
                 continue
             node = self.producers.get(name)
-            if node and not node.subgraphs and not any(map(self._is_read, node.outputs)):
+            if node and not node.subgraphs and not any(map(self.is_read, node.outputs)):
                 self.remove(node)
-            elif name in self.initializers or name in self.added:
+            elif (name in self.initializers and not self.is_overridable(name)) or name in self.added:
                 self.initializers.pop(name, None)
                 self.added.pop(name, None)
                 self._gone[name] = None
@@ -254,7 +302,7 @@ class Graph:
                     protos.append(restored.proto)
             elif not node.removed:
                 if node.changed:
-                    node.proto.input[:], node.proto.output[:] = node.inputs, node.outputs
+                    set_tensors(node.proto, node.inputs, node.outputs)
                 protos.append(node.proto)
         proto = self.proto
         _replace(proto.node, protos)
@@ -264,6 +312,10 @@ class Graph:
             while successor := self._gone.get(value.name):
                 value.name = successor
         _replace(proto.value_info, [each for each in proto.value_info if each.name not in self._gone])
+        # An annotation gives the scale of a tensor's old values, so it doesn't pass to the successor.
+        _replace(
+            proto.quantization_annotation, [a for a in proto.quantization_annotation if a.tensor_name not in self._gone]
+        )
         for name, tensor in self.added.items():
             self.index.model.store(tensor, proto.initializer.add(name=name))
             if self.index.lists_initializers:
@@ -285,9 +337,6 @@ class Graph:
     def _define(self, name: str, node: Node) -> None:
         self.producers[name] = node
         self._gone.pop(name, None)
-
-    def _is_read(self, name: str) -> bool:
-        return bool(self._uses.get(name)) or name in self.pinned
 
     def _acquire(self, node: Node, position: int) -> None:
         if name := node.inputs[position]:

@@ -36,10 +36,29 @@ def declared(value: ValueInfoProto) -> tuple[int, Shape | None]:
     )
 
 
+def free_dimensions(graph: GraphProto) -> int:
+    """How many sizes a caller chooses."""
+    shapes = [declared(value)[1] for value in graph.input]
+    sizes = [size for shape in shapes for size in (shape if shape is not None else [None]) if not isinstance(size, int)]
+    return sizes.count(None) + len(set(sizes) - {None})
+
+
+def claimed(value: ValueInfoProto, free: int) -> tuple[int, Shape | None]:
+    """What can be believed of an inner tensor or an output, in a model whose inputs have `free` dimensions.
+
+    An input is often made dynamic by hand, and the other shapes then still hold the sizes of the export. So their
+    numbers count only if they leave as many dimensions free as the inputs do.
+    """
+    elem_type, shape = declared(value)
+    is_stale = shape is not None and sum(not isinstance(size, int) for size in shape) < free
+    return elem_type, (None,) * len(shape) if shape and is_stale else shape
+
+
 def sketch(index: Index, is_constant_initializer: Callable[[Graph, str], bool]) -> ModelProto:
     """The model as it was read, but sorted and with its calls expanded. Each graph is named by its number."""
     numbers = {graph: str(number) for number, graph in enumerate(index.graphs)}
     symbols = (f"dim{number}" for number in count())
+    free = free_dimensions(index.root.proto)
 
     def copy(graph: Graph, target: GraphProto) -> None:
         source = graph.proto
@@ -50,11 +69,13 @@ def sketch(index: Index, is_constant_initializer: Callable[[Graph, str], bool]) 
         target.value_info.extend(source.value_info)
         target.initializer.extend(each for each in source.initializer if is_constant_initializer(graph, each.name))
         # No runtime enforces that two dimensions of one name are equal, so only derived equalities count.
-        for values, named in ((target.input, True), (target.output, False), (target.value_info, False)):
-            for dim in (dim for value in values for dim in value.type.tensor_type.shape.dim if dim.dim_value <= 0):
-                dim.Clear()
-                if named:
-                    dim.dim_param = next(symbols)
+        for dim in (dim for value in target.input for dim in value.type.tensor_type.shape.dim if dim.dim_value <= 0):
+            dim.Clear()
+            dim.dim_param = next(symbols)
+        for value in (*target.output, *target.value_info):
+            for dim, size in zip(value.type.tensor_type.shape.dim, claimed(value, free)[1] or (), strict=False):
+                if not isinstance(size, int):
+                    dim.Clear()
         for node in graph.original_nodes:
             target.node.append(node.proto)
             if node.subgraphs:

@@ -6,7 +6,7 @@ loaded by itself. protobuf keeps one class per message: they are the very classe
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import import_module, util
 from pathlib import Path
 from types import ModuleType
@@ -106,8 +106,28 @@ def set_attribute(node: NodeProto, name: str, value: str | float | list[float] |
         node.attribute.add(name=name, type=AttributeProto.FLOATS, floats=value)
 
 
+def set_tensors(node: NodeProto, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    """Replace a node's inputs and outputs. Its sharding specs, which name them too, follow by position."""
+    names = (
+        dict(zip(node.input, inputs, strict=False)) | dict(zip(node.output, outputs, strict=False))
+        if node.device_configurations
+        else {}
+    )
+    for configuration in node.device_configurations:
+        specs = [spec for spec in configuration.sharding_spec if names.get(spec.tensor_name)]
+        for spec in specs:
+            spec.tensor_name = names[spec.tensor_name]
+        del configuration.sharding_spec[:]
+        configuration.sharding_spec.extend(specs)
+    node.input[:], node.output[:] = inputs, outputs
+
+
 def standard_opset(model: ModelProto) -> int:
-    return max((each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS), default=0)
+    """A graph that only calls functions need not import it."""
+    for imports in (model.opset_import, [each for function in model.functions for each in function.opset_import]):
+        if versions := [each.version for each in imports if each.domain in STANDARD_DOMAINS]:
+            return max(versions)
+    return 0
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:

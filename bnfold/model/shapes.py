@@ -8,8 +8,9 @@ from collections.abc import Callable
 from itertools import zip_longest
 from typing import NamedTuple
 
+from bnfold.model.dtypes import FLOAT
 from bnfold.model.graph import Graph, Index, Node
-from bnfold.model.inference import Dim, Shape, declared, infer, sketch
+from bnfold.model.inference import Dim, Shape, claimed, declared, free_dimensions, infer, sketch
 
 
 class Facts(NamedTuple):
@@ -19,6 +20,7 @@ class Facts(NamedTuple):
 
 # NumPy allows 64 axes, and a map needs one for its terms.
 MAX_RANK = 32
+_FIRST_OPSET_WITH_GEMM_OF_ANY_RANK = 29
 _UNKNOWN = Facts()
 Rule = Callable[[Node, list[Facts]], Facts]
 
@@ -29,6 +31,7 @@ class Shapes:
         self._quick: dict[Graph, dict[str, Facts]] = {}
         self._inferred: dict[Graph, dict[str, Facts]] | None = None
         self._channels: dict[tuple[Graph, str], int] = {}
+        self._free = free_dimensions(index.root.proto)
         self._sweep(index.root)
 
     def quick(self, graph: Graph, name: str) -> Facts:
@@ -47,6 +50,11 @@ class Shapes:
         shape = self.quick(graph, name).shape
         shape = self._infer(graph, name).shape if shape is None else shape
         return None if shape is None or len(shape) > MAX_RANK else len(shape)
+
+    def any_shape(self, graph: Graph, name: str) -> Shape | None:
+        """The quick shape if all its sizes are known, and else all that is known."""
+        shape = self.quick(graph, name).shape
+        return shape if shape is not None and None not in shape else self.shape(graph, name)
 
     def dim(self, graph: Graph, name: str, axis: int) -> int | None:
         size = _size(self.quick(graph, name).shape, axis)
@@ -76,7 +84,7 @@ class Shapes:
     def _sweep(self, graph: Graph) -> None:
         table = self._quick[graph] = {}
         for value in (*graph.proto.value_info, *graph.proto.output, *graph.proto.input):
-            elem_type, shape = declared(value)
+            elem_type, shape = declared(value) if value.name in graph.inputs else claimed(value, self._free)
             table[value.name] = Facts(elem_type, shape and tuple(d if isinstance(d, int) else None for d in shape))
         for node in graph.nodes:
             for subgraph in node.subgraphs:
@@ -87,14 +95,22 @@ class Shapes:
             inputs = [self.quick(graph, name) for name in wanted]
             found, stated = _RULES[node.op](node, inputs or [_UNKNOWN]), table.get(node.output, _UNKNOWN)
             table[node.output] = Facts(found.elem_type or stated.elem_type, _merged(found.shape, stated.shape))
-            data = node.input(0)
-            if node.op == "BatchNormalization" and (size := _size(inputs[1].shape, 0)):
-                self._channels[graph.scope(data), data] = self._channels[graph, node.output] = size
-            if node.op == "Conv" and (width := _size(inputs[1].shape, 1)):
-                self._channels[graph.scope(data), data] = width * node.attribute("group", 1)
-            if node.op in ("Conv", "ConvTranspose", "Gemm") and inputs[0].shape is None and found.shape:
-                # Behind an operator of unknown shape, the layer that reads a tensor still tells its rank.
-                self._quick[graph.scope(data)][data] = Facts(found.elem_type, (None,) * len(found.shape))
+            self._learn_from_reader(node, inputs, found)
+
+    def _learn_from_reader(self, node: Node, inputs: list[Facts], found: Facts) -> None:
+        """Behind an operator of unknown shape, the layer that reads a tensor still tells something about it."""
+        graph, data = node.graph, node.input(0)
+        if node.op == "BatchNormalization" and (size := _size(inputs[1].shape, 0)):
+            self._channels[graph, node.output] = size
+        # A branch may run only when the tensor has that shape, so it tells nothing about the graph outside.
+        if graph.scope(data) is not graph:
+            return
+        if (graph, node.output) in self._channels:
+            self._channels[graph, data] = self._channels[graph, node.output]
+        if node.op == "Conv" and (width := _size(inputs[1].shape, 1)):
+            self._channels[graph, data] = width * node.attribute("group", 1)
+        if node.op in ("Conv", "ConvTranspose", "Gemm") and inputs[0].shape is None and found.shape:
+            self._quick[graph][data] = Facts(found.elem_type, (None,) * len(found.shape))
 
 
 def _size(shape: Shape | None, axis: int) -> int | None:
@@ -143,7 +159,8 @@ def _convolution(node: Node, inputs: list[Facts]) -> Facts:
 def _gemm(node: Node, inputs: list[Facts]) -> Facts:
     data, weights = inputs
     columns = weights.shape[not node.attribute("transB")] if weights.shape and len(weights.shape) == 2 else None
-    return Facts(data.elem_type or weights.elem_type, (None, columns))
+    rank = 2 if node.graph.index.opset < _FIRST_OPSET_WITH_GEMM_OF_ANY_RANK else len(data.shape or ())
+    return Facts(data.elem_type or weights.elem_type, (*[None] * (rank - 1), columns) if rank else None)
 
 
 def _matmul(_: Node, inputs: list[Facts]) -> Facts:
@@ -188,7 +205,7 @@ def _reshape(node: Node, inputs: list[Facts]) -> Facts:
 
 _ELEMENTWISE = (
     "BatchNormalization Clip Dropout Elu Erf Gelu HardSigmoid HardSwish Identity InstanceNormalization "
-    "LayerNormalization LeakyRelu Mish PRelu RMSNormalization Reciprocal Relu Selu Sigmoid Softmax Softplus Sqrt Tanh"
+    "LayerNormalization LeakyRelu Mish PRelu Reciprocal Relu Selu Sigmoid Softmax Softplus Sqrt Tanh"
 )
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _same),
@@ -202,5 +219,7 @@ _RULES: dict[str, Rule] = {
     "DequantizeLinear": _dequantize,
     "Gemm": _gemm,
     "MatMul": _matmul,
+    "RMSNormalization": lambda _, inputs: Facts(inputs[1].elem_type, inputs[0].shape),
     "Transpose": _transpose,
+    "ai.onnx.ml::Scaler": lambda _, inputs: Facts(FLOAT, inputs[0].shape),
 }

@@ -7,7 +7,7 @@ import numpy as np
 
 from bnfold.model import wire
 from bnfold.model.dtypes import NATIVE, Array, elem_type_of
-from bnfold.model.proto import ModelProto, TensorProto, ValueInfoProto, all_nodes, attribute, set_attribute
+from bnfold.model.proto import ModelProto, NodeProto, TensorProto, ValueInfoProto, all_nodes, attribute, set_attribute
 from bnfold.runtime.flow import RANDOM, Flow, Step
 from bnfold.runtime.precision import Precision
 
@@ -34,6 +34,8 @@ def piece_of(
     if source.functions:
         called = {id(each): each for node in flow.nodes_within(graph.node) if (each := flow.callee(node)) is not None}
         model.functions.extend(called.values())
+    for node in graph.node:
+        _correct_spatial(flow, node)
     weights = {}
     for name in stored:
         tensor = flow.model.tensor(flow.stored[name]) if flow.stored_bytes(name) >= wire.LARGE_BYTES else None
@@ -59,6 +61,14 @@ def seed_random_nodes(model: ModelProto) -> None:
             set_attribute(node, "seed", 1.0)
         elif node.op_type == "Dropout" and any(node.input[2:]) and attribute(node, "seed") is None:
             set_attribute(node, "seed", 1)
+
+
+def _correct_spatial(flow: Flow, node: NodeProto) -> None:
+    """MXNet exports say spatial=0 and mean one value for each channel. onnxruntime refuses to run that as it is."""
+    if node.op_type == "BatchNormalization" and attribute(node, "spatial") == 0 and node.input[1:]:
+        scale = flow.stored_behind(node.input[1])
+        if scale is not None and len(scale.dims) == 1:
+            set_attribute(node, "spatial", 1)
 
 
 def _declared(flow: Flow, name: str, value: Any) -> ValueInfoProto:

@@ -1,16 +1,11 @@
-"""The last steps: rewriting the normalizations that can't fold, and merging activations into their layers."""
+"""Names the activation after a fold, and merges it into its layer for onnxruntime."""
 
-import numpy as np
-
-from bnfold.fold import gates
 from bnfold.fold.plan import Fold, Plan, Rewrite
 from bnfold.fold.refusal import Refusal
-from bnfold.fold.sources import from_channel_axis, stored_map
 from bnfold.fold.view import View
-from bnfold.model.dtypes import DOUBLE, FLOAT, FLOATS, Array
+from bnfold.model.dtypes import FLOAT, FLOATS
 from bnfold.model.graph import Node
-from bnfold.model.proto import NodeProto, set_attribute
-from bnfold.model.tensors import Values
+from bnfold.model.proto import set_attribute
 
 _RUNTIME_DOMAIN = "com.microsoft"
 # The activations that FusedConv and FusedGemm have, Clip aside, with their parameters' defaults.
@@ -23,55 +18,14 @@ _ACTIVATIONS: dict[str, dict[str, float]] = {
 }
 
 
-def plan_leftover(view: View, node: Node, as_conv: bool) -> Rewrite:
-    """Replace a BatchNormalization by a depthwise Conv, or by a Mul and an Add."""
-    graph, affine = node.graph, stored_map(view, node)
-    data, result = node.input(0), node.output
-    elem_type = view.shapes.elem_type(graph, data) or view.parameter(node, 1).elem_type
-    rank = view.shapes.rank(graph, data)
-    if elem_type not in FLOATS or (rank is None and affine.rank > 1):
-        raise Refusal("unknown-shape", f"the type or rank of `{data}` is not known")
-    scale, shift = affine.scale, affine.shift
-    gates.check_overflow(np.array([scale, shift]), elem_type, node)
-
-    def rewire() -> list[Fold]:
-        data = node.input(0)
-
-        def constant(values: Array, shape: tuple[int, ...], position: int) -> str:
-            tensor = Values(values.reshape(shape), elem_type, view.parameter(node, position).external)
-            return graph.add_constant(tensor, node.inputs[position], "bnfold")
-
-        # Runtimes have Conv for one to three spatial axes, and few have it for float64.
-        if as_conv and rank in (3, 4, 5) and affine.rank == 1 and elem_type != DOUBLE:
-            steps = [("Conv", [constant(scale, (-1, *[1] * (rank - 1)), 1), constant(shift, (-1,), 2)])]
-        else:
-            shape = from_channel_axis(affine.shape, rank)[rank > 1 :] if rank else (-1, 1)
-            steps = [("Mul", [constant(scale, shape, 1)]), ("Add", [constant(shift, shape, 2)])]
-            if rank is None:
-                # Reversing the axes puts the channels second to last, whatever the rank.
-                steps = [("Transpose", []), *steps, ("Transpose", [])]
-
-        graph.remove(node)
-        nodes = [node]
-        for op_type, constants in steps:
-            last = len(nodes) == len(steps)
-            output = result if last else view.index.unique(f"{result}_{op_type.lower()}")
-            proto = NodeProto(op_type=op_type, input=[data, *constants], output=[output])
-            if node.proto.name:
-                proto.name = node.proto.name if last else view.index.unique(f"{node.label}_{op_type.lower()}")
-            if op_type == "Conv" and rank:
-                set_attribute(proto, "group", scale.size)
-                set_attribute(proto, "kernel_shape", [1] * (rank - 2))
-            nodes.append(graph.insert_after(nodes[-1], proto))
-            view.shapes.learn(graph, output, elem_type, rank)
-            data = output
-        return [Fold([node], "leftover", nodes[1:], nodes[-1])]
-
-    return Rewrite(Plan(view), rewire, [node])
+def operator_before_merging(view: View, layer: Node) -> str:
+    return layer.proto.op_type.removeprefix("Fused") if layer in view.merged_activations else layer.proto.op_type
 
 
-def activation_after(view: View, node: Node) -> str | None:
-    """The name of the activation that reads a node's result. A Clip is named as Arm names it."""
+def activation_of(view: View, node: Node) -> str | None:
+    """The name of the activation that reads a node's result, or was merged into it. A Clip is named as Arm names it."""
+    if node in view.merged_activations:
+        return view.merged_activations[node]
     for reader, position in node.graph.uses(node.output):
         if reader.op in _ACTIVATIONS and position == 0:
             return reader.op
@@ -91,6 +45,8 @@ def plan_activation(view: View, layer: Node) -> Rewrite | None:
     activation = graph.sole_reader(layer.output)
     if activation is None or activation.input(0) != layer.output or activation in view.excluded:
         return None
+    if activation.output in graph.names_in_subgraphs:
+        return None
     # Quantizers and runtimes look for a standard Conv behind a DequantizeLinear.
     if layer.op not in ("Conv", "Gemm") or not view.is_constant(layer, 1) or view.constant(layer, 1).elem_type != FLOAT:
         return None
@@ -103,6 +59,7 @@ def plan_activation(view: View, layer: Node) -> Rewrite | None:
         return None
 
     def rewire() -> list[Fold]:
+        view.merged_activations[layer] = activation_of(view, layer)
         set_attribute(layer.proto, "activation", activation.op)
         if layer.op == "Conv":
             set_attribute(layer.proto, "activation_params", list(parameters.values()))

@@ -1,0 +1,25 @@
+"""Finds out what each flag that is off would gain, by folding the model again with it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from bnfold.errors import InputError
+from bnfold.fold.driver import fold_model
+from bnfold.fold.ledger import Outcome
+from bnfold.model.storage import Model
+from bnfold.results import Suggestion
+from bnfold.settings import Options
+
+
+def suggestions(read_again: Callable[[], Model], options: Options, outcome: Outcome) -> Iterator[Suggestion]:
+    for name in outcome.promising_options:
+        turned_on: dict[str, Any] = {name: True}
+        try:
+            other = fold_model(read_again(), replace(options, **turned_on))
+        except InputError:  # damage that only this flag runs into
+            continue
+        normalizations = other.normalizations_folded - outcome.normalizations_folded
+        nodes = outcome.after.nodes - other.after.nodes
+        if normalizations > 0 or (normalizations == 0 and nodes > 0):
+            yield Suggestion(f"--{name.replace('_', '-')}", normalizations, nodes)
