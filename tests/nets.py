@@ -83,6 +83,11 @@ class Net:
         ]
         return self.BatchNormalization(x, *parameters, **attributes)
 
+    def spelled(self, x, shape=(4, 1, 1), scale=None):
+        """A normalization as Keras exports it."""
+        factors = self.positive(*shape) if scale is None else np.reshape(scale, shape).astype(self.dtype)
+        return self.Add(self.Mul(x, factors), self.normal(*shape))
+
     def opaque(self, *shape):
         """A tensor that no map can go into."""
         return self.Tanh(self.input(*(shape or (2, 4, 4, 4))))
@@ -94,7 +99,7 @@ class Net:
         values = [onnx.ValueInfoProto(name=name) for name in outputs]
         return helper.make_graph(self.nodes, self.name("graph"), self.inputs, values, self.initializers)
 
-    def model(self, *outputs, list_initializers=False):
+    def model(self, *outputs, list_initializers=False, value_info=False):
         graph = self.graph(*outputs)
         if list_initializers or self.ir < 4:
             graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in self.initializers)
@@ -108,7 +113,8 @@ class Net:
         for value in model.graph.output:
             if not value.HasField("type"):
                 value.type.tensor_type.elem_type = elem_type(self.dtype)
-        del model.graph.value_info[:]
+        if not value_info:
+            del model.graph.value_info[:]
         return model
 
 
@@ -166,6 +172,23 @@ def assert_close(actual, expected, tolerance, what=""):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max(initial=0), err_msg=what)
 
 
+def assert_well_formed(graph, outer=frozenset()):
+    """Each name is defined once wherever it is visible and before it is read, and nothing describes a lost tensor."""
+    visible = outer | {value.name for value in (*graph.input, *graph.initializer)}
+    for node in graph.node:
+        assert set(node.input) - {""} <= visible, f"{node.name} reads what nothing defines"
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                assert_well_formed(attribute.g, visible)
+        assert visible.isdisjoint(node.output), f"{node.name} defines a name again"
+        visible |= set(node.output) - {""}
+        specs = [spec for each in node.device_configurations for spec in each.sharding_spec]
+        assert {spec.tensor_name for spec in specs} <= {*node.input, *node.output}
+    assert {value.name for value in (*graph.output, *graph.value_info)} <= visible
+    for annotation in graph.quantization_annotation:
+        assert {annotation.tensor_name, *(each.value for each in annotation.quant_parameter_tensor_names)} <= visible
+
+
 def assert_equivalent(original, fused, tolerance=2e-5):
     """The guarantees of a fold: valid, the same interface, no litter, and every kept name keeps its value."""
     try:
@@ -174,6 +197,7 @@ def assert_equivalent(original, fused, tolerance=2e-5):
         pass
     else:
         onnx.checker.check_model(fused, full_check=True)
+    assert_well_formed(fused.graph)
     assert fed_inputs(fused) == fed_inputs(original)
     assert fused.graph.output == original.graph.output
     unread = [
@@ -198,6 +222,8 @@ def fold(model, tolerance=2e-5, **options):
     assert not again.folded
     assert again.model == result.model
     assert sum(kept.op_type == BN for kept in result.kept) >= operators(result.model)[BN]
+    assert again.before.normalizations == result.after.normalizations
     if "leftover" not in options:
+        assert len(result.kept) >= result.after.normalizations
         assert result.after.nodes <= result.before.nodes
     return result

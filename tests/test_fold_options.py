@@ -23,6 +23,17 @@ def parallel(n, *kinds):
     return n.Sum(*(n.conv(x, **kind) for kind in kinds))
 
 
+def rep_mixer(n, scales):
+    x = n.opaque()
+    difference = n.Sub(n.Add(n.bn(n.padded_conv(x, group=4)), n.bn(x)), n.bn(x))
+    return n.Add(x, n.Mul(np.float32(scales).reshape(4, 1, 1), difference))
+
+
+def two_groups(n):
+    first, second = n.opaque(), n.input(2, 4, 4, 4)
+    return n.Add(n.Add(n.Add(n.padded_conv(first), n.padded_conv(second)), n.conv(second)), n.conv(first))
+
+
 def kernel(height, width, **attributes):
     return {"kernel": (height, width), "pads": [height // 2, width // 2] * 2} | attributes
 
@@ -38,6 +49,18 @@ def kernel(height, width, **attributes):
         (lambda n: parallel(n, {"kernel": (2, 2), "auto_pad": "SAME_LOWER"}, kernel(1, 1)), {"Conv": 1}),
         (lambda n: n.Add(n.Add(n.conv(x := n.opaque()), n.input(2, 4, 4, 4)), n.padded_conv(x)), {"Conv": 1, "Add": 1}),
         (lambda n: n.Sum(n.conv(x := n.opaque()), n.padded_conv(x), n.input(2, 4, 4, 4)), {"Conv": 1, "Sum": 1}),
+        (lambda n: n.bn(n.Add(n.padded_conv(x := n.opaque(), group=4), x)), {"Conv": 1}),
+        (lambda n: n.Sub(x := n.opaque(), n.padded_conv(x)), {"Conv": 1}),
+        (lambda n: n.Add(n.spelled(x := n.opaque()), n.padded_conv(x)), {"Conv": 1}),
+        (lambda n: rep_mixer(n, [1e-5, 0, -1, 2]), {"Conv": 1}),
+        (lambda n: n.Add(n.Sub(x := n.opaque(), n.input(2, 4, 4, 4)), n.conv(x)), {"Conv": 1, "Neg": 1, "Add": 1}),
+        (two_groups, {"Conv": 2, "Add": 1}),
+        (lambda n: n.Add(n.conv(x := n.opaque(), (4, 1)), x), {"Conv": 1, "Add": 1}),
+        (lambda n: n.Add(n.Mul(n.conv(x := n.opaque()), n.normal(4)), x), {"Conv": 1, "Mul": 1, "Add": 1}),
+        (
+            lambda n: parallel(n, kernel(3, 3, strides=[4, 4]), {"strides": [4, 4], "auto_pad": "SAME_UPPER"}),
+            {"Conv": 2, "Sum": 1},
+        ),
         # A merged kernel would be larger than any branch's, or a branch is not free to go.
         (lambda n: parallel(n, kernel(1, 3), kernel(3, 1)), {"Conv": 2, "Sum": 1}),
         (lambda n: parallel(n, kernel(3, 3), kernel(3, 3, dilations=[2, 2], pads=[2] * 4)), {"Conv": 2, "Sum": 1}),
@@ -209,6 +232,63 @@ def test_a_shared_dequantizer_is_copied():
 @pytest.mark.parametrize("options", [{"low": -128}, {"axis": None}, {"axis": 1}])
 def test_quantized_weights_that_cannot_take_it(options):
     assert [kept.code for kept in bnfold.fuse(build(lambda n: quantized_conv(n, **options))).kept] == ["quantized"]
+
+
+def fake_quantized(n, weights, steps, zero):
+    steps, zero = n.const(steps), n.const(zero)
+    return n.DequantizeLinear(n.QuantizeLinear(weights, steps, zero, axis=0), steps, zero, axis=0)
+
+
+def integers_of(model):
+    (node,) = [node for node in model.graph.node if node.op_type == "QuantizeLinear"]
+    zero = constants(model)[node.input[2]].astype(int).reshape(-1, 1, 1, 1)
+    return run(model, feeds(model), [node.output[0]])[0] - zero
+
+
+@pytest.mark.parametrize("zero", [np.zeros(4, np.int8), np.uint8([127, 100, 30, 140])])
+def test_fake_quantized_weights_keep_their_integers(zero):
+    def make(n):
+        # Each lies in the middle between two integers, where the least error would move it, or past the last one.
+        steps, halves = n.positive(4) / 100, n.rng.integers(-127, 150, (4, 4, 3, 3)) + 0.5
+        weights = (halves * steps.reshape(4, 1, 1, 1)).astype(np.float32)
+        return n.bn(n.Conv(n.input(2, 4, 4, 4), fake_quantized(n, weights, steps, zero)), gamma=SIGNS)
+
+    fused = fold(model := build(make)).model
+    quantize, dequantize, _ = fused.graph.node
+    assert quantize.input[1:] == dequantize.input[1:]
+    assert np.array_equal(integers_of(fused), integers_of(model) * np.sign(SIGNS).reshape(4, 1, 1, 1))
+
+
+def trained_conv_bn(n, error=1.0, bias=True, low=-100):
+    """As PyTorch trains a Conv and its normalization, with one scale for all the weights."""
+    gamma, var = np.float32([1, -0.5, 0.3, 2]), n.positive(4)
+    factors = gamma / np.sqrt(var + np.float32(1e-5)) * np.float32(error)
+    weights = fake_quantized(n, n.rng.uniform(low, 100, (4, 4, 3, 3)).astype(np.float32), np.float32(1), np.int8(0))
+    y = n.Div(n.Conv(n.input(2, 4, 4, 4), weights), factors.reshape(1, 4, 1, 1))
+    return n.bn(n.Add(y, n.normal(1, 4, 1, 1)) if bias else y, gamma=gamma, var=var)
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": False, "low": -300}, {"error": 3.0}])
+def test_scales_that_cancel_need_no_scale_per_channel(options):
+    result = fold(model := build(lambda n: trained_conv_bn(n, **options)))
+    assert operators(result.model) == {"QuantizeLinear": 1, "DequantizeLinear": 1, "Conv": 1}
+    assert (result.before.normalizations, len(result.folded)) == (1, 1)
+    assert np.array_equal(integers_of(result.model), integers_of(model))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: trained_conv_bn(n, error=[1, 1, 1, 1.00001]),
+        lambda n: n.bn(
+            n.Conv(n.opaque(), fake_quantized(n, n.normal(4, 4, 3, 3), n.positive(4) / 1e3, np.zeros(4, np.int8))),
+            gamma=SIGNS,
+        ),
+    ],
+)
+def test_advice_suits_a_model_that_was_trained_with_quantization(make):
+    (kept,) = bnfold.fuse(build(make)).kept
+    assert (kept.code, "train with" in kept.reason, "float model" in kept.reason) == ("quantized", True, False)
 
 
 def test_nothing_folds_behind_a_quantized_activation(tmp_path):

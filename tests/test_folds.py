@@ -33,7 +33,47 @@ def dense_block(n, x, layers=3):
     return n.Relu(n.bn(n.Concat(*parts, axis=1), 4 * len(parts)))
 
 
+def chunks(n, x):
+    """As PyTorch's TorchScript exporter spells `chunk(2, dim=1)`."""
+    half = n.Div(n.Add(n.Gather(n.Shape(x), [1]), [1]), [2])
+    return n.Slice(x, [0], half, [1]), n.Slice(x, half, n.Mul(half, [2]), [1])
+
+
+def recurrent(n, op_type, gates, x, bias=False):
+    weights = [n.normal(2, 3 * gates, 4), n.normal(2, 3 * gates, 3), *[n.normal(2, 6 * gates)] * bias]
+    options = {"linear_before_reset": 1} if op_type == "GRU" else {}
+    return getattr(n, op_type)(x, *weights, hidden_size=3, direction="bidirectional", **options)
+
+
+def over_time(n):
+    return n.Transpose(n.bn(n.opaque(4, 4, 4)), perm=[2, 0, 1])
+
+
+def standardized_weights(n):
+    weights = n.const(n.normal(4, 4, 3, 3))
+    standardized = n.bn(n.Reshape(weights, [1, 4, -1]), training_mode=1, outputs=3)[0]
+    return n.Conv(n.input(2, 4, 4, 4), n.Reshape(standardized, n.Shape(weights)))
+
+
 BACKWARD = {
+    "crop": lambda n: n.bn(n.Slice(n.conv(), [0], n.Add(n.Cast(n.opaque(1), to=7), [3]), [2])),
+    "sliced channels": lambda n: n.bn(n.Slice(n.conv(channels=(4, 9)), [-1], [1], [1], [-2])),
+    "split": lambda n: [
+        n.bn(part, size) for part, size in zip(n.Split(n.conv(), [1, 3], axis=1, outputs=2), (1, 3), strict=True)
+    ],
+    "one part of a split": lambda n: [
+        n.bn((parts := n.Split(n.conv(), axis=1, outputs=2))[1], 2, gamma=[0, 1]),
+        parts[0],
+    ],
+    "both parts of a split": lambda n: n.bn(n.Concat(*n.Split(n.conv(), axis=2, outputs=2)[::-1], axis=3)),
+    "chunks": lambda n: [n.bn(part, 2) for part in chunks(n, n.conv(n.input("N", 4, 4, 4)))],
+    "gathered channels": lambda n: n.bn(n.Gather(n.conv(channels=(4, 6)), [5, -6, 2, 3], axis=1)),
+    "one token": lambda n: n.bn(n.Gather(n.MatMul(n.input(4, 4, 4), n.normal(4, 4)), 0, axis=1)),
+    "a table": lambda n: n.bn(n.Gather(n.normal(9, 4), n.Cast(n.opaque(4), to=7))),
+    "depth to space": lambda n: n.bn(n.DepthToSpace(n.conv(channels=(4, 16)), blocksize=2)),
+    "pixel shuffle": lambda n: n.bn(n.DepthToSpace(n.conv(channels=(4, 16)), blocksize=2, mode="CRD")),
+    "prelu": lambda n: n.bn(n.PRelu(n.conv(), n.normal(4, 1, 1)), mean=0, beta=0),
+    "reduce min": lambda n: n.bn(n.ReduceMin(n.conv(), axes=[2])),
     "conv": lambda n: n.bn(n.padded_conv(), gamma=MIXED),
     "conv without bias": lambda n: n.bn(n.conv(bias=False)),
     "conv with an empty bias name": lambda n: n.bn(n.Conv(n.input(2, 4, 4, 4), n.normal(4, 4, 1, 1), "")),
@@ -98,6 +138,15 @@ BACKWARD = {
 }
 
 FORWARD = {
+    "gemm transposed": lambda n: n.Gemm(n.Transpose(n.bn(n.opaque(4, 4))), n.normal(4, 4), transA=1),
+    "split": lambda n: [n.conv(part, (2, 4)) for part in n.Split(n.bn(n.opaque()), axis=1, outputs=2)],
+    "split rows": lambda n: [n.conv(part) for part in n.Split(n.bn(n.opaque()), axis=2, outputs=2)],
+    "chunks": lambda n: [n.conv(part, (2, 4)) for part in chunks(n, n.bn(n.opaque("N", 4, 4, 4)))],
+    "repeated channels": lambda n: n.conv(n.Gather(n.bn(n.opaque()), [3, 3, 0, -2], axis=1)),
+    "space to depth": lambda n: n.conv(n.SpaceToDepth(n.bn(n.opaque()), blocksize=2), (16, 4)),
+    "lstm": lambda n: recurrent(n, "LSTM", 4, over_time(n)),
+    "gru": lambda n: recurrent(n, "GRU", 3, over_time(n), bias=True),
+    "rnn": lambda n: recurrent(n, "RNN", 1, over_time(n), bias=True),
     "conv": lambda n: n.conv(n.bn(n.opaque(), gamma=MIXED), kernel=(3, 3), bias=False),
     "grouped conv": lambda n: n.conv(n.bn(n.opaque()), (4, 6), (2, 2), group=2, strides=[2, 2]),
     "large grouped conv": lambda n: n.conv(n.bn(n.opaque(1, 300, 4, 4), 300), (300, 210), (3, 3), group=3),
@@ -167,6 +216,25 @@ def read_in_a_branch(n, x):
 
 
 KEPT = [
+    ("axis", "Gemm", lambda n: n.Gemm(n.bn(n.opaque(4, 4)), n.normal(4, 4), transA=1)),
+    ("axis", "LSTM", lambda n: recurrent(n, "LSTM", 4, n.bn(n.opaque(4, 4, 4)))),
+    ("axis", "ties", lambda n: n.bn(n.Gather(n.conv(), [0, 1, 1, 2], axis=1))),
+    ("axis", "ties", lambda n: n.bn(n.SpaceToDepth(n.conv(), blocksize=2), 16)),
+    ("axis", "ties", lambda n: n.conv(n.DepthToSpace(n.bn(n.opaque()), blocksize=2), (1, 4))),
+    ("axis", "not known", lambda n: n.conv(n.Gather(n.bn(n.opaque()), n.input(4, dtype=np.int64), axis=1))),
+    ("cancellation", "float16", lambda n: n.conv(n.Cast(n.Cast(n.bn(n.opaque(), mean=20), to=10), to=1))),
+    (
+        "no-layer",
+        "Tanh",
+        lambda n: [n.conv((parts := n.Split(n.bn(n.opaque()), axis=1, outputs=2))[0], (2, 4)), n.Tanh(parts[1])],
+    ),
+    ("shared", "all parts", lambda n: [n.bn((parts := n.Split(n.conv(), axis=2, outputs=2))[0]), parts[1]]),
+    ("shared", "Tanh", lambda n: [n.bn(n.Slice(x := n.conv(), [0], [2], [1]), 2), n.Tanh(n.Slice(x, [1], [4], [1]))]),
+    (
+        "unknown-shape",
+        "bounds",
+        lambda n: n.conv(n.Slice(y := n.bn(n.opaque("N", 4, 4, 4)), [0], n.Shape(y, end=1), [1])),
+    ),
     ("axis", "MatMul", lambda n: n.bn(n.MatMul(n.input(4, 4, 4), n.normal(4, 4)))),
     ("axis", "Conv", lambda n: n.bn(n.Transpose(n.conv(), perm=[0, 2, 1, 3]))),
     ("axis", "Conv", lambda n: n.bn(n.Flatten(n.conv()), 64)),
@@ -280,6 +348,34 @@ def test_compensates_other_readers(name):
 @pytest.mark.parametrize("name", SPELLED_OUT)
 def test_folds_spelled_out_normalization(name):
     assert not {"Add", "Sub", "Mul", "Div"} & operators(fold(build(SPELLED_OUT[name])).model).keys()
+
+
+def test_a_dead_end_for_some_channels_is_none_for_others():
+    def make(n):
+        stuck, free = n.Split(n.Identity(n.Concat(n.bn(n.opaque()), n.bn(n.opaque()), axis=1)), axis=1, outputs=2)
+        return [n.Tanh(stuck), n.conv(free)]
+
+    assert [kept.code for kept in fold(build(make)).kept] == ["no-layer"]
+
+
+@pytest.mark.parametrize("then", [lambda n, y: y, Net.bn])
+def test_a_normalization_of_constants_is_a_constant(then):
+    result = fold(build(lambda n: then(n, standardized_weights(n))))
+    assert (operators(result.model), result.folded[0].kind) == ({"Conv": 1}, "constant")
+
+
+@pytest.mark.parametrize(
+    ("opset", "make"),
+    [
+        (21, lambda n: n.bn(n.GroupNormalization(n.opaque(), n.normal(4), n.normal(4), num_groups=2))),
+        (9, lambda n: n.bn(n.Upsample(n.conv(), [1.0, 1, 2, 2]))),
+        (9, lambda n: n.bn(n.Slice(n.conv(channels=(4, 6)), starts=[0, 2], ends=[9, 9]))),
+        (11, lambda n: n.bn(n.Split(n.conv(channels=(4, 6)), split=[4, 2], axis=-3, outputs=2)[0])),
+        (18, lambda n: n.bn(n.Split(n.conv(channels=(4, 7)), num_outputs=2, axis=1, outputs=2)[0])),
+    ],
+)
+def test_operators_of_other_opsets(opset, make):
+    assert not fold(build(make, opset=opset, ir=10)).kept
 
 
 def test_a_matmul_keeps_one_bias_vector():

@@ -353,6 +353,17 @@ def test_probes_stay_within_a_tensors_range(before, status):
 # Rule 4: names are hints.
 
 
+@pytest.mark.parametrize("upstream", ["Tanh", "Mystery"])
+def test_a_leaf_that_is_computed_from_within_the_region(upstream):
+    def make(n):
+        raw = n.conv(getattr(n, upstream)(n.input(2, 4, 4, 4), domain="vendor" * (upstream == "Mystery")))
+        return n.conv(n.Concat(raw, n.Tanh(n.bn(raw)), axis=1), (8, 4))
+
+    right = fused(model := build(make))
+    assert verified(model, right, own_output=True).ok
+    assert verified(model, scaled(right, input_of(right, "Conv", nth=1), 1, 1.001)).status == "mismatch"
+
+
 def test_leaves_that_depend_on_each_other():
     def gated(n, fused_form):
         x = n.input(4, 4)

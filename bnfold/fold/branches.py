@@ -24,6 +24,7 @@ from bnfold.fold.view import View
 from bnfold.fold.windows import Window
 from bnfold.model.dtypes import Array
 from bnfold.model.graph import Graph, Node
+from bnfold.model.shapes import Facts
 from bnfold.model.tensors import Recomputed
 
 SUMS = ("Add", "Sub", "Sum")
@@ -180,6 +181,7 @@ def _merge(view: View, chains: Chains, tree: Term, host: Term, group: dict[Term,
             graph.remove(node)
         if home is not host:
             graph.set_output(conv, home.name)
+        view.shapes.learn(conv, Facts(weights.elem_type, (None, weights.shape[0], *[None] * len(weights.shape[2:]))))
         _cut_off(graph, guests, home)
         return _folds(chains, conv, gone, guests)
 

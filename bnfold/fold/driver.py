@@ -27,7 +27,7 @@ def fold_model(model: Model, options: Options, always_advise: bool = False) -> O
     now.ledger.open(now.chains)
 
     now = _repeat(FOLDING, now)
-    if _run(LEFTOVER, now):
+    while _run(LEFTOVER, now):
         why_not_rewritten = now.ledger.refusals
         now = _repeat(FOLDING, Round(view, options, now.ledger))
         now.ledger.refusals |= why_not_rewritten

@@ -117,6 +117,7 @@ class Ledger:
         made = {node for fold in self._folds if fold.kind == "leftover" for node in fold.layers}
         for node in self._view.index.nodes():
             chain, refusal = chains.get(node), self.refusals.get(node)
+            # A preprocessing that is no normalization stays without a word.
             if chain and (not chain.is_normalization or made.intersection(chain.nodes)):
                 continue
             if chain and self._is_excluded(chain):

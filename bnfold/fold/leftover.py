@@ -52,7 +52,6 @@ def plan_leftover(view: View, chain: Chain, as_conv: bool) -> Rewrite | None:
 def replace_chain(view: View, chain: Chain, steps: list[Step], elem_type: int, result: str) -> list[Node]:
     """Put new nodes in a chain's place. The last of them makes `result`, and has the chain's name."""
     head, graph, data = chain.head, chain.graph, chain.data
-    rank = view.shapes.rank(graph, data)
     parameter = head.input(1) if head.op == BATCH_NORM else head.input(1 - chain.position)
     external = head.op != SCALER and view.parameter(head, head.inputs.index(parameter)).external
     for node in chain.nodes:
@@ -60,7 +59,7 @@ def replace_chain(view: View, chain: Chain, steps: list[Step], elem_type: int, r
     nodes: list[Node] = []
     for op_type, constants in steps:
         is_last = len(nodes) == len(steps) - 1
-        output = result if is_last else view.index.unique(f"{result}_{op_type.lower()}")
+        output = result if is_last else view.index.derived(result, op_type.lower())
         names = [
             graph.add_constant(Values(each, elem_type, external), parameter or result, "bnfold") for each in constants
         ]
@@ -71,7 +70,6 @@ def replace_chain(view: View, chain: Chain, steps: list[Step], elem_type: int, r
             set_attribute(proto, "group", len(constants[0]))
             set_attribute(proto, "kernel_shape", list(constants[0].shape[2:]))
         nodes.append(graph.insert_after(nodes[-1] if nodes else chain.nodes[-1], proto))
-        view.shapes.learn(graph, output, elem_type, rank)
         data = output
     return nodes
 

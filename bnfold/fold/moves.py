@@ -74,18 +74,22 @@ def _into_a_constant(view: View, chain: Chain) -> Rewrite | None:
     """A normalization of stored weights, in training mode or not, is a constant itself."""
     node, graph = chain.head, chain.graph
     view.require_known_opsets()
-    values = view.constants.get(graph, node.output)
-    has_other_readers = any(graph.uses(name) for name in node.outputs[1:]) or not graph.pinned.isdisjoint(node.outputs)
-    if has_other_readers or not isinstance(values, Tensor):
+    if any(map(graph.is_read, node.outputs[1:])):
         return None
-    readers = [reader for reader, _ in graph.uses(node.output)]
+    # Past the Reshape that follows, whose target shape would keep the old weights in the file.
+    last = node
+    while (reader := graph.sole_reader(last.output)) and reader.op == "Reshape" and view.is_constant(reader, 1):
+        view.require_editable(last := reader)
+    values, readers = view.constants.get(graph, last.output), [reader for reader, _ in graph.uses(last.output)]
+    if last.output in graph.pinned or not isinstance(values, Tensor):
+        return None
     for reader in readers:
         view.require_editable(reader)
 
     def rewire() -> list[Fold]:
         if readers:
-            graph.redirect(node.output, graph.add_constant(values, node.output, "bnfold"))
-        graph.remove(node)
+            graph.redirect(last.output, graph.add_constant(values, last.output, "bnfold"))
+        graph.remove(last)
         return [Fold.of(chain, "constant", readers)]
 
     return Rewrite(Plan(view), rewire, chain.nodes)

@@ -68,9 +68,11 @@ class Shapes:
             return (shape[0], channels, *shape[2:])
         return shape
 
-    def learn(self, graph: Graph, name: str, elem_type: int, rank: int | None) -> None:
-        """Take note of a tensor that the input model did not have."""
-        self._quick[graph].setdefault(name, Facts(elem_type, None if rank is None else (None,) * rank))
+    def learn(self, node: Node, facts: Facts) -> None:
+        """Take note of what a rewrite shows about a node's result."""
+        known = self.quick(node.graph, node.output)
+        name = self._index.origins.get(node.output, node.output)
+        self._quick[node.graph][name] = Facts(facts.elem_type, _merged(known.shape, facts.shape))
 
     def _infer(self, graph: Graph, name: str) -> Facts:
         if self._inferred is None:
