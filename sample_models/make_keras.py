@@ -13,7 +13,7 @@ keras.utils.set_random_seed(0)
 stack = [keras.Input((32, 32, 3), name="image"), layers.Rescaling(1 / 255)]
 for channels in (8, 16):
     stack += [
-        layers.Conv2D(channels, 3, activation="relu"),
+        layers.Conv2D(channels, 3, activation="relu", bias_initializer="random_normal"),
         layers.BatchNormalization(momentum=0),
         layers.MaxPooling2D(),
     ]

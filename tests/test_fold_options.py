@@ -54,6 +54,10 @@ def kernel(height, width, **attributes):
         (lambda n: n.Add(n.spelled(x := n.opaque()), n.padded_conv(x)), {"Conv": 1}),
         (lambda n: rep_mixer(n, [1e-5, 0, -1, 2]), {"Conv": 1}),
         (lambda n: n.Add(n.Sub(x := n.opaque(), n.input(2, 4, 4, 4)), n.conv(x)), {"Conv": 1, "Neg": 1, "Add": 1}),
+        (
+            lambda n: n.Add(n.Mul(n.Add(n.conv(x := n.opaque()), n.input(4)), n.normal(4, 1, 1)), n.padded_conv(x)),
+            {"Conv": 2, "Mul": 1, "Add": 2},
+        ),
         (two_groups, {"Conv": 2, "Add": 1}),
         (lambda n: n.Add(n.conv(x := n.opaque(), (4, 1)), x), {"Conv": 1, "Add": 1}),
         (lambda n: n.Add(n.Mul(n.conv(x := n.opaque()), n.normal(4)), x), {"Conv": 1, "Mul": 1, "Add": 1}),

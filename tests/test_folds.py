@@ -228,6 +228,8 @@ KEPT = [
         "Tanh",
         lambda n: [n.conv((parts := n.Split(n.bn(n.opaque()), axis=1, outputs=2))[0], (2, 4)), n.Tanh(parts[1])],
     ),
+    ("shared", "other results", lambda n: n.bn(n.Split(n.conv(), axis=2, outputs=2)[0])),
+    ("axis", "runtimes disagree", lambda n: n.bn(n.Slice(n.conv(), [3], [2**63 - 1], [1], [-1]))),
     ("shared", "all parts", lambda n: [n.bn((parts := n.Split(n.conv(), axis=2, outputs=2))[0]), parts[1]]),
     ("shared", "Tanh", lambda n: [n.bn(n.Slice(x := n.conv(), [0], [2], [1]), 2), n.Tanh(n.Slice(x, [1], [4], [1]))]),
     (

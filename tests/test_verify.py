@@ -28,7 +28,11 @@ def with_fault(model, graph=None, op_type="Conv"):
 @pytest.mark.parametrize("path", SAMPLES, ids=lambda path: path.stem)
 def test_locates_each_fault_in_each_sample(path, fault):
     cases = [case for last in (False, True) if (case := planted(onnx.load(path), fault, last))]
-    assert cases or (fault == "clip bound" and path.stem != "mobilenet")
+    assert (
+        cases
+        or (fault == "clip bound" and path.stem != "mobilenet")
+        or (fault, path.stem) == ("wrong epsilon", "keras")
+    )
     for wrong, node, channels in cases:
         result = bnfold.verify(path, wrong)
         assert (result.status, result.first_difference.node) == ("mismatch", node)

@@ -406,6 +406,15 @@ def test_a_rescaling_must_be_undone(last, status):
     assert (result.status, any("different things" in each for each in result.warnings)) == (status, status == "ok")
 
 
+@pytest.mark.parametrize(("taken", "status"), [(0.5, "ok"), (0.5002, "mismatch"), (0, "mismatch")])
+def test_a_bias_may_move_between_the_terms_of_a_sum(taken, status):
+    def make(n, is_other):
+        x, biases = n.input(4, 4), np.float32([[0.5] * 4, [-taken] * 4]) * is_other
+        return n.Add(*(n.Gemm(x, n.normal(4, 4), bias) for bias in biases))
+
+    assert verified(*both(make)).status == status
+
+
 def test_fuse_allows_its_own_output_no_moved_name():
     assert verified(*rescaled([[1, 4, 1, 1], [1] * 4]), own_output=True).status == "mismatch"
 

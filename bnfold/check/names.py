@@ -28,7 +28,10 @@ def moved_names(context: Context, diff: Diff, feeds: Values, failed: Set[str]) -
     changes = [diff.change_at(name) for step in diff.other.steps for name in step.outputs if name in diff.shared]
     differing, moved = _follow(context, diff, feeds, changes, failed)
     for change in reversed(changes):
-        undoes = change.tensor in failed and change.tensor not in differing
+        # Two terms of a sum may undo each other, as when a bias moved from one branch to the other.
+        last = change.other.steps[-1]
+        cancels = last.op in ("Add", "Sub", "Sum") and sum(name in differing for name in last.reads) > 1
+        undoes = (change.tensor in failed or cancels) and change.tensor not in differing
         if undoes or change.tensor in moved:
             moved |= differing.intersection(change.other.leaves)
     return moved - set(diff.other.outputs)
