@@ -27,10 +27,15 @@ def moved_names(context: Context, diff: Diff, feeds: Values, failed: Set[str]) -
     """
     changes = [diff.change_at(name) for step in diff.other.steps for name in step.outputs if name in diff.shared]
     differing, moved = _follow(context, diff, feeds, changes, failed)
+    # For each tensor that differs, the latest failure on the way to it.
+    causes: dict[str, str | None] = {}
+    for change in (change for change in changes if change.tensor in differing):
+        earlier = (causes[leaf] for leaf in change.other.leaves if leaf in causes)
+        causes[change.tensor] = change.tensor if change.tensor in failed else next(earlier, None)
     for change in reversed(changes):
-        # Two terms of a sum may undo each other, as when a bias moved from one branch to the other.
+        # Two failures may also undo each other in a sum, as when a bias moved from one branch to the other.
         last = change.other.steps[-1]
-        cancels = last.op in ("Add", "Sub", "Sum") and sum(name in differing for name in last.reads) > 1
+        cancels = last.op in ("Add", "Sub", "Sum") and len({causes[name] for name in last.reads if name in causes}) > 1
         undoes = (change.tensor in failed or cancels) and change.tensor not in differing
         if undoes or change.tensor in moved:
             moved |= differing.intersection(change.other.leaves)

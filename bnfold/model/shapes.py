@@ -206,8 +206,9 @@ def _reshape(node: Node, inputs: list[Facts]) -> Facts:
 
 
 _ELEMENTWISE = (
-    "BatchNormalization Clip Dropout Elu Erf Gelu HardSigmoid HardSwish Identity InstanceNormalization "
-    "LayerNormalization LeakyRelu Mish PRelu Reciprocal Relu Selu Sigmoid Softmax Softplus Sqrt Tanh"
+    "BatchNormalization Clip Dropout Elu Erf Gelu GroupNormalization HardSigmoid HardSwish Identity "
+    "InstanceNormalization LayerNormalization LeakyRelu Mish PRelu Reciprocal Relu Selu Sigmoid Softmax "
+    "Softplus Sqrt Tanh"
 )
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _same),
