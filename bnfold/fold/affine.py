@@ -77,11 +77,11 @@ class Affine:
 
     @property
     def scales(self) -> bool:
-        return bool((self.gamma != self.std).any())
+        return bool(np.count_nonzero(self.gamma != self.std))
 
     @property
     def shifts(self) -> bool:
-        return bool(self.shift.any())
+        return bool(np.count_nonzero(self.shift))
 
     @property
     def is_identity(self) -> bool:

@@ -73,6 +73,10 @@ class Term:
 
 
 def possible_merges(view: View, chains: Chains) -> Iterator[Rewrite]:
+    if not any(
+        node.op == "Conv" and node.graph.scope(node.input(0)).uses(node.input(0))[1:] for node in view.index.nodes()
+    ):
+        return iter(())
     return (merge for node in view.index.nodes() if node.op in SUMS and (merge := plan_merge(view, chains, node)))
 
 

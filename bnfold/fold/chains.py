@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from bnfold.fold.view import View
@@ -78,7 +79,7 @@ def find_chains(view: View) -> Chains:
     """Every chain by its head, in running order within each graph. No node is in two."""
     chains, taken = {}, set[Node]()
     for graph in view.index.graphs:
-        for node in sorted(node for node in graph.nodes if not node.removed and node.op in _SPELLING):
+        for node in sorted((n for n in graph.nodes if n.op in _SPELLING and not n.removed), key=attrgetter("position")):
             if node not in taken:
                 for chain in _chains_from(view, node, taken):
                     chains[chain.head] = chain

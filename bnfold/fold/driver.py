@@ -1,10 +1,10 @@
 """Schedules the passes.
 
 Each fold lowers a cost: the number of normalizations, then of nodes, then of layer normalizations with a scale or
-shift of their own. So the rounds end without a cap, and the last one has tried every survivor in the final graph.
+shift of their own. So the rounds end without a cap, and every survivor has been tried in the final graph.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from bnfold.fold.ledger import Ledger, Outcome
 from bnfold.fold.passes import ACTIVATIONS, FOLDING, LEFTOVER, Pass, Round
 from bnfold.fold.refusal import Refusal
 from bnfold.fold.view import View
-from bnfold.model.graph import Index
+from bnfold.model.graph import Index, Node
 from bnfold.model.storage import Model
 from bnfold.settings import Options
 
@@ -28,9 +28,8 @@ def fold_model(model: Model, options: Options, always_advise: bool = False) -> O
 
     now = _repeat(FOLDING, now)
     while _run(LEFTOVER, now):
-        why_not_rewritten = now.ledger.refusals
+        now.ledger.refusals.clear()
         now = _repeat(FOLDING, Round(view, options, now.ledger))
-        now.ledger.refusals |= why_not_rewritten
     _run(ACTIVATIONS, now)
 
     outcome = now.ledger.close(now.chains, options, always_advise)
@@ -40,18 +39,25 @@ def fold_model(model: Model, options: Options, always_advise: bool = False) -> O
 
 def _repeat(passes: Sequence[Pass], now: Round) -> Round:
     """Run rounds until one changes nothing, and return that one."""
+    refusals = now.ledger.refusals
     while True:
-        now.ledger.refusals = {}
-        if not sum(_run(each, now) for each in passes):
+        settled, changed, are_stale = set(refusals), False, False
+        for step in passes:
+            if _run(step, now, skip=settled):
+                settled, changed, are_stale = set(), True, are_stale or bool(refusals)
+        if not changed:
             return now
-        now = Round(now.view, now.options, now.ledger)
+        previous, now = now, Round(now.view, now.options, now.ledger)
+        # A node that was refused after the last change would be refused again, unless its chain is now another.
+        for node in [node for node in refusals if are_stale or previous.chains.get(node) != now.chains.get(node)]:
+            del refusals[node]
 
 
-def _run(step: Pass, now: Round) -> int:
+def _run(step: Pass, now: Round, skip: Container[Node] = ()) -> int:
     """Try a pass on each of its candidates. Returns how many it rewrote."""
     count = 0
     for node in step.candidates(now) if step.is_on(now.options) else ():
-        if node.removed or node in now.view.excluded:
+        if node.removed or node in skip or node in now.view.excluded:
             continue
         try:
             rewrite = step.plan(now, node)

@@ -33,7 +33,7 @@ def check_cancellation(affine: Affine, elem_type: int) -> None:
     if elem_type not in FLOATS:
         raise Refusal("unknown-shape", "the type of its input is not known to be floating-point")
     check_offset(affine, elem_type)
-    check_range(affine.mean.astype(np.float64), affine.std.astype(np.float64), elem_type)
+    check_range(affine.mean, affine.std, elem_type)
 
 
 def check_offset(affine: Affine, elem_type: int) -> None:

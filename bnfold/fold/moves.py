@@ -122,7 +122,7 @@ def _first_walk_that_ends(
             refusals.append(refusal.copy())
             if not walk.split_a_shift:
                 break
-    raise refusals[0]
+    raise refusals[0].copy()
 
 
 def _forward(view: View, chain: Chain, affine: Affine, dead_ends: DeadEnds) -> Rewrite:

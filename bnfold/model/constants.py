@@ -39,6 +39,8 @@ class Constants:
 
     def get(self, graph: Graph, name: str) -> Tensor | Variable:
         wanted = (graph.scope(name), name)
+        if name in wanted[0].producers and wanted in self._known:
+            return self._known[wanted]
         pending = [wanted]
         while pending:
             key = pending[-1]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import count
+from operator import attrgetter
 from typing import Any
 
 from bnfold.errors import InputError
@@ -117,8 +118,7 @@ class Index:
 
     def commit(self) -> None:
         # A call may name a tensor that its function ignores. If that tensor is gone, the call can't be put back.
-        for node in self.nodes():
-            calls = node.call.chain() if node.call else ()
+        for node, calls in [(node, node.call.chain()) for node in self.nodes() if node.call]:
             if any(node.graph.is_gone(name) for call in calls if not call.touched for name in call.proto.input):
                 node.graph.touch(node)
         inlined: list[FunctionProto] = []
@@ -292,7 +292,7 @@ class Graph:
         """Put the edits into the proto. Returns the functions of the calls that this inlined."""
         protos, restored = [], None
         inlined: dict[Call, FunctionProto] = {}
-        for node in sorted(self.nodes):
+        for node in sorted(self.nodes, key=attrgetter("position")):
             calls = list(node.call.chain()) if node.call else []
             inlined |= {call: call.function for call in calls if call.touched}
             intact = [call for call in calls if not call.touched]
