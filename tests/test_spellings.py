@@ -151,6 +151,19 @@ def test_leftover(make, leftover, left):
     assert [node.op_type for node in fold(build(make), leftover=leftover).model.graph.node][1:] == left.split()
 
 
+def test_each_channel_of_an_input_may_have_its_own_preprocessing():
+    def make(n):
+        x = n.input(2, 4, 4, 4)
+        planes = [n.Add(n.Mul(n.Unsqueeze(n.Gather(x, at, axis=1), [1]), 0.5 + at), 0.1) for at in range(4)]
+        return n.conv(n.Concat(*planes, axis=1))
+
+    assert operators(fold(build(make)).model).keys() == {"Gather", "Unsqueeze", "Concat", "Conv"}
+
+
+def test_a_group_norm_is_no_layer_norm():
+    assert bnfold.fuse(build(lambda n: n.conv(group_norm(n))), layer_norm=True).kept == ()
+
+
 def test_excluding_one_of_its_nodes_keeps_it_whole():
     model = build(lambda n: n.Add(n.Mul(n.conv(), channels(n), name="scale"), channels(n), name="shift"))
     result = bnfold.fuse(model, exclude="shift", max_kept=0)

@@ -35,13 +35,15 @@ Progress = Callable[[str], None]
 def verify_files(progress: Progress, paths: list[Path], settings: Settings, use_runtime: bool) -> VerifyResult:
     """The method, in order. docs/verification.md has its four rules."""
     models = [_read(path) for path in paths]
+    protos = [model.proto for model in models]
 
     # 1. A caller must be able to put the one in the other's place.
-    if interface := interface_changes(*(model.proto for model in models)):
-        return VerifyResult("mismatch", f"the interface changed: {listed(interface, '; ')}", interface=tuple(interface))
+    if interface := interface_changes(*protos):
+        message, warnings = f"the interface changed: {listed(interface, '; ')}", tuple(interface_warnings(*protos))
+        return VerifyResult("mismatch", message, interface=tuple(interface), warnings=warnings)
 
     # 2. Find the changes: the tensors that both models name, but compute differently.
-    diff = Diff(paired_flows(models, [model.proto.graph for model in models]), [Traits(m.proto) for m in models])
+    diff = Diff(paired_flows(models, [proto.graph for proto in protos]), [Traits(proto) for proto in protos])
     context = _context(diff, settings, progress, use_runtime)
 
     # 3. onnxruntime must load the second file if it loads the first.

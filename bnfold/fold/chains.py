@@ -17,9 +17,21 @@ SCALING, SHIFTING = ("Mul", "Div"), ("Add", "Sub")
 ARITHMETIC = (*SCALING, *SHIFTING)
 
 _SPELLING = (BATCH_NORM, SCALER, *ARITHMETIC)
-_REARRANGING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_REARRANGING = (
+    "Cast",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
 # How exporters spell x / sqrt(mean + epsilon): the operators between the result and the ReduceMean.
 _DIVIDING_BY_A_DEVIATION = {"Div", "Mul", "Reciprocal", "Sqrt", "Pow", "Add", "Cast", "CastLike"}
+_MEANS = ("GlobalAveragePool", "ReduceMean", "ReduceSum", "ReduceSumSquare")
 _LONGEST_SPELLING = 7
 
 
@@ -115,16 +127,12 @@ def next_link(view: View, link: Link) -> Link | None:
     return following if following and following.data == link.node.output else None
 
 
-def is_normalized_by_its_data(graph: Graph, name: str) -> bool:
-    """Whether a tensor comes from a spelled-out LayerNorm or GroupNorm, short of its scale and shift."""
-    producer = graph.producers.get(name)
-    if producer and producer.op == "Reshape":
-        grouped = graph.producers.get(producer.input(0))
-        return grouped is not None and grouped.op == "InstanceNormalization"
+def ends_a_layer_norm(graph: Graph, name: str) -> bool:
+    """Whether a tensor was divided by a deviation that the graph computes, as in a spelled-out LayerNorm."""
     paths = {(name, False)}
     for _ in range(_LONGEST_SPELLING):
         producers = [(found, under_root) for each, under_root in paths if (found := graph.producers.get(each))]
-        if any(under_root and node.op == "ReduceMean" for node, under_root in producers):
+        if any(under_root and node.op in _MEANS for node, under_root in producers):
             return True
         paths = {
             (each, under_root or node.op in ("Sqrt", "Pow"))
@@ -135,7 +143,17 @@ def is_normalized_by_its_data(graph: Graph, name: str) -> bool:
     return False
 
 
+def _ends_a_group_norm(graph: Graph, name: str) -> bool:
+    """PyTorch exports it as an InstanceNormalization of the groups, between two Reshapes."""
+    operators = []
+    while len(operators) < 2 and (producer := graph.producers.get(name)):
+        operators += [producer.op] * (producer.op != "Cast")
+        name = producer.input(0)
+    return operators == ["Reshape", "InstanceNormalization"]
+
+
 def _chains_from(view: View, first: Node, taken: set[Node]) -> Iterator[Chain]:
+    """The chains in the run of arithmetic that starts at a node. All of the run is added to `taken`."""
     if first.op in (BATCH_NORM, SCALER):
         yield Chain([first])
         return
@@ -173,7 +191,8 @@ def _part_of_what_precedes(links: list[Link]) -> int:
     producer = first.node.graph.producers.get(first.data)
     if first.node.op == "Add":
         return int(producer is not None and producer.op == "MatMul")
-    if first.node.op == "Mul" and first.axes and is_normalized_by_its_data(first.node.graph, first.data):
+    patterns = (ends_a_layer_norm, _ends_a_group_norm) if first.node.op == "Mul" and first.axes else ()
+    if any(ends(first.node.graph, first.data) for ends in patterns):
         return 2 if links[1:] and links[1].node.op == "Add" else 1
     return 0
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from bnfold.fold.absorbers import DENSE_LAYERS, LAYER_NORMS
 from bnfold.fold.affine import Affine
-from bnfold.fold.chains import is_normalized_by_its_data
+from bnfold.fold.chains import ends_a_layer_norm
 from bnfold.fold.forward import plan_forward
 from bnfold.fold.plan import BIAS, Fold, Rewrite
 from bnfold.fold.reach import DeadEnds
@@ -67,4 +67,4 @@ def _spelled_scale(view: View, node: Node) -> int | None:
     position = constant_operand(view, node) if node.op == "Mul" and not view.is_too_old else None
     if position is None or view.constant(node, position).size == 1:
         return None
-    return position if is_normalized_by_its_data(node.graph, node.inputs[1 - position]) else None
+    return position if ends_a_layer_norm(node.graph, node.inputs[1 - position]) else None
