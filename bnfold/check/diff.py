@@ -34,11 +34,14 @@ class Change:
     def operators(self) -> set[str]:
         return {step.proto.op_type for step in (*self.original.steps, *self.other.steps)}
 
+    @cached_property
+    def layers(self) -> list[Step]:
+        return [step for step in self.other.steps if step.proto.op_type in LAYERS]
+
     @property
     def culprit(self) -> Step:
         """The step to name in a report: the region's one layer or, failing that, its last step."""
-        layers = [step for step in self.other.steps if step.proto.op_type in LAYERS]
-        return layers[0] if len(layers) == 1 else self.other.steps[-1]
+        return self.layers[0] if len(self.layers) == 1 else self.other.steps[-1]
 
     @cached_property
     def is_deep(self) -> bool:

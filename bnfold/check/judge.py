@@ -22,6 +22,8 @@ from bnfold.wording import listed
 Verdict = Comparison | Unchecked
 
 WITHIN_ROUNDING = "within the original's own rounding"
+_ON_PROBES = "on seeded values fed to this region"
+_SOMEWHERE_BEFORE = "the cause may lie in any of the layers before it, back to the last name that both models have"
 # Their kernels are accurate to a fixed distance from the true value, and not to a share of it.
 _APPROXIMATED = {"Elu", "Erf", "Gelu", "Mish", "QuickGelu", "Sigmoid", "Softplus", "Tanh"}
 # They saturate before their input is this large, which bounds what a gate such as x * Sigmoid(x) makes of that.
@@ -136,7 +138,11 @@ class Batch:
         else:
             passed = allowance.holds
         channel, place, channel_error, allowed = _worst_channel(change, allowance)
-        note = found.note or (WITHIN_ROUNDING if passed and not within_tolerance else None if passed else place)
+        if passed:
+            note = (_ON_PROBES if stimulus.made_up else None) if within_tolerance else WITHIN_ROUNDING
+        else:
+            is_unlocated = len(change.layers) > 1
+            note = "; ".join(filter(None, (found.note, place, _SOMEWHERE_BEFORE if is_unlocated else None))) or None
         return Comparison(
             change.tensor,
             label(change.culprit.proto),
@@ -145,7 +151,7 @@ class Batch:
             tolerance,
             passed,
             channel,
-            note or ("on seeded values fed to this region" if stimulus.made_up and passed else None),
+            note,
             channel_error,
             allowed if chosen is None else None,
             None if passed else _witness(change, stimulus),

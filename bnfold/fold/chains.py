@@ -145,7 +145,7 @@ def ends_a_layer_norm(graph: Graph, name: str) -> bool:
 
 def _ends_a_group_norm(graph: Graph, name: str) -> bool:
     """PyTorch exports it as an InstanceNormalization of the groups, between two Reshapes."""
-    operators = []
+    operators: list[str] = []
     while len(operators) < 2 and (producer := graph.producers.get(name)):
         operators += [producer.op] * (producer.op != "Cast")
         name = producer.input(0)
