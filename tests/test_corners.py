@@ -120,7 +120,9 @@ def test_a_window_that_may_hold_only_padding(pool, length, kept):
         x = n.conv(n.input(1, 4, length), kernel=(1,))
         return n.bn(getattr(n, pool)(x, kernel_shape=[2], dilations=[3], pads=[1, 1]))
 
-    assert [each.code for each in fold(build(make, opset=19)).kept] == kept
+    model = build(make, opset=19)
+    assert codes(model) == kept
+    assert kept or fold(model).folded
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,13 @@ from heapq import heappop, heappush
 from math import inf
 
 from bnfold.fold import gates
-from bnfold.fold.absorbers import OUTPUT_SIDE, Arithmetic, constant_input
+from bnfold.fold.absorbers import OUTPUT_SIDE, constant_input
 from bnfold.fold.affine import Affine, Maps
 from bnfold.fold.carriers import CARRIERS, carry_backward, carry_forward
 from bnfold.fold.chains import Chain
 from bnfold.fold.forward import ForwardWalk
 from bnfold.fold.joins import SUMS, ShiftTaker
-from bnfold.fold.plan import Plan
+from bnfold.fold.plan import Arithmetic, Plan
 from bnfold.fold.quantized import QUANTIZERS
 from bnfold.fold.reach import DeadEnds, impassable, value_uses
 from bnfold.fold.refusal import Code, Refusal

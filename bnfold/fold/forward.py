@@ -3,11 +3,11 @@
 from collections.abc import Container, Iterable
 from heapq import heappop, heappush
 
-from bnfold.fold.absorbers import INPUT_SIDE, Arithmetic, scale_and_shift_at
+from bnfold.fold.absorbers import INPUT_SIDE, scale_and_shift_at
 from bnfold.fold.affine import Affine, Maps
 from bnfold.fold.carriers import CARRIERS, carry_forward
 from bnfold.fold.chains import ARITHMETIC
-from bnfold.fold.plan import Plan
+from bnfold.fold.plan import Arithmetic, Plan
 from bnfold.fold.quantized import QUANTIZERS
 from bnfold.fold.reach import DeadEnds, impassable, value_uses
 from bnfold.fold.refusal import Refusal

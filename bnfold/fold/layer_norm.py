@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from bnfold.fold.absorbers import DENSE_LAYERS, LAYER_NORMS
+from bnfold.fold.absorbers import LAYER_NORMS
 from bnfold.fold.affine import Affine
 from bnfold.fold.chains import ends_a_layer_norm
 from bnfold.fold.forward import plan_forward
+from bnfold.fold.layers import DENSE_LAYERS
 from bnfold.fold.plan import BIAS, Fold, Rewrite
 from bnfold.fold.reach import DeadEnds
 from bnfold.fold.refusal import Refusal

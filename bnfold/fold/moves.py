@@ -4,13 +4,14 @@ from contextlib import suppress
 from typing import get_args
 
 from bnfold.fold import gates
-from bnfold.fold.absorbers import CONVOLUTIONS, OUTPUT_SIDE
+from bnfold.fold.absorbers import OUTPUT_SIDE
 from bnfold.fold.affine import Affine
 from bnfold.fold.backward import BackwardWalk
 from bnfold.fold.carriers import CARRIERS
 from bnfold.fold.chains import ARITHMETIC, BATCH_NORM, Chain
 from bnfold.fold.forward import plan_forward
 from bnfold.fold.joins import ShiftTaker
+from bnfold.fold.layers import CONVOLUTIONS
 from bnfold.fold.leftover import replace_chain
 from bnfold.fold.plan import Fold, Plan, Rewrite
 from bnfold.fold.quantized import QUANTIZERS

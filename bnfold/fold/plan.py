@@ -76,6 +76,10 @@ class Plan:
             graph.rename(name)
 
 
+# The part of a fold that reads weights. It runs only once the walk has reached its end on every path.
+Arithmetic = Callable[[Plan], None]
+
+
 @dataclass(frozen=True)
 class Fold:
     """What became of some nodes, for the report."""
