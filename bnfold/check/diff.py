@@ -77,6 +77,11 @@ class Diff:
         self.changes: list[Change] = []
         self._find_changes()
 
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the larger model, which the limits of time and memory follow."""
+        return max(flow.model.file_bytes for flow in self.flows)
+
     def change_at(self, name: str) -> Change:
         return Change(name, *(flow.region([name], self.shared) for flow in self.flows))
 

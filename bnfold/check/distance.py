@@ -82,6 +82,11 @@ def peak(value: Array) -> float:
     return float(np.maximum(wide.max(initial=0), -wide.min(initial=0)))
 
 
+def is_finite(value: Any) -> bool:
+    """True of anything but a float tensor with a NaN or an infinity in it."""
+    return not is_float(value) or bool(np.isfinite(peak(value)))
+
+
 def as_array(value: Any) -> Array | None:
     """A tensor, a sequence of them or a map, as one array of one axis or more."""
     if isinstance(value, dict):

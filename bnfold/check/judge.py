@@ -11,7 +11,7 @@ from bnfold.check.allowance import MAX_NOISE, ROUNDING, Allowance, tolerance_for
 from bnfold.check.context import Context, working_type_at
 from bnfold.check.cuts import Cut
 from bnfold.check.diff import Change, Diff
-from bnfold.check.distance import Channels, Distance, as_array, distance, is_float, peak
+from bnfold.check.distance import Channels, Distance, as_array, distance, is_finite, is_float, peak
 from bnfold.check.traits import is_discontinuous
 from bnfold.model.dtypes import FLOATS
 from bnfold.model.proto import label
@@ -92,7 +92,7 @@ class Batch:
             return Allowance(expected, actual, Distance(np.inf, True, actual.reason), working_type, 0)
         axes = _channel_axes(change, expected) if stimulus.by_channel else ()
         found = distance(expected, actual, axes, finite_only=stimulus.amplitude > 1)
-        if found.note and found.channels and not all(_is_finite(stimulus.values[name]) for name in change.leaves):
+        if found.note and found.channels and not all(is_finite(stimulus.values[name]) for name in change.leaves):
             # Where an infinity turns into NaN depends on the order of the steps.
             found = distance(expected, actual, axes, finite_only=True)
         # A subnormal weight has few digits, and loud values magnify its error.
@@ -196,10 +196,6 @@ def _channel_axes(change: Change, expected: Any) -> Sequence[int]:
         return (1,)
     values = as_array(expected)
     return range(0 if values is None else values.ndim)
-
-
-def _is_finite(value: Any) -> bool:
-    return not is_float(value) or bool(np.isfinite(peak(value)))
 
 
 def _is_noise(found: Distance, expected: Any) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from bnfold.check.allowance import MARGIN, tolerance_for
 from bnfold.check.context import Context, working_type_at
 from bnfold.check.diff import Diff
-from bnfold.check.distance import Distance, distance, is_float, peak
+from bnfold.check.distance import Distance, distance, is_finite
 from bnfold.check.judge import WITHIN_ROUNDING, Stimulus
 from bnfold.check.loads import WholeFile
 from bnfold.check.traits import BLIND, is_discontinuous
@@ -94,7 +94,7 @@ class OutputChecker:
             warnings.setdefault("skipped", f"the outputs were not all compared: {missing.reason}")
             return
         # Once the original overflows, where its NaNs end up is a matter of rounding.
-        overflows = is_float(want) and not np.isfinite(peak(want))
+        overflows = not is_finite(want)
         found = (
             Distance(np.inf, True, got.reason) if _is_fault(got) else distance(want, got, (1,), finite_only=overflows)
         )

@@ -26,7 +26,6 @@ class Trials:
         self._changes = ChangeChecker(context, diff)
         self._inlined = ChangeChecker(context, inlined) if diff.changes and (inlined := _inlined(diff)) else None
         self._output_checker = OutputChecker(context, diff, files)
-        self._weight_bytes = max(file.model.file_bytes for file in files)
         self._verdicts: Verdicts = {}
         self._outputs: dict[str, Comparison] = {}
         self._first_size: Shapes = {}
@@ -54,11 +53,12 @@ class Trials:
         """
         settings, candidates = self._context.settings, self._inputs.candidates()
         chosen_by_user = bool(settings.inputs or settings.shape)
-        for self._first_size in candidates if chosen_by_user or candidates[1:] else ():
+        for shapes in candidates if chosen_by_user or candidates[1:] else ():
+            self._first_size = shapes
             try:
                 return self._run(self._inputs.samples(self._first_size), is_primary=True, must_run=True)
             except DoesNotRunError:
-                if chosen_by_user and self._first_size is candidates[-1]:
+                if chosen_by_user and shapes is candidates[-1]:
                     raise
         # The changes can still be checked one by one, on values of their own.
         self._first_size = candidates[0]
@@ -90,7 +90,7 @@ class Trials:
             values = {name: context.precision.value(value) for name, value in sample.feeds.items()}
             where = listed(described(name, value) for name, value in values.items())
             real = Stimulus(values, f"{sample.kind} in {where}" if where else "no input", is_primary=is_primary)
-            with memory_limit(self._weight_bytes, sample.nbytes):
+            with memory_limit(self._changes.diff.weight_bytes, sample.nbytes):
                 verdicts, expected = self._changes.check(real, must_run)
                 verdicts |= self._inlined.check(real, must_run=False).verdicts if self._inlined else {}
                 self._verdicts = merged(self._verdicts, verdicts, keep_larger_error=is_primary)

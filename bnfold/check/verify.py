@@ -1,6 +1,5 @@
 """Verifies two model files. This runs in the child process."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,12 +22,11 @@ from bnfold.runtime.engine import Engine
 from bnfold.runtime.flow import paired_flows
 from bnfold.runtime.limits import loop_seconds, memory_limit
 from bnfold.runtime.precision import Precision
+from bnfold.runtime.process import Progress
 from bnfold.runtime.sessions import RunError
 from bnfold.runtime.whole import load_whole
 from bnfold.settings import Settings
 from bnfold.wording import listed
-
-Progress = Callable[[str], None]
 
 
 @np.errstate(all="ignore")
@@ -48,7 +46,7 @@ def verify_files(progress: Progress, paths: list[Path], settings: Settings, use_
 
     # 3. onnxruntime must load the second file if it loads the first.
     files = [WholeFile(context, model) for model in models]
-    with memory_limit(_weight_bytes(models), input_bytes=0):
+    with memory_limit(diff.weight_bytes, input_bytes=0):
         refused = refusal(context, *files)
 
     # 4. On each input, judge every change against its own rounding, and then the outputs.
@@ -85,14 +83,10 @@ def _read(path: Path) -> Model:
     return model
 
 
-def _weight_bytes(models: list[Model]) -> int:
-    return max(model.file_bytes for model in models)
-
-
 def _context(diff: Diff, settings: Settings, progress: Progress, use_runtime: bool) -> Context:
     before, after = (traits.float_types for traits in diff.traits)
     precision = Precision(frozenset((before | after) & {FLOAT16, BFLOAT16}), saturates=FLOAT16 in before ^ after)
-    engine = Engine(settings.custom_ops, loop_seconds(_weight_bytes([flow.model for flow in diff.flows])), use_runtime)
+    engine = Engine(settings.custom_ops, loop_seconds(diff.weight_bytes), use_runtime)
     return Context(engine, settings, precision, progress)
 
 

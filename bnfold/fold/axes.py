@@ -26,3 +26,7 @@ def with_axes(node: Node, affine: Affine, axes: list[int]) -> Affine:
     if len(added) != len(axes) or rank > MAX_RANK:
         raise Refusal("axis", f"{node} names an axis twice, or too many axes")
     return affine.reshaped([1 if axis in added else next(sizes) for axis in range(rank)])
+
+
+def wrong_length(node: Node) -> Refusal:
+    return Refusal("axis", f"the map's length is not that of the result of {node}")

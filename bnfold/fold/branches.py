@@ -17,6 +17,7 @@ import numpy as np
 from bnfold.fold import gates, windows
 from bnfold.fold.affine import Affine
 from bnfold.fold.chains import BATCH_NORM, Chain, Chains, link_at
+from bnfold.fold.joins import SUMS
 from bnfold.fold.plan import BIAS, Fold, Plan, Rewrite
 from bnfold.fold.refusal import Refusal
 from bnfold.fold.sources import map_of
@@ -26,8 +27,6 @@ from bnfold.model.dtypes import Array
 from bnfold.model.graph import Graph, Node
 from bnfold.model.shapes import Facts
 from bnfold.model.tensors import Recomputed
-
-SUMS = ("Add", "Sub", "Sum")
 
 
 @dataclass(eq=False)

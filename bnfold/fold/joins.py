@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 
 from bnfold.fold.affine import Affine, Maps
+from bnfold.fold.axes import wrong_length
 from bnfold.fold.refusal import Refusal
 from bnfold.fold.sources import constant_operand, operand_values
 from bnfold.fold.view import View
@@ -23,7 +24,7 @@ def concat_backward(view: View, node: Node, affine: Affine, _: ShiftTaker) -> Ma
         return [affine] * len(node.inputs)
     sizes = [view.dim(node, name, axis) for name in node.inputs]
     if sum(sizes) != affine.shape[axis]:
-        raise Refusal("axis", f"the map's length is not that of the result of {node}")
+        raise wrong_length(node)
     return [*affine.split(axis, sizes)]
 
 

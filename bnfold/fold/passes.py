@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from bnfold.fold import activations, branches, layer_norm, leftover, moves
 from bnfold.fold.chains import find_chains
+from bnfold.fold.joins import SUMS
 from bnfold.fold.ledger import Ledger
 from bnfold.fold.plan import Rewrite
 from bnfold.fold.reach import DeadEnds
@@ -46,7 +47,7 @@ BACKWARD = Pass(
     lambda now, head: moves.plan_backward(now.view, now.chains[head], now.dead_ends),
 )
 MERGE_BRANCHES = Pass(
-    _nodes(*branches.SUMS),
+    _nodes(*SUMS),
     lambda now, node: branches.plan_merge(now.view, now.chains, node),
     lambda options: options.merge_branches,
 )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bnfold.fold.affine import Affine, Maps
-from bnfold.fold.axes import constant_along
+from bnfold.fold.axes import constant_along, wrong_length
 from bnfold.fold.joins import ShiftTaker
 from bnfold.fold.refusal import Refusal
 from bnfold.fold.view import View
@@ -31,7 +31,7 @@ def split_backward(view: View, node: Node, wanted: Maps, _: ShiftTaker) -> Maps:
             "shared", f"{node} parts its input along another axis than the channels, and all parts would change"
         )
     if any(part.shape[axis] not in (1, size) for part, size in zip(parts, sizes, strict=True)):
-        raise Refusal("axis", f"the map's length is not that of the result of {node}")
+        raise wrong_length(node)
     return [Affine.joined(parts, axis, sizes), *others]
 
 
@@ -67,7 +67,7 @@ def gather(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
         return _picked(affine, axis, indices % length)
     whole = (*before, *indices.shape, *after)
     if not affine.fits(whole):
-        raise Refusal("axis", f"the map's length is not that of the result of {node}")
+        raise wrong_length(node)
     return _scattered(
         node, affine.broadcast(whole).reshaped([*before, -1, *after]), axis, indices.ravel() % length, length
     )
@@ -135,7 +135,7 @@ def _picked(affine: Affine, axis: int, indices: Array) -> Affine:
 def _scattered(node: Node, affine: Affine, axis: int, indices: Array, length: int) -> Affine:
     """The map on `length` channels from which `indices` pick `affine`. It leaves those alone that are not picked."""
     if affine.shape[axis] != len(indices):
-        raise Refusal("axis", f"the map's length is not that of the result of {node}")
+        raise wrong_length(node)
     whole = Affine.of(np.zeros((*affine.shape[:axis], length, *affine.shape[axis + 1 :]), affine.terms.dtype))
     whole.terms[(slice(None),) * (axis + 1) + (indices,)] = affine.terms
     if not _picked(whole, axis, indices).same_as(affine):

@@ -40,7 +40,7 @@ class _Job:
 
 class Engine:
     def __init__(self, custom_ops: Sequence[str], loop_seconds: float, use_runtime: bool) -> None:
-        self.custom_ops, self.loop_seconds, self.use_runtime = custom_ops, loop_seconds, use_runtime
+        self.loop_seconds, self.use_runtime = loop_seconds, use_runtime
         self.referenced_operators: dict[str, None] = {}
         # Steps that hit a limit of time or memory, by graph and position. They are not tried again.
         self.over_limit: dict[tuple[Flow, int], Missing] = {}
