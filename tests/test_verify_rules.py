@@ -465,3 +465,14 @@ def test_many_warnings_of_one_kind_are_one_short_line():
         value.type.tensor_type.shape.dim.add(dim_value=1)
     warnings = verified(model, other).warnings
     assert (len(warnings), max(map(len, warnings)) < 250) == (3, True)
+
+
+def test_weights_in_attributes_have_their_rounding_too():
+    def model(n):
+        ml = {"domain": "ai.onnx.ml"}
+        scaled = n.Scaler(n.input(64, 2), offset=[-1.1, 0.7], scale=[0.9, 1.3], **ml)
+        # On faint values the intercept cancels all but a thousandth of the offsets' part.
+        return n.LinearRegressor(scaled, coefficients=[1.7, 0.3], intercepts=[-1.409], **ml)
+
+    original = build(model)
+    assert verified(original, fused(original)).ok

@@ -12,6 +12,7 @@ from bnfold.model.storage import Model
 
 # Attributes whose value is an element type.
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
+_WEIGHTS_IN_ATTRIBUTES = ("LinearClassifier", "LinearRegressor", "Scaler")
 # A constant this large is a mask or an open bound: it stands for infinity, whatever its digits.
 _HUGE = 1e8
 
@@ -53,6 +54,9 @@ class Precision:
                 converted = TensorProto(name=tensor.name, dims=tensor.dims, raw_data=values.tobytes())
                 tensor.CopyFrom(converted)
                 tensor.data_type = elem_type_of(values)
+        for node in _attribute_holders(proto) if self.adjust else ():
+            for each in node.attribute if node.op_type in _WEIGHTS_IN_ATTRIBUTES else ():
+                each.floats[:] = self.constant(each.name, np.array(each.floats, np.float32)).tolist()
         for message, field in _type_fields(proto) if self.widened else ():
             if getattr(message, field) in self.widened:
                 setattr(message, field, FLOAT)
