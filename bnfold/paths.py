@@ -1,10 +1,18 @@
-"""The naming of a fused model, and the pairs that it makes in a folder."""
+"""The naming of a fused model and of its rescaled tensors, and the pairs that it makes in a folder."""
 
 from pathlib import Path
 
 from bnfold.errors import InputError
 
 _SUFFIX, _FUSED_SUFFIX = ".onnx", ".fused.onnx"
+# Ends the name of a tensor that is the original's, times a positive factor for each index of one axis.
+EQUALIZED = "_equalized"
+
+
+def before_equalizing(name: str) -> str:
+    while isinstance(name, str) and name.endswith(EQUALIZED):  # protobuf gives bytes for a name that is not UTF-8
+        name = name.removesuffix(EQUALIZED)
+    return name
 
 
 def default_output(model: Path) -> Path:

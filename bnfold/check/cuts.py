@@ -13,7 +13,7 @@ from bnfold.runtime.precision import Precision
 class Cut:
     def __init__(self, diff: Diff, side: int, changes: Sequence[Change], invert_ifs: bool = False) -> None:
         """`side` is 0 for the original, and 1 for the other model."""
-        self._flow = diff.flows[side]
+        self._flow, self._rescaling = diff.flows[side], diff.rescaling if side else None
         regions = [(change.original, change.other)[side] for change in changes]
         self.leaves = list(dict.fromkeys(name for region in regions for name in region.leaves))
         steps = sorted({step for region in regions for step in region.steps}, key=lambda step: step.position)
@@ -24,9 +24,13 @@ class Cut:
         self._steps = [each for step in steps for each in _edited(step, aliases, invert_ifs and step.op == "If")]
 
     def run(self, engine: Engine, values: Mapping[str, Any], precision: Precision, made_up: bool) -> Values:
-        given = {name: values[name] for name in self.leaves}
+        """Both the values and the results are at the original's scale."""
+        given = {name: self._scaled(name, values[name], 1) for name in self.leaves}
         results = engine.evaluate(self._flow, self._steps, self._wanted, given, precision, made_up)
-        return {self._wanted[name]: value for name, value in results.items()}
+        return {tensor: self._scaled(tensor, results[name], -1) for name, tensor in self._wanted.items()}
+
+    def _scaled(self, name: str, value: Any, power: int) -> Any:
+        return self._rescaling.applied(name, value, power) if self._rescaling else value
 
 
 def _edited(step: Step, aliases: Mapping[str, str], invert: bool) -> Iterator[Step]:

@@ -8,9 +8,11 @@ from itertools import zip_longest
 
 import numpy as np
 
+from bnfold.check.rescaled import Rescaling, rescaled_names
 from bnfold.check.traits import Traits, narrowest
 from bnfold.model.dtypes import Array
-from bnfold.model.proto import AttributeProto, ModelProto, NodeProto, TensorProto, domain_of, stored_tensors
+from bnfold.model.proto import AttributeProto, ModelProto, NodeProto, TensorProto, domain_of, stored_tensors, text
+from bnfold.model.storage import Model
 from bnfold.runtime.flow import Flow, Region, Step, paired_flows
 
 LAYERS = ("Conv", "ConvTranspose", "FusedConv", "FusedGemm", "Gemm", "MatMul")
@@ -61,9 +63,10 @@ class Change:
 class Diff:
     """Two graphs side by side: the models' own, or a subgraph of each."""
 
-    def __init__(self, flows: list[Flow], traits: list[Traits]) -> None:
+    def __init__(self, flows: list[Flow], traits: list[Traits], rescaling: Rescaling | None = None) -> None:
         self.flows, self.traits = flows, traits
         self.original, self.other = flows
+        self.rescaling = rescaling or Rescaling(self.other.model, {})
         self.shared = self.original.producers.keys() & self.other.producers.keys()
         # Names that the two models turned out to give to different things.
         self.moved: set[str] = set()
@@ -77,6 +80,13 @@ class Diff:
         self.changes: list[Change] = []
         self._find_changes()
 
+    @classmethod
+    def of(cls, original: Model, other: Model) -> "Diff":
+        rescaling = Rescaling(other, rescaled_names(original.proto, other.proto))
+        models = [original, rescaling.model]
+        flows = paired_flows(models, [model.proto.graph for model in models])
+        return cls(flows, [Traits(model.proto) for model in models], rescaling)
+
     @property
     def weight_bytes(self) -> int:
         """The size of the larger model, which the limits of time and memory follow."""
@@ -84,6 +94,13 @@ class Diff:
 
     def change_at(self, name: str) -> Change:
         return Change(name, *(flow.region([name], self.shared) for flow in self.flows))
+
+    def written(self, name: str) -> str:
+        """What the second file calls one of its tensors."""
+        return text(self.rescaling.names.get(name, name))
+
+    def label(self, step: Step) -> str:
+        return text(step.proto.name) or self.written(step.outputs[0])
 
     def unshare(self, names: Set[str]) -> None:
         """Stop pairing these tensors. The changes that read them grow to take in the steps that make them."""
@@ -134,6 +151,7 @@ class Diff:
             old.op == new.op
             and len(old.outputs) == len(new.outputs)
             and len(versions) < 2
+            and self.rescaling.names.keys().isdisjoint((*new.reads, *new.outputs))
             and all(self._same_tensor(*pair) for pair in zip_longest(old.proto.input, new.proto.input, fillvalue=""))
         )
 

@@ -1,9 +1,9 @@
 """Gathers the evidence on changes: first on the original's real values, then where faults hide."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from math import ceil
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from bnfold.check.context import Context
 from bnfold.check.diff import LAYERS, Change, Diff
 from bnfold.check.distance import is_float
+from bnfold.check.fitting import fit
 from bnfold.check.judge import Batch, Stimulus, Verdict, has_failed, is_smooth, stronger, unchecked
 from bnfold.check.probes import FAINT, LOUD, LOUD_FOR_AFFINE, Entry, Probes, entry_of, is_affine, patch_side
 from bnfold.check.tables import rows_to_read, stray_rows
@@ -45,6 +46,9 @@ class Evidence:
         return {change.tensor, *change.leaves, *(entry.needs if entry else ())}
 
     def gather(self, changes: Sequence[Change], real: Stimulus) -> dict[Change, Verdict]:
+        for change in changes:
+            if change.tensor in self._diff.rescaling.names and change.tensor not in self._diff.rescaling.factors:
+                self._fit(change, real.values)
         whole = Batch(self._context, self._diff, changes)
         verdicts = whole.judge(real)
         fresh = [change for change in changes if change not in self._probed and not has_failed(verdicts[change])]
@@ -57,6 +61,19 @@ class Evidence:
                 self._overruled[change] = found
         overruled = (change for change in changes if change in self._overruled and not has_failed(verdicts[change]))
         return verdicts | {change: self._overruled[change] for change in overruled}
+
+    def _fit(self, change: Change, real: Values) -> None:
+        """On a patch if one will do, then on probes of the real size, and failing those on the real values."""
+        entry = None if change in self._probed else self._entry_of(change)
+        sides = dict.fromkeys((patch_side(self._diff, change, entry, real), None)) if entry else ()
+        sources: list[Callable[[float, int], Values]] = [
+            partial(self._made_up, [change], real, side, for_a_fit=True) for side in sides
+        ]
+        sources.append(lambda *_: real)
+        for source in sources:
+            if factors := fit(self._context, self._diff, change, source):
+                self._diff.rescaling.factors[change.tensor] = factors
+                return
 
     def _groups(self, changes: list[Change], real: Values) -> Iterator[tuple[list[Change], int | None]]:
         """Changes that can share their probes, and the side of a patch that suits them all, if one does."""
@@ -94,7 +111,6 @@ class Evidence:
         self, changes: Sequence[Change], side: int | None, real: Values, lacks_evidence: bool
     ) -> Iterator[Stimulus]:
         first = changes[0]
-        entries = [entry for change in changes if (entry := self._entry_of(change))]
         affine = is_affine(self._diff, first)
         few_values = side is None and _has_few_values(first, real)
         draws = 1 if not few_values else _DEEP_DRAWS if first.is_deep else _ENOUGH_VALUES
@@ -104,13 +120,27 @@ class Evidence:
         else:
             kinds = [("unit noise", 1.0)] * draws + [("loud noise", LOUD), ("faint noise", FAINT)]
         for draw, (kind, amplitude) in enumerate([*kinds, ("zeros", 0.0)]):
-            values = {name: real[name] for entry in entries for name in entry.needs}
-            for name in dict.fromkeys(name for entry in entries for name in entry.free):
-                values[name] = self._probes.value(name, real[name], amplitude, draw, side, any_range=affine)
-            values |= self._derived(entries[0], first, values)
+            values = self._made_up(changes, real, side, amplitude, draw)
             # On zeros a layer gives its bias. In some of many channels that nearly cancels, and is all rounding.
             only_bias = affine and not amplitude and not first.operators.isdisjoint(LAYERS)
             yield Stimulus(values, kind, made_up=True, amplitude=amplitude, by_channel=not only_bias)
+
+    def _made_up(
+        self,
+        changes: Sequence[Change],
+        real: Values,
+        side: int | None,
+        amplitude: float,
+        draw: int,
+        for_a_fit: bool = False,
+    ) -> Values:
+        entries = [entry for change in changes if (entry := self._entry_of(change))]
+        values = {name: real[name] for entry in entries for name in entry.needs}
+        affine = is_affine(self._diff, changes[0])
+        for name in dict.fromkeys(name for entry in entries for name in entry.free):
+            probe = self._probes.value(name, real[name], amplitude, draw, side, any_range=affine or for_a_fit)
+            values[name] = self._diff.rescaling.confined(name, probe, bounded=not affine, for_a_fit=for_a_fit)
+        return values | self._derived(entries[0], changes[0], values)
 
     def _derived(self, entry: Entry, change: Change, values: Values) -> Values:
         wanted = [name for name in change.leaves if name not in entry.needs]
@@ -128,7 +158,9 @@ class Evidence:
             if has_failed(verdict := batch.judge(inverted)[change]):
                 return verdict
         if stray := stray_rows(self._diff, change):
-            return unchecked(change, f"{counted(stray, 'row')} of its table differ, and no input is known to read them")
+            return unchecked(
+                self._diff, change, f"{counted(stray, 'row')} of its table differ, and no input is known to read them"
+            )
         # Leaves that only one region reads may follow from the indices.
         same_leaves = (entry := self._entry_of(change)) is not None and not entry.steps
         for leaf, rows in rows_to_read(self._diff, change, real).items() if same_leaves else ():
@@ -155,7 +187,9 @@ class Evidence:
                 continue
             for start in range(0, len(many), size):
                 if (lookups := lookups + 1) > _MAX_LOOKUPS:
-                    return unchecked(change, f"{len(rows)} rows of its table differ, too many to read one by one")
+                    return unchecked(
+                        self._diff, change, f"{len(rows)} rows of its table differ, too many to read one by one"
+                    )
                 if has_failed(found := judged(many[start : start + size], shape)):
                     return found
         return None

@@ -14,7 +14,6 @@ from bnfold.check.diff import Change, Diff
 from bnfold.check.distance import Channels, Distance, as_array, distance, is_finite, is_float, peak
 from bnfold.check.traits import is_discontinuous
 from bnfold.model.dtypes import FLOATS
-from bnfold.model.proto import label
 from bnfold.results import Comparison, Unchecked
 from bnfold.runtime.engine import Missing, Values
 from bnfold.wording import listed
@@ -24,6 +23,7 @@ Verdict = Comparison | Unchecked
 WITHIN_ROUNDING = "within the original's own rounding"
 _ON_PROBES = "on seeded values fed to this region"
 _SOMEWHERE_BEFORE = "the cause may lie in any of the layers before it, back to the last name that both models have"
+_OR_A_WRONG_SCALE = "or else the layer before it gave a whole channel the wrong scale"
 # Their kernels are accurate to a fixed distance from the true value, and not to a share of it.
 _APPROXIMATED = {"Elu", "Erf", "Gelu", "Mish", "QuickGelu", "Sigmoid", "Softplus", "Tanh"}
 # They saturate before their input is this large, which bounds what a gate such as x * Sigmoid(x) makes of that.
@@ -59,7 +59,7 @@ class Batch:
         cuts = self._cut(self.changes, invert_ifs=True) if stimulus.invert_ifs else self._cuts
         expected = self._run(cuts[0], stimulus) if stimulus.made_up else stimulus.values
         if all(isinstance(expected[change.tensor], Missing) for change in self.changes):
-            return {change: unchecked(change, expected[change.tensor].reason) for change in self.changes}
+            return {change: unchecked(self._diff, change, expected[change.tensor].reason) for change in self.changes}
         actual = self._run(cuts[1], stimulus)
 
         verdicts: dict[Change, Verdict] = {}
@@ -67,7 +67,7 @@ class Batch:
         for change in self.changes:
             want, got = expected[change.tensor], actual[change.tensor]
             if reason := _why_incomparable(change, stimulus, want, got):
-                verdicts[change] = unchecked(change, reason)
+                verdicts[change] = unchecked(self._diff, change, reason)
             else:
                 allowances[change] = self._allowance(change, stimulus, want, got)
         doubtful = [change for change in allowances if not isinstance(actual[change.tensor], Missing)]
@@ -128,24 +128,25 @@ class Batch:
     def _verdict(self, change: Change, stimulus: Stimulus, allowance: Allowance, expected: Any) -> Verdict:
         found, chosen = allowance.found, self._context.settings.tolerance
         if not found.has_evidence:
-            return unchecked(change, "the original gives no finite values there")
+            return unchecked(self._diff, change, "the original gives no finite values there")
         tolerance = tolerance_for(self._diff.narrowest_type(change.tensor), chosen, change.is_deep)
         within_tolerance = found.error <= tolerance
         if chosen is not None and (stimulus.is_primary or within_tolerance):
             passed = within_tolerance
         elif allowance.is_unstable or (allowance.holds and not within_tolerance and _is_noise(found, expected)):
-            return unchecked(change, "one rounding error changes the original's result there as much")
+            return unchecked(self._diff, change, "one rounding error changes the original's result there as much")
         else:
             passed = allowance.holds
         channel, place, channel_error, allowed = _worst_channel(change, allowance)
         if passed:
             note = (_ON_PROBES if stimulus.made_up else None) if within_tolerance else WITHIN_ROUNDING
         else:
-            is_unlocated = len(change.layers) > 1
-            note = "; ".join(filter(None, (found.note, place, _SOMEWHERE_BEFORE if is_unlocated else None))) or None
+            before = _SOMEWHERE_BEFORE if len(change.layers) > 1 else None
+            rescaled = None if self._diff.rescaling.names.keys().isdisjoint(change.leaves) else _OR_A_WRONG_SCALE
+            note = "; ".join(filter(None, (found.note, place, before or rescaled))) or None
         return Comparison(
             change.tensor,
-            label(change.culprit.proto),
+            self._diff.label(change.culprit),
             change.culprit.proto.op_type,
             found.error,
             tolerance,
@@ -158,8 +159,8 @@ class Batch:
         )
 
 
-def unchecked(change: Change, reason: str) -> Unchecked:
-    return Unchecked(change.tensor, label(change.culprit.proto), reason)
+def unchecked(diff: Diff, change: Change, reason: str) -> Unchecked:
+    return Unchecked(change.tensor, diff.label(change.culprit), reason)
 
 
 def has_failed(verdict: Verdict | None) -> bool:

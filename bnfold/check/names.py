@@ -39,7 +39,8 @@ def moved_names(context: Context, diff: Diff, feeds: Values, failed: Set[str]) -
         undoes = (change.tensor in failed or cancels) and change.tensor not in differing
         if undoes or change.tensor in moved:
             moved |= differing.intersection(change.other.leaves)
-    return moved - set(diff.other.outputs)
+    # A rescaled tensor has had its say in the factors.
+    return moved - {*diff.other.outputs, *diff.rescaling.names}
 
 
 def _follow(

@@ -92,9 +92,10 @@ def is_affine(diff: Diff, change: Change) -> bool:
 def patch_side(diff: Diff, change: Change, entry: Entry, real: dict[str, Any]) -> int | None:
     """The side of an image that is large enough to probe a change on, if a small one will do. It is odd."""
     steps = change.original.steps
-    read_by_layers = {step.reads[0] for step in steps if step.proto.op_type in _ON_CHANNELS}
+    channels_first = {step.reads[0] for step in steps if step.proto.op_type in _ON_CHANNELS}
+    channels_first.update(filter(diff.rescaling.has_channels_first, entry.needs))
     extents = {np.shape(real[name])[2:] if is_float(real[name]) else () for name in entry.free}
-    if entry.steps or not change.operators <= _LOCAL or not read_by_layers.issuperset(entry.needs):
+    if entry.steps or not change.operators <= _LOCAL or not channels_first.issuperset(entry.needs):
         return None
     if len(extents) != 1 or () in extents:
         return None

@@ -9,13 +9,11 @@ from bnfold.check.diff import Diff
 from bnfold.check.judge import Stimulus, Verdict, described, has_failed
 from bnfold.check.loads import WholeFile
 from bnfold.check.outputs import OutputChecker
-from bnfold.check.traits import Traits
 from bnfold.inputs.generated import Inputs, Sample, Shapes
 from bnfold.model.graph import Index
 from bnfold.model.proto import GraphProto
 from bnfold.model.storage import load
 from bnfold.results import Comparison
-from bnfold.runtime.flow import paired_flows
 from bnfold.runtime.limits import memory_limit
 from bnfold.wording import listed
 
@@ -112,7 +110,7 @@ def _inlined(diff: Diff) -> Diff | None:
     copies = [load(flow.model.path or flow.model.proto) for flow in diff.flows]
     for copy in copies:
         Index(copy).inline_every_call()
-    return Diff(paired_flows(copies, [copy.proto.graph for copy in copies]), [Traits(copy.proto) for copy in copies])
+    return Diff.of(*copies)
 
 
 def _new_shape_claims(original: GraphProto, other: GraphProto) -> bool:

@@ -1,5 +1,6 @@
 """Verifies two model files. This runs in the child process."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,20 +12,18 @@ from bnfold.check.diff import Diff
 from bnfold.check.interface import interface_changes, interface_warnings
 from bnfold.check.loads import WholeFile, refusal
 from bnfold.check.summary import summary
-from bnfold.check.traits import Traits
 from bnfold.check.trials import Trials
 from bnfold.inputs.generated import Inputs, NoInputsError
 from bnfold.model.dtypes import BFLOAT16, FLOAT16
-from bnfold.model.functions import Functions
-from bnfold.model.storage import Model, load
+from bnfold.model.proto import all_nodes, text
 from bnfold.results import Comparison, Status, Unchecked, VerifyResult
 from bnfold.runtime.engine import Engine
-from bnfold.runtime.flow import paired_flows
+from bnfold.runtime.flow import Flow, paired_flows
 from bnfold.runtime.limits import loop_seconds, memory_limit
 from bnfold.runtime.precision import Precision
 from bnfold.runtime.process import Progress
 from bnfold.runtime.sessions import RunError
-from bnfold.runtime.whole import load_whole
+from bnfold.runtime.whole import load_whole, read_to_run
 from bnfold.settings import Settings
 from bnfold.wording import listed
 
@@ -32,7 +31,7 @@ from bnfold.wording import listed
 @np.errstate(all="ignore")
 def verify_files(progress: Progress, paths: list[Path], settings: Settings, use_runtime: bool) -> VerifyResult:
     """The method, in order. docs/verification.md has its four rules."""
-    models = [_read(path) for path in paths]
+    models = [read_to_run(path) for path in paths]
     protos = [model.proto for model in models]
 
     # 1. A caller must be able to put the one in the other's place.
@@ -41,7 +40,7 @@ def verify_files(progress: Progress, paths: list[Path], settings: Settings, use_
         return VerifyResult("mismatch", message, interface=tuple(interface), warnings=warnings)
 
     # 2. Find the changes: the tensors that both models name, but compute differently.
-    diff = Diff(paired_flows(models, [proto.graph for proto in protos]), [Traits(proto) for proto in protos])
+    diff = Diff.of(*models)
     context = _context(diff, settings, progress, use_runtime)
 
     # 3. onnxruntime must load the second file if it loads the first.
@@ -66,7 +65,7 @@ def verify_files(progress: Progress, paths: list[Path], settings: Settings, use_
 
 def run_alone(_: Progress, path: Path, settings: Settings) -> bool:
     """Whether onnxruntime loads and runs one model. After a crash, this tells which of the two caused it."""
-    model = _read(path)
+    model = read_to_run(path)
     inputs = Inputs(paired_flows([model] * 2, [model.proto.graph] * 2)[0], settings)
     with suppress(RunError, NoInputsError):
         sample = next(inputs.samples(inputs.candidates()[0]))
@@ -75,12 +74,6 @@ def run_alone(_: Progress, path: Path, settings: Settings) -> bool:
             load_whole(model, settings.custom_ops).run(outputs, sample.feeds, loop_seconds(model.file_bytes))
         return True
     return False
-
-
-def _read(path: Path) -> Model:
-    model = load(path)
-    Functions(model.proto).check_limits()
-    return model
 
 
 def _context(diff: Diff, settings: Settings, progress: Progress, use_runtime: bool) -> Context:
@@ -96,6 +89,12 @@ def _result(context: Context, diff: Diff, trials: Trials, status: Status, messag
         warnings.append(f"the two models mean different things by the inner names {listed(f'`{n}`' for n in moved)}")
     if referenced := context.engine.referenced_operators:
         warnings.append(f"onnx's reference evaluator, not onnxruntime, ran {listed(referenced)}")
+    if (
+        status == "mismatch"
+        and not context.settings.own_output
+        and _quantizers(diff.other) > _quantizers(diff.original)
+    ):
+        message += "; the second model is quantized, so measure how close it is with `bnfold compare`"
     verdicts = trials.verdicts
     return VerifyResult(
         status,
@@ -105,4 +104,11 @@ def _result(context: Context, diff: Diff, trials: Trials, status: Status, messag
         unchecked=tuple(each for each in verdicts if isinstance(each, Unchecked)),
         warnings=tuple(warnings),
         input_shapes=trials.input_shapes,
+    )
+
+
+def _quantizers(flow: Flow) -> int:
+    """Counts Quantize and DequantizeLinear, and the operators that work on integers, such as QLinearConv."""
+    return sum(
+        bool(re.search("uantize|^QLinear|Integer|NBits", text(each.op_type))) for each in all_nodes(flow.model.proto)
     )

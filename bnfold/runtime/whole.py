@@ -1,12 +1,20 @@
 """Loads a model's file as a whole, with all that it declares, as a user's program would."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
+from bnfold.model.functions import Functions
 from bnfold.model.proto import ModelProto, TensorProto, stored_tensors
-from bnfold.model.storage import Model
+from bnfold.model.storage import Model, load
 from bnfold.model.tensors import FileSpan
 from bnfold.runtime.pieces import seed_random_nodes
 from bnfold.runtime.sessions import RunError, Session, session_options
+
+
+def read_to_run(path: Path) -> Model:
+    model = load(path)
+    Functions(model.proto).check_limits()
+    return model
 
 
 def load_whole(model: Model, custom_ops: Sequence[str]) -> Session:

@@ -1,0 +1,83 @@
+"""Fits the factors of a rescaled tensor, from what the two models make of the same probes."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from bnfold.check.context import Context
+from bnfold.check.cuts import Cut
+from bnfold.check.diff import Change, Diff
+from bnfold.check.distance import is_finite, is_float, same_form
+from bnfold.check.probes import LOUD_FOR_AFFINE, is_affine
+from bnfold.check.rescaled import FAINT_CHANNEL, Factors
+from bnfold.model.dtypes import BFLOAT16, FLOAT16, Array
+from bnfold.runtime.engine import Values
+
+# For each channel. Behind a Relu half of them are zero, and a few may all lie near zero by chance.
+_VALUES, _VALUES_IF_AFFINE = 64, 16
+# Factors that fit this well on average lie along the right axis, and those this close together are one.
+_FITS, _ALIKE = 1e-5, 1e-6
+
+
+def fit(context: Context, diff: Diff, change: Change, probe: Callable[[float, int], Values]) -> Factors | None:
+    """`probe` gives the leaves for an amplitude and a draw. None if the regions give nothing to go by.
+
+    Loud probes make the factors those of the weights, so a bias that doesn't follow them is a fault of this layer.
+    """
+    cuts, affine = [Cut(diff, side, [change]) for side in (0, 1)], is_affine(diff, change)
+    pairs: list[list[Array]] = []
+    count = 0
+    for draw in range(_VALUES):
+        for amplitude in (LOUD_FOR_AFFINE, 1.0):
+            values = probe(amplitude, draw)
+            pair = [cut.run(context.engine, values, context.precision, made_up=True)[change.tensor] for cut in cuts]
+            if not (is_float(pair[0]) and pair[0].size and same_form(*pair)):
+                return None
+            pairs.append([each.astype(np.float64) / amplitude for each in pair])
+            if affine and all(map(is_finite, pair)):
+                break
+        shape = pair[0].shape
+        axes = _likeliest_axes(change, shape)
+        count += pair[0].size // max([1, *(shape[axis] for axis in axes[:2])])
+        if count >= (_VALUES_IF_AFFINE if affine else _VALUES):
+            break
+    if any(each.shape != shape for each, _ in pairs):
+        return None
+    expected, actual = (np.stack(side) for side in zip(*pairs, strict=True))
+    return best_factors(expected, actual, axes, _has_16_bit_constants(diff, change))
+
+
+def best_factors(expected: Array, actual: Array, axes: Sequence[int], powers_of_two: bool) -> Factors:
+    """f = sum(actual * expected) / sum(expected^2) in each channel, along the axis where that fits best.
+
+    The first axis of both arrays counts the draws. Rounding to 16 bits hides the true factor, which is a power of two.
+    """
+    usable = np.isfinite(expected) & np.isfinite(actual) & (expected != 0)
+    expected, actual = np.where(usable, expected, 0), np.where(usable, actual, 0)
+    fits = []
+    for axis in axes or [-1]:
+        others = tuple(each for each in range(expected.ndim) if each != axis + 1 or axis < 0)
+        peaks = np.abs(expected).max(others, keepdims=True)
+        weights = expected / peaks  # so that no product overflows
+        factors = (actual * weights).sum(others, keepdims=True) / (expected * weights).sum(others, keepdims=True)
+        factors = np.where((factors > 0) & np.isfinite(factors), factors, 1)
+        factors = 2 ** np.rint(np.log2(factors)) if powers_of_two else factors
+        misfit = np.minimum(np.abs(actual / (factors * expected) - 1), 1).sum(where=usable) / max(1, usable.sum())
+        fits.append((misfit, Factors(factors[0], peaks[0] < FAINT_CHANNEL)))
+        if misfit < _FITS:
+            break
+    best = min(fits, key=lambda each: each[0])[1]
+    # One factor for all says nothing of the axis, and any axis but the channels' may have another size next time.
+    if not best.is_faint.any() and np.ptp(best.values) <= _ALIKE * best.values.max():
+        return Factors(np.asarray(best.values.mean()), np.zeros((), bool))
+    return Factors(*map(np.asarray, best))
+
+
+def _likeliest_axes(change: Change, shape: tuple[int, ...]) -> list[int]:
+    order = [change.channel_axis, -1, *range(len(shape))] if shape else []
+    return [axis for axis in dict.fromkeys(each % len(shape) for each in order) if shape[axis] > 1]
+
+
+def _has_16_bit_constants(diff: Diff, change: Change) -> bool:
+    stored = (diff.other.stored.get(name) for step in change.other.steps for name in step.reads)
+    return any(each is not None and each.data_type in (FLOAT16, BFLOAT16) for each in stored)
