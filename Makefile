@@ -3,7 +3,7 @@ VENV ?= .venv
 SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 BIN := $(VENV)/$(SCRIPTS)
 
-.PHONY: demo test lint test-oldest bench
+.PHONY: demo test lint test-oldest bench bench-int8
 
 demo: $(VENV)/installed
 	$(BIN)/bnfold fuse sample_models/resnet.onnx
@@ -28,6 +28,11 @@ bench: .venv-bench/installed
 	.venv-bench/$(SCRIPTS)/python -m pip install -q --no-deps --force-reinstall .
 	.venv-bench/$(SCRIPTS)/python benchmarks/fusers.py $(BENCH)
 	.venv-bench/$(SCRIPTS)/python benchmarks/kernels.py
+
+bench-int8:
+	$(PYTHON) -m venv .venv-int8
+	.venv-int8/$(SCRIPTS)/python -m pip install -q -e . -r benchmarks/requirements-int8.txt
+	.venv-int8/$(SCRIPTS)/python benchmarks/int8.py build/int8 $(BENCH)
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

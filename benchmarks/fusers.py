@@ -22,7 +22,7 @@ from typing import NamedTuple
 from peer import PEERS, PLAIN_RUN, SIMPLIFIERS
 
 CAP_SECONDS = 20
-VERIFIED = "bnfold, verified"
+VERIFIED, EQUALIZED = "bnfold, verified", "bnfold, equalized and verified"
 EVERY_TOOL = ["bnfold", "cp", VERIFIED, *PEERS]
 SAMPLE = str(Path(__file__).parents[1] / "sample_models" / "mobilenet.onnx")
 START_UP = "tiny_1"
@@ -33,6 +33,8 @@ GROUPS = {
     "resnet50_seeded": [("resnet50_seeded", tool) for tool in EVERY_TOOL],
     "tiny_1000": [("tiny_1000", tool) for tool in EVERY_TOOL if tool != "cp"],
     "large_image": [("large_image", tool) for tool in (VERIFIED, PLAIN_RUN)],
+    "equalize": [("resnet50_seeded", tool) for tool in (VERIFIED, EQUALIZED)],
+    "equalize_growth": [("blocks_3", EQUALIZED), ("blocks_30", EQUALIZED)],
     "outputs_growth": [("outputs_300", VERIFIED), ("outputs_3000", VERIFIED)],
     "tiny_growth": [("tiny_3000", "bnfold"), ("tiny_30000", "bnfold")],
     "residual_growth": [("residual_500", "bnfold"), ("residual_5000", "bnfold")],
@@ -51,7 +53,8 @@ def command(tool, source, target):
         return ["cp", *source.parent.glob(f"{source.name}*"), target.parent]
     if tool in (*PEERS, PLAIN_RUN):
         return [sys.executable, Path(__file__).with_name("peer.py"), tool, source, target]
-    return [sys.executable, "-m", "bnfold", "fuse", source, "-o", target, *["--no-verify"] * (tool != VERIFIED)]
+    flags = {VERIFIED: [], EQUALIZED: ["--equalize"]}.get(tool, ["--no-verify"])
+    return [sys.executable, "-m", "bnfold", "fuse", source, "-o", target, *flags]
 
 
 def generate(name, path):
@@ -117,7 +120,9 @@ def ratios(results, start_up):
         share = results[name, VERIFIED].mebibytes / results[name, PLAIN_RUN].mebibytes
         yield f"{name}: {share:.2f} times the memory of one plain run"
     for other, seconds in larger:
-        yield f"{other}: past start-up, {(seconds - start_up) / (ours - start_up):.1f} times {name}"
+        memory = results[other, subject].mebibytes / results[name, subject].mebibytes
+        growth = (seconds - start_up) / (ours - start_up)
+        yield f"{other}: past start-up, {growth:.1f} times {name}, in {memory:.1f} times its memory"
 
 
 def main():

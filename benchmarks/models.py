@@ -126,6 +126,8 @@ MODELS = {
     "large_image": large_image,
     "outputs_300": lambda path: many_outputs(path, 300),
     "outputs_3000": lambda path: many_outputs(path, 3000),
+    "blocks_3": lambda path: blocks(path, 3, 1024),
+    "blocks_30": lambda path: blocks(path, 30, 1024),
     "tiny_1": lambda path: blocks(path, 1, 4),
     "tiny_1000": lambda path: blocks(path, 1000, 4),
     "tiny_3000": lambda path: blocks(path, 3000, 4),

@@ -5,18 +5,20 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from bnfold import kernels
-    from bnfold.api import fuse, verify
+    from bnfold.api import compare, fuse, verify
     from bnfold.errors import BnfoldError, InputError, OutputError, RejectedError
-    from bnfold.results import FuseResult, VerifyResult
+    from bnfold.results import CompareResult, FuseResult, VerifyResult
 
 __version__ = "0.1.0"
 __all__ = [
     "BnfoldError",
+    "CompareResult",
     "FuseResult",
     "InputError",
     "OutputError",
     "RejectedError",
     "VerifyResult",
+    "compare",
     "fuse",
     "kernels",
     "verify",

@@ -1,4 +1,4 @@
-"""`fuse` and `verify`. They import what is slow to import only once the child process is on its way."""
+"""`fuse`, `verify` and `compare`. They import what is slow to import only once the child process is on its way."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Literal
 from bnfold.check.isolated import verify_in, verifying_child
 from bnfold.errors import InputError
 from bnfold.paths import default_output
-from bnfold.results import BenchResult, FuseResult, VerifyResult
+from bnfold.results import BenchResult, CompareResult, FuseResult, VerifyResult
 from bnfold.runtime.process import Child, CrashError, Progress
-from bnfold.settings import Gates, Options, Settings
+from bnfold.settings import Floors, Gates, Options, Settings
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -30,6 +30,8 @@ def fuse(
     merge_branches: bool = False,
     layer_norm: bool = False,
     freeze_initializers: bool = False,
+    equalize: bool = False,
+    equalize_activations: bool = False,
     exclude: str | Sequence[str] = (),
     max_left: int | None = None,
     max_kept: int | None = None,
@@ -52,6 +54,7 @@ def fuse(
     """
     globs = [exclude] if isinstance(exclude, str) else exclude
     options = Options(target, leftover, merge_branches, layer_norm, freeze_initializers, globs)
+    options = replace(options, equalize=equalize or equalize_activations, equalize_activations=equalize_activations)
     settings = replace(_settings(inputs, shape, custom_ops, runs, seed, tolerance), own_output=True)
     gates, progress, verify = Gates(max_left, max_kept), progress or _silent, verify and not dry_run
     with verifying_child(progress) as child:
@@ -82,6 +85,36 @@ def verify(
     settings = _settings(inputs, shape, custom_ops, runs, seed, tolerance)
     with verifying_child(progress or _silent) as child, _files(original, fused) as paths:
         return verify_in(child, *paths, settings)
+
+
+def compare(
+    original: "PathLike | ModelProto",
+    other: "PathLike | ModelProto",
+    *,
+    min_snr: float | None = None,
+    min_agreement: float | None = None,
+    inputs: PathLike | None = None,
+    shape: ShapeRequests | None = None,
+    custom_ops: PathLike | Sequence[PathLike] = (),
+    runs: int = 1,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> CompareResult:
+    """Measure how close a model that is meant to be lossy, such as a quantized one, is to its original.
+
+    An output below a minimum is a result whose `ok` is false. Raises InputError for an unusable model or option.
+    """
+    settings, floors = _settings(inputs, shape, custom_ops, runs, seed, None), Floors(min_snr, min_agreement)
+    with (
+        Child("bnfold.measure.compare", progress or _silent) as child,
+        _as_file(original) as first,
+        _as_file(other) as second,
+    ):
+        try:
+            result: CompareResult = child.call("compare_files", first, second, settings, floors)
+        except CrashError as crash:
+            result = CompareResult("unverified", f"{crash}; {settings.cures}")
+    return result
 
 
 def bench(

@@ -42,6 +42,10 @@ LayerNorm = Annotated[
 Freeze = Annotated[
     bool, _folding("--freeze-initializers", help="Treat initializers that are also graph inputs as constants.")
 ]
+Equalize = Annotated[bool, _folding("--equalize", help="Rescale channels for per-tensor int8. Only constants change.")]
+EqualizeActivations = Annotated[
+    bool, _folding("--equalize-activations", help="Equalize across Relu6 and hard-swish too, which adds nodes.")
+]
 Exclude = Annotated[list[str] | None, _folding(metavar="GLOB", help="Leave these nodes alone. Repeatable.")]
 MaxLeft = Annotated[int | None, _folding(metavar="N", help="Exit 1 if more BatchNormalizations would stay.")]
 MaxKept = Annotated[int | None, _folding(metavar="N", help="Exit 1 if more normalizations of any spelling would stay.")]
@@ -88,6 +92,8 @@ def fuse(
     merge_branches: MergeBranches = False,
     layer_norm: LayerNorm = False,
     freeze_initializers: Freeze = False,
+    equalize: Equalize = False,
+    equalize_activations: EqualizeActivations = False,
     exclude: Exclude = None,
     max_left: MaxLeft = None,
     max_kept: MaxKept = None,
@@ -113,6 +119,8 @@ def inspect(
     merge_branches: MergeBranches = False,
     layer_norm: LayerNorm = False,
     freeze_initializers: Freeze = False,
+    equalize: Equalize = False,
+    equalize_activations: EqualizeActivations = False,
     exclude: Exclude = None,
     max_left: MaxLeft = None,
     max_kept: MaxKept = None,
@@ -174,6 +182,43 @@ def verify(
     elif alone:
         terminal.show([report.Line("No partner", ", ".join(map(str, alone)), "bold yellow")])
     return EXIT_CODES[status]
+
+
+@app.command()
+def compare(
+    original: Annotated[Path, typer.Argument(help="An ONNX model.", metavar="ORIGINAL")],
+    other: Annotated[Path, typer.Argument(help="A lossy version of it, such as a quantized one.", metavar="OTHER")],
+    min_snr: Annotated[
+        float | None, typer.Option(metavar="DB", help="Exit 1 if an output has less signal to noise.")
+    ] = None,
+    min_agreement: Annotated[
+        float | None, typer.Option(metavar="SHARE", help="Exit 1 if the top class agrees less often: 0 to 1.")
+    ] = None,
+    inputs: Inputs = None,
+    shape: Shapes = None,
+    custom_ops: CustomOps = None,
+    runs: Runs = 1,
+    seed: Seed = 0,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> int:
+    """Measure how close a lossy model is to its original, at the outputs and layer by layer."""
+    from bnfold import api
+
+    options: dict[str, Any] = _running(inputs, shape, custom_ops) | {"runs": runs, "seed": seed}
+    with terminal.progress() as progress:
+        result = api.compare(
+            original, other, min_snr=min_snr, min_agreement=min_agreement, progress=progress, **options
+        )
+    if json:
+        terminal.show_json(**vars(result))
+    else:
+        terminal.show(report.compare_lines(result, verbose=verbose))
+    for warning in result.warnings:
+        terminal.tell("warning", warning)
+    if not result.ok:
+        terminal.tell("error", result.message)
+    return EXIT_CODES[result.status]
 
 
 @app.command()

@@ -66,7 +66,7 @@ def fuse_model(
         progress("folding")
         bytes_before = model.file_bytes or Layout(model).nbytes("")
         outcome = fold_model(model, options, always_advise=dry_run)
-        layout = Layout(model, unchanged=not outcome.folded)
+        layout = Layout(model, unchanged=not outcome.is_changed)
         result = _result(outcome, bytes_before, layout, path)
         if dry_run or outcome.kept:
             result = replace(result, suggestions=tuple(suggestions(lambda: load(source), options, outcome)))
@@ -80,7 +80,7 @@ def fuse_model(
             pending.write(layout)
             result = replace(result, after=replace(result.after, bytes=pending.nbytes))
 
-        if verifier and result.folded:
+        if verifier and outcome.is_changed:
             progress("verifying")
             fused = pending.temporary if pending else temporaries.enter_context(on_disk(model))
             result = verifier.verified(result, original, fused)
@@ -98,9 +98,9 @@ def _result(outcome: Outcome, bytes_before: int, layout: Layout, path: Path | No
     if layout.outgrew_one_file and path:
         warnings += ("the model is over 2 GB, too large for one file, so its weights are in external data",)
     after = size(outcome.after, layout.nbytes(f"{path.name}.data" if path else ""))
-    return FuseResult(
-        "ok", tuple(outcome.folded), tuple(outcome.kept), size(outcome.before, bytes_before), after, warnings
-    )
+    before = size(outcome.before, bytes_before)
+    result = FuseResult("ok", tuple(outcome.folded), tuple(outcome.kept), before, after, warnings)
+    return replace(result, equalization=outcome.equalization, ranges=tuple(outcome.ranges))
 
 
 def _enforce(gates: Gates, outcome: Outcome, result: FuseResult) -> None:

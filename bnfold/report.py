@@ -8,11 +8,21 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bnfold.results import BenchResult, Comparison, Folded, FuseResult, Kept, Latency, Suggestion, VerifyResult
+from bnfold.results import (
+    BenchResult,
+    CompareResult,
+    Comparison,
+    Folded,
+    FuseResult,
+    Kept,
+    Latency,
+    Suggestion,
+    VerifyResult,
+)
 from bnfold.wording import counted
 
 SCHEMA = 1
-_MAX_KINDS, _MAX_REASONS = 7, 4
+_MAX_KINDS, _MAX_REASONS, _MAX_DROPS = 7, 4, 5
 _VERBS = {
     "backward": "into",
     "forward": "forward into",
@@ -35,6 +45,10 @@ class Line(NamedTuple):
 def fuse_lines(result: FuseResult, *, verbose: bool, dry_run: bool) -> Iterator[Line]:
     yield from _titled("Would fold" if dry_run else "Folded", _folded(result, verbose))
     yield from _titled("Would keep" if dry_run else "Kept", _kept(result.kept, verbose), "bold yellow")
+    equalized = result.equalization
+    if equalized:
+        text = f"{counted(equalized.layers, 'layer')}, with {counted(equalized.nodes_added, 'node')} added"
+        yield Line("Would scale" if dry_run else "Equalized", text)
     before, after = result.before, result.after
     if all(size.normalizations == size.batch_normalizations for size in (before, after)):
         counts = f"{before.batch_normalizations} -> {after.batch_normalizations} BatchNormalization"
@@ -44,7 +58,7 @@ def fuse_lines(result: FuseResult, *, verbose: bool, dry_run: bool) -> Iterator[
     if result.verification is not None:
         # A failure's message goes to stderr, as the run's error.
         yield from verify_lines(result.verification, verbose=verbose, with_message=result.verification.ok)
-    elif result.output and result.folded:
+    elif result.output and (result.folded or (equalized and equalized.layers)):
         yield Line("Unverified", "because of --no-verify", "bold yellow")
     if result.output:
         yield Line("Wrote", str(result.output))
@@ -70,6 +84,27 @@ def verify_lines(result: VerifyResult, *, verbose: bool, with_message: bool = Tr
         texts += [f"unchecked `{each.node}`: {each.reason}" for each in result.unchecked]
         texts += _inputs(result.input_shapes)
     yield from _titled(heading, texts, style)
+
+
+def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
+    outputs = [
+        f"`{each.tensor}`: {decibels(each.snr_db)}, cosine {each.cosine:.4f}"
+        + ("" if each.agreement is None else f", top class agrees {each.agreement:.1%}")
+        for each in result.outputs
+    ]
+    yield from _titled("Output", outputs if verbose else _limited(outputs, _MAX_KINDS, "output"))
+    layers = [
+        f"{each.drop_db:.1f} dB at `{each.node}`, to {decibels(each.snr_db)}"
+        for each in result.layers
+        if verbose or each.drop_db > 0
+    ]
+    yield from _titled("Loses", layers if verbose else _limited(list(map(_shortened, layers)), _MAX_DROPS, "layer"))
+    if result.batches:
+        yield Line("Inputs", f"{result.batches} x {', '.join(_inputs(result.input_shapes)) or 'no input'}")
+
+
+def decibels(snr_db: float) -> str:
+    return "equal" if snr_db == math.inf else f"{snr_db:.1f} dB"
 
 
 def bench_lines(result: BenchResult) -> Iterator[Line]:

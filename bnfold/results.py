@@ -1,4 +1,4 @@
-"""What `fuse` and `verify` return. The JSON output has the same fields."""
+"""What `fuse`, `verify` and `compare` return. The JSON output has the same fields."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -114,6 +114,38 @@ class Size:
 
 
 @dataclass(frozen=True)
+class Equalization:
+    """How many layers were rescaled, and how many nodes that took."""
+
+    layers: int
+    nodes_added: int
+
+
+@dataclass(frozen=True)
+class Span:
+    """A channel's range is its largest weight. These are over a layer's channels, less those that are all zero."""
+
+    smallest: float
+    median: float
+    largest: float
+
+    @property
+    def spread(self) -> float:
+        return self.largest / self.median if self.median else 1.0
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """The ranges of a layer's output channels at each stage."""
+
+    layer: str
+    node: str
+    original: Span
+    folded: Span
+    equalized: Span | None = None
+
+
+@dataclass(frozen=True)
 class FuseResult:
     """`output` is the file written, if any. `model` is the fused model when the input was a ModelProto."""
 
@@ -127,6 +159,50 @@ class FuseResult:
     output: Path | None = None
     model: "ModelProto | None" = field(default=None, repr=False, compare=False)
     suggestions: tuple[Suggestion, ...] = ()
+    equalization: Equalization | None = None
+    ranges: tuple[Ranges, ...] = ()
+
+
+@dataclass(frozen=True)
+class OutputCloseness:
+    """`snr_db` is infinite for equal values. `agreement` is None unless the output holds class scores or labels."""
+
+    tensor: str
+    snr_db: float
+    cosine: float
+    agreement: float | None
+
+
+@dataclass(frozen=True)
+class LayerCloseness:
+    """A tensor that both models make. `drop_db` is what it lost against its inputs; `depth` counts in running order."""
+
+    tensor: str
+    node: str
+    snr_db: float
+    drop_db: float
+    depth: int
+    layer: str
+
+
+@dataclass(frozen=True)
+class CompareResult:
+    """`layers` has the largest drop first."""
+
+    status: Status
+    message: str
+    outputs: tuple[OutputCloseness, ...] = ()
+    layers: tuple[LayerCloseness, ...] = ()
+    warnings: tuple[str, ...] = ()
+    input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    batches: int = 0
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+    def __bool__(self) -> bool:
+        return self.ok
 
 
 @dataclass(frozen=True)

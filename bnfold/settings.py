@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from math import isfinite
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -18,6 +19,8 @@ class Options:
     layer_norm: bool = False
     freeze_initializers: bool = False
     exclude: Sequence[str] = ()
+    equalize: bool = False
+    equalize_activations: bool = False
 
     def __post_init__(self) -> None:
         for name in ("target", "leftover"):
@@ -36,6 +39,20 @@ class Gates:
         for flag, limit in (("--max-left", self.max_left), ("--max-kept", self.max_kept)):
             if limit is not None and limit < 0:
                 raise InputError(f"{flag} is {limit}; give 0 or more")
+
+
+@dataclass(frozen=True)
+class Floors:
+    """How close every output of a lossy model must be."""
+
+    min_snr: float | None = None
+    min_agreement: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.min_snr is not None and not isfinite(self.min_snr):
+            raise InputError(f"--min-snr is {self.min_snr}; give a finite number of decibels")
+        if self.min_agreement is not None and not 0 <= self.min_agreement <= 1:
+            raise InputError(f"--min-agreement is {self.min_agreement:g}; give a share from 0 to 1, such as 0.98")
 
 
 @dataclass(frozen=True)

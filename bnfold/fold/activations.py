@@ -30,7 +30,7 @@ def activation_of(view: View, node: Node) -> str | None:
         if reader.op in _ACTIVATIONS and position == 0:
             return reader.op
         if reader.op == "Clip" and position == 0:
-            bounds = _clip_bounds(view, reader)
+            bounds = clip_bounds(view, reader)
             if bounds is None:
                 return "Clip"
             if bounds[0] == 0:
@@ -53,7 +53,7 @@ def plan_activation(view: View, layer: Node) -> Rewrite | None:
     if activation.op in _ACTIVATIONS:
         defaults = _ACTIVATIONS[activation.op]
         parameters = {name: float(activation.attribute(name, default)) for name, default in defaults.items()}
-    elif activation.op == "Clip" and layer.op == "Conv" and (bounds := _clip_bounds(view, activation)):
+    elif activation.op == "Clip" and layer.op == "Conv" and (bounds := clip_bounds(view, activation)):
         parameters = {"min": bounds[0], "max": bounds[1]}
     else:
         return None
@@ -78,7 +78,7 @@ def plan_activation(view: View, layer: Node) -> Rewrite | None:
     return Rewrite(Plan(view), rewire, [activation])
 
 
-def _clip_bounds(view: View, clip: Node) -> list[float] | None:
+def clip_bounds(view: View, clip: Node) -> list[float] | None:
     """None unless the bounds are constant and in order."""
     bounds, largest = [], FLOATS[FLOAT].largest
     for position, name, extreme in ((1, "min", -largest), (2, "max", largest)):

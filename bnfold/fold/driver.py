@@ -4,7 +4,7 @@ Each fold lowers a cost: the number of normalizations, then of nodes, then of la
 shift of their own. So the rounds end without a cap, and every survivor has been tried in the final graph.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
@@ -25,16 +25,41 @@ def fold_model(model: Model, options: Options, always_advise: bool = False) -> O
     view = View(index, options.exclude)
     now = Round(view, options, Ledger(view))
     now.ledger.open(now.chains)
+    equalize = _equalizer(view, options, now.ledger) if options.equalize else None
 
     now = _repeat(FOLDING, now)
     while _run(LEFTOVER, now):
         now.ledger.refusals.clear()
         now = _repeat(FOLDING, Round(view, options, now.ledger))
+    if equalize:
+        equalize()
     _run(ACTIVATIONS, now)
 
     outcome = now.ledger.close(now.chains, options, always_advise)
     index.commit()
     return outcome
+
+
+def _equalizer(view: View, options: Options, ledger: Ledger) -> Callable[[], None]:
+    """Notes the normalizations' statistics now, and returns the step that uses them once they are folded away."""
+    from bnfold.fold.equalize.statistics import recorded_by_normalizations
+    from bnfold.fold.equalize.steps import plan_equalization
+
+    recorded = recorded_by_normalizations(view)
+
+    def equalize() -> None:
+        try:
+            rewrite = plan_equalization(view, recorded, options)
+        except Refusal as refusal:
+            return ledger.note_not_equalized(refusal.reason)
+        if rewrite is None or not rewrite.plan.layers:
+            return ledger.note_not_equalized("no scale can pass from one float layer to another")
+        count = len(view.index.root.nodes)
+        rewrite.apply()
+        view.index.root.sweep()
+        return ledger.note_equalized(rewrite.plan, len(view.index.root.nodes) - count)
+
+    return equalize
 
 
 def _repeat(passes: Sequence[Pass], now: Round) -> Round:

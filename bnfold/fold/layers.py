@@ -18,6 +18,7 @@ from bnfold.model.tensors import Tensor
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 DENSE_LAYERS = ("Gemm", "MatMul")
+LINEAR = (*CONVOLUTIONS, *DENSE_LAYERS)
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def linear_output(view: View, node: Node, affine: Affine) -> Arithmetic:
             if quantized.dequantizer(node, layer.weight_position):
                 quantized.scale(plan, node, layer.weight_position, layer.outputs, channel)
             else:
-                plan.peaks[node] = _scale_weights(plan, node, layer.weight_position, layer.outputs, channel)
+                plan.note_peaks(node, *_scale_weights(plan, node, layer.weight_position, layer.outputs, channel))
         if plan.has(node, BIAS) or channel.shifts:
             bias, like = _bias(plan, layer)
             plan.put(node, BIAS, _as_bias(layer, channel)(bias), like)
@@ -98,7 +99,10 @@ def linear_input(view: View, node: Node, position: int, affine: Affine) -> Arith
                 own, like = _bias(plan, layer)
                 plan.put(node, BIAS, own + added, like)
         if channel.scales:
+            before = plan.get(node, layer.weight_position)
             _scale_weights(plan, node, layer.weight_position, layer.inputs, channel)
+            after = plan.get(node, layer.weight_position)
+            plan.note_peaks(node, weights.peaks(before, layer.outputs), weights.peaks(after, layer.outputs))
 
     return fold
 

@@ -12,7 +12,7 @@ from bnfold.fold.spread import Spread
 from bnfold.fold.view import View
 from bnfold.model.graph import Node
 from bnfold.model.proto import label, nested_nodes, operator, text
-from bnfold.results import Folded, Kept
+from bnfold.results import Equalization, Folded, Kept, Ranges
 from bnfold.settings import Options
 from bnfold.wording import listed
 
@@ -38,6 +38,12 @@ class Outcome:
     normalizations_excluded: int
     # The options that were off and have something to work on. Whether they gain anything takes a run to tell.
     promising_options: list[str]
+    equalization: Equalization | None
+    ranges: list[Ranges]
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self.folded or (self.equalization and self.equalization.layers))
 
 
 class Ledger:
@@ -45,6 +51,8 @@ class Ledger:
         self._view, self._spread = view, Spread()
         self._folds: list[Fold] = []
         self._before = Counts(0, 0, 0)
+        self._equalization: Equalization | None = None
+        self._warnings: list[str] = []
         self.refusals: dict[Node, Refusal] = {}
 
     def open(self, chains: Chains) -> None:
@@ -52,7 +60,15 @@ class Ledger:
 
     def note(self, folds: list[Fold], plan: Plan) -> None:
         self._folds += folds
-        self._spread.note(plan.peaks)
+        self._spread.note_folded(plan.peaks)
+
+    def note_equalized(self, plan: Plan, nodes_added: int) -> None:
+        self._equalization = Equalization(len(plan.layers), nodes_added)
+        self._spread.note_equalized(plan.peaks)
+
+    def note_not_equalized(self, reason: str) -> None:
+        self._equalization = Equalization(0, 0)
+        self._warnings.append(f"nothing was equalized: {reason}")
 
     def tails(self) -> list[Node]:
         return list(dict.fromkeys(fold.tail for fold in self._folds if fold.tail and not fold.tail.removed))
@@ -65,12 +81,14 @@ class Ledger:
         return Outcome(
             list(self._folded()),
             list(self._kept(chains)),
-            warnings + self._spread.warnings(),
+            warnings + (self._warnings if options.equalize else self._spread.warnings()),
             self._before,
             self._counts(chains),
             sum(fold.is_normalization and fold.kind != "leftover" for fold in self._folds),
             sum(chain.is_normalization and self._is_excluded(chain) for chain in chains.values()),
             promising,
+            self._equalization,
+            self._spread.ranges(),
         )
 
     def _promising_options(self, chains: Chains, options: Options) -> list[str]:

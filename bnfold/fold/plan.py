@@ -48,6 +48,9 @@ class Plan:
         gates.check_overflow(values, like.elem_type, node)
         self.constants[node, position] = Values(np.asarray(values), like.elem_type, like.external)
 
+    def note_peaks(self, node: Node, before: Array, after: Array) -> None:
+        self.peaks[node] = self.peaks.get(node, (before,))[0], after
+
     def apply(self) -> None:
         """Store the constants, and rename every changed tensor."""
         nodes: dict[Node, Node] = {}

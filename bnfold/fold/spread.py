@@ -1,42 +1,57 @@
-"""Notices folds that spread a layer's channel ranges, which costs a per-tensor quantizer its precision."""
+"""Follows the ranges of each layer's channels. Spread apart, they cost a per-tensor quantizer its precision."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from bnfold.model.dtypes import Array
 from bnfold.model.graph import Node
+from bnfold.model.proto import text
+from bnfold.results import Ranges, Span
+from bnfold.wording import counted
 
 # A typical channel then has at most 16 of int8's 127 steps, and has lost at least one bit to the fold.
 _WIDE, _WIDENED = 8, 2
 _LAYERS_NAMED = 3
+
+# For each layer, the largest weight of each output channel, before and after a change.
+Peaks = dict[Node, tuple[Array, Array]]
 
 
 class Spread:
     """A layer's spread is the largest weight of its widest channel over that of its median channel."""
 
     def __init__(self) -> None:
-        self._peaks: dict[Node, tuple[Array, Array]] = {}
+        self._ranges: dict[Node, Ranges] = {}
 
-    def note(self, peaks: dict[Node, tuple[Array, Array]]) -> None:
+    def note_folded(self, peaks: Peaks) -> None:
         for node, (before, after) in peaks.items():
-            self._peaks[node] = self._peaks.get(node, (before,))[0], after
+            self._ranges[node] = replace(self._so_far(node, before), folded=_span(after))
+
+    def note_equalized(self, peaks: Peaks) -> None:
+        for node, (before, after) in peaks.items():
+            self._ranges[node] = replace(self._so_far(node, before), folded=_span(before), equalized=_span(after))
+
+    def ranges(self) -> list[Ranges]:
+        """In running order, and under the names that the layers have by now."""
+        nodes = sorted(node for node in self._ranges if not node.removed)
+        return [replace(self._ranges[node], layer=text(node.output), node=node.label) for node in nodes]
 
     def warnings(self) -> list[str]:
-        wide = [
-            (after, before, node.label)
-            for node, peaks in self._peaks.items()
-            if not node.removed
-            and (after := _spread(peaks[1])) >= _WIDE
-            and after >= _WIDENED * (before := _spread(peaks[0]))
-        ]
+        spreads = ((each.folded.spread, each.original.spread, each.node) for each in self.ranges())
+        wide = [(after, before, name) for after, before, name in spreads if after >= max(_WIDE, _WIDENED * before)]
         if not wide:
             return []
         worst = [f"`{name}` ({before:.0f}x to {after:.0f}x)" for after, before, name in sorted(wide, reverse=True)]
         return [
-            f"folding spread the channels' weight ranges in {len(wide)} layer{'s' * (len(wide) > 1)}, most in "
-            f"{', '.join(worst[:_LAYERS_NAMED])}; if you quantize next, quantize per-channel"
+            f"folding spread the channels' weight ranges in {counted(len(wide), 'layer')}, most in "
+            f"{', '.join(worst[:_LAYERS_NAMED])}; if you quantize next, quantize per-channel or add --equalize"
         ]
 
+    def _so_far(self, node: Node, before: Array) -> Ranges:
+        return self._ranges.get(node) or Ranges("", "", span := _span(before), span)
 
-def _spread(peaks: Array) -> float:
+
+def _span(peaks: Array) -> Span:
     live = np.sort(peaks[peaks > 0])
-    return float(live[-1] / live[(len(live) - 1) // 2]) if len(live) else 1.0
+    return Span(*live[[0, (len(live) - 1) // 2, -1]].tolist()) if len(live) else Span(0, 0, 0)

@@ -14,12 +14,14 @@ from bnfold.settings import Options
 
 def suggestions(read_again: Callable[[], Model], options: Options, outcome: Outcome) -> Iterator[Suggestion]:
     for name in outcome.promising_options:
-        turned_on: dict[str, Any] = {name: True}
+        turned_on: dict[str, Any] = {name: True, "equalize": False}
         try:
             other = fold_model(read_again(), replace(options, **turned_on))
         except InputError:  # damage that only this flag runs into
             continue
         normalizations = other.normalizations_folded - outcome.normalizations_folded
-        nodes = outcome.after.nodes - other.after.nodes
+        nodes = (
+            outcome.after.nodes - (outcome.equalization.nodes_added if outcome.equalization else 0) - other.after.nodes
+        )
         if normalizations > 0 or (normalizations == 0 and nodes > 0):
             yield Suggestion(f"--{name.replace('_', '-')}", normalizations, nodes)

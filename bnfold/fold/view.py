@@ -70,6 +70,9 @@ class View:
     def is_constant(self, node: Node, position: int) -> bool:
         return isinstance(self.constants.get(node.graph, node.input(position)), Tensor)
 
+    def is_constant_result(self, node: Node) -> bool:
+        return isinstance(self.constants.get(node.graph, node.output), Tensor)
+
     def constant(self, node: Node, position: int) -> Tensor:
         found = self.constants.get(node.graph, node.input(position))
         if isinstance(found, Variable):

@@ -1,0 +1,104 @@
+"""Verification of rescaled tensors: a correct model passes layer by layer, and a fault is located."""
+
+import numpy as np
+import onnx
+import pytest
+from nets import ROOT, build, constants
+from pairs import fused, in_float16, input_of, renamed, scaled, verified
+from test_equalize import clip, reader, uneven
+
+
+@pytest.fixture(scope="module", params=["resnet", "mobilenet", "unnamed", "float16"])
+def pair(request):
+    model = onnx.load(ROOT / "sample_models" / f"{'mobilenet' if request.param == 'mobilenet' else 'resnet'}.onnx")
+    for node in model.graph.node if request.param == "unnamed" else ():
+        node.ClearField("name")
+    model = in_float16(model) if request.param == "float16" else model
+    return model, fused(model, equalize_activations=True)
+
+
+def test_every_layer_is_a_change_of_its_own(pair):
+    result = verified(*pair, own_output=True)
+    convs = {node.name or node.output[0] for node in pair[1].graph.node if node.op_type == "Conv"}
+    assert result.ok and not result.warnings
+    assert convs <= {each.node for each in result.changes}
+
+
+@pytest.mark.parametrize("nth", [0, 4, -1])
+@pytest.mark.parametrize("fault", ["a weight", "a row", "a column", "a bias"])
+def test_a_fault_is_located(pair, fault, nth):
+    original, right = pair
+    layer = [node for node in right.graph.node if node.op_type == "Conv"][nth]
+    weights, bias = (np.abs(constants(right)[name].astype(float)) for name in layer.input[1:])
+    channel = int((bias / weights.max((1, 2, 3))).argmax())
+    strongest = np.unravel_index(weights[channel].argmax(), weights.shape[1:])
+    name, index = {
+        "a weight": (layer.input[1], (channel, *strongest)),
+        "a row": (layer.input[1], channel),
+        "a column": (layer.input[1], (slice(None), strongest[0])),
+        "a bias": (layer.input[2], channel),
+    }[fault]
+    factor = 1.2 if constants(right)[name].dtype == np.float16 else 1.002
+    first = verified(original, scaled(right, name, index, factor)).first_difference
+    assert first.node == (layer.name or layer.output[0])
+    assert fault == "a column" or first.channel == channel
+
+
+def small(activation=lambda n, x: n.Relu(x), **options):
+    model = build(lambda n: reader(n, activation(n, uneven(n))))
+    return model, fused(model, equalize=True, **options)
+
+
+@pytest.mark.parametrize(("factor", "culprit"), [(1.01, -1), (-1, 0), (0, 0)])
+def test_a_whole_channel_at_a_wrong_scale_is_a_mismatch(factor, culprit):
+    """A positive scale is a fault only together with the layer that fails to undo it."""
+    model, wrong = small()
+    for position in (1, 2):
+        wrong = scaled(wrong, input_of(wrong, "Conv", position), 2, factor)
+    result = verified(model, wrong)
+    assert result.first_difference.node == wrong.graph.node[culprit].name
+    assert ("the layer before it" in result.message) == (factor > 0)
+
+
+def test_a_wrong_ceiling_is_located():
+    model, right = small(clip, equalize_activations=True)
+    result = verified(model, scaled(right, input_of(right, "Min"), (0, 3), 0.99))
+    assert (result.first_difference.op_type, result.first_difference.channel) == ("Min", 3)
+
+
+def test_the_name_excuses_no_scale_across_a_relu6():
+    model, relu = small()
+    for each in (model, relu):
+        (node,) = (node for node in each.graph.node if node.op_type == "Relu")
+        node.op_type = "Clip"
+        node.input.extend(["", "six"])
+        each.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(6), "six"))
+    assert verified(model, relu).first_difference.op_type == "Clip"
+
+
+def test_the_name_excuses_no_scale_on_an_output():
+    model = build(lambda n: n.conv(bias=False))
+    wrong = scaled(model, input_of(model, "Conv"), 0, 2)
+    name = model.graph.output[0].name
+    wrong = renamed(wrong, {name: f"{name}_equalized"})
+    wrong.graph.node.add(op_type="Identity", input=[f"{name}_equalized"], output=[name])
+    assert verified(model, wrong).status == "mismatch"
+
+
+@pytest.mark.parametrize("gamma", [0, 1e-36])
+def test_a_dead_channel_has_no_factor_and_needs_none(gamma):
+    def make(n):
+        x = n.Relu(n.bn(n.conv(), gamma=[4, 1, 0.1, gamma], beta=[1, 0, 0, 0]))
+        return n.conv(n.Relu(n.conv(x, group=4, bias=False)), group=4, bias=False)
+
+    model = build(make)
+    assert verified(model, fused(model, equalize=True), own_output=True).ok
+
+
+def test_a_channel_that_a_relu6_never_lets_through():
+    def make(n):
+        x = clip(n, n.bn(n.conv(clip(n, n.opaque())), gamma=[4, 1, 0.1, 0.01], beta=[0, 0, 0, -1]))
+        return n.conv(x, group=4, bias=False)
+
+    model = build(make)
+    assert verified(model, fused(model, equalize=True), own_output=True).ok
