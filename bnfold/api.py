@@ -1,7 +1,7 @@
 """`fuse`, `verify` and `compare`. They import what is slow to import only once the child process is on its way."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +12,14 @@ from bnfold.errors import InputError
 from bnfold.paths import default_output
 from bnfold.results import BenchResult, CompareResult, FuseResult, VerifyResult
 from bnfold.runtime.process import Child, CrashError, Progress
-from bnfold.settings import Floors, Gates, Options, Settings
+from bnfold.settings import Floors, Gates, Options, Pixels, Settings
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
     from onnx import ModelProto
+
+    Arrays = ArrayLike | Mapping[str, ArrayLike]
+    Data = str | os.PathLike[str] | Arrays | Iterable[Arrays]
 
 PathLike = str | os.PathLike[str]
 ShapeRequests = Mapping[str, int | Sequence[int]]
@@ -37,7 +41,8 @@ def fuse(
     max_kept: int | None = None,
     verify: bool = True,
     dry_run: bool = False,
-    inputs: PathLike | None = None,
+    inputs: "Data | None" = None,
+    pixels: Pixels = "unit",
     shape: ShapeRequests | None = None,
     custom_ops: PathLike | Sequence[PathLike] = (),
     runs: int = 1,
@@ -55,9 +60,9 @@ def fuse(
     globs = [exclude] if isinstance(exclude, str) else exclude
     options = Options(target, leftover, merge_branches, layer_norm, freeze_initializers, globs)
     options = replace(options, equalize=equalize or equalize_activations, equalize_activations=equalize_activations)
-    settings = replace(_settings(inputs, shape, custom_ops, runs, seed, tolerance), own_output=True)
+    settings = replace(_settings(pixels, shape, custom_ops, runs, seed, tolerance), own_output=True)
     gates, progress, verify = Gates(max_left, max_kept), progress or _silent, verify and not dry_run
-    with verifying_child(progress) as child:
+    with verifying_child(progress) as child, _with_data(settings, inputs if verify else None) as settings:
         if verify:
             child.start()
         from bnfold.fusing import Verifier, fuse_model
@@ -70,7 +75,8 @@ def verify(
     original: "PathLike | ModelProto",
     fused: "PathLike | ModelProto | None" = None,
     *,
-    inputs: PathLike | None = None,
+    inputs: "Data | None" = None,
+    pixels: Pixels = "unit",
     shape: ShapeRequests | None = None,
     custom_ops: PathLike | Sequence[PathLike] = (),
     runs: int = 1,
@@ -82,8 +88,12 @@ def verify(
 
     A difference is a result whose `ok` is false, not an error. Raises InputError for an unusable model or option.
     """
-    settings = _settings(inputs, shape, custom_ops, runs, seed, tolerance)
-    with verifying_child(progress or _silent) as child, _files(original, fused) as paths:
+    settings = _settings(pixels, shape, custom_ops, runs, seed, tolerance)
+    with (
+        verifying_child(progress or _silent) as child,
+        _files(original, fused) as paths,
+        _with_data(settings, inputs) as settings,
+    ):
         return verify_in(child, *paths, settings)
 
 
@@ -93,7 +103,8 @@ def compare(
     *,
     min_snr: float | None = None,
     min_agreement: float | None = None,
-    inputs: PathLike | None = None,
+    inputs: "Data | None" = None,
+    pixels: Pixels = "unit",
     shape: ShapeRequests | None = None,
     custom_ops: PathLike | Sequence[PathLike] = (),
     runs: int = 1,
@@ -104,11 +115,12 @@ def compare(
 
     An output below a minimum is a result whose `ok` is false. Raises InputError for an unusable model or option.
     """
-    settings, floors = _settings(inputs, shape, custom_ops, runs, seed, None), Floors(min_snr, min_agreement)
+    settings, floors = _settings(pixels, shape, custom_ops, runs, seed, None), Floors(min_snr, min_agreement)
     with (
         Child("bnfold.measure.compare", progress or _silent) as child,
         _as_file(original) as first,
         _as_file(other) as second,
+        _with_data(settings, inputs) as settings,
     ):
         try:
             result: CompareResult = child.call("compare_files", first, second, settings, floors)
@@ -122,14 +134,19 @@ def bench(
     fused: PathLike | None,
     *,
     inputs: PathLike | None,
+    pixels: Pixels,
     shape: ShapeRequests | None,
     custom_ops: Sequence[PathLike],
     runs: int,
     seed: int,
     progress: Progress,
 ) -> BenchResult:
-    settings = _settings(inputs, shape, custom_ops, runs, seed, None)
-    with Child("bnfold.measure.bench", progress) as child, _files(original, fused) as paths:
+    settings = _settings(pixels, shape, custom_ops, runs, seed, None)
+    with (
+        Child("bnfold.measure.bench", progress) as child,
+        _files(original, fused) as paths,
+        _with_data(settings, inputs) as settings,
+    ):
         try:
             result: BenchResult = child.call("bench_files", *paths, settings)
         except CrashError as crash:
@@ -138,7 +155,7 @@ def bench(
 
 
 def _settings(
-    inputs: PathLike | None,
+    pixels: Pixels,
     shape: ShapeRequests | None,
     custom_ops: PathLike | Sequence[PathLike],
     runs: int,
@@ -147,7 +164,18 @@ def _settings(
 ) -> Settings:
     libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
     paths = [os.path.abspath(each) for each in libraries]
-    return Settings(None if inputs is None else Path(inputs), dict(shape or {}), paths, runs, seed, tolerance)
+    return Settings(None, dict(shape or {}), paths, runs, seed, tolerance, pixels=pixels)
+
+
+@contextmanager
+def _with_data(settings: Settings, inputs: "Data | None") -> Iterator[Settings]:
+    if inputs is None or isinstance(inputs, str | os.PathLike):
+        yield replace(settings, inputs=None if inputs is None else Path(inputs))
+        return
+    from bnfold.inputs.spool import spooled
+
+    with spooled(inputs) as folder:
+        yield replace(settings, inputs=folder, inputs_are_spooled=True)
 
 
 @contextmanager

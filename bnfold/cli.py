@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal
 import typer
 
 from bnfold import __version__, report, terminal
-from bnfold.errors import BnfoldError, InputError, RejectedError
+from bnfold.errors import BnfoldError, InputError, RejectedError, UsageError
 from bnfold.paths import default_output, pairs_in
 from bnfold.results import VerifyResult
+from bnfold.settings import Pixels
 
 # In order of precedence, when a folder's pairs end differently.
 EXIT_CODES = {"mismatch": 1, "gate-failed": 1, "error": 2, "unverified": 3, "interrupted": 130, "ok": 0}
@@ -50,7 +51,10 @@ Exclude = Annotated[list[str] | None, _folding(metavar="GLOB", help="Leave these
 MaxLeft = Annotated[int | None, _folding(metavar="N", help="Exit 1 if more BatchNormalizations would stay.")]
 MaxKept = Annotated[int | None, _folding(metavar="N", help="Exit 1 if more normalizations of any spelling would stay.")]
 Inputs = Annotated[
-    Path | None, _checking(metavar="PATH", help="Real data: .npz, .npy or an ONNX test_data_set folder.")
+    Path | None, _checking(metavar="PATH", help="Real data: .npy, .npz, .pb or an image, or a folder of them.")
+]
+PixelRange = Annotated[
+    Pixels, _checking(help="An image's range: 0 to 255, 0 to 1, -1 to 1, or as ImageNet models take it.")
 ]
 Shapes = Annotated[
     list[str] | None,
@@ -99,6 +103,7 @@ def fuse(
     max_kept: MaxKept = None,
     no_verify: Annotated[bool, _checking("--no-verify", help="Write the result without running it.")] = False,
     inputs: Inputs = None,
+    pixels: PixelRange = "unit",
     shape: Shapes = None,
     custom_ops: CustomOps = None,
     runs: Runs = 1,
@@ -136,6 +141,7 @@ def verify(
     original: Annotated[Path, typer.Argument(help="A model, or a folder of pairs.", metavar="ORIGINAL")] = Path(),
     fused: Fused = None,
     inputs: Inputs = None,
+    pixels: PixelRange = "unit",
     shape: Shapes = None,
     custom_ops: CustomOps = None,
     runs: Runs = 1,
@@ -157,7 +163,7 @@ def verify(
                 result = api.verify(
                     first,
                     second,
-                    **_running(inputs, shape, custom_ops),
+                    **_running(inputs, pixels, shape, custom_ops),
                     runs=runs,
                     seed=seed,
                     tolerance=tolerance,
@@ -195,6 +201,7 @@ def compare(
         float | None, typer.Option(metavar="SHARE", help="Exit 1 if the top class agrees less often: 0 to 1.")
     ] = None,
     inputs: Inputs = None,
+    pixels: PixelRange = "unit",
     shape: Shapes = None,
     custom_ops: CustomOps = None,
     runs: Runs = 1,
@@ -205,7 +212,7 @@ def compare(
     """Measure how close a lossy model is to its original, at the outputs and layer by layer."""
     from bnfold import api
 
-    options: dict[str, Any] = _running(inputs, shape, custom_ops) | {"runs": runs, "seed": seed}
+    options: dict[str, Any] = _running(inputs, pixels, shape, custom_ops) | {"runs": runs, "seed": seed}
     with terminal.progress() as progress:
         result = api.compare(
             original, other, min_snr=min_snr, min_agreement=min_agreement, progress=progress, **options
@@ -226,6 +233,7 @@ def bench(
     original: Annotated[Path, typer.Argument(help="An ONNX model.", metavar="ORIGINAL")],
     fused: Fused = None,
     inputs: Inputs = None,
+    pixels: PixelRange = "unit",
     shape: Shapes = None,
     custom_ops: CustomOps = None,
     runs: Annotated[int, _checking(metavar="N", help="How many alternating rounds to time.")] = 30,
@@ -237,7 +245,7 @@ def bench(
 
     with terminal.progress() as progress:
         result = api.bench(
-            original, fused, **_running(inputs, shape, custom_ops), runs=runs, seed=seed, progress=progress
+            original, fused, **_running(inputs, pixels, shape, custom_ops), runs=runs, seed=seed, progress=progress
         )
     if json:
         terminal.show_json(**vars(result))
@@ -257,13 +265,14 @@ def _fuse(
     no_verify: bool = False,
     dry_run: bool = False,
     inputs: Path | None = None,
+    pixels: Pixels = "unit",
     shape: list[str] | None = None,
     custom_ops: list[Path] | None = None,
     **options: Any,
 ) -> int:
     from bnfold import api
 
-    options |= _running(inputs, shape, custom_ops) | {"exclude": exclude or (), "verify": not no_verify}
+    options |= _running(inputs, pixels, shape, custom_ops) | {"exclude": exclude or (), "verify": not no_verify}
     message = None
     try:
         with terminal.progress() as progress:
@@ -297,15 +306,17 @@ def _warn(result: VerifyResult | None) -> None:
         terminal.tell("warning", warning)
 
 
-def _running(inputs: Path | None, shapes: list[str] | None, custom_ops: list[Path] | None) -> dict[str, Any]:
+def _running(
+    inputs: Path | None, pixels: Pixels, shapes: list[str] | None, custom_ops: list[Path] | None
+) -> dict[str, Any]:
     sizes = {}
     for request in shapes or ():
         name, _, listed = request.rpartition("=")
         parts = [part.strip() for part in listed.strip("[]()").replace("x", ",").split(",")]
         if not name or not all(part.isascii() and part.isdigit() for part in parts):
-            raise InputError(f"--shape {request} is not understood; write NAME=1,3,224,224 or DIMENSION=8")
+            raise UsageError(f"--shape {request} is not understood; write NAME=1,3,224,224 or DIMENSION=8")
         sizes[name] = [int(part) for part in parts]
-    return {"inputs": inputs, "shape": sizes, "custom_ops": custom_ops or ()}
+    return {"inputs": inputs, "pixels": pixels, "shape": sizes, "custom_ops": custom_ops or ()}
 
 
 def run(arguments: list[str]) -> int:

@@ -14,6 +14,10 @@ class InputError(BnfoldError):
     """A model, a data file or an option is unusable."""
 
 
+class UsageError(InputError):
+    """An option is unusable, whatever the model."""
+
+
 class OutputError(BnfoldError):
     """The output could not be written."""
 

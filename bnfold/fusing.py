@@ -11,14 +11,13 @@ from bnfold.fold.chains import BATCH_NORM
 from bnfold.fold.driver import fold_model
 from bnfold.fold.ledger import Counts, Outcome
 from bnfold.fold.suggestions import suggestions
-from bnfold.inputs.files import read_datasets
-from bnfold.inputs.generated import requested_sizes
+from bnfold.inputs.generated import Inputs, requested_sizes
 from bnfold.model.output import Layout, Output, check_destination, on_disk
 from bnfold.model.proto import ModelProto
-from bnfold.model.signature import fed_inputs
 from bnfold.model.storage import Model, load
 from bnfold.paths import default_output
 from bnfold.results import FuseResult, Size
+from bnfold.runtime.flow import Flow
 from bnfold.runtime.process import Child, Progress
 from bnfold.settings import Gates, Options, Settings
 from bnfold.wording import counted
@@ -33,7 +32,7 @@ class Verifier:
         """Refuse a wrong --shape or --inputs before the long work."""
         requested_sizes(model.proto, self.settings.shape)
         if self.settings.inputs:
-            next(read_datasets(self.settings.inputs, fed_inputs(model.proto)))
+            next(Inputs(Flow.of(model), self.settings).samples({}))
 
     def verified(self, result: FuseResult, original: Path, fused: Path) -> FuseResult:
         verification = verify_in(self.child, original, fused, self.settings)

@@ -84,6 +84,7 @@ def verify_lines(result: VerifyResult, *, verbose: bool, with_message: bool = Tr
         texts += [f"unchecked `{each.node}`: {each.reason}" for each in result.unchecked]
         texts += _inputs(result.input_shapes)
     yield from _titled(heading, texts, style)
+    yield from _titled("Assumed", result.assumed)
 
 
 def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
@@ -101,6 +102,7 @@ def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
     yield from _titled("Loses", layers if verbose else _limited(list(map(_shortened, layers)), _MAX_DROPS, "layer"))
     if result.batches:
         yield Line("Inputs", f"{result.batches} x {', '.join(_inputs(result.input_shapes)) or 'no input'}")
+    yield from _titled("Assumed", result.assumed)
 
 
 def decibels(snr_db: float) -> str:
@@ -118,6 +120,7 @@ def bench_lines(result: BenchResult) -> Iterator[Line]:
             text = f"{shown(each.original):26}{shown(each.fused):26}{each.ratio:.2f}, {verdict}"
             yield Line("on" if each.optimized else "off", text)
         yield from _titled("Method", [f"{result.message}, with quartiles", *_inputs(result.input_shapes)])
+        yield from _titled("Assumed", result.assumed)
 
 
 def as_json(value: Any) -> Any:

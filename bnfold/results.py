@@ -51,6 +51,8 @@ class VerifyResult:
     interface: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # What it took to make the user's data suit the model.
+    assumed: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -196,6 +198,7 @@ class CompareResult:
     warnings: tuple[str, ...] = ()
     input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     batches: int = 0
+    assumed: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -229,3 +232,4 @@ class BenchResult:
     message: str
     timings: tuple[Timing, ...] = ()
     input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    assumed: tuple[str, ...] = ()

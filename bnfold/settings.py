@@ -6,7 +6,9 @@ from math import isfinite
 from pathlib import Path
 from typing import Literal, get_args
 
-from bnfold.errors import InputError
+from bnfold.errors import UsageError
+
+Pixels = Literal["raw", "unit", "signed", "imagenet"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Options:
     def __post_init__(self) -> None:
         for name in ("target", "leftover"):
             if getattr(self, name) not in (choices := get_args(Options.__annotations__[name])):
-                raise InputError(f"{name} is {getattr(self, name)!r}; choose one of {', '.join(choices)}")
+                raise UsageError(f"{name} is {getattr(self, name)!r}; choose one of {', '.join(choices)}")
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Gates:
     def __post_init__(self) -> None:
         for flag, limit in (("--max-left", self.max_left), ("--max-kept", self.max_kept)):
             if limit is not None and limit < 0:
-                raise InputError(f"{flag} is {limit}; give 0 or more")
+                raise UsageError(f"{flag} is {limit}; give 0 or more")
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,9 @@ class Floors:
 
     def __post_init__(self) -> None:
         if self.min_snr is not None and not isfinite(self.min_snr):
-            raise InputError(f"--min-snr is {self.min_snr}; give a finite number of decibels")
+            raise UsageError(f"--min-snr is {self.min_snr}; give a finite number of decibels")
         if self.min_agreement is not None and not 0 <= self.min_agreement <= 1:
-            raise InputError(f"--min-agreement is {self.min_agreement:g}; give a share from 0 to 1, such as 0.98")
+            raise UsageError(f"--min-agreement is {self.min_agreement:g}; give a share from 0 to 1, such as 0.98")
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,9 @@ class Settings:
     tolerance: float | None = None
     # Whether the second model is the one that `fuse` has just made. Every name that it keeps must keep its value.
     own_output: bool = False
+    pixels: Pixels = "unit"
+    # Whether `inputs` is a temporary folder of what a Python caller gave.
+    inputs_are_spooled: bool = False
 
     @property
     def cures(self) -> str:
@@ -76,13 +81,13 @@ class Settings:
 
     def __post_init__(self) -> None:
         if self.runs < 1:
-            raise InputError(f"--runs is {self.runs}; give 1 or more")
+            raise UsageError(f"--runs is {self.runs}; give 1 or more")
         if self.seed < 0:
-            raise InputError(f"--seed is {self.seed}; give 0 or more")
+            raise UsageError(f"--seed is {self.seed}; give 0 or more")
         if self.tolerance is not None and not 0 <= self.tolerance < float("inf"):
-            raise InputError(f"--tolerance is {self.tolerance}; give a finite number, 0 or more")
-        if self.inputs and self.shape:
-            raise InputError("--inputs fixes the shapes, so --shape can't apply; give one of the two")
+            raise UsageError(f"--tolerance is {self.tolerance}; give a finite number, 0 or more")
+        if self.pixels not in get_args(Pixels):
+            raise UsageError(f"pixels is {self.pixels!r}; choose one of {', '.join(get_args(Pixels))}")
         for library in self.custom_ops:
             if not Path(library).is_file():
-                raise InputError(f"the --custom-ops library {library} does not exist; check the path")
+                raise UsageError(f"the --custom-ops library {library} does not exist; check the path")

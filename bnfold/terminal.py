@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -69,10 +70,19 @@ def progress() -> Iterator[Callable[[str], None]]:
         yield lambda _: None
         return
     from rich.console import Console
-    from rich.text import Text
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-    with Console(stderr=True).status("starting") as status:
-        yield lambda text: status.update(Text(printable(text)))
+    columns = SpinnerColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("starting", total=None)
+
+        def show_step(text: str) -> None:
+            """The bar follows the first count in the text, such as "file 3 of 200"."""
+            count = re.search(r"(\d+) of (\d+)", text)
+            done, total = map(int, count.groups()) if count else (0, 1)
+            bar.update(task, description=printable(text), completed=done, total=total + 1)
+
+        yield show_step
 
 
 def _write(stream: TextIO, text: str) -> None:

@@ -296,7 +296,6 @@ def test_real_inputs(form, tmp_path):
             {"image": np.zeros((2, 4, 4, 4), np.float32)},
             r"holds `image`, but the model takes `x1` float32\[2, 4, 4, 4\]",
         ),
-        ({"x1": np.zeros((2, 4, 4, 4))}, r"is float64\[2, 4, 4, 4\], but the model takes float32"),
         ({"x1": np.zeros((2, 4, 4), np.float32)}, r"is float32\[2, 4, 4\], but"),
         ({"x1": np.array([Net], object)}, "pickled"),
     ],

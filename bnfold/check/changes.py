@@ -97,7 +97,7 @@ class ChangeChecker:
             for change in ready:
                 watched.subtract(needs[change])
             done += len(ready)
-            context.progress(f"verifying: {done} of {len(changes)} changes")
+            context.tell(f"{done} of {len(changes)} changes")
         return Outcome(verdicts, {name: values[name] for name in original.outputs})
 
     def _check_bodies(self, change: Change, real: Stimulus) -> Verdicts:

@@ -22,10 +22,15 @@ class Context:
     progress: Callable[[str], None]
     # By kind, so that each kind is said once.
     warnings: dict[str, str] = field(default_factory=dict)
+    # How far through the inputs the work is.
+    place: str = ""
 
     def __post_init__(self) -> None:
         rng = np.random.default_rng(self.settings.seed)
         self.noise, self._signs = Noise.normal(rng), Noise.around_one(rng)
+
+    def tell(self, doing: str) -> None:
+        self.progress(f"verifying: {self.place}, {doing}" if self.place else f"verifying: {doing}")
 
     def shakers(self, diff: Diff, working_type: int, times: float = 1) -> list[Shaker]:
         """One for each of the two models."""

@@ -81,7 +81,7 @@ def _follow(
                     retyped.add(name)
             watched.subtract((name, *leaves))
             own_values = {each: value for each, value in own_values.items() if watched[each]}
-        context.progress("verifying: names that changed their meaning")
+        context.tell("names that changed their meaning")
     return differing, retyped
 
 

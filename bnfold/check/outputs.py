@@ -40,7 +40,7 @@ class OutputChecker:
     def compare(self, real: Stimulus, feeds: Values, expected: Values, changes_passed: bool) -> list[Comparison]:
         """`expected` is what the original gave while the changes were judged, and `feeds` is in the inputs' types."""
         context, diff = self._context, self._diff
-        context.progress("verifying: the outputs")
+        context.tell("the outputs")
         context.engine.close_sessions()
         feeds = {name: self._as_stored.value(value) for name, value in feeds.items()}
         if FLOAT16 in context.precision.widened:

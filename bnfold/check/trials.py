@@ -9,7 +9,8 @@ from bnfold.check.diff import Diff
 from bnfold.check.judge import Stimulus, Verdict, described, has_failed
 from bnfold.check.loads import WholeFile
 from bnfold.check.outputs import OutputChecker
-from bnfold.inputs.generated import Inputs, Sample, Shapes
+from bnfold.inputs.data import Sample
+from bnfold.inputs.generated import Inputs, Shapes
 from bnfold.model.graph import Index
 from bnfold.model.proto import GraphProto
 from bnfold.model.storage import load
@@ -43,6 +44,10 @@ class Trials:
     @property
     def moved_names(self) -> list[str]:
         return sorted(self._changes.moved_names())
+
+    @property
+    def assumed(self) -> tuple[str, ...]:
+        return self._inputs.assumed
 
     def run_first_inputs(self) -> None:
         """The user's data, or noise at the first size on which the original runs.
@@ -85,6 +90,7 @@ class Trials:
     def _run(self, samples: Iterable[Sample], is_primary: bool, must_run: bool) -> None:
         context = self._context
         for sample in samples:
+            context.place = sample.place
             values = {name: context.precision.value(value) for name, value in sample.feeds.items()}
             where = listed(described(name, value) for name, value in values.items())
             real = Stimulus(values, f"{sample.kind} in {where}" if where else "no input", is_primary=is_primary)

@@ -18,7 +18,7 @@ from bnfold.model.dtypes import BFLOAT16, FLOAT16
 from bnfold.model.proto import all_nodes, text
 from bnfold.results import Comparison, Status, Unchecked, VerifyResult
 from bnfold.runtime.engine import Engine
-from bnfold.runtime.flow import Flow, paired_flows
+from bnfold.runtime.flow import Flow
 from bnfold.runtime.limits import loop_seconds, memory_limit
 from bnfold.runtime.precision import Precision
 from bnfold.runtime.process import Progress
@@ -66,7 +66,7 @@ def verify_files(progress: Progress, paths: list[Path], settings: Settings, use_
 def run_alone(_: Progress, path: Path, settings: Settings) -> bool:
     """Whether onnxruntime loads and runs one model. After a crash, this tells which of the two caused it."""
     model = read_to_run(path)
-    inputs = Inputs(paired_flows([model] * 2, [model.proto.graph] * 2)[0], settings)
+    inputs = Inputs(Flow.of(model), settings)
     with suppress(RunError, NoInputsError):
         sample = next(inputs.samples(inputs.candidates()[0]))
         with memory_limit(model.file_bytes, sample.nbytes):
@@ -104,6 +104,7 @@ def _result(context: Context, diff: Diff, trials: Trials, status: Status, messag
         unchecked=tuple(each for each in verdicts if isinstance(each, Unchecked)),
         warnings=tuple(warnings),
         input_shapes=trials.input_shapes,
+        assumed=trials.assumed,
     )
 
 

@@ -1,74 +1,96 @@
-"""Reads the real inputs that --inputs names. Nothing here unpickles."""
+"""Reads the arrays in a user's files. Nothing here unpickles."""
 
 import re
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
-from zipfile import BadZipFile
+from typing import NamedTuple
+from zipfile import ZIP_STORED, BadZipFile
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from bnfold.errors import InputError
-from bnfold.model.dtypes import Array, elem_type_of
-from bnfold.model.inference import declared
-from bnfold.model.proto import TensorProto, ValueInfoProto
-from bnfold.model.signature import describe, fits
-from bnfold.model.storage import Model
+from bnfold.inputs.listing import FORMATS, arrays_by_name, numbered_tensors
+from bnfold.model.dtypes import Array
+from bnfold.model.proto import TensorProto
 
-_FORMATS = "a .npz file, a .npy file or an ONNX test_data_set folder"
-
-
-def read_datasets(path: Path, inputs: Sequence[ValueInfoProto]) -> Iterator[tuple[Path, dict[str, Array]]]:
-    """Each set of inputs, with the file or folder that it came from."""
-    if not path.exists():
-        raise InputError(f"--inputs {path} does not exist; name {_FORMATS}")
-    for each in (sorted(path.glob("test_data_set_*")) if path.is_dir() else []) or [path]:
-        try:
-            arrays = _read_folder(each, inputs) if each.is_dir() else _read_numpy(each, inputs)
-        except (OSError, ValueError, EOFError, BadZipFile, DecodeError, MemoryError, TokenError, zlib.error) as error:
-            cause = "it is not a NumPy file, or holds pickled objects" if "pickle" in str(error) else error
-            raise InputError(f"cannot read --inputs {each}: {cause}; name {_FORMATS} of plain arrays") from None
-        yield each, _checked(each, arrays, inputs)
+MAX_UNPACKED_BYTES = 1 << 31
+# What `np.savez` calls an array that it was given without a name.
+_UNNAMED = re.compile(r"arr_(\d+)")
+# The last two are zipfile's answers to a password, and to a compression that it lacks.
+_DAMAGE = (
+    *(OSError, ValueError, TypeError, KeyError, EOFError, MemoryError, OverflowError, SyntaxError, TokenError),
+    *(BadZipFile, DecodeError, zlib.error, RuntimeError, NotImplementedError),
+)
 
 
-def _read_numpy(path: Path, inputs: Sequence[ValueInfoProto]) -> dict[str, Array]:
-    with open(path, "rb") as file:
-        loaded = np.load(file, allow_pickle=False)
-        if not isinstance(loaded, np.ndarray):
-            return {name: np.asarray(loaded[name]) for name in loaded.files}
-    if len(inputs) != 1:
-        raise InputError(f"{path} holds one array, but the model takes {_expected(inputs)}; use a .npz file")
-    return {inputs[0].name: loaded}
+class Saved(NamedTuple):
+    """The arrays of one source."""
+
+    named: dict[str, Array]
+    unnamed: list[Array]
+    # The names of those that no input has.
+    others: tuple[str, ...] = ()
 
 
-def _read_folder(folder: Path, inputs: Sequence[ValueInfoProto]) -> dict[str, Array]:
-    arrays = {}
-    for path in sorted(folder.iterdir()):
-        if match := re.fullmatch(r"input_(\d+)\.pb", path.name):
-            proto, position = TensorProto.FromString(path.read_bytes()), int(match[1])
-            tensor = Model(str(path)).tensor(proto)
-            if tensor is None:
-                raise ValueError(f"{path.name} holds no tensor of numbers")
-            arrays[proto.name or (inputs[position].name if position < len(inputs) else path.name)] = tensor.array()
-    return arrays
+def read_arrays(source: Path, input_names: Sequence[str]) -> Saved:
+    if not source.is_dir():
+        return (
+            _read_tensors([source], input_names) if source.suffix.lower() == ".pb" else _read_numpy(source, input_names)
+        )
+    with _explained(source):
+        by_name, numbered = arrays_by_name(source, input_names), numbered_tensors(source)
+    if by_name and not numbered:
+        return Saved({name: array for name, path in by_name.items() for array in _read_numpy(path, ()).unnamed}, [])
+    return _read_tensors([numbered[position] for position in sorted(numbered)], input_names)
 
 
-def _checked(path: Path, arrays: dict[str, Array], inputs: Sequence[ValueInfoProto]) -> dict[str, Array]:
-    if arrays.keys() != {value.name for value in inputs}:
-        found = ", ".join(f"`{name}`" for name in arrays) or "no input"
-        raise InputError(f"{path} holds {found}, but the model takes {_expected(inputs)}; save them under those names")
-    checked = {}
-    for value in inputs:
-        array, (elem_type, shape) = arrays[value.name], declared(value)
-        array = array.astype(object if array.dtype.kind == "U" else array.dtype.newbyteorder("="), order="C")
-        if elem_type_of(array) != elem_type or not fits(shape, array.shape):
-            found = f"{array.dtype.name}{list(array.shape)}"
-            raise InputError(f"{path}: `{value.name}` is {found}, but the model takes {describe(value)}; convert it")
-        checked[value.name] = array
-    return checked
+def _read_numpy(path: Path, input_names: Sequence[str]) -> Saved:
+    with _explained(path):
+        # Mapped, so that a large array is read a batch at a time.
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return Saved({}, [loaded])
+        with loaded:
+            unpacked = sum(each.file_size for each in loaded.zip.infolist() if each.compress_type != ZIP_STORED)
+            if unpacked > MAX_UNPACKED_BYTES:
+                limit = f"{unpacked / 2**30:.1f} GiB, over the limit of {MAX_UNPACKED_BYTES >> 30}"
+                raise InputError(f"{path} would unpack to {limit}; save it in parts, and name their folder")
+            wanted = [name for name in loaded.files if name in input_names]
+            numbers = {int(match[1]): name for name in loaded.files if (match := _UNNAMED.fullmatch(name))}
+            unnamed = [] if len(wanted) == len(input_names) else [numbers[each] for each in sorted(numbers)]
+            # The others stay unread. They may well hold objects, such as file names.
+            others = tuple(name for name in loaded.files if name not in (*wanted, *unnamed))
+            named = {name: np.asarray(loaded[name]) for name in wanted}
+            return Saved(named, [np.asarray(loaded[name]) for name in unnamed], others)
 
 
-def _expected(inputs: Sequence[ValueInfoProto]) -> str:
-    return ", ".join(f"`{value.name}` {describe(value)}" for value in inputs) or "no input"
+def _read_tensors(paths: Sequence[Path], input_names: Sequence[str]) -> Saved:
+    """By position, as onnx matches them, unless every tensor has the name of an input."""
+    from onnx import numpy_helper
+
+    names, arrays = [], []
+    for path in paths:
+        with _explained(path):
+            proto = TensorProto.FromString(path.read_bytes())
+            if proto.data_location == TensorProto.EXTERNAL or not proto.data_type:
+                raise ValueError("it holds no tensor of its own")
+            names.append(proto.name)
+            arrays.append(numpy_helper.to_array(proto))
+    if set(input_names) <= set(names):
+        named = {name: array for name, array in zip(names, arrays, strict=True) if name in input_names}
+        return Saved(named, [], tuple(name for name in names if name not in named))
+    return Saved({}, arrays)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        is_pickle = "pickle" in str(error) or "Python objects" in str(error)
+        cause = "it is not a NumPy file, or holds pickled objects" if is_pickle else error
+        raise InputError(f"cannot read --inputs {path}: {cause}; save it again, or name {FORMATS}") from None

@@ -1,7 +1,7 @@
 """Seeded inputs for a model, in sizes and ranges that it is likely to accept."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from math import prod
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bnfold.errors import InputError
-from bnfold.inputs.files import read_datasets
+from bnfold.inputs.data import Data, Sample
 from bnfold.inputs.hints import Hints
+from bnfold.inputs.matching import Wanted
 from bnfold.model.dtypes import BITS, FLOATS, READABLE, Array, numpy_type
 from bnfold.model.inference import Shape, declared
 from bnfold.model.proto import ModelProto, TensorProto, ValueInfoProto, text
@@ -28,22 +29,6 @@ _INTEGER_RANGES = {"integers of 2 and 3": (2, 4), "integers of 16 to 31": (16, 3
 _ONES, _PADDED_MASK = "unit noise", "integers of 0 and 1"
 
 Shapes = dict[str, tuple[int, ...]]
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Values for all of a model's inputs, and what to call their kind in a message."""
-
-    feeds: dict[str, Any]
-    kind: str
-
-    @property
-    def shapes(self) -> Shapes:
-        return {name: np.shape(value) for name, value in self.feeds.items()}
-
-    @property
-    def nbytes(self) -> int:
-        return sum(getattr(value, "nbytes", 0) for value in self.feeds.values())
 
 
 class OtherSize(NamedTuple):
@@ -91,6 +76,12 @@ class Inputs:
         self._settings, self._hints = settings, Hints(flow)
         self._values = fed_inputs(flow.model.proto)
         self._shapes, self._symbols = requested_sizes(flow.model.proto, settings.shape)
+        self._data = settings.inputs and Data(settings.inputs, list(map(self._wanted, self._values)), settings)
+
+    @property
+    def assumed(self) -> tuple[str, ...]:
+        """What it took to make the user's data suit the model."""
+        return tuple(self._data.assumed) if self._data else ()
 
     def candidates(self) -> list[Shapes]:
         """Shapes for every input, likeliest first."""
@@ -103,12 +94,12 @@ class Inputs:
 
     def samples(self, shapes: Shapes) -> Iterator[Sample]:
         """The user's data, or else noise: as many sets as --runs says."""
-        if self._settings.inputs:
-            for path, feeds in read_datasets(self._settings.inputs, self._values):
-                yield Sample(feeds, f"the data of {path.name}")
+        if self._data:
+            yield from self._data.samples()
             return
-        for run in range(self._settings.runs):
-            yield self.noise(shapes, run)
+        runs = self._settings.runs
+        for run in range(runs):
+            yield replace(self.noise(shapes, run), place=f"run {run + 1} of {runs}" * (runs > 1))
 
     def noise(self, shapes: Shapes, run: int = 0) -> Sample:
         flags = dict.fromkeys(self._flags(shapes), run % 2 == 0)
@@ -151,6 +142,15 @@ class Inputs:
         plain = [value for value in self._values if self._is_plain_integer(value)]
         for integers in [_PADDED_MASK] * bool(plain) + [*_INTEGER_RANGES] * (not all(map(_is_mask, plain))):
             yield self._sample(shapes, run, integers, dict.fromkeys(flags, True))
+
+    def _wanted(self, value: ValueInfoProto) -> Wanted:
+        (elem_type, stated), hint = declared(value), self._hints.shape(value.name)
+        known = (None,) * (hint.rank or 0) if stated is None else stated
+        likely = tuple(
+            size if isinstance(size, int) else self._symbols.get(size or "") or hint.size(axis, len(known))
+            for axis, size in enumerate(known)
+        )
+        return Wanted(value.name, describe(value), elem_type, stated, self._shapes.get(value.name) or likely or None)
 
     def _sample(self, shapes: Shapes, run: int, integers: str, flags: dict[str, bool]) -> Sample:
         """`integers` names the values for integer inputs of unknown meaning: a mask, a length, a count or an index."""

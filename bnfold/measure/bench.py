@@ -12,7 +12,7 @@ from bnfold.errors import InputError
 from bnfold.inputs.generated import Inputs, NoInputsError
 from bnfold.model.storage import load
 from bnfold.results import BenchResult, Latency, Timing
-from bnfold.runtime.flow import paired_flows
+from bnfold.runtime.flow import Flow
 from bnfold.runtime.sessions import brief, open_session, session_options
 from bnfold.settings import Settings
 
@@ -26,7 +26,7 @@ def bench_files(progress: Callable[[str], None], original: Path, fused: Path, se
     models = [load(original), load(fused)]
     if changes := interface_changes(*(model.proto for model in models)):
         raise InputError(f"the models can't share inputs: {changes[0]}; name an original and its fused model")
-    inputs = Inputs(paired_flows(models, [model.proto.graph for model in models])[0], settings)
+    inputs = Inputs(Flow.of(models[0]), settings)
     timings = []
     try:
         for optimize in (False, True):
@@ -40,7 +40,7 @@ def bench_files(progress: Callable[[str], None], original: Path, fused: Path, se
         cause = str(error) if isinstance(error, NoInputsError) else f"onnxruntime can't run the models: {brief(error)}"
         return BenchResult("unverified", f"{cause}; try --inputs, --shape or --custom-ops")
     shapes = {name: np.shape(value) for name, value in feeds.items()}
-    return BenchResult("ok", f"median of {settings.runs} alternating rounds", tuple(timings), shapes)
+    return BenchResult("ok", f"median of {settings.runs} alternating rounds", tuple(timings), shapes, inputs.assumed)
 
 
 def _first_that_runs(session: Any, inputs: Inputs) -> dict[str, Any]:

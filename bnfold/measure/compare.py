@@ -49,7 +49,7 @@ def _require_same_names(original: ModelProto, other: ModelProto) -> None:
 def _measured(diff: Diff, inputs: Inputs, shapes: Shapes, settings: Settings, progress: Progress) -> CompareResult:
     tally, batches = Tally(diff, settings), 0
     for batches, sample in enumerate(inputs.samples(shapes), 1):
-        progress(f"comparing: batch {batches}")
+        progress(f"comparing: {sample.place}" if sample.place else "comparing")
         shapes = sample.shapes if batches == 1 else shapes
         with memory_limit(2 * diff.weight_bytes, sample.nbytes):
             tally.add(sample)
@@ -61,7 +61,9 @@ def _measured(diff: Diff, inputs: Inputs, shapes: Shapes, settings: Settings, pr
             return CompareResult("unverified", f"{lack}; {settings.cures}")
         warnings.append(f"{lack}, and was not compared")
     message = f"measured on {'your data' if settings.inputs else 'noise'}"
-    return CompareResult("ok", message, outputs, tuple(tally.layers()), tuple(warnings), shapes, batches)
+    return CompareResult(
+        "ok", message, outputs, tuple(tally.layers()), tuple(warnings), shapes, batches, inputs.assumed
+    )
 
 
 def _gated(result: CompareResult, floors: Floors) -> CompareResult:

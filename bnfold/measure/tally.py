@@ -7,7 +7,7 @@ from typing import Any
 
 from bnfold.check.diff import Diff
 from bnfold.check.distance import is_float
-from bnfold.inputs.generated import Sample
+from bnfold.inputs.data import Sample
 from bnfold.measure.closeness import Agreement, Closeness, RescaledCloseness, numbers_in
 from bnfold.model.dtypes import BFLOAT16, FLOATS, numpy_type
 from bnfold.model.inference import declared
@@ -23,6 +23,8 @@ from bnfold.settings import Settings
 
 # For a drop, equal values count as this close, which is past float32's precision.
 _EXACT_DB = 150.0
+# Up to this size, a model's stages stay loaded from one batch to the next.
+_LARGEST_KEPT_OPEN, _OPEN_STAGES = 1 << 28, 64
 
 
 class DoesNotRunError(Exception):
@@ -35,6 +37,8 @@ class Tally:
     def __init__(self, diff: Diff, settings: Settings) -> None:
         self._diff, self._outputs = diff, set(diff.original.outputs)
         self._engine = Engine(settings.custom_ops, loop_seconds(diff.weight_bytes), use_runtime=True)
+        if diff.weight_bytes <= _LARGEST_KEPT_OPEN:
+            self._engine.most_sessions = _OPEN_STAGES
         # onnxruntime can't compute in bfloat16.
         self._precision = Precision(frozenset({BFLOAT16} & (diff.traits[0].float_types | diff.traits[1].float_types)))
         self._inputs = [value.name for value in fed_inputs(diff.original.model.proto)]
@@ -64,7 +68,7 @@ class Tally:
                 meaning[side][own] for step in steps or () for own in step.outputs if own in meaning[side]
             )
             for name in ahead[0] & ahead[1]:
-                self._add_pair(name, [values[each][self._watched[each][name]] for each in (0, 1)])
+                self._add_pair(name, [values[each][self._watched[each][name]] for each in (0, 1)], sample)
                 for each in (0, 1):
                     ahead[each].remove(name)
                     watched[each][self._watched[each][name]] = 0
@@ -98,7 +102,7 @@ class Tally:
         }
         return {name: self._precision.value(value) for name, value in (feeds | cast).items()}
 
-    def _add_pair(self, name: str, pair: list[Any]) -> None:
+    def _add_pair(self, name: str, pair: list[Any], sample: Sample) -> None:
         is_output = name in self._outputs
         for side, value in enumerate(pair):
             if is_output and isinstance(value, Missing):
@@ -106,6 +110,8 @@ class Tally:
         expected, actual = map(numbers_in, pair)
         if expected is None or actual is None:
             return
+        if sample.filled and expected.shape[:1] == actual.shape[:1] == sample.filled[1:]:
+            expected, actual = expected[: sample.filled[0]], actual[: sample.filled[0]]
         if is_output:
             self._agreement[name].add(expected, actual)
         # An inner name that has another shape, or no floats, doesn't mean the same thing.

@@ -44,6 +44,7 @@ class Engine:
         self.referenced_operators: dict[str, None] = {}
         # Steps that hit a limit of time or memory, by graph and position. They are not tried again.
         self.over_limit: dict[tuple[Flow, int], Missing] = {}
+        self.most_sessions = _OPEN_SESSIONS
         self._options = session_options(custom_ops)
         self._sessions: dict[Hashable, tuple[Session, dict[str, Array]]] = {}
 
@@ -107,7 +108,7 @@ class Engine:
         if key in self._sessions:
             session, weights = self._sessions.pop(key)
         else:
-            if len(self._sessions) == _OPEN_SESSIONS:
+            if len(self._sessions) == self.most_sessions:
                 del self._sessions[next(iter(self._sessions))]
             proto, weights = piece_of(job.flow, steps, feeds, outputs, job.precision)
             session = Session(proto, self._options)

@@ -78,6 +78,10 @@ class Flow:
         for position, node in enumerate(nodes):
             self._add(Step(node, position))
 
+    @classmethod
+    def of(cls, model: Model) -> "Flow":
+        return paired_flows([model] * 2, [model.proto.graph] * 2)[0]
+
     def is_constant(self, name: str) -> bool:
         return name in self.stored or name in self.static or name in self.sparse
 

@@ -1,0 +1,145 @@
+"""The user's data as batches that a model takes, read one source at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bnfold.errors import InputError
+from bnfold.inputs.files import read_arrays
+from bnfold.inputs.listing import list_sources
+from bnfold.inputs.matching import Wanted, by_name, in_batches, in_type
+from bnfold.model.dtypes import Array
+from bnfold.settings import Settings
+from bnfold.wording import counted
+
+# An array with more samples than fit in this is fed in parts.
+_BATCH_BYTES = 1 << 23
+
+Feeds = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Values for all of a model's inputs, and what to call their kind in a message."""
+
+    feeds: dict[str, Any]
+    kind: str
+    # How far through the inputs it lies, such as "file 3 of 200".
+    place: str = ""
+    # If repeats fill a fixed batch up: how many samples are real, and the batch's size.
+    filled: tuple[int, int] | None = None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: np.shape(value) for name, value in self.feeds.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(value, "nbytes", 0) for value in self.feeds.values())
+
+
+class Data:
+    def __init__(self, path: Path, inputs: list[Wanted], settings: Settings) -> None:
+        self._inputs, self._settings = inputs, settings
+        self._names = [each.name for each in inputs]
+        self._listing = listing = list_sources(path, self._names)
+        # What was assumed so far, each line once.
+        self.assumed: dict[str, None] = {}
+        if listing.are_images and len(inputs) != 1:
+            raise InputError(f"{path} holds images, but the model takes {len(inputs)} inputs; save them in a .npz file")
+        if settings.shape and not listing.are_images:
+            raise InputError("arrays in --inputs fix the shapes, so --shape can't apply; give one of the two")
+        if settings.pixels != "unit" and not listing.are_images:
+            self._note("--pixels is for images alone, so the arrays are fed as they are")
+        if listing.skipped:
+            self._note(f"skipped {counted(listing.skipped, 'other file')} in the folder")
+
+    def samples(self) -> Iterator[Sample]:
+        """Batches that are too short for the model wait for the next ones, which may fill them."""
+        waiting: Sample | None = None
+        for sample in self._as_saved():
+            if waiting and (joined := self._joined(waiting, sample)):
+                sample = joined
+            elif waiting:
+                yield self._filled(waiting)
+            waiting = sample if self._shortfall(sample) else None
+            if not waiting:
+                yield sample
+        if waiting:
+            yield self._filled(waiting)
+
+    def _as_saved(self) -> Iterator[Sample]:
+        sources, in_memory = self._listing.sources, self._settings.inputs_are_spooled
+        for number, path in enumerate(sources, 1):
+            source = f"item {number} of inputs" if in_memory else str(path)
+            batches = self._batches(source, self._read(source, path))
+            for count, feeds in enumerate(batches, 1):
+                places = [f"{'item' if in_memory else 'file'} {number} of {len(sources)}"] * (len(sources) > 1)
+                places += [f"batch {count} of {len(batches)}"] * (len(batches) > 1)
+                typed = {
+                    each.name: in_type(source, feeds[each.name], each, self._note_of_arrays) for each in self._inputs
+                }
+                part = f", batch {count}" * (len(batches) > 1)
+                yield Sample(typed, f"the data of {source if in_memory else path.name}{part}", ", ".join(places))
+
+    def _read(self, source: str, path: Path) -> Feeds:
+        if not self._listing.are_images:
+            return by_name(source, read_arrays(path, self._names), self._inputs, self._note)
+        from bnfold.inputs.images import read_image
+
+        return {self._names[0]: read_image(path, self._inputs[0], self._settings.pixels, self._note)}
+
+    def _batches(self, source: str, arrays: Feeds) -> list[Feeds]:
+        parts = {each.name: in_batches(source, arrays[each.name], each, self._note_of_arrays) for each in self._inputs}
+        # An input whose batch is free is cut where the others are, or else where its size calls for that.
+        free = [
+            each.name for each in self._inputs if each.shape and not each.fixed_batch and len(parts[each.name]) == 1
+        ]
+        cut = next((each for each in parts.values() if len(each) > 1 and each[0].ndim), None)
+        lengths, size = {len(parts[name][0]) for name in free}, sum(parts[name][0].nbytes for name in free)
+        if cut:
+            rows, step = sum(map(len, cut)), len(cut[0])
+        else:
+            rows = max(lengths) if len(lengths) == 1 and all(parts[name][0].ndim > 1 for name in free) else 0
+            step = max(1, rows * _BATCH_BYTES // max(1, size))
+        for name in free if step < rows else ():
+            if len(whole := parts[name][0]) == rows:
+                parts[name] = [whole[start : start + step] for start in range(0, rows, step)]
+                self._note(f"the samples lie along the first axis, and are fed {step} at a time")
+        counts = {len(each) for each in parts.values()} - {1}
+        if len(counts) > 1:
+            raise InputError(f"{source} holds different numbers of samples for different inputs; save as many of each")
+        return [{name: each[at % len(each)] for name, each in parts.items()} for at in range(max(counts, default=1))]
+
+    def _shortfall(self, sample: Sample) -> tuple[int, int] | None:
+        """How many samples there are, and how many the model takes, if that is more."""
+        fixed = ((len(sample.feeds[each.name]), each.fixed_batch) for each in self._inputs if each.fixed_batch)
+        return next(((rows, size) for rows, size in fixed if rows < size), None)
+
+    def _joined(self, first: Sample, second: Sample) -> Sample | None:
+        short = self._shortfall(first), self._shortfall(second)
+        if not (short[0] and short[1]) or short[0][0] + short[1][0] > short[0][1]:
+            return None
+        pairs = {name: (first.feeds[name], second.feeds[name]) for name in self._names}
+        if any(a.shape != (short[0][0], *b.shape[1:]) or b.shape[:1] != short[1][:1] for a, b in pairs.values()):
+            return None
+        feeds = {name: np.concatenate(pair) for name, pair in pairs.items()}
+        return Sample(feeds, f"{first.kind.removesuffix(' and more')} and more", second.place)
+
+    def _filled(self, sample: Sample) -> Sample:
+        rows, size = self._shortfall(sample) or (0, 0)
+        self._note(f"the model takes {size} samples at a time, so a shorter batch is filled with repeats")
+        short = [each.name for each in self._inputs if each.fixed_batch != rows and each.shape]
+        feeds = {name: sample.feeds[name][np.arange(size) % rows] for name in short if len(sample.feeds[name]) == rows}
+        return replace(sample, feeds=sample.feeds | feeds, filled=(rows, size))
+
+    def _note(self, line: str) -> None:
+        self.assumed[line] = None
+
+    def _note_of_arrays(self, line: str) -> None:
+        """An image has no type or shape of the user's choosing, so a change of those is no news."""
+        if not self._listing.are_images:
+            self._note(line)
