@@ -10,7 +10,7 @@ import typer
 
 from bnfold import __version__, report, terminal
 from bnfold.errors import BnfoldError, InputError, RejectedError, UsageError
-from bnfold.paths import default_output, pairs_in
+from bnfold.paths import default_output, pairs_in, same_file
 from bnfold.results import VerifyResult
 from bnfold.settings import Pixels
 
@@ -297,7 +297,7 @@ def _fuse(
 def _earlier_output(model: Path, output: Path) -> str:
     if not os.path.isfile(output):
         return ""
-    is_input = os.path.exists(model) and output.samefile(model)
+    is_input = same_file(model, output)
     return f" ({output} is unchanged)" if is_input else f" (nothing was written: {output} is from an earlier run)"
 
 

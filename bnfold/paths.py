@@ -20,6 +20,14 @@ def default_output(model: Path) -> Path:
     return model.parent / (stem + _FUSED_SUFFIX)
 
 
+def same_file(first: Path, second: Path) -> bool:
+    """Only the file system knows: on macOS and Windows, names that differ in case are one file."""
+    try:
+        return first.samefile(second)
+    except OSError:
+        return False
+
+
 def pairs_in(folder: Path) -> tuple[list[tuple[Path, Path]], list[Path]]:
     """Each model with its fused model, and the models without a partner."""
     try:

@@ -1,5 +1,6 @@
 """Where a command's words go: results to stdout, the rest to stderr, and colour only to a terminal."""
 
+import errno
 import json
 import os
 import re
@@ -53,10 +54,10 @@ def show_json(**fields: Any) -> None:
 def show_text(text: str) -> None:
     try:
         _write(sys.stdout, text)
-    except BrokenPipeError:
-        pass  # `bnfold ... | head` must not change the exit code
     except OSError as error:
-        raise StdoutError.of(error) from None
+        # `bnfold ... | head` must not change the exit code. On Windows, a closed pipe gives EINVAL.
+        if not isinstance(error, BrokenPipeError) and error.errno != errno.EINVAL:
+            raise StdoutError.of(error) from None
 
 
 def tell(kind: str, message: str) -> None:
@@ -91,5 +92,6 @@ def _write(stream: TextIO, text: str) -> None:
         stream.flush()
     except OSError:
         # The text is still in the buffer, and the interpreter's last flush would fail on it too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        with suppress(OSError):  # a stream without a descriptor
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         raise

@@ -4,9 +4,11 @@ Data goes to a file name that nothing uses, and the model to a temporary name. R
 that commits both, so no moment has a model beside another run's data.
 """
 
+import errno
 import os
 import re
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -22,6 +24,7 @@ from bnfold.model.external import entries
 from bnfold.model.proto import ModelProto, TensorProto, stored_tensors
 from bnfold.model.storage import Model, Payload
 from bnfold.model.tensors import BLOCK_BYTES, FileSpan
+from bnfold.paths import same_file
 
 # Runtimes map large tensors into memory, which needs an offset that is a multiple of the page size.
 _PAGE_BYTES, _CACHE_LINE_BYTES = 4096, 64
@@ -32,6 +35,8 @@ Pieces = Sequence[bytes | Payload]
 
 def check_destination(path: Path) -> None:
     with _explained(path):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()  # the tests below take a loop of links for a file that is absent
         if not path.parent.is_dir():
             raise OutputError(f"the output folder {path.parent} does not exist; create it, or choose another with -o")
         if path.exists() and not path.is_file():
@@ -66,7 +71,7 @@ class Layout:
         return self._model.pieces(self._proto)
 
     def nbytes(self, location: str) -> int:
-        return _size(self.pieces(location)) + _size(self.data)
+        return _size(self.pieces(_in_utf8(location))) + _size(self.data)
 
     def _move_out(self) -> None:
         self._proto, self._moved, offset = ModelProto(), [], 0
@@ -98,9 +103,9 @@ class Output:
         self._committing = False
         self.nbytes = 0
         with _explained(path):
-            if path.resolve() in source.data_files:
+            if self._is_data_of_source(path):
                 raise OutputError(f"the output {path} is the model's own external data; name another file with -o")
-            self._replaces_input = source.path is not None and path.exists() and path.samefile(source.path)
+            self._replaces_input = source.path is not None and same_file(path, source.path)
 
     def __enter__(self) -> "Output":
         return self
@@ -110,12 +115,14 @@ class Output:
         committed = self._committing and not self.temporary.exists()
         for path in (self.temporary, self._temporary_data, None if committed else self._data):
             if path:
-                with suppress(OSError):
-                    path.unlink()
+                _remove(path)
 
     def write(self, layout: Layout) -> None:
         with _explained(self._path):
             if layout.has_data_file:
+                if _in_utf8(self._path.name) != self._path.name:
+                    cause = "its name is not UTF-8, so the model couldn't refer to its external data"
+                    raise OutputError(f"cannot write {self._path}: {cause}; choose another name with -o")
                 self._write_file(self._temporary_data, layout.data)
                 self._claim_data_name()
             pieces = layout.pieces(self._data.name if self._data else "")
@@ -128,13 +135,15 @@ class Output:
             if self._path.is_file() and not self._path.is_symlink():
                 shutil.copymode(self._path, self.temporary)
             self._committing = True
-            os.replace(self.temporary, self._path)
+            _replace(self.temporary, self._path)
         # The input survives a name that was only a link to it.
         input_replaced = self._replaces_input and self._source.path and self._path.samefile(self._source.path)
         for path in replaced_data:
-            if input_replaced or path.resolve() not in self._source.data_files:
-                with suppress(OSError):
-                    path.unlink()
+            if input_replaced or not self._is_data_of_source(path):
+                _remove(path)
+
+    def _is_data_of_source(self, path: Path) -> bool:
+        return any(same_file(path, each) for each in self._source.data_files)
 
     def _temporary_name(self) -> Path:
         return self._path.with_name(f".bnfold-{os.urandom(6).hex()}.tmp")
@@ -157,12 +166,18 @@ class Output:
             with open(self._path, "rb") as file:
                 skeleton = wire.read_skeleton(file, self._path.stat().st_size, lambda *_: b"")
             ours = re.escape(self._path.name) + r"(\.\d+)?\.data"
-            if not re.search(ours.encode(errors="replace"), skeleton):
+            if not re.search(ours.encode(errors="replace"), skeleton, re.IGNORECASE):
                 return set()
             locations = {entries(each).get("location", "") for each in stored_tensors(ModelProto.FromString(skeleton))}
         except (OSError, DecodeError):
             return set()
-        return {self._path.with_name(location) for location in locations if re.fullmatch(ours, location)}
+        name = self._path.name
+        spelled = {each: name + each[len(name) :] for each in locations if re.fullmatch(ours, each, re.IGNORECASE)}
+        return {
+            self._path.with_name(own)
+            for each, own in spelled.items()
+            if each == own or same_file(self._path.with_name(each), self._path.with_name(own))
+        }
 
     def _write_file(self, path: Path, pieces: Pieces) -> None:
         write_pieces(path, pieces)
@@ -214,6 +229,35 @@ def write_pieces(path: Path, pieces: Pieces) -> None:
         raise failures[0]
 
 
+def _replace(source: Path, target: Path) -> None:
+    """Windows won't rename over a read-only file."""
+    try:
+        os.replace(source, target)
+    except PermissionError:
+        if target.is_symlink() or not target.exists() or (mode := target.stat().st_mode) & stat.S_IWRITE:
+            raise
+        target.chmod(mode | stat.S_IWRITE)
+        try:
+            os.replace(source, target)
+        except OSError:
+            target.chmod(mode)
+            raise
+
+
+def _remove(path: Path) -> None:
+    """If it can be. Windows won't delete a read-only file."""
+    with suppress(OSError):
+        try:
+            path.unlink()
+        except PermissionError:
+            path.chmod(path.stat().st_mode | stat.S_IWRITE)
+            path.unlink()
+
+
+def _in_utf8(name: str) -> str:
+    return name.encode(errors="replace").decode()
+
+
 def _size(pieces: Pieces) -> int:
     return sum(map(wire.size_of, pieces))
 
@@ -223,5 +267,6 @@ def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        cure = "choose another place with -o" if isinstance(error, PermissionError) else "free some space or use -o"
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        cure = "free some space or use -o" if is_full else "choose another place with -o"
         raise OutputError(f"cannot write {path}: {error.strerror or error}; {cure}") from None
