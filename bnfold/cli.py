@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from bnfold import __version__, report, terminal
+from bnfold import __version__, terminal
 from bnfold.errors import BnfoldError, InputError, RejectedError, UsageError
 from bnfold.paths import default_output, pairs_in, same_file
+from bnfold.report.document import as_json
+from bnfold.report.lines import Line, bench_lines, compare_lines, fuse_lines, verify_lines
 from bnfold.results import VerifyResult
 from bnfold.settings import Pixels
 
@@ -170,7 +172,7 @@ def verify(
                     progress=progress,
                 )
             entry |= vars(result)
-            lines = list(report.verify_lines(result, verbose=verbose))
+            lines = list(verify_lines(result, verbose=verbose))
             _warn(result)
         except BnfoldError as error:
             if not in_folder:
@@ -180,13 +182,13 @@ def verify(
             terminal.tell("error", str(error))
         entries.append(entry)
         if not json:
-            terminal.show([report.Line("Pair", f"{first} and {second}"), *lines])
+            terminal.show([Line("Pair", f"{first} and {second}"), *lines])
     status = next(status for status in EXIT_CODES if any(entry["status"] == status for entry in entries))
     if json:
         message = next(entry["message"] for entry in entries if entry["status"] == status)
         terminal.show_json(status=status, message=message, pairs=entries, unpaired=alone)
     elif alone:
-        terminal.show([report.Line("No partner", ", ".join(map(str, alone)), "bold yellow")])
+        terminal.show([Line("No partner", ", ".join(map(str, alone)), "bold yellow")])
     return EXIT_CODES[status]
 
 
@@ -220,7 +222,7 @@ def compare(
     if json:
         terminal.show_json(**vars(result))
     else:
-        terminal.show(report.compare_lines(result, verbose=verbose))
+        terminal.show(compare_lines(result, verbose=verbose))
     for warning in result.warnings:
         terminal.tell("warning", warning)
     if not result.ok:
@@ -250,7 +252,7 @@ def bench(
     if json:
         terminal.show_json(**vars(result))
     else:
-        terminal.show(report.bench_lines(result))
+        terminal.show(bench_lines(result))
     if result.status != "ok":
         terminal.tell("error", result.message)
     return EXIT_CODES[result.status]
@@ -283,9 +285,9 @@ def _fuse(
             raise type(error)(message) from None
         result = error.result
     if json:
-        terminal.show_json(**report.as_json(result), message=message)
+        terminal.show_json(**as_json(result), message=message)
     else:
-        terminal.show(report.fuse_lines(result, verbose=verbose, dry_run=dry_run))
+        terminal.show(fuse_lines(result, verbose=verbose, dry_run=dry_run))
     for warning in result.warnings:
         terminal.tell("warning", warning)
     _warn(result.verification)

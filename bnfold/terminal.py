@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
-from bnfold.report import SCHEMA, Line, as_json, printable
+from bnfold.report.document import SCHEMA, as_json
+from bnfold.report.lines import Line, printable
 
 _HEADING_WIDTH = 12
 

@@ -1,12 +1,10 @@
-"""Turns results into lines for people, and into JSON for programs."""
+"""Turns results into lines for a terminal."""
 
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import is_dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bnfold.results import (
     BenchResult,
@@ -21,7 +19,6 @@ from bnfold.results import (
 )
 from bnfold.wording import counted
 
-SCHEMA = 1
 _MAX_KINDS, _MAX_REASONS, _MAX_DROPS = 7, 4, 5
 _VERBS = {
     "backward": "into",
@@ -121,19 +118,6 @@ def bench_lines(result: BenchResult) -> Iterator[Line]:
             yield Line("on" if each.optimized else "off", text)
         yield from _titled("Method", [f"{result.message}, with quartiles", *_inputs(result.input_shapes)])
         yield from _titled("Assumed", result.assumed)
-
-
-def as_json(value: Any) -> Any:
-    """Strict JSON values: an infinite error becomes null."""
-    if is_dataclass(value):
-        return {name: as_json(each) for name, each in vars(value).items() if name != "model"}
-    if isinstance(value, dict):
-        return {name: as_json(each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [as_json(each) for each in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return str(value) if isinstance(value, Path) else value
 
 
 def printable(text: str) -> str:
