@@ -1,4 +1,4 @@
-"""The `bnfold` command: a thin layer over `api`, which is imported late so that `--help` is quick."""
+"""The `bnfold` command: its flags, and its last resort for errors. `commands` is imported late, so `--help` is quick."""
 
 import errno
 import os
@@ -9,15 +9,9 @@ from typing import Annotated, Any, Literal
 import typer
 
 from bnfold import __version__, terminal
-from bnfold.errors import BnfoldError, InputError, RejectedError, UsageError
-from bnfold.paths import default_output, pairs_in, same_file
-from bnfold.report.document import as_json
-from bnfold.report.lines import Line, bench_lines, compare_lines, fuse_lines, verify_lines
-from bnfold.results import VerifyResult
+from bnfold.errors import BnfoldError, InputError
+from bnfold.results import EXIT_CODES
 from bnfold.settings import Pixels
-
-# In order of precedence, when a folder's pairs end differently.
-EXIT_CODES = {"mismatch": 1, "gate-failed": 1, "error": 2, "unverified": 3, "interrupted": 130, "ok": 0}
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -115,7 +109,7 @@ def fuse(
     verbose: Verbose = False,
 ) -> int:
     """Fold, verify and write."""
-    return _fuse(**locals())
+    return _carry_out("fuse", **locals())
 
 
 @app.command()
@@ -135,7 +129,7 @@ def inspect(
     verbose: Verbose = False,
 ) -> int:
     """Show what fuse would do, and write nothing."""
-    return _fuse(**locals(), dry_run=True)
+    return _carry_out("fuse", **locals(), dry_run=True)
 
 
 @app.command()
@@ -153,43 +147,7 @@ def verify(
     verbose: Verbose = False,
 ) -> int:
     """Check that two models, or each X.onnx and X.fused.onnx in a folder, compute the same."""
-    from bnfold import api
-
-    in_folder = fused is None and os.path.isdir(original)
-    pairs, alone = pairs_in(original) if in_folder else ([(original, fused or default_output(original))], [])
-    entries = []
-    for first, second in pairs:
-        entry: dict[str, Any] = {"original": first, "fused": second}
-        try:
-            with terminal.progress() as progress:
-                result = api.verify(
-                    first,
-                    second,
-                    **_running(inputs, pixels, shape, custom_ops),
-                    runs=runs,
-                    seed=seed,
-                    tolerance=tolerance,
-                    progress=progress,
-                )
-            entry |= vars(result)
-            lines = list(verify_lines(result, verbose=verbose))
-            _warn(result)
-        except BnfoldError as error:
-            if not in_folder:
-                raise
-            # One bad file must not hide what the other pairs show.
-            entry, lines = entry | {"status": "error", "message": str(error)}, []
-            terminal.tell("error", str(error))
-        entries.append(entry)
-        if not json:
-            terminal.show([Line("Pair", f"{first} and {second}"), *lines])
-    status = next(status for status in EXIT_CODES if any(entry["status"] == status for entry in entries))
-    if json:
-        message = next(entry["message"] for entry in entries if entry["status"] == status)
-        terminal.show_json(status=status, message=message, pairs=entries, unpaired=alone)
-    elif alone:
-        terminal.show([Line("No partner", ", ".join(map(str, alone)), "bold yellow")])
-    return EXIT_CODES[status]
+    return _carry_out("verify", **locals())
 
 
 @app.command()
@@ -212,22 +170,7 @@ def compare(
     verbose: Verbose = False,
 ) -> int:
     """Measure how close a lossy model is to its original, at the outputs and layer by layer."""
-    from bnfold import api
-
-    options: dict[str, Any] = _running(inputs, pixels, shape, custom_ops) | {"runs": runs, "seed": seed}
-    with terminal.progress() as progress:
-        result = api.compare(
-            original, other, min_snr=min_snr, min_agreement=min_agreement, progress=progress, **options
-        )
-    if json:
-        terminal.show_json(**vars(result))
-    else:
-        terminal.show(compare_lines(result, verbose=verbose))
-    for warning in result.warnings:
-        terminal.tell("warning", warning)
-    if not result.ok:
-        terminal.tell("error", result.message)
-    return EXIT_CODES[result.status]
+    return _carry_out("compare", **locals())
 
 
 @app.command()
@@ -243,82 +186,13 @@ def bench(
     json: Json = False,
 ) -> int:
     """Time both models in onnxruntime, with its optimizations off and on."""
-    from bnfold import api
-
-    with terminal.progress() as progress:
-        result = api.bench(
-            original, fused, **_running(inputs, pixels, shape, custom_ops), runs=runs, seed=seed, progress=progress
-        )
-    if json:
-        terminal.show_json(**vars(result))
-    else:
-        terminal.show(bench_lines(result))
-    if result.status != "ok":
-        terminal.tell("error", result.message)
-    return EXIT_CODES[result.status]
+    return _carry_out("bench", **locals())
 
 
-def _fuse(
-    model: Path,
-    json: bool,
-    verbose: bool,
-    exclude: list[str] | None,
-    output: Path | None = None,
-    no_verify: bool = False,
-    dry_run: bool = False,
-    inputs: Path | None = None,
-    pixels: Pixels = "unit",
-    shape: list[str] | None = None,
-    custom_ops: list[Path] | None = None,
-    **options: Any,
-) -> int:
-    from bnfold import api
+def _carry_out(name: str, /, **flags: Any) -> int:
+    from bnfold import commands
 
-    options |= _running(inputs, pixels, shape, custom_ops) | {"exclude": exclude or (), "verify": not no_verify}
-    message = None
-    try:
-        with terminal.progress() as progress:
-            result = api.fuse(model, output, dry_run=dry_run, progress=progress, **options)
-    except BnfoldError as error:
-        message = str(error) if dry_run else f"{error}{_earlier_output(model, output or default_output(model))}"
-        if not isinstance(error, RejectedError):
-            raise type(error)(message) from None
-        result = error.result
-    if json:
-        terminal.show_json(**as_json(result), message=message)
-    else:
-        terminal.show(fuse_lines(result, verbose=verbose, dry_run=dry_run))
-    for warning in result.warnings:
-        terminal.tell("warning", warning)
-    _warn(result.verification)
-    if message:
-        terminal.tell("error", message)
-    return EXIT_CODES[result.status]
-
-
-def _earlier_output(model: Path, output: Path) -> str:
-    if not os.path.isfile(output):
-        return ""
-    is_input = same_file(model, output)
-    return f" ({output} is unchanged)" if is_input else f" (nothing was written: {output} is from an earlier run)"
-
-
-def _warn(result: VerifyResult | None) -> None:
-    for warning in result.warnings if result is not None else ():
-        terminal.tell("warning", warning)
-
-
-def _running(
-    inputs: Path | None, pixels: Pixels, shapes: list[str] | None, custom_ops: list[Path] | None
-) -> dict[str, Any]:
-    sizes = {}
-    for request in shapes or ():
-        name, _, listed = request.rpartition("=")
-        parts = [part.strip() for part in listed.strip("[]()").replace("x", ",").split(",")]
-        if not name or not all(part.isascii() and part.isdigit() for part in parts):
-            raise UsageError(f"--shape {request} is not understood; write NAME=1,3,224,224 or DIMENSION=8")
-        sizes[name] = [int(part) for part in parts]
-    return {"inputs": inputs, "pixels": pixels, "shape": sizes, "custom_ops": custom_ops or ()}
+    return int(getattr(commands, name)(**flags))
 
 
 def run(arguments: list[str]) -> int:
