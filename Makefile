@@ -6,8 +6,9 @@ BIN := $(VENV)/$(SCRIPTS)
 .PHONY: demo test lint test-oldest bench bench-int8
 
 demo: $(VENV)/installed
-	$(BIN)/bnfold fuse sample_models/resnet.onnx
-	$(BIN)/bnfold verify sample_models/resnet.onnx
+	$(BIN)/bnfold fuse sample_models --equalize --report demo-report.html
+	$(BIN)/bnfold verify sample_models
+	@echo "Open demo-report.html to see the report."
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n auto

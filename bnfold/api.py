@@ -1,15 +1,17 @@
 """`fuse`, `verify` and `compare`. They import what is slow to import only once the child process is on its way."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from bnfold.check.isolated import verify_in, verifying_child
 from bnfold.errors import InputError
 from bnfold.paths import default_output
+from bnfold.report.files import check_reports, write_failure, write_reports
+from bnfold.report.runs import Run
 from bnfold.results import BenchResult, CompareResult, FuseResult, VerifyResult
 from bnfold.runtime.process import Child, CrashError, Progress
 from bnfold.settings import Floors, Gates, Options, Pixels, Settings
@@ -48,6 +50,7 @@ def fuse(
     runs: int = 1,
     seed: int = 0,
     tolerance: float | None = None,
+    report: PathLike | Sequence[PathLike] = (),
     progress: Progress | None = None,
 ) -> FuseResult:
     """Fold, verify and write, as `bnfold fuse` does; with `dry_run`, only report, as `bnfold inspect` does.
@@ -57,18 +60,21 @@ def fuse(
 
     Raises InputError or OutputError, or RejectedError if the result differs, can't be verified or fails a gate.
     """
-    globs = [exclude] if isinstance(exclude, str) else exclude
-    options = Options(target, leftover, merge_branches, layer_norm, freeze_initializers, globs)
-    options = replace(options, equalize=equalize or equalize_activations, equalize_activations=equalize_activations)
-    settings = replace(_settings(pixels, shape, custom_ops, runs, seed, tolerance), own_output=True)
-    gates, progress, verify = Gates(max_left, max_kept), progress or _silent, verify and not dry_run
-    with verifying_child(progress) as child, _with_data(settings, inputs if verify else None) as settings:
-        if verify:
-            child.start()
-        from bnfold.fusing import Verifier, fuse_model
+    with _reported(report, "inspect" if dry_run else "fuse", model) as write:
+        globs = [exclude] if isinstance(exclude, str) else exclude
+        options = Options(target, leftover, merge_branches, layer_norm, freeze_initializers, globs)
+        options = replace(options, equalize=equalize or equalize_activations, equalize_activations=equalize_activations)
+        settings = replace(_settings(pixels, shape, custom_ops, runs, seed, tolerance), own_output=True)
+        gates, progress, verify = Gates(max_left, max_kept), progress or _silent, verify and not dry_run
+        with verifying_child(progress) as child, _with_data(settings, inputs if verify else None) as settings:
+            if verify:
+                child.start()
+            from bnfold.fusing import Verifier, fuse_model
 
-        verifier = Verifier(child, settings) if verify else None
-        return fuse_model(model, output, options, gates, verifier, dry_run, progress)
+            verifier = Verifier(child, settings) if verify else None
+            result = fuse_model(model, output, options, gates, verifier, dry_run, progress)
+        write(result)
+    return result
 
 
 def verify(
@@ -82,19 +88,23 @@ def verify(
     runs: int = 1,
     seed: int = 0,
     tolerance: float | None = None,
+    report: PathLike | Sequence[PathLike] = (),
     progress: Progress | None = None,
 ) -> VerifyResult:
     """Check that two models compute the same. `fused` defaults to where `fuse` writes by default.
 
     A difference is a result whose `ok` is false, not an error. Raises InputError for an unusable model or option.
     """
-    settings = _settings(pixels, shape, custom_ops, runs, seed, tolerance)
-    with (
-        verifying_child(progress or _silent) as child,
-        _files(original, fused) as paths,
-        _with_data(settings, inputs) as settings,
-    ):
-        return verify_in(child, *paths, settings)
+    with _reported(report, "verify", original, fused) as write:
+        settings = _settings(pixels, shape, custom_ops, runs, seed, tolerance)
+        with (
+            verifying_child(progress or _silent) as child,
+            _files(original, fused) as paths,
+            _with_data(settings, inputs) as settings,
+        ):
+            result = verify_in(child, *paths, settings)
+        write(result)
+    return result
 
 
 def compare(
@@ -109,23 +119,26 @@ def compare(
     custom_ops: PathLike | Sequence[PathLike] = (),
     runs: int = 1,
     seed: int = 0,
+    report: PathLike | Sequence[PathLike] = (),
     progress: Progress | None = None,
 ) -> CompareResult:
     """Measure how close a model that is meant to be lossy, such as a quantized one, is to its original.
 
     An output below a minimum is a result whose `ok` is false. Raises InputError for an unusable model or option.
     """
-    settings, floors = _settings(pixels, shape, custom_ops, runs, seed, None), Floors(min_snr, min_agreement)
-    with (
-        Child("bnfold.measure.compare", progress or _silent) as child,
-        _as_file(original) as first,
-        _as_file(other) as second,
-        _with_data(settings, inputs) as settings,
-    ):
-        try:
-            result: CompareResult = child.call("compare_files", first, second, settings, floors)
-        except CrashError as crash:
-            result = CompareResult("unverified", f"{crash}; {settings.cures}")
+    with _reported(report, "compare", original, other) as write:
+        settings, floors = _settings(pixels, shape, custom_ops, runs, seed, None), Floors(min_snr, min_agreement)
+        with (
+            Child("bnfold.measure.compare", progress or _silent) as child,
+            _as_file(original) as first,
+            _as_file(other) as second,
+            _with_data(settings, inputs) as settings,
+        ):
+            try:
+                result: CompareResult = child.call("compare_files", first, second, settings, floors)
+            except CrashError as crash:
+                result = CompareResult("unverified", f"{crash}; {settings.cures}")
+        write(result)
     return result
 
 
@@ -154,6 +167,24 @@ def bench(
     return result
 
 
+@contextmanager
+def _reported(report: PathLike | Sequence[PathLike], command: str, *models: object) -> Iterator[Callable[[Any], None]]:
+    """Gives a function that writes a result to the reports. A failure is written to them too."""
+    paths = [Path(each) for each in _listed(report)]
+    names = [each if isinstance(each, str | os.PathLike) else "a ModelProto" for each in models if each is not None]
+
+    try:
+        check_reports(paths)
+        yield lambda result: write_reports(paths, command, [Run.of(names, result)])
+    except (Exception, KeyboardInterrupt) as error:
+        write_failure(paths, command, Run.of(names, error))
+        raise
+
+
+def _listed(paths: PathLike | Sequence[PathLike]) -> Sequence[PathLike]:
+    return [paths] if isinstance(paths, str | os.PathLike) else paths
+
+
 def _settings(
     pixels: Pixels,
     shape: ShapeRequests | None,
@@ -162,8 +193,7 @@ def _settings(
     seed: int,
     tolerance: float | None,
 ) -> Settings:
-    libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
-    paths = [os.path.abspath(each) for each in libraries]
+    paths = [os.path.abspath(each) for each in _listed(custom_ops)]
     return Settings(None, dict(shape or {}), paths, runs, seed, tolerance, pixels=pixels)
 
 

@@ -1,8 +1,9 @@
-"""The `bnfold` command: its flags, and its last resort for errors. `commands` is imported late, so `--help` is quick."""
+"""The `bnfold` command: its flags, and its last resort for errors. `commands` is imported late, for `--help`."""
 
 import errno
 import os
 from contextlib import suppress
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,6 +11,8 @@ import typer
 
 from bnfold import __version__, terminal
 from bnfold.errors import BnfoldError, InputError
+from bnfold.report.files import write_failure
+from bnfold.report.runs import Run, explained
 from bnfold.results import EXIT_CODES
 from bnfold.settings import Pixels
 
@@ -26,7 +29,7 @@ def _checking(*names: str, **details: Any) -> Any:
     return typer.Option(*names, rich_help_panel="Running the models", **details)
 
 
-Model = Annotated[Path, typer.Argument(help="An ONNX model.", metavar="MODEL")]
+Models = Annotated[list[Path], typer.Argument(help="ONNX models, or folders of them.", metavar="MODEL...")]
 Fused = Annotated[Path | None, typer.Argument(help="By default, ORIGINAL's name with .fused.onnx.", metavar="FUSED")]
 Target = Annotated[
     Literal["onnx", "onnxruntime"], _folding(help="onnxruntime: merge the activation into FusedConv or FusedGemm.")
@@ -65,6 +68,9 @@ Tolerance = Annotated[
     float | None,
     _checking(metavar="X", help="The largest relative error at a changed tensor. By default, rounding decides."),
 ]
+Reports = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="Write a report: FILE.md or FILE.html. Repeatable.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="List every node.")]
 
@@ -83,9 +89,12 @@ def _root(
 
 @app.command()
 def fuse(
-    model: Model,
+    models: Models,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="OUT", help="By default, MODEL's name with .fused.onnx.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="OUT", help="By default, MODEL's name with .fused.onnx. For several, a folder."
+        ),
     ] = None,
     target: Target = "onnx",
     leftover: Leftover = "keep",
@@ -105,6 +114,7 @@ def fuse(
     runs: Runs = 1,
     seed: Seed = 0,
     tolerance: Tolerance = None,
+    report: Reports = None,
     json: Json = False,
     verbose: Verbose = False,
 ) -> int:
@@ -114,7 +124,7 @@ def fuse(
 
 @app.command()
 def inspect(
-    model: Model,
+    models: Models,
     target: Target = "onnx",
     leftover: Leftover = "keep",
     merge_branches: MergeBranches = False,
@@ -125,6 +135,7 @@ def inspect(
     exclude: Exclude = None,
     max_left: MaxLeft = None,
     max_kept: MaxKept = None,
+    report: Reports = None,
     json: Json = False,
     verbose: Verbose = False,
 ) -> int:
@@ -143,6 +154,7 @@ def verify(
     runs: Runs = 1,
     seed: Seed = 0,
     tolerance: Tolerance = None,
+    report: Reports = None,
     json: Json = False,
     verbose: Verbose = False,
 ) -> int:
@@ -166,6 +178,7 @@ def compare(
     custom_ops: CustomOps = None,
     runs: Runs = 1,
     seed: Seed = 0,
+    report: Reports = None,
     json: Json = False,
     verbose: Verbose = False,
 ) -> int:
@@ -208,15 +221,25 @@ def run(arguments: list[str]) -> int:
         status, message = "interrupted", "interrupted"
     except (BnfoldError, terminal.StdoutError) as error:
         status, message = "error", str(error)
-    except MemoryError:
-        status, message = "error", "out of memory; free some, or save the model with external data"
     except Exception as error:
         status, message = "error", _explain(error)
+    command = next((name for name in arguments[:1] if name in ("fuse", "inspect", "verify", "compare")), "")
+    write_failure(_reports_in(arguments), command, Run((), status, message))
     if "--json" in arguments:
         with suppress(terminal.StdoutError):
             terminal.show_json(status=status, message=message)
     terminal.tell("error", message)
     return EXIT_CODES[status]
+
+
+def _reports_in(arguments: list[str]) -> list[Path]:
+    """Read from the bare words, since the failure may be that they can't be parsed."""
+    words = [
+        part
+        for word in takewhile("--".__ne__, arguments)
+        for part in (word.split("=", 1) if word.startswith("--report=") else [word])
+    ]
+    return [Path(path) for flag, path in pairwise(words) if flag == "--report"]
 
 
 def _explain(error: Exception) -> str:
@@ -226,7 +249,6 @@ def _explain(error: Exception) -> str:
     # Every file that bnfold writes has its own message, so this is typer printing the help.
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         return str(terminal.StdoutError.of(error))
-    if os.environ.get("BNFOLD_TRACEBACK"):
+    if os.environ.get("BNFOLD_TRACEBACK") and not isinstance(error, MemoryError):
         raise error
-    cure = "if the model is valid, please report this (BNFOLD_TRACEBACK=1 shows where)"
-    return f"unexpected {type(error).__name__}: {error}; {cure}"
+    return explained(error)

@@ -1,8 +1,11 @@
-"""The naming of a fused model and of its rescaled tensors, and the pairs that it makes in a folder."""
+"""The naming of a fused model and of its rescaled tensors, and the models and pairs in a folder."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from bnfold.errors import InputError
+from bnfold.wording import listed
 
 _SUFFIX, _FUSED_SUFFIX = ".onnx", ".fused.onnx"
 # Ends the name of a tensor that is the original's, times a positive factor for each index of one axis.
@@ -30,13 +33,36 @@ def same_file(first: Path, second: Path) -> bool:
 
 def pairs_in(folder: Path) -> tuple[list[tuple[Path, Path]], list[Path]]:
     """Each model with its fused model, and the models without a partner."""
-    try:
-        models = sorted(path for path in folder.iterdir() if path.suffix.lower() == _SUFFIX and not path.is_dir())
-    except OSError as error:
-        raise InputError(f"cannot list {folder}: {error.strerror}; check its permissions") from None
-    pairs = [(model, default_output(model)) for model in models if default_output(model) in models]
-    alone = [model for model in models if not any(model in pair for pair in pairs)]
+    models = _models_in(folder)
+    by_spelling = {_with_plain_suffix(model): model for model in models} | {model: model for model in models}
+    pairs = [(model, by_spelling[default_output(model)]) for model in models if default_output(model) in by_spelling]
+    paired = {model for pair in pairs for model in pair}
+    alone = [model for model in models if model not in paired]
     if not pairs:
         found = f" (without a partner: {', '.join(path.name for path in alone)})" if alone else ""
         raise InputError(f"{folder.resolve()} has no X.onnx and X.fused.onnx pair{found}; run `bnfold fuse` first")
     return pairs, alone
+
+
+def models_among(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """The models that some files and folders hold, each once; and the earlier outputs among them, which are skipped."""
+    found = [model for path in paths for model in (_models_in(path) if os.path.isdir(path) else [path])]
+    distinct = {os.path.abspath(model): model for model in found}.values()
+    outputs = [model for model in distinct if model.name.lower().endswith(_FUSED_SUFFIX)]
+    if len(outputs) == len(distinct):
+        besides = " besides earlier outputs" if outputs else ""
+        raise InputError(f"there is no .onnx file{besides} in {listed(map(str, paths))}; name a model")
+    return [model for model in distinct if model not in outputs], outputs
+
+
+def _models_in(folder: Path) -> list[Path]:
+    """Without the `._model.onnx` in which macOS keeps a file's attributes."""
+    try:
+        found = [path for path in folder.iterdir() if path.suffix.lower() == _SUFFIX and not path.name.startswith("._")]
+        return sorted(path for path in found if not path.is_dir())
+    except OSError as error:
+        raise InputError(f"cannot list {folder}: {error.strerror}; check its permissions") from None
+
+
+def _with_plain_suffix(model: Path) -> Path:
+    return model.with_name(model.name[: -len(_FUSED_SUFFIX)] + model.name[-len(_FUSED_SUFFIX) :].lower())

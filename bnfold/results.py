@@ -1,4 +1,7 @@
-"""What `fuse`, `verify` and `compare` return. The JSON output has the same fields."""
+"""What `fuse`, `verify` and `compare` return. The JSON output has the same fields.
+
+`layer` is the key that joins them: the name of a node's result in the second model, which every node has.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +35,7 @@ class Comparison:
     channel_error: float | None = None
     allowance: float | None = None
     witness: str | None = None
+    layer: str = ""
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,17 @@ class Folded:
     activation_merged: bool = False
     spelling: tuple[str, ...] = ()
     is_normalization: bool = True
+    layers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """A node near a normalization that stays, or else the `input` or `output` where the graph ends."""
+
+    node: str
+    op_type: str
+    side: Literal["before", "itself", "after", "elsewhere"]
+    is_obstacle: bool
 
 
 @dataclass(frozen=True)
@@ -97,6 +112,8 @@ class Kept:
     reason: str
     flag: str | None = None
     spelling: tuple[str, ...] = ()
+    cure: str = ""
+    neighbours: tuple[Neighbour, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -148,6 +165,10 @@ class Ranges:
     folded: Span
     equalized: Span | None = None
 
+    @property
+    def stages(self) -> tuple[Span, Span, Span]:
+        return self.original, self.folded, self.equalized or self.folded
+
 
 @dataclass(frozen=True)
 class FuseResult:
@@ -165,6 +186,10 @@ class FuseResult:
     suggestions: tuple[Suggestion, ...] = ()
     equalization: Equalization | None = None
     ranges: tuple[Ranges, ...] = ()
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self.folded or (self.equalization and self.equalization.layers))
 
 
 @dataclass(frozen=True)

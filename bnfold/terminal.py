@@ -34,7 +34,9 @@ def reopen_closed_streams() -> bool:
 
 def show(lines: Iterable[Line]) -> None:
     if not sys.stdout.isatty():
-        show_text("".join(f"{line.heading:{_HEADING_WIDTH}}{printable(line.text)}\n" for line in lines))
+        show_text(
+            "".join(f"{line.heading:{_HEADING_WIDTH}}{printable(line.text)}".rstrip(" ") + "\n" for line in lines)
+        )
         return
     from rich.console import Console
     from rich.table import Table

@@ -154,10 +154,12 @@ def test_names_stay_text(command, save, monkeypatch, terminal):
     [
         (
             "from bnfold.cli import run; run(['--help']); run(['fuse', '--help']); run(['--version'])",
-            "onnx onnxruntime numpy",
+            "onnx onnxruntime numpy PIL jinja2 matplotlib",
         ),
         ("import bnfold.kernels", "onnx onnxruntime google.protobuf"),
-        ("import bnfold, sys; bnfold.fuse(sys.argv[1])", "onnx onnxruntime"),
+        ("import bnfold, sys; bnfold.fuse(sys.argv[1])", "onnx onnxruntime PIL jinja2 matplotlib"),
+        ("from bnfold.cli import run; import sys; run(['fuse', sys.argv[1]])", "PIL jinja2 bnfold.fold.equalize"),
+        ("import bnfold.check.verify, bnfold.measure.compare, bnfold.report.markdown", "PIL jinja2 matplotlib"),
     ],
 )
 def test_slow_imports_are_avoided(sample, code, absent):

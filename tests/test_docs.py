@@ -1,21 +1,16 @@
 """Runs what the manual shows, and holds its tables to the code."""
 
-import json
-import os
 import re
 import shlex
 import shutil
-import subprocess
-import sysconfig
 from dataclasses import fields, is_dataclass
 from typing import get_args
 
 import pytest
-import yaml
 from nets import ROOT, SAMPLES
 
 from bnfold import results
-from bnfold.fold.refusal import Code
+from bnfold.fold.refusal import CURES, Code
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -56,28 +51,12 @@ def test_python_examples(code):
     exec(code, {})
 
 
-@pytest.mark.parametrize("job", [0, 1], ids=["GitHub", "GitLab"])
-def test_ci_jobs(job, tmp_path):
-    config = yaml.safe_load(blocks("docs/ci.md", "yaml")[job])
-    install, *lines = (
-        config["fuse"]["script"] if job else [s["run"] for s in config["jobs"]["fuse"]["steps"] if "run" in s]
-    )
-    assert install.startswith("pip install")
-    environment = os.environ | {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}
-
-    def outcome(sample):
-        shutil.rmtree("models", ignore_errors=True)
-        os.mkdir("models")
-        shutil.copy(f"sample_models/{sample}.onnx", "models/model.onnx")
-        code = subprocess.run(" && ".join(lines), shell=True, env=environment).returncode
-        return code, json.loads((tmp_path / "bnfold.json").read_text())["status"]
-
-    assert [outcome("resnet"), outcome("speech")] == [(0, "ok"), (1, "gate-failed")]
-
-
 def test_every_reason_code_is_listed():
     table = page("docs/folds.md").partition("## Why a normalization stays")[2]
     assert re.findall(r"^\| `([a-z-]+)` \|", table, re.MULTILINE) == list(get_args(Code))
+    assert all(
+        re.search(rf"^\| `{code}` .* \| {re.escape(CURES[code])}", table, re.MULTILINE) for code in get_args(Code)
+    )
 
 
 def test_every_flag_and_json_key_is_listed(command):

@@ -23,7 +23,7 @@ Verdict = Comparison | Unchecked
 WITHIN_ROUNDING = "within the original's own rounding"
 _ON_PROBES = "on seeded values fed to this region"
 _SOMEWHERE_BEFORE = "the cause may lie in any of the layers before it, back to the last name that both models have"
-_OR_A_WRONG_SCALE = "or else the layer before it gave a whole channel the wrong scale"
+_OR_A_WRONG_SCALE = "a wrong scale in the layer before it would show here too"
 # Their kernels are accurate to a fixed distance from the true value, and not to a share of it.
 _APPROXIMATED = {"Elu", "Erf", "Gelu", "Mish", "QuickGelu", "Sigmoid", "Softplus", "Tanh"}
 # They saturate before their input is this large, which bounds what a gate such as x * Sigmoid(x) makes of that.
@@ -156,6 +156,7 @@ class Batch:
             channel_error,
             allowed if chosen is None else None,
             None if passed else _witness(change, stimulus),
+            self._diff.written(change.culprit.outputs[0]),
         )
 
 

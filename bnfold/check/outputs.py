@@ -18,7 +18,7 @@ from bnfold.check.judge import WITHIN_ROUNDING, Stimulus
 from bnfold.check.loads import WholeFile
 from bnfold.check.traits import BLIND, is_discontinuous
 from bnfold.model.dtypes import BFLOAT16, FLOAT16
-from bnfold.model.proto import label
+from bnfold.model.proto import label, text
 from bnfold.results import Comparison
 from bnfold.runtime.engine import Missing, Values
 from bnfold.runtime.flow import Step
@@ -106,7 +106,15 @@ class OutputChecker:
         channel = int(by_channel.argmax()) if isinstance(by_channel, np.ndarray) and by_channel.any() else None
         node = self._diff.other.producers[name].proto
         yield Comparison(
-            name, label(node), node.op_type, found.error, tolerance, found.error <= tolerance, channel, found.note
+            name,
+            label(node),
+            node.op_type,
+            found.error,
+            tolerance,
+            found.error <= tolerance,
+            channel,
+            found.note,
+            layer=text(name),
         )
 
     def _excuse_jumps(self, results: list[Comparison], actual: Values) -> list[Comparison]:

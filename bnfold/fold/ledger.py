@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from bnfold.fold import activations, branches, layer_norm
 from bnfold.fold.chains import BATCH_NORM, Chain, Chains
+from bnfold.fold.neighbours import neighbours
 from bnfold.fold.plan import Fold, Plan
-from bnfold.fold.refusal import Refusal
+from bnfold.fold.refusal import CURES, Refusal
 from bnfold.fold.spread import Spread
 from bnfold.fold.view import View
 from bnfold.model.graph import Node
@@ -128,6 +129,7 @@ class Ledger:
                 fold.tail in self._view.merged_activations,
                 tuple(node.proto.op_type for node in fold.nodes),
                 fold.is_normalization,
+                tuple(text(layer.output) for layer in layers),
             )
 
     def _kept(self, chains: Chains) -> Iterator[Kept]:
@@ -141,13 +143,17 @@ class Ledger:
             if chain and self._is_excluded(chain):
                 refusal = Refusal("excluded", "it matches --exclude")
             if refusal:
-                spelling = tuple(each.proto.op_type for each in (chain.nodes if chain else [node]))
-                yield Kept(node.label, node.proto.op_type, refusal.code, refusal.reason, refusal.flag, spelling)
+                nodes, code = chain.nodes if chain else [node], refusal.code
+                spelling = tuple(each.proto.op_type for each in nodes)
+                around = neighbours(self._view, nodes, chain.position if chain else 0, refusal.reason)
+                yield Kept(
+                    node.label, node.proto.op_type, code, refusal.reason, refusal.flag, spelling, CURES[code], around
+                )
         for function in self._view.index.functions.never_expanded():
             reason = f"the function `{text(function.name)}` is never called, or has other opsets than the model"
             for proto in nested_nodes(function):
                 if operator(proto) == BATCH_NORM:
-                    yield Kept(label(proto), BATCH_NORM, "function", reason, None, (BATCH_NORM,))
+                    yield Kept(label(proto), BATCH_NORM, "function", reason, None, (BATCH_NORM,), CURES["function"])
 
     def _is_excluded(self, chain: Chain) -> bool:
         return not self._view.excluded.isdisjoint(chain.nodes)

@@ -31,6 +31,35 @@ Code = Literal[
     "unknown-shape",
 ]
 
+_LEFTOVER = "Rewrite it with `--leftover`."
+CURES: dict[Code, str] = {
+    "axis": _LEFTOVER,
+    "branches": "Add `--merge-branches`.",
+    "cancellation": "Fuse in a wider type, or centre the data before the model.",
+    "cost": "Give the layers biases, or rewrite it with `--leftover`.",
+    "excluded": "Change the glob.",
+    "function": "Inline it with `onnx.inliner`.",
+    "graph-output": "Remove that output, or rewrite it with `--leftover`.",
+    "ill-conditioned": _LEFTOVER,
+    "invalid-parameters": "Fix the training or the export.",
+    "negative-scale": _LEFTOVER,
+    "neighbour-excluded": "Change the glob.",
+    "new-opset": "Upgrade bnfold, or export with an older opset.",
+    "no-layer": _LEFTOVER,
+    "nonlinear": _LEFTOVER,
+    "not-constant": "Export them as initializers.",
+    "old-opset": "Use `onnx.version_converter`.",
+    "overflow": "Fuse in a wider type.",
+    "overridable": "Add `--freeze-initializers`.",
+    "padding": _LEFTOVER,
+    "quantized": "Fuse before you quantize.",
+    "shared": _LEFTOVER,
+    "subgraph": _LEFTOVER,
+    "too-large": "Export it as an initializer.",
+    "training": "Export in evaluation mode.",
+    "underflow": "Fuse in a wider type.",
+    "unknown-shape": "Export with fixed sizes, or add `value_info`.",
+}
 _FLAGS = {"branches": "--merge-branches", "overridable": "--freeze-initializers"}
 # Obstacles that stop every map with a shift, whatever its values.
 _STOP_ANY_SHIFT = {"graph-output", "neighbour-excluded", "no-layer", "nonlinear", "padding", "quantized", "subgraph"}

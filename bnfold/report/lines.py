@@ -6,10 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from bnfold.report.runs import Run
 from bnfold.results import (
     BenchResult,
     CompareResult,
     Comparison,
+    Equalization,
     Folded,
     FuseResult,
     Kept,
@@ -40,12 +42,10 @@ class Line(NamedTuple):
 
 
 def fuse_lines(result: FuseResult, *, verbose: bool, dry_run: bool) -> Iterator[Line]:
-    yield from _titled("Would fold" if dry_run else "Folded", _folded(result, verbose))
+    yield from _titled("Would fold" if dry_run else "Folded", folded(result, verbose))
     yield from _titled("Would keep" if dry_run else "Kept", _kept(result.kept, verbose), "bold yellow")
-    equalized = result.equalization
-    if equalized:
-        text = f"{counted(equalized.layers, 'layer')}, with {counted(equalized.nodes_added, 'node')} added"
-        yield Line("Would scale" if dry_run else "Equalized", text)
+    if result.equalization:
+        yield Line("Would scale" if dry_run else "Equalized", equalized(result.equalization))
     before, after = result.before, result.after
     if all(size.normalizations == size.batch_normalizations for size in (before, after)):
         counts = f"{before.batch_normalizations} -> {after.batch_normalizations} BatchNormalization"
@@ -55,11 +55,11 @@ def fuse_lines(result: FuseResult, *, verbose: bool, dry_run: bool) -> Iterator[
     if result.verification is not None:
         # A failure's message goes to stderr, as the run's error.
         yield from verify_lines(result.verification, verbose=verbose, with_message=result.verification.ok)
-    elif result.output and (result.folded or (equalized and equalized.layers)):
+    elif result.output and result.is_changed:
         yield Line("Unverified", "because of --no-verify", "bold yellow")
     if result.output:
         yield Line("Wrote", str(result.output))
-    yield from _titled("Try", list(map(_gain, result.suggestions)), "bold cyan")
+    yield from _titled("Try", list(map(gain, result.suggestions)), "bold cyan")
 
 
 def verify_lines(result: VerifyResult, *, verbose: bool, with_message: bool = True) -> Iterator[Line]:
@@ -71,7 +71,7 @@ def verify_lines(result: VerifyResult, *, verbose: bool, with_message: bool = Tr
         texts.append(f"{counted(len(result.unchecked), 'change')} without evidence")
     for noun, comparisons in (("changed tensor", result.changes), ("output", result.outputs)):
         if comparisons:
-            worst = max(comparisons, key=lambda each: (not each.passed, _share_used(each)))
+            worst = max(comparisons, key=lambda each: (not each.passed, share_used(each)))
             failed = sum(not each.passed for each in comparisons)
             count = counted(len(comparisons), noun) + (f", {failed} too far apart" if failed else "")
             texts.append(f"{count}: worst {_error(worst)}")
@@ -79,7 +79,7 @@ def verify_lines(result: VerifyResult, *, verbose: bool, with_message: bool = Tr
             texts += [f"  {each.op_type} `{each.node}`: {_error(each)}" for each in comparisons]
     if verbose:
         texts += [f"unchecked `{each.node}`: {each.reason}" for each in result.unchecked]
-        texts += _inputs(result.input_shapes)
+        texts += shapes(result.input_shapes)
     yield from _titled(heading, texts, style)
     yield from _titled("Assumed", result.assumed)
 
@@ -98,8 +98,34 @@ def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
     ]
     yield from _titled("Loses", layers if verbose else _limited(list(map(_shortened, layers)), _MAX_DROPS, "layer"))
     if result.batches:
-        yield Line("Inputs", f"{result.batches} x {', '.join(_inputs(result.input_shapes)) or 'no input'}")
+        yield Line("Inputs", f"{result.batches} x {', '.join(shapes(result.input_shapes)) or 'no input'}")
     yield from _titled("Assumed", result.assumed)
+
+
+def overview_lines(runs: Sequence[Run]) -> Iterator[Line]:
+    """The table that ends a run on several models."""
+    yield Line("Status", f"{'normalizations':16}{'nodes':16}model")
+    for run in runs:
+        status, normalizations, nodes = overview_cells(run)
+        yield Line(status, f"{normalizations:15} {nodes:15} {run.models[0]}", "green" if status == "ok" else "red")
+
+
+def overview_cells(run: Run) -> tuple[str, str, str]:
+    if not isinstance(run.result, FuseResult):
+        return run.status, "", ""
+    before, after = run.result.before, run.result.after
+    return run.status, f"{before.normalizations} -> {after.normalizations}", f"{before.nodes} -> {after.nodes}"
+
+
+def tally(runs: Sequence[Run]) -> str:
+    statuses = Counter(run.status for run in runs)
+    return (
+        f"{counted(len(runs), 'model')}: {', '.join(f'{count} {status}' for status, count in statuses.most_common())}"
+    )
+
+
+def equalized(done: Equalization) -> str:
+    return f"{counted(done.layers, 'layer')}, with {counted(done.nodes_added, 'node')} added"
 
 
 def decibels(snr_db: float) -> str:
@@ -116,7 +142,7 @@ def bench_lines(result: BenchResult) -> Iterator[Line]:
             verdict = "within the noise" if each.within_noise else "faster" if each.ratio < 1 else "slower"
             text = f"{shown(each.original):26}{shown(each.fused):26}{each.ratio:.2f}, {verdict}"
             yield Line("on" if each.optimized else "off", text)
-        yield from _titled("Method", [f"{result.message}, with quartiles", *_inputs(result.input_shapes)])
+        yield from _titled("Method", [f"{result.message}, with quartiles", *shapes(result.input_shapes)])
         yield from _titled("Assumed", result.assumed)
 
 
@@ -129,7 +155,7 @@ def _titled(heading: str, texts: Sequence[str], style: str = "bold") -> Iterator
     return (Line("" if position else heading, text, style) for position, text in enumerate(texts))
 
 
-def _folded(result: FuseResult, verbose: bool) -> list[str]:
+def folded(result: FuseResult, verbose: bool) -> list[str]:
     if not result.folded:
         if stay := len(result.kept):
             return [f"none of {counted(stay, 'normalization')}"]
@@ -166,7 +192,7 @@ def _activations(folds: list[Folded]) -> str:
     return text
 
 
-def _gain(each: Suggestion) -> str:
+def gain(each: Suggestion) -> str:
     gains = [f"fold {each.normalizations} more"] * (each.normalizations > 0)
     gains += [f"save {counted(each.nodes, 'node')}"] * (each.nodes > 0)
     return f"{each.flag} would {', and '.join(gains)}"
@@ -203,10 +229,16 @@ def _limited(texts: list[str], most: int, noun: str) -> list[str]:
     return texts if len(texts) <= most else [*texts[:most], f"and {counted(len(texts) - most, f'more {noun}')} (-v)"]
 
 
-def _share_used(each: Comparison) -> float:
-    if each.channel_error is not None and each.allowance:
-        return each.channel_error / each.allowance
-    return each.error / (each.tolerance or 1)
+def error_and_limit(each: Comparison) -> tuple[float, float]:
+    """By the measure that decided."""
+    if each.channel_error is not None and each.allowance is not None:
+        return each.channel_error, each.allowance
+    return each.error, each.tolerance
+
+
+def share_used(each: Comparison) -> float:
+    error, limit = error_and_limit(each)
+    return error / (limit or 1)
 
 
 def _error(each: Comparison) -> str:
@@ -217,5 +249,5 @@ def _error(each: Comparison) -> str:
     return figures + (f" ({each.note})" if each.note else "")
 
 
-def _inputs(shapes: dict[str, tuple[int, ...]]) -> list[str]:
-    return [f"input `{name}` {list(shape)}" for name, shape in shapes.items()]
+def shapes(by_input: dict[str, tuple[int, ...]]) -> list[str]:
+    return [f"input `{name}` {list(shape)}" for name, shape in by_input.items()]

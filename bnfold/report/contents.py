@@ -1,0 +1,201 @@
+"""What a report says, whatever its form. In a text, backticks enclose the names from a model."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from bnfold.report import lines
+from bnfold.report.runs import Run, worst
+from bnfold.results import CompareResult, Comparison, FuseResult, Kept, VerifyResult
+from bnfold.wording import counted
+
+_WORST_ROWS = 8
+
+
+class Name(str):
+    """A text that is one name, with any backticks in it."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A column whose title ends in a colon holds numbers."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Section:
+    """Markdown has the title, the points and the table. HTML has the rest too."""
+
+    title: str
+    points: Sequence[str] = ()
+    table: Table | None = None
+    # What to draw, and the table that the plot's positions refer to.
+    plot: tuple[Literal["errors", "ranges", "signal"], Sequence[object]] | None = None
+    details: Table | None = None
+    # For each row of the table, the normalization that it is about.
+    survivors: Sequence[Kept] = ()
+
+
+@dataclass(frozen=True)
+class Part:
+    """About one model, or one pair."""
+
+    models: Sequence[Name]
+    status: str
+    verdict: str
+    sections: Sequence[Section]
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    status: str
+    parts: Sequence[Part]
+    # For several models.
+    verdict: str = ""
+    overview: Table | None = None
+    notes: Sequence[str] = field(default_factory=tuple)
+
+
+def pieces(text: str) -> list[tuple[str, bool]]:
+    """The stretches of a text, each with whether it is a name."""
+    found = ["", text] if isinstance(text, Name) else re.split(r"`([^`]+)`", text)
+    return [(lines.printable(str(piece)), bool(at % 2)) for at, piece in enumerate(found) if piece]
+
+
+def page_of(command: str, runs: Sequence[Run], notes: Sequence[str]) -> Page:
+    parts = [
+        Part([*map(Name, run.models)], run.status, _verdict(run, command), [*_sections(run, command)]) for run in runs
+    ]
+    title, status = f"bnfold {command}".strip(), worst(runs).status
+    if len(runs) == 1:
+        return Page(title, status, parts, notes=notes)
+    rows = [(Name(run.models[0]), *lines.overview_cells(run)) for run in runs]
+    overview = Table(("Model", "Status", "Normalizations:", "Nodes:"), rows)
+    if command == "verify":
+        overview = Table(overview.columns[:2], [row[:2] for row in rows])
+    return Page(title, status, parts, f"{lines.tally(runs)}.", overview, notes)
+
+
+def _verdict(run: Run, command: str) -> str:
+    result = run.result
+    if run.status == "ok" and isinstance(result, CompareResult):
+        noisiest = min(result.outputs, key=lambda each: each.snr_db)
+        return f"Signal to noise at the output `{noisiest.tensor}`: {lines.decibels(noisiest.snr_db)}, {run.message}."
+    if run.message or not isinstance(result, FuseResult):
+        # A message may start with a path, whose case must stay.
+        return re.sub(r"^(?=(the|no|only|interrupted)\b).", lambda first: first[0].upper(), f"{run.message}.")
+    stay = f"{result.after.normalizations} of {counted(result.before.normalizations, 'normalization')}"
+    if command == "inspect":
+        return f"{stay} would stay. Nothing was run or written."
+    if result.verification is not None:
+        return f"The fused model computes the same as the original. {stay} stay."
+    return (
+        f"Not verified, because of --no-verify. {stay} stay." if result.is_changed else "There was nothing to change."
+    )
+
+
+def _sections(run: Run, command: str) -> Iterator[Section]:
+    result = run.result
+    if result is None:
+        return
+    check = result.verification if isinstance(result, FuseResult) else result
+    if run.warnings:
+        yield Section("Warnings", run.warnings)
+    if isinstance(result, FuseResult):
+        yield from _folding(result, command == "inspect")
+    if isinstance(check, VerifyResult):
+        yield from _verification(check)
+    if isinstance(check, CompareResult) and check.outputs:
+        yield from _closeness(check)
+    if isinstance(result, FuseResult) and result.ranges:
+        yield _ranges(result)
+    if check is not None and (check.input_shapes or check.assumed):
+        yield Section("Inputs", [*lines.shapes(check.input_shapes), *(f"assumed: {each}" for each in check.assumed)])
+
+
+def _folding(result: FuseResult, dry_run: bool) -> Iterator[Section]:
+    rows = [
+        (title, *(f"{getattr(size, key):,}" for size in (result.before, result.after)))
+        for title, key in (("Normalizations", "normalizations"), ("Nodes", "nodes"), ("Bytes", "bytes"))
+    ]
+    points = [f"{'would fold' if dry_run else 'folded'} {text}" for text in lines.folded(result, verbose=False)]
+    points += [
+        f"{'would equalize' if dry_run else 'equalized'} {lines.equalized(each)}"
+        for each in [result.equalization]
+        if each
+    ]
+    points += [f"wrote `{result.output}`"] * bool(result.output) + [*map(lines.gain, result.suggestions)]
+    yield Section("Before and after", points, Table(("", "Before:", "After:"), rows))
+    if result.kept:
+        stay = [(Name(each.node), each.code, each.reason, each.cure) for each in result.kept]
+        yield Section("What stays", table=Table(("Node", "Code", "Reason", "Cure"), stay), survivors=result.kept)
+
+
+def _verification(result: VerifyResult) -> Iterator[Section]:
+    if result.interface:
+        yield Section("The interface", result.interface)
+    if result.unchecked:
+        rows = [(Name(each.node), each.reason) for each in result.unchecked]
+        yield Section("Changes without evidence", table=Table(("Node", "Reason"), rows))
+    if changes := result.changes:
+        columns = ("Depth:", "Node", "Operator", "Error:", "Allowed:", "Result")
+        every = [
+            (str(depth), Name(each.node), Name(each.op_type), *_judged(each)) for depth, each in enumerate(changes)
+        ]
+        order = sorted(range(len(changes)), key=lambda at: (changes[at].passed, -lines.share_used(changes[at])))
+        about = f"{counted(len(changes), 'changed tensor')}, each judged by the relative error of its worst channel"
+        details = Table(columns, every) if len(every) > _WORST_ROWS else None
+        table = Table(columns, [every[at] for at in order[:_WORST_ROWS]])
+        yield Section("The worst changes", [about], table, ("errors", changes), details)
+    if result.outputs:
+        outputs = sorted(result.outputs, key=lambda each: each.passed)
+        table = Table(
+            ("Output", "Error:", "Allowed:", "Result"), [(Name(each.tensor), *_judged(each)) for each in outputs]
+        )
+        yield Section("Outputs", table=table)
+
+
+def _judged(each: Comparison) -> tuple[str, str, str]:
+    error, allowed = lines.error_and_limit(each)
+    where = "" if each.passed or each.channel is None else f" in channel {each.channel}"
+    return (
+        f"{error:.1e}",
+        f"{allowed:.1e}",
+        f"{'agrees' if each.passed else 'differs'}{where}{f'; {each.note}' if each.note else ''}",
+    )
+
+
+def _closeness(result: CompareResult) -> Iterator[Section]:
+    rows = [
+        (
+            Name(each.tensor),
+            lines.decibels(each.snr_db),
+            f"{each.cosine:.4f}",
+            "" if each.agreement is None else f"{each.agreement:.1%}",
+        )
+        for each in result.outputs
+    ]
+    yield Section("Outputs", table=Table(("Output", "Signal to noise:", "Cosine:", "Top class agrees:"), rows))
+    if result.layers:
+        columns = ("Depth:", "Node", "Drop:", "Signal to noise:")
+        every = [
+            (str(each.depth), Name(each.node), f"{each.drop_db:.1f} dB", lines.decibels(each.snr_db))
+            for each in result.layers
+        ]
+        details = Table(columns, sorted(every, key=lambda row: int(row[0]))) if len(every) > _WORST_ROWS else None
+        yield Section("The largest drops", (), Table(columns, every[:_WORST_ROWS]), ("signal", result.layers), details)
+
+
+def _ranges(result: FuseResult) -> Section:
+    """A layer's spread is the range of its widest channel over that of its median one."""
+    stages = 3 if any(each.equalized for each in result.ranges) else 2
+    columns = ("Depth:", "Node", "Spread at first:", "Folded:", "Equalized:")[: 2 + stages]
+    rows = [
+        (str(depth), Name(each.node), *(f"{span.spread:.1f}x" for span in each.stages[:stages]))
+        for depth, each in enumerate(result.ranges)
+    ]
+    return Section("Channel ranges", plot=("ranges", result.ranges), details=Table(columns, rows))
