@@ -102,3 +102,15 @@ def test_a_channel_that_a_relu6_never_lets_through():
 
     model = build(make)
     assert verified(model, fused(model, equalize=True), own_output=True).ok
+
+
+@pytest.mark.parametrize("beta", [0.5, 1e-7, 0])
+@pytest.mark.parametrize("gamma", [1e-7, 1e-5, 1e-4])
+def test_float16_weights_that_round_to_nothing(gamma, beta):
+    def make(n):
+        x = n.bn(n.conv(channels=(64, 4)), gamma=[4, 1, 0.1, gamma], beta=[1, 0, 0, beta], var=[1, 1, 1, 6e4])
+        return reader(n, n.Relu(x))
+
+    model = build(make, dtype=np.float16)
+    result = verified(model, fused(model, equalize=True), own_output=True)
+    assert result.ok and any(each.layer.endswith("_equalized") for each in result.changes)

@@ -1,9 +1,10 @@
 """Fits the factors of a rescaled tensor, from what the two models make of the same probes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 
 import numpy as np
 
+from bnfold.check.allowance import FLOAT16_STEP
 from bnfold.check.context import Context
 from bnfold.check.cuts import Cut
 from bnfold.check.diff import Change, Diff
@@ -17,6 +18,8 @@ from bnfold.runtime.engine import Values
 _VALUES, _VALUES_IF_AFFINE = 64, 16
 # Factors that fit this well on average lie along the right axis, and those this close together are one.
 _FITS, _ALIKE = 1e-5, 1e-6
+# A result this small may come from weights that are only a step or two from zero.
+_FAINT_IN_FLOAT16 = 128 * FLOAT16_STEP
 
 
 def fit(context: Context, diff: Diff, change: Change, probe: Callable[[float, int], Values]) -> Factors | None:
@@ -25,6 +28,7 @@ def fit(context: Context, diff: Diff, change: Change, probe: Callable[[float, in
     Loud probes make the factors those of the weights, so a bias that doesn't follow them is a fault of this layer.
     """
     cuts, affine = [Cut(diff, side, [change]) for side in (0, 1)], is_affine(diff, change)
+    narrow = _narrow_constants(diff, change)
     pairs: list[list[Array]] = []
     count = 0
     for draw in range(_VALUES):
@@ -34,7 +38,8 @@ def fit(context: Context, diff: Diff, change: Change, probe: Callable[[float, in
             if not (is_float(pair[0]) and pair[0].size and same_form(*pair)):
                 return None
             pairs.append([each.astype(np.float64) / amplitude for each in pair])
-            if affine and all(map(is_finite, pair)):
+            # In 16 bits, a channel's weights may have rounded to zero, and left only its bias to go by.
+            if affine and not narrow and all(map(is_finite, pair)):
                 break
         shape = pair[0].shape
         axes = _likeliest_axes(change, shape)
@@ -44,10 +49,10 @@ def fit(context: Context, diff: Diff, change: Change, probe: Callable[[float, in
     if any(each.shape != shape for each, _ in pairs):
         return None
     expected, actual = (np.stack(side) for side in zip(*pairs, strict=True))
-    return best_factors(expected, actual, axes, _has_16_bit_constants(diff, change))
+    return best_factors(expected, actual, axes, narrow)
 
 
-def best_factors(expected: Array, actual: Array, axes: Sequence[int], powers_of_two: bool) -> Factors:
+def best_factors(expected: Array, actual: Array, axes: Sequence[int], narrow: Set[int]) -> Factors:
     """f = sum(actual * expected) / sum(expected^2) in each channel, along the axis where that fits best.
 
     The first axis of both arrays counts the draws. Rounding to 16 bits hides the true factor, which is a power of two.
@@ -61,9 +66,12 @@ def best_factors(expected: Array, actual: Array, axes: Sequence[int], powers_of_
         weights = expected / peaks  # so that no product overflows
         factors = (actual * weights).sum(others, keepdims=True) / (expected * weights).sum(others, keepdims=True)
         factors = np.where((factors > 0) & np.isfinite(factors), factors, 1)
-        factors = 2 ** np.rint(np.log2(factors)) if powers_of_two else factors
+        factors = 2 ** np.rint(np.log2(factors)) if narrow else factors
         misfit = np.minimum(np.abs(actual / (factors * expected) - 1), 1).sum(where=usable) / max(1, usable.sum())
-        fits.append((misfit, Factors(factors[0], peaks[0] < FAINT_CHANNEL)))
+        is_faint = peaks < FAINT_CHANNEL
+        if FLOAT16 in narrow:
+            is_faint |= np.abs(actual).max(others, keepdims=True) < _FAINT_IN_FLOAT16
+        fits.append((misfit, Factors(factors[0], is_faint[0])))
         if misfit < _FITS:
             break
     best = min(fits, key=lambda each: each[0])[1]
@@ -78,6 +86,7 @@ def _likeliest_axes(change: Change, shape: tuple[int, ...]) -> list[int]:
     return [axis for axis in dict.fromkeys(each % len(shape) for each in order) if shape[axis] > 1]
 
 
-def _has_16_bit_constants(diff: Diff, change: Change) -> bool:
+def _narrow_constants(diff: Diff, change: Change) -> set[int]:
+    """The 16-bit types among the constants of the second model's region."""
     stored = (diff.other.stored.get(name) for step in change.other.steps for name in step.reads)
-    return any(each is not None and each.data_type in (FLOAT16, BFLOAT16) for each in stored)
+    return {each.data_type for each in stored if each is not None} & {FLOAT16, BFLOAT16}
