@@ -10,11 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from bnfold import __version__, terminal
-from bnfold.errors import BnfoldError, InputError
-from bnfold.report.files import write_failure
-from bnfold.report.runs import Run, explained
-from bnfold.results import EXIT_CODES
-from bnfold.settings import Pixels
+from bnfold.errors import EXIT_CODES, BnfoldError, InputError, explained
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -53,7 +49,8 @@ Inputs = Annotated[
     Path | None, _checking(metavar="PATH", help="Real data: .npy, .npz, .pb or an image, or a folder of them.")
 ]
 PixelRange = Annotated[
-    Pixels, _checking(help="An image's range: 0 to 255, 0 to 1, -1 to 1, or as ImageNet models take it.")
+    Literal["raw", "unit", "signed", "imagenet"],
+    _checking(help="An image's range: 0 to 255, 0 to 1, -1 to 1, or as ImageNet models take it."),
 ]
 Shapes = Annotated[
     list[str] | None,
@@ -223,8 +220,12 @@ def run(arguments: list[str]) -> int:
         status, message = "error", str(error)
     except Exception as error:
         status, message = "error", _explain(error)
-    command = next((name for name in arguments[:1] if name in ("fuse", "inspect", "verify", "compare")), "")
-    write_failure(_reports_in(arguments), command, Run((), status, message))
+    if reports := _reports_in(arguments):
+        from bnfold.report.files import write_failure
+        from bnfold.report.runs import Run
+
+        command = arguments[0] if arguments[0] in ("fuse", "inspect", "verify", "compare") else ""
+        write_failure(reports, command, Run((), status, message))
     if "--json" in arguments:
         with suppress(terminal.StdoutError):
             terminal.show_json(status=status, message=message)

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from bnfold import api, terminal
-from bnfold.errors import BnfoldError, OutputError, UsageError
+from bnfold.errors import EXIT_CODES, BnfoldError, OutputError, UsageError
 from bnfold.paths import default_output, models_among, pairs_in, same_file
 from bnfold.report.document import SCHEMA, as_json
 from bnfold.report.files import check_reports, write_reports
-from bnfold.report.lines import Line, bench_lines, compare_lines, fuse_lines, overview_lines, tally, verify_lines
+from bnfold.report.lines import bench_lines, compare_lines, fuse_lines, overview_lines, tally, verify_lines
 from bnfold.report.runs import Run, worst
-from bnfold.results import EXIT_CODES, FuseResult
-from bnfold.wording import counted
+from bnfold.results import FuseResult
+from bnfold.wording import Line, counted
 
 
 def fuse(

@@ -11,8 +11,6 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 Status = Literal["ok", "mismatch", "unverified", "gate-failed"]
-# In order of precedence, when several models end differently.
-EXIT_CODES = {"mismatch": 1, "gate-failed": 1, "error": 2, "unverified": 3, "interrupted": 130, "ok": 0}
 FoldKind = Literal["backward", "forward", "compensated", "branches", "layer-norm", "leftover", "constant"]
 
 

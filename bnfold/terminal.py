@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
 from bnfold.report.document import SCHEMA, as_json
-from bnfold.report.lines import Line, printable
+from bnfold.wording import Line, printable
 
 _HEADING_WIDTH = 12
 

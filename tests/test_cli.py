@@ -154,7 +154,7 @@ def test_names_stay_text(command, save, monkeypatch, terminal):
     [
         (
             "from bnfold.cli import run; run(['--help']); run(['fuse', '--help']); run(['--version'])",
-            "onnx onnxruntime numpy PIL jinja2 matplotlib",
+            "onnx onnxruntime numpy PIL jinja2 matplotlib bnfold.results",
         ),
         ("import bnfold.kernels", "onnx onnxruntime google.protobuf"),
         ("import bnfold, sys; bnfold.fuse(sys.argv[1])", "onnx onnxruntime PIL jinja2 matplotlib"),

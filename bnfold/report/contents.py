@@ -8,7 +8,7 @@ from typing import Literal
 from bnfold.report import lines
 from bnfold.report.runs import Run, worst
 from bnfold.results import CompareResult, Comparison, FuseResult, Kept, VerifyResult
-from bnfold.wording import counted
+from bnfold.wording import counted, printable
 
 _WORST_ROWS = 8
 
@@ -63,7 +63,7 @@ class Page:
 def pieces(text: str) -> list[tuple[str, bool]]:
     """The stretches of a text, each with whether it is a name."""
     found = ["", text] if isinstance(text, Name) else re.split(r"`([^`]+)`", text)
-    return [(lines.printable(str(piece)), bool(at % 2)) for at, piece in enumerate(found) if piece]
+    return [(printable(str(piece)), bool(at % 2)) for at, piece in enumerate(found) if piece]
 
 
 def page_of(command: str, runs: Sequence[Run], notes: Sequence[str]) -> Page:

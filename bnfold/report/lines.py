@@ -4,7 +4,6 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from bnfold.report.runs import Run
 from bnfold.results import (
@@ -19,7 +18,7 @@ from bnfold.results import (
     Suggestion,
     VerifyResult,
 )
-from bnfold.wording import counted
+from bnfold.wording import Line, counted
 
 _MAX_KINDS, _MAX_REASONS, _MAX_DROPS = 7, 4, 5
 _VERBS = {
@@ -31,14 +30,6 @@ _VERBS = {
     "leftover": "rewritten as",
     "constant": "of constants, computed for",
 }
-
-
-class Line(NamedTuple):
-    """A heading, which a terminal shows in `style`, and plain text."""
-
-    heading: str
-    text: str
-    style: str = "bold"
 
 
 def fuse_lines(result: FuseResult, *, verbose: bool, dry_run: bool) -> Iterator[Line]:
@@ -144,11 +135,6 @@ def bench_lines(result: BenchResult) -> Iterator[Line]:
             yield Line("on" if each.optimized else "off", text)
         yield from _titled("Method", [f"{result.message}, with quartiles", *shapes(result.input_shapes)])
         yield from _titled("Assumed", result.assumed)
-
-
-def printable(text: str) -> str:
-    """Names come from the model, and must not move the cursor or start a new line."""
-    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _titled(heading: str, texts: Sequence[str], style: str = "bold") -> Iterator[Line]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bnfold.errors import BnfoldError, RejectedError
-from bnfold.results import EXIT_CODES, CompareResult, FuseResult, VerifyResult
+from bnfold.errors import EXIT_CODES, RejectedError, explained
+from bnfold.results import CompareResult, FuseResult, VerifyResult
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,3 @@ class Run:
 
 def worst(runs: Sequence[Run]) -> Run:
     return min(runs, key=lambda run: list(EXIT_CODES).index(run.status))
-
-
-def explained(error: BaseException) -> str:
-    if isinstance(error, BnfoldError):
-        return str(error)
-    if isinstance(error, MemoryError):
-        return "out of memory; free some, or save the model with external data"
-    cure = "if the model is valid, please report this (BNFOLD_TRACEBACK=1 shows where)"
-    return f"unexpected {type(error).__name__}: {error}; {cure}"
