@@ -25,7 +25,7 @@ def _checking(*names: str, **details: Any) -> Any:
     return typer.Option(*names, rich_help_panel="Running the models", **details)
 
 
-Models = Annotated[list[Path], typer.Argument(help="ONNX models, or folders of them.", metavar="MODEL...")]
+Models = Annotated[list[Path], typer.Argument(help="ONNX models, or folders of them.", metavar="MODEL")]
 Fused = Annotated[Path | None, typer.Argument(help="By default, ORIGINAL's name with .fused.onnx.", metavar="FUSED")]
 Target = Annotated[
     Literal["onnx", "onnxruntime"], _folding(help="onnxruntime: merge the activation into FusedConv or FusedGemm.")

@@ -334,7 +334,24 @@ def test_the_command_reports_it_and_the_warning_names_it(command, save):
 
 def test_a_channel_that_is_always_negative_does_not_grow_without_end():
     """A quantizer holds a bias in 32 bits, at the product of two small scales."""
-    model = build(lambda n: n.conv(n.Relu(n.bn(n.conv(), gamma=[1, 1, 1, 0.01], beta=[0, 0, 0, -1]))))
+    model = build(lambda n: n.conv(n.Relu(n.bn(n.conv(), gamma=[1, 1, 1, 1e-5], beta=[0, 0, 0, -1]))))
     result = equalized(model)
     bias = np.abs(constants(result.model)[input_of(result.model, "Conv", 2)])
     assert bias[3] < 100 * result.ranges[0].equalized.largest
+
+
+@pytest.mark.parametrize("options", [{"ir": 3, "opset": 8}, {"opset": 10}], ids=str)
+def test_old_models_keep_their_form(options):
+    """Their Clip has attributes, and under IR 3 each new constant is an input too."""
+    model = build(lambda n: reader(n, n.Clip(uneven(n), min=0.0, max=6.0)), **options)
+    assert equalized(model, equalize_activations=True).equalization.nodes_added == 1
+
+
+def test_opset_7_has_no_min_that_broadcasts():
+    model = build(lambda n: reader(n, n.Clip(uneven(n), min=0.0, max=6.0)), ir=3, opset=7)
+    assert equalized(model, equalize_activations=True).equalization.nodes_added == 0
+
+
+def test_no_proof_crosses_a_relu6_that_will_be_merged():
+    model = build(PASSES["a Relu6 that can't reach 6"][0])
+    assert equalized(model, target="onnxruntime").equalization.layers == 0

@@ -170,6 +170,29 @@ def test_neighbouring_weights_of_an_image_layer_add_up_to_its_peak_at_most(colou
 
 def test_a_pinned_image_layer_stays_pinned():
     for seed in range(20):
-        model = build(lambda n: n.conv(n.Tanh(n.conv(channels=(3, 4), kernel=(2, 2)))), seed=seed)
+        # Signs that alternate let any row hold the layer's peak.
+        model = build(lambda n: n.Conv(n.input(1, 2, 4), n.positive(4, 2, 2) * np.float32([[1], [-1]])), seed=seed)
         network, pinned = find_network(view_of(model), False), noise.Limits(np.zeros(1), np.zeros(1))
         assert not np.any(limits.below_saturation(network, np.zeros(1), pinned))
+
+
+def test_statistics_take_neighbouring_pixels_as_alike():
+    model = build(lambda n: n.Conv(n.input("n", 1, 4), np.float32([[[1, 1, 1, 1]], [[1, -1, 1, -1]]])))
+    network = find_network(view_of(model), False)
+    (values,) = run(model, {"x1": (NOISE[:, None, :4] + NOISE[:, None, 4:]) / np.float32(2**0.5)})
+    predicted = statistics.predict(network, {}).variance[network.layers[0].outputs]
+    np.testing.assert_allclose(predicted, values.var(0).ravel(), rtol=0.1)
+
+
+@np.errstate(divide="ignore")
+def test_the_limits_leave_room_in_the_type():
+    weights, bias = np.float16([[1, 1, 1, 2**-12]]), np.float16([0, -5000, 200, 0])
+    view = view_of(
+        build(lambda n: n.Gemm(n.Relu(n.Gemm(n.input(1, 1), weights, bias)), n.positive(4, 1)), dtype=np.float16)
+    )
+    predicted = statistics.predict(network := find_network(view, False), {})
+    entries = Solver(network, predicted, sensitivities(network, predicted)).entries
+    low, high = np.exp(limits.within_types(view, network, limits.element_types(view, network), predicted, entries))
+    # Pinned; float16's span; a bias that is large already; 64 times the predicted values; the span again.
+    np.testing.assert_allclose(high, [1, 32, 1, 65504 / 64 / 206, 32], rtol=0.01)
+    assert 2**-12 * low[4] >= np.finfo(np.float16).smallest_normal

@@ -7,6 +7,8 @@ from nets import ROOT, build, constants
 from pairs import fused, in_float16, input_of, renamed, scaled, verified
 from test_equalize import clip, reader, uneven
 
+from bnfold.check.fitting import best_factors
+
 
 @pytest.fixture(scope="module", params=["resnet", "mobilenet", "unnamed", "float16"])
 def pair(request):
@@ -114,3 +116,23 @@ def test_float16_weights_that_round_to_nothing(gamma, beta):
     model = build(make, dtype=np.float16)
     result = verified(model, fused(model, equalize=True), own_output=True)
     assert result.ok and any(each.layer.endswith("_equalized") for each in result.changes)
+
+
+def test_a_tensor_that_a_subgraph_reads_is_not_paired():
+    """Nothing would scale it on its way into the branch, so the fault would go unseen there."""
+
+    def make(n, suffix="", factor=1.0):
+        n.Mul(n.input(2, 4), factor)
+        n.nodes[-1].output[0], branch = f"t{suffix}", n.branch()
+        body = branch.graph(branch.Relu(f"t{suffix}"))
+        return n.If(n.input(dtype=np.bool_), then_branch=body, else_branch=body)
+
+    assert verified(build(make), build(lambda n: make(n, "_equalized"))).ok
+    assert verified(build(make), build(lambda n: make(n, "_equalized", 2.0))).status == "mismatch"
+
+
+def test_one_factor_for_all_channels_belongs_to_no_axis():
+    """The axis that is tried first may be the height, which has another size next time."""
+    values = np.random.default_rng(0).standard_normal((1, 2, 5, 7, 3))
+    assert best_factors(values, 4 * values, [1, 3], set()).values.tolist() == 4
+    assert best_factors(values, [4, 1, 2] * values, [1, 3], set()).values.tolist() == [[[[4, 1, 2]]]]

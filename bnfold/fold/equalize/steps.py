@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from bnfold.fold.equalize import limits
+from bnfold.fold.equalize.network import Crossing
 from bnfold.fold.equalize.rescale import plan_rescale
 from bnfold.fold.equalize.sensitivity import sensitivities
 from bnfold.fold.equalize.snap import snapped
@@ -15,6 +16,8 @@ from bnfold.fold.plan import Rewrite
 from bnfold.fold.view import View
 from bnfold.model.dtypes import DOUBLE
 from bnfold.settings import Options
+
+_FIRST_MIN_THAT_BROADCASTS = 8
 
 
 def plan_equalization(view: View, recorded: Mapping[str, Normal], options: Options) -> Rewrite | None:
@@ -32,7 +35,11 @@ def plan_equalization(view: View, recorded: Mapping[str, Normal], options: Optio
     types = limits.element_types(view, network)
     widest = limits.within_types(view, network, types, statistics, solver.entries)
     closed = limits.when_closed(view, network, may_prove=options.target == "onnx")
-    opened = solver.worthwhile(widest, closed) if options.equalize_activations and closed else set()
+    has_min = view.index.opset >= _FIRST_MIN_THAT_BROADCASTS
+    offered = {each: own for each, own in closed.items() if has_min or each.kind != "ceiling"}
+    opened = set[Crossing]()
+    if options.equalize_activations and offered:
+        opened = solver.worthwhile(limits.narrowed(widest, network, closed, offered), offered)
     allowed = limits.narrowed(widest, network, closed, opened)
 
     # 3. The scales of least predicted noise.
