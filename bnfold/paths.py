@@ -51,7 +51,8 @@ def models_among(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     outputs = [model for model in distinct if model.name.lower().endswith(_FUSED_SUFFIX)]
     if len(outputs) == len(distinct):
         besides = " besides earlier outputs" if outputs else ""
-        raise InputError(f"there is no .onnx file{besides} in {listed(map(str, paths))}; name a model")
+        subject = f"{paths[0]} is a folder with" if len(paths) == 1 else f"{listed(map(str, paths))} hold"
+        raise InputError(f"{subject} no .onnx file{besides}; name a model")
     return [model for model in distinct if model not in outputs], outputs
 
 
