@@ -7,6 +7,7 @@ from nets import ROOT, build, constants
 from pairs import fused, in_float16, input_of, renamed, scaled, verified
 from test_equalize import clip, reader, uneven
 
+import bnfold
 from bnfold.check.fitting import best_factors
 
 
@@ -136,3 +137,15 @@ def test_one_factor_for_all_channels_belongs_to_no_axis():
     values = np.random.default_rng(0).standard_normal((1, 2, 5, 7, 3))
     assert best_factors(values, 4 * values, [1, 3], set()).values.tolist() == 4
     assert best_factors(values, [4, 1, 2] * values, [1, 3], set()).values.tolist() == [[[[4, 1, 2]]]]
+
+
+def test_a_fold_that_makes_a_layer_read_a_later_name():
+    """The first Conv takes the last normalization's name, so the second reads what the original makes after it."""
+
+    def make(n):
+        x = uneven(n)
+        return reader(n, n.Relu(uneven(n, x))), reader(n, n.Relu(n.bn(x)))
+
+    model = build(make)
+    result = bnfold.fuse(model, equalize=True)
+    assert result.verification.ok and "compensated" in [each.kind for each in result.folded]

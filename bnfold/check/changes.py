@@ -79,9 +79,14 @@ class ChangeChecker:
         values = dict(real.values)
         for name in watched.keys() - original.producers.keys() - values.keys():
             values[name] = Missing(f"`{name}` is read, but nothing defines it", is_models_fault=True)
-        due = defaultdict(list)
+        # A change also waits for its rescaled leaves to be fitted, which a compensated fold can put later than itself.
+        due, fitted_at = defaultdict(list), dict[str, int]()
         for change, names in needs.items():
-            due[max(original.producers[name].position for name in names & original.producers.keys())].append(change)
+            made_at = max(original.producers[name].position for name in names & original.producers.keys())
+            turn = max([made_at, *(fitted_at[name] for name in change.other.leaves if name in fitted_at)])
+            due[turn].append(change)
+            if change.tensor in self.diff.rescaling.names:
+                fitted_at[change.tensor] = turn
 
         verdicts: Verdicts = {}
         done, stimulus = 0, Stimulus(values, real.description, is_primary=real.is_primary)
