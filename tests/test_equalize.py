@@ -352,6 +352,6 @@ def test_opset_7_has_no_min_that_broadcasts():
     assert equalized(model, equalize_activations=True).equalization.nodes_added == 0
 
 
-def test_no_proof_crosses_a_relu6_that_will_be_merged():
+def test_no_scale_crosses_a_relu6_that_will_be_merged():
     model = build(PASSES["a Relu6 that can't reach 6"][0])
-    assert equalized(model, target="onnxruntime").equalization.layers == 0
+    assert equalized(model, equalize_activations=True, target="onnxruntime").equalization.layers == 0

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from nets import ROOT, build, constants
 from pairs import fused, in_float16, input_of, renamed, scaled, verified
-from test_equalize import clip, reader, uneven
+from test_equalize import UNEVEN, clip, reader, uneven
 
 import bnfold
 from bnfold.check.fitting import best_factors
@@ -149,3 +149,23 @@ def test_a_fold_that_makes_a_layer_read_a_later_name():
     model = build(make)
     result = bnfold.fuse(model, equalize=True)
     assert result.verification.ok and "compensated" in [each.kind for each in result.folded]
+
+
+def test_a_channel_that_is_only_what_two_terms_leave_of_a_bias():
+    def make(n):
+        weights = n.normal(4, 4, 1, 1) * np.float32([1, 1, 1, 0]).reshape(4, 1, 1, 1)
+        x = n.Conv(n.input(2, 4, 4, 4), weights, np.full(4, 0.7, np.float32))
+        x = n.bn(x, gamma=UNEVEN * 1.1, beta=[0, 0, 0, -0.0050801], mean=0.3, var=3)
+        return reader(n, n.Mul(x, n.Sigmoid(n.conv())))
+
+    model = build(make)
+    assert verified(model, fused(model, equalize=True), own_output=True).ok
+
+
+def test_a_sum_of_a_dead_channel_and_a_bias():
+    def make(n):
+        x = clip(n, n.bn(n.conv(clip(n, n.opaque())), gamma=UNEVEN / 50, beta=[0, 0, -1, -1]))
+        return reader(n, n.Add(x, n.padded_conv(x, group=4)))
+
+    model = build(make)
+    assert verified(model, fused(model, equalize=True), own_output=True).ok

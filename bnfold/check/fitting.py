@@ -10,7 +10,7 @@ from bnfold.check.cuts import Cut
 from bnfold.check.diff import Change, Diff
 from bnfold.check.distance import is_finite, is_float, same_form
 from bnfold.check.probes import LOUD_FOR_AFFINE, is_affine
-from bnfold.check.rescaled import FAINT_CHANNEL, Factors
+from bnfold.check.rescaled import Factors
 from bnfold.model.dtypes import BFLOAT16, FLOAT16, Array
 from bnfold.runtime.engine import Values
 
@@ -18,6 +18,10 @@ from bnfold.runtime.engine import Values
 _VALUES, _VALUES_IF_AFFINE = 64, 16
 # Factors that fit this well on average lie along the right axis, and those this close together are one.
 _FITS, _ALIKE = 1e-5, 1e-6
+# As shares of a probe's size. A faint channel's factor is rough, and a dead one's unknown, so in a sum of the two the
+# faint one must decide. Each damping lies well below its threshold, so that what follows a channel is of its kind.
+_FAINT, _DAMPING_IF_FAINT = 2.0**-35, 2.0**-50
+_DEAD, _DAMPING_IF_DEAD = 2.0**-70, 2.0**-90
 # A result this small may come from weights that are only a step or two from zero.
 _FAINT_IN_FLOAT16 = 128 * FLOAT16_STEP
 
@@ -29,10 +33,12 @@ def fit(context: Context, diff: Diff, change: Change, probe: Callable[[float, in
     """
     cuts, affine = [Cut(diff, side, [change]) for side in (0, 1)], is_affine(diff, change)
     narrow = _narrow_constants(diff, change)
+    # A product of two loud probes would make a damped channel look alive.
+    amplitudes = (LOUD_FOR_AFFINE, 1.0) if affine or change.layers else (1.0,)
     pairs: list[list[Array]] = []
     count = 0
     for draw in range(_VALUES):
-        for amplitude in (LOUD_FOR_AFFINE, 1.0):
+        for amplitude in amplitudes:
             values = probe(amplitude, draw)
             pair = [cut.run(context.engine, values, context.precision, made_up=True)[change.tensor] for cut in cuts]
             if not (is_float(pair[0]) and pair[0].size and same_form(*pair)):
@@ -68,17 +74,23 @@ def best_factors(expected: Array, actual: Array, axes: Sequence[int], narrow: Se
         factors = np.where((factors > 0) & np.isfinite(factors), factors, 1)
         factors = 2 ** np.rint(np.log2(factors)) if narrow else factors
         misfit = np.minimum(np.abs(actual / (factors * expected) - 1), 1).sum(where=usable) / max(1, usable.sum())
-        is_faint = peaks < FAINT_CHANNEL
-        if FLOAT16 in narrow:
-            is_faint |= np.abs(actual).max(others, keepdims=True) < _FAINT_IN_FLOAT16
-        fits.append((misfit, Factors(factors[0], is_faint[0])))
+        fits.append((misfit, Factors(factors[0], _damping(expected, actual, others, FLOAT16 in narrow)[0])))
         if misfit < _FITS:
             break
     best = min(fits, key=lambda each: each[0])[1]
     # One factor for all says nothing of the axis, and any axis but the channels' may have another size next time.
-    if not best.is_faint.any() and np.ptp(best.values) <= _ALIKE * best.values.max():
-        return Factors(np.asarray(best.values.mean()), np.zeros((), bool))
+    if best.damping.min() == 1 and np.ptp(best.values) <= _ALIKE * best.values.max():
+        return Factors(np.asarray(best.values.mean()), np.ones(()))
     return Factors(*map(np.asarray, best))
+
+
+def _damping(expected: Array, actual: Array, others: tuple[int, ...], in_float16: bool) -> Array:
+    """A channel that no probe moves is a bias alone, which may be all that is left of two terms that cancel."""
+    peaks = np.abs(expected).max(others, keepdims=True)
+    is_faint = (peaks < _FAINT) | (np.ptp(expected, others, keepdims=True) <= _ALIKE * peaks)
+    if in_float16:
+        is_faint |= np.abs(actual).max(others, keepdims=True) < _FAINT_IN_FLOAT16
+    return np.where(peaks < _DEAD, _DAMPING_IF_DEAD, np.where(is_faint, _DAMPING_IF_FAINT, 1))
 
 
 def _likeliest_axes(change: Change, shape: tuple[int, ...]) -> list[int]:

@@ -20,16 +20,16 @@ from bnfold.model.storage import Model
 from bnfold.paths import before_equalizing
 from bnfold.runtime.engine import Missing
 
-# A channel whose values are this small a share of a probe's has too few digits for its factor to be sure, so probes
-# leave it at zero. Those for a fit only damp it: the tensors that it leads to then get its factor, and are faint too.
-FAINT_CHANNEL, _DAMPING = 2.0**-70, 2.0**-90
-
 
 class Factors(NamedTuple):
-    """Both broadcast against the tensor."""
+    """Both broadcast against the tensor.
+
+    `damping` is below 1 for a channel whose factor is unsure. Probes leave such a channel at zero, except that those
+    for a fit only damp it: the tensors that it leads to then get its factor, and are found to be faint in their turn.
+    """
 
     values: Array
-    is_faint: Array
+    damping: Array
 
 
 def rescaled_names(original: ModelProto, other: ModelProto) -> dict[str, str]:
@@ -79,12 +79,14 @@ class Rescaling:
         """A probe, without the values that the tensor can't take. A scale crosses a Relu6 only within those bounds."""
         if not self.names or not is_float(probe):
             return probe
-        factors, is_faint = self.factors.get(name, Factors(np.ones(()), np.zeros((), bool)))
+        factors, damping = self.factors.get(name, Factors(np.ones(()), np.ones(())))
         if not _broadcasts(factors, probe):
             return probe
-        values = np.where(is_faint, probe * (_DAMPING if for_a_fit else 0), probe) if is_faint.any() else probe
+        values = probe
         if bounded and (bounds := self._bounds.get(name)) is not None and _broadcasts(bounds.low, probe):
             values = values.clip(bounds.low / factors, bounds.high / factors)
+        if (damping < 1).any():
+            values = values * (damping if for_a_fit else damping == 1)
         return np.asarray(values, probe.dtype)
 
     @cached_property

@@ -31,11 +31,12 @@ def plan_equalization(view: View, recorded: Mapping[str, Normal], options: Optio
     statistics = predict(network, recorded)
     solver = Solver(network, statistics, sensitivities(network, statistics))
 
-    # 2. How far each scale may move. A proof about a Clip's input can't be verified once FusedConv hides that tensor.
+    # 2. How far each scale may move. A scale across a Clip can't be verified once FusedConv hides the Clip's input.
     types = limits.element_types(view, network)
     widest = limits.within_types(view, network, types, statistics, solver.entries)
-    closed = limits.when_closed(view, network, may_prove=options.target == "onnx")
-    has_min = view.index.opset >= _FIRST_MIN_THAT_BROADCASTS
+    keeps_clips = options.target == "onnx"
+    closed = limits.when_closed(view, network, may_prove=keeps_clips)
+    has_min = keeps_clips and view.index.opset >= _FIRST_MIN_THAT_BROADCASTS
     offered = {each: own for each, own in closed.items() if has_min or each.kind != "ceiling"}
     opened = set[Crossing]()
     if options.equalize_activations and offered:
