@@ -96,13 +96,14 @@ def verify(
         if not json:
             terminal.show([Line("Pair", f"{pair[0]} and {pair[1]}"), *lines])
     write_reports(report or (), "verify", runs, [f"no partner for `{path}`" for path in alone])
+    decisive = worst(runs)
     if json:
         terminal.show_json(
-            status=worst(runs).status, message=worst(runs).message, pairs=[*map(_document, runs)], unpaired=alone
+            status=decisive.status, message=decisive.message, pairs=[*map(_document, runs)], unpaired=alone
         )
     elif alone:
         terminal.show([Line("No partner", ", ".join(map(str, alone)), "bold yellow")])
-    return EXIT_CODES[worst(runs).status]
+    return EXIT_CODES[decisive.status]
 
 
 def compare(original: Path, other: Path, json: bool, verbose: bool, report: list[Path] | None, **flags: Any) -> int:

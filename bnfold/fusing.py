@@ -65,8 +65,9 @@ def fuse_model(
         progress("folding")
         bytes_before = model.file_bytes or Layout(model).nbytes("")
         outcome = fold_model(model, options, always_advise=dry_run)
-        layout = Layout(model, unchanged=not outcome.is_changed)
-        result = _result(outcome, bytes_before, layout, path)
+        result = _result(outcome, bytes_before)
+        layout = Layout(model, unchanged=not result.is_changed)
+        result = _laid_out(result, layout, path)
         if dry_run or outcome.kept:
             result = replace(result, suggestions=tuple(suggestions(lambda: load(source), options, outcome)))
         _enforce(gates, outcome, result)
@@ -79,7 +80,7 @@ def fuse_model(
             pending.write(layout)
             result = replace(result, after=replace(result.after, bytes=pending.nbytes))
 
-        if verifier and outcome.is_changed:
+        if verifier and result.is_changed:
             progress("verifying")
             fused = pending.temporary if pending else temporaries.enter_context(on_disk(model))
             result = verifier.verified(result, original, fused)
@@ -89,17 +90,30 @@ def fuse_model(
         return replace(result, output=path, model=None if model.path else model.filled(model.proto))
 
 
-def _result(outcome: Outcome, bytes_before: int, layout: Layout, path: Path | None) -> FuseResult:
+def _result(outcome: Outcome, bytes_before: int) -> FuseResult:
+    """The bytes after are not known until the model is laid out."""
+
     def size(counts: Counts, nbytes: int) -> Size:
         return Size(counts.nodes, counts.batch_normalizations, nbytes, counts.normalizations)
 
-    warnings = tuple(outcome.warnings)
+    return FuseResult(
+        "ok",
+        tuple(outcome.folded),
+        tuple(outcome.kept),
+        size(outcome.before, bytes_before),
+        size(outcome.after, 0),
+        tuple(outcome.warnings),
+        equalization=outcome.equalization,
+        ranges=tuple(outcome.ranges),
+    )
+
+
+def _laid_out(result: FuseResult, layout: Layout, path: Path | None) -> FuseResult:
+    warnings = result.warnings
     if layout.outgrew_one_file and path:
         warnings += ("the model is over 2 GB, too large for one file, so its weights are in external data",)
-    after = size(outcome.after, layout.nbytes(f"{path.name}.data" if path else ""))
-    before = size(outcome.before, bytes_before)
-    result = FuseResult("ok", tuple(outcome.folded), tuple(outcome.kept), before, after, warnings)
-    return replace(result, equalization=outcome.equalization, ranges=tuple(outcome.ranges))
+    after = replace(result.after, bytes=layout.nbytes(f"{path.name}.data" if path else ""))
+    return replace(result, after=after, warnings=warnings)
 
 
 def _enforce(gates: Gates, outcome: Outcome, result: FuseResult) -> None:

@@ -13,15 +13,11 @@ from bnfold.check.judge import Stimulus, Verdict, has_failed, stronger
 from bnfold.check.names import moved_names
 from bnfold.model.proto import GraphProto, NodeProto, attribute
 from bnfold.results import Comparison, Unchecked
-from bnfold.runtime.engine import Missing, Values
+from bnfold.runtime.engine import DoesNotRunError, Missing, Values
 from bnfold.runtime.flow import Step
 from bnfold.runtime.stages import run_in_stages
 
 Verdicts = dict[Change, Verdict]
-
-
-class DoesNotRunError(Exception):
-    """The original fails on this input."""
 
 
 class Outcome(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from bnfold.check.changes import ChangeChecker, DoesNotRunError, Verdicts, merged
+from bnfold.check.changes import ChangeChecker, Verdicts, merged
 from bnfold.check.context import Context
 from bnfold.check.diff import Diff
 from bnfold.check.judge import Stimulus, Verdict, described, has_failed
@@ -15,6 +15,7 @@ from bnfold.model.graph import Index
 from bnfold.model.proto import GraphProto
 from bnfold.model.storage import load
 from bnfold.results import Comparison
+from bnfold.runtime.engine import DoesNotRunError
 from bnfold.runtime.limits import memory_limit
 from bnfold.wording import listed
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from bnfold.check.changes import DoesNotRunError
 from bnfold.check.context import Context
 from bnfold.check.diff import Diff
 from bnfold.check.interface import interface_changes, interface_warnings
@@ -17,7 +16,7 @@ from bnfold.inputs.generated import Inputs, NoInputsError
 from bnfold.model.dtypes import BFLOAT16, FLOAT16
 from bnfold.model.proto import all_nodes, text
 from bnfold.results import Comparison, Status, Unchecked, VerifyResult
-from bnfold.runtime.engine import Engine
+from bnfold.runtime.engine import DoesNotRunError, Engine
 from bnfold.runtime.flow import Flow
 from bnfold.runtime.limits import loop_seconds, memory_limit
 from bnfold.runtime.precision import Precision

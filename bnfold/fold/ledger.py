@@ -9,7 +9,7 @@ from bnfold.fold.chains import BATCH_NORM, Chain, Chains
 from bnfold.fold.neighbours import neighbours
 from bnfold.fold.plan import Fold, Plan
 from bnfold.fold.refusal import CURES, Refusal
-from bnfold.fold.spread import Spread
+from bnfold.fold.spread import Spread, spread_warnings
 from bnfold.fold.view import View
 from bnfold.model.graph import Node
 from bnfold.model.proto import label, nested_nodes, operator, text
@@ -42,10 +42,6 @@ class Outcome:
     equalization: Equalization | None
     ranges: list[Ranges]
 
-    @property
-    def is_changed(self) -> bool:
-        return bool(self.folded or (self.equalization and self.equalization.layers))
-
 
 class Ledger:
     def __init__(self, view: View) -> None:
@@ -77,19 +73,19 @@ class Ledger:
     def close(self, chains: Chains, options: Options, always_advise: bool) -> Outcome:
         view = self._view
         promising = self._promising_options(chains, options) if always_advise or self.refusals else []
-        unmatched = view.unmatched_globs
+        unmatched, ranges = view.unmatched_globs, self._spread.ranges()
         warnings = [f"--exclude {listed(map(repr, unmatched))} matches no node"] if unmatched else []
         return Outcome(
             list(self._folded()),
             list(self._kept(chains)),
-            warnings + (self._warnings if options.equalize else self._spread.warnings()),
+            warnings + (self._warnings if options.equalize else spread_warnings(ranges)),
             self._before,
             self._counts(chains),
             sum(fold.is_normalization and fold.kind != "leftover" for fold in self._folds),
             sum(chain.is_normalization and self._is_excluded(chain) for chain in chains.values()),
             promising,
             self._equalization,
-            self._spread.ranges(),
+            ranges,
         )
 
     def _promising_options(self, chains: Chains, options: Options) -> list[str]:

@@ -37,19 +37,20 @@ class Spread:
         nodes = sorted(node for node in self._ranges if not node.removed)
         return [replace(self._ranges[node], layer=text(node.output), node=node.label) for node in nodes]
 
-    def warnings(self) -> list[str]:
-        spreads = ((each.folded.spread, each.original.spread, each.node) for each in self.ranges())
-        wide = [(after, before, name) for after, before, name in spreads if after >= max(_WIDE, _WIDENED * before)]
-        if not wide:
-            return []
-        worst = [f"`{name}` ({before:.0f}x to {after:.0f}x)" for after, before, name in sorted(wide, reverse=True)]
-        return [
-            f"folding spread the channels' weight ranges in {counted(len(wide), 'layer')}, most in "
-            f"{', '.join(worst[:_LAYERS_NAMED])}; if you quantize next, quantize per-channel or add --equalize"
-        ]
-
     def _so_far(self, node: Node, before: Array) -> Ranges:
         return self._ranges.get(node) or Ranges("", "", span := _span(before), span)
+
+
+def spread_warnings(ranges: list[Ranges]) -> list[str]:
+    spreads = ((each.folded.spread, each.original.spread, each.node) for each in ranges)
+    wide = [(after, before, name) for after, before, name in spreads if after >= max(_WIDE, _WIDENED * before)]
+    if not wide:
+        return []
+    worst = [f"`{name}` ({before:.0f}x to {after:.0f}x)" for after, before, name in sorted(wide, reverse=True)]
+    return [
+        f"folding spread the channels' weight ranges in {counted(len(wide), 'layer')}, most in "
+        f"{', '.join(worst[:_LAYERS_NAMED])}; if you quantize next, quantize per-channel or add --equalize"
+    ]
 
 
 def _span(peaks: Array) -> Span:

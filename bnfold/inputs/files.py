@@ -13,7 +13,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from bnfold.errors import InputError
-from bnfold.inputs.listing import FORMATS, arrays_by_name, numbered_tensors
+from bnfold.inputs.listing import FORMATS, arrays_by_name, entries_of, numbered_tensors
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import TensorProto
 
@@ -42,7 +42,8 @@ def read_arrays(source: Path, input_names: Sequence[str]) -> Saved:
             _read_tensors([source], input_names) if source.suffix.lower() == ".pb" else _read_numpy(source, input_names)
         )
     with _explained(source):
-        by_name, numbered = arrays_by_name(source, input_names), numbered_tensors(source)
+        entries = entries_of(source)
+    by_name, numbered = arrays_by_name(entries, input_names), numbered_tensors(entries)
     if by_name and not numbered:
         return Saved({name: array for name, path in by_name.items() for array in _read_numpy(path, ()).unnamed}, [])
     return _read_tensors([numbered[position] for position in sorted(numbered)], input_names)

@@ -1,8 +1,6 @@
 """What a tensor must look like, judging by the layers that read it."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from bnfold.model.proto import attribute
 from bnfold.runtime.flow import Flow, Step
@@ -60,19 +58,11 @@ class Hints:
         ]
         return min(tables, default=None)
 
-    @cached_property
-    def _readers(self) -> dict[str, list[Step]]:
-        readers = defaultdict(list)
-        for step in self._flow.steps:
-            for name in step.reads:
-                readers[name].append(step)
-        return readers
-
     def _downstream(self, name: str, passable: set[str]) -> list[Step]:
         found: list[Step] = []
         names = {name: None}
         for _ in range(_LOOK_AHEAD):
-            steps = [step for each in names for step in self._readers.get(each, ())]
+            steps = [step for each in names for step in self._flow.readers.get(each, ())]
             names = {step.outputs[0]: None for step in steps if step.op in passable}
             found += steps
         return found

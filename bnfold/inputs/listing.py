@@ -41,23 +41,23 @@ def list_sources(path: Path, input_names: Sequence[str]) -> Listing:
     return Listing(chosen, chosen is images, count - len(chosen))
 
 
-def numbered_tensors(folder: Path) -> dict[int, Path]:
+def numbered_tensors(entries: Sequence[Path]) -> dict[int, Path]:
     """The files of an ONNX test data set, by the position of their input."""
-    return {int(match[1]): each for each in _entries(folder) if (match := _NUMBERED_TENSOR.fullmatch(each.name))}
+    return {int(match[1]): each for each in entries if (match := _NUMBERED_TENSOR.fullmatch(each.name))}
 
 
-def arrays_by_name(folder: Path, input_names: Sequence[str]) -> dict[str, Path]:
+def arrays_by_name(entries: Sequence[Path], input_names: Sequence[str]) -> dict[str, Path]:
     """For a model of several inputs, a .npy file named after each. Empty unless all are there."""
-    found = {each.stem: each for each in _entries(folder) if each.suffix.lower() == ".npy"}
+    found = {each.stem: each for each in entries if each.suffix.lower() == ".npy"}
     return {name: found[name] for name in input_names} if input_names[1:] and found.keys() >= {*input_names} else {}
 
 
 def _walk(folder: Path, input_names: Sequence[str]) -> Iterator[tuple[list[Path], int]]:
     """The sources in each folder, and how many other files. Subfolders count only where a folder has no data itself."""
-    entries = _entries(folder)
+    entries = entries_of(folder)
     if datasets := [each for each in entries if each.name.lower().startswith("test_data_set_") and each.is_dir()]:
         yield datasets, 0
-    elif numbered_tensors(folder) or arrays_by_name(folder, input_names):
+    elif numbered_tensors(entries) or arrays_by_name(entries, input_names):
         yield [folder], 0
     else:
         files = [each for each in entries if each.is_file() or not each.exists()]
@@ -68,7 +68,7 @@ def _walk(folder: Path, input_names: Sequence[str]) -> Iterator[tuple[list[Path]
                 yield from _walk(each, input_names)
 
 
-def _entries(folder: Path) -> list[Path]:
+def entries_of(folder: Path) -> list[Path]:
     """In natural order, with 2 before 10, and without hidden files, such as the `._photo.jpg` of macOS."""
 
     def order(path: Path) -> list[str | int]:

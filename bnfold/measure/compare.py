@@ -9,10 +9,11 @@ import numpy as np
 from bnfold.check.diff import Diff
 from bnfold.errors import InputError
 from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
-from bnfold.measure.tally import DoesNotRunError, Tally
+from bnfold.measure.tally import Tally
 from bnfold.model.proto import ModelProto, text
 from bnfold.model.signature import fed_inputs
 from bnfold.results import CompareResult
+from bnfold.runtime.engine import DoesNotRunError
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.process import Progress
 from bnfold.runtime.whole import read_to_run

@@ -1,6 +1,6 @@
 """Runs two models on batch after batch, and sums how close each tensor that they share is."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from math import inf
 from typing import Any
@@ -14,7 +14,7 @@ from bnfold.model.inference import declared
 from bnfold.model.proto import text
 from bnfold.model.signature import fed_inputs
 from bnfold.results import LayerCloseness, OutputCloseness
-from bnfold.runtime.engine import Engine, Missing, Values
+from bnfold.runtime.engine import DoesNotRunError, Engine, Missing, Values
 from bnfold.runtime.flow import Flow, Step
 from bnfold.runtime.limits import loop_seconds
 from bnfold.runtime.precision import Precision
@@ -25,10 +25,6 @@ from bnfold.settings import Settings
 _EXACT_DB = 150.0
 # Up to this size, a model's stages stay loaded from one batch to the next.
 _LARGEST_KEPT_OPEN, _OPEN_STAGES = 1 << 28, 64
-
-
-class DoesNotRunError(Exception):
-    """One of the models gives no output on a batch."""
 
 
 class Tally:
@@ -121,13 +117,9 @@ class Tally:
 
 def _as_read(flow: Flow, names: list[str]) -> dict[str, str]:
     """Each tensor as the next layers get it: behind its quantization, which may also do the work of its Relu."""
-    readers: dict[str, list[Step]] = defaultdict(list)
-    for step in flow.steps:
-        for name in step.reads:
-            readers[name].append(step)
 
     def behind(name: str, op_type: str) -> str | None:
-        found = [step for step in readers[name] if step.proto.op_type == op_type and step.reads[0] == name]
+        found = [step for step in flow.readers.get(name, ()) if step.proto.op_type == op_type and step.reads[0] == name]
         return found[0].outputs[0] if found else None
 
     outputs, taken = set(flow.outputs), set(names)

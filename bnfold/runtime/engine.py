@@ -31,6 +31,10 @@ class Missing:
     is_models_fault: bool
 
 
+class DoesNotRunError(Exception):
+    """A model fails on an input, for a caller that can't go on without its values."""
+
+
 @dataclass(frozen=True)
 class _Job:
     flow: Flow

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 from bnfold.model.dtypes import BITS
@@ -80,7 +81,15 @@ class Flow:
 
     @classmethod
     def of(cls, model: Model) -> "Flow":
-        return paired_flows([model] * 2, [model.proto.graph] * 2)[0]
+        return cls(model, model.proto.graph, [value.name for value in model.proto.graph.output])
+
+    @cached_property
+    def readers(self) -> dict[str, list[Step]]:
+        found: dict[str, list[Step]] = {}
+        for step in self.steps:
+            for name in step.reads:
+                found.setdefault(name, []).append(step)
+        return found
 
     def is_constant(self, name: str) -> bool:
         return name in self.stored or name in self.static or name in self.sparse
