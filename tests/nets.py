@@ -1,5 +1,6 @@
 """Builds small models, and judges a fused one with onnxruntime alone."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -222,6 +223,9 @@ def fold(model, tolerance=2e-5, **options):
     assert not again.folded
     assert again.model == result.model
     assert sum(kept.op_type == BN for kept in result.kept) >= operators(result.model)[BN]
+    for kept in result.kept:
+        marked = {each.node for each in kept.neighbours if each.is_obstacle or each.side == "itself"}
+        assert set(re.findall(r"the [\w.:]*[A-Z]\w* `(.*?)`", kept.reason)) <= marked, kept
     assert again.before.normalizations == result.after.normalizations
     if "leftover" not in options:
         assert len(result.kept) >= result.after.normalizations

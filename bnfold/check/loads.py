@@ -6,7 +6,7 @@ from typing import NamedTuple
 from bnfold.check.context import Context
 from bnfold.model.storage import Model
 from bnfold.results import Status
-from bnfold.runtime.sessions import RunError, Session, unknown_operators
+from bnfold.runtime.sessions import Cause, RunError, Session, unknown_operators
 from bnfold.runtime.whole import load_whole
 from bnfold.wording import listed
 
@@ -25,7 +25,7 @@ class WholeFile:
     @cached_property
     def loaded(self) -> Session | RunError:
         if not self._context.engine.use_runtime:
-            return RunError("has no kernel", "onnxruntime crashed")
+            return RunError(Cause.NO_KERNEL, "onnxruntime crashed")
         try:
             return load_whole(self.model, self._context.settings.custom_ops)
         except RunError as error:
@@ -41,15 +41,15 @@ def refusal(context: Context, original: WholeFile, other: WholeFile) -> Refused 
     if not isinstance(error, RunError):
         return None
     first = original.loaded
-    if isinstance(first, RunError) and (first.cause, error.cause) != ("has no kernel", "fails"):
-        if error.cause == "fails":
+    if isinstance(first, RunError) and (first.cause, error.cause) != (Cause.NO_KERNEL, Cause.INVALID):
+        if error.cause == Cause.INVALID:
             context.warnings["load"] = f"onnxruntime loads neither model, so only their parts were run: {error}"
         return None
     # A library may supply these, so their absence here says nothing against the model.
     custom = [name for name in unknown_operators(other.model.proto) if "::" in name]
-    if error.cause == "has no kernel" and custom:
+    if error.cause == Cause.NO_KERNEL and custom:
         return Refused("unverified", f"onnxruntime lacks the second model's {listed(custom)}; give --custom-ops")
-    if error.cause == "needs too much memory":
+    if error.cause == Cause.OUT_OF_MEMORY:
         return Refused("unverified", "loading the second model needs too much memory")
     accepts = "finds no fault in" if isinstance(first, RunError) else "loads"
     return Refused("mismatch", f"onnxruntime {accepts} the original, and refuses the second model: {error}")

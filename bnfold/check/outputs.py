@@ -23,7 +23,7 @@ from bnfold.results import Comparison
 from bnfold.runtime.engine import Missing, Values
 from bnfold.runtime.flow import Step
 from bnfold.runtime.precision import Precision
-from bnfold.runtime.sessions import RunError
+from bnfold.runtime.sessions import Cause, RunError
 from bnfold.runtime.stages import run_to_outputs
 
 # A larger file is run in stages, which don't hold all its weights in memory.
@@ -77,7 +77,7 @@ class OutputChecker:
             try:
                 return {names[name]: each for name, each in session.run([*names], feeds, engine.loop_seconds).items()}
             except RunError as error:
-                if error.cause == "fails":
+                if error.cause == Cause.INVALID:
                     return dict.fromkeys(
                         flow.outputs, Missing(f"the model fails as a whole ({error})", is_models_fault=True)
                     )

@@ -10,7 +10,7 @@ from bnfold.check.judge import Stimulus, Verdict, described, has_failed
 from bnfold.check.loads import WholeFile
 from bnfold.check.outputs import OutputChecker
 from bnfold.inputs.data import Sample
-from bnfold.inputs.generated import Inputs, Shapes
+from bnfold.inputs.generated import Aspect, Inputs, Shapes
 from bnfold.model.graph import Index
 from bnfold.model.proto import GraphProto
 from bnfold.model.storage import load
@@ -73,9 +73,9 @@ class Trials:
         diff = self._changes.diff
         if not self._changes.depends_on_inputs and not _new_shape_claims(diff.original.graph, diff.other.graph):
             return
-        covered: set[str] = set()
+        covered = Aspect(0)
         for size in self._inputs.other_sizes(self._first_size):
-            if not size.differs_in <= covered and self._try(self._inputs.noise(size.shapes)):
+            if size.differs_in not in covered and self._try(self._inputs.noise(size.shapes)):
                 covered |= size.differs_in
         for sample in self._inputs.other_values(self._first_size):
             self._try(sample)

@@ -27,7 +27,7 @@ def _aligned(node: Node, affine: Affine, shape: tuple[int, ...]) -> Affine:
     """The map in the shape of a normalization's own parameters."""
     spread = shape if node.op in LAYER_NORMS else from_channel_axis(shape, affine.rank)
     if len(spread) > affine.rank or not affine.fits(spread):
-        raise Refusal("axis", f"it varies along another axis than the parameters of {node}")
+        raise Refusal("axis", f"it varies along another axis than the parameters of {node}", node)
     return affine.with_rank(len(spread)).broadcast(spread).reshaped(shape)
 
 
@@ -36,9 +36,9 @@ def _normalization_output(view: View, node: Node, affine: Affine) -> Arithmetic:
         stored_map(view, node)
     own = _aligned(node, affine, view.parameter(node, 1).shape)
     if node.op == "RMSNormalization" and own.shifts:
-        raise Refusal("cost", f"{node} has no bias to take the shift")
+        raise Refusal("cost", f"{node} has no bias to take the shift", node)
     if node.input(BIAS) and view.parameter(node, BIAS).shape != own.shape:
-        raise Refusal("axis", f"the scale and bias of {node} differ in shape")
+        raise Refusal("axis", f"the scale and bias of {node} differ in shape", node)
 
     def fold(plan: Plan) -> None:
         scale = plan.get(node, 1)
@@ -53,11 +53,11 @@ def _normalization_output(view: View, node: Node, affine: Affine) -> Arithmetic:
 
 def _batch_norm_input(view: View, node: Node, position: int, affine: Affine) -> Arithmetic:
     if position:
-        raise Refusal("no-layer", f"{node} reads it as a parameter")
+        raise Refusal("no-layer", f"{node} reads it as a parameter", node)
     stored = stored_map(view, node)
     lacking = _aligned(node, affine, stored.shape)
     if not lacking.scale.all():
-        raise Refusal("ill-conditioned", f"a zero scale would leave {node} no statistics")
+        raise Refusal("ill-conditioned", f"a zero scale would leave {node} no statistics", node)
     gates.check_cancellation(lacking, view.shapes.elem_type(node.graph, node.input(0)))
 
     def fold(plan: Plan) -> None:
@@ -92,9 +92,9 @@ def _arithmetic_input(view: View, node: Node, _: int, affine: Affine) -> Arithme
     assert links
     constants = [operand_values(view, link.node, 1 - link.position) for link in links]
     if not all(affine.fits(each.shape) for each in constants):
-        raise Refusal("axis", f"it varies along another axis than the constant of {node}")
+        raise Refusal("axis", f"it varies along another axis than the constant of {node}", node)
     if not affine.scale.all() and (node.op not in SCALING or node.op == "Div"):
-        raise Refusal("ill-conditioned", f"{node} would have to be divided by a zero scale")
+        raise Refusal("ill-conditioned", f"{node} would have to be divided by a zero scale", node)
     gates.check_cancellation(affine, view.shapes.elem_type(node.graph, links[0].data))
 
     def fold(plan: Plan) -> None:
@@ -121,12 +121,12 @@ def constant_input(view: View, node: Node, position: int, affine: Affine) -> Ari
     own = affine.with_rank(rank)
     padded = (1,) * (rank - len(tensor.shape)) + tensor.shape
     if not own.fits(padded) and (tensor.size > 1 or node.op == "Concat"):
-        raise Refusal("axis", f"the constant of {node} varies along another axis than the channels")
+        raise Refusal("axis", f"the constant of {node} varies along another axis than the channels", node)
     # A scalar grows to the map's size, and so must not make the node's result grow too.
     if not own.fits(padded) and any(view.dim(node, node.output, at) != affine.shape[at] for at in affine.varying_axes):
-        raise Refusal("axis", f"the result of {node} is broadcast over the channels")
+        raise Refusal("axis", f"the result of {node} is broadcast over the channels", node)
     if tensor.size > MAX_GENERATED:
-        raise Refusal("too-large", f"the constant of {node} is too large to rewrite")
+        raise Refusal("too-large", f"the constant of {node} is too large to rewrite", node)
     return lambda plan: plan.put(node, position, own(plan.get(node, position).wide()), tensor)
 
 

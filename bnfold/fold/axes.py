@@ -10,7 +10,7 @@ from bnfold.model.shapes import MAX_RANK
 
 def constant_along(node: Node, affine: Affine, axes: Iterable[int]) -> Affine:
     if {axis % affine.rank for axis in axes}.intersection(affine.varying_axes):
-        raise Refusal("axis", f"{node} mixes values along the axis on which the scale varies")
+        raise Refusal("axis", f"{node} mixes values along the axis on which the scale varies", node)
     return affine
 
 
@@ -24,9 +24,9 @@ def with_axes(node: Node, affine: Affine, axes: list[int]) -> Affine:
     rank, sizes = affine.rank + len(axes), iter(affine.shape)
     added = {axis % rank for axis in axes}
     if len(added) != len(axes) or rank > MAX_RANK:
-        raise Refusal("axis", f"{node} names an axis twice, or too many axes")
+        raise Refusal("axis", f"{node} names an axis twice, or too many axes", node)
     return affine.reshaped([1 if axis in added else next(sizes) for axis in range(rank)])
 
 
 def wrong_length(node: Node) -> Refusal:
-    return Refusal("axis", f"the map's length is not that of the result of {node}")
+    return Refusal("axis", f"the map's length is not that of the result of {node}", node)

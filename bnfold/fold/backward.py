@@ -121,10 +121,12 @@ class BackwardWalk:
             raise not_constant(view, found, self._source.head)
         if node is None:
             if graph.scope(name) is not graph:
-                raise Refusal("subgraph", f"`{name}` is computed outside the subgraph")
-            raise Refusal("no-layer", f"`{name}` is {'an input' if name in graph.inputs else 'stored'}, not a result")
+                raise Refusal("subgraph", f"`{name}` is computed outside the subgraph", name)
+            raise Refusal(
+                "no-layer", f"`{name}` is {'an input' if name in graph.inputs else 'stored'}, not a result", name
+            )
         if node.op in QUANTIZERS:
-            raise Refusal("quantized", f"{node} gives a quantized activation; {view.quantization_cure}")
+            raise Refusal("quantized", f"{node} gives a quantized activation; {view.quantization_cure}", node)
         absorbs = node.op in OUTPUT_SIDE and name == node.output
         if not absorbs and (node.op not in CARRIERS or (self._source.is_plain and not _carries_plain(view, node))):
             raise impassable(node)
@@ -137,7 +139,7 @@ class BackwardWalk:
         if not others:
             return
         if not self._compensate:
-            raise Refusal("shared", f"{others[0][0]} also reads `{name}`")
+            raise Refusal("shared", f"{others[0][0]} also reads `{name}`", others[0][0])
         self.inverted.append(name)
         try:
             # Most compensations end at their first step, and the walk upstream may be long.
@@ -174,4 +176,5 @@ def _carries_plain(view: View, node: Node) -> bool:
 
 def _cannot_compensate(refusal: Refusal, may_be_dead_end: bool = True) -> Refusal:
     reason = f"the raw values have another reader, and {refusal.reason}"
-    return Refusal(_AS_COMPENSATION.get(refusal.code, refusal.code), reason, refusal.is_dead_end and may_be_dead_end)
+    code = _AS_COMPENSATION.get(refusal.code, refusal.code)
+    return Refusal(code, reason, *refusal.blockers, is_dead_end=refusal.is_dead_end and may_be_dead_end)

@@ -218,7 +218,7 @@ def _require_full_remainders(view: View, guests: list[Term], home: Term, host: W
         left = [child.name for child in term.children.values() if child not in guests]
         rank, channels = len(host.weights.shape), host.channels[1]
         if not any(view.rank(term.node, name) == rank and view.dim(term.node, name, 1) == channels for name in left):
-            raise Refusal("axis", f"{term.node} broadcasts a term over the channels")
+            raise Refusal("axis", f"{term.node} broadcasts a term over the channels", term.node)
 
 
 def _cut_off(graph: Graph, subtrees: list[Term], home: Term) -> None:

@@ -45,7 +45,7 @@ def _passage(
 
     def backward(view: View, node: Node, wanted: Maps, _: ShiftTaker) -> Maps:
         if wanted[0] is None or any(wanted[1:]):
-            raise Refusal("no-layer", f"it reads another result of {node} than its data")
+            raise Refusal("no-layer", f"it reads another result of {node} than its data", node)
         return [rule(view, node, wanted[0], False), *[None] * (len(node.inputs) - 1)]
 
     def forward(view: View, node: Node, lacking: Maps) -> Maps:
@@ -69,7 +69,7 @@ def _join(
 
 def _data_map(node: Node, maps: Maps) -> Affine:
     if maps[0] is None or any(maps[1:]):
-        raise Refusal("no-layer", f"{node} reads it as a parameter")
+        raise Refusal("no-layer", f"{node} reads it as a parameter", node)
     return maps[0]
 
 

@@ -41,7 +41,7 @@ class ForwardWalk:
     def hand_on(self, affine: Affine, uses: Iterable[Use]) -> None:
         for node, position in uses:
             if node.op in QUANTIZERS:
-                raise Refusal("quantized", f"{node} quantizes it; {self._view.quantization_cure}")
+                raise Refusal("quantized", f"{node} quantizes it; {self._view.quantization_cure}", node)
             if not self._absorbs(node):
                 if node.op not in CARRIERS:
                     raise impassable(node)
@@ -68,7 +68,7 @@ class ForwardWalk:
             if self._absorbs(node):
                 found += self._absorb(node)
             elif node in off_limits:
-                raise Refusal("shared", f"{node} lies on the fold's own path")
+                raise Refusal("shared", f"{node} lies on the fold's own path", node)
             else:
                 self._carry(node)
         return found

@@ -16,7 +16,7 @@ _DEVIATIONS = 64
 
 def check_overflow(magnitudes: Array, elem_type: int, node: Node) -> None:
     if not np.abs(magnitudes).max(initial=0) <= FLOATS[elem_type].largest:
-        raise Refusal("overflow", f"the constants of {node} would overflow {type_name(elem_type)}")
+        raise Refusal("overflow", f"the constants of {node} would overflow {type_name(elem_type)}", node)
 
 
 def check_underflow(before: Array, after: Array, gamma: Array, elem_type: int, node: Node) -> None:
@@ -25,7 +25,7 @@ def check_underflow(before: Array, after: Array, gamma: Array, elem_type: int, n
     if after.min() < limit:
         weight = np.abs(gamma) / np.abs(gamma).max()
         if ((after < before) & (after < limit * weight) & (weight > FLOATS[elem_type].epsilon)).any():
-            raise Refusal("underflow", f"the weights of {node} would be too small for {type_name(elem_type)}")
+            raise Refusal("underflow", f"the weights of {node} would be too small for {type_name(elem_type)}", node)
 
 
 def check_cancellation(affine: Affine, elem_type: int) -> None:

@@ -35,7 +35,7 @@ def concat_forward(view: View, node: Node, lacking: Maps) -> Affine:
     if all(part.shape[axis] == 1 and part.same_as(first) for part in parts):
         return first
     if any(set(part.varying_axes) - {axis} for part in parts):
-        raise Refusal("axis", f"{node} joins it to other tensors along another axis than the channels")
+        raise Refusal("axis", f"{node} joins it to other tensors along another axis than the channels", node)
     return Affine.joined(parts, axis, [view.dim(node, name, axis) for name in node.inputs])
 
 
@@ -82,7 +82,7 @@ def product_forward(view: View, node: Node, lacking: Maps) -> Affine:
     affine, (_, factor) = next(each for each in lacking if each), _factor(view, node)
     _require_per_channel(node, affine, factor.shape)
     if not factor.all():
-        raise Refusal("ill-conditioned", f"{node} multiplies a channel by zero")
+        raise Refusal("ill-conditioned", f"{node} multiplies a channel by zero", node)
     return Affine(affine.terms * factor)
 
 
@@ -91,7 +91,7 @@ def _common_scale(node: Node, lacking: Maps) -> Affine:
     first, *others = parts = [each for each in lacking if each]
     same_scale = all(np.array_equal(first.std, part.std) and np.array_equal(first.gamma, part.gamma) for part in others)
     if len(parts) < len(node.inputs) or not same_scale:
-        raise Refusal("no-layer", f"{node} combines it with another tensor")
+        raise Refusal("no-layer", f"{node} combines it with another tensor", node)
     sign = -1 if node.op == "Sub" else 1
     mean, beta = first.mean + sign * sum(part.mean for part in others), first.beta + sign * sum(p.beta for p in others)
     return Affine.of(first.mean, mean=mean, std=first.std, gamma=first.gamma, beta=beta)
@@ -100,18 +100,18 @@ def _common_scale(node: Node, lacking: Maps) -> Affine:
 def _factor(view: View, node: Node) -> tuple[int, Array]:
     position = constant_operand(view, node)
     if position is None or (node.op == "Div" and position == 0):
-        raise Refusal("nonlinear", f"{node} is not a product with a constant")
+        raise Refusal("nonlinear", f"{node} is not a product with a constant", node)
     constant = operand_values(view, node, position)
     return position, constant if node.op == "Mul" else 1 / constant
 
 
 def _require_per_channel(node: Node, affine: Affine, shape: tuple[int, ...]) -> None:
     if len(shape) != affine.rank or any(size not in (1, own) for size, own in zip(shape, affine.shape, strict=True)):
-        raise Refusal("axis", f"the constant of {node} varies along another axis than the channels")
+        raise Refusal("axis", f"the constant of {node} varies along another axis than the channels", node)
 
 
 def _for_operand(view: View, node: Node, name: str, affine: Affine) -> Affine:
     rank = view.rank(node, name)
     if any(axis < affine.rank - rank for axis in affine.varying_axes):
-        raise Refusal("axis", f"{node} broadcasts `{name}` over the channels")
+        raise Refusal("axis", f"{node} broadcasts `{name}` over the channels", node)
     return affine.with_rank(rank)

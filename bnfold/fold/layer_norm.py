@@ -41,7 +41,7 @@ def plan_move(view: View, node: Node) -> Rewrite | None:
         return None
     view.require_known_opsets()
     if beta.size > 1 and beta.squeeze().shape != gamma.squeeze().shape:
-        raise Refusal("axis", f"the scale and shift of {node} differ in shape")
+        raise Refusal("axis", f"the scale and shift of {node} differ in shape", node)
     gamma, beta = np.broadcast_arrays(gamma, beta)
     affine = Affine.of(gamma, gamma=gamma, beta=beta).with_rank(view.rank(node, data))
     plan = plan_forward(view, node.graph, result, affine, DeadEnds(), DENSE_LAYERS)

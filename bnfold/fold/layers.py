@@ -40,7 +40,7 @@ def linear(view: View, node: Node) -> Linear:
     shape = quantized.weight_shape(view, node, position)
     groups = node.attribute("group", 1)
     if len(shape) < 2 + (node.op in CONVOLUTIONS) or 0 in shape or groups < 1 or shape[0] % groups:
-        raise Refusal("axis", f"the weights of {node}, of shape {list(shape)}, have no axis of output channels")
+        raise Refusal("axis", f"the weights of {node}, of shape {list(shape)}, have no axis of output channels", node)
     rows, columns = Channels(shape, 0), Channels(shape, 1, groups)
     if node.op == "Conv":
         return Linear(node, 1, columns, rows, 1, 1, "pads with zeros" if pads(node, shape[2:]) else None)
@@ -57,7 +57,7 @@ def linear(view: View, node: Node) -> Linear:
     if position == 1:
         return Linear(node, 1, rows, columns, -1, -1, uneven)
     if view.rank(node, node.input(1)) < 2:
-        raise Refusal("axis", f"{node} multiplies by a vector")
+        raise Refusal("axis", f"{node} multiplies by a vector", node)
     return Linear(node, 0, columns, rows, -2, -2, uneven)
 
 
@@ -81,10 +81,10 @@ def linear_output(view: View, node: Node, affine: Affine) -> Arithmetic:
 def linear_input(view: View, node: Node, position: int, affine: Affine) -> Arithmetic:
     layer = linear(view, node)
     if position != 1 - layer.weight_position:
-        raise Refusal("no-layer", f"{node} reads it as a parameter")
+        raise Refusal("no-layer", f"{node} reads it as a parameter", node)
     channel = _per_channel(node, affine, layer.input_axis, layer.inputs.count, "input")
     if layer.uneven and channel.shifts:
-        raise Refusal("padding" if node.op in CONVOLUTIONS else "axis", f"{node} {layer.uneven}")
+        raise Refusal("padding" if node.op in CONVOLUTIONS else "axis", f"{node} {layer.uneven}", node)
     gates.check_cancellation(channel, view.parameter(node, layer.weight_position).elem_type)
 
     def fold(plan: Plan) -> None:
@@ -110,12 +110,12 @@ def linear_input(view: View, node: Node, position: int, affine: Affine) -> Arith
 def recurrent_input(view: View, node: Node, position: int, affine: Affine) -> Arithmetic:
     """W is [directions, gates, features]. B holds the bias of W and then that of R, and the first takes the shift."""
     if position:
-        raise Refusal("no-layer", f"{node} reads it as a parameter or a state")
+        raise Refusal("no-layer", f"{node} reads it as a parameter or a state", node)
     stored = view.parameter(node, 1)
     if len(stored.shape) != 3 or (
         node.input(3) and view.parameter(node, 3).shape != (stored.shape[0], 2 * stored.shape[1])
     ):
-        raise Refusal("invalid-parameters", f"the weights or the bias of {node} are misshapen")
+        raise Refusal("invalid-parameters", f"the weights or the bias of {node} are misshapen", node)
     features = Channels(stored.shape, 2)
     channel = _per_channel(node, affine, -1, features.count, "input")
     gates.check_cancellation(channel, stored.elem_type)
@@ -136,7 +136,7 @@ def linear_model_input(view: View, node: Node, _: int, affine: Affine) -> Arithm
     coefficients, intercepts = (np.array(node.attribute(name, [])) for name in ("coefficients", "intercepts"))
     targets = node.attribute("targets", 1) if node.op == "ai.onnx.ml::LinearRegressor" else intercepts.size
     if not 0 < targets <= coefficients.size or coefficients.size % targets or intercepts.size not in (0, targets):
-        raise Refusal("invalid-parameters", f"the coefficients or the intercepts of {node} are misshapen")
+        raise Refusal("invalid-parameters", f"the coefficients or the intercepts of {node} are misshapen", node)
     rows = coefficients.reshape(targets, -1)
     channel = _per_channel(node, affine, -1, rows.shape[1], "input")
     gates.check_cancellation(channel, FLOAT)
@@ -153,9 +153,9 @@ def linear_model_input(view: View, node: Node, _: int, affine: Affine) -> Arithm
 def _per_channel(node: Node, affine: Affine, axis: int, count: int, side: str) -> Affine:
     """The map as one vector of `count` channels."""
     if not -affine.rank <= axis < affine.rank or set(affine.varying_axes) - {axis % affine.rank}:
-        raise Refusal("axis", f"it varies along another axis than the {side} channels of {node}")
+        raise Refusal("axis", f"it varies along another axis than the {side} channels of {node}", node)
     if affine.shape[axis] not in (1, count):
-        raise Refusal("axis", f"it has {affine.shape[axis]} channels, and {node} has {count} {side} channels")
+        raise Refusal("axis", f"it has {affine.shape[axis]} channels, and {node} has {count} {side} channels", node)
     vector = affine.reshaped([-1])
     return vector if affine.shape[axis] == count else vector.broadcast([count])
 
@@ -175,9 +175,9 @@ def _bias(plan: Plan, layer: Linear) -> tuple[Array, Tensor]:
         factor, values = 1.0 if (node, BIAS) in plan.constants else node.attribute("beta", 1.0), like.wide()
         lengths = (layer.outputs.count,) if node.op in CONVOLUTIONS else (1, layer.outputs.count)
         if node.op != "MatMul" and (like.shape or (1,))[-1] not in lengths:
-            raise Refusal("invalid-parameters", f"the bias of {node} does not have one value for each channel")
+            raise Refusal("invalid-parameters", f"the bias of {node} does not have one value for each channel", node)
     if not np.isfinite(values).all():
-        raise Refusal("invalid-parameters", f"the bias of {node} is NaN or infinite")
+        raise Refusal("invalid-parameters", f"the bias of {node} is NaN or infinite", node)
     if node.attribute("beta", 1.0) != 1:
         plan.attributes[node, "beta"] = None
     return values * factor, like
@@ -195,7 +195,7 @@ def _scale_weights(plan: Plan, node: Node, position: int, channels: Channels, ch
     tensor, std, gamma = plan.get(node, position), channel.std, channel.gamma
     before = weights.peaks(tensor, channels)
     if not np.isfinite(before).all():
-        raise Refusal("invalid-parameters", f"a weight of {node} is NaN or infinite")
+        raise Refusal("invalid-parameters", f"a weight of {node} is NaN or infinite", node)
     # In the order and type of the fold itself, so that an overflow between its two steps shows too.
     after = np.abs(gamma * before.astype(np.promote_types(gamma.dtype, working_type(tensor.elem_type))) / std)
     gates.check_overflow(after, tensor.elem_type, node)

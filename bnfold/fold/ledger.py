@@ -93,7 +93,9 @@ class Ledger:
         view = self._view
         merges = [] if options.merge_branches else list(branches.possible_merges(view, chains))
         for merge in merges:
-            refusal = Refusal("branches", f"it is a branch in parallel with {merge.plan.layers[0]}")
+            refusal = Refusal(
+                "branches", f"it is a branch in parallel with {merge.plan.layers[0]}", merge.plan.layers[0]
+            )
             self.refusals |= {node: refusal for node in merge.removes if node in self.refusals}
         applies = {
             "freeze_initializers": view.index.has_overridable_initializers,
@@ -141,7 +143,7 @@ class Ledger:
             if refusal:
                 nodes, code = chain.nodes if chain else [node], refusal.code
                 spelling = tuple(each.proto.op_type for each in nodes)
-                around = neighbours(self._view, nodes, chain.position if chain else 0, refusal.reason)
+                around = neighbours(self._view, nodes, chain.position if chain else 0, refusal.blockers)
                 yield Kept(
                     node.label, node.proto.op_type, code, refusal.reason, refusal.flag, spelling, CURES[code], around
                 )

@@ -47,16 +47,19 @@ def plan_forward_or_compensated(view: View, chain: Chain, dead_ends: DeadEnds) -
             return _backward(view, chain, affine, dead_ends, compensate=True)
         except Refusal as before:
             telling = min(before, after, key=lambda refusal: (not refusal.flag, refusal.code in _COMMONPLACE))
-            raise Refusal(telling.code, f"before it, {before.reason}; after it, {after.reason}") from None
+            reason = f"before it, {before.reason}; after it, {after.reason}"
+            raise Refusal(telling.code, reason, *before.blockers, *after.blockers) from None
 
 
 def _checked_map(view: View, chain: Chain) -> Affine:
     affine = map_of(view, chain)
     producer = chain.graph.producers.get(chain.data)
     if producer and producer.op in QUANTIZERS:
-        raise Refusal("quantized", f"it reads a quantized activation, from {producer}; {view.quantization_cure}")
+        raise Refusal(
+            "quantized", f"it reads a quantized activation, from {producer}; {view.quantization_cure}", producer
+        )
     if view.is_constant(chain.nodes[0], chain.position):
-        raise Refusal("no-layer", f"its input, `{chain.data}`, is a constant")
+        raise Refusal("no-layer", f"its input, `{chain.data}`, is a constant", chain.data)
     return affine
 
 
@@ -162,7 +165,7 @@ def _require_no_broadcast(view: View, chain: Chain, affine: Affine) -> None:
     """The readers are about to get the data itself, so that must have the result's shape."""
     for axis in affine.varying_axes if chain.nodes[0].op in ARITHMETIC else ():
         if view.dim(chain.head, chain.data, axis) != affine.shape[axis]:
-            raise Refusal("axis", f"{chain.head} broadcasts `{chain.data}` over the channels")
+            raise Refusal("axis", f"{chain.head} broadcasts `{chain.data}` over the channels", chain.head)
 
 
 def _if_cheaper(chain: Chain, plan: Plan) -> Plan:

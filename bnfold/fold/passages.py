@@ -28,14 +28,14 @@ def identity(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 def dropout(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     if (training := view.optional(node, 2)) is not None and training.any():
-        raise Refusal("training", f"{node} is in training mode")
+        raise Refusal("training", f"{node} is in training mode", node)
     return affine
 
 
 def cast(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     before, after = (view.shapes.elem_type(node.graph, name) for name in (node.input(0), node.output))
     if before not in FLOATS or after not in FLOATS:
-        raise Refusal("nonlinear", f"{node} converts {type_name(before)} to {type_name(after)}")
+        raise Refusal("nonlinear", f"{node} converts {type_name(before)} to {type_name(after)}", node)
     if forward:
         gates.check_cancellation(affine, after)
     elif FLOATS[before].largest < FLOATS[after].largest:
@@ -45,16 +45,16 @@ def cast(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 def rectifier(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     if affine.shifts:
-        raise Refusal("nonlinear", f"a shift can't cross {node}")
+        raise Refusal("nonlinear", f"a shift can't cross {node}", node)
     if (affine.scale < 0).any():
-        raise Refusal("negative-scale", f"a negative scale can't cross {node}")
+        raise Refusal("negative-scale", f"a negative scale can't cross {node}", node)
     return affine
 
 
 def transpose(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     order = node.attribute("perm") or range(affine.rank)[::-1]
     if sorted(order) != list(range(affine.rank)):
-        raise Refusal("axis", f"{node} does not fit the rank of its input")
+        raise Refusal("axis", f"{node} does not fit the rank of its input", node)
     return Affine(affine.terms.transpose(0, *np.add(order if forward else np.argsort(order), 1)))
 
 
@@ -74,7 +74,7 @@ def squeeze(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 def max_pool(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     if any(node.outputs[1:]):
-        raise Refusal("shared", f"{node} also returns indices, which rounding could change")
+        raise Refusal("shared", f"{node} also returns indices, which rounding could change", node)
     _require_order_kept(node, affine)
     _require_no_empty_window(view, node)
     return constant_along(node, affine, range(2, affine.rank))
@@ -85,16 +85,18 @@ def average_pool(view: View, node: Node, affine: Affine, forward: bool) -> Affin
         _require_no_empty_window(view, node)
     if node.attribute("count_include_pad") and affine.shifts:
         if pads(node, node.attribute("kernel_shape", ())):
-            raise Refusal("padding", f"{node} counts its zero padding in the average")
+            raise Refusal("padding", f"{node} counts its zero padding in the average", node)
         if node.attribute("ceil_mode") and _overhangs(view, node):
-            raise Refusal("padding", f"the last window of {node} may overhang, and runtimes average that differently")
+            raise Refusal(
+                "padding", f"the last window of {node} may overhang, and runtimes average that differently", node
+            )
     return constant_along(node, affine, range(2, affine.rank))
 
 
 def reduce(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     axes = view.listed(node, "axes", 1)
     if not axes:
-        raise Refusal("axis", f"{node} reduces over every axis")
+        raise Refusal("axis", f"{node} reduces over every axis", node)
     if node.op != "ReduceMean":
         _require_order_kept(node, affine)
     if node.attribute("keepdims", 1):
@@ -109,9 +111,9 @@ def pad(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     if padded and node.attribute("mode", "constant") == "constant":
         value = view.optional(node, 2)
         if np.any(node.attribute("value", 0) if value is None else value):
-            raise Refusal("padding", f"{node} pads with a constant")
+            raise Refusal("padding", f"{node} pads with a constant", node)
         if affine.shifts:
-            raise Refusal("padding", f"{node} pads with zeros")
+            raise Refusal("padding", f"{node} pads with zeros", node)
     return constant_along(node, affine, padded)
 
 
@@ -119,10 +121,10 @@ def resize(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     # Each result is a weighted mean of inputs, so a map passes along every axis that isn't resampled.
     coordinates = node.attribute("coordinate_transformation_mode")
     if coordinates == "tf_crop_and_resize":
-        raise Refusal("padding", f"{node} fills what lies outside its crop with a constant")
+        raise Refusal("padding", f"{node} fills what lies outside its crop with a constant", node)
     rounds_down = node.attribute("mode", "nearest") == "nearest" and "ceil" not in node.attribute("nearest_mode", "")
     if coordinates == "tf_half_pixel_for_nn" and not rounds_down:
-        raise Refusal("axis", f"{node} samples half a step off along every axis, the channels too")
+        raise Refusal("axis", f"{node} samples half a step off along every axis, the channels too", node)
     axes = [axis % affine.rank for axis in node.attribute("axes", range(affine.rank))]
     if node.input(3):
         stretches = node.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
@@ -140,7 +142,7 @@ def resize(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 def _require_order_kept(node: Node, affine: Affine) -> None:
     if (affine.scale < 0).any():
-        raise Refusal("negative-scale", f"a negative scale would swap the largest and smallest values in {node}")
+        raise Refusal("negative-scale", f"a negative scale would swap the largest and smallest values in {node}", node)
 
 
 def _require_no_empty_window(view: View, node: Node) -> None:
@@ -151,7 +153,7 @@ def _require_no_empty_window(view: View, node: Node) -> None:
         lies_outside = max(amounts[axis :: len(kernel)], default=0) > (size - 1) * dilation
         steps_over = dilation > 1 and (view.shapes.dim(node.graph, node.input(0), axis + 2) or 0) < dilation
         if lies_outside or steps_over:
-            raise Refusal("padding", f"a window of {node} may hold nothing but padding")
+            raise Refusal("padding", f"a window of {node} may hold nothing but padding", node)
 
 
 def _overhangs(view: View, node: Node) -> bool:

@@ -42,7 +42,9 @@ def weight_shape(view: View, node: Node, position: int) -> tuple[int, ...]:
     shape = view.shapes.quick(source.graph, source.input(0)).shape
     stored = source.input(0) in source.graph.scope(source.input(0)).initializers or view.is_constant(source, 0)
     if not stored or shape is None:
-        raise Refusal("quantized", f"the weights of {node} are quantized as the model runs; {view.quantization_cure}")
+        raise Refusal(
+            "quantized", f"the weights of {node} are quantized as the model runs; {view.quantization_cure}", node
+        )
     return tuple(size if isinstance(size, int) else 0 for size in shape)
 
 
@@ -66,7 +68,7 @@ def scale(plan: Plan, layer: Node, position: int, channels: Channels, channel: A
         _require_per_channel(view, layer, node, channels)
         magnitudes = np.abs(factors)
     if node.attribute("output_dtype") not in (None, 0, scales.elem_type):
-        raise Refusal("quantized", f"{node} changes the type of its scales; {view.quantization_cure}")
+        raise Refusal("quantized", f"{node} changes the type of its scales; {view.quantization_cure}", node)
     view.require_editable(node)
 
     # A quantization scale must stay positive, so a sign or a zero goes into the integers.
@@ -89,7 +91,7 @@ def _require_per_channel(view: View, layer: Node, node: Node, channels: Channels
     along_channels = node.attribute("axis", 1) % len(channels.shape) == channels.axis and channels.groups == 1
     if view.parameter(node, 1).shape != (channels.count,) or not along_channels or node.attribute("block_size"):
         raise Refusal(
-            "quantized", f"the weights of {layer} are not quantized per output channel; {view.quantization_cure}"
+            "quantized", f"the weights of {layer} are not quantized per output channel; {view.quantization_cure}", layer
         )
 
 
@@ -113,10 +115,13 @@ def _scale_float_weights(
     view.require_editable(quantize)
     stored, steps, zero = view.parameter(quantize, 0), view.parameter(quantize, 1), view.optional(quantize, 2)
     if quantize.graph.sole_reader(quantize.output) is not dequantize:
-        raise Refusal("quantized", f"{layer} shares its weights, and they are quantized as the model runs")
+        raise Refusal("quantized", f"{layer} shares its weights, and they are quantized as the model runs", layer)
     if not _same_grid(view, quantize, dequantize) or zero is None or zero.dtype.kind not in "iu":
         raise Refusal(
-            "quantized", f"{quantize} and {dequantize} don't share one grid of integers; {view.quantization_cure}"
+            "quantized",
+            f"{quantize} and {dequantize} don't share one grid of integers; {view.quantization_cure}",
+            quantize,
+            dequantize,
         )
 
     def per_channel(values: Array) -> Array:
@@ -144,7 +149,7 @@ def _scale_float_weights(
     gates.check_overflow(weights, stored.elem_type, layer)
     if not np.array_equal(quantized(weights, new_steps, zero_after), mirror(integers)):
         raise Refusal(
-            "quantized", f"the weights of {layer} would not keep their integers in {type_name(stored.elem_type)}"
+            "quantized", f"the weights of {layer} would not keep their integers in {type_name(stored.elem_type)}", layer
         )
     plan.constants |= {(quantize, 0): Recomputed(scaled, stored), (quantize, 1): new_steps}
     plan.constants |= {(quantize, 2): new_zero} if new_zero else {}
@@ -193,4 +198,5 @@ def _out_of_range(view: View, layer: Node) -> Refusal:
     return Refusal(
         "quantized",
         f"a negative scale would take a weight of {layer} out of its integer range; {view.quantization_cure}",
+        layer,
     )

@@ -34,14 +34,14 @@ class DeadEnds:
 def value_uses(view: View, graph: Graph, name: str) -> list[Use]:
     """The readers that a change of the tensor's values concerns. Refuses if one is out of reach."""
     if name in graph.pinned:
-        raise Refusal("graph-output", f"`{name}` is an output of the graph")
+        raise Refusal("graph-output", f"`{name}` is an output of the graph", name)
     uses = graph.uses(name)
     for node, _ in uses:
         if node.graph is not graph:
-            raise Refusal("subgraph", f"{node}, in a subgraph, reads `{name}`")
+            raise Refusal("subgraph", f"{node}, in a subgraph, reads `{name}`", node)
         view.require_editable(node)
     return [(node, position) for node, position in uses if (node.op, position) not in _BLIND_INPUTS]
 
 
 def impassable(node: Node) -> Refusal:
-    return Refusal("no-layer", f"{node} can neither absorb a scale and shift nor let them pass")
+    return Refusal("no-layer", f"{node} can neither absorb a scale and shift nor let them pass", node)

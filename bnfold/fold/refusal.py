@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from bnfold.model.graph import Node
+
 Code = Literal[
     "axis",
     "branches",
@@ -66,14 +68,17 @@ _STOP_ANY_SHIFT = {"graph-output", "neighbour-excluded", "no-layer", "nonlinear"
 
 
 class Refusal(Exception):
-    """Raised by a rule while planning, when nothing has changed yet."""
+    """Raised by a rule while planning, when nothing has changed yet.
 
-    def __init__(self, code: Code, reason: str, is_dead_end: bool | None = None) -> None:
+    `blockers` are the nodes that the reason names, and the graph inputs and outputs that it names.
+    """
+
+    def __init__(self, code: Code, reason: str, *blockers: Node | str, is_dead_end: bool | None = None) -> None:
         super().__init__(code, reason)
-        self.code, self.reason, self.flag = code, reason, _FLAGS.get(code)
+        self.code, self.reason, self.blockers, self.flag = code, reason, blockers, _FLAGS.get(code)
         # Whether any other map with a shift would be refused at the same place.
         self.is_dead_end = code in _STOP_ANY_SHIFT if is_dead_end is None else is_dead_end
 
     def copy(self, may_be_dead_end: bool = True) -> "Refusal":
         """Without the traceback, which would keep a whole walk alive."""
-        return Refusal(self.code, self.reason, self.is_dead_end and may_be_dead_end)
+        return Refusal(self.code, self.reason, *self.blockers, is_dead_end=self.is_dead_end and may_be_dead_end)

@@ -15,7 +15,9 @@ _MAX_PATTERN = 1 << 22
 
 def follow(node: Node, affine: Affine, near: Shape, far: Shape) -> Affine:
     """The map on a tensor of shape `near`, as a map on the same elements in the shape `far`."""
-    unknown = Refusal("unknown-shape", f"the shapes around {node} are not known well enough to follow the channels")
+    unknown = Refusal(
+        "unknown-shape", f"the shapes around {node} are not known well enough to follow the channels", node
+    )
     near, far = _completed(near, far), _completed(far, near)
     varying = affine.varying_axes
     if len(near) != affine.rank or any(near[axis] != affine.shape[axis] for axis in varying):
@@ -41,7 +43,7 @@ def follow(node: Node, affine: Affine, near: Shape, far: Shape) -> Affine:
             period = affine.reshaped(affine.shape[varying[0] : near_cut]).broadcast(pattern).terms.reshape(4, -1)
             repeated = Affine(np.tile(period, prod(covering) // prod(pattern)))
             return repeated.reshaped([*[1] * start, *covering, *[1] * (len(far) - far_cut)]).compressed()
-    raise Refusal("axis", f"{node} spreads the channels over other axes")
+    raise Refusal("axis", f"{node} spreads the channels over other axes", node)
 
 
 def _sizes(shape: Shape) -> list[int] | None:

@@ -46,7 +46,7 @@ def stored_map(view: View, node: Node) -> Affine:
 def _read_map(view: View, node: Node) -> Affine:
     view.require_known_opsets()
     if node.attribute("training_mode") or any(node.outputs[1:]):
-        raise Refusal("training", f"{node} is in training mode, and normalizes with each batch's own statistics")
+        raise Refusal("training", f"{node} is in training mode, and normalizes with each batch's own statistics", node)
     if len(node.inputs) != 5 or not all(node.inputs) or not node.output:
         raise InputError(f"{node} lacks an input or its output; the model is damaged, so export it again")
     parameters = [view.constant(node, position) for position in range(1, 5)]
@@ -60,15 +60,17 @@ def _read_map(view: View, node: Node) -> Affine:
             f"{channels or 'its'} channels; the model is damaged, so export it again"
         )
     if any(each.elem_type not in FLOATS for each in parameters) or not parameters[0].size:
-        raise Refusal("invalid-parameters", f"the parameters of {node} hold no floating-point values")
+        raise Refusal("invalid-parameters", f"the parameters of {node} hold no floating-point values", node)
     terms = np.array([parameters[position].wide() for position in (2, 3, 0, 1)])
     if not np.isfinite(terms).all():
-        raise Refusal("invalid-parameters", f"a parameter of {node} is NaN or infinite")
+        raise Refusal("invalid-parameters", f"a parameter of {node} is NaN or infinite", node)
     if terms[1].min() < 0:
-        raise Refusal("invalid-parameters", f"a variance of {node} is negative")
+        raise Refusal("invalid-parameters", f"a variance of {node} is negative", node)
     epsilon = epsilon_of(node)
     if not epsilon >= 0 or not (epsilon or terms[1].all()):
-        raise Refusal("invalid-parameters", f"the epsilon of {node}, {epsilon:g}, leaves no deviation to divide by")
+        raise Refusal(
+            "invalid-parameters", f"the epsilon of {node}, {epsilon:g}, leaves no deviation to divide by", node
+        )
     terms[1] = deviation(terms[1], epsilon)
     return Affine(terms)
 
@@ -85,7 +87,9 @@ def batch_norm_map(view: View, node: Node) -> Affine:
     if not rank or rank < affine.rank + (rank > 1):
         producer = node.graph.producers.get(node.inputs[0])
         if producer and "::" in producer.op:
-            raise Refusal("no-layer", f"{producer} is not a standard operator, and the shape of its result is unknown")
+            raise Refusal(
+                "no-layer", f"{producer} is not a standard operator, and the shape of its result is unknown", producer
+            )
         raise unknown_shape(node.inputs[0])
     return affine.reshaped(from_channel_axis(affine.shape, rank))
 
@@ -103,10 +107,10 @@ def operand_values(view: View, node: Node, position: int) -> Array:
     tensor = view.parameter(node, position)
     rank = view.rank(node, node.inputs[1 - position])
     if len(tensor.shape) > rank or tensor.size > 1 << 20:
-        raise Refusal("axis", f"the constant of {node} is not per channel")
+        raise Refusal("axis", f"the constant of {node} is not per channel", node)
     values = tensor.wide().reshape((1,) * (rank - len(tensor.shape)) + tensor.shape)
     if not np.isfinite(values).all():
-        raise Refusal("invalid-parameters", f"the constant of {node} is NaN or infinite")
+        raise Refusal("invalid-parameters", f"the constant of {node} is NaN or infinite", node)
     return values
 
 
@@ -120,12 +124,12 @@ def _arithmetic_steps(view: View, nodes: list[Node], data: str) -> Iterator[_Ste
 def _scaler_steps(view: View, node: Node) -> list[_Step]:
     elem_type, rank = view.shapes.elem_type(node.graph, node.input(0)), view.rank(node, node.input(0))
     if elem_type != FLOAT:
-        raise Refusal("nonlinear", f"{node} also converts {type_name(elem_type)} to float32")
+        raise Refusal("nonlinear", f"{node} also converts {type_name(elem_type)} to float32", node)
     offset, scale = (np.array(node.attribute(name, []), np.float32) for name in ("offset", "scale"))
     if not 0 < offset.size == scale.size or not np.isfinite([offset, scale]).all():
-        raise Refusal("invalid-parameters", f"the offset and scale of {node} differ in length, or are not finite")
+        raise Refusal("invalid-parameters", f"the offset and scale of {node} differ in length, or are not finite", node)
     if scale.size > 1 and rank not in (1, 2):
-        raise Refusal("axis", f"{node} is defined for a table of features, and its input has rank {rank}")
+        raise Refusal("axis", f"{node} is defined for a table of features, and its input has rank {rank}", node)
     shape = [*[1] * (rank - 1), -1][:rank]
     return [("Sub", offset.reshape(shape)), ("Mul", scale.reshape(shape))]
 

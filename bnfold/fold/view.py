@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from bnfold.fold.affine import Affine
-from bnfold.fold.refusal import Refusal
+from bnfold.fold.refusal import Code, Refusal
 from bnfold.model.constants import Constants, Variable
 from bnfold.model.dtypes import FLOATS, Array
 from bnfold.model.graph import Graph, Index, Node
@@ -60,7 +60,7 @@ class View:
 
     def require_editable(self, node: Node) -> None:
         if node in self.excluded:
-            raise Refusal("neighbour-excluded", f"{node} is excluded")
+            raise Refusal("neighbour-excluded", f"{node} is excluded", node)
 
     def require_free_name(self, graph: Graph, name: str) -> None:
         """For a name that an earlier node is about to take over, which makes it visible in more subgraphs."""
@@ -82,7 +82,9 @@ class View:
     def parameter(self, node: Node, position: int) -> Tensor:
         tensor = self.constant(node, position)
         if tensor.elem_type not in FLOATS or not tensor.size:
-            raise Refusal("invalid-parameters", f"`{node.input(position)}`, of {node}, holds no floating-point values")
+            raise Refusal(
+                "invalid-parameters", f"`{node.input(position)}`, of {node}, holds no floating-point values", node
+            )
         return tensor
 
     def optional(self, node: Node, position: int) -> Array | None:
@@ -118,20 +120,23 @@ class View:
 
 
 def unknown_shape(name: str) -> Refusal:
-    return Refusal("unknown-shape", f"the shape of `{name}` is not known well enough to follow its channels")
+    return Refusal("unknown-shape", f"the shape of `{name}` is not known well enough to follow its channels", name)
 
 
 def not_constant(view: View, variable: Variable, reader: Node) -> Refusal:
-    subject = f"`{variable.name}`, which {reader} depends on,"
-    if variable.cause == "overridable":
-        return Refusal("overridable", f"{subject} is also a graph input, so a caller may override it")
-    if variable.cause == "too-large":
-        return Refusal("too-large", f"{subject} is too large to compute in advance")
-    if variable.cause == "quantized":
-        return Refusal("quantized", f"{subject} is quantized; {view.quantization_cure}")
-    if variable.cause == "unreadable":
-        return Refusal("not-constant", f"{subject} is sparse, malformed or of a type without arithmetic")
-    return Refusal("not-constant", f"{subject} is not a constant")
+    code: Code
+    match variable.cause:
+        case "overridable":
+            code, fact = "overridable", "is also a graph input, so a caller may override it"
+        case "too-large":
+            code, fact = "too-large", "is too large to compute in advance"
+        case "quantized":
+            code, fact = "quantized", f"is quantized; {view.quantization_cure}"
+        case "unreadable":
+            code, fact = "not-constant", "is sparse, malformed or of a type without arithmetic"
+        case "computed":
+            code, fact = "not-constant", "is not a constant"
+    return Refusal(code, f"`{variable.name}`, which {reader} depends on, {fact}", reader, variable.name)
 
 
 def _matches(glob: str, node: NodeProto) -> bool:

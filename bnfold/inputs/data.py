@@ -127,7 +127,7 @@ class Data:
         if any(a.shape != (short[0][0], *b.shape[1:]) or b.shape[:1] != short[1][:1] for a, b in pairs.values()):
             return None
         feeds = {name: np.concatenate(pair) for name, pair in pairs.items()}
-        return Sample(feeds, f"{first.kind.removesuffix(' and more')} and more", second.place)
+        return Sample(feeds, first.kind, second.place)
 
     def _filled(self, sample: Sample) -> Sample:
         rows, size = self._shortfall(sample) or (0, 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from enum import Enum, Flag, auto
 from math import prod
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -24,17 +25,31 @@ MAX_GENERATED_BYTES = 1 << 29
 # Tried in turn until the model runs: the side of an image, and the length of a sequence.
 _SIZES = ((128, 64), (224, 16), (256, 512), (32, 1), (512, 16000), (640, 128))
 
-# Small ones are valid as an axis or an index more often, and large ones make a Loop go round.
-_INTEGER_RANGES = {"integers of 2 and 3": (2, 4), "integers of 16 to 31": (16, 32)}
-_ONES, _PADDED_MASK = "unit noise", "integers of 0 and 1"
 
 Shapes = dict[str, tuple[int, ...]]
 
 
+class Integers(Enum):
+    """The lowest and highest value to give an integer input whose meaning is unknown."""
+
+    ONES = 1, 1
+    MASK = 0, 1
+    # Small values are more often a valid axis or index, and large ones make a Loop repeat.
+    SMALL = 2, 3
+    LARGE = 16, 31
+
+
+class Aspect(Flag):
+    """How one size differs from another."""
+
+    BATCH = auto()
+    SIDES = auto()
+    PARITY = auto()
+
+
 class OtherSize(NamedTuple):
     shapes: Shapes
-    # Which of "batch", "sides" and "parity" differ from the first size.
-    differs_in: frozenset[str]
+    differs_in: Aspect
 
 
 class NoInputsError(Exception):
@@ -103,7 +118,7 @@ class Inputs:
 
     def noise(self, shapes: Shapes, run: int = 0) -> Sample:
         flags = dict.fromkeys(self._flags(shapes), run % 2 == 0)
-        return self._sample(shapes, run, _ONES, flags)
+        return self._sample(shapes, run, Integers.ONES, flags)
 
     def other_sizes(self, first: Shapes) -> list[OtherSize]:
         """Sizes unlike `first`, the most unlike first. Many models run on only some of them, or none."""
@@ -115,19 +130,18 @@ class Inputs:
         odd_and_small = {"side": side // 2 + 1, "length": length // 2 + 1 | 1, "wider_by": 0}
         even = {"side": side, "length": 2 * length, "wider_by": side // 2}
         choices = [
-            (self._shapes_for(batch, **extents), {"batch"} if batch > 1 else set(), aspects)
+            (self._shapes_for(batch, **extents), aspects | Aspect.BATCH if batch > 1 else aspects)
             for extents, aspects in (
-                (odd, {"sides", "parity"}),
-                (odd_and_small, {"sides", "parity"}),
-                (even, {"sides"}),
+                (odd, Aspect.SIDES | Aspect.PARITY),
+                (odd_and_small, Aspect.SIDES | Aspect.PARITY),
+                (even, Aspect.SIDES),
             )
             for batch in (2, 1)
         ]
-        choices.append((self._shapes_for(2, side, length), {"batch"}, set()))
         sizes: list[OtherSize] = []
-        for shapes, by_batch, by_extent in choices:
+        for shapes, aspects in (*choices, (self._shapes_for(2, side, length), Aspect.BATCH)):
             if shapes not in (first, *(size.shapes for size in sizes)) and self._can_generate(shapes):
-                sizes.append(OtherSize(shapes, frozenset(by_batch | by_extent)))
+                sizes.append(OtherSize(shapes, aspects))
         return sizes
 
     def other_values(self, shapes: Shapes) -> Iterator[Sample]:
@@ -136,12 +150,15 @@ class Inputs:
             return
         flags, run = self._flags(shapes), self._settings.runs
         if flags:
-            yield self._sample(shapes, run, _ONES, dict.fromkeys(flags, False))
+            yield self._sample(shapes, run, Integers.ONES, dict.fromkeys(flags, False))
         for alone in flags if len(flags) > 1 else ():
-            yield self._sample(shapes, run, _ONES, {name: name != alone for name in flags})
+            yield self._sample(shapes, run, Integers.ONES, {name: name != alone for name in flags})
         plain = [value for value in self._values if self._is_plain_integer(value)]
-        for integers in [_PADDED_MASK] * bool(plain) + [*_INTEGER_RANGES] * (not all(map(_is_mask, plain))):
-            yield self._sample(shapes, run, integers, dict.fromkeys(flags, True))
+        if plain:
+            yield self._sample(shapes, run, Integers.MASK, dict.fromkeys(flags, True))
+        if not all(map(_is_mask, plain)):
+            for integers in (Integers.SMALL, Integers.LARGE):
+                yield self._sample(shapes, run, integers, dict.fromkeys(flags, True))
 
     def _wanted(self, value: ValueInfoProto) -> Wanted:
         (elem_type, stated), hint = declared(value), self._hints.shape(value.name)
@@ -152,15 +169,15 @@ class Inputs:
         )
         return Wanted(value.name, describe(value), elem_type, stated, self._shapes.get(value.name) or likely or None)
 
-    def _sample(self, shapes: Shapes, run: int, integers: str, flags: dict[str, bool]) -> Sample:
-        """`integers` names the values for integer inputs of unknown meaning: a mask, a length, a count or an index."""
+    def _sample(self, shapes: Shapes, run: int, integers: Integers, flags: dict[str, bool]) -> Sample:
         rng = np.random.default_rng([self._settings.seed, run])
         feeds = {
             value.name: self._made_up(value, shapes[value.name], rng, integers, flags.get(value.name))
             for value in self._values
         }
         unset = [f"`{name}`" for name, value in flags.items() if not value]
-        return Sample(feeds, integers + (f", with {listed(unset)} false," if unset else ""))
+        kind = "unit noise" if integers is Integers.ONES else "integers from {} to {}".format(*integers.value)
+        return Sample(feeds, kind + (f", with {listed(unset)} false," if unset else ""))
 
     def _shapes_for(self, batch: int, side: int, length: int, wider_by: int = 0) -> Shapes:
         symbols = dict(self._symbols)
@@ -203,7 +220,7 @@ class Inputs:
         value: ValueInfoProto,
         shape: tuple[int, ...],
         rng: np.random.Generator,
-        integers: str,
+        integers: Integers,
         flag: bool | None,
     ) -> Any:
         elem_type = _element(value)[0]
@@ -220,7 +237,9 @@ class Inputs:
             if flag is None and values.all():
                 values.flat[-1] = False
         elif self._is_plain_integer(value):
-            values = _plain_integers(shape, _PADDED_MASK if _is_mask(value) and integers != _ONES else integers, rng)
+            values = _plain_integers(
+                shape, Integers.MASK if _is_mask(value) and integers is not Integers.ONES else integers, rng
+            )
         elif limit := self._hints.index_limit(value.name):
             values = rng.integers(0, min(limit, np.iinfo(numpy_type(elem_type)).max), shape)
         else:
@@ -234,11 +253,12 @@ def _is_mask(value: ValueInfoProto) -> bool:
     return "mask" in text(value.name).lower()
 
 
-def _plain_integers(shape: tuple[int, ...], integers: str, rng: np.random.Generator) -> Array:
-    if integers in _INTEGER_RANGES:
-        return rng.integers(*_INTEGER_RANGES[integers], shape)
+def _plain_integers(shape: tuple[int, ...], integers: Integers, rng: np.random.Generator) -> Array:
+    if integers in (Integers.SMALL, Integers.LARGE):
+        low, high = integers.value
+        return np.asarray(rng.integers(low, high + 1, shape))
     values = np.ones(shape, np.int64)
-    if integers == _PADDED_MASK:
+    if integers is Integers.MASK:
         # As a padded sequence's mask: each row ends in zeros, and only a single value is all zero.
         rows = np.atleast_1d(values)
         rows[..., rows.shape[-1] * 3 // 4 :] = 0

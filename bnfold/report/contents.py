@@ -17,10 +17,12 @@ class Name(str):
     """A text that is one name, with any backticks in it."""
 
 
+class Numeric(str):
+    """The title of a column of numbers."""
+
+
 @dataclass(frozen=True)
 class Table:
-    """A column whose title ends in a colon holds numbers."""
-
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
 
@@ -74,7 +76,7 @@ def page_of(command: str, runs: Sequence[Run], notes: Sequence[str]) -> Page:
     if len(runs) == 1:
         return Page(title, status, parts, notes=notes)
     rows = [(Name(run.models[0]), *lines.overview_cells(run)) for run in runs]
-    overview = Table(("Model", "Status", "Normalizations:", "Nodes:"), rows)
+    overview = Table(("Model", "Status", Numeric("Normalizations"), Numeric("Nodes")), rows)
     if command == "verify":
         overview = Table(overview.columns[:2], [row[:2] for row in rows])
     return Page(title, status, parts, f"{lines.tally(runs)}.", overview, notes)
@@ -86,8 +88,7 @@ def _verdict(run: Run, command: str) -> str:
         noisiest = min(result.outputs, key=lambda each: each.snr_db)
         return f"Signal to noise at the output `{noisiest.tensor}`: {lines.decibels(noisiest.snr_db)}, {run.message}."
     if run.message or not isinstance(result, FuseResult):
-        # A message may start with a path, whose case must stay.
-        return re.sub(r"^(?=(the|no|only|interrupted)\b).", lambda first: first[0].upper(), f"{run.message}.")
+        return f"{run.message}."
     stay = f"{result.after.normalizations} of {counted(result.before.normalizations, 'normalization')}"
     if command == "inspect":
         return f"{stay} would stay. Nothing was run or written."
@@ -129,7 +130,7 @@ def _folding(result: FuseResult, dry_run: bool) -> Iterator[Section]:
         if each
     ]
     points += [f"wrote `{result.output}`"] * bool(result.output) + [*map(lines.gain, result.suggestions)]
-    yield Section("Before and after", points, Table(("", "Before:", "After:"), rows))
+    yield Section("Before and after", points, Table(("", Numeric("Before"), Numeric("After")), rows))
     if result.kept:
         stay = [(Name(each.node), each.code, each.reason, each.cure) for each in result.kept]
         yield Section("What stays", table=Table(("Node", "Code", "Reason", "Cure"), stay), survivors=result.kept)
@@ -142,7 +143,7 @@ def _verification(result: VerifyResult) -> Iterator[Section]:
         rows = [(Name(each.node), each.reason) for each in result.unchecked]
         yield Section("Changes without evidence", table=Table(("Node", "Reason"), rows))
     if changes := result.changes:
-        columns = ("Depth:", "Node", "Operator", "Error:", "Allowed:", "Result")
+        columns = (Numeric("Depth"), "Node", "Operator", Numeric("Error"), Numeric("Allowed"), "Result")
         every = [
             (str(depth), Name(each.node), Name(each.op_type), *_judged(each)) for depth, each in enumerate(changes)
         ]
@@ -154,7 +155,8 @@ def _verification(result: VerifyResult) -> Iterator[Section]:
     if result.outputs:
         outputs = sorted(result.outputs, key=lambda each: each.passed)
         table = Table(
-            ("Output", "Error:", "Allowed:", "Result"), [(Name(each.tensor), *_judged(each)) for each in outputs]
+            ("Output", Numeric("Error"), Numeric("Allowed"), "Result"),
+            [(Name(each.tensor), *_judged(each)) for each in outputs],
         )
         yield Section("Outputs", table=table)
 
@@ -179,9 +181,12 @@ def _closeness(result: CompareResult) -> Iterator[Section]:
         )
         for each in result.outputs
     ]
-    yield Section("Outputs", table=Table(("Output", "Signal to noise:", "Cosine:", "Top class agrees:"), rows))
+    yield Section(
+        "Outputs",
+        table=Table(("Output", Numeric("Signal to noise"), Numeric("Cosine"), Numeric("Top class agrees")), rows),
+    )
     if result.layers:
-        columns = ("Depth:", "Node", "Drop:", "Signal to noise:")
+        columns = (Numeric("Depth"), "Node", Numeric("Drop"), Numeric("Signal to noise"))
         every = [
             (str(each.depth), Name(each.node), f"{each.drop_db:.1f} dB", lines.decibels(each.snr_db))
             for each in result.layers
@@ -193,7 +198,9 @@ def _closeness(result: CompareResult) -> Iterator[Section]:
 def _ranges(result: FuseResult) -> Section:
     """A layer's spread is the range of its widest channel over that of its median one."""
     stages = 3 if any(each.equalized for each in result.ranges) else 2
-    columns = ("Depth:", "Node", "Spread at first:", "Folded:", "Equalized:")[: 2 + stages]
+    columns = (Numeric("Depth"), "Node", Numeric("Spread at first"), Numeric("Folded"), Numeric("Equalized"))[
+        : 2 + stages
+    ]
     rows = [
         (str(depth), Name(each.node), *(f"{span.spread:.1f}x" for span in each.stages[:stages]))
         for depth, each in enumerate(result.ranges)

@@ -3,7 +3,7 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bnfold import __version__
-from bnfold.report.contents import Name, Page, pieces
+from bnfold.report.contents import Name, Numeric, Page, pieces
 from bnfold.report.plots import drawn
 
 
@@ -15,5 +15,6 @@ def render(page: Page) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.tests["numeric"] = lambda title: isinstance(title, Numeric)
     template = environment.get_template("page.html")
     return template.render(page=page, pieces=pieces, as_name=Name, drawn=drawn, version=__version__)

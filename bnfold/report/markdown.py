@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from bnfold.report.contents import Page, Table, pieces
+from bnfold.report.contents import Numeric, Page, Table, pieces
 
 _MOST_ROWS = 25
 # In a code span, these could end it or its table cell, or be markup to a reader that is less strict.
@@ -40,9 +40,8 @@ def _points(points: Iterable[str]) -> str:
 
 
 def _table(table: Table, most: int) -> str:
-    titles = [title.removesuffix(":") for title in table.columns]
-    rules = ["--:" if title.endswith(":") else "---" for title in table.columns]
-    rows = [titles, rules, *([*map(_text, row)] for row in table.rows[:most])]
+    rules = ["--:" if isinstance(title, Numeric) else "---" for title in table.columns]
+    rows = [table.columns, rules, *([*map(_text, row)] for row in table.rows[:most])]
     more = f"\n\nAnd {len(table.rows) - most} more, which --json lists." * (len(table.rows) > most)
     return "\n".join(f"| {' | '.join(row)} |" for row in rows) + more
 

@@ -13,11 +13,17 @@ from bnfold.runtime.flow import Flow, Step
 from bnfold.runtime.limits import BRIEF_LOOP_SECONDS, deadline
 from bnfold.runtime.pieces import piece_of
 from bnfold.runtime.precision import Precision
-from bnfold.runtime.sessions import RunError, Session, operators, session_options
+from bnfold.runtime.sessions import Cause, RunError, Session, operators, session_options
 
 _FEEDABLE = {*NATIVE, TensorProto.STRING}
 # One for each of the two models, which take turns on one input after another.
 _OPEN_SESSIONS = 2
+_WORDS = {
+    Cause.INVALID: "fails",
+    Cause.NO_KERNEL: "has no kernel",
+    Cause.OUT_OF_MEMORY: "needs too much memory",
+    Cause.TIMEOUT: "does not end",
+}
 
 Values = dict[str, Any]
 
@@ -93,7 +99,7 @@ class Engine:
             values |= self._in_runtime(job, runnable, feeds, outputs)
             return
         except RunError as error:
-            if error.cause == "does not end" and not job.made_up:
+            if error.cause == Cause.TIMEOUT and not job.made_up:
                 self.loop_seconds = BRIEF_LOOP_SECONDS
             if len(runnable) == 1:
                 values |= self._rescue(job, runnable[0], feeds, outputs, error)
@@ -104,10 +110,10 @@ class Engine:
 
     def _in_runtime(self, job: _Job, steps: Sequence[Step], feeds: Values, outputs: list[str]) -> Values:
         if not self.use_runtime:
-            raise RunError("has no kernel", "onnxruntime crashed")
+            raise RunError(Cause.NO_KERNEL, "onnxruntime crashed")
         types = tuple(elem_type_of(each) if isinstance(each, np.ndarray) else None for each in feeds.values())
         if not {None, *_FEEDABLE}.issuperset(types):
-            raise RunError("has no kernel", "onnxruntime takes no array of this type")
+            raise RunError(Cause.NO_KERNEL, "onnxruntime takes no array of this type")
         key = (job.flow, job.precision, tuple(steps), tuple(outputs), types)
         if key in self._sessions:
             session, weights = self._sessions.pop(key)
@@ -123,15 +129,15 @@ class Engine:
 
     def _rescue(self, job: _Job, step: Step, feeds: Values, outputs: list[str], error: RunError) -> Values:
         """Try other ways to run a step that onnxruntime can't run as it was given."""
-        missing = Missing(f"{step} {error.cause} ({error})", is_models_fault=error.cause == "fails")
+        missing = Missing(f"{step} {_WORDS[error.cause]} ({error})", is_models_fault=error.cause == Cause.INVALID)
         is_standard = "::" not in step.op or "ai.onnx" in step.op or job.flow.callee(step.proto) is not None
-        if error.cause in ("does not end", "needs too much memory"):
+        if error.cause in (Cause.TIMEOUT, Cause.OUT_OF_MEMORY):
             if not job.made_up:
                 self.over_limit[job.flow, step.position] = missing
         elif not is_standard and FLOAT16 in job.precision.widened:
             with suppress(RunError):
                 return self._in_float16(job, step, feeds, outputs)
-        elif is_standard and error.cause == "has no kernel":
+        elif is_standard and error.cause == Cause.NO_KERNEL:
             with suppress(Exception):  # the evaluator raises whatever NumPy does; onnxruntime's message says more
                 return self._in_reference(job, step, feeds, outputs)
         return dict.fromkeys(outputs, missing)

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from enum import Enum, auto
 from functools import cache
-from typing import Any, Literal
+from typing import Any
 
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as native
@@ -14,15 +15,22 @@ from bnfold.model.proto import ModelProto, all_nodes, domain_of, operator
 from bnfold.runtime.flow import RANDOM
 from bnfold.runtime.limits import deadline
 
-Cause = Literal["fails", "has no kernel", "needs too much memory", "does not end"]
-
 _NO_MEMORY = ("bad_alloc", "bad allocation", "Failed to allocate")
 # The element types that onnxruntime hands to NumPy as they are, by its names for them.
 _RETURNABLE = re.compile(r"float|double|float16|bool|string|u?int(8|16|32|64)")
 
 
+class Cause(Enum):
+    """Why a model did not run. Only INVALID is known to be the model's fault."""
+
+    INVALID = auto()
+    NO_KERNEL = auto()
+    OUT_OF_MEMORY = auto()
+    TIMEOUT = auto()
+
+
 class RunError(Exception):
-    """A model could not be loaded or run. Only the cause `fails` is known to be the model's fault."""
+    """A model could not be loaded or run."""
 
     def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(message)
@@ -72,15 +80,15 @@ class Session:
             self._session = open_session(path or proto.SerializeToString(), options)
         except Exception as error:  # onnxruntime's errors have no common base
             cause = _cause(error)
-            if cause == "fails" and (unknown_operators(proto) or not _knows_versions(proto)):
-                cause = "has no kernel"
+            if cause == Cause.INVALID and (unknown_operators(proto) or not _knows_versions(proto)):
+                cause = Cause.NO_KERNEL
             raise RunError(cause, brief(error)) from None
         types = {name for each in self._session.get_outputs() for name in re.findall(r"tensor\((\w+)\)", each.type)}
         self._unreturnable = sorted(name for name in types if not _RETURNABLE.fullmatch(name))
 
     def run(self, outputs: Sequence[str], feeds: Mapping[str, Any], loop_seconds: float) -> dict[str, Any]:
         if self._unreturnable:
-            raise RunError("has no kernel", f"onnxruntime returns no array of {self._unreturnable[0]}")
+            raise RunError(Cause.NO_KERNEL, f"onnxruntime returns no array of {self._unreturnable[0]}")
         options = onnxruntime.RunOptions()
         try:
             with (
@@ -89,7 +97,7 @@ class Session:
                 return dict(zip(outputs, self._session.run(outputs, feeds, options), strict=True))
         except Exception as error:  # onnxruntime's errors have no common base
             if options.terminate:
-                raise RunError("does not end", "it was stopped at the limit of time or memory") from None
+                raise RunError(Cause.TIMEOUT, "it was stopped at the limit of time or memory") from None
             raise RunError(_cause(error), brief(error)) from None
 
 
@@ -111,8 +119,8 @@ def unknown_operators(proto: ModelProto) -> list[str]:
 
 def _cause(error: Exception) -> Cause:
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in _NO_MEMORY):
-        return "needs too much memory"
-    return "has no kernel" if isinstance(error, native.NotImplemented) else "fails"
+        return Cause.OUT_OF_MEMORY
+    return Cause.NO_KERNEL if isinstance(error, native.NotImplemented) else Cause.INVALID
 
 
 @cache

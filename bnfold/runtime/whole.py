@@ -8,7 +8,7 @@ from bnfold.model.proto import ModelProto, TensorProto, stored_tensors
 from bnfold.model.storage import Model, load
 from bnfold.model.tensors import FileSpan
 from bnfold.runtime.pieces import seed_random_nodes
-from bnfold.runtime.sessions import RunError, Session, session_options
+from bnfold.runtime.sessions import Cause, RunError, Session, session_options
 
 
 def read_to_run(path: Path) -> Model:
@@ -28,7 +28,7 @@ def load_whole(model: Model, custom_ops: Sequence[str]) -> Session:
     except (TypeError, ValueError):  # a path that is not UTF-8
         return Session(model.filled(model.proto), session_options(custom_ops))
     except RunError as error:
-        if error.cause != "fails":
+        if error.cause != Cause.INVALID:
             raise
     # Only the file itself can show that it is at fault, and not this way of reading it.
     return Session(model.proto, session_options(custom_ops), str(model.path))

@@ -267,7 +267,7 @@ class _Finder:
 
     def _add_layer(self, node: Node, shape: tuple[int, ...], matrix: Matrix, bias: Array, data: Array | None) -> Layer:
         if not (np.isfinite(bias).all() and np.isfinite(matrix.read()).all()):
-            raise Refusal("invalid-parameters", f"a constant of {node} is NaN or infinite")
+            raise Refusal("invalid-parameters", f"a constant of {node} is NaN or infinite", node)
         inputs = np.full(matrix.shape[0] * matrix.shape[2], FOREIGN) if data is None else data.ravel()
         layer = Layer(node, inputs, self._new_channels(node, shape).ravel(), matrix, bias)
         self._network.steps.append(layer)
