@@ -17,7 +17,7 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        from bnfold.cli import run
+        from bnfold.cli.app import run
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     code = run(sys.argv[1:])

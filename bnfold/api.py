@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from bnfold.check.isolated import verify_in, verifying_child
 from bnfold.errors import InputError
+from bnfold.options import Floors, Gates, Options, Pixels, Settings
 from bnfold.paths import default_output
 from bnfold.report.files import check_reports, write_failure, write_reports
 from bnfold.report.runs import Run
 from bnfold.results import BenchResult, CompareResult, FuseResult, VerifyResult
 from bnfold.runtime.process import Child, CrashError, Progress
-from bnfold.settings import Floors, Gates, Options, Pixels, Settings
+from bnfold.verification.isolated import verify_in, verifying_child
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -69,7 +69,7 @@ def fuse(
         with verifying_child(progress) as child, _with_data(settings, inputs if verify else None) as settings:
             if verify:
                 child.start()
-            from bnfold.fusing import Verifier, fuse_model
+            from bnfold.fusion.steps import Verifier, fuse_model
 
             verifier = Verifier(child, settings) if verify else None
             result = fuse_model(model, output, options, gates, verifier, dry_run, progress)
@@ -129,7 +129,7 @@ def compare(
     with _reported(report, "compare", original, other) as write:
         settings, floors = _settings(pixels, shape, custom_ops, runs, seed, None), Floors(min_snr, min_agreement)
         with (
-            Child("bnfold.measure.compare", progress or _silent) as child,
+            Child("bnfold.comparison.steps", progress or _silent) as child,
             _as_file(original) as first,
             _as_file(other) as second,
             _with_data(settings, inputs) as settings,
@@ -156,7 +156,7 @@ def bench(
 ) -> BenchResult:
     settings = _settings(pixels, shape, custom_ops, runs, seed, None)
     with (
-        Child("bnfold.measure.bench", progress) as child,
+        Child("bnfold.comparison.bench", progress) as child,
         _files(original, fused) as paths,
         _with_data(settings, inputs) as settings,
     ):
@@ -229,8 +229,8 @@ def _as_file(model: "PathLike | ModelProto") -> Iterator[Path]:
     if isinstance(model, str | os.PathLike):
         yield Path(model)
         return
-    from bnfold.model.output import on_disk
-    from bnfold.model.storage import load
+    from bnfold.model.io.read import load
+    from bnfold.model.io.write import on_disk
 
     with on_disk(load(model)) as path:
         yield path

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import onnx
 import pytest
 
-pytest.register_assert_rewrite("nets")
+from bnfold.cli import app
 
-from nets import ROOT  # noqa: E402
+pytest.register_assert_rewrite("tests.helpers")
 
-from bnfold import cli  # noqa: E402
+from tests.helpers.nets import ROOT  # noqa: E402
 
 
 class Ran(NamedTuple):
@@ -27,7 +27,7 @@ def command(capsys, tmp_path, monkeypatch):
     """Runs a command line in an empty folder."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BNFOLD_TRACEBACK", "1")
-    return lambda *words: Ran(cli.run([str(word) for word in words]), *capsys.readouterr())
+    return lambda *words: Ran(app.run([str(word) for word in words]), *capsys.readouterr())
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from bnfold.inputs.files import read_arrays
 from bnfold.inputs.listing import list_sources
 from bnfold.inputs.matching import Wanted, by_name, in_batches, in_type
 from bnfold.model.dtypes import Array
-from bnfold.settings import Settings
+from bnfold.options import Settings
 from bnfold.wording import counted
 
 # An array with more samples than fit in this is fed in parts.

@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bnfold.analysis.dataflow import Flow
+from bnfold.analysis.hints import Hints
 from bnfold.errors import InputError
 from bnfold.inputs.data import Data, Sample
-from bnfold.inputs.hints import Hints
 from bnfold.inputs.matching import Wanted
 from bnfold.model.dtypes import BITS, FLOATS, READABLE, Array, numpy_type
-from bnfold.model.inference import Shape, declared
 from bnfold.model.proto import ModelProto, TensorProto, ValueInfoProto, text
-from bnfold.model.signature import describe, fed_inputs, fits
-from bnfold.runtime.flow import Flow
-from bnfold.settings import Settings
+from bnfold.model.signature import Shape, declared, describe, fed_inputs, fits
+from bnfold.options import Settings
 from bnfold.wording import listed
 
 MAX_GENERATED_BYTES = 1 << 29

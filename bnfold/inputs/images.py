@@ -11,7 +11,7 @@ from bnfold.errors import InputError
 from bnfold.inputs.matching import Note, Wanted
 from bnfold.model.dtypes import FLOATS, Array
 from bnfold.model.proto import TensorProto, text
-from bnfold.settings import Pixels
+from bnfold.options import Pixels
 
 # Past the 108 million of a phone's largest photographs.
 MAX_PIXELS = 1 << 27

@@ -8,9 +8,8 @@ import numpy as np
 from bnfold.errors import InputError
 from bnfold.inputs.files import Saved
 from bnfold.model.dtypes import FLOATS, NATIVE, READABLE, Array, DType, elem_type_of, numpy_type
-from bnfold.model.inference import Shape
 from bnfold.model.proto import TensorProto, text
-from bnfold.model.signature import fits
+from bnfold.model.signature import Shape, fits
 from bnfold.wording import counted, listed
 
 # Takes a line about what was assumed, for the report.

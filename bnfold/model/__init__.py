@@ -1,1 +1,1 @@
-"""Models on disk and in memory: storage, an editable index, constants and shapes."""
+"""A model in memory: its tensors, and an editable index of its graphs."""

@@ -22,7 +22,7 @@ from bnfold.model.proto import (
     subgraphs,
     text,
 )
-from bnfold.model.storage import Model
+from bnfold.model.stored import Model
 from bnfold.model.tensors import Tensor
 
 # A node, and the position of the input by which it reads a tensor.

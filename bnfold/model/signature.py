@@ -1,8 +1,13 @@
 """The inputs and outputs that a model declares."""
 
 from bnfold.model.dtypes import type_name
-from bnfold.model.inference import Shape, declared
-from bnfold.model.proto import ModelProto, ValueInfoProto
+from bnfold.model.proto import (
+    ModelProto,
+    ValueInfoProto,
+)
+
+Dim = int | str | None
+Shape = tuple[Dim, ...]
 
 
 def fed_inputs(model: ModelProto) -> list[ValueInfoProto]:
@@ -23,4 +28,15 @@ def describe(value: ValueInfoProto) -> str:
 def fits(stated: Shape | None, sizes: tuple[int, ...]) -> bool:
     return stated is None or (
         len(stated) == len(sizes) and all(a == b or not isinstance(a, int) for a, b in zip(stated, sizes, strict=True))
+    )
+
+
+def declared(value: ValueInfoProto) -> tuple[int, Shape | None]:
+    """A value's element type and shape. Exporters write an unknown dimension as nothing, 0, -1 or `?`."""
+    tensor = value.type.tensor_type
+    if not tensor.HasField("shape"):
+        return tensor.elem_type, None
+    return tensor.elem_type, tuple(
+        dim.dim_value if dim.dim_value > 0 else dim.dim_param if dim.dim_param not in ("", "?") else None
+        for dim in tensor.shape.dim
     )

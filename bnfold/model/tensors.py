@@ -10,8 +10,9 @@ import numpy as np
 
 from bnfold.errors import InputError
 from bnfold.model.dtypes import BITS, Array, DType, numpy_type, working_type
-from bnfold.model.wire import LARGE_BYTES
 
+# A tensor of this size or more is kept out of the proto.
+LARGE_BYTES = 1 << 13
 BLOCK_BYTES = 1 << 19
 _MAX_PENDING_EDITS = 8
 

@@ -10,7 +10,7 @@ from bnfold.errors import BnfoldError, OutputError, UsageError
 from bnfold.report.runs import Run
 
 # Each module has a `render(page)`, and is imported only when it is asked for.
-_WRITERS = {".md": "bnfold.report.markdown", ".html": "bnfold.report.html"}
+_WRITERS = {".md": "bnfold.report.markdown", ".html": "bnfold.report.html.page"}
 
 
 def check_reports(paths: Iterable[Path]) -> None:

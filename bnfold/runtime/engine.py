@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from bnfold.analysis.dataflow import Flow, Step
 from bnfold.model.dtypes import FLOAT16, NATIVE, Array, elem_type_of
+from bnfold.model.precision import Precision
 from bnfold.model.proto import TensorProto
-from bnfold.runtime.flow import Flow, Step
+from bnfold.runtime.extract import piece_of
 from bnfold.runtime.limits import BRIEF_LOOP_SECONDS, deadline
-from bnfold.runtime.pieces import piece_of
-from bnfold.runtime.precision import Precision
 from bnfold.runtime.sessions import Cause, RunError, Session, operators, session_options
 
 _FEEDABLE = {*NATIVE, TensorProto.STRING}

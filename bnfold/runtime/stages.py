@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from bnfold.analysis.dataflow import Flow, Step
+from bnfold.model.precision import Precision
 from bnfold.runtime.engine import Engine, Values
-from bnfold.runtime.flow import Flow, Step
-from bnfold.runtime.precision import Precision
 
 _WEIGHT_BYTES = 1 << 26
 _TENSOR_BYTES = 1 << 26

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bnfold.model.functions import Functions
+from bnfold.model.io.read import load
 from bnfold.model.proto import ModelProto, TensorProto, stored_tensors
-from bnfold.model.storage import Model, load
+from bnfold.model.stored import Model
 from bnfold.model.tensors import FileSpan
-from bnfold.runtime.pieces import seed_random_nodes
+from bnfold.runtime.extract import seed_random_nodes
 from bnfold.runtime.sessions import Cause, RunError, Session, session_options
 
 

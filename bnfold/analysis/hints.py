@@ -1,0 +1,68 @@
+"""What a tensor must look like, judging by the layers that read it."""
+
+from dataclasses import dataclass, field
+
+from bnfold.analysis.dataflow import Flow, Step
+from bnfold.model.proto import attribute
+
+_SHAPE_KEEPING = {
+    *("Add", "Sub", "Mul", "Div", "Cast", "Clip", "Dropout", "Identity", "Relu", "Sigmoid", "Tanh"),
+    *("AveragePool", "MaxPool", "Pad", "Resize", "BatchNormalization", "DequantizeLinear", "QuantizeLinear"),
+}
+VALUE_KEEPING = {"Cast", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze", "Expand"}
+_LOOK_AHEAD = 8
+
+
+@dataclass
+class Hint:
+    elem_type: int = 0
+    rank: int | None = None
+    # By axis; -1 is the last.
+    sizes: dict[int, int] = field(default_factory=dict)
+
+    def size(self, axis: int, rank: int) -> int | None:
+        return self.sizes.get(axis, self.sizes.get(axis - rank))
+
+
+class Hints:
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+
+    def shape(self, name: str) -> Hint:
+        hint = Hint()
+        for step in self._downstream(name, _SHAPE_KEEPING):
+            weights = self._flow.stored_behind(step.proto.input[1]) if len(step.proto.input) > 1 else None
+            if weights is None or not weights.dims:
+                continue
+            dims, op = weights.dims, step.proto.op_type.removeprefix("Fused")
+            if op in ("Conv", "ConvTranspose") and len(dims) > 2:
+                channels = dims[1] * attribute(step.proto, "group", 1) if op == "Conv" else dims[0]
+                return Hint(weights.data_type, len(dims), {1: channels})
+            if op == "Gemm" and len(dims) == 2:
+                axis = 1 - attribute(step.proto, "transA", 0)
+                return Hint(weights.data_type, 2, {axis: dims[attribute(step.proto, "transB", 0)]})
+            if op == "MatMul" and len(dims) > 1:
+                return Hint(weights.data_type, None, {-1: dims[-2]})
+            if op in ("BatchNormalization", "InstanceNormalization", "LayerNormalization"):
+                hint = Hint(weights.data_type, None, {-1 if op == "LayerNormalization" else 1: dims[0]})
+        return hint
+
+    def index_limit(self, name: str) -> int | None:
+        """The length of the shortest stored table that an integer tensor indexes."""
+        tables = [
+            table.dims[attribute(step.proto, "axis", 0)]
+            for step in self._downstream(name, VALUE_KEEPING)
+            if step.op == "Gather"
+            and (table := self._flow.stored_behind(step.proto.input[0])) is not None
+            and table.dims
+        ]
+        return min(tables, default=None)
+
+    def _downstream(self, name: str, passable: set[str]) -> list[Step]:
+        found: list[Step] = []
+        names = {name: None}
+        for _ in range(_LOOK_AHEAD):
+            steps = [step for each in names for step in self._flow.readers.get(each, ())]
+            names = {step.outputs[0]: None for step in steps if step.op in passable}
+            found += steps
+        return found

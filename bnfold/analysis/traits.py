@@ -1,0 +1,103 @@
+"""What judging needs to know about a model's tensors and steps, beyond how they are wired."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from bnfold.analysis.dataflow import RANDOM, Flow, Step
+from bnfold.model.dtypes import FLOATS
+from bnfold.model.order import in_order, reads
+from bnfold.model.precision import float_types
+from bnfold.model.proto import ModelProto, NodeProto, all_nodes, attribute, operator, subgraphs
+
+# These read a tensor's shape, and not its values.
+BLIND = ("Shape", "Size")
+# Operators whose result can jump when their input moves by one rounding error.
+_DISCONTINUOUS = RANDOM | {
+    *("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "NonZero", "TopK", "Unique"),
+    *("Ceil", "Floor", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu"),
+    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+    *("DynamicQuantizeLinear", "QuantizeLinear"),
+}
+_SMOOTH_EXTENSIONS = {"com.microsoft::FusedConv", "com.microsoft::FusedGemm", "com.microsoft::FusedMatMul"}
+# Float inputs that are a setting and not a quantity: the least change alters a shape, or gives NaN.
+_SETTINGS = {"OneHot": (0, 1), "Pow": (1,), "Range": (0, 1, 2), "Resize": (1, 2), "Upsample": (1,)}
+
+
+class Traits:
+    def __init__(self, proto: ModelProto) -> None:
+        self._proto = proto
+        self.float_types = float_types(proto)
+        self._narrowest: dict[Flow, dict[str, int | None]] = {}
+
+    @cached_property
+    def sizes(self) -> set[str]:
+        """The tensors that follow from constants and shapes alone, whatever values the inputs have."""
+        found = {tensor.name for tensor in self._proto.graph.initializer}
+        for nodes in (self._proto.graph.node, *(function.node for function in self._proto.functions)):
+            _add_sizes(nodes, found)
+        return found
+
+    @cached_property
+    def settings(self) -> set[str]:
+        """The tensors that must be exact, such as a Resize's scales, and all that those are computed from."""
+        producers = {name: node for node in all_nodes(self._proto) for name in node.output}
+        pending = []
+        for node in all_nodes(self._proto):
+            pending += [name for at, name in enumerate(node.input) if at in _SETTINGS.get(node.op_type, ())]
+            if _jumps(node) and self.sizes.issuperset(node.output):
+                pending += node.input
+        found: set[str] = set()
+        while pending:
+            name = pending.pop()
+            if name not in found and name in self.sizes and name in producers and producers[name].op_type not in BLIND:
+                pending += producers[name].input
+            found.add(name)
+        return found
+
+    def narrowest_type(self, flow: Flow, name: str) -> int | None:
+        """The least precise floating-point type on the way to a tensor."""
+        if len(self.float_types) < 2 or flow.graph is not self._proto.graph:
+            return narrowest(self.float_types)
+        if flow not in self._narrowest:
+            self._narrowest[flow] = _narrowest_types(flow)
+        return self._narrowest[flow].get(name)
+
+
+def narrowest(types: Iterable[int | None]) -> int | None:
+    return max((each for each in types if each in FLOATS), key=lambda each: FLOATS[each].epsilon, default=None)
+
+
+def is_discontinuous(flow: Flow, steps: Iterable[Step]) -> bool:
+    nodes = flow.nodes_within(step.proto for step in steps)
+    return any(flow.callee(node) is None and _jumps(node) for node in nodes)
+
+
+def _jumps(node: NodeProto) -> bool:
+    op = operator(node)
+    if op == "Cast":
+        return attribute(node, "to") not in FLOATS
+    gives_indices = op == "MaxPool" and any(node.output[1:])
+    may_train = op == "Dropout" and any(node.input[2:])
+    return op in _DISCONTINUOUS or gives_indices or may_train or ("::" in op and op not in _SMOOTH_EXTENSIONS)
+
+
+def _add_sizes(nodes: Sequence[NodeProto], found: set[str]) -> None:
+    for node in in_order(nodes):
+        for graph in subgraphs(node):
+            found.update(tensor.name for tensor in graph.initializer)
+            _add_sizes(graph.node, found)
+        if node.op_type in BLIND or (node.op_type not in RANDOM and found.issuperset(reads(node))):
+            found.update(node.output)
+
+
+def _narrowest_types(flow: Flow) -> dict[str, int | None]:
+    types: dict[str, int | None] = {value.name: value.type.tensor_type.elem_type for value in flow.graph.input}
+    types |= {name: tensor.data_type for name, tensor in flow.stored.items()}
+    for step in sorted({*flow.static.values(), *flow.steps}, key=lambda step: step.position):
+        found = [types.get(name) for name in step.reads]
+        for node in flow.nodes_within([step.proto]):
+            found += [tensor.data_type for graph in subgraphs(node) for tensor in graph.initializer]
+            found += [each.t.data_type for each in node.attribute if each.HasField("t")]
+            found += [attribute(node, "to")] if node.op_type == "Cast" else []
+        types |= dict.fromkeys(step.outputs, narrowest(found))
+    return types

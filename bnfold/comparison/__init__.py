@@ -1,0 +1,1 @@
+"""Measures how close, or how fast, one model is beside another."""

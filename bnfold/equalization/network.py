@@ -1,0 +1,83 @@
+"""A model as equalization sees it: numbered channels, and the steps that make them.
+
+Every channel that a step makes has a number. A tensor that only rearranges channels shares their numbers, so an array
+with one value for each number describes the whole model.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from bnfold.equalization.matrices import Matrix
+from bnfold.model.dtypes import Array
+from bnfold.model.graph import Node
+
+# The number of every channel that is not followed, such as those of a graph input. Its scale is 1.
+FOREIGN = 0
+
+
+@dataclass(eq=False)
+class Layer:
+    """outputs = weights @ inputs + bias. It takes any scale on either side: W'[o, i] = W[o, i] * s[o] / s[i]."""
+
+    node: Node
+    inputs: Array
+    outputs: Array
+    matrix: Matrix
+    bias: Array
+
+
+@dataclass(eq=False)
+class Pointwise:
+    """outputs = function(operands), channel by channel. The function takes and gives a row of values per channel."""
+
+    node: Node
+    operands: list[Array]
+    outputs: Array
+    function: Callable[..., Array]
+
+
+@dataclass(eq=False)
+class Crossing:
+    """A place at an activation where `channels` can take any scale only if the crossing is opened, which has a price.
+
+    ceiling: a Min follows the Clip `node`.
+    entry:   a node behind `node` takes the scale off again, before a hard-swish.
+    exit:    a node behind the hard-swish `node` puts a scale on.
+    factor:  the scalar that `node` applies to a hard-swish becomes per channel. This alone adds no node.
+    """
+
+    kind: Literal["ceiling", "entry", "exit", "factor"]
+    node: Node
+    channels: Array
+    # A Clip's upper bound.
+    ceiling: float = 0
+    # The layer that stands for the node of an entry or an exit.
+    added: Layer | None = None
+
+
+@dataclass
+class Network:
+    count: int = 1
+    steps: list[Layer | Pointwise] = field(default_factory=list)
+    # For each tensor, the numbers of its channels, shaped to broadcast against it.
+    tensors: dict[str, Array] = field(default_factory=dict)
+    # The channels of each tensor that a quantizer gives a step of its own.
+    quantized: list[Array] = field(default_factory=list)
+    # Those of the tensors that it merges with the Relu or Clip behind them.
+    merged: list[Array] = field(default_factory=list)
+    # Constant terms of sums, which take the scale of the result: the node, and the constant's position.
+    terms: list[tuple[Node, int]] = field(default_factory=list)
+    crossings: list[Crossing] = field(default_factory=list)
+    # For each channel, the number of its scale. Tied channels share one, and scale 0 is pinned to 1.
+    scale_of: Array = field(default_factory=lambda: np.zeros(1, int))
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [step for step in self.steps if isinstance(step, Layer)]
+
+    @property
+    def scale_count(self) -> int:
+        return int(self.scale_of.max()) + 1

@@ -1,0 +1,113 @@
+"""Puts the scales into the model, through the absorbers' own rules."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from bnfold.equalization.network import Crossing, Layer, Network
+from bnfold.model.dtypes import Array
+from bnfold.model.graph import Node
+from bnfold.model.proto import NodeProto, set_attribute
+from bnfold.model.tensors import Values
+from bnfold.paths import EQUALIZED
+from bnfold.rewriting.affine import Affine
+from bnfold.rewriting.chain_values import constant_operand, operand_values
+from bnfold.rewriting.chains import SCALING
+from bnfold.rewriting.plan import Fold, Plan, Rewrite
+from bnfold.rewriting.view import View
+from bnfold.rules import layers
+from bnfold.rules.targets import INPUT_SIDE, OUTPUT_SIDE, constant_input
+
+
+def plan_rescale(view: View, network: Network, scales: Array, opened: Collection[Crossing]) -> Rewrite:
+    """`scales` has one for each channel."""
+    plan = Plan(view)
+    # As the readers of each tensor get it, and as its node makes it. The two differ where a node is added between.
+    as_read = {name: scales[channels] for name, channels in network.tensors.items()}
+    added = {each.added: each.node.output for each in network.crossings if each.added}
+    as_made = as_read | {name: scales[layer.inputs].reshape(as_read[name].shape) for layer, name in added.items()}
+    for layer in network.layers:
+        if layer not in added and (scales[np.r_[layer.inputs, layer.outputs]] != 1).any():
+            _rescale_layer(plan, layer, scales, as_read, as_made[layer.node.output])
+    for node, position in network.terms:
+        if (as_made[node.output] != 1).any():
+            constant_input(view, node, position, _times(as_made[node.output]))(plan)
+    ceilings = {each.node.output: each.ceiling for each in opened if each.kind == "ceiling"}
+
+    def rewire() -> list[Fold]:
+        for name in network.tensors:
+            node, made, read = view.index.root.producers[name], as_made[name], as_read[name]
+            if (made != read).any():
+                _append_factor(view, node, made, read)
+            elif (made != 1).any():
+                if name in ceilings:
+                    _append_min(view, node, made * ceilings[name])
+                node.graph.rename(name, _fresh_name(view, name, made))
+        return []
+
+    return Rewrite(plan, rewire)
+
+
+def _times(scales: Array) -> Affine:
+    return Affine.of(scales, gamma=scales)
+
+
+def _rescale_layer(plan: Plan, layer: Layer, scales: Array, as_read: dict[str, Array], after: Array) -> None:
+    view, node, before = plan.view, layer.node, scales[layer.inputs]
+    plan.layers.append(node)
+    if node.op in SCALING:
+        position = constant_operand(view, node)
+        assert position is not None
+        ratios, like = after / before.astype(np.float64).reshape(after.shape), plan.get(node, position)
+        values = operand_values(view, node, position) * (ratios if node.op == "Mul" else 1 / ratios)
+        plan.put(node, position, values.reshape(like.shape) if values.size == like.size else values, like)
+        return
+    if (before != 1).any():
+        position = 1 - layers.linear(view, node).weight_position if node.op == "MatMul" else 0
+        INPUT_SIDE[node.op](view, node, position, _times(as_read[node.input(position)]).inverse())(plan)
+    if (after != 1).any():
+        OUTPUT_SIDE[node.op](view, node, _times(after))(plan)
+
+
+def _fresh_name(view: View, name: str, scales: Array) -> str:
+    """`verify` reads the suffix as a claim: this is the old tensor, times one factor for each index of one axis."""
+    fresh = view.index.unique(name + (EQUALIZED if scales.size == max(scales.shape, default=1) else "_bnfold"))
+    view.index.origins[fresh] = view.index.origins.get(name, name)
+    return fresh
+
+
+def _append_min(view: View, clip: Node, ceilings: Array) -> None:
+    """s * Clip(x, 0, c) = Min(Clip(s * x, 0, max(s * c)), s * c)"""
+    result, limits = clip.output, _constant(view, clip, ceilings)
+    widest = _constant(view, clip, np.asarray(ceilings.max()))
+    if clip.input(2):
+        clip.graph.set_input(clip, 2, clip.graph.add_constant(widest, clip.input(2), "bnfold"))
+    else:
+        set_attribute(clip.proto, "max", float(widest.array()))
+    clip.graph.set_output(clip, view.index.derived(result, "bnfold"))
+    _append(clip, "Min", limits, result)
+
+
+def _append_factor(view: View, node: Node, made: Array, read: Array) -> None:
+    """One side has no scale, and so keeps the tensor's name."""
+    graph, name, divisors = node.graph, node.output, _constant(view, node, made / read)
+    scaled = view.index.derived(name, "bnfold")
+    if (made != 1).any():
+        graph.set_output(node, scaled)
+        _append(node, "Div", divisors, name)
+    else:
+        graph.redirect(name, scaled)
+        _append(node, "Div", divisors, scaled)
+
+
+def _constant(view: View, node: Node, values: Array) -> Values:
+    return Values(values, view.shapes.elem_type(node.graph, node.output))
+
+
+def _append(node: Node, op_type: str, constant: Values, result: str) -> None:
+    graph = node.graph
+    inputs = [node.output, graph.add_constant(constant, result, op_type.lower())]
+    proto = NodeProto(op_type=op_type, input=inputs, output=[result])
+    if node.proto.name:
+        proto.name = graph.index.unique(f"{node.label}_{op_type.lower()}")
+    graph.insert_after(node, proto)

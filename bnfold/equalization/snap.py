@@ -1,0 +1,68 @@
+"""Shrinks each channel a little, to where its weights round best. No weight is rounded, so this is exact too."""
+
+import numpy as np
+
+from bnfold.equalization.matrices import forward, over_taps
+from bnfold.equalization.network import FOREIGN, Layer, Network
+from bnfold.equalization.noise import WEIGHT_STEPS, Limits
+from bnfold.equalization.statistics import Statistics
+from bnfold.model.dtypes import Array
+
+_SMALLEST_SHRINK = 0.8
+# A small layer gets more tries, until they come to this many roundings.
+_ROUNDINGS, _FEWEST_TRIES, _MOST_TRIES = 1 << 23, 12, 256
+# Weights at a time, so that all tries on them run in the processor's cache.
+_BLOCK = 1 << 16
+
+
+def rounding_costs(weights: Array, shrink: float, mean: Array, variance: Array) -> Array:
+    """The noise in each output from rounding `weights`, which are counted in steps, after a shrink t.
+
+    e = round(t * W) / t - W,  cost = (e @ mean)^2 + (e summed over taps)^2 @ variance / 2 + e^2 @ variance / 2
+
+    Neighbouring pixels are alike, so the summed error of a kernel counts as much as those of its single taps.
+    """
+    shrunk = weights * np.float32(shrink)
+    errors = np.rint(shrunk) - shrunk
+    total = over_taps(np.add, errors)
+    squares = np.square(total) + over_taps(np.add, np.square(errors))
+    return np.asarray((forward(total, mean) ** 2 + forward(squares, variance) / 2) / shrink**2)
+
+
+def snapped(network: Network, logs: Array, limits: Limits, statistics: Statistics, fixed: Array) -> Array:
+    """Layers go in running order, and a scale belongs to the first layer that writes it."""
+    logs, done = logs.copy(), fixed.copy()
+    done[network.scale_of[FOREIGN]] = True
+    for layer in network.layers:
+        inputs, outputs = network.scale_of[layer.inputs], network.scale_of[layer.outputs]
+        done[inputs] = True
+        if not done[outputs].all():
+            room = np.where(done[outputs], 0, logs[outputs] - limits.low[outputs])
+            logs[outputs] += _best_shrinks(layer, np.exp(logs[inputs]), np.exp(logs[outputs]), room, statistics)
+            done[outputs] = True
+    return logs
+
+
+def _best_shrinks(layer: Layer, before: Array, after: Array, room: Array, statistics: Statistics) -> Array:
+    """The log of each output's shrink, which is at most its `room`."""
+    groups, height = layer.matrix.shape[:2]
+    # Taps outermost, so that a sum over them adds whole planes.
+    weights = np.moveaxis(np.moveaxis(layer.matrix.read(), 3, 0).astype(np.float32, order="C"), 0, 3)
+    weights /= before.astype(np.float32).reshape(groups, 1, -1, 1)
+    weights *= after.astype(np.float32).reshape(groups, -1, 1, 1)
+    peaks = np.maximum(weights.max((2, 3)), -weights.min((2, 3))).ravel()
+    weights *= np.float32(WEIGHT_STEPS / peaks.max())
+    # The colours of a pixel rise and fall together, as if they had a mean.
+    mean = (np.where(layer.inputs == FOREIGN, 1, statistics.mean[layer.inputs]) * before).astype(np.float32)
+    variance = (statistics.variance[layer.inputs] * before**2).astype(np.float32)
+
+    shrinks = np.geomspace(1, _SMALLEST_SHRINK, np.clip(_ROUNDINGS // weights.size, _FEWEST_TRIES, _MOST_TRIES))
+    costs, rows = np.empty((len(shrinks), groups, height)), max(1, _BLOCK // weights[:, 0].size)
+    for block in (slice(start, start + rows) for start in range(0, height, rows)):
+        for number, shrink in enumerate(shrinks):
+            costs[number, :, block] = rounding_costs(weights[:, block], shrink, mean, variance).reshape(groups, -1)
+    allowed = -np.log(shrinks)[:, None] <= room
+    # The widest channel holds the grid in place.
+    allowed[:, peaks.argmax()], allowed[0] = False, True
+    best = np.where(allowed, np.nan_to_num(costs).reshape(allowed.shape), np.inf).argmin(0)
+    return np.asarray(np.log(shrinks[best]))

@@ -1,0 +1,101 @@
+"""Predicts each channel's values without data.
+
+A channel is a row of equally likely values, and its two extremes. A layer makes them normal again, and a pointwise step
+applies its function to them.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from bnfold.equalization.matrices import forward, over_taps
+from bnfold.equalization.network import FOREIGN, Layer, Network
+from bnfold.model.dtypes import Array
+from bnfold.rewriting.chain_values import batch_norm_map, epsilon_of
+from bnfold.rewriting.chains import BATCH_NORM
+from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.view import View
+from bnfold.rules.targets import OUTPUT_SIDE
+
+_POINTS = 32
+_QUANTILES = np.array([NormalDist().inv_cdf((point + 0.5) / _POINTS) for point in range(_POINTS)])
+# Real activations have long tails: a channel reaches this many deviations, and about this share of its values do.
+_EXTREME, _SHARE_OF_AN_EXTREME = 6, 1e-3
+SHARES = np.r_[np.full(_POINTS, (1 - 2 * _SHARE_OF_AN_EXTREME) / _POINTS), [_SHARE_OF_AN_EXTREME] * 2]
+# Without normalizations, an error of the prediction grows from layer to layer. Squares must stay finite in float32.
+_LARGEST = 1e15
+# The correlation of neighbouring pixels.
+_ALIKE = 0.5
+
+
+class Normal(NamedTuple):
+    mean: Array
+    deviation: Array
+
+
+class Statistics(NamedTuple):
+    # One row for each channel; SHARES gives the weight of each column.
+    values: Array
+    mean: Array
+    variance: Array
+
+
+def recorded_by_normalizations(view: View) -> dict[str, Normal]:
+    """What training measured, by tensor. Folding is about to lose it.
+
+    before a normalization:  mean, sqrt(var)
+    behind it:               beta, |gamma| * sqrt(var / (var + epsilon))
+    """
+    graph, recorded = view.index.root, {}
+    for node in (node for node in graph.nodes if node.op == BATCH_NORM):
+        with suppress(Refusal):
+            mean, std, gamma, beta = batch_norm_map(view, node).terms.astype(np.float64)
+            deviation = np.sqrt(np.maximum(std**2 - epsilon_of(node), 0))
+            recorded[node.output] = Normal(beta, np.abs(gamma) * deviation / std)
+            if (producer := graph.producers.get(node.input(0))) and producer.op in OUTPUT_SIDE:
+                recorded.setdefault(node.input(0), Normal(mean, deviation))
+    return recorded
+
+
+def through_layer(layer: Layer, mean: Array, variance: Array) -> Normal:
+    """Taking channels as independent, and the pixels under a kernel as correlated by r:
+
+    mean = bias + sum(W) @ mean,  variance = (r * sum(W)^2 + (1 - r) * sum(W^2)) @ variance,  summed over the taps
+    """
+    weights, density = layer.matrix.read(), layer.matrix.density
+    sums, squares = density * over_taps(np.add, weights), density * over_taps(np.add, np.square(weights))
+    means, variances = forward(sums, mean), forward(_ALIKE * np.square(sums) + (1 - _ALIKE) * squares, variance)
+    return Normal(layer.bias + means, np.sqrt(variances))
+
+
+def predict(network: Network, recorded: Mapping[str, Normal]) -> Statistics:
+    known = np.full((2, network.count), np.nan)
+    for name, normal in recorded.items():
+        if name in network.tensors and network.tensors[name].shape == normal.mean.shape:
+            known[:, network.tensors[name]] = normal
+    found = Statistics(np.zeros((network.count, len(SHARES)), np.float32), *np.zeros((2, network.count)))
+    # Each layer's values come in another order, so that a sum of two tensors is a sum of independent ones.
+    rng = np.random.default_rng(0)
+
+    def drawn(normal: Normal) -> Array:
+        points = np.r_[rng.permutation(_QUANTILES), -_EXTREME, _EXTREME]
+        return np.asarray(normal.mean[:, None] + normal.deviation[:, None] * points)
+
+    def store(channels: Array, values: Array) -> None:
+        values = found.values[channels] = np.nan_to_num(values).clip(-_LARGEST, _LARGEST)
+        mean = found.mean[channels] = values @ SHARES
+        found.variance[channels] = np.square(values - mean[:, None]) @ SHARES
+
+    store(np.array([FOREIGN]), drawn(Normal(np.zeros(1), np.ones(1))))
+    for step in network.steps:
+        if not np.isnan(own := known[:, step.outputs]).any():
+            values = drawn(Normal(*own))
+        elif isinstance(step, Layer):
+            values = drawn(through_layer(step, found.mean[step.inputs], found.variance[step.inputs]))
+        else:
+            values = step.function(*(found.values[each].astype(np.float64) for each in step.operands))
+        store(step.outputs, values)
+    return found

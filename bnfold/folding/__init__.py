@@ -1,0 +1,1 @@
+"""The passes, and the walks that move an affine transform through a graph."""

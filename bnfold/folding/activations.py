@@ -1,0 +1,92 @@
+"""Names the activation after a fold, and merges it into its layer for onnxruntime."""
+
+from bnfold.model.dtypes import FLOAT, FLOATS
+from bnfold.model.graph import Node
+from bnfold.model.proto import set_attribute
+from bnfold.rewriting.plan import Fold, Plan, Rewrite
+from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.view import View
+
+_RUNTIME_DOMAIN = "com.microsoft"
+# The activations that FusedConv and FusedGemm have, Clip aside, with their parameters' defaults.
+_ACTIVATIONS: dict[str, dict[str, float]] = {
+    "Relu": {},
+    "Sigmoid": {},
+    "Tanh": {},
+    "LeakyRelu": {"alpha": 0.01},
+    "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
+}
+
+
+def operator_before_merging(view: View, layer: Node) -> str:
+    return layer.proto.op_type.removeprefix("Fused") if layer in view.merged_activations else layer.proto.op_type
+
+
+def activation_of(view: View, node: Node) -> str | None:
+    """The name of the activation that reads a node's result, or was merged into it. A Clip is named as Arm names it."""
+    if node in view.merged_activations:
+        return view.merged_activations[node]
+    for reader, position in node.graph.uses(node.output):
+        if reader.op in _ACTIVATIONS and position == 0:
+            return reader.op
+        if reader.op == "Clip" and position == 0:
+            bounds = clip_bounds(view, reader)
+            if bounds is None:
+                return "Clip"
+            if bounds[0] == 0:
+                return "bounded Relu" if bounds[1] < FLOATS[FLOAT].largest else "Relu"
+            return "lower-upper bounded Relu"
+    return None
+
+
+def plan_activation(view: View, layer: Node) -> Rewrite | None:
+    """Make a Conv or Gemm and its activation one node, if onnxruntime's CPU provider has a kernel for that."""
+    graph = layer.graph
+    activation = graph.sole_reader(layer.output)
+    if activation is None or activation.input(0) != layer.output or activation in view.excluded:
+        return None
+    if activation.output in graph.names_in_subgraphs:
+        return None
+    # Quantizers and runtimes look for a standard Conv behind a DequantizeLinear.
+    if layer.op not in ("Conv", "Gemm") or not view.is_constant(layer, 1) or view.constant(layer, 1).elem_type != FLOAT:
+        return None
+    if activation.op in _ACTIVATIONS:
+        defaults = _ACTIVATIONS[activation.op]
+        parameters = {name: float(activation.attribute(name, default)) for name, default in defaults.items()}
+    elif activation.op == "Clip" and layer.op == "Conv" and (bounds := clip_bounds(view, activation)):
+        parameters = {"min": bounds[0], "max": bounds[1]}
+    else:
+        return None
+
+    def rewire() -> list[Fold]:
+        view.merged_activations[layer] = activation_of(view, layer)
+        set_attribute(layer.proto, "activation", activation.op)
+        if layer.op == "Conv":
+            set_attribute(layer.proto, "activation_params", list(parameters.values()))
+        else:
+            for name, value in parameters.items():
+                set_attribute(layer.proto, f"activation_{name}", value)
+        layer.proto.op_type, layer.proto.domain = f"Fused{layer.op}", _RUNTIME_DOMAIN
+        layer.op = f"{_RUNTIME_DOMAIN}::{layer.proto.op_type}"
+        graph.remove(activation)
+        graph.set_output(layer, activation.output)
+        opsets = view.index.model.proto.opset_import
+        if all(each.domain != _RUNTIME_DOMAIN for each in opsets):
+            opsets.add(domain=_RUNTIME_DOMAIN, version=1)
+        return []
+
+    return Rewrite(Plan(view), rewire, [activation])
+
+
+def clip_bounds(view: View, clip: Node) -> list[float] | None:
+    """None unless the bounds are constant and in order."""
+    bounds, largest = [], FLOATS[FLOAT].largest
+    for position, name, extreme in ((1, "min", -largest), (2, "max", largest)):
+        try:
+            given = view.optional(clip, position)
+        except Refusal:
+            return None
+        if given is not None and given.size != 1:
+            return None
+        bounds.append(float(clip.attribute(name, extreme) if given is None else given.reshape(())))
+    return bounds if bounds[0] <= bounds[1] else None

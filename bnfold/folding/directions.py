@@ -1,0 +1,178 @@
+"""The ways to fold a chain: backward, forward, backward with compensation, and into a constant."""
+
+from contextlib import suppress
+from typing import get_args
+
+from bnfold.folding.backward import BackwardWalk
+from bnfold.folding.dead_ends import DeadEnds
+from bnfold.folding.forward import plan_forward
+from bnfold.folding.leftover import replace_chain
+from bnfold.model.tensors import Tensor
+from bnfold.rewriting import numerics
+from bnfold.rewriting.affine import Affine
+from bnfold.rewriting.chain_values import map_of
+from bnfold.rewriting.chains import ARITHMETIC, BATCH_NORM, Chain
+from bnfold.rewriting.plan import Fold, Plan, Rewrite
+from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.view import View
+from bnfold.rules.joins import ShiftTaker
+from bnfold.rules.layers import CONVOLUTIONS
+from bnfold.rules.pass_through import CARRIERS
+from bnfold.rules.quantized import QUANTIZERS
+from bnfold.rules.targets import OUTPUT_SIDE
+
+# Obstacles that say little: of two refusals, the other one gives the code.
+_COMMONPLACE = ("no-layer", "nonlinear", "graph-output")
+
+
+def plan_backward(view: View, chain: Chain, dead_ends: DeadEnds) -> Rewrite | None:
+    """A refusal here goes unsaid: the next pass tries again, and gives the reasons on both sides."""
+    with suppress(Refusal):
+        if chain.head.op == BATCH_NORM and view.is_constant(chain.head, 0):
+            return _into_a_constant(view, chain)
+        if not chain.is_preprocessing and (chain.is_normalization or _is_worth_a_walk(view, chain)):
+            return _backward(view, chain, _checked_map(view, chain), dead_ends, compensate=False)
+    return None
+
+
+def plan_forward_or_compensated(view: View, chain: Chain, dead_ends: DeadEnds) -> Rewrite:
+    affine = _checked_map(view, chain)
+    try:
+        return _forward(view, chain, affine, dead_ends)
+    except Refusal as after:
+        if chain.is_preprocessing and after.code in ("padding", "cancellation") and chain.nodes[1:]:
+            with suppress(Refusal):
+                return _scale_forward(view, chain, affine, dead_ends)
+        try:
+            return _backward(view, chain, affine, dead_ends, compensate=True)
+        except Refusal as before:
+            telling = min(before, after, key=lambda refusal: (not refusal.flag, refusal.code in _COMMONPLACE))
+            reason = f"before it, {before.reason}; after it, {after.reason}"
+            raise Refusal(telling.code, reason, *before.blockers, *after.blockers) from None
+
+
+def _checked_map(view: View, chain: Chain) -> Affine:
+    affine = map_of(view, chain)
+    producer = chain.graph.producers.get(chain.data)
+    if producer and producer.op in QUANTIZERS:
+        raise Refusal(
+            "quantized", f"it reads a quantized activation, from {producer}; {view.quantization_cure}", producer
+        )
+    if view.is_constant(chain.nodes[0], chain.position):
+        raise Refusal("no-layer", f"its input, `{chain.data}`, is a constant", chain.data)
+    return affine
+
+
+def _is_worth_a_walk(view: View, chain: Chain) -> bool:
+    """Quickly tells the plain arithmetic that may fold from that of the patterns that runtimes fuse."""
+    producer = chain.graph.producers.get(chain.data)
+    if producer is None or view.constant(chain.head, 1 - chain.position).size == 1:
+        return producer is not None and producer.op in CONVOLUTIONS
+    is_bias = chain.head.op == "Add" and producer.op == "MatMul"
+    return not is_bias and (
+        producer.op in OUTPUT_SIDE or (producer.op in CARRIERS and CARRIERS[producer.op].carries_plain)
+    )
+
+
+def _into_a_constant(view: View, chain: Chain) -> Rewrite | None:
+    """A normalization of stored weights, in training mode or not, is a constant itself."""
+    node, graph = chain.head, chain.graph
+    view.require_known_opsets()
+    if any(map(graph.is_read, node.outputs[1:])):
+        return None
+    # Past the Reshape that follows, whose target shape would keep the old weights in the file.
+    last = node
+    while (reader := graph.sole_reader(last.output)) and reader.op == "Reshape" and view.is_constant(reader, 1):
+        view.require_editable(last := reader)
+    values, readers = view.constants.get(graph, last.output), [reader for reader, _ in graph.uses(last.output)]
+    if last.output in graph.pinned or not isinstance(values, Tensor):
+        return None
+    for reader in readers:
+        view.require_editable(reader)
+
+    def rewire() -> list[Fold]:
+        if readers:
+            graph.redirect(last.output, graph.add_constant(values, last.output, "bnfold"))
+        graph.remove(last)
+        return [Fold.of(chain, "constant", readers)]
+
+    return Rewrite(Plan(view), rewire, chain.nodes)
+
+
+def _backward(view: View, chain: Chain, affine: Affine, dead_ends: DeadEnds, compensate: bool) -> Rewrite:
+    walk, plan = _first_walk_that_ends(view, chain, affine, dead_ends, compensate)
+    graph, data, result = chain.graph, chain.data, chain.result
+    view.require_free_name(graph, result)
+    del plan.changed[graph, data]  # it takes over the result's name
+
+    def rewire() -> list[Fold]:
+        for node in chain.nodes:
+            graph.remove(node)
+        graph.rename(data, result)
+        return [Fold.of(chain, "compensated" if walk.inverted else "backward", plan.layers, graph.producers[result])]
+
+    return Rewrite(plan, rewire, chain.nodes)
+
+
+def _first_walk_that_ends(
+    view: View, chain: Chain, affine: Affine, dead_ends: DeadEnds, compensate: bool
+) -> tuple[BackwardWalk, Plan]:
+    refusals = []
+    for shift_taker in get_args(ShiftTaker):
+        walk = BackwardWalk(view, chain, dead_ends, shift_taker, compensate)
+        try:
+            return walk, _if_cheaper(chain, walk.run(affine))
+        except Refusal as refusal:
+            refusals.append(refusal.copy())
+            if not walk.split_a_shift:
+                break
+    raise refusals[0].copy()
+
+
+def _forward(view: View, chain: Chain, affine: Affine, dead_ends: DeadEnds) -> Rewrite:
+    graph = chain.graph
+    plan = _if_cheaper(chain, plan_forward(view, graph, chain.result, affine, dead_ends))
+    numerics.check_cancellation(affine, view.shapes.elem_type(graph, chain.data))
+    _require_no_broadcast(view, chain, affine)
+
+    def rewire() -> list[Fold]:
+        for node in chain.nodes:
+            graph.remove(node)
+        graph.redirect(chain.result, chain.data)
+        return [Fold.of(chain, "forward", plan.layers)]
+
+    return Rewrite(plan, rewire, chain.nodes)
+
+
+def _scale_forward(view: View, chain: Chain, affine: Affine, dead_ends: DeadEnds) -> Rewrite:
+    """scale * x + shift = scale * (x - zero), where `zero` is the input that gives 0. A Sub stays for that."""
+    graph, elem_type = chain.graph, view.shapes.elem_type(chain.graph, chain.data)
+    zero = affine.inverse().shift
+    numerics.check_overflow(zero, elem_type, chain.head)
+    plan = plan_forward(view, graph, chain.result, affine.with_shift_times(0), dead_ends)
+    numerics.check_range(zero, affine.std, elem_type)
+
+    def rewire() -> list[Fold]:
+        centred = view.index.derived(chain.result, "bnfold")
+        replace_chain(view, chain, [("Sub", [zero])], elem_type, centred)
+        graph.redirect(chain.result, centred)
+        return [Fold.of(chain, "forward", plan.layers)]
+
+    return Rewrite(plan, rewire, chain.nodes)
+
+
+def _require_no_broadcast(view: View, chain: Chain, affine: Affine) -> None:
+    """The readers are about to get the data itself, so that must have the result's shape."""
+    for axis in affine.varying_axes if chain.nodes[0].op in ARITHMETIC else ():
+        if view.dim(chain.head, chain.data, axis) != affine.shape[axis]:
+            raise Refusal("axis", f"{chain.head} broadcasts `{chain.data}` over the channels", chain.head)
+
+
+def _if_cheaper(chain: Chain, plan: Plan) -> Plan:
+    # Trading a normalization for a bias is a gain; trading one Add for another is not.
+    if plan.added_nodes > len(chain.nodes) - (not chain.is_normalization):
+        removed = len(chain.nodes)
+        raise Refusal(
+            "cost", f"folding would add {plan.added_nodes} nodes, for biases or quantizers, and remove {removed}"
+        )
+    return plan

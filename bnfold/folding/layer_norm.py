@@ -1,0 +1,71 @@
+"""Moves a layer or RMS normalization's own scale and shift into the MatMuls and Gemms that read it."""
+
+import numpy as np
+
+from bnfold.folding.dead_ends import DeadEnds
+from bnfold.folding.forward import plan_forward
+from bnfold.model.graph import Node
+from bnfold.rewriting.affine import Affine
+from bnfold.rewriting.chain_values import constant_operand, operand_values
+from bnfold.rewriting.chains import ends_a_layer_norm
+from bnfold.rewriting.plan import BIAS, Fold, Rewrite
+from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.view import View
+from bnfold.rules.layers import DENSE_LAYERS
+from bnfold.rules.targets import LAYER_NORMS
+
+OPERATORS = (*LAYER_NORMS, "Mul")
+
+
+def has_candidates(view: View) -> bool:
+    """Quickly, and without a plan."""
+    nodes = (node for node in view.index.nodes() if node.op in OPERATORS)
+    return any(node.op != "Mul" or _spelled_scale(view, node) is not None for node in nodes)
+
+
+def plan_move(view: View, node: Node) -> Rewrite | None:
+    """None if the node is not the scale of a layer normalization, or has nothing left to move."""
+    if node.op in LAYER_NORMS:
+        scale = view.parameter(node, 1)
+        gamma, beta = scale.wide(), view.parameter(node, BIAS).wide() if node.input(BIAS) else np.zeros(())
+        if (gamma == 1).all() and not beta.any():
+            return None
+        arithmetic, data, result = [], node.input(0), node.output
+    elif (position := _spelled_scale(view, node)) is not None:
+        gamma, beta, data = operand_values(view, node, position), np.zeros(()), node.inputs[1 - position]
+        arithmetic, add = [node], node.graph.sole_reader(node.output)
+        if add and add.op == "Add" and add not in view.excluded and (shift := constant_operand(view, add)) is not None:
+            arithmetic, beta = [node, add], operand_values(view, add, shift)
+        result = arithmetic[-1].output
+    else:
+        return None
+    view.require_known_opsets()
+    if beta.size > 1 and beta.squeeze().shape != gamma.squeeze().shape:
+        raise Refusal("axis", f"the scale and shift of {node} differ in shape", node)
+    gamma, beta = np.broadcast_arrays(gamma, beta)
+    affine = Affine.of(gamma, gamma=gamma, beta=beta).with_rank(view.rank(node, data))
+    plan = plan_forward(view, node.graph, result, affine, DeadEnds(), DENSE_LAYERS)
+    if plan.added_nodes > len(arithmetic):
+        raise Refusal("cost", "the MatMuls after it have no bias, so the shift would need more nodes than it has now")
+    if not arithmetic:
+        plan.put(node, 1, np.ones(scale.shape), scale)
+        plan.changed[node.graph, result] = None
+
+    def rewire() -> list[Fold]:
+        for each in arithmetic:
+            node.graph.remove(each)
+        if arithmetic:
+            node.graph.redirect(result, data)
+        else:
+            node.graph.set_input(node, BIAS, "")
+        return [Fold(node, "layer-norm", plan.layers, arithmetic or [node])]
+
+    return Rewrite(plan, rewire, arithmetic)
+
+
+def _spelled_scale(view: View, node: Node) -> int | None:
+    """The position of the constant, if this is a Mul that scales a spelled-out normalization."""
+    position = constant_operand(view, node) if node.op == "Mul" and not view.is_too_old else None
+    if position is None or view.constant(node, position).size == 1:
+        return None
+    return position if ends_a_layer_norm(node.graph, node.inputs[1 - position]) else None

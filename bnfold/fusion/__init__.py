@@ -1,0 +1,1 @@
+"""The steps of `fuse`, and the passes that it runs."""

@@ -1,0 +1,96 @@
+"""Schedules the passes.
+
+Each fold lowers a cost: the number of normalizations, then of nodes, then of layer normalizations with a scale or
+shift of their own. So the rounds end without a cap, and every survivor has been tried in the final graph.
+"""
+
+from collections.abc import Callable, Container, Sequence
+
+import numpy as np
+
+from bnfold.fusion.log import Ledger, Outcome
+from bnfold.fusion.passes import ACTIVATIONS, FOLDING, LEFTOVER, Pass, Round
+from bnfold.model.graph import Index, Node
+from bnfold.model.stored import Model
+from bnfold.options import Options
+from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.view import View
+
+
+# The gates look at every result, so NumPy need not warn of an overflow or a division by zero.
+@np.errstate(all="ignore")
+def fold_model(model: Model, options: Options, always_advise: bool = False) -> Outcome:
+    """Fold the model in place. Other options are looked into if something stays, or with `always_advise`."""
+    index = Index(model, options.freeze_initializers)
+    view = View(index, options.exclude)
+    now = Round(view, options, Ledger(view))
+    now.ledger.open(now.chains)
+    equalize = _equalizer(view, options, now.ledger) if options.equalize else None
+
+    now = _repeat(FOLDING, now)
+    while _run(LEFTOVER, now):
+        now.ledger.refusals.clear()
+        now = _repeat(FOLDING, Round(view, options, now.ledger))
+    if equalize:
+        equalize()
+    _run(ACTIVATIONS, now)
+
+    outcome = now.ledger.close(now.chains, options, always_advise)
+    index.commit()
+    return outcome
+
+
+def _equalizer(view: View, options: Options, ledger: Ledger) -> Callable[[], None]:
+    """Notes the normalizations' statistics now, and returns the step that uses them once they are folded away."""
+    from bnfold.equalization.statistics import recorded_by_normalizations
+    from bnfold.equalization.steps import plan_equalization
+
+    recorded = recorded_by_normalizations(view)
+
+    def equalize() -> None:
+        try:
+            rewrite = plan_equalization(view, recorded, options)
+        except Refusal as refusal:
+            return ledger.note_not_equalized(refusal.reason)
+        if rewrite is None or not rewrite.plan.layers:
+            return ledger.note_not_equalized("no scale can pass from one float layer to another")
+        count = len(view.index.root.nodes)
+        rewrite.apply()
+        view.index.root.sweep()
+        return ledger.note_equalized(rewrite.plan, len(view.index.root.nodes) - count)
+
+    return equalize
+
+
+def _repeat(passes: Sequence[Pass], now: Round) -> Round:
+    """Run rounds until one changes nothing, and return that one."""
+    refusals = now.ledger.refusals
+    while True:
+        settled, changed, are_stale = set(refusals), False, False
+        for step in passes:
+            if _run(step, now, skip=settled):
+                settled, changed, are_stale = set(), True, are_stale or bool(refusals)
+        if not changed:
+            return now
+        previous, now = now, Round(now.view, now.options, now.ledger)
+        # A node that was refused after the last change would be refused again, unless its chain is now another.
+        for node in [node for node in refusals if are_stale or previous.chains.get(node) != now.chains.get(node)]:
+            del refusals[node]
+
+
+def _run(step: Pass, now: Round, skip: Container[Node] = ()) -> int:
+    """Try a pass on each of its candidates. Returns how many it rewrote."""
+    count = 0
+    for node in step.candidates(now) if step.is_on(now.options) else ():
+        if node.removed or node in skip or node in now.view.excluded:
+            continue
+        try:
+            rewrite = step.plan(now, node)
+        except Refusal as refusal:
+            now.ledger.refusals[node] = refusal.copy()
+            continue
+        if rewrite:
+            now.ledger.note(rewrite.apply(), rewrite.plan)
+            node.graph.sweep()
+            count += 1
+    return count

@@ -1,0 +1,61 @@
+"""Lists the nodes around a normalization that stays, and marks those that block its fold."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Literal
+
+from bnfold.model.graph import Node
+from bnfold.model.proto import text
+from bnfold.results import Neighbour
+from bnfold.rewriting.view import View
+
+_STEPS = 3
+
+
+def neighbours(
+    view: View, nodes: Sequence[Node], position: int, blockers: Collection[Node | str]
+) -> tuple[Neighbour, ...]:
+    """`nodes` are the normalization, and the first of them reads the data at `position`."""
+    graph = nodes[0].graph
+
+    def producers(name: str) -> list[Node]:
+        return [node] if (node := graph.scope(name).producers.get(name)) else []
+
+    def consumers(name: str) -> list[Node]:
+        return [node for node, _ in graph.uses(name)]
+
+    def data_inputs(node: Node) -> list[str]:
+        return [name for at, name in enumerate(node.inputs) if name and not view.is_constant(node, at)]
+
+    def entry(place: Node | str, side: Literal["before", "after", "elsewhere"]) -> Neighbour:
+        if isinstance(place, Node):
+            return Neighbour(place.label, text(place.op), side, place in blockers)
+        return Neighbour(text(place), "input" if side == "before" else "output", side, place in blockers)
+
+    before = list(_path([nodes[0].input(position)], producers, data_inputs, blockers))[::-1]
+    after = list(_path([nodes[-1].output], consumers, lambda node: node.outputs, blockers))
+    far = [each for each in dict.fromkeys(blockers) if isinstance(each, Node) and each not in (*before, *nodes, *after)]
+    blocks_itself = not any(each in blockers for each in (*before, *after, *far))
+    return (
+        *(entry(each, "before") for each in before),
+        *(Neighbour(node.label, text(node.op), "itself", blocks_itself) for node in nodes),
+        *(entry(each, "after") for each in after),
+        *(entry(each, "elsewhere") for each in far),
+    )
+
+
+def _path(
+    names: list[str],
+    nodes_at: Callable[[str], list[Node]],
+    names_of: Callable[[Node], list[str]],
+    blockers: Collection[Node | str],
+) -> Iterator[Node | str]:
+    """A few nodes along one path, toward a blocker if there is a choice. A name stands for a graph input or output."""
+    for _ in range(_STEPS):
+        choices = [node for name in names for node in nodes_at(name)]
+        if not choices:
+            yield from names[:1]
+            return
+        yield (node := max(choices, key=blockers.__contains__))
+        if node in blockers:
+            return
+        names = names_of(node)

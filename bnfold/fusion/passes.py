@@ -1,0 +1,76 @@
+"""The table of passes: what each looks at, what it plans, and which option turns it on."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from bnfold.folding import activations, branches, directions, layer_norm, leftover
+from bnfold.folding.dead_ends import DeadEnds
+from bnfold.fusion.log import Ledger
+from bnfold.model.graph import Node
+from bnfold.options import Options
+from bnfold.rewriting.chains import find_chains
+from bnfold.rewriting.plan import Rewrite
+from bnfold.rewriting.view import View
+from bnfold.rules.joins import SUMS
+
+
+class Round:
+    """What the passes of one round share."""
+
+    def __init__(self, view: View, options: Options, ledger: Ledger) -> None:
+        self.view, self.options, self.ledger = view, options, ledger
+        self.chains, self.dead_ends = find_chains(view), DeadEnds()
+
+
+@dataclass(frozen=True)
+class Pass:
+    candidates: Callable[[Round], Iterable[Node]]
+    # Changes nothing. None means that the pass has no business with the node; a Refusal says why the node stays.
+    plan: Callable[[Round, Node], Rewrite | None]
+    is_on: Callable[[Options], bool] = lambda _: True
+
+
+def _nodes(*operators: str) -> Callable[[Round], Iterable[Node]]:
+    return lambda now: [node for node in now.view.index.nodes() if node.op in operators]
+
+
+def _heads(now: Round, *, plain: bool = False, preprocessing: bool = False) -> Iterable[Node]:
+    """Of the normalizations, and of the other chains that are asked for, as long as each is whole and may change."""
+    for head, chain in now.chains.items():
+        is_wanted = chain.is_normalization or (preprocessing if chain.is_preprocessing else plain)
+        if is_wanted and not any(node.removed or node in now.view.excluded for node in chain.nodes):
+            yield head
+
+
+BACKWARD = Pass(
+    lambda now: _heads(now, plain=True),
+    lambda now, head: directions.plan_backward(now.view, now.chains[head], now.dead_ends),
+)
+MERGE_BRANCHES = Pass(
+    _nodes(*SUMS),
+    lambda now, node: branches.plan_merge(now.view, now.chains, node),
+    lambda options: options.merge_branches,
+)
+BACKWARD_INTO_MERGED = Pass(BACKWARD.candidates, BACKWARD.plan, MERGE_BRANCHES.is_on)
+FORWARD = Pass(
+    lambda now: _heads(now, preprocessing=True),
+    lambda now, head: directions.plan_forward_or_compensated(now.view, now.chains[head], now.dead_ends),
+)
+LAYER_NORM = Pass(
+    _nodes(*layer_norm.OPERATORS),
+    lambda now, node: layer_norm.plan_move(now.view, node),
+    lambda options: options.layer_norm,
+)
+LEFTOVER = Pass(
+    _heads,
+    lambda now, head: leftover.plan_leftover(now.view, now.chains[head], as_conv=now.options.leftover == "conv"),
+    lambda options: options.leftover != "keep",
+)
+ACTIVATIONS = Pass(
+    lambda now: now.ledger.tails(),
+    lambda now, node: activations.plan_activation(now.view, node),
+    lambda options: options.target == "onnxruntime",
+)
+
+# Backward first: it is the most accurate, and shortens the chains that the others cross.
+FOLDING = (BACKWARD, MERGE_BRANCHES, BACKWARD_INTO_MERGED, FORWARD, LAYER_NORM)

@@ -1,1 +1,0 @@
-"""Figures about two models that are no verdict on them."""

@@ -1,0 +1,1 @@
+"""Reads and writes model files without loading their weights."""

@@ -1,0 +1,277 @@
+"""Writes a model so that it appears whole or not at all.
+
+Data goes to a file name that nothing uses, and the model to a temporary name. Renaming the model is the one step
+that commits both, so no moment has a model beside another run's data.
+"""
+
+import errno
+import os
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from itertools import accumulate, count
+from pathlib import Path
+
+from google.protobuf.message import DecodeError, EncodeError
+
+from bnfold.errors import OutputError
+from bnfold.model.io import wire
+from bnfold.model.io.external import entries
+from bnfold.model.proto import ModelProto, TensorProto, stored_tensors
+from bnfold.model.stored import Model, Payload
+from bnfold.model.tensors import BLOCK_BYTES, LARGE_BYTES, FileSpan
+from bnfold.paths import same_file
+
+# Runtimes map large tensors into memory, which needs an offset that is a multiple of the page size.
+_PAGE_BYTES, _CACHE_LINE_BYTES = 4096, 64
+_WRITERS = 2
+
+Pieces = Sequence[bytes | Payload]
+
+
+def check_destination(path: Path) -> None:
+    with _explained(path):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()  # the tests below take a loop of links for a file that is absent
+        if not path.parent.is_dir():
+            raise OutputError(f"the output folder {path.parent} does not exist; create it, or choose another with -o")
+        if path.exists() and not path.is_file():
+            raise OutputError(f"the output {path} is a folder or a device; name a file with -o")
+
+
+def encoded(model: Model, proto: ModelProto) -> Pieces:
+    """The single-file encoding of a proto that holds the model's markers."""
+    return wire.splice(proto.SerializeToString(), model.marker_prefix, model.payload)
+
+
+class Layout:
+    """Where each byte of a model goes: into the model's file, or into its data file."""
+
+    def __init__(self, model: Model, *, unchanged: bool = False) -> None:
+        self._model = model
+        self._whole: Pieces = []
+        self.data: list[bytes | Payload] = []
+        self.outgrew_one_file = False
+        if not model.data_files:
+            try:
+                copy = [FileSpan(model.path, 0, model.file_bytes)] if unchanged and model.path else None
+                self._whole = copy or encoded(model, model.proto)
+                self.outgrew_one_file = _size(self._whole) > wire.PROTOBUF_LIMIT
+            except (EncodeError, ValueError):  # protobuf's ways to refuse a message over its limit
+                self.outgrew_one_file = True
+        self.has_data_file = bool(model.data_files) or self.outgrew_one_file
+        if self.has_data_file:
+            self._move_out()
+
+    def pieces(self, location: str) -> Pieces:
+        """The model's file, when its data file is called `location`."""
+        if not self.has_data_file:
+            return self._whole
+        for tensor in self._moved:
+            tensor.external_data[0].value = location
+        return encoded(self._model, self._proto)
+
+    def nbytes(self, location: str) -> int:
+        return _size(self.pieces(_in_utf8(location))) + _size(self.data)
+
+    def _move_out(self) -> None:
+        self._proto, self._moved, offset = ModelProto(), [], 0
+        self._proto.CopyFrom(self._model.proto)
+        for tensor in stored_tensors(self._proto):
+            payload = self._model.payload(tensor.raw_data)
+            too_large = self.outgrew_one_file and payload.nbytes >= LARGE_BYTES
+            if tensor.data_location != TensorProto.EXTERNAL and not too_large:
+                continue
+            padding = -offset % (_PAGE_BYTES if payload.nbytes >= BLOCK_BYTES else _CACHE_LINE_BYTES)
+            self.data += [bytes(padding), payload]
+            tensor.ClearField("raw_data")
+            tensor.data_location = TensorProto.EXTERNAL
+            del tensor.external_data[:]
+            for key, value in (("location", ""), ("offset", offset + padding), ("length", payload.nbytes)):
+                tensor.external_data.add(key=key, value=str(value))
+            offset += padding + payload.nbytes
+            self._moved.append(tensor)
+
+
+class Output:
+    """A model on its way to `path`. Leaving the context without `commit` removes every trace of it."""
+
+    def __init__(self, path: Path, source: Model) -> None:
+        self._path, self._source = path, source
+        self.temporary = self._temporary_name()
+        self._temporary_data = self._temporary_name()
+        self._data: Path | None = None
+        self._committing = False
+        self.nbytes = 0
+        with _explained(path):
+            if self._is_data_of_source(path):
+                raise OutputError(f"the output {path} is the model's own external data; name another file with -o")
+            self._replaces_input = source.path is not None and same_file(path, source.path)
+
+    def __enter__(self) -> "Output":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # Asked of the file system, since Ctrl-C can land between the rename and any flag that we would set.
+        committed = self._committing and not self.temporary.exists()
+        for path in (self.temporary, self._temporary_data, None if committed else self._data):
+            if path:
+                _remove(path)
+
+    def write(self, layout: Layout) -> None:
+        with _explained(self._path):
+            if layout.has_data_file:
+                if _in_utf8(self._path.name) != self._path.name:
+                    cause = "its name is not UTF-8, so the model couldn't refer to its external data"
+                    raise OutputError(f"cannot write {self._path}: {cause}; choose another name with -o")
+                self._write_file(self._temporary_data, layout.data)
+                self._claim_data_name()
+            pieces = layout.pieces(self._data.name if self._data else "")
+            self._write_file(self.temporary, pieces)
+            self.nbytes = _size(pieces) + _size(layout.data)
+
+    def commit(self) -> None:
+        with _explained(self._path):
+            replaced_data = self._data_of_replaced_model()
+            if self._path.is_file() and not self._path.is_symlink():
+                shutil.copymode(self._path, self.temporary)
+            self._committing = True
+            _replace(self.temporary, self._path)
+        # The input survives a name that was only a link to it.
+        input_replaced = self._replaces_input and self._source.path and self._path.samefile(self._source.path)
+        for path in replaced_data:
+            if input_replaced or not self._is_data_of_source(path):
+                _remove(path)
+
+    def _is_data_of_source(self, path: Path) -> bool:
+        return any(same_file(path, each) for each in self._source.data_files)
+
+    def _temporary_name(self) -> Path:
+        return self._path.with_name(f".bnfold-{os.urandom(6).hex()}.tmp")
+
+    def _claim_data_name(self) -> None:
+        # A name that the old model refers to is in use even if the file is gone.
+        referred = self._data_of_replaced_model()
+        for number in count():
+            path = self._path.with_name(f"{self._path.name}{f'.{number}' if number else ''}.data")
+            if path not in referred:
+                with suppress(FileExistsError):
+                    open(path, "xb").close()
+                    self._data = path
+                    os.replace(self._temporary_data, path)
+                    return
+
+    def _data_of_replaced_model(self) -> set[Path]:
+        """The files, named as we name them, that the model now at the output path refers to."""
+        try:
+            with open(self._path, "rb") as file:
+                skeleton = wire.read_skeleton(file, self._path.stat().st_size, lambda *_: b"")
+            ours = re.escape(self._path.name) + r"(\.\d+)?\.data"
+            if not re.search(ours.encode(errors="replace"), skeleton, re.IGNORECASE):
+                return set()
+            locations = {entries(each).get("location", "") for each in stored_tensors(ModelProto.FromString(skeleton))}
+        except (OSError, DecodeError):
+            return set()
+        name = self._path.name
+        spelled = {each: name + each[len(name) :] for each in locations if re.fullmatch(ours, each, re.IGNORECASE)}
+        return {
+            self._path.with_name(own)
+            for each, own in spelled.items()
+            if each == own or same_file(self._path.with_name(each), self._path.with_name(own))
+        }
+
+    def _write_file(self, path: Path, pieces: Pieces) -> None:
+        write_pieces(path, pieces)
+        if self._replaces_input:
+            # Any other output can be made again after a power cut; this one is about to be the only copy.
+            with open(path, "r+b") as file:
+                os.fsync(file.fileno())
+
+
+@contextmanager
+def on_disk(model: Model) -> Iterator[Path]:
+    """The model as a temporary file."""
+    with tempfile.TemporaryDirectory(prefix="bnfold-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder) / "model.onnx"
+        with Output(path, model) as output:
+            output.write(Layout(model))
+            output.commit()
+        yield path
+
+
+def write_pieces(path: Path, pieces: Pieces) -> None:
+    """Write a new file. Every offset is known, so two threads take pieces in turn: one computes while one writes."""
+    work = list(zip(accumulate(map(wire.size_of, pieces), initial=0), pieces, strict=False))[::-1]
+    failures: list[BaseException] = []
+
+    def drain() -> None:
+        try:
+            with open(path, "r+b") as file:
+                while not failures:
+                    try:
+                        offset, piece = work.pop()
+                    except IndexError:
+                        break
+                    file.seek(offset)
+                    for chunk in [piece] if isinstance(piece, bytes) else (each.data for each in piece.chunks()):
+                        if failures:
+                            break
+                        file.write(chunk)
+        except BaseException as error:
+            failures.append(error)
+
+    open(path, "xb").close()
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        try:
+            wait([pool.submit(drain) for _ in range(_WRITERS)])
+        except BaseException as interrupt:
+            failures.append(interrupt)
+    if failures:
+        raise failures[0]
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Windows won't rename over a read-only file."""
+    try:
+        os.replace(source, target)
+    except PermissionError:
+        if target.is_symlink() or not target.exists() or (mode := target.stat().st_mode) & stat.S_IWRITE:
+            raise
+        target.chmod(mode | stat.S_IWRITE)
+        try:
+            os.replace(source, target)
+        except OSError:
+            target.chmod(mode)
+            raise
+
+
+def _remove(path: Path) -> None:
+    """If it can be. Windows won't delete a read-only file."""
+    with suppress(OSError):
+        try:
+            path.unlink()
+        except PermissionError:
+            path.chmod(path.stat().st_mode | stat.S_IWRITE)
+            path.unlink()
+
+
+def _in_utf8(name: str) -> str:
+    return name.encode(errors="replace").decode()
+
+
+def _size(pieces: Pieces) -> int:
+    return sum(map(wire.size_of, pieces))
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        cure = "free some space or use -o" if is_full else "choose another place with -o"
+        raise OutputError(f"cannot write {path}: {error.strerror or error}; {cure}") from None

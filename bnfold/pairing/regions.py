@@ -1,0 +1,46 @@
+"""Cuts changed regions out of one model, to run each on given values and never on another's result."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from bnfold.analysis.dataflow import Step
+from bnfold.model.precision import Precision
+from bnfold.model.proto import NodeProto
+from bnfold.pairing.diff import Change, Diff
+from bnfold.runtime.engine import Engine, Values
+
+
+class Cut:
+    def __init__(self, diff: Diff, side: int, changes: Sequence[Change], invert_ifs: bool = False) -> None:
+        """`side` is 0 for the original, and 1 for the other model."""
+        self._flow, self._rescaling = diff.flows[side], diff.rescaling if side else None
+        regions = [(change.original, change.other)[side] for change in changes]
+        self.leaves = list(dict.fromkeys(name for region in regions for name in region.leaves))
+        steps = sorted({step for region in regions for step in region.steps}, key=lambda step: step.position)
+        # One region's result may be another's leaf.
+        leaves = set(self.leaves)
+        aliases = {name: f"{name} (computed)" for step in steps for name in step.outputs if name in leaves}
+        self._wanted = {aliases.get(change.tensor, change.tensor): change.tensor for change in changes}
+        self._steps = [each for step in steps for each in _edited(step, aliases, invert_ifs and step.op == "If")]
+
+    def run(self, engine: Engine, values: Mapping[str, Any], precision: Precision, made_up: bool) -> Values:
+        """Both the values and the results are at the original's scale."""
+        given = {name: self._scaled(name, values[name], 1) for name in self.leaves}
+        results = engine.evaluate(self._flow, self._steps, self._wanted, given, precision, made_up)
+        return {tensor: self._scaled(tensor, results[name], -1) for name, tensor in self._wanted.items()}
+
+    def _scaled(self, name: str, value: Any, power: int) -> Any:
+        return self._rescaling.applied(name, value, power) if self._rescaling else value
+
+
+def _edited(step: Step, aliases: Mapping[str, str], invert: bool) -> Iterator[Step]:
+    if not invert and not any(name in aliases for name in step.outputs):
+        yield step
+        return
+    proto = NodeProto()
+    proto.CopyFrom(step.proto)
+    proto.output[:] = [aliases.get(name, name) for name in step.proto.output]
+    if invert:
+        proto.input[0] = f"{step.outputs[0]} (inverted condition)"
+        yield Step(NodeProto(op_type="Not", input=step.proto.input[:1], output=proto.input[:1]), step.position)
+    yield Step(proto, step.position)

@@ -1,0 +1,123 @@
+"""A fold that is worked out in full, but has changed nothing until it is applied."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bnfold.model.dtypes import Array
+from bnfold.model.graph import Graph, Node, Use
+from bnfold.model.proto import NodeProto, set_attribute, set_tensors
+from bnfold.model.tensors import Tensor, Values
+from bnfold.results import FoldKind
+from bnfold.rewriting import numerics
+from bnfold.rewriting.chains import Chain
+from bnfold.rewriting.view import View
+
+# MatMul has no bias input. A bias planned at this position becomes an Add after it.
+BIAS = 2
+
+
+@dataclass
+class Plan:
+    view: View
+    # The nodes that take the map into their constants.
+    layers: list[Node] = field(default_factory=list)
+    constants: dict[Use, Tensor] = field(default_factory=dict)
+    # None removes an attribute.
+    attributes: dict[tuple[Node, str], list[float] | None] = field(default_factory=dict)
+    # For a reader of a shared DequantizeLinear: the stand-in, not yet in any graph, that holds its own constants.
+    copies: dict[Use, Node] = field(default_factory=dict)
+    # Tensors whose values change, and which therefore need a fresh name.
+    changed: dict[tuple[Graph, str], None] = field(default_factory=dict)
+    # For each layer, the largest weight of each output channel, before and after.
+    peaks: dict[Node, tuple[Array, Array]] = field(default_factory=dict)
+
+    @property
+    def added_nodes(self) -> int:
+        return len(self.copies) + sum(node.op == "MatMul" and position == BIAS for node, position in self.constants)
+
+    def get(self, node: Node, position: int) -> Tensor:
+        """A constant input, with what this plan has done to it so far."""
+        return self.constants.get((node, position)) or self.view.parameter(node, position)
+
+    def has(self, node: Node, position: int) -> bool:
+        return (node, position) in self.constants or bool(node.input(position))
+
+    def put(self, node: Node, position: int, values: Array, like: Tensor) -> None:
+        numerics.check_overflow(values, like.elem_type, node)
+        self.constants[node, position] = Values(np.asarray(values), like.elem_type, like.external)
+
+    def note_peaks(self, node: Node, before: Array, after: Array) -> None:
+        self.peaks[node] = self.peaks.get(node, (before,))[0], after
+
+    def apply(self) -> None:
+        """Store the constants, and rename every changed tensor."""
+        nodes: dict[Node, Node] = {}
+        for (reader, position), copy in self.copies.items():
+            original = copy.graph.producers[copy.output]
+            set_tensors(copy.proto, copy.inputs, [self.view.index.derived(copy.output, "bnfold")])
+            if copy.proto.name:
+                copy.proto.name = self.view.index.unique(f"{copy.label}_bnfold")
+            nodes[copy] = copy.graph.insert_after(original, copy.proto)
+            reader.graph.set_input(reader, position, nodes[copy].output)
+        names: dict[Tensor, str] = {}
+        for (planned, position), tensor in self.constants.items():
+            node = nodes.get(planned, planned)
+            old = node.input(position)
+            if tensor not in names:
+                names[tensor] = node.graph.add_constant(tensor, old or node.input(1), "bnfold" if old else "bias")
+            name = names[tensor]
+            if node.op == "MatMul" and position == BIAS:
+                _append_add(node, name)
+            else:
+                node.graph.set_input(node, position, name)
+        for (node, attribute), value in self.attributes.items():
+            set_attribute(node.proto, attribute, value)
+            node.graph.touch(node)
+        for graph, name in self.changed:
+            graph.rename(name)
+
+
+# The part of a fold that reads weights. It runs only once the walk has reached its end on every path.
+Arithmetic = Callable[[Plan], None]
+
+
+@dataclass(frozen=True)
+class Fold:
+    """What became of some nodes, for the report."""
+
+    head: Node
+    kind: FoldKind
+    layers: Sequence[Node]
+    nodes: Sequence[Node]
+    # The node that now makes the normalized values, if one does.
+    tail: Node | None = None
+    is_normalization: bool = True
+
+    @classmethod
+    def of(cls, chain: Chain, kind: FoldKind, layers: Sequence[Node], tail: Node | None = None) -> "Fold":
+        return cls(chain.head, kind, layers, chain.nodes, tail, chain.is_normalization)
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """What every pass returns: new constants, and then the changes to the nodes."""
+
+    plan: Plan
+    rewire: Callable[[], list[Fold]]
+    # The nodes that it does away with.
+    removes: Sequence[Node] = ()
+
+    def apply(self) -> list[Fold]:
+        self.plan.apply()
+        return self.rewire()
+
+
+def _append_add(node: Node, bias: str) -> None:
+    graph, result = node.graph, node.output
+    graph.set_output(node, graph.index.derived(result, "unbiased"))
+    add = NodeProto(op_type="Add", input=[node.output, bias], output=[result])
+    if node.proto.name:
+        add.name = graph.index.unique(f"{node.label}_bias")
+    graph.insert_after(node, add)

@@ -1,0 +1,144 @@
+"""What a rule may ask about the model. A question without an answer raises the Refusal that says why."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+from bnfold.analysis.constants import Constants, Variable
+from bnfold.analysis.sizes import known_sizes
+from bnfold.model.dtypes import FLOATS, Array
+from bnfold.model.graph import Graph, Index, Node
+from bnfold.model.proto import NodeProto, label
+from bnfold.model.signature import Shape
+from bnfold.model.tensors import Tensor
+from bnfold.rewriting.affine import Affine
+from bnfold.rewriting.reasons import Code, Refusal
+
+# The rules were checked against the operators' definitions in these opsets.
+FIRST_OPSET, LAST_OPSET = 7, 29
+_LAST_ML_OPSET = 5
+
+
+class View:
+    def __init__(self, index: Index, exclude: Sequence[str]) -> None:
+        self.index = index
+        self.constants = Constants(index)
+        self.shapes = self.constants.shapes
+        self.stored_maps: dict[Node, tuple[tuple[str, ...], Affine]] = {}
+        # For each layer that was merged with its activation, the name of that.
+        self.merged_activations: dict[Node, str | None] = {}
+        imports = index.model.proto.opset_import
+        self._ml_opset = max((each.version for each in imports if each.domain == "ai.onnx.ml"), default=0)
+        self.excluded: set[Node] = set()
+        self.unmatched_globs = list(exclude)
+        for node in index.nodes() if exclude else ():
+            protos = [node.proto, *(call.proto for call in (node.call.chain() if node.call else ()))]
+            matched = [glob for glob in exclude if any(_matches(glob, proto) for proto in protos)]
+            if matched or node.graph.owner in self.excluded:
+                self.excluded.add(node)
+                self.unmatched_globs = [glob for glob in self.unmatched_globs if glob not in matched]
+
+    @property
+    def is_too_old(self) -> bool:
+        return self.index.opset < FIRST_OPSET
+
+    def require_known_opsets(self) -> None:
+        if self.is_too_old:
+            raise Refusal(
+                "old-opset", f"opset {self.index.opset} is too old; convert the model to {FIRST_OPSET} or later"
+            )
+        if self.index.opset > LAST_OPSET or self._ml_opset > _LAST_ML_OPSET:
+            cure = f"upgrade bnfold, or export with opset {LAST_OPSET} or lower"
+            raise Refusal("new-opset", f"its opset is newer than bnfold's rules, and may define operators anew; {cure}")
+
+    @cached_property
+    def quantization_cure(self) -> str:
+        """Only a model that was trained with quantization still quantizes its weights as it runs."""
+        if any(node.op == "QuantizeLinear" and self.is_constant(node, 0) for node in self.index.nodes()):
+            return "train with the layer and its normalization as one module, and with weights quantized per channel"
+        return "fuse the float model first, then quantize"
+
+    def require_editable(self, node: Node) -> None:
+        if node in self.excluded:
+            raise Refusal("neighbour-excluded", f"{node} is excluded", node)
+
+    def require_free_name(self, graph: Graph, name: str) -> None:
+        """For a name that an earlier node is about to take over, which makes it visible in more subgraphs."""
+        if name in graph.names_in_subgraphs:
+            raise Refusal("subgraph", f"a subgraph has a tensor of its own called `{name}`")
+
+    def is_constant(self, node: Node, position: int) -> bool:
+        return isinstance(self.constants.get(node.graph, node.input(position)), Tensor)
+
+    def is_constant_result(self, node: Node) -> bool:
+        return isinstance(self.constants.get(node.graph, node.output), Tensor)
+
+    def constant(self, node: Node, position: int) -> Tensor:
+        found = self.constants.get(node.graph, node.input(position))
+        if isinstance(found, Variable):
+            raise not_constant(self, found, node)
+        return found
+
+    def parameter(self, node: Node, position: int) -> Tensor:
+        tensor = self.constant(node, position)
+        if tensor.elem_type not in FLOATS or not tensor.size:
+            raise Refusal(
+                "invalid-parameters", f"`{node.input(position)}`, of {node}, holds no floating-point values", node
+            )
+        return tensor
+
+    def optional(self, node: Node, position: int) -> Array | None:
+        return self.constant(node, position).array() if node.input(position) else None
+
+    def sizes(self, node: Node, position: int) -> Array | None:
+        """An input of integers that are constant, or computed from known dimensions."""
+        return known_sizes(self.constants, node.graph, node.input(position))
+
+    def listed(self, node: Node, name: str, position: int) -> list[int] | None:
+        """Integers that older opsets give as an attribute, and newer ones as an input."""
+        values = self.optional(node, position)
+        listed: list[int] | None = node.attribute(name) if values is None else values.reshape(-1).tolist()
+        return listed
+
+    def rank(self, node: Node, name: str) -> int:
+        rank = self.shapes.rank(node.graph, name)
+        if rank is None:
+            raise unknown_shape(name)
+        return rank
+
+    def shape(self, node: Node, name: str) -> Shape:
+        shape = self.shapes.shape(node.graph, name)
+        if shape is None:
+            raise unknown_shape(name)
+        return shape
+
+    def dim(self, node: Node, name: str, axis: int) -> int:
+        size = self.shapes.dim(node.graph, name, axis)
+        if size is None:
+            raise unknown_shape(name)
+        return size
+
+
+def unknown_shape(name: str) -> Refusal:
+    return Refusal("unknown-shape", f"the shape of `{name}` is not known well enough to follow its channels", name)
+
+
+def not_constant(view: View, variable: Variable, reader: Node) -> Refusal:
+    code: Code
+    match variable.cause:
+        case "overridable":
+            code, fact = "overridable", "is also a graph input, so a caller may override it"
+        case "too-large":
+            code, fact = "too-large", "is too large to compute in advance"
+        case "quantized":
+            code, fact = "quantized", f"is quantized; {view.quantization_cure}"
+        case "unreadable":
+            code, fact = "not-constant", "is sparse, malformed or of a type without arithmetic"
+        case "computed":
+            code, fact = "not-constant", "is not a constant"
+    return Refusal(code, f"`{variable.name}`, which {reader} depends on, {fact}", reader, variable.name)
+
+
+def _matches(glob: str, node: NodeProto) -> bool:
+    name = label(node)
+    return name == glob or fnmatchcase(name, glob)

@@ -1,0 +1,1 @@
+"""What each operator does to an affine transform."""

@@ -1,0 +1,85 @@
+"""Makes a model of some steps of a graph."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bnfold.analysis.dataflow import RANDOM, Flow, Step
+from bnfold.model.dtypes import NATIVE, Array, elem_type_of
+from bnfold.model.precision import Precision
+from bnfold.model.proto import ModelProto, NodeProto, TensorProto, ValueInfoProto, all_nodes, attribute, set_attribute
+from bnfold.model.tensors import LARGE_BYTES
+
+# The oldest that allows initializers outside the inputs, and the newest that every supported onnxruntime reads.
+_IR_VERSIONS = (4, 10)
+
+
+class Piece(NamedTuple):
+    proto: ModelProto
+    # Large constants are fed as inputs, which spares protobuf their bytes.
+    weights: dict[str, Array]
+
+
+def piece_of(
+    flow: Flow, steps: Sequence[Step], feeds: Mapping[str, Any], outputs: Sequence[str], precision: Precision
+) -> Piece:
+    source = flow.model.proto
+    model = ModelProto(ir_version=min(max(source.ir_version, _IR_VERSIONS[0]), _IR_VERSIONS[1]))
+    model.opset_import.extend(source.opset_import)
+    graph = model.graph
+    graph.name = "piece"
+    static, stored = flow.constants_of(dict.fromkeys(name for step in steps for name in step.reads))
+    graph.node.extend(step.proto for step in (*static, *steps))
+    if source.functions:
+        called = {id(each): each for node in flow.nodes_within(graph.node) if (each := flow.callee(node)) is not None}
+        model.functions.extend(called.values())
+    for node in graph.node:
+        _correct_spatial(flow, node)
+    weights = {}
+    for name in stored:
+        tensor = flow.model.tensor(flow.stored[name]) if flow.stored_bytes(name) >= LARGE_BYTES else None
+        if tensor and (tensor.elem_type in NATIVE or tensor.elem_type in precision.widened):
+            weights[name] = np.require(precision.constant(name, tensor.array()), requirements=["A", "C"])
+        elif name in flow.stored:
+            graph.initializer.append(flow.stored[name])
+            graph.initializer[-1].name = name
+        else:
+            graph.sparse_initializer.append(flow.sparse[name])
+    graph.input.extend(_declared(flow, name, value) for name, value in (*feeds.items(), *weights.items()))
+    graph.output.extend(ValueInfoProto(name=name) for name in outputs)
+    model = flow.model.filled(model)
+    precision.rewrite(model)
+    seed_random_nodes(model)
+    return Piece(model, weights)
+
+
+def seed_random_nodes(model: ModelProto) -> None:
+    """Two models can only be compared if they draw the same numbers."""
+    for node in all_nodes(model):
+        if node.op_type in RANDOM and attribute(node, "seed") is None:
+            set_attribute(node, "seed", 1.0)
+        elif node.op_type == "Dropout" and any(node.input[2:]) and attribute(node, "seed") is None:
+            set_attribute(node, "seed", 1)
+
+
+def _correct_spatial(flow: Flow, node: NodeProto) -> None:
+    """MXNet exports say spatial=0 and mean one value for each channel. onnxruntime refuses to run that as it is."""
+    if node.op_type == "BatchNormalization" and attribute(node, "spatial") == 0 and node.input[1:]:
+        scale = flow.stored_behind(node.input[1])
+        if scale is not None and len(scale.dims) == 1:
+            set_attribute(node, "spatial", 1)
+
+
+def _declared(flow: Flow, name: str, value: Any) -> ValueInfoProto:
+    """An input of the value's type and of any shape, so that one session serves every size."""
+    declared = ValueInfoProto(name=name)
+    if isinstance(value, np.ndarray):
+        declared.type.tensor_type.elem_type = elem_type_of(value)
+    elif name in flow.types:
+        declared.type.CopyFrom(flow.types[name])
+    else:
+        first = value[0] if isinstance(value, list) and value else None
+        elem_type = elem_type_of(first) if isinstance(first, np.ndarray) else TensorProto.FLOAT
+        declared.type.sequence_type.elem_type.tensor_type.elem_type = elem_type
+    return declared

@@ -1,0 +1,162 @@
+"""Checks every change of two graphs on one input: the original runs once, and each change is judged on the way."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bnfold.analysis.dataflow import Step
+from bnfold.model.proto import GraphProto, NodeProto, attribute
+from bnfold.pairing.diff import Change, Diff
+from bnfold.results import Comparison, Unchecked
+from bnfold.runtime.engine import DoesNotRunError, Missing, Values
+from bnfold.runtime.stages import run_in_stages
+from bnfold.verification.context import Context
+from bnfold.verification.evidence import Evidence
+from bnfold.verification.judge import Stimulus, Verdict, has_failed, stronger
+from bnfold.verification.names import moved_names
+
+Verdicts = dict[Change, Verdict]
+
+
+class Outcome(NamedTuple):
+    verdicts: Verdicts
+    # The original's outputs, by the names of its Flow.
+    outputs: Values
+
+
+class ChangeChecker:
+    """For one pair of graphs and, through checkers of their own, their subgraphs."""
+
+    def __init__(self, context: Context, diff: Diff) -> None:
+        self._context, self.diff, self._evidence = context, diff, Evidence(context, diff)
+        self._inner: dict[Diff, ChangeChecker] = {}
+
+    @property
+    def depends_on_inputs(self) -> bool:
+        """Whether another input of the model could still tell something about a change."""
+        return not self._evidence.holds_at_any_size.issuperset(self.diff.changes)
+
+    def check(self, real: Stimulus, must_run: bool) -> Outcome:
+        """Raises DoesNotRunError if `must_run`; otherwise a change that the input doesn't reach gets only probes."""
+        settled = () if real.is_primary else self._evidence.holds_at_any_size
+        outcome = self._check([change for change in self.diff.changes if change not in settled], real, must_run)
+        failed = {change.tensor for change in self.diff.changes if has_failed(outcome.verdicts.get(change))}
+        if not failed or self._context.settings.own_output:
+            return outcome
+        if moved := moved_names(self._context, self.diff, real.values, failed):
+            before = set(self.diff.changes)
+            self.diff.unshare(moved)
+            joined = [change for change in self.diff.changes if change not in before]
+            outcome.verdicts.update(self._check(joined, real, must_run).verdicts)
+        return outcome
+
+    def listed(self, verdicts: Verdicts) -> Iterator[Verdict]:
+        """The verdicts in running order, those within a subgraph before that of its node."""
+        seen: set[Diff] = set()
+        for change in self.diff.changes:
+            bodies = [body for _, body in self.diff.bodies(change)]
+            for body in bodies:
+                if body not in seen:
+                    seen.add(body)
+                    yield from self._checker_of(body).listed(verdicts)
+            verdict = verdicts.get(change)
+            if verdict and not (isinstance(verdict, Unchecked) and bodies and all(map(self._speaks_for_all, bodies))):
+                yield verdict
+
+    def moved_names(self) -> set[str]:
+        return self.diff.moved.union(*(inner.moved_names() for inner in self._inner.values()))
+
+    def _check(self, changes: list[Change], real: Stimulus, must_run: bool) -> Outcome:
+        context, original = self._context, self.diff.original
+        needs = {change: self._evidence.needs(change) for change in changes}
+        watched = Counter([*original.outputs, *(name for names in needs.values() for name in names)])
+        values = dict(real.values)
+        for name in watched.keys() - original.producers.keys() - values.keys():
+            values[name] = Missing(f"`{name}` is read, but nothing defines it", is_models_fault=True)
+        # A change also waits for its rescaled leaves to be fitted, which a compensated fold can put later than itself.
+        due, fitted_at = defaultdict(list), dict[str, int]()
+        for change, names in needs.items():
+            made_at = max(original.producers[name].position for name in names & original.producers.keys())
+            turn = max([made_at, *(fitted_at[name] for name in change.other.leaves if name in fitted_at)])
+            due[turn].append(change)
+            if change.tensor in self.diff.rescaling.names:
+                fitted_at[change.tensor] = turn
+
+        verdicts: Verdicts = {}
+        done, stimulus = 0, Stimulus(values, real.description, is_primary=real.is_primary)
+        for steps in run_in_stages(context.engine, original, values, watched, context.precision):
+            if must_run:
+                _require_values(values.get(name) for step in steps for name in step.outputs)
+            ready = [change for step in steps for change in due.get(step.position, ())]
+            # An If is its branches. A Loop is more than its body, so it is also compared as a whole.
+            whole = [change for change in ready if not (self.diff.bodies(change) and change.culprit.op == "If")]
+            verdicts |= self._evidence.gather(whole, stimulus)
+            for change in {change.culprit: change for change in ready if self.diff.bodies(change)}.values():
+                verdicts |= self._check_bodies(change, stimulus)
+            for change in ready:
+                watched.subtract(needs[change])
+            done += len(ready)
+            context.tell(f"{done} of {len(changes)} changes")
+        return Outcome(verdicts, {name: values[name] for name in original.outputs})
+
+    def _check_bodies(self, change: Change, real: Stimulus) -> Verdicts:
+        """Check every subgraph, taken or not, on the values that its first iteration would see."""
+        context, owner = self._context, change.original.steps[-1]
+        given = {name: real.values[name] for name in change.leaves}
+        constants = [name for name in dict.fromkeys(owner.proto.input) if name and name not in given]
+        copies = [
+            Step(NodeProto(op_type="Identity", input=[name], output=[f"{name} (copy)"]), -1) for name in constants
+        ]
+        wanted = [step.outputs[0] for step in copies]
+        copied = context.engine.evaluate(self.diff.original, copies, wanted, {}, context.precision)
+        arguments = [given.get(name, copied.get(f"{name} (copy)")) for name in owner.proto.input]
+        verdicts: Verdicts = {}
+        for name, body in self.diff.bodies(change):
+            feeds = given | _first_iteration(owner, body.original.graph, arguments)
+            inner = Stimulus(feeds, f"{real.description}, in the {name} of {owner}", is_primary=real.is_primary)
+            verdicts |= self._checker_of(body).check(inner, must_run=False).verdicts
+        return verdicts
+
+    def _checker_of(self, body: Diff) -> "ChangeChecker":
+        if body not in self._inner:
+            self._inner[body] = ChangeChecker(self._context, body)
+        return self._inner[body]
+
+    def _speaks_for_all(self, body: Diff) -> bool:
+        """Whether a body's verdicts hold for every iteration, and so stand in for a Loop that can't be run."""
+        return self._checker_of(body)._evidence.holds_for_any_values.issuperset(body.changes)
+
+
+def merged(earlier: Verdicts, later: Verdicts, keep_larger_error: bool) -> Verdicts:
+    """For each change, the stronger of its verdicts."""
+
+    def chosen(first: Verdict | None, second: Verdict) -> Verdict:
+        if keep_larger_error and isinstance(first, Comparison) and isinstance(second, Comparison):
+            return max(first, second, key=lambda each: (not each.passed, each.error))
+        return stronger(first, second)
+
+    return earlier | {change: chosen(earlier.get(change), verdict) for change, verdict in later.items()}
+
+
+def _require_values(values: Iterator[Any]) -> None:
+    for value in values:
+        if isinstance(value, Missing) and value.is_models_fault:
+            raise DoesNotRunError(value.reason)
+
+
+def _first_iteration(owner: Step, body: GraphProto, arguments: list[Any]) -> Values:
+    if owner.op == "Loop":
+        arguments = [np.array(0, np.int64), np.array(True), *arguments[2:]]
+    elif owner.op == "Scan":
+        states = len(arguments) - attribute(owner.proto, "num_scan_inputs", 0)
+        axes = attribute(owner.proto, "scan_input_axes") or [0] * len(arguments)
+        slices = [
+            np.asarray(value.take(0, axis))
+            if isinstance(value, np.ndarray) and value.size
+            else Missing("the Scan has no steps", is_models_fault=False)
+            for value, axis in zip(arguments[states:], axes, strict=False)
+        ]
+        arguments = [*arguments[:states], *slices]
+    return {value.name: argument for value, argument in zip(body.input, arguments, strict=False)}

@@ -1,0 +1,104 @@
+"""Fits the factors of a rescaled tensor, from what the two models make of the same probes."""
+
+from collections.abc import Callable, Sequence, Set
+
+import numpy as np
+
+from bnfold.model.dtypes import BFLOAT16, FLOAT16, Array
+from bnfold.pairing.diff import Change, Diff
+from bnfold.pairing.distance import is_finite, is_float, same_form
+from bnfold.pairing.regions import Cut
+from bnfold.pairing.rescaled import Factors
+from bnfold.runtime.engine import Values
+from bnfold.verification.context import Context
+from bnfold.verification.error_bounds import FLOAT16_STEP
+from bnfold.verification.synthetic import LOUD_FOR_AFFINE, is_affine
+
+# For each channel. Behind a Relu half of them are zero, and a few may all lie near zero by chance.
+_VALUES, _VALUES_IF_AFFINE = 64, 16
+# Factors that fit this well on average lie along the right axis, and those this close together are one.
+_FITS, _ALIKE = 1e-5, 1e-6
+# As shares of a probe's size. A faint channel's factor is rough, and a dead one's unknown, so in a sum of the two the
+# faint one must decide. Each damping lies well below its threshold, so that what follows a channel is of its kind.
+_FAINT, _DAMPING_IF_FAINT = 2.0**-35, 2.0**-50
+_DEAD, _DAMPING_IF_DEAD = 2.0**-70, 2.0**-90
+# A result this small may come from weights that are only a step or two from zero.
+_FAINT_IN_FLOAT16 = 128 * FLOAT16_STEP
+
+
+def fit(context: Context, diff: Diff, change: Change, probe: Callable[[float, int], Values]) -> Factors | None:
+    """`probe` gives the leaves for an amplitude and a draw. None if the regions give nothing to go by.
+
+    Loud probes make the factors those of the weights, so a bias that doesn't follow them is a fault of this layer.
+    """
+    cuts, affine = [Cut(diff, side, [change]) for side in (0, 1)], is_affine(diff, change)
+    narrow = _narrow_constants(diff, change)
+    # A product of two loud probes would make a damped channel look alive.
+    amplitudes = (LOUD_FOR_AFFINE, 1.0) if affine or change.layers else (1.0,)
+    pairs: list[list[Array]] = []
+    count = 0
+    for draw in range(_VALUES):
+        for amplitude in amplitudes:
+            values = probe(amplitude, draw)
+            pair = [cut.run(context.engine, values, context.precision, made_up=True)[change.tensor] for cut in cuts]
+            if not (is_float(pair[0]) and pair[0].size and same_form(*pair)):
+                return None
+            pairs.append([each.astype(np.float64) / amplitude for each in pair])
+            # In 16 bits, a channel's weights may have rounded to zero, and left only its bias to go by.
+            if affine and not narrow and all(map(is_finite, pair)):
+                break
+        shape = pair[0].shape
+        axes = _likeliest_axes(change, shape)
+        count += pair[0].size // max([1, *(shape[axis] for axis in axes[:2])])
+        if count >= (_VALUES_IF_AFFINE if affine else _VALUES):
+            break
+    if any(each.shape != shape for each, _ in pairs):
+        return None
+    expected, actual = (np.stack(side) for side in zip(*pairs, strict=True))
+    return best_factors(expected, actual, axes, narrow)
+
+
+def best_factors(expected: Array, actual: Array, axes: Sequence[int], narrow: Set[int]) -> Factors:
+    """f = sum(actual * expected) / sum(expected^2) in each channel, along the axis where that fits best.
+
+    The first axis of both arrays counts the draws. Rounding to 16 bits hides the true factor, which is a power of two.
+    """
+    usable = np.isfinite(expected) & np.isfinite(actual) & (expected != 0)
+    expected, actual = np.where(usable, expected, 0), np.where(usable, actual, 0)
+    fits = []
+    for axis in axes or [-1]:
+        others = tuple(each for each in range(expected.ndim) if each != axis + 1 or axis < 0)
+        peaks = np.abs(expected).max(others, keepdims=True)
+        weights = expected / peaks  # so that no product overflows
+        factors = (actual * weights).sum(others, keepdims=True) / (expected * weights).sum(others, keepdims=True)
+        factors = np.where((factors > 0) & np.isfinite(factors), factors, 1)
+        factors = 2 ** np.rint(np.log2(factors)) if narrow else factors
+        misfit = np.minimum(np.abs(actual / (factors * expected) - 1), 1).sum(where=usable) / max(1, usable.sum())
+        fits.append((misfit, Factors(factors[0], _damping(expected, actual, others, FLOAT16 in narrow)[0])))
+        if misfit < _FITS:
+            break
+    best = min(fits, key=lambda each: each[0])[1]
+    # One factor for all says nothing of the axis, and any axis but the channels' may have another size next time.
+    if best.damping.min() == 1 and np.ptp(best.values) <= _ALIKE * best.values.max():
+        return Factors(np.asarray(best.values.mean()), np.ones(()))
+    return Factors(*map(np.asarray, best))
+
+
+def _damping(expected: Array, actual: Array, others: tuple[int, ...], in_float16: bool) -> Array:
+    """A channel that no probe moves is a bias alone, which may be all that is left of two terms that cancel."""
+    peaks = np.abs(expected).max(others, keepdims=True)
+    is_faint = (peaks < _FAINT) | (np.ptp(expected, others, keepdims=True) <= _ALIKE * peaks)
+    if in_float16:
+        is_faint |= np.abs(actual).max(others, keepdims=True) < _FAINT_IN_FLOAT16
+    return np.where(peaks < _DEAD, _DAMPING_IF_DEAD, np.where(is_faint, _DAMPING_IF_FAINT, 1))
+
+
+def _likeliest_axes(change: Change, shape: tuple[int, ...]) -> list[int]:
+    order = [change.channel_axis, -1, *range(len(shape))] if shape else []
+    return [axis for axis in dict.fromkeys(each % len(shape) for each in order) if shape[axis] > 1]
+
+
+def _narrow_constants(diff: Diff, change: Change) -> set[int]:
+    """The 16-bit types among the constants of the second model's region."""
+    stored = (diff.other.stored.get(name) for step in change.other.steps for name in step.reads)
+    return {each.data_type for each in stored if each is not None} & {FLOAT16, BFLOAT16}

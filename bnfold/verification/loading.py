@@ -1,0 +1,55 @@
+"""Checks that onnxruntime takes the second file wherever it takes the first."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+from bnfold.model.stored import Model
+from bnfold.results import Status
+from bnfold.runtime.sessions import Cause, RunError, Session, unknown_operators
+from bnfold.runtime.whole import load_whole
+from bnfold.verification.context import Context
+from bnfold.wording import listed
+
+
+class Refused(NamedTuple):
+    status: Status
+    message: str
+
+
+class WholeFile:
+    """A model's file in onnxruntime, loaded when it is first asked about."""
+
+    def __init__(self, context: Context, model: Model) -> None:
+        self._context, self.model = context, model
+
+    @cached_property
+    def loaded(self) -> Session | RunError:
+        if not self._context.engine.use_runtime:
+            return RunError(Cause.NO_KERNEL, "onnxruntime crashed")
+        try:
+            return load_whole(self.model, self._context.settings.custom_ops)
+        except RunError as error:
+            return error.with_traceback(None)
+
+    def close(self) -> None:
+        """A session that has run holds the weights in memory."""
+        vars(self).pop("loaded", None)
+
+
+def refusal(context: Context, original: WholeFile, other: WholeFile) -> Refused | None:
+    error = other.loaded
+    if not isinstance(error, RunError):
+        return None
+    first = original.loaded
+    if isinstance(first, RunError) and (first.cause, error.cause) != (Cause.NO_KERNEL, Cause.INVALID):
+        if error.cause == Cause.INVALID:
+            context.warnings["load"] = f"onnxruntime loads neither model, so only their parts were run: {error}"
+        return None
+    # A library may supply these, so their absence here says nothing against the model.
+    custom = [name for name in unknown_operators(other.model.proto) if "::" in name]
+    if error.cause == Cause.NO_KERNEL and custom:
+        return Refused("unverified", f"onnxruntime lacks the second model's {listed(custom)}; give --custom-ops")
+    if error.cause == Cause.OUT_OF_MEMORY:
+        return Refused("unverified", "loading the second model needs too much memory")
+    accepts = "finds no fault in" if isinstance(first, RunError) else "loads"
+    return Refused("mismatch", f"onnxruntime {accepts} the original, and refuses the second model: {error}")

@@ -1,0 +1,170 @@
+"""Runs both models end to end, in their own types, and compares their outputs.
+
+The changes have been judged one by one before this. It shows what they can't: a file that doesn't run as a whole,
+an overflow in float16, and a difference that the search for changes overlooked.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bnfold.analysis.dataflow import Step
+from bnfold.analysis.traits import BLIND, is_discontinuous
+from bnfold.model.dtypes import BFLOAT16, FLOAT16
+from bnfold.model.precision import Precision
+from bnfold.model.proto import label, text
+from bnfold.pairing.diff import Diff
+from bnfold.pairing.distance import Distance, distance, is_finite
+from bnfold.results import Comparison
+from bnfold.runtime.engine import Missing, Values
+from bnfold.runtime.sessions import Cause, RunError
+from bnfold.runtime.stages import run_to_outputs
+from bnfold.verification.context import Context, working_type_at
+from bnfold.verification.error_bounds import MARGIN, tolerance_for
+from bnfold.verification.judge import WITHIN_ROUNDING, Stimulus
+from bnfold.verification.loading import WholeFile
+
+# A larger file is run in stages, which don't hold all its weights in memory.
+_LARGEST_RUN_WHOLE = 1 << 28
+_MAX_DRAWS = 4
+
+
+class OutputChecker:
+    def __init__(self, context: Context, diff: Diff, files: list[WholeFile]) -> None:
+        self._context, self._diff, self._files = context, diff, files
+        # onnxruntime can't compute in bfloat16, which has float32's range and so hides no overflow.
+        self._as_stored = Precision(widened=context.precision.widened & {BFLOAT16})
+
+    def compare(self, real: Stimulus, feeds: Values, expected: Values, changes_passed: bool) -> list[Comparison]:
+        """`expected` is what the original gave while the changes were judged, and `feeds` is in the inputs' types."""
+        context, diff = self._context, self._diff
+        context.tell("the outputs")
+        context.engine.close_sessions()
+        feeds = {name: self._as_stored.value(value) for name, value in feeds.items()}
+        if FLOAT16 in context.precision.widened:
+            expected = self._run(0, feeds, whole=False)
+        actual = self._run_other(feeds, real.is_primary)
+        results = [each for name in dict.fromkeys(diff.other.outputs) for each in self._measure(name, expected, actual)]
+        if not all(each.passed for each in results):
+            may_excuse = changes_passed and (context.settings.tolerance is None or not real.is_primary)
+            results = self._excuse_jumps(results, actual)
+            results = self._excuse_rounding(results, feeds, (expected, actual)) if may_excuse else results
+            if changes_passed and any(each.passed and each.note for each in results):
+                cure = "" if context.settings.inputs else "; on real data it may not, so try --inputs"
+                context.warnings["amplified"] = (
+                    f"every change is within rounding, and the outputs still differ: the model amplifies rounding{cure}"
+                )
+        return [each if each.passed else replace(each, witness=real.description) for each in results]
+
+    def _run_other(self, feeds: Values, is_primary: bool) -> Values:
+        # What a file declares about its shapes can only fail it at another size.
+        whole = not is_primary or self._files[1].model.file_bytes <= _LARGEST_RUN_WHOLE
+        actual = self._run(1, feeds, whole)
+        if whole and any(map(_is_fault, actual.values())):
+            # If the original fails as a whole too, the fault is none of the second model's making.
+            original_fails = isinstance(self._files[0].loaded, RunError)
+            if original_fails or any(map(_is_fault, self._run(0, feeds, whole).values())):
+                return self._run(1, feeds, whole=False)
+        return actual
+
+    def _run(self, side: int, feeds: Values, whole: bool) -> Values:
+        engine, flow, file = self._context.engine, self._diff.flows[side], self._files[side]
+        session = file.loaded if whole and not engine.over_limit and not self._as_stored.widened else None
+        if session and not isinstance(session, RunError):
+            names = {value.name: name for value, name in zip(flow.graph.output, flow.outputs, strict=True)}
+            try:
+                return {names[name]: each for name, each in session.run([*names], feeds, engine.loop_seconds).items()}
+            except RunError as error:
+                if error.cause == Cause.INVALID:
+                    return dict.fromkeys(
+                        flow.outputs, Missing(f"the model fails as a whole ({error})", is_models_fault=True)
+                    )
+            finally:
+                del session
+                file.close()
+        values = run_to_outputs(engine, flow, feeds, self._as_stored)
+        engine.close_sessions()
+        return {name: values[name] for name in flow.outputs}
+
+    def _measure(self, name: str, expected: Values, actual: Values) -> Iterator[Comparison]:
+        want, got, warnings = expected[name], actual[name], self._context.warnings
+        if isinstance(missing := want, Missing) or (isinstance(missing := got, Missing) and not _is_fault(got)):
+            warnings.setdefault("skipped", f"the outputs were not all compared: {missing.reason}")
+            return
+        # Once the original overflows, where its NaNs end up is a matter of rounding.
+        overflows = not is_finite(want)
+        found = (
+            Distance(np.inf, True, got.reason) if _is_fault(got) else distance(want, got, (1,), finite_only=overflows)
+        )
+        if not found.has_evidence:
+            warnings["empty"] = "some outputs were not compared: on these inputs they are empty or not finite"
+            return
+        tolerance = tolerance_for(self._diff.narrowest_type(name), self._context.settings.tolerance, deep=True)
+        by_channel = found.channels and found.differences is not None and found.differences[found.channels.along(1)]
+        channel = int(by_channel.argmax()) if isinstance(by_channel, np.ndarray) and by_channel.any() else None
+        node = self._diff.other.producers[name].proto
+        yield Comparison(
+            name,
+            label(node),
+            node.op_type,
+            found.error,
+            tolerance,
+            found.error <= tolerance,
+            channel,
+            found.note,
+            layer=text(name),
+        )
+
+    def _excuse_jumps(self, results: list[Comparison], actual: Values) -> list[Comparison]:
+        behind = _behind_a_jump(self._diff)
+        return [
+            replace(each, passed=True, note=f"not judged: it lies behind {behind[each.tensor]}")
+            if not each.passed and each.tensor in behind and not _is_fault(actual[each.tensor])
+            else each
+            for each in results
+        ]
+
+    def _excuse_rounding(
+        self, results: list[Comparison], feeds: Values, plain: tuple[Values, Values]
+    ) -> list[Comparison]:
+        """Pass the outputs that move as far when each model is given errors as large as its changes may have."""
+        context, diff = self._context, self._diff
+        doubtful = {each.tensor: each.error for each in results if not each.passed and each.error < np.inf}
+        explained: set[str] = set()
+        for draw in range(2 * _MAX_DRAWS):
+            if explained == doubtful.keys():
+                break
+            side = draw % 2
+            working_type = working_type_at(diff, next(name for name in doubtful if name not in explained))
+            shaker = context.shakers(diff, working_type, times=MARGIN)[side]
+            shaken = {name: shaker.value(name, value) for name, value in feeds.items()}
+            moved = run_to_outputs(context.engine, diff.flows[side], shaken, shaker.precision(self._as_stored))
+            for name, error in doubtful.items():
+                response = distance(plain[side][name], moved[name], finite_only=True)
+                if not isinstance(moved[name], Missing) and error <= MARGIN * response.error:
+                    explained.add(name)
+        return [
+            replace(each, passed=True, note=WITHIN_ROUNDING) if each.tensor in explained else each for each in results
+        ]
+
+
+def _is_fault(value: Any) -> bool:
+    return isinstance(value, Missing) and value.is_models_fault
+
+
+def _behind_a_jump(diff: Diff) -> dict[str, Step]:
+    """For each tensor that a change reaches through a random or discontinuous step, that step."""
+    flow, reached = diff.other, {change.tensor for change in diff.changes}
+    reached.update(name for change in diff.changes for step in change.other.steps for name in step.outputs)
+    reached -= diff.traits[1].sizes
+    behind: dict[str, Step] = {}
+    for step in flow.steps:
+        jump = next((behind[name] for name in step.reads if name in behind), None)
+        touched = not reached.isdisjoint((*step.reads, *step.outputs))
+        if touched and (jump or step.op not in BLIND):
+            reached.update(step.outputs)
+            if jump := jump or (step if is_discontinuous(flow, [step]) else None):
+                behind |= dict.fromkeys(step.outputs, jump)
+    return behind

@@ -1,0 +1,114 @@
+"""Verifies two model files. This runs in the child process."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from bnfold.analysis.dataflow import Flow
+from bnfold.inputs.generated import Inputs, NoInputsError
+from bnfold.model.dtypes import BFLOAT16, FLOAT16
+from bnfold.model.precision import Precision
+from bnfold.model.proto import all_nodes, text
+from bnfold.options import Settings
+from bnfold.pairing.diff import Diff
+from bnfold.pairing.interface import interface_changes, interface_warnings
+from bnfold.results import Comparison, Status, Unchecked, VerifyResult
+from bnfold.runtime.engine import DoesNotRunError, Engine
+from bnfold.runtime.limits import loop_seconds, memory_limit
+from bnfold.runtime.process import Progress
+from bnfold.runtime.sessions import RunError
+from bnfold.runtime.whole import load_whole, read_to_run
+from bnfold.verification.context import Context
+from bnfold.verification.loading import WholeFile, refusal
+from bnfold.verification.summary import summary
+from bnfold.verification.trials import Trials
+from bnfold.wording import listed
+
+
+@np.errstate(all="ignore")
+def verify_files(progress: Progress, paths: list[Path], settings: Settings, use_runtime: bool) -> VerifyResult:
+    """The method, in order. docs/verification.md has its four rules."""
+    models = [read_to_run(path) for path in paths]
+    protos = [model.proto for model in models]
+
+    # 1. A caller must be able to put the one in the other's place.
+    if interface := interface_changes(*protos):
+        message, warnings = f"the interface changed: {listed(interface, '; ')}", tuple(interface_warnings(*protos))
+        return VerifyResult("mismatch", message, interface=tuple(interface), warnings=warnings)
+
+    # 2. Find the changes: the tensors that both models name, but compute differently.
+    diff = Diff.of(*models)
+    context = _context(diff, settings, progress, use_runtime)
+
+    # 3. onnxruntime must load the second file if it loads the first.
+    files = [WholeFile(context, model) for model in models]
+    with memory_limit(diff.weight_bytes, input_bytes=0):
+        refused = refusal(context, *files)
+
+    # 4. On each input, judge every change against its own rounding, and then the outputs.
+    trials = Trials(context, diff, files)
+    try:
+        trials.run_first_inputs()
+        trials.run_other_inputs()
+    except NoInputsError as error:
+        return _result(context, diff, trials, *refused or ("unverified", f"{error}; {settings.cures}"))
+    except DoesNotRunError as error:
+        message = f"the original does not run on the given inputs: {error}; change --inputs or --shape"
+        return _result(context, diff, trials, *refused or ("unverified", message))
+
+    # 5. A mismatch needs a witness, and a pass needs evidence.
+    return _result(context, diff, trials, *summary(trials.verdicts, trials.outputs, refused, settings))
+
+
+def run_alone(_: Progress, path: Path, settings: Settings) -> bool:
+    """Whether onnxruntime loads and runs one model. After a crash, this tells which of the two caused it."""
+    model = read_to_run(path)
+    inputs = Inputs(Flow.of(model), settings)
+    with suppress(RunError, NoInputsError):
+        sample = next(inputs.samples(inputs.candidates()[0]))
+        with memory_limit(model.file_bytes, sample.nbytes):
+            outputs = [value.name for value in model.proto.graph.output]
+            load_whole(model, settings.custom_ops).run(outputs, sample.feeds, loop_seconds(model.file_bytes))
+        return True
+    return False
+
+
+def _context(diff: Diff, settings: Settings, progress: Progress, use_runtime: bool) -> Context:
+    before, after = (traits.float_types for traits in diff.traits)
+    precision = Precision(frozenset((before | after) & {FLOAT16, BFLOAT16}), saturates=FLOAT16 in before ^ after)
+    engine = Engine(settings.custom_ops, loop_seconds(diff.weight_bytes), use_runtime)
+    return Context(engine, settings, precision, progress)
+
+
+def _result(context: Context, diff: Diff, trials: Trials, status: Status, message: str) -> VerifyResult:
+    warnings = [*interface_warnings(*(flow.model.proto for flow in diff.flows)), *context.warnings.values()]
+    if status == "ok" and (moved := trials.moved_names):
+        warnings.append(f"the two models mean different things by the inner names {listed(f'`{n}`' for n in moved)}")
+    if referenced := context.engine.referenced_operators:
+        warnings.append(f"onnx's reference evaluator, not onnxruntime, ran {listed(referenced)}")
+    if (
+        status == "mismatch"
+        and not context.settings.own_output
+        and _quantizers(diff.other) > _quantizers(diff.original)
+    ):
+        message += "; the second model is quantized, so measure how close it is with `bnfold compare`"
+    verdicts = trials.verdicts
+    return VerifyResult(
+        status,
+        message,
+        changes=tuple(each for each in verdicts if isinstance(each, Comparison)),
+        outputs=tuple(trials.outputs),
+        unchecked=tuple(each for each in verdicts if isinstance(each, Unchecked)),
+        warnings=tuple(warnings),
+        input_shapes=trials.input_shapes,
+        assumed=trials.assumed,
+    )
+
+
+def _quantizers(flow: Flow) -> int:
+    """Counts Quantize and DequantizeLinear, and the operators that work on integers, such as QLinearConv."""
+    return sum(
+        bool(re.search("uantize|^QLinear|Integer|NBits", text(each.op_type))) for each in all_nodes(flow.model.proto)
+    )

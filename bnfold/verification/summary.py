@@ -1,0 +1,39 @@
+"""Turns the findings of a verification into its status and its one line."""
+
+from collections.abc import Sequence
+
+from bnfold.options import Settings
+from bnfold.results import Comparison, Status, Unchecked
+from bnfold.verification.judge import Verdict
+from bnfold.verification.loading import Refused
+
+
+def summary(
+    verdicts: Sequence[Verdict], outputs: Sequence[Comparison], refused: Refused | None, settings: Settings
+) -> tuple[Status, str]:
+    """A mismatch needs a witness, and "ok" needs evidence for every change. With neither, nothing is claimed."""
+    failures = [each for each in (*verdicts, *outputs) if isinstance(each, Comparison) and not each.passed]
+    if refused and (refused.status == "mismatch" or not failures):
+        return refused
+    if failures:
+        return "mismatch", _difference(failures[0])
+    if unchecked := [each for each in verdicts if isinstance(each, Unchecked)]:
+        others = f" and {len(unchecked) - 1} more" if unchecked[1:] else ""
+        first = unchecked[0]
+        return (
+            "unverified",
+            f"the change at `{first.node}`{others} could not be checked: {first.reason}; {settings.cures}",
+        )
+    return "ok", "the models are equivalent" if verdicts else "the models have the same operators and weights"
+
+
+def _difference(first: Comparison) -> str:
+    channel = "" if first.channel is None else f", channel {first.channel}"
+    if first.channel_error is not None and first.allowance is not None:
+        size = f"error {first.channel_error:.2g} of its own size, where rounding allows {first.allowance:.2g}"
+    else:
+        size = f"error {first.error:.2g}, tolerance {first.tolerance:.2g}"
+    return (
+        f"the models differ on {first.witness}, first at the {first.op_type} `{first.node}` "
+        f"(tensor `{first.tensor}`{channel}): {size}{f'; {first.note}' if first.note else ''}"
+    )

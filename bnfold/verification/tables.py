@@ -1,0 +1,88 @@
+"""Finds the rows of a changed lookup table that must be read, since no ordinary input reads them all."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bnfold.analysis.dataflow import Flow, Region
+from bnfold.analysis.hints import VALUE_KEEPING
+from bnfold.model.dtypes import FLOAT16, FLOATS, Array
+from bnfold.model.proto import attribute
+from bnfold.model.tensors import Tensor
+from bnfold.pairing.diff import Change, Diff
+from bnfold.verification.error_bounds import FLOAT16_STEP, MARGIN, ROUNDING
+
+# Compared at a time, so that no temporary is as large as a table.
+_ROWS = 1024
+
+
+class Lookup(NamedTuple):
+    # The leaf that holds the indices; None if the region computes them.
+    leaf: str | None
+    table: Tensor
+    axis: int
+    # Whether the table is read as it is stored, and not dequantized first.
+    is_plain: bool
+
+
+def rows_to_read(diff: Diff, change: Change, real: dict[str, Any]) -> dict[str, Array]:
+    """For each integer leaf that indexes a stored table: the rows that may differ in the other model."""
+    theirs = list(_lookups(diff.other, change.other))
+    wanted: dict[str, Array] = {}
+    for ours in _lookups(diff.original, change.original):
+        indices = ours.leaf and real[ours.leaf]
+        if not ours.leaf or not isinstance(indices, np.ndarray) or indices.dtype.kind not in "iu" or not indices.size:
+            continue
+        twins = _twins(ours, theirs)
+        # Positions may never reach the end of their table, and a tool may then cut it short.
+        if twins or ours.leaf not in diff.traits[0].sizes:
+            rows = _rows_unlike_any(ours, twins)
+            rows = rows[rows <= np.iinfo(indices.dtype).max]
+            wanted[ours.leaf] = np.union1d(wanted.get(ours.leaf, rows), rows).astype(indices.dtype)
+    return {leaf: rows for leaf, rows in wanted.items() if rows.size}
+
+
+def stray_rows(diff: Diff, change: Change) -> int:
+    """How many rows stand out as changed in tables whose indices the region computes, and so can't be chosen.
+
+    If most of a table's rows differ, it took a fold, for which the rows that were read must speak.
+    """
+    theirs = list(_lookups(diff.other, change.other))
+    computed = (ours for ours in _lookups(diff.original, change.original) if not ours.leaf)
+    counts = ((len(_rows_unlike_any(ours, _twins(ours, theirs))), ours.table.shape[ours.axis]) for ours in computed)
+    return sum(unlike for unlike, rows in counts if 2 * unlike <= rows)
+
+
+def _twins(ours: Lookup, theirs: list[Lookup]) -> list[Lookup]:
+    return [each for each in theirs if (each.leaf, each.table.shape) == (ours.leaf, ours.table.shape)]
+
+
+def _rows_unlike_any(ours: Lookup, twins: list[Lookup]) -> Array:
+    unlike = [_unlike_rows(ours, twin) for twin in twins if ours.is_plain and twin.is_plain]
+    return min(unlike, key=len, default=np.arange(ours.table.shape[ours.axis]))
+
+
+def _lookups(flow: Flow, region: Region) -> Iterator[Lookup]:
+    for step in region.steps:
+        stored = flow.stored_behind(step.reads[0]) if step.op == "Gather" and len(step.reads) == 2 else None
+        if stored is None or not stored.dims or 0 in stored.dims or not (table := flow.model.tensor(stored)):
+            continue
+        name = step.reads[1]
+        while name not in region.leaves and (maker := flow.producers.get(name)) and maker.op in VALUE_KEEPING:
+            name = maker.reads[0]
+        is_plain = step.reads[0] in flow.stored or table.elem_type in FLOATS
+        axis = attribute(step.proto, "axis", 0) % len(table.shape)
+        yield Lookup(name if name in region.leaves else None, table, axis, is_plain)
+
+
+def _unlike_rows(ours: Lookup, theirs: Lookup) -> Array:
+    """The rows in which two tables differ by more than rounding."""
+    first, second = (np.moveaxis(each.table.wide(), ours.axis, 0) for each in (ours, theirs))
+    rounding = max(ROUNDING.get(each.table.elem_type, 0) for each in (ours, theirs))
+    step = MARGIN * FLOAT16_STEP * (FLOAT16 in (ours.table.elem_type, theirs.table.elem_type))
+    near = (
+        np.isclose(first[start : start + _ROWS], second[start : start + _ROWS], MARGIN * rounding, step, equal_nan=True)
+        for start in range(0, len(first), _ROWS)
+    )
+    return np.flatnonzero(np.concatenate([~block.reshape(len(block), -1).all(1) for block in near]))

@@ -1,0 +1,130 @@
+"""Tries two models on one input after another, and keeps the strongest verdict on each change and output."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from bnfold.inputs.data import Sample
+from bnfold.inputs.generated import Aspect, Inputs, Shapes
+from bnfold.model.graph import Index
+from bnfold.model.io.read import load
+from bnfold.model.proto import GraphProto
+from bnfold.pairing.diff import Diff
+from bnfold.results import Comparison
+from bnfold.runtime.engine import DoesNotRunError
+from bnfold.runtime.limits import memory_limit
+from bnfold.verification.changes import ChangeChecker, Verdicts, merged
+from bnfold.verification.context import Context
+from bnfold.verification.judge import Stimulus, Verdict, described, has_failed
+from bnfold.verification.loading import WholeFile
+from bnfold.verification.outputs import OutputChecker
+from bnfold.wording import listed
+
+
+class Trials:
+    def __init__(self, context: Context, diff: Diff, files: list[WholeFile]) -> None:
+        self._context, self._inputs = context, Inputs(diff.original, context.settings)
+        self._changes = ChangeChecker(context, diff)
+        self._inlined = ChangeChecker(context, inlined) if diff.changes and (inlined := _inlined(diff)) else None
+        self._output_checker = OutputChecker(context, diff, files)
+        self._verdicts: Verdicts = {}
+        self._outputs: dict[str, Comparison] = {}
+        self._first_size: Shapes = {}
+        self.input_shapes: Shapes = {}
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        calls = list(self._changes.listed(self._verdicts))
+        inner = list(self._inlined.listed(self._verdicts)) if self._inlined else []
+        # A call that can't be run as a whole is covered by the verdicts on its parts.
+        return inner + [each for each in calls if not inner or isinstance(each, Comparison)]
+
+    @property
+    def outputs(self) -> list[Comparison]:
+        return list(self._outputs.values())
+
+    @property
+    def moved_names(self) -> list[str]:
+        return sorted(self._changes.moved_names())
+
+    @property
+    def assumed(self) -> tuple[str, ...]:
+        return self._inputs.assumed
+
+    def run_first_inputs(self) -> None:
+        """The user's data, or noise at the first size on which the original runs.
+
+        Raises DoesNotRunError if it doesn't run on what the user asked for.
+        """
+        settings, candidates = self._context.settings, self._inputs.candidates()
+        chosen_by_user = bool(settings.inputs or settings.shape)
+        for shapes in candidates if chosen_by_user or candidates[1:] else ():
+            self._first_size = shapes
+            try:
+                return self._run(self._inputs.samples(self._first_size), is_primary=True, must_run=True)
+            except DoesNotRunError:
+                if chosen_by_user and shapes is candidates[-1]:
+                    raise
+        # The changes can still be checked one by one, on values of their own.
+        self._first_size = candidates[0]
+        return self._run(self._inputs.samples(self._first_size), is_primary=True, must_run=False)
+
+    def run_other_inputs(self) -> None:
+        """Other sizes, flags and integers, as far as the original runs on them and they could show anything new."""
+        diff = self._changes.diff
+        if not self._changes.depends_on_inputs and not _new_shape_claims(diff.original.graph, diff.other.graph):
+            return
+        covered = Aspect(0)
+        for size in self._inputs.other_sizes(self._first_size):
+            if size.differs_in not in covered and self._try(self._inputs.noise(size.shapes)):
+                covered |= size.differs_in
+        for sample in self._inputs.other_values(self._first_size):
+            self._try(sample)
+
+    def _try(self, sample: Sample) -> bool:
+        """Whether the original ran on it. Once there is a witness, nothing more is tried."""
+        if not any(map(has_failed, (*self.verdicts, *self.outputs))):
+            with suppress(DoesNotRunError):
+                self._run([sample], is_primary=False, must_run=True)
+                return True
+        return False
+
+    def _run(self, samples: Iterable[Sample], is_primary: bool, must_run: bool) -> None:
+        context = self._context
+        for sample in samples:
+            context.place = sample.place
+            values = {name: context.precision.value(value) for name, value in sample.feeds.items()}
+            where = listed(described(name, value) for name, value in values.items())
+            real = Stimulus(values, f"{sample.kind} in {where}" if where else "no input", is_primary=is_primary)
+            with memory_limit(self._changes.diff.weight_bytes, sample.nbytes):
+                verdicts, expected = self._changes.check(real, must_run)
+                verdicts |= self._inlined.check(real, must_run=False).verdicts if self._inlined else {}
+                self._verdicts = merged(self._verdicts, verdicts, keep_larger_error=is_primary)
+                passed = not any(map(has_failed, self.verdicts))
+                outputs = self._output_checker.compare(real, sample.feeds, expected, passed)
+            for each in outputs:
+                known = self._outputs.setdefault(each.tensor, each)
+                if is_primary or not each.passed:
+                    self._outputs[each.tensor] = max(known, each, key=lambda it: (not it.passed, it.error))
+            if is_primary:
+                self.input_shapes = sample.shapes
+
+
+def _inlined(diff: Diff) -> Diff | None:
+    """Both models without their functions, in which a change can be located. The calls are still compared as they
+    are, so that a fault in the inlining itself, which folding shares, can't hide."""
+    if not any(flow.model.proto.functions for flow in diff.flows):
+        return None
+    copies = [load(flow.model.path or flow.model.proto) for flow in diff.flows]
+    for copy in copies:
+        Index(copy).inline_every_call()
+    return Diff.of(*copies)
+
+
+def _new_shape_claims(original: GraphProto, other: GraphProto) -> bool:
+    """Whether the second model declares a shape that the first does not. It may hold for one size only."""
+    before = {value.name: value.type for value in (*original.value_info, *original.output)}
+    made = {name for node in other.node for name in node.output}
+    return any(
+        value.name in made and value.type.tensor_type.shape.dim and before.get(value.name) != value.type
+        for value in (*other.value_info, *other.output)
+    )

@@ -1,0 +1,88 @@
+"""`fuse` and `inspect` on several files or a folder."""
+
+import os
+
+import onnx
+import pytest
+
+from bnfold.fusion import steps
+from tests.helpers.nets import BN, build, operators
+
+FOLDS, STAYS = build(lambda n: n.bn(n.conv())), build(lambda n: n.bn(n.opaque()))
+
+
+@pytest.fixture
+def folder(save, tmp_path):
+    for name, model in (("b.onnx", STAYS), ("c.ONNX", FOLDS), ("old.FUSED.onnx", FOLDS)):
+        save(model, f"models/{name}")
+    for name in ("a.onnx", "._c.onnx", "notes.txt"):
+        (tmp_path / "models" / name).write_text("junk")
+    return "models"
+
+
+def test_a_folder_goes_on_past_a_failure_and_ends_with_the_worst(command, folder):
+    ran = command("fuse", folder, "--max-kept", 0, "--json")
+    found = [(os.path.basename(each["original"]), each["schema"], each["status"]) for each in ran.json["models"]]
+    assert found == [("a.onnx", 1, "error"), ("b.onnx", 1, "gate-failed"), ("c.ONNX", 1, "ok")]
+    assert (ran.code, ran.json["status"], ran.json["skipped"]) == (
+        1,
+        "gate-failed",
+        [os.path.join(folder, "old.FUSED.onnx")],
+    )
+    assert not operators(onnx.load("models/c.fused.onnx"))[BN] and not os.path.exists("models/b.fused.onnx")
+    assert [line.split()[1] for line in ran.err.splitlines()] == [
+        os.path.join(folder, name) for name in ("a.onnx", "b.onnx:")
+    ]
+
+
+def test_it_ends_with_one_table(command, folder):
+    ran = command("inspect", folder, "--report", "r.md")
+    assert ran.code == 2
+    assert [line.replace("\\", "/").split() for line in ran.out.splitlines()[-4:-1]] == [
+        ["error", "models/a.onnx"],
+        ["ok", "1", "->", "1", "2", "->", "2", "models/b.onnx"],
+        ["ok", "1", "->", "0", "2", "->", "1", "models/c.ONNX"],
+    ]
+    with open("r.md", encoding="utf-8") as report:
+        assert "3 models: 2 ok, 1 error" in report.read()
+
+
+def test_a_second_run_with_a_shell_s_glob_skips_the_outputs(command, save):
+    paths = [save(FOLDS, name) for name in ("a.onnx", "b.onnx")]
+    outputs = [each["output"] for each in command("fuse", *paths, "--no-verify", "--json").json["models"]]
+    again = command("fuse", *paths, *outputs, "a.onnx", "--no-verify", "--json").json
+    assert ([each["output"] and os.path.abspath(each["output"]) for each in again["models"]], again["skipped"]) == (
+        outputs,
+        outputs,
+    )
+    assert "models" not in command("inspect", outputs[0], "--json").json
+    assert "besides earlier outputs" in command("inspect", *outputs).err
+
+
+def test_outputs_go_to_a_folder_and_never_over_each_other(command, save, tmp_path):
+    paths = save(FOLDS, "one/m.onnx"), save(STAYS, "two/m.onnx")
+    assert "is no folder" in command("fuse", *paths, "-o", "out").err
+    (tmp_path / "out").mkdir()
+    ran = command("fuse", *paths, "-o", "out", "--no-verify")
+    assert (ran.code, "another model's output" in ran.err) == (2, True)
+    assert operators(onnx.load("out/m.fused.onnx")) == {"Conv": 1}
+
+
+def test_a_bad_flag_is_said_once(command, folder):
+    ran = command("fuse", folder, "--runs", 0)
+    assert (ran.code, ran.out, ran.err) == (2, "", "error: --runs is 0; give 1 or more\n")
+
+
+def test_an_unexpected_error_stops_one_model_alone(command, folder, monkeypatch):
+    real = steps.fold_model
+    monkeypatch.delenv("BNFOLD_TRACEBACK")
+    monkeypatch.setattr(
+        steps, "fold_model", lambda model, *rest, **more: real(model, *rest, **more) if "c." in model.name else 1 / 0
+    )
+    models = command("inspect", folder, "--json").json["models"]
+    assert ("unexpected ZeroDivisionError" in models[1]["message"], models[2]["status"]) == (True, "ok")
+
+
+def test_verify_pairs_an_output_whose_suffix_has_another_case(command, save):
+    save(FOLDS, "m.ONNX"), save(FOLDS, "m.FUSED.ONNX")
+    assert [each["fused"] for each in command("verify", "--json").json["pairs"]] == ["m.FUSED.ONNX"]

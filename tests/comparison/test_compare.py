@@ -1,0 +1,148 @@
+"""`compare`, against figures worked out from plain onnxruntime runs."""
+
+import logging
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
+from onnxruntime.transformers.float16 import convert_float_to_float16
+
+import bnfold
+from tests.helpers.nets import ROOT, build, run
+from tests.helpers.pairs import fused, input_of, scaled
+
+IMAGES = np.random.default_rng(0).standard_normal((24, 3, 32, 32), np.float32)
+
+
+def snr(expected, actual):
+    expected, actual = np.float64(expected), np.float64(actual)
+    return 10 * np.log10(np.square(expected).sum() / np.square(actual - expected).sum())
+
+
+def quantized(source, target):
+    batches = iter([{"image": IMAGES}])
+    reader = type("Reader", (CalibrationDataReader,), {"get_next": lambda _: next(batches, None)})()
+    logging.disable(logging.WARNING)
+    quantize_static(source, target, reader, activation_type=QuantType.QUInt8)
+    logging.disable(logging.NOTSET)
+    return target
+
+
+def datasets(folder, batches):
+    for number, batch in enumerate(batches):
+        (folder / f"test_data_set_{number}").mkdir(parents=True)
+        onnx.save_tensor(onnx.numpy_helper.from_array(batch), folder / f"test_data_set_{number}" / "input_0.pb")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def int8(tmp_path_factory):
+    folder, original = tmp_path_factory.mktemp("int8"), ROOT / "sample_models" / "resnet.onnx"
+    equalized = bnfold.fuse(original, folder / "equalized.onnx", equalize=True, verify=False).output
+    return original, quantized(equalized, folder / "int8.onnx"), datasets(folder / "data", np.split(IMAGES, [4, 10]))
+
+
+def chain(n):
+    return n.conv(n.Relu(n.conv(n.Relu(n.conv(n.Relu(n.conv()))))))
+
+
+def test_the_figures_are_sums_over_all_batches(command, int8):
+    original, other, data = int8
+    expected, actual = (np.float64(run(onnx.load(path), {"image": IMAGES})[0]) for path in (original, other))
+    ran = command("compare", original, other, "--inputs", data, "--json")
+    (output,) = ran.json["outputs"]
+    assert (ran.code, ran.err, ran.json["batches"]) == (0, "", 3)
+    assert output["snr_db"] == pytest.approx(snr(expected, actual), abs=0.05)
+    assert output["cosine"] == pytest.approx(
+        np.vdot(expected, actual) / np.linalg.norm(expected) / np.linalg.norm(actual)
+    )
+    assert output["agreement"] == np.mean(expected.argmax(1) == actual.argmax(1))
+
+
+def test_layers_are_read_behind_their_rounding_and_at_their_own_scale(int8):
+    result = bnfold.compare(*int8[:2], inputs=int8[2])
+    convs = {node.name for node in onnx.load(int8[1]).graph.node if node.op_type == "Conv"}
+    assert convs <= {each.node for each in result.layers}
+    assert all(20 < each.snr_db < 60 for each in result.layers)
+    assert [each.drop_db for each in result.layers] == sorted((each.drop_db for each in result.layers), reverse=True)
+
+
+def test_the_damaged_layer_comes_first(tmp_path):
+    model, x = build(chain), np.random.default_rng(0).standard_normal((2, 4, 4, 4), np.float32)
+    other = scaled(model, input_of(model, "Conv", nth=2), (1, 2), 1.3)
+    np.save(tmp_path / "x.npy", x)
+    first, *others = bnfold.compare(model, other, inputs=tmp_path / "x.npy").layers
+    node = model.graph.node[4]
+    assert (first.node, first.tensor, first.depth) == (node.name, node.output[0], 4)
+    assert first.snr_db == pytest.approx(snr(*(run(each, {"x1": x}, node.output)[0] for each in (model, other))))
+    assert sorted(each.depth for each in others if each.snr_db == np.inf) == [0, 1, 2, 3]
+
+
+def test_equal_values_and_noise_are_said(command, save):
+    path = save(build(chain))
+    ran = command("compare", path, path, "--json", "--min-snr", 200)
+    assert ran.json["outputs"] == [{"tensor": "conv16", "snr_db": None, "cosine": 1, "agreement": None}]
+    assert ran.code == 0 and "only noise" in ran.err and "only noise" in ran.json["warnings"][0]
+    assert "`conv16`: equal" in command("compare", path, path).out
+
+
+def test_the_gates(command, save):
+    model = build(lambda n: n.Gemm(n.input(200, 8), n.normal(8, 5)))
+    paths = save(model), save(scaled(model, input_of(model, "Gemm"), 0, 0.3), "other.onnx")
+    (output,) = bnfold.compare(*paths).outputs
+    assert 0.5 < output.agreement < 0.98
+    for flag, figure, step in (("--min-snr", output.snr_db, 0.01), ("--min-agreement", output.agreement, 0.001)):
+        assert command("compare", *paths, flag, figure).code == 0
+        ran = command("compare", *paths, flag, figure + step, "--json")
+        assert (ran.code, ran.json["status"], flag in ran.err) == (1, "gate-failed", True)
+    assert not bnfold.compare(*paths, min_snr=99)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--min-agreement", 0.9], "no output holds class scores"),
+        (["--min-agreement", 98], "from 0 to 1"),
+        (["--min-snr", "nan"], "finite"),
+    ],
+)
+def test_a_gate_that_cannot_apply_is_an_error(command, save, flags, words):
+    ran = command("compare", path := save(build(chain)), path, *flags)
+    assert (ran.code, words in ran.err) == (2, True)
+
+
+def test_a_nan_is_not_taken_for_equal(command, save):
+    model = build(lambda n: n.Gemm(n.input(4, 8), n.normal(8, 5)))
+    ran = command(
+        "compare",
+        save(model),
+        save(scaled(model, input_of(model, "Gemm"), 0, np.nan), "b.onnx"),
+        "--json",
+        "--min-snr",
+        -50,
+    )
+    assert (ran.code, ran.json["outputs"][0]["snr_db"], ran.json["outputs"][0]["agreement"]) == (1, -999, 0)
+
+
+def test_a_float16_model_takes_the_same_inputs():
+    model = build(chain)
+    result = bnfold.compare(model, convert_float_to_float16(fused(model)))
+    assert 50 < result.outputs[0].snr_db < 90
+
+
+def test_models_that_do_not_match_or_run_get_no_figures():
+    model = build(chain)
+    with pytest.raises(bnfold.InputError, match="only one of the models has the output"):
+        bnfold.compare(model, build(lambda n: n.conv()))
+    other = fused(model)
+    other.graph.node[1].op_type, other.graph.node[1].domain = "Unknown", "custom"
+    other.opset_import.add(domain="custom", version=1)
+    result = bnfold.compare(model, other, min_snr=0)
+    assert (result.status, result.outputs, "second model can't be run" in result.message) == ("unverified", (), True)
+
+
+def test_verify_points_here_for_a_quantized_model_alone(int8):
+    assert "bnfold compare" in bnfold.verify(*int8[:2]).message
+    model = build(chain)
+    assert "compare" not in bnfold.verify(model, scaled(model, input_of(model, "Conv"), 0, 2)).message

@@ -1,0 +1,27 @@
+"""Shows what a model is fed from a file of data."""
+
+import numpy as np
+
+import bnfold
+from bnfold.analysis.dataflow import Flow
+from bnfold.inputs.generated import Inputs
+from bnfold.model.io.read import load
+from bnfold.options import Settings
+from tests.helpers.nets import build
+
+
+def taking(*shapes, dtype=np.float32):
+    return build(lambda n: [n.Identity(n.input(*shape, dtype=dtype)) for shape in shapes], opset=21, ir=10)
+
+
+def read(model, path, **settings):
+    """Each batch's arrays, and what was assumed."""
+    inputs = Inputs(Flow.of(load(model)), Settings(path, **settings))
+    return [list(sample.feeds.values()) for sample in inputs.samples({})], " ".join(inputs.assumed)
+
+
+def noise_in(inputs, batch=1, **options):
+    """The sum of the squares of all that the models were fed: the second adds 1 to each value."""
+    first, second = (build(lambda n, term=term: n.Add(n.input(batch, 3, 4, 6), term)) for term in (0.0, 1.0))
+    result = bnfold.compare(first, second, inputs=inputs, **options)
+    return 10 ** (result.outputs[0].snr_db / 10), result

@@ -1,0 +1,81 @@
+"""Makes second models as other tools would, and verifies pairs without the cost of a child process."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import numpy_helper
+from onnxruntime.transformers.float16 import convert_float_to_float16
+
+import bnfold
+from bnfold.options import Settings
+from bnfold.verification.steps import verify_files
+from tests.helpers.nets import constants
+
+
+def verified(original, other, **settings):
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, name) for name in ("original.onnx", "other.onnx")]
+        for model, path in zip((original, other), paths, strict=True):
+            path.write_bytes(model.SerializeToString())
+        return verify_files(lambda _: None, paths, Settings(**settings), use_runtime=True)
+
+
+def copied(model):
+    return onnx.ModelProto.FromString(model.SerializeToString())
+
+
+def fused(model, **options):
+    return bnfold.fuse(model, verify=False, **options).model
+
+
+def renamed(model, names):
+    model = copied(model)
+    for node in model.graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+    return model
+
+
+def anonymous(model):
+    """With no inner name in common with its original."""
+    outputs = {value.name for value in model.graph.output}
+    return renamed(model, {name: f"other/{name}" for node in model.graph.node for name in set(node.output) - outputs})
+
+
+def with_old_names(original, model):
+    """Each layer that took a normalization has its old output name again, as onnxsim leaves it."""
+    before = {node.name: node.output[0] for node in original.graph.node}
+    taken = {value.name for value in model.graph.output}
+    made = {name for node in model.graph.node for name in node.output}
+    nodes = [node for node in model.graph.node if node.name in before and node.output[0] not in taken]
+    return renamed(model, {node.output[0]: before[node.name] for node in nodes if before[node.name] not in made})
+
+
+def in_float16(model):
+    return convert_float_to_float16(copied(model), keep_io_types=True)
+
+
+def optimized(model):
+    with tempfile.TemporaryDirectory() as folder:
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath, options.log_severity_level = str(Path(folder, "model.onnx")), 4
+        onnxruntime.InferenceSession(model.SerializeToString(), options)
+        return onnx.load(options.optimized_model_filepath)
+
+
+def scaled(model, name, index, factor):
+    """With a part of one constant multiplied, and rounded to its type."""
+    model, values = copied(model), constants(model)[name]
+    wide = values.astype(np.float64)
+    wide[index] *= factor
+    tensor = next(each for each in model.graph.initializer if each.name == name)
+    tensor.CopyFrom(numpy_helper.from_array(wide.astype(values.dtype), name))
+    return model
+
+
+def input_of(model, op_type, position=1, nth=0):
+    return [node for node in model.graph.node if node.op_type == op_type][nth].input[position]

@@ -1,0 +1,136 @@
+"""Runs the action, the hook and the jobs of docs/ci.md. The first two install bnfold, so they need a package index."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.helpers.manual import blocks, page
+from tests.helpers.nets import ROOT
+
+pytestmark = pytest.mark.skipif(os.name == "nt", reason="the steps run in bash")
+
+ACTION = yaml.safe_load(page("action.yml"))
+WORKFLOW, GITLAB, PRE_COMMIT = blocks("docs/ci.md", "yaml")
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """A user's project, with a model whose normalizations all fold."""
+    (tmp_path / "models").mkdir()
+    shutil.copy(ROOT / "sample_models" / "resnet.onnx", tmp_path / "models")
+    monkeypatch.chdir(tmp_path)
+
+
+def add_a_model_that_keeps_some(name="speech.onnx"):
+    shutil.copy(ROOT / "sample_models" / "speech.onnx", Path("models", name))
+
+
+def run_action(temporary, **given):
+    """As a runner would. Returns the exit code, the outputs, the summary and the log."""
+    (step,) = ACTION["runs"]["steps"]
+    inputs = {name: each.get("default") for name, each in ACTION["inputs"].items()} | {"python": sys.executable} | given
+    files = {name: temporary / name for name in ("GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY")}
+    for path in files.values():
+        path.write_text("")
+    environment = {
+        name: inputs[re.fullmatch(r"\${{ inputs\.(\w+) }}", value)[1]] for name, value in step["env"].items()
+    }
+    environment |= {
+        name: str(path) for name, path in (files | {"RUNNER_TEMP": temporary, "GITHUB_ACTION_PATH": ROOT}).items()
+    }
+    assert "${{" not in step["run"]
+    ran = subprocess.run(
+        ["bash", "-eo", "pipefail", "-c", step["run"]], env=os.environ | environment, capture_output=True, text=True
+    )
+    outputs = dict(line.split("=", 1) for line in files["GITHUB_OUTPUT"].read_text().splitlines())
+    assert {f"${{{{ steps.run.outputs.{name} }}}}" for name in outputs} == {
+        each["value"] for each in ACTION["outputs"].values()
+    }
+    return ran.returncode, outputs, files["GITHUB_STEP_SUMMARY"].read_text(encoding="utf-8"), ran.stdout
+
+
+def test_the_action(tmp_path_factory):
+    temporary = tmp_path_factory.mktemp("runner")
+    documented = yaml.safe_load(WORKFLOW)["jobs"]["models"]["steps"][1]["with"]
+    # The project's own files must not stand in for the modules that the action runs.
+    for name in ("bnfold.py", "pip.py"):
+        Path(name).write_text("open('ran', 'w')")
+    code, outputs, summary, _ = run_action(temporary, **documented)
+    assert (code, outputs["status"], summary.splitlines()[0]) == (0, "ok", "## bnfold fuse: ok")
+    assert Path("models/resnet.fused.onnx").exists() and "<img" in Path("bnfold-report.html").read_text(
+        encoding="utf-8"
+    )
+
+    add_a_model_that_keeps_some(name := "$(touch ran); `touch ran` ##[error]'\".onnx")
+    code, outputs, _, log = run_action(
+        temporary, models=f"models/{name}\n--help\n", flags="--max-kept 0 --exclude '$(touch ran) *'"
+    )
+    statuses = {each["original"]: each["status"] for each in json.loads(Path(outputs["json"]).read_bytes())["models"]}
+    assert (code, outputs["status"], statuses) == (
+        1,
+        "gate-failed",
+        {f"models/{name}": "gate-failed", "--help": "error"},
+    )
+    assert re.fullmatch(r"::stop-commands::(\w+)\n.*##\[error\].*\n::\1::\n", log, re.DOTALL)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "said"), [({"command": "fuse; touch ran"}, "choose one of"), ({"flags": "'"}, "not closed")]
+)
+def test_the_action_refuses_bad_inputs_before_it_installs(tmp_path, given, said):
+    code, outputs, summary, _ = run_action(tmp_path, models="models", **given)
+    assert (code, outputs["status"], said in summary, Path("ran").exists(), Path("bnfold").exists()) == (
+        2,
+        "error",
+        True,
+        False,
+        False,
+    )
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
+@pytest.mark.parametrize(
+    ("uses", "key", "code"), [("OWNER/bnfold@main", "flags", 0), ("./", "flags", 0), ("./", "flag", 1)]
+)
+def test_the_workflow(uses, key, code):
+    """actionlint checks an action's inputs only if the action is in the same repository."""
+    subprocess.run(["git", "init", "-q"], check=True)
+    shutil.copy(ROOT / "action.yml", ".")
+    (folder := Path(".github/workflows")).mkdir(parents=True)
+    (folder / "models.yml").write_text(WORKFLOW.replace("OWNER/bnfold@main", uses).replace("flags:", f"{key}:"))
+    assert subprocess.run(["actionlint"]).returncode == code
+
+
+def test_the_gitlab_job():
+    job = yaml.safe_load(GITLAB)["models"]
+    environment = os.environ | {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}
+    for code in (0, 1):
+        assert subprocess.run(job["script"][1], shell=True, env=environment).returncode == code
+        assert all(list(Path().glob(pattern)) for pattern in job["artifacts"]["paths"])
+        add_a_model_that_keeps_some()
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="pre-commit clones the repository")
+def test_the_hook():
+    (hook,) = yaml.safe_load(PRE_COMMIT)["repos"][0]["hooks"]
+    add_a_model_that_keeps_some("speech.ONNX")
+    Path("models/junk.fused.onnx").write_text("an earlier output is not looked at")
+    for words in (["init", "-q"], ["add", "models"]):
+        subprocess.run(["git", *words], check=True)
+    ran = subprocess.run(
+        [sys.executable, "-m", "pre_commit", "try-repo", ROOT, hook["id"]], capture_output=True, text=True
+    )
+    assert ran.returncode == 1
+    assert re.findall(r"^(ok|gate-failed|error) .* (\S+)$", ran.stdout, re.MULTILINE) == [
+        ("ok", "models/resnet.onnx"),
+        ("gate-failed", "models/speech.ONNX"),
+    ]

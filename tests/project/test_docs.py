@@ -1,0 +1,68 @@
+"""Runs what the manual shows, and holds its tables to the code."""
+
+import re
+import shlex
+import shutil
+from dataclasses import fields, is_dataclass
+from typing import get_args
+
+import pytest
+
+from bnfold import results
+from bnfold.rewriting.reasons import CURES, Code
+from tests.helpers.manual import blocks, page
+from tests.helpers.nets import ROOT, SAMPLES
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture(autouse=True)
+def clone(tmp_path, monkeypatch):
+    (tmp_path / "sample_models").mkdir()
+    for path in SAMPLES:
+        shutil.copy(path, tmp_path / "sample_models")
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_readme_shows_real_output(command):
+    def portable(text):
+        return re.sub(r"error [\d.e+-]+", "error", text).replace("\\", "/")
+
+    (session,) = blocks("README.md", "console")
+    steps = re.findall(r"^\$ bnfold (.*)\n([^$]*)", session, re.MULTILINE)
+    assert steps
+    for line, shown in steps:
+        ran = command(*shlex.split(line))
+        assert (ran.code, portable(ran.out)) == (0, portable(shown))
+
+
+@pytest.mark.parametrize(
+    "code", [pytest.param(code, id=path.stem) for path in PAGES for code in blocks(path, "python")]
+)
+def test_python_examples(code):
+    assert "assert" in code
+    exec(code, {})
+
+
+def test_every_reason_code_is_listed():
+    table = page("docs/folds.md").partition("## Why a normalization stays")[2]
+    assert re.findall(r"^\| `([a-z-]+)` \|", table, re.MULTILINE) == list(get_args(Code))
+    assert all(
+        re.search(rf"^\| `{code}` .* \| {re.escape(CURES[code])}", table, re.MULTILINE) for code in get_args(Code)
+    )
+
+
+def test_every_flag_and_json_key_is_listed(command):
+    helps = "".join(command(name, "--help").out for name in ("fuse", "inspect", "verify", "compare", "bench"))
+    flags = set(re.findall(r"--[a-z][a-z-]+", helps)) - {"--help"}
+    keys = {field.name for each in vars(results).values() if is_dataclass(each) for field in fields(each)} - {"model"}
+    assert {name for name in flags | keys if f"`{name}" not in page("docs/commands.md")} == set()
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)
+def test_links_lead_somewhere(path):
+    for target, anchor in re.findall(r"\]\(([\w/]+\.md)(?:#([\w-]+))?\)", page(path)):
+        headings = re.findall(r"^#+ (.*)", page(path.parent / target), re.MULTILINE)
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+        ]

@@ -1,0 +1,219 @@
+"""Report files: what they say, when they are written, and that a model's names stay text in them."""
+
+import base64
+import html
+import re
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from markdown_it import MarkdownIt
+
+import bnfold
+from bnfold.fusion import steps
+from tests.helpers.nets import ROOT, build
+from tests.helpers.pairs import fused, input_of, scaled
+
+BOTH = ("--report", "r.md", "--report=r.HTML")
+HOSTILE = [
+    "<script>document.title = 'ran'</script>",
+    '"><img src=x onerror="document.title = \'ran\'">',
+    "</code></li></table><h6>x",
+    "a | b\n# c ![d](https://example.com/d) *e* &amp; $f$ @g www.example.com",
+    "`<b>`{{ 7 * 7 }} \\",
+    "_one_ **two**",
+]
+
+
+def markdown(name="r.md"):
+    return MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(Path(name).read_text(encoding="utf-8"))
+
+
+def words(page):
+    """What a reader sees."""
+    return html.unescape(re.sub(r"<style>.*</style>|<[^>]*>", "", page, flags=re.DOTALL))
+
+
+def pages():
+    return words(markdown()), words(Path("r.HTML").read_text(encoding="utf-8"))
+
+
+def plots():
+    return [
+        base64.b64decode(each).decode()
+        for each in re.findall(r'base64,([^"]+)', Path("r.HTML").read_text(encoding="utf-8"))
+    ]
+
+
+def test_a_report_has_the_verdict_first_and_the_json_s_figures(command, sample):
+    result = command("fuse", sample("speech"), "--equalize", "--json", *BOTH).json
+    worst = max(result["verification"]["changes"], key=lambda each: each["channel_error"] / (each["allowance"] or 1))
+    for page in pages():
+        assert page.split()[:3] == ["bnfold", "fuse:", "ok"]
+        assert page.index("computes the same") < page.index(f"{result['after']['bytes']:,}")
+        assert all(each[key] in page for each in result["kept"] for key in ("node", "code"))
+        assert all(each[key].replace("`", "") in page for each in result["kept"] for key in ("reason", "cure"))
+        assert re.search(rf"{re.escape(worst['node'])}\s*{worst['op_type']}\s*{worst['channel_error']:.1e}", page)
+    errors, ranges = plots()
+    assert "allowed" in errors and all(stage in ranges for stage in ("original", "folded", "equalized"))
+
+
+def test_the_same_results_give_the_same_file(command, sample):
+    made = [(command("fuse", sample(), *BOTH).code, Path("r.HTML").read_bytes()) for _ in range(2)]
+    assert made[0] == made[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "status", "said"),
+    [
+        ("inspect speech.onnx", 0, "ok", "2 of 5 normalizations would stay"),
+        ("fuse speech.onnx --no-verify", 0, "ok", "Not verified"),
+        ("fuse speech.onnx --max-kept 0", 1, "gate-failed", "pads with zeros"),
+        ("verify model.onnx wrong.onnx", 1, "mismatch", "differs in channel 2"),
+        ("verify model.onnx nan.onnx", 1, "mismatch", "gives NaN"),
+        ("verify model.onnx speech.onnx", 1, "mismatch", "is gone"),
+        ("compare model.onnx wrong.onnx --min-snr 90", 1, "gate-failed", "The largest drops"),
+        ("compare model.onnx nan.onnx", 0, "ok", "-999.0 dB"),
+        ("compare model.onnx model.onnx", 0, "ok", "only noise"),
+        ("fuse absent.onnx", 2, "error", "absent.onnx does not exist"),
+        ("verify model.onnx --no-such-flag", 2, "error", "--no-such-flag"),
+        ("fuse huge.onnx", 3, "unverified", "too large to generate"),
+    ],
+)
+def test_it_is_written_on_every_exit_code(command, sample, save, line, code, status, said):
+    model = build(lambda n: n.Relu(n.bn(n.conv())))
+    sample("speech"), save(model), save(build(lambda n: n.bn(n.conv(n.input(1, 4, 10**6, 10**6)))), "huge.onnx")
+    for name, factor in (("wrong", 1.1), ("nan", np.nan)):
+        save(scaled(right := fused(model), input_of(right, "Conv"), 2, factor), f"{name}.onnx")
+    assert command(*line.split(), *BOTH).code == code
+    for page in pages():
+        assert page.split()[:3] == ["bnfold", f"{line.split()[0]}:", status] and said in page
+
+
+def test_it_is_written_on_ctrl_c(command, sample, monkeypatch):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(steps, "fold_model", interrupted)
+    assert command("fuse", sample(), *BOTH).code == 130
+    assert all("fuse: interrupted" in page for page in pages())
+
+
+def test_python_writes_it_too(sample, tmp_path):
+    path, report = sample("speech"), tmp_path / "r.md"
+    with pytest.raises(bnfold.RejectedError):
+        bnfold.fuse(path, max_kept=0, report=report)
+    assert "gate-failed" in markdown(report)
+    for function in (bnfold.verify, bnfold.compare):
+        function(path, path, report=[report])
+        assert f"bnfold {function.__name__}: ok" in markdown(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "said"), [("r.txt", ".md or .html"), ("absent/r.md", "does not exist"), ("r.html", "[report]")]
+)
+def test_a_report_that_cannot_be_written_stops_the_work_before_it_starts(command, sample, monkeypatch, name, said):
+    monkeypatch.delitem(sys.modules, "bnfold.report.html.page", raising=False)
+    monkeypatch.setitem(sys.modules, "jinja2", None)
+    ran = command("fuse", sample(), "--report", name, "--report", "other.md")
+    assert (ran.code, said in ran.err, said in words(markdown("other.md"))) == (2, True, True)
+    assert not Path("resnet.fused.onnx").exists()
+    assert command("fuse", sample(), "--report", "other.md").code == 0
+
+
+def test_a_long_list_is_cut_short_in_markdown_alone(command, save):
+    command("inspect", save(build(lambda n: [n.bn(n.opaque(), name=f"stays{i}.") for i in range(40)])), *BOTH)
+    assert [sum(f"stays{i}." in page for i in range(40)) for page in pages()] == [25, 40]
+    assert "And 15 more" in pages()[0]
+
+
+@pytest.mark.parametrize(
+    ("make", "around"),
+    [
+        (lambda n: n.padded_conv(n.Identity(n.bn(n.Dropout(n.Relu(n.conv()))))), "Relu! Dropout [BN] Identity Conv!"),
+        (lambda n: n.bn(n.input(2, 4)), "input! [BN] output!"),
+        (lambda n: n.Relu(n.bn(n.conv(), var=-1)), "input Conv [BN!] Relu output"),
+        (lambda n: (n.Relu(n.bn(x := n.conv())), n.Tanh(x)), "input Conv [BN] Relu! (Tanh!)"),
+    ],
+)
+def test_a_survivor_s_neighbours_and_its_obstacle(command, save, make, around):
+    (kept,) = command("inspect", save(build(make)), "--json", *BOTH).json["kept"]
+    shown = [
+        {"itself": "[{}]", "elsewhere": "({})"}.get(each["side"], "{}").format(
+            each["op_type"] + "!" * each["is_obstacle"]
+        )
+        for each in kept["neighbours"]
+    ]
+    assert " ".join(shown).replace("BatchNormalization", "BN") == around
+    assert Path("r.HTML").read_text(encoding="utf-8").count("<mark>") == around.count("!")
+
+
+@pytest.mark.parametrize("options", [{}, {"equalize": True}, {"target": "onnxruntime"}], ids=str)
+def test_unnamed_nodes_join_on_their_layer(options):
+    model = build(lambda n: n.conv(n.bn(n.Relu(n.bn(n.conv(n.Relu(n.bn(n.conv(), gamma=[9, 1, 1, 0.1]))))))))
+    for node in model.graph.node:
+        node.ClearField("name")
+    result = bnfold.fuse(model, **options)
+    layers = [node.output[0] for node in result.model.graph.node if "Conv" in node.op_type]
+    assert [name for each in result.folded for name in each.layers] == layers == [each.layer for each in result.ranges]
+    assert set(layers) <= {each.layer for each in result.verification.changes}
+    assert set(layers) <= {each.layer for each in bnfold.compare(model, result.model).layers}
+
+
+def test_ranges_are_those_of_the_weights():
+    weights = np.float32([1, 2, 4]).reshape(3, 1, 1, 1)
+    model = build(lambda n: n.bn(n.Conv(n.input(1, 1, 2, 2), weights), 3, gamma=[-10, 1, 0], var=1, epsilon=0.0))
+    (ranges,) = bnfold.fuse(model, dry_run=True).ranges
+    assert [[*vars(span).values()] for span in (ranges.original, ranges.folded)] == [[1, 2, 4], [2, 2, 10]]
+
+
+@pytest.fixture
+def hostile(command, save):
+    """Each name is that of a survivor, an obstacle, a layer and a tensor, and one is in the path."""
+
+    def make(n):
+        return [n.bn(n.Relu(n.bn(n.conv(name=f"{name} 1")), name=f"{name} 2"), name=name) for name in HOSTILE]
+
+    model = build(make)
+    for name, value in zip(HOSTILE, model.graph.output, strict=True):
+        next(node for node in model.graph.node if node.output[0] == value.name).output[0] = value.name = f"{name} 3"
+    assert command("fuse", save(model, "<h6>[a](b).onnx"), "absent <h6>.onnx", *BOTH).code == 2
+    return [name.replace("\n", "\\n") for name in HOSTILE]
+
+
+def test_names_stay_text_in_markdown(hostile):
+    page = markdown()
+    assert set(re.findall(r"<(\w+)", page)) == {
+        "h2",
+        "h3",
+        "h4",
+        "p",
+        "strong",
+        "code",
+        "ul",
+        "li",
+        "table",
+        "thead",
+        "tbody",
+        "tr",
+        "th",
+        "td",
+    }
+    assert all(f"\n{name}{end}\n" in words(page) for name in hostile for end in ("", " 1", " 3"))
+    assert set(re.findall(r"<strong>(.*?)<", page)) == {"Verdict:"}
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_names_stay_text_in_a_browser(hostile):
+    """Without the page's own policy against scripts, which would hide a lapse in the escaping."""
+    source, removed = re.subn(r"<meta http-equiv[^>]*>", "", Path("r.HTML").read_text(encoding="utf-8"))
+    probe = "<script>onload=()=>document.body.dataset.drawn=[...document.images].map(i => !!i.naturalWidth)</script>"
+    Path("open.html").write_text(source.replace("</head>", f"{probe}</head>"), encoding="utf-8")
+    page = runpy.run_path(str(ROOT / "docs" / "picture.py"))["chromium"]("open.html", "--dump-dom").decode()
+    assert removed == 1 and "<title>bnfold fuse: error</title>" in page and 'data-drawn="true,true"' in page
+    assert (page.count("<script"), page.count("<h6")) == (1, 0)
+    assert all(f"{name}{end}" in words(page) for name in hostile for end in ("", " 1", " 2", " 3"))
+    assert set(re.findall(r'<[^>]*(?:src|href)="(.{5})', page)) == {"data:"}
