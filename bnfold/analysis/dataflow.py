@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
+from bnfold.analysis.operators import (
+    RANDOM,
+)
 from bnfold.model.dtypes import BITS
 from bnfold.model.functions import Functions
 from bnfold.model.order import given_names, in_order, reads
@@ -20,8 +23,6 @@ from bnfold.model.proto import (
     subgraphs,
 )
 from bnfold.model.stored import Model
-
-RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
 @dataclass(eq=False)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 
 from bnfold.analysis.dataflow import Flow, Step
+from bnfold.analysis.operators import (
+    CONVOLUTIONS,
+    KEEPS_CHANNELS,
+    KEEPS_INDICES,
+)
 from bnfold.model.proto import attribute
 
-_SHAPE_KEEPING = {
-    *("Add", "Sub", "Mul", "Div", "Cast", "Clip", "Dropout", "Identity", "Relu", "Sigmoid", "Tanh"),
-    *("AveragePool", "MaxPool", "Pad", "Resize", "BatchNormalization", "DequantizeLinear", "QuantizeLinear"),
-}
-VALUE_KEEPING = {"Cast", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze", "Expand"}
 _LOOK_AHEAD = 8
 
 
@@ -30,12 +30,12 @@ class Hints:
 
     def shape(self, name: str) -> Hint:
         hint = Hint()
-        for step in self._downstream(name, _SHAPE_KEEPING):
+        for step in self._downstream(name, KEEPS_CHANNELS):
             weights = self._flow.stored_behind(step.proto.input[1]) if len(step.proto.input) > 1 else None
             if weights is None or not weights.dims:
                 continue
             dims, op = weights.dims, step.proto.op_type.removeprefix("Fused")
-            if op in ("Conv", "ConvTranspose") and len(dims) > 2:
+            if op in CONVOLUTIONS and len(dims) > 2:
                 channels = dims[1] * attribute(step.proto, "group", 1) if op == "Conv" else dims[0]
                 return Hint(weights.data_type, len(dims), {1: channels})
             if op == "Gemm" and len(dims) == 2:
@@ -51,7 +51,7 @@ class Hints:
         """The length of the shortest stored table that an integer tensor indexes."""
         tables = [
             table.dims[attribute(step.proto, "axis", 0)]
-            for step in self._downstream(name, VALUE_KEEPING)
+            for step in self._downstream(name, KEEPS_INDICES)
             if step.op == "Gather"
             and (table := self._flow.stored_behind(step.proto.input[0])) is not None
             and table.dims

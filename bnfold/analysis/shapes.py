@@ -9,6 +9,13 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from bnfold.analysis.inference import claimed, free_dimensions, infer, sketch
+from bnfold.analysis.operators import (
+    ARITHMETIC,
+    CONVOLUTIONS,
+    GLOBAL_POOLS,
+    KEEPS_SHAPE,
+    POOLS,
+)
 from bnfold.model.dtypes import FLOAT
 from bnfold.model.graph import Graph, Index, Node
 from bnfold.model.signature import Dim, Shape, declared
@@ -206,16 +213,11 @@ def _reshape(node: Node, inputs: list[Facts]) -> Facts:
     return Facts(inputs[0].elem_type, (None,) * rank if isinstance(rank, int) and rank <= MAX_RANK else None)
 
 
-_ELEMENTWISE = (
-    "BatchNormalization Clip Dropout Elu Erf Gelu GroupNormalization HardSigmoid HardSwish Identity "
-    "InstanceNormalization LayerNormalization LeakyRelu Mish PRelu Reciprocal Relu Selu Sigmoid Softmax "
-    "Softplus Sqrt Tanh"
-)
 _RULES: dict[str, Rule] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _same),
-    **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _broadcast),
-    **dict.fromkeys(("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"), _pool),
-    **dict.fromkeys(("Conv", "ConvTranspose"), _convolution),
+    **dict.fromkeys(KEEPS_SHAPE, _same),
+    **dict.fromkeys(ARITHMETIC, _broadcast),
+    **dict.fromkeys(POOLS | GLOBAL_POOLS, _pool),
+    **dict.fromkeys(CONVOLUTIONS, _convolution),
     **dict.fromkeys(("Cast", "CastLike"), _cast),
     **dict.fromkeys(("Reshape", "Flatten"), _reshape),
     "Concat": _concat,

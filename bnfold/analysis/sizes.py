@@ -3,12 +3,15 @@
 import numpy as np
 
 from bnfold.analysis.constants import Constants, evaluate
+from bnfold.analysis.operators import (
+    RESHAPING,
+)
 from bnfold.model.dtypes import Array
 from bnfold.model.graph import Graph
 from bnfold.model.tensors import Tensor
 
 # These move the values of their first input about, or of all inputs for Concat, as their other inputs say.
-_MOVING = ("Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
+_MOVING = RESHAPING | {"Concat", "Gather", "Slice"}
 _ELEMENTWISE = ("Add", "Cast", "Div", "Max", "Min", "Mul", "Neg", "Sub")
 _MAX_DEPTH, _MAX_VALUES = 24, 1 << 12
 

@@ -3,30 +3,29 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from bnfold.analysis.dataflow import RANDOM, Flow, Step
+from bnfold.analysis.constants import Constants
+from bnfold.analysis.dataflow import Flow, Step
+from bnfold.analysis.operators import (
+    CONTINUOUS_EXTENSIONS,
+    DISCONTINUOUS,
+    EXACT_INPUTS,
+    RANDOM,
+    READS_SHAPE_ONLY,
+)
+from bnfold.analysis.ranges import Bounds, ValueRanges
 from bnfold.model.dtypes import FLOATS
+from bnfold.model.graph import Graph, Index
 from bnfold.model.order import in_order, reads
 from bnfold.model.precision import float_types
-from bnfold.model.proto import ModelProto, NodeProto, all_nodes, attribute, operator, subgraphs
-
-# These read a tensor's shape, and not its values.
-BLIND = ("Shape", "Size")
-# Operators whose result can jump when their input moves by one rounding error.
-_DISCONTINUOUS = RANDOM | {
-    *("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "NonZero", "TopK", "Unique"),
-    *("Ceil", "Floor", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu"),
-    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
-    *("DynamicQuantizeLinear", "QuantizeLinear"),
-}
-_SMOOTH_EXTENSIONS = {"com.microsoft::FusedConv", "com.microsoft::FusedGemm", "com.microsoft::FusedMatMul"}
-# Float inputs that are a setting and not a quantity: the least change alters a shape, or gives NaN.
-_SETTINGS = {"OneHot": (0, 1), "Pow": (1,), "Range": (0, 1, 2), "Resize": (1, 2), "Upsample": (1,)}
+from bnfold.model.proto import NodeProto, all_nodes, attribute, operator, subgraphs
+from bnfold.model.signature import Shape
+from bnfold.model.stored import Model
 
 
 class Traits:
-    def __init__(self, proto: ModelProto) -> None:
-        self._proto = proto
-        self.float_types = float_types(proto)
+    def __init__(self, model: Model) -> None:
+        self._model, self._proto = model, model.proto
+        self.float_types = float_types(model.proto)
         self._narrowest: dict[Flow, dict[str, int | None]] = {}
 
     @cached_property
@@ -43,16 +42,28 @@ class Traits:
         producers = {name: node for node in all_nodes(self._proto) for name in node.output}
         pending = []
         for node in all_nodes(self._proto):
-            pending += [name for at, name in enumerate(node.input) if at in _SETTINGS.get(node.op_type, ())]
+            pending += [name for at, name in enumerate(node.input) if at in EXACT_INPUTS.get(node.op_type, ())]
             if _jumps(node) and self.sizes.issuperset(node.output):
                 pending += node.input
         found: set[str] = set()
         while pending:
             name = pending.pop()
-            if name not in found and name in self.sizes and name in producers and producers[name].op_type not in BLIND:
+            if (
+                name not in found
+                and name in self.sizes
+                and name in producers
+                and producers[name].op_type not in READS_SHAPE_ONLY
+            ):
                 pending += producers[name].input
             found.add(name)
         return found
+
+    def bounds(self, flow: Flow, name: str) -> Bounds:
+        return self._ranges.of(self._graphs[id(flow.graph)], name)
+
+    def type_and_shape(self, flow: Flow, name: str) -> tuple[int, Shape | None]:
+        graph, shapes = self._graphs[id(flow.graph)], self._constants.shapes
+        return shapes.elem_type(graph, name), shapes.shape(graph, name)
 
     def narrowest_type(self, flow: Flow, name: str) -> int | None:
         """The least precise floating-point type on the way to a tensor."""
@@ -61,6 +72,22 @@ class Traits:
         if flow not in self._narrowest:
             self._narrowest[flow] = _narrowest_types(flow)
         return self._narrowest[flow].get(name)
+
+    @cached_property
+    def _graphs(self) -> dict[int, Graph]:
+        return {id(graph.proto): graph for graph in self._index.graphs}
+
+    @cached_property
+    def _index(self) -> Index:
+        return Index(self._model, freeze_initializers=True)
+
+    @cached_property
+    def _constants(self) -> Constants:
+        return Constants(self._index)
+
+    @cached_property
+    def _ranges(self) -> ValueRanges:
+        return ValueRanges(self._index, self._constants)
 
 
 def narrowest(types: Iterable[int | None]) -> int | None:
@@ -78,7 +105,7 @@ def _jumps(node: NodeProto) -> bool:
         return attribute(node, "to") not in FLOATS
     gives_indices = op == "MaxPool" and any(node.output[1:])
     may_train = op == "Dropout" and any(node.input[2:])
-    return op in _DISCONTINUOUS or gives_indices or may_train or ("::" in op and op not in _SMOOTH_EXTENSIONS)
+    return op in DISCONTINUOUS or gives_indices or may_train or ("::" in op and op not in CONTINUOUS_EXTENSIONS)
 
 
 def _add_sizes(nodes: Sequence[NodeProto], found: set[str]) -> None:
@@ -86,7 +113,7 @@ def _add_sizes(nodes: Sequence[NodeProto], found: set[str]) -> None:
         for graph in subgraphs(node):
             found.update(tensor.name for tensor in graph.initializer)
             _add_sizes(graph.node, found)
-        if node.op_type in BLIND or (node.op_type not in RANDOM and found.issuperset(reads(node))):
+        if node.op_type in READS_SHAPE_ONLY or (node.op_type not in RANDOM and found.issuperset(reads(node))):
             found.update(node.output)
 
 

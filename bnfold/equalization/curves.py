@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bnfold.folding.activations import clip_bounds
+from bnfold.analysis.ranges import clip_bounds
 from bnfold.model.dtypes import Array
 from bnfold.model.graph import Node
 from bnfold.rewriting.view import View
@@ -26,7 +26,7 @@ def curve_of(view: View, node: Node) -> Curve | None:
             is_stored = view.is_constant(node, 1)
             slope = float(view.parameter(node, 1).wide().mean()) if is_stored else node.attribute("alpha", 0.01)
             return lambda x: np.where(x > 0, x, slope * x)
-        case "Clip" if bounds := clip_bounds(view, node):
+        case "Clip" if bounds := clip_bounds(view.constants, node):
             return lambda x: x.clip(bounds[0], bounds[1])
         case "HardSigmoid":
             return lambda x: np.clip(node.attribute("alpha", 0.2) * x + node.attribute("beta", 0.5), 0, 1)

@@ -1,8 +1,8 @@
 """Recognises a hard-swish: HardSwish(x), x * HardSigmoid(x), or x * Clip(x + 3) with a division by 6 on either."""
 
+from bnfold.analysis.operators import SCALING
 from bnfold.model.graph import Node
 from bnfold.rewriting.chain_values import constant_operand
-from bnfold.rewriting.chains import SCALING
 from bnfold.rewriting.view import View
 
 

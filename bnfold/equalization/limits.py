@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 
 import numpy as np
 
-from bnfold.analysis.bounds import channel_bounds
+from bnfold.analysis.ranges import ValueRanges
 from bnfold.equalization.matrices import Entries
 from bnfold.equalization.network import FOREIGN, Crossing, Layer, Network
 from bnfold.equalization.noise import Limits
@@ -82,10 +82,13 @@ def when_closed(view: View, network: Network, may_prove: bool) -> dict[Crossing,
     """
     graph, found = view.index.root, {}
     has_clip = any(each.ceiling for each in network.crossings)
-    bounds = channel_bounds(graph, view.constants) if has_clip and may_prove else {}
+    ranges = ValueRanges(view.index, view.constants) if has_clip and may_prove else None
     for crossing in network.crossings:
         low, high = np.zeros((2, len(crossing.channels)))
-        shape, known = network.tensors[crossing.node.output].shape, bounds.get(crossing.node.input(0))
+        shape, known = (
+            network.tensors[crossing.node.output].shape,
+            ranges.of(graph, crossing.node.input(0)) if ranges else None,
+        )
         if crossing.ceiling and known is not None and known.high.shape == shape[len(shape) - known.high.ndim :]:
             margin = max(_MARGIN, 8 * FLOATS[view.shapes.elem_type(graph, crossing.node.output)].epsilon)
             top = np.broadcast_to(known.high + margin * (np.abs(known.low) + np.abs(known.high)), shape).ravel()

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from bnfold.analysis.operators import SCALING
 from bnfold.equalization.network import Crossing, Layer, Network
 from bnfold.model.dtypes import Array
 from bnfold.model.graph import Node
@@ -12,7 +13,6 @@ from bnfold.model.tensors import Values
 from bnfold.paths import EQUALIZED
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.chain_values import constant_operand, operand_values
-from bnfold.rewriting.chains import SCALING
 from bnfold.rewriting.plan import Fold, Plan, Rewrite
 from bnfold.rewriting.view import View
 from bnfold.rules import layers

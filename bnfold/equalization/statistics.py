@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bnfold.analysis.operators import BATCH_NORM
 from bnfold.equalization.matrices import forward, over_taps
 from bnfold.equalization.network import FOREIGN, Layer, Network
 from bnfold.model.dtypes import Array
 from bnfold.rewriting.chain_values import batch_norm_map, epsilon_of
-from bnfold.rewriting.chains import BATCH_NORM
 from bnfold.rewriting.reasons import Refusal
 from bnfold.rewriting.view import View
 from bnfold.rules.targets import OUTPUT_SIDE

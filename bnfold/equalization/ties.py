@@ -11,24 +11,28 @@ from math import prod
 import numpy as np
 
 from bnfold.analysis.constants import evaluate
+from bnfold.analysis.operators import (
+    BATCH_NORM,
+    LAYER_NORMS,
+    LINEAR,
+    SCALING,
+    SUMS,
+)
+from bnfold.analysis.ranges import clip_bounds
 from bnfold.equalization.curves import curve_of
 from bnfold.equalization.hard_swish import hard_swishes
 from bnfold.equalization.matrices import Matrix
 from bnfold.equalization.network import FOREIGN, Crossing, Layer, Network, Pointwise
-from bnfold.folding.activations import clip_bounds
-from bnfold.folding.dead_ends import value_uses
 from bnfold.model.dtypes import FLOAT, FLOATS, Array
 from bnfold.model.graph import Node, Use
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.chain_values import batch_norm_map, constant_operand, from_channel_axis, operand_values
-from bnfold.rewriting.chains import BATCH_NORM, SCALING
 from bnfold.rewriting.plan import BIAS
 from bnfold.rewriting.reasons import Refusal
 from bnfold.rewriting.view import View
 from bnfold.rules import layers
-from bnfold.rules.joins import SUMS
 from bnfold.rules.pass_through import CARRIERS, carry_forward
-from bnfold.rules.targets import LAYER_NORMS, OUTPUT_SIDE, constant_input
+from bnfold.rules.targets import OUTPUT_SIDE, constant_input
 
 _NOT_FOLLOWED = "its channels can't be followed"
 
@@ -77,7 +81,7 @@ class _Finder:
         self._hard_swish_inputs = set(self._hard_swishes.values())
 
     def follow(self, node: Node) -> None:
-        if node.op in layers.LINEAR:
+        if node.op in LINEAR:
             self._linear(node)
         elif node.op in OUTPUT_SIDE:
             self._normalization(node)
@@ -98,7 +102,7 @@ class _Finder:
         network = self._network
         for name, channels in self._tensors.items():
             try:
-                is_free = self._served.issuperset(value_uses(self._view, self._graph, name))
+                is_free = self._served.issuperset(self._view.value_uses(self._graph, name))
             except Refusal:
                 is_free = False
             if not is_free:
@@ -214,7 +218,7 @@ class _Finder:
         if curve is None or data is None:
             return
         result = self._add_pointwise(node, [data], curve)
-        bounds = clip_bounds(self._view, node) if node.op == "Clip" else None
+        bounds = clip_bounds(self._view.constants, node) if node.op == "Clip" else None
         if bounds and bounds[0] == 0 < bounds[1]:
             self._tie(result, data)
             self._served.add((node, 0))
@@ -233,7 +237,7 @@ class _Finder:
         has_factor = reader and reader.op in SCALING and constant_operand(self._view, reader) is not None
         is_entry = name in self._hard_swish_inputs
         if is_entry or (name in self._hard_swishes and not has_factor):
-            value_uses(self._view, self._graph, name)
+            self._view.value_uses(self._graph, name)
             layer = self._add_layer(node, data.shape, Matrix.diagonal(np.ones(data.size)), np.zeros(data.size), data)
             self._pinned.discard(name)
             free, pinned = (layer.inputs, layer.outputs) if is_entry else (layer.outputs, layer.inputs)

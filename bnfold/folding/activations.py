@@ -1,10 +1,10 @@
 """Names the activation after a fold, and merges it into its layer for onnxruntime."""
 
+from bnfold.analysis.ranges import clip_bounds
 from bnfold.model.dtypes import FLOAT, FLOATS
 from bnfold.model.graph import Node
 from bnfold.model.proto import set_attribute
 from bnfold.rewriting.plan import Fold, Plan, Rewrite
-from bnfold.rewriting.reasons import Refusal
 from bnfold.rewriting.view import View
 
 _RUNTIME_DOMAIN = "com.microsoft"
@@ -30,7 +30,7 @@ def activation_of(view: View, node: Node) -> str | None:
         if reader.op in _ACTIVATIONS and position == 0:
             return reader.op
         if reader.op == "Clip" and position == 0:
-            bounds = clip_bounds(view, reader)
+            bounds = clip_bounds(view.constants, reader)
             if bounds is None:
                 return "Clip"
             if bounds[0] == 0:
@@ -53,8 +53,8 @@ def plan_activation(view: View, layer: Node) -> Rewrite | None:
     if activation.op in _ACTIVATIONS:
         defaults = _ACTIVATIONS[activation.op]
         parameters = {name: float(activation.attribute(name, default)) for name, default in defaults.items()}
-    elif activation.op == "Clip" and layer.op == "Conv" and (bounds := clip_bounds(view, activation)):
-        parameters = {"min": bounds[0], "max": bounds[1]}
+    elif activation.op == "Clip" and layer.op == "Conv" and (bounds := clip_bounds(view.constants, activation)):
+        parameters = {"min": max(bounds[0], -FLOATS[FLOAT].largest), "max": min(bounds[1], FLOATS[FLOAT].largest)}
     else:
         return None
 
@@ -76,17 +76,3 @@ def plan_activation(view: View, layer: Node) -> Rewrite | None:
         return []
 
     return Rewrite(Plan(view), rewire, [activation])
-
-
-def clip_bounds(view: View, clip: Node) -> list[float] | None:
-    """None unless the bounds are constant and in order."""
-    bounds, largest = [], FLOATS[FLOAT].largest
-    for position, name, extreme in ((1, "min", -largest), (2, "max", largest)):
-        try:
-            given = view.optional(clip, position)
-        except Refusal:
-            return None
-        if given is not None and given.size != 1:
-            return None
-        bounds.append(float(clip.attribute(name, extreme) if given is None else given.reshape(())))
-    return bounds if bounds[0] <= bounds[1] else None

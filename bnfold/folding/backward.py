@@ -4,7 +4,8 @@ from heapq import heappop, heappush
 from math import inf
 
 from bnfold.analysis.constants import Variable
-from bnfold.folding.dead_ends import DeadEnds, impassable, value_uses
+from bnfold.analysis.operators import QUANTIZERS, SUMS
+from bnfold.folding.failures import FailureCache
 from bnfold.folding.forward import ForwardWalk
 from bnfold.model.graph import Node, Use
 from bnfold.rewriting import numerics
@@ -14,9 +15,8 @@ from bnfold.rewriting.chains import Chain
 from bnfold.rewriting.plan import Arithmetic, Plan
 from bnfold.rewriting.reasons import Code, Refusal
 from bnfold.rewriting.view import View, not_constant
-from bnfold.rules.joins import SUMS, ShiftTaker
-from bnfold.rules.pass_through import CARRIERS, carry_backward, carry_forward
-from bnfold.rules.quantized import QUANTIZERS
+from bnfold.rules.joins import ShiftTaker
+from bnfold.rules.pass_through import CARRIERS, carry_backward, carry_forward, impassable
 from bnfold.rules.targets import OUTPUT_SIDE, constant_input
 
 _AS_COMPENSATION: dict[Code, Code] = {"no-layer": "shared", "nonlinear": "shared", "cancellation": "ill-conditioned"}
@@ -26,12 +26,12 @@ class BackwardWalk:
     """One attempt at one source. With `compensate`, the other readers of a changed tensor take the inverse map."""
 
     def __init__(
-        self, view: View, source: Chain, dead_ends: DeadEnds, shift_taker: ShiftTaker, compensate: bool
+        self, view: View, source: Chain, failures: FailureCache, shift_taker: ShiftTaker, compensate: bool
     ) -> None:
         self._view, self._source, self._graph = view, source, source.graph
-        self._stuck, self._shift_taker, self._compensate = dead_ends.backward, shift_taker, compensate
+        self._failures, self._shift_taker, self._compensate = failures, shift_taker, compensate
         self._plan = Plan(view)
-        self._compensation = ForwardWalk(self._plan, source.graph, dead_ends)
+        self._compensation = ForwardWalk(self._plan, source.graph, failures)
         self._arithmetic: list[Arithmetic] = []
         # The map wanted on each tensor, the readers that asked for it, and the tensor that it came from.
         self._wanted: dict[str, Affine] = {}
@@ -53,7 +53,7 @@ class BackwardWalk:
                 self._pull_back(name)
             except Refusal as refusal:
                 if self._compensate and refusal.is_dead_end and self._wanted[name].shift.all():
-                    self._stuck.remember(self._graph, name, self._came_from, refusal)
+                    self._failures.add_dead_end("backward", self._graph, name, self._came_from, refusal)
                 raise
         try:
             for name in self.inverted:
@@ -104,7 +104,7 @@ class BackwardWalk:
                 self._absorb(node, constant_input(view, node, position, part))
                 continue
             earlier = node.input(position)
-            known = self._stuck.get((self._graph, earlier))
+            known = self._failures.lookup(("backward", self._graph, earlier))
             if known and part.shift.all():
                 raise known.copy(may_be_dead_end=decides_alone)
             self._asked.add((node, position))
@@ -134,7 +134,7 @@ class BackwardWalk:
         return node
 
     def _serve_other_readers(self, name: str, affine: Affine) -> None:
-        others = [use for use in value_uses(self._view, self._graph, name) if use not in self._asked]
+        others = [use for use in self._view.value_uses(self._graph, name) if use not in self._asked]
         others = [use for use in others if not self._picks_other_channels(use, affine)]
         if not others:
             return

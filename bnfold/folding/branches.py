@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from bnfold.analysis.operators import BATCH_NORM, SUMS
 from bnfold.analysis.shapes import Facts
 from bnfold.folding import windows
 from bnfold.folding.windows import Window
@@ -23,11 +24,10 @@ from bnfold.model.tensors import Recomputed
 from bnfold.rewriting import numerics
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.chain_values import map_of
-from bnfold.rewriting.chains import BATCH_NORM, Chain, Chains, link_at
+from bnfold.rewriting.chains import Chain, Chains, link_at
 from bnfold.rewriting.plan import BIAS, Fold, Plan, Rewrite
 from bnfold.rewriting.reasons import Refusal
 from bnfold.rewriting.view import View
-from bnfold.rules.joins import SUMS
 
 
 @dataclass(eq=False)

@@ -3,48 +3,47 @@
 from contextlib import suppress
 from typing import get_args
 
+from bnfold.analysis.operators import ARITHMETIC, BATCH_NORM, CONVOLUTIONS, QUANTIZERS
 from bnfold.folding.backward import BackwardWalk
-from bnfold.folding.dead_ends import DeadEnds
+from bnfold.folding.failures import FailureCache
 from bnfold.folding.forward import plan_forward
 from bnfold.folding.leftover import replace_chain
 from bnfold.model.tensors import Tensor
 from bnfold.rewriting import numerics
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.chain_values import map_of
-from bnfold.rewriting.chains import ARITHMETIC, BATCH_NORM, Chain
+from bnfold.rewriting.chains import Chain
 from bnfold.rewriting.plan import Fold, Plan, Rewrite
 from bnfold.rewriting.reasons import Refusal
 from bnfold.rewriting.view import View
 from bnfold.rules.joins import ShiftTaker
-from bnfold.rules.layers import CONVOLUTIONS
 from bnfold.rules.pass_through import CARRIERS
-from bnfold.rules.quantized import QUANTIZERS
 from bnfold.rules.targets import OUTPUT_SIDE
 
 # Obstacles that say little: of two refusals, the other one gives the code.
 _COMMONPLACE = ("no-layer", "nonlinear", "graph-output")
 
 
-def plan_backward(view: View, chain: Chain, dead_ends: DeadEnds) -> Rewrite | None:
+def plan_backward(view: View, chain: Chain, failures: FailureCache) -> Rewrite | None:
     """A refusal here goes unsaid: the next pass tries again, and gives the reasons on both sides."""
     with suppress(Refusal):
         if chain.head.op == BATCH_NORM and view.is_constant(chain.head, 0):
             return _into_a_constant(view, chain)
         if not chain.is_preprocessing and (chain.is_normalization or _is_worth_a_walk(view, chain)):
-            return _backward(view, chain, _checked_map(view, chain), dead_ends, compensate=False)
+            return _backward(view, chain, _checked_map(view, chain), failures, compensate=False)
     return None
 
 
-def plan_forward_or_compensated(view: View, chain: Chain, dead_ends: DeadEnds) -> Rewrite:
+def plan_forward_or_compensated(view: View, chain: Chain, failures: FailureCache) -> Rewrite:
     affine = _checked_map(view, chain)
     try:
-        return _forward(view, chain, affine, dead_ends)
+        return _forward(view, chain, affine, failures)
     except Refusal as after:
         if chain.is_preprocessing and after.code in ("padding", "cancellation") and chain.nodes[1:]:
             with suppress(Refusal):
-                return _scale_forward(view, chain, affine, dead_ends)
+                return _scale_forward(view, chain, affine, failures)
         try:
-            return _backward(view, chain, affine, dead_ends, compensate=True)
+            return _backward(view, chain, affine, failures, compensate=True)
         except Refusal as before:
             telling = min(before, after, key=lambda refusal: (not refusal.flag, refusal.code in _COMMONPLACE))
             reason = f"before it, {before.reason}; after it, {after.reason}"
@@ -99,8 +98,8 @@ def _into_a_constant(view: View, chain: Chain) -> Rewrite | None:
     return Rewrite(Plan(view), rewire, chain.nodes)
 
 
-def _backward(view: View, chain: Chain, affine: Affine, dead_ends: DeadEnds, compensate: bool) -> Rewrite:
-    walk, plan = _first_walk_that_ends(view, chain, affine, dead_ends, compensate)
+def _backward(view: View, chain: Chain, affine: Affine, failures: FailureCache, compensate: bool) -> Rewrite:
+    walk, plan = _first_walk_that_ends(view, chain, affine, failures, compensate)
     graph, data, result = chain.graph, chain.data, chain.result
     view.require_free_name(graph, result)
     del plan.changed[graph, data]  # it takes over the result's name
@@ -115,11 +114,11 @@ def _backward(view: View, chain: Chain, affine: Affine, dead_ends: DeadEnds, com
 
 
 def _first_walk_that_ends(
-    view: View, chain: Chain, affine: Affine, dead_ends: DeadEnds, compensate: bool
+    view: View, chain: Chain, affine: Affine, failures: FailureCache, compensate: bool
 ) -> tuple[BackwardWalk, Plan]:
     refusals = []
     for shift_taker in get_args(ShiftTaker):
-        walk = BackwardWalk(view, chain, dead_ends, shift_taker, compensate)
+        walk = BackwardWalk(view, chain, failures, shift_taker, compensate)
         try:
             return walk, _if_cheaper(chain, walk.run(affine))
         except Refusal as refusal:
@@ -129,9 +128,9 @@ def _first_walk_that_ends(
     raise refusals[0].copy()
 
 
-def _forward(view: View, chain: Chain, affine: Affine, dead_ends: DeadEnds) -> Rewrite:
+def _forward(view: View, chain: Chain, affine: Affine, failures: FailureCache) -> Rewrite:
     graph = chain.graph
-    plan = _if_cheaper(chain, plan_forward(view, graph, chain.result, affine, dead_ends))
+    plan = _if_cheaper(chain, plan_forward(view, graph, chain.result, affine, failures))
     numerics.check_cancellation(affine, view.shapes.elem_type(graph, chain.data))
     _require_no_broadcast(view, chain, affine)
 
@@ -144,12 +143,12 @@ def _forward(view: View, chain: Chain, affine: Affine, dead_ends: DeadEnds) -> R
     return Rewrite(plan, rewire, chain.nodes)
 
 
-def _scale_forward(view: View, chain: Chain, affine: Affine, dead_ends: DeadEnds) -> Rewrite:
+def _scale_forward(view: View, chain: Chain, affine: Affine, failures: FailureCache) -> Rewrite:
     """scale * x + shift = scale * (x - zero), where `zero` is the input that gives 0. A Sub stays for that."""
     graph, elem_type = chain.graph, view.shapes.elem_type(chain.graph, chain.data)
     zero = affine.inverse().shift
     numerics.check_overflow(zero, elem_type, chain.head)
-    plan = plan_forward(view, graph, chain.result, affine.with_shift_times(0), dead_ends)
+    plan = plan_forward(view, graph, chain.result, affine.with_shift_times(0), failures)
     numerics.check_range(zero, affine.std, elem_type)
 
     def rewire() -> list[Fold]:

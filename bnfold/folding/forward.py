@@ -3,25 +3,24 @@
 from collections.abc import Container, Iterable
 from heapq import heappop, heappush
 
-from bnfold.folding.dead_ends import DeadEnds, impassable, value_uses
+from bnfold.analysis.operators import ARITHMETIC, QUANTIZERS
+from bnfold.folding.failures import FailureCache
 from bnfold.model.graph import Graph, Node, Use
 from bnfold.rewriting.affine import Affine, Maps
-from bnfold.rewriting.chains import ARITHMETIC
 from bnfold.rewriting.plan import Arithmetic, Plan
 from bnfold.rewriting.reasons import Refusal
 from bnfold.rewriting.view import View
-from bnfold.rules.pass_through import CARRIERS, carry_forward
-from bnfold.rules.quantized import QUANTIZERS
+from bnfold.rules.pass_through import CARRIERS, carry_forward, impassable
 from bnfold.rules.targets import INPUT_SIDE, scale_and_shift_at
 
 
 def plan_forward(
-    view: View, graph: Graph, name: str, affine: Affine, dead_ends: DeadEnds, layers: Container[str] = INPUT_SIDE
+    view: View, graph: Graph, name: str, affine: Affine, failures: FailureCache, layers: Container[str] = INPUT_SIDE
 ) -> Plan:
     """The plan for `name` to lack `affine`, which only `layers` may absorb. Raises a Refusal if there is none."""
     plan = Plan(view)
-    walk = ForwardWalk(plan, graph, dead_ends, layers)
-    walk.hand_on(affine, value_uses(view, graph, name))
+    walk = ForwardWalk(plan, graph, failures, layers)
+    walk.hand_on(affine, view.value_uses(graph, name))
     for arithmetic in walk.run():
         arithmetic(plan)
     if not plan.layers:
@@ -30,9 +29,9 @@ def plan_forward(
 
 
 class ForwardWalk:
-    def __init__(self, plan: Plan, graph: Graph, dead_ends: DeadEnds, layers: Container[str] = INPUT_SIDE) -> None:
+    def __init__(self, plan: Plan, graph: Graph, failures: FailureCache, layers: Container[str] = INPUT_SIDE) -> None:
         self._plan, self._view, self._graph = plan, plan.view, graph
-        self._stuck, self._layers = dead_ends.forward, layers
+        self._failures, self._layers = failures, layers
         # For each node that the map has reached, what its inputs lack.
         self._lacking: dict[Node, Maps] = {}
         self._waiting: list[Node] = []
@@ -45,7 +44,9 @@ class ForwardWalk:
             if not self._absorbs(node):
                 if node.op not in CARRIERS:
                     raise impassable(node)
-                known = None if CARRIERS[node.op].selects else self._stuck.get((self._graph, node.output))
+                known = (
+                    None if CARRIERS[node.op].selects else self._failures.lookup(("forward", self._graph, node.output))
+                )
                 if known and affine.shifts:
                     raise known.copy()
             if node not in self._lacking:
@@ -94,11 +95,11 @@ class ForwardWalk:
                     if not CARRIERS[node.op].selects:
                         self._reached_from[reached] = source
                     self._plan.changed[self._graph, reached] = None
-                    self.hand_on(affine, value_uses(self._view, self._graph, reached))
+                    self.hand_on(affine, self._view.value_uses(self._graph, reached))
         except Refusal as refusal:
             raise self._noted(reached, refusal) from None
 
     def _noted(self, name: str, refusal: Refusal) -> Refusal:
         if refusal.is_dead_end:
-            self._stuck.remember(self._graph, name, self._reached_from, refusal)
+            self._failures.add_dead_end("forward", self._graph, name, self._reached_from, refusal)
         return refusal

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from bnfold.folding.dead_ends import DeadEnds
+from bnfold.analysis.operators import DENSE_LAYERS, LAYER_NORMS
+from bnfold.folding.failures import FailureCache
 from bnfold.folding.forward import plan_forward
 from bnfold.model.graph import Node
 from bnfold.rewriting.affine import Affine
@@ -11,8 +12,6 @@ from bnfold.rewriting.chains import ends_a_layer_norm
 from bnfold.rewriting.plan import BIAS, Fold, Rewrite
 from bnfold.rewriting.reasons import Refusal
 from bnfold.rewriting.view import View
-from bnfold.rules.layers import DENSE_LAYERS
-from bnfold.rules.targets import LAYER_NORMS
 
 OPERATORS = (*LAYER_NORMS, "Mul")
 
@@ -44,7 +43,7 @@ def plan_move(view: View, node: Node) -> Rewrite | None:
         raise Refusal("axis", f"the scale and shift of {node} differ in shape", node)
     gamma, beta = np.broadcast_arrays(gamma, beta)
     affine = Affine.of(gamma, gamma=gamma, beta=beta).with_rank(view.rank(node, data))
-    plan = plan_forward(view, node.graph, result, affine, DeadEnds(), DENSE_LAYERS)
+    plan = plan_forward(view, node.graph, result, affine, FailureCache(), DENSE_LAYERS)
     if plan.added_nodes > len(arithmetic):
         raise Refusal("cost", "the MatMuls after it have no bias, so the shift would need more nodes than it has now")
     if not arithmetic:

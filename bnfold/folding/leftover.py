@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from bnfold.analysis.operators import BATCH_NORM, SCALER
 from bnfold.model.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOATS, Array
 from bnfold.model.graph import Node
 from bnfold.model.proto import NodeProto, set_attribute
@@ -9,7 +10,7 @@ from bnfold.model.tensors import Values
 from bnfold.rewriting import numerics
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.chain_values import map_of, stored_map
-from bnfold.rewriting.chains import BATCH_NORM, SCALER, Chain
+from bnfold.rewriting.chains import Chain
 from bnfold.rewriting.plan import Fold, Plan, Rewrite
 from bnfold.rewriting.reasons import Refusal
 from bnfold.rewriting.view import View

@@ -4,13 +4,14 @@ Each fold lowers a cost: the number of normalizations, then of nodes, then of la
 shift of their own. So the rounds end without a cap, and every survivor has been tried in the final graph.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from bnfold.folding.failures import FailureCache
 from bnfold.fusion.log import Ledger, Outcome
 from bnfold.fusion.passes import ACTIVATIONS, FOLDING, LEFTOVER, Pass, Round
-from bnfold.model.graph import Index, Node
+from bnfold.model.graph import Index
 from bnfold.model.stored import Model
 from bnfold.options import Options
 from bnfold.rewriting.reasons import Refusal
@@ -66,23 +67,25 @@ def _repeat(passes: Sequence[Pass], now: Round) -> Round:
     """Run rounds until one changes nothing, and return that one."""
     refusals = now.ledger.refusals
     while True:
-        settled, changed, are_stale = set(refusals), False, False
+        now.failures, changed, are_stale = FailureCache(refusals), False, False
         for step in passes:
-            if _run(step, now, skip=settled):
-                settled, changed, are_stale = set(), True, are_stale or bool(refusals)
+            if _run(step, now):
+                now.failures.forget_nodes()
+                changed, are_stale = True, are_stale or bool(refusals)
         if not changed:
+            now.failures.forget_nodes()
             return now
         previous, now = now, Round(now.view, now.options, now.ledger)
-        # A node that was refused after the last change would be refused again, unless its chain is now another.
+        # A node that failed after the last change would fail again, unless it now belongs to another chain.
         for node in [node for node in refusals if are_stale or previous.chains.get(node) != now.chains.get(node)]:
             del refusals[node]
 
 
-def _run(step: Pass, now: Round, skip: Container[Node] = ()) -> int:
+def _run(step: Pass, now: Round) -> int:
     """Try a pass on each of its candidates. Returns how many it rewrote."""
     count = 0
     for node in step.candidates(now) if step.is_on(now.options) else ():
-        if node.removed or node in skip or node in now.view.excluded:
+        if node.removed or now.failures.lookup(node) or node in now.view.excluded:
             continue
         try:
             rewrite = step.plan(now, node)

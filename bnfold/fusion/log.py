@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from bnfold.analysis.operators import BATCH_NORM
 from bnfold.folding import activations, branches, layer_norm
 from bnfold.fusion.neighbours import neighbours
 from bnfold.fusion.weight_ranges import Spread, spread_warnings
@@ -11,7 +12,7 @@ from bnfold.model.graph import Node
 from bnfold.model.proto import label, nested_nodes, operator, text
 from bnfold.options import Options
 from bnfold.results import Equalization, Folded, Kept, Ranges
-from bnfold.rewriting.chains import BATCH_NORM, Chain, Chains
+from bnfold.rewriting.chains import Chain, Chains
 from bnfold.rewriting.plan import Fold, Plan
 from bnfold.rewriting.reasons import CURES, Refusal
 from bnfold.rewriting.view import View

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from bnfold.analysis.operators import SUMS
 from bnfold.folding import activations, branches, directions, layer_norm, leftover
-from bnfold.folding.dead_ends import DeadEnds
+from bnfold.folding.failures import FailureCache
 from bnfold.fusion.log import Ledger
 from bnfold.model.graph import Node
 from bnfold.options import Options
 from bnfold.rewriting.chains import find_chains
 from bnfold.rewriting.plan import Rewrite
 from bnfold.rewriting.view import View
-from bnfold.rules.joins import SUMS
 
 
 class Round:
@@ -19,7 +19,7 @@ class Round:
 
     def __init__(self, view: View, options: Options, ledger: Ledger) -> None:
         self.view, self.options, self.ledger = view, options, ledger
-        self.chains, self.dead_ends = find_chains(view), DeadEnds()
+        self.chains, self.failures = find_chains(view), FailureCache()
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def _heads(now: Round, *, plain: bool = False, preprocessing: bool = False) -> I
 
 BACKWARD = Pass(
     lambda now: _heads(now, plain=True),
-    lambda now, head: directions.plan_backward(now.view, now.chains[head], now.dead_ends),
+    lambda now, head: directions.plan_backward(now.view, now.chains[head], now.failures),
 )
 MERGE_BRANCHES = Pass(
     _nodes(*SUMS),
@@ -54,7 +54,7 @@ MERGE_BRANCHES = Pass(
 BACKWARD_INTO_MERGED = Pass(BACKWARD.candidates, BACKWARD.plan, MERGE_BRANCHES.is_on)
 FORWARD = Pass(
     lambda now: _heads(now, preprocessing=True),
-    lambda now, head: directions.plan_forward_or_compensated(now.view, now.chains[head], now.dead_ends),
+    lambda now, head: directions.plan_forward_or_compensated(now.view, now.chains[head], now.failures),
 )
 LAYER_NORM = Pass(
     _nodes(*layer_norm.OPERATORS),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bnfold.analysis.dataflow import Flow
+from bnfold.analysis.operators import BATCH_NORM
 from bnfold.errors import RejectedError
 from bnfold.fusion.driver import fold_model
 from bnfold.fusion.log import Counts, Outcome
@@ -18,7 +19,6 @@ from bnfold.model.stored import Model
 from bnfold.options import Gates, Options, Settings
 from bnfold.paths import default_output
 from bnfold.results import FuseResult, Size
-from bnfold.rewriting.chains import BATCH_NORM
 from bnfold.runtime.process import Child, Progress
 from bnfold.verification.isolated import verify_in
 from bnfold.wording import counted

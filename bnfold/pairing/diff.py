@@ -9,13 +9,15 @@ from itertools import zip_longest
 import numpy as np
 
 from bnfold.analysis.dataflow import Flow, Region, Step, paired_flows
+from bnfold.analysis.operators import (
+    LAYERS,
+)
 from bnfold.analysis.traits import Traits, narrowest
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import AttributeProto, ModelProto, NodeProto, TensorProto, domain_of, stored_tensors, text
 from bnfold.model.stored import Model
 from bnfold.pairing.rescaled import Rescaling, rescaled_names
 
-LAYERS = ("Conv", "ConvTranspose", "FusedConv", "FusedGemm", "Gemm", "MatMul")
 _DEEP = 4
 _PLAIN = {AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.STRING, AttributeProto.FLOATS, AttributeProto.INTS}
 
@@ -85,7 +87,7 @@ class Diff:
         rescaling = Rescaling(other, rescaled_names(original.proto, other.proto))
         models = [original, rescaling.model]
         flows = paired_flows(models, [model.proto.graph for model in models])
-        return cls(flows, [Traits(model.proto) for model in models], rescaling)
+        return cls(flows, [Traits(model) for model in models], rescaling)
 
     @property
     def weight_bytes(self) -> int:

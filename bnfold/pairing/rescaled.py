@@ -5,15 +5,12 @@ A name is only a claim here. Whatever the factors are, every change must hold wi
 
 import copy
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnfold.analysis.bounds import Bounds, channel_bounds
-from bnfold.analysis.constants import Constants
+from bnfold.analysis.ranges import Bounds
 from bnfold.model.dtypes import Array
-from bnfold.model.graph import Index
 from bnfold.model.proto import ModelProto, all_nodes, nested_nodes, set_tensors, subgraphs
 from bnfold.model.stored import Model
 from bnfold.pairing.distance import is_float
@@ -67,7 +64,7 @@ class Rescaling:
         if name not in self.factors or not is_float(value):
             return value
         factors = self.factors[name].values
-        if not _broadcasts(factors, value):
+        if not broadcasts(factors, value):
             return Missing(f"the factors fitted to `{name}` don't suit it at this size", is_models_fault=False)
         return np.asarray((np.multiply if power > 0 else np.divide)(value, factors.astype(value.dtype)))
 
@@ -75,29 +72,22 @@ class Rescaling:
         shape = self.factors[name].values.shape if name in self.factors else ()
         return len(shape) > 2 and shape[1] > 1
 
-    def confined(self, name: str, probe: Any, bounded: bool, for_a_fit: bool) -> Any:
+    def confined(self, name: str, probe: Any, bounds: Bounds | None, for_a_fit: bool) -> Any:
         """A probe, without the values that the tensor can't take. A scale crosses a Relu6 only within those bounds."""
         if not self.names or not is_float(probe):
             return probe
         factors, damping = self.factors.get(name, Factors(np.ones(()), np.ones(())))
-        if not _broadcasts(factors, probe):
+        if not broadcasts(factors, probe):
             return probe
         values = probe
-        if bounded and (bounds := self._bounds.get(name)) is not None and _broadcasts(bounds.low, probe):
+        if bounds and broadcasts(bounds.low, probe):
             values = values.clip(bounds.low / factors, bounds.high / factors)
         if (damping < 1).any():
             values = values * (damping if for_a_fit else damping == 1)
         return np.asarray(values, probe.dtype)
 
-    @cached_property
-    def _bounds(self) -> dict[str, Bounds]:
-        if not any(node.op_type == "Clip" for node in all_nodes(self.model.proto)):
-            return {}
-        index = Index(self.model, freeze_initializers=True)
-        return channel_bounds(index.root, Constants(index))
 
-
-def _broadcasts(small: Array, large: Array) -> bool:
+def broadcasts(small: Array, large: Array) -> bool:
     sizes = zip(small.shape[::-1], large.shape[::-1], strict=False)
     return small.ndim <= large.ndim and all(own in (1, size) for own, size in sizes)
 

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from bnfold.analysis.operators import BATCH_NORM, SCALER
 from bnfold.errors import InputError
 from bnfold.kernels._arguments import deviation
 from bnfold.model.dtypes import FLOAT, FLOATS, Array, type_name
 from bnfold.model.graph import Node
 from bnfold.rewriting.affine import Affine
-from bnfold.rewriting.chains import BATCH_NORM, SCALER, Chain
+from bnfold.rewriting.chains import Chain
 from bnfold.rewriting.reasons import Refusal
 from bnfold.rewriting.view import View, unknown_shape
 

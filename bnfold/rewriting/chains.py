@@ -6,29 +6,20 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from bnfold.analysis.constants import Variable
+from bnfold.analysis.operators import (
+    ARITHMETIC,
+    BATCH_NORM,
+    RESHAPING,
+    SCALER,
+    SCALING,
+)
 from bnfold.model.dtypes import FLOATS
 from bnfold.model.graph import Graph, Node
 from bnfold.model.proto import TensorProto
 from bnfold.rewriting.view import View
 
-BATCH_NORM = "BatchNormalization"
-SCALER = "ai.onnx.ml::Scaler"
-SCALING, SHIFTING = ("Mul", "Div"), ("Add", "Sub")
-ARITHMETIC = (*SCALING, *SHIFTING)
-
 _SPELLING = (BATCH_NORM, SCALER, *ARITHMETIC)
-_REARRANGING = (
-    "Cast",
-    "Flatten",
-    "Gather",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Split",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-)
+_BETWEEN_INPUT_AND_PREPROCESSING = RESHAPING | {"Cast", "Gather", "Slice", "Split", "Transpose"}
 # How exporters spell x / sqrt(mean + epsilon): the operators between the result and the ReduceMean.
 _DIVIDING_BY_A_DEVIATION = {"Div", "Mul", "Reciprocal", "Sqrt", "Pow", "Add", "Cast", "CastLike"}
 _MEANS = ("GlobalAveragePool", "ReduceMean", "ReduceSum", "ReduceSumSquare")
@@ -222,7 +213,7 @@ def _classified(run: list[Link], on_input: bool) -> Iterator[Chain]:
 
 
 def _is_graph_input(view: View, graph: Graph, name: str) -> bool:
-    while (producer := graph.producers.get(name)) and producer.op in _REARRANGING:
+    while (producer := graph.producers.get(name)) and producer.op in _BETWEEN_INPUT_AND_PREPROCESSING:
         name = producer.input(0)
     # Booleans and int64 are masks and indices, which no layer reads.
     is_data = view.shapes.quick(graph, name).elem_type not in (TensorProto.BOOL, TensorProto.INT64)

@@ -5,9 +5,12 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from bnfold.analysis.constants import Constants, Variable
+from bnfold.analysis.operators import (
+    SHAPE_INPUTS,
+)
 from bnfold.analysis.sizes import known_sizes
 from bnfold.model.dtypes import FLOATS, Array
-from bnfold.model.graph import Graph, Index, Node
+from bnfold.model.graph import Graph, Index, Node, Use
 from bnfold.model.proto import NodeProto, label
 from bnfold.model.signature import Shape
 from bnfold.model.tensors import Tensor
@@ -66,6 +69,17 @@ class View:
         """For a name that an earlier node is about to take over, which makes it visible in more subgraphs."""
         if name in graph.names_in_subgraphs:
             raise Refusal("subgraph", f"a subgraph has a tensor of its own called `{name}`")
+
+    def value_uses(self, graph: Graph, name: str) -> list[Use]:
+        """The consumers that depend on a tensor's values. Raises if one of them can't be edited."""
+        if name in graph.pinned:
+            raise Refusal("graph-output", f"`{name}` is an output of the graph", name)
+        uses = graph.uses(name)
+        for node, _ in uses:
+            if node.graph is not graph:
+                raise Refusal("subgraph", f"{node}, in a subgraph, reads `{name}`", node)
+            self.require_editable(node)
+        return [(node, position) for node, position in uses if (node.op, position) not in SHAPE_INPUTS]
 
     def is_constant(self, node: Node, position: int) -> bool:
         return isinstance(self.constants.get(node.graph, node.input(position)), Tensor)

@@ -15,8 +15,6 @@ from bnfold.rules.axes import wrong_length
 # Which term of a sum takes the shift, unless a constant does.
 ShiftTaker = Literal["first", "last", "even"]
 
-SUMS = ("Add", "Sub", "Sum")
-
 
 def concat_backward(view: View, node: Node, affine: Affine, _: ShiftTaker) -> Maps:
     axis = node.attribute("axis", 1) % affine.rank

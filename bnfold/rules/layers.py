@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bnfold.analysis.operators import (
+    CONVOLUTIONS,
+)
 from bnfold.model.dtypes import FLOAT, Array, working_type
 from bnfold.model.graph import Node
 from bnfold.model.tensors import Tensor
@@ -16,10 +19,6 @@ from bnfold.rewriting.view import View
 from bnfold.rewriting.weights import Channels
 from bnfold.rules import quantized
 from bnfold.rules.single_input import pads
-
-CONVOLUTIONS = ("Conv", "ConvTranspose")
-DENSE_LAYERS = ("Gemm", "MatMul")
-LINEAR = (*CONVOLUTIONS, *DENSE_LAYERS)
 
 
 @dataclass(frozen=True)

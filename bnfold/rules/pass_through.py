@@ -7,6 +7,10 @@ Forward, it is given the maps that its inputs now lack, and says which maps its 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from bnfold.analysis.operators import (
+    SCALING,
+    SUMS,
+)
 from bnfold.model.graph import Node
 from bnfold.rewriting.affine import Affine, Maps
 from bnfold.rewriting.reasons import Refusal
@@ -86,8 +90,8 @@ CARRIERS: dict[str, Carrier] = {
     "Identity": _passage(single_input.identity),
     "Pad": _passage(single_input.pad),
     "Transpose": _passage(single_input.transpose),
-    **dict.fromkeys(joins.SUMS, _join(joins.sum_backward, joins.sum_forward)),
-    **dict.fromkeys(("Mul", "Div"), _join(joins.product_backward, joins.product_forward, plain=False)),
+    **dict.fromkeys(SUMS, _join(joins.sum_backward, joins.sum_forward)),
+    **dict.fromkeys(SCALING, _join(joins.product_backward, joins.product_forward, plain=False)),
     "Concat": _join(joins.concat_backward, joins.concat_forward),
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _passage(selections.depth_and_space)),
     # Plain arithmetic behind a Gather is an embedding's, and runtimes fuse it with the LayerNorm that follows.
@@ -99,3 +103,7 @@ CARRIERS: dict[str, Carrier] = {
         selects=True,
     ),
 }
+
+
+def impassable(node: Node) -> Refusal:
+    return Refusal("no-layer", f"{node} can neither absorb a scale and shift nor let them pass", node)

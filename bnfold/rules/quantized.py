@@ -15,8 +15,6 @@ from bnfold.rewriting.reasons import Refusal
 from bnfold.rewriting.view import View
 from bnfold.rewriting.weights import Channels
 
-QUANTIZERS = ("DequantizeLinear", "com.microsoft::DequantizeLinear", "QuantizeLinear", "com.microsoft::QuantizeLinear")
-
 # In steps of the grid: a weight this near to its integer rounds to it in every runtime.
 _SAFE_STEP = 0.49
 
@@ -49,9 +47,12 @@ def weight_shape(view: View, node: Node, position: int) -> tuple[int, ...]:
 
 
 def float_part(view: View, node: Node, position: int) -> Tensor:
-    """The weights or, if they are quantized, their scales, which have the same type."""
+    """A tensor with the type and the storage of the weights, as the layer reads them."""
     source = dequantizer(node, position)
-    return view.parameter(source, 1) if source else view.parameter(node, position)
+    if source is None:
+        return view.parameter(node, position)
+    scales = view.parameter(source, 1)
+    return Values(np.zeros(()), source.attribute("output_dtype") or scales.elem_type, scales.external)
 
 
 def scale(plan: Plan, layer: Node, position: int, channels: Channels, channel: Affine) -> None:

@@ -9,19 +9,25 @@ from collections.abc import Callable
 import numpy as np
 
 from bnfold.analysis.constants import MAX_GENERATED
+from bnfold.analysis.operators import (
+    ARITHMETIC,
+    BATCH_NORM,
+    LAYER_NORMS,
+    LINEAR,
+    NORMALIZATIONS,
+    SCALING,
+)
 from bnfold.model.dtypes import numpy_type
 from bnfold.model.graph import Node
 from bnfold.model.tensors import Values
 from bnfold.rewriting import numerics
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.chain_values import epsilon_of, from_channel_axis, operand_values, stored_map
-from bnfold.rewriting.chains import ARITHMETIC, BATCH_NORM, SCALING, Link, link_at, next_link
+from bnfold.rewriting.chains import Link, link_at, next_link
 from bnfold.rewriting.plan import BIAS, Arithmetic, Plan
 from bnfold.rewriting.reasons import Refusal
 from bnfold.rewriting.view import View
 from bnfold.rules import layers
-
-LAYER_NORMS = ("LayerNormalization", "RMSNormalization")
 
 
 def _aligned(node: Node, affine: Affine, shape: tuple[int, ...]) -> Affine:
@@ -131,15 +137,12 @@ def constant_input(view: View, node: Node, position: int, affine: Affine) -> Ari
     return lambda plan: plan.put(node, position, own(plan.get(node, position).wide()), tensor)
 
 
-_LINEAR = (*layers.CONVOLUTIONS, *layers.DENSE_LAYERS)
-_NORMALIZATIONS = (BATCH_NORM, "InstanceNormalization", "GroupNormalization", *LAYER_NORMS)
-
 OUTPUT_SIDE: dict[str, Callable[[View, Node, Affine], Arithmetic]] = {
-    **dict.fromkeys(_LINEAR, layers.linear_output),
-    **dict.fromkeys(_NORMALIZATIONS, _normalization_output),
+    **dict.fromkeys(LINEAR, layers.linear_output),
+    **dict.fromkeys(NORMALIZATIONS, _normalization_output),
 }
 INPUT_SIDE: dict[str, Callable[[View, Node, int, Affine], Arithmetic]] = {
-    **dict.fromkeys(_LINEAR, layers.linear_input),
+    **dict.fromkeys(LINEAR, layers.linear_input),
     **dict.fromkeys(ARITHMETIC, _arithmetic_input),
     **dict.fromkeys(("LSTM", "GRU", "RNN"), layers.recurrent_input),
     **dict.fromkeys(("ai.onnx.ml::LinearClassifier", "ai.onnx.ml::LinearRegressor"), layers.linear_model_input),

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnfold.analysis.dataflow import RANDOM, Flow, Step
+from bnfold.analysis.dataflow import Flow, Step
+from bnfold.analysis.operators import RANDOM
 from bnfold.model.dtypes import NATIVE, Array, elem_type_of
 from bnfold.model.precision import Precision
 from bnfold.model.proto import ModelProto, NodeProto, TensorProto, ValueInfoProto, all_nodes, attribute, set_attribute

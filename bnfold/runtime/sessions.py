@@ -10,7 +10,7 @@ from typing import Any
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
-from bnfold.analysis.dataflow import RANDOM
+from bnfold.analysis.operators import RANDOM
 from bnfold.errors import InputError
 from bnfold.model.proto import ModelProto, all_nodes, domain_of, operator
 from bnfold.runtime.limits import deadline

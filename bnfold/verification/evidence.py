@@ -8,7 +8,8 @@ from math import ceil
 
 import numpy as np
 
-from bnfold.pairing.diff import LAYERS, Change, Diff
+from bnfold.analysis.operators import LAYERS
+from bnfold.pairing.diff import Change, Diff
 from bnfold.pairing.distance import is_float
 from bnfold.results import Comparison
 from bnfold.runtime.engine import Missing, Values
@@ -139,7 +140,12 @@ class Evidence:
         affine = is_affine(self._diff, changes[0])
         for name in dict.fromkeys(name for entry in entries for name in entry.free):
             probe = self._probes.value(name, real[name], amplitude, draw, side, any_range=affine or for_a_fit)
-            values[name] = self._diff.rescaling.confined(name, probe, bounded=not affine, for_a_fit=for_a_fit)
+            bounds = (
+                None
+                if affine or not self._diff.rescaling.names
+                else self._diff.traits[1].bounds(self._diff.other, name)
+            )
+            values[name] = self._diff.rescaling.confined(name, probe, bounds, for_a_fit=for_a_fit)
         return values | self._derived(entries[0], changes[0], values)
 
     def _derived(self, entry: Entry, change: Change, values: Values) -> Values:

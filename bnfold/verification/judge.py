@@ -7,6 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from bnfold.analysis.operators import (
+    APPROXIMATED,
+    CHANNELS_FIRST_LAYERS,
+)
 from bnfold.analysis.traits import is_discontinuous
 from bnfold.model.dtypes import FLOATS
 from bnfold.pairing.diff import Change, Diff
@@ -24,11 +28,8 @@ WITHIN_ROUNDING = "within the original's own rounding"
 _ON_PROBES = "on seeded values fed to this region"
 _SOMEWHERE_BEFORE = "the cause may lie in any of the layers before it, back to the last name that both models have"
 _OR_A_WRONG_SCALE = "a wrong scale in the layer before it would show here too"
-# Their kernels are accurate to a fixed distance from the true value, and not to a share of it.
-_APPROXIMATED = {"Elu", "Erf", "Gelu", "Mish", "QuickGelu", "Sigmoid", "Softplus", "Tanh"}
 # They saturate before their input is this large, which bounds what a gate such as x * Sigmoid(x) makes of that.
 _SATURATED = 16
-_LAST_STEPS_OF_A_LAYER = {"BatchNormalization", "Conv", "ConvTranspose", "FusedConv"}
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Batch:
         # A subnormal weight has few digits, and loud values magnify its error.
         floor = FLOATS[working_type].smallest_normal * stimulus.amplitude
         kernels = [
-            {step.proto.op_type for step in side.steps} & _APPROXIMATED for side in (change.original, change.other)
+            {step.proto.op_type for step in side.steps} & APPROXIMATED for side in (change.original, change.other)
         ]
         if kernels[0] != kernels[1] and is_float(expected) and np.isfinite(largest := peak(expected)):
             floor = max(floor, ROUNDING[working_type] / 4 * min(largest, _SATURATED * max(1, stimulus.amplitude)))
@@ -194,7 +195,7 @@ def _why_incomparable(change: Change, stimulus: Stimulus, expected: Any, actual:
 
 def _channel_axes(change: Change, expected: Any) -> Sequence[int]:
     """Unless a layer says where the channels lie, a slice along any axis may be one."""
-    if {region.steps[-1].proto.op_type for region in (change.original, change.other)} <= _LAST_STEPS_OF_A_LAYER:
+    if {region.steps[-1].proto.op_type for region in (change.original, change.other)} <= CHANNELS_FIRST_LAYERS:
         return (1,)
     values = as_array(expected)
     return range(0 if values is None else values.ndim)

@@ -11,7 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.pairing.diff import LAYERS, Change, Diff
+from bnfold.analysis.operators import (
+    LAYERS,
+    SUMS,
+)
+from bnfold.pairing.diff import Change, Diff
 from bnfold.pairing.distance import distance
 from bnfold.pairing.regions import Cut
 from bnfold.runtime.engine import Missing, Values
@@ -35,7 +39,7 @@ def moved_names(context: Context, diff: Diff, feeds: Values, failed: Set[str]) -
     for change in reversed(changes):
         # Two failures may also undo each other in a sum, as when a bias moved from one branch to the other.
         last = change.other.steps[-1]
-        cancels = last.op in ("Add", "Sub", "Sum") and len({causes[name] for name in last.reads if name in causes}) > 1
+        cancels = last.op in SUMS and len({causes[name] for name in last.reads if name in causes}) > 1
         undoes = (change.tensor in failed or cancels) and change.tensor not in differing
         if undoes or change.tensor in moved:
             moved |= differing.intersection(change.other.leaves)

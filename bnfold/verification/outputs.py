@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from bnfold.analysis.dataflow import Step
-from bnfold.analysis.traits import BLIND, is_discontinuous
+from bnfold.analysis.operators import READS_SHAPE_ONLY
+from bnfold.analysis.traits import is_discontinuous
 from bnfold.model.dtypes import BFLOAT16, FLOAT16
 from bnfold.model.precision import Precision
 from bnfold.model.proto import label, text
@@ -163,7 +164,7 @@ def _behind_a_jump(diff: Diff) -> dict[str, Step]:
     for step in flow.steps:
         jump = next((behind[name] for name in step.reads if name in behind), None)
         touched = not reached.isdisjoint((*step.reads, *step.outputs))
-        if touched and (jump or step.op not in BLIND):
+        if touched and (jump or step.op not in READS_SHAPE_ONLY):
             reached.update(step.outputs)
             if jump := jump or (step if is_discontinuous(flow, [step]) else None):
                 behind |= dict.fromkeys(step.outputs, jump)

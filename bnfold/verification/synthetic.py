@@ -2,24 +2,27 @@
 
 import zlib
 from dataclasses import dataclass
-from functools import cached_property
-from math import inf, prod
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from bnfold.analysis.constants import Constants
 from bnfold.analysis.dataflow import Region, Step
 from bnfold.analysis.hints import Hints
-from bnfold.analysis.ranges import ANY, value_range
-from bnfold.analysis.traits import BLIND
+from bnfold.analysis.operators import (
+    AFFINE,
+    CHANNELS_FIRST_LAYERS,
+    LOCAL,
+    POOLS,
+    PRODUCTS,
+    READS_SHAPE_ONLY,
+)
 from bnfold.inputs.generated import MAX_GENERATED_BYTES
 from bnfold.model.dtypes import FLOATS, Array, working_type
-from bnfold.model.graph import Index
 from bnfold.model.proto import attribute
-from bnfold.model.signature import Shape
 from bnfold.pairing.diff import Change, Diff
 from bnfold.pairing.distance import is_float, peak
+from bnfold.pairing.rescaled import broadcasts
 from bnfold.runtime.engine import Missing
 from bnfold.verification.context import Context
 
@@ -30,15 +33,6 @@ FAINT = 2.0**-10
 # An affine region has no bounds to stay near. This makes the faintest weights count for more than the bias.
 LOUD_FOR_AFFINE = 2.0**30
 
-_POOLS = {"AveragePool", "MaxPool"}
-_ON_CHANNELS = {"BatchNormalization", "Conv", "ConvTranspose", "FusedConv", *_POOLS}
-_SUMS = {"Add", "Concat", "Sub", "Sum"}
-_PRODUCTS = {"BatchNormalization", "Conv", "ConvTranspose", "Div", "Gemm", "MatMul", "Mul"}
-_REARRANGING = {"Cast", "CastLike", "Identity", "Pad", "Transpose"}
-_AFFINE = {*_SUMS, *_PRODUCTS, *_REARRANGING, "AveragePool", "Flatten", "GlobalAveragePool", "Reshape", "Squeeze"}
-_AFFINE |= {"Unsqueeze"}
-# Each result of these depends on a few neighbouring pixels, in the same way wherever it lies.
-_LOCAL = {*_ON_CHANNELS, *_SUMS, *_REARRANGING, "Div", "Mul", "Clip", "LeakyRelu", "Relu", "Sigmoid", "Tanh"}
 _LARGEST_PATCH = 33
 _MAX_DERIVED = 32
 _FREE_SIZE = 16
@@ -78,8 +72,8 @@ def entry_of(diff: Diff, change: Change) -> Entry | None:
 
 
 def is_affine(diff: Diff, change: Change) -> bool:
-    return change.operators <= _AFFINE and all(
-        step.op not in _PRODUCTS
+    return change.operators <= AFFINE and all(
+        step.op not in PRODUCTS
         or (
             [flow.is_constant(name) for name in step.reads].count(False) == 1
             and (step.op != "Div" or flow.is_constant(step.reads[1]))
@@ -92,10 +86,10 @@ def is_affine(diff: Diff, change: Change) -> bool:
 def patch_side(diff: Diff, change: Change, entry: Entry, real: dict[str, Any]) -> int | None:
     """The side of an image that is large enough to probe a change on, if a small one will do. It is odd."""
     steps = change.original.steps
-    channels_first = {step.reads[0] for step in steps if step.proto.op_type in _ON_CHANNELS}
+    channels_first = {step.reads[0] for step in steps if step.proto.op_type in CHANNELS_FIRST_LAYERS | POOLS}
     channels_first.update(filter(diff.rescaling.has_channels_first, entry.needs))
     extents = {np.shape(real[name])[2:] if is_float(real[name]) else () for name in entry.free}
-    if entry.steps or not change.operators <= _LOCAL or not channels_first.issuperset(entry.needs):
+    if entry.steps or not change.operators <= LOCAL or not channels_first.issuperset(entry.needs):
         return None
     if len(extents) != 1 or () in extents:
         return None
@@ -135,36 +129,26 @@ class Probes:
         # The noise follows from the real values, so that equal tensors get equal probes.
         values = self._noise.take(shape, zlib.crc32(sample.tobytes(), draw)).astype(real.dtype, copy=False)
         values *= amplitude
-        return values if any_range else self._within_range(name, values, real)
+        return values if any_range else self._within_range(name, values)
 
-    def _within_range(self, name: str, values: Array, real: Array) -> Array:
-        """What follows a Relu may count on never seeing a negative value, and so for other bounds."""
-        low, high = value_range(self._flow, name) or ((0, inf) if real.min() >= 0 and real.any() else ANY)
-        if low >= 0 or high <= 0:
-            values = low + np.abs(values) if low >= 0 else high - np.abs(values)
-        return np.asarray(values.clip(low, high), real.dtype)
+    def _within_range(self, name: str, values: Array) -> Array:
+        """A rewrite behind a Relu may rely on never seeing a negative value, and likewise for other bounds."""
+        low, high = self._traits.bounds(self._flow, name)
+        if not broadcasts(low, values):
+            low, high = low.min(), high.max()
+        mirrored = np.where(low >= 0, low + np.abs(values), np.where(high <= 0, high - np.abs(values), values))
+        return np.asarray(mirrored.clip(low, high), values.dtype)
 
     def _guess(self, name: str) -> tuple[int, tuple[int, ...]]:
-        hint, (elem_type, known) = self._hints.shape(name), self._inferred(name)
+        hint, (elem_type, known) = self._hints.shape(name), self._traits.type_and_shape(self._flow, name)
         known = (None,) * (hint.rank or (2 if -1 in hint.sizes else 4)) if known is None else known
         return elem_type or hint.elem_type, tuple(
             size if isinstance(size, int) else hint.size(axis, len(known)) or (_FREE_SIZE if axis else 1)
             for axis, size in enumerate(known)
         )
 
-    def _inferred(self, name: str) -> tuple[int, Shape | None]:
-        index, constants = self._analysis
-        homes = [graph for graph in index.graphs if name in graph.producers or name in graph.inputs] or [index.root]
-        home = next((graph for graph in homes if graph.proto is self._flow.graph), homes[0])
-        return constants.shapes.elem_type(home, name), constants.shapes.shape(home, name)
-
-    @cached_property
-    def _analysis(self) -> tuple[Index, Constants]:
-        index = Index(self._flow.model, freeze_initializers=True)
-        return index, Constants(index)
-
 
 def _data_leaves(diff: Diff, region: Region) -> set[str]:
     """The leaves whose values a region reads, less those that follow from shapes."""
-    read = {name for step in region.steps if step.op not in BLIND for name in step.reads}
+    read = {name for step in region.steps if step.op not in READS_SHAPE_ONLY for name in step.reads}
     return {name for name in region.leaves if name in read and name not in diff.traits[0].sizes}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bnfold.analysis.dataflow import Flow, Region
-from bnfold.analysis.hints import VALUE_KEEPING
+from bnfold.analysis.operators import KEEPS_INDICES
 from bnfold.model.dtypes import FLOAT16, FLOATS, Array
 from bnfold.model.proto import attribute
 from bnfold.model.tensors import Tensor
@@ -69,7 +69,7 @@ def _lookups(flow: Flow, region: Region) -> Iterator[Lookup]:
         if stored is None or not stored.dims or 0 in stored.dims or not (table := flow.model.tensor(stored)):
             continue
         name = step.reads[1]
-        while name not in region.leaves and (maker := flow.producers.get(name)) and maker.op in VALUE_KEEPING:
+        while name not in region.leaves and (maker := flow.producers.get(name)) and maker.op in KEEPS_INDICES:
             name = maker.reads[0]
         is_plain = step.reads[0] in flow.stored or table.elem_type in FLOATS
         axis = attribute(step.proto, "axis", 0) % len(table.shape)

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from bnfold.analysis.bounds import channel_bounds
+from bnfold.analysis.ranges import ValueRanges
 from bnfold.equalization import limits, noise, snap, statistics
 from bnfold.equalization.matrices import strongest
 from bnfold.equalization.sensitivity import sensitivities
@@ -155,7 +155,7 @@ def test_bounds_are_those_of_the_corners(pads):
     model = build(lambda n: n.conv(n.Clip(n.input("n", 2, 2), 1.0, 6.0), (2, 3), kernel=(2,), pads=[pads] * 2))
     corners = np.float32(list(itertools.product([1, 6], repeat=4))).reshape(-1, 2, 2)
     (values,), view = run(model, {"x1": corners}), view_of(model)
-    low, high = (each.ravel() for each in channel_bounds(view.index.root, view.constants)[model.graph.output[0].name])
+    low, high = map(np.ravel, ValueRanges(view.index, view.constants).of(view.index.root, model.graph.output[0].name))
     assert (low <= values.min((0, 2)) + 1e-5).all() and (high >= values.max((0, 2)) - 1e-5).all()
     assert pads or np.allclose([low, high], [values.min((0, 2)), values.max((0, 2))], atol=1e-5)
 

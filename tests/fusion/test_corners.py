@@ -243,3 +243,16 @@ def test_spatial_zero_with_one_value_for_each_channel():
     result = bnfold.fuse(model)
     assert result.verification.changes[0].passed
     assert_close(run(result.model, feeds(meant))[0], run(meant, feeds(meant))[0], 1e-5)
+
+
+def test_a_new_bias_has_the_type_that_the_weights_are_dequantized_to():
+    def make(n):
+        integers = n.rng.integers(-100, 100, (4, 4, 1, 1)).astype(np.int8)
+        weights = n.DequantizeLinear(integers, n.positive(4).astype(np.float16), axis=0, output_dtype=1)
+        return n.Add(n.Conv(n.input(2, 4, 4, 4), weights), n.normal(4, 1, 1))
+
+    result = bnfold.fuse(model := build(make, opset=23, ir=10), verify=False)
+    bias = constants(result.model)[result.model.graph.node[-1].input[2]]
+    assert bias.dtype == np.float32
+    np.testing.assert_array_equal(bias, [*constants(model).values()][-1].ravel())
+    onnx.checker.check_model(result.model, full_check=True)

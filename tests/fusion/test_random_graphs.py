@@ -1,13 +1,15 @@
 """Random graphs of every operator that takes part in a fold, judged by onnxruntime."""
 
-import numpy as np
+from dataclasses import replace
+
 import pytest
 
 import bnfold
-from bnfold.rewriting.chains import SCALER
+from bnfold.analysis.operators import SCALER
+from bnfold.folding.failures import FailureCache
 from bnfold.rules.pass_through import CARRIERS
 from bnfold.rules.targets import INPUT_SIDE, OUTPUT_SIDE
-from tests.helpers.nets import fold, operators
+from tests.helpers.nets import build, fold, operators
 from tests.helpers.random_graphs import SIZE, random_case
 
 
@@ -30,8 +32,37 @@ def test_random_graphs_keep_their_values(batch):
     assert kinds >= {"backward", "forward", "leftover", "branches"}
 
 
-@pytest.mark.parametrize("seed", range(1148, 1156))
+@pytest.mark.parametrize("seed", range(1149, 1157))
 def test_verification_agrees(seed):
     model, options = random_case(seed)
     result = bnfold.fuse(model, shape={"N": SIZE} if seed % 3 == 0 else None, **options)
-    assert not result.folded or np.max([each.error for each in result.verification.changes]) < 1e-5
+    assert result.folded
+    assert max(each.error for each in result.verification.changes) < 1e-5
+
+
+def dense_block(n):
+    tensors = [n.conv()]
+    for width in range(4, 24, 4):
+        joined = n.Concat(*tensors, axis=1)
+        tensors.append(n.padded_conv(n.Relu(n.bn(joined, width)), channels=(width, 4)))
+    return tensors[-1]
+
+
+def test_the_cache_of_failures_changes_no_result(monkeypatch):
+    cases = [(build(dense_block), {}), *map(random_case, range(300))]
+    lookup, hits = FailureCache.lookup, []
+
+    def counted(cache, place):
+        if found := lookup(cache, place):
+            hits.append(place[0] if isinstance(place, tuple) else "node")
+        return found
+
+    results = []
+    for replacement in (counted, lambda *_: None):
+        monkeypatch.setattr(FailureCache, "lookup", replacement)
+        results.append([bnfold.fuse(model, verify=False, **options) for model, options in cases])
+    assert set(hits) == {"backward", "forward", "node"}
+    for number, (cached, uncached) in enumerate(zip(*results, strict=True)):
+        # A node with several obstacles may be reported with any of them.
+        assert [each.node for each in cached.kept] == [each.node for each in uncached.kept], number
+        assert (cached.model, replace(cached, kept=())) == (uncached.model, replace(uncached, kept=())), number

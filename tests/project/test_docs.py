@@ -56,7 +56,7 @@ def test_every_flag_and_json_key_is_listed(command):
     helps = "".join(command(name, "--help").out for name in ("fuse", "inspect", "verify", "compare", "bench"))
     flags = set(re.findall(r"--[a-z][a-z-]+", helps)) - {"--help"}
     keys = {field.name for each in vars(results).values() if is_dataclass(each) for field in fields(each)} - {"model"}
-    assert {name for name in flags | keys if f"`{name}" not in page("docs/commands.md")} == set()
+    assert {name for name in flags | keys if not re.search(rf"`{name}[` ]", page("docs/commands.md"))} == set()
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)

@@ -1,0 +1,55 @@
+"""Sets of operators, by what they have in common. Tables with a rule for each operator live with the rules."""
+
+BATCH_NORM = "BatchNormalization"
+SCALER = "ai.onnx.ml::Scaler"
+LAYER_NORMS = {"LayerNormalization", "RMSNormalization"}
+NORMALIZATIONS = {BATCH_NORM, "GroupNormalization", "InstanceNormalization", *LAYER_NORMS}
+
+CONVOLUTIONS, DENSE_LAYERS = {"Conv", "ConvTranspose"}, {"Gemm", "MatMul"}
+LINEAR = CONVOLUTIONS | DENSE_LAYERS
+# By op_type alone, since onnxruntime's fused operators are in its own domain.
+LAYERS = LINEAR | {"FusedConv", "FusedGemm"}
+CHANNELS_FIRST_LAYERS = CONVOLUTIONS | {BATCH_NORM, "FusedConv"}
+
+SCALING, SHIFTING = {"Mul", "Div"}, {"Add", "Sub"}
+ARITHMETIC, SUMS = SCALING | SHIFTING, SHIFTING | {"Sum"}
+POOLS, GLOBAL_POOLS = {"AveragePool", "MaxPool"}, {"GlobalAveragePool", "GlobalMaxPool"}
+QUANTIZERS = {"DequantizeLinear", "QuantizeLinear", "com.microsoft::DequantizeLinear", "com.microsoft::QuantizeLinear"}
+
+RESHAPING = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+# Each value of the result is a value of the first input.
+REARRANGING = RESHAPING | {"DepthToSpace", "Expand", "Gather", "Slice", "SpaceToDepth", "Split", "Tile", "Transpose"}
+# An index that goes through these is still the same index.
+KEEPS_INDICES = RESHAPING | {"Cast", "Expand", "Slice", "Transpose"}
+# The result has the type and shape of the first input.
+KEEPS_SHAPE = (NORMALIZATIONS - {"RMSNormalization"}) | {
+    *("Clip", "Dropout", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "Mish", "PRelu"),
+    *("Reciprocal", "Relu", "Selu", "Sigmoid", "Softmax", "Softplus", "Sqrt", "Tanh"),
+}
+KEEPS_CHANNELS = ARITHMETIC | POOLS | QUANTIZERS | {BATCH_NORM, "Cast", "Clip", "Dropout", "Identity", "Pad", "Relu"}
+KEEPS_CHANNELS |= {"Resize", "Sigmoid", "Tanh"}
+
+# Affine if only one input is computed.
+PRODUCTS = LINEAR | SCALING | {BATCH_NORM}
+_LINEAR_MOVES = SUMS | {"Cast", "CastLike", "Concat", "Identity", "Pad", "Transpose"}
+AFFINE = PRODUCTS | RESHAPING | _LINEAR_MOVES | {"AveragePool", "GlobalAveragePool"}
+# Each result depends on a few neighbouring pixels, in the same way all over the image.
+LOCAL = CHANNELS_FIRST_LAYERS | POOLS | SCALING | _LINEAR_MOVES | {"Clip", "LeakyRelu", "Relu", "Sigmoid", "Tanh"}
+# onnxruntime's kernels for these have an absolute error, and not a relative one.
+APPROXIMATED = {"Elu", "Erf", "Gelu", "Mish", "QuickGelu", "Sigmoid", "Softplus", "Tanh"}
+
+RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+# The result can jump when the input moves by one rounding error.
+DISCONTINUOUS = RANDOM | {
+    *("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "NonZero", "TopK", "Unique"),
+    *("Ceil", "Floor", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu"),
+    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "DynamicQuantizeLinear", "QuantizeLinear"),
+}
+# Any other operator outside the standard domain may be discontinuous.
+CONTINUOUS_EXTENSIONS = {"com.microsoft::FusedConv", "com.microsoft::FusedGemm", "com.microsoft::FusedMatMul"}
+
+READS_SHAPE_ONLY = {"Shape", "Size"}
+# Inputs, by position, that give only a shape or a type.
+SHAPE_INPUTS = {("Shape", 0), ("Size", 0), ("CastLike", 1), ("RandomNormalLike", 0), ("RandomUniformLike", 0)}
+# Float inputs that must be exact: the smallest change alters a shape, or gives NaN.
+EXACT_INPUTS = {"OneHot": (0, 1), "Pow": (1,), "Range": (0, 1, 2), "Resize": (1, 2), "Upsample": (1,)}
