@@ -1,5 +1,6 @@
 """Errors meant for users. Each message is one line that names the cause and the cure."""
 
+import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -10,7 +11,7 @@ EXIT_CODES = {"mismatch": 1, "gate-failed": 1, "error": 2, "unverified": 3, "int
 
 
 class BnfoldError(Exception):
-    """The base of every error that bnfold raises on purpose."""
+    """The base of every error that bnfold raises."""
 
 
 class InputError(BnfoldError):
@@ -23,6 +24,15 @@ class UsageError(InputError):
 
 class OutputError(BnfoldError):
     """The output could not be written."""
+
+
+class InternalError(BnfoldError):
+    """An exception that bnfold did not expect."""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "InternalError":
+        hint = "please report it, with the traceback that BNFOLD_TRACEBACK=1 prints"
+        return cls(f"this is a bug in bnfold ({type(error).__name__}: {error}); {hint}")
 
 
 class RejectedError(BnfoldError):
@@ -41,5 +51,9 @@ def explained(error: BaseException) -> str:
         return str(error)
     if isinstance(error, MemoryError):
         return "out of memory; free some, or save the model with external data"
-    cure = "if the model is valid, please report this (BNFOLD_TRACEBACK=1 shows where)"
-    return f"unexpected {type(error).__name__}: {error}; {cure}"
+    return str(InternalError.of(error))
+
+
+def wants_traceback(error: BaseException) -> bool:
+    is_bug = isinstance(error, InternalError) or not isinstance(error, BnfoldError | MemoryError)
+    return is_bug and bool(os.environ.get("BNFOLD_TRACEBACK"))

@@ -1,52 +1,100 @@
-"""What a user asks for, checked."""
+"""What a user asks for, checked. One of these objects goes from a command or a public function to the work itself."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from math import isfinite
+from math import inf, isfinite
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal, Protocol, get_args
 
 from bnfold.errors import UsageError
 
+Target = Literal["onnx", "onnxruntime"]
+Leftover = Literal["keep", "conv", "mul-add"]
 Pixels = Literal["raw", "unit", "signed", "imagenet"]
+
+RUN_HINT = "give real data with --inputs, sizes with --shape or kernels with --custom-ops"
+
+
+class Progress(Protocol):
+    def __call__(self, activity: str, share_done: float = 0, /) -> None: ...
 
 
 @dataclass(frozen=True)
-class Options:
-    """What to fold."""
+class FoldOptions:
+    """What to fold, and how many normalizations may stay."""
 
-    target: Literal["onnx", "onnxruntime"] = "onnx"
-    leftover: Literal["keep", "conv", "mul-add"] = "keep"
+    target: Target = "onnx"
+    leftover: Leftover = "keep"
     merge_branches: bool = False
     layer_norm: bool = False
     freeze_initializers: bool = False
-    exclude: Sequence[str] = ()
     equalize: bool = False
     equalize_activations: bool = False
-
-    def __post_init__(self) -> None:
-        for name in ("target", "leftover"):
-            if getattr(self, name) not in (choices := get_args(Options.__annotations__[name])):
-                raise UsageError(f"{name} is {getattr(self, name)!r}; choose one of {', '.join(choices)}")
-
-
-@dataclass(frozen=True)
-class Gates:
-    """How many normalizations may stay."""
-
+    exclude: Sequence[str] = ()
     max_left: int | None = None
     max_kept: int | None = None
 
     def __post_init__(self) -> None:
-        for flag, limit in (("--max-left", self.max_left), ("--max-kept", self.max_kept)):
-            if limit is not None and limit < 0:
-                raise UsageError(f"{flag} is {limit}; give 0 or more")
+        _require_choice("target", self.target, Target)
+        _require_choice("leftover", self.leftover, Leftover)
+        _require_at_least("--max-left", self.max_left, 0)
+        _require_at_least("--max-kept", self.max_kept, 0)
+
+    @property
+    def equalizes(self) -> bool:
+        return self.equalize or self.equalize_activations
 
 
 @dataclass(frozen=True)
-class Floors:
-    """How close every output of a lossy model must be."""
+class RunOptions:
+    """What to feed a model, and what onnxruntime needs to run it."""
 
+    inputs: Path | None = None
+    pixels: Pixels = "unit"
+    shape: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
+    custom_ops: Sequence[Path] = ()
+    runs: int = 1
+    seed: int = 0
+    # Whether `inputs` is a temporary folder of the arrays that a Python caller gave.
+    inputs_are_from_memory: bool = False
+
+    def __post_init__(self) -> None:
+        _require_at_least("--runs", self.runs, 1)
+        _require_at_least("--seed", self.seed, 0)
+        _require_choice("pixels", self.pixels, Pixels)
+        for library in self.custom_ops:
+            if not library.is_file():
+                raise UsageError(f"the --custom-ops library {library} does not exist; check the path")
+
+
+@dataclass(frozen=True)
+class VerifyOptions:
+    run: RunOptions = field(default_factory=RunOptions)
+    tolerance: float | None = None
+    # Whether `fuse` has just made the second model. Every tensor that keeps its name must then keep its value.
+    own_output: bool = False
+
+    def __post_init__(self) -> None:
+        if self.tolerance is not None and not 0 <= self.tolerance < inf:
+            raise UsageError(f"--tolerance is {self.tolerance}; give a finite number, 0 or more")
+
+    @property
+    def hint(self) -> str:
+        """What to do when the models could not be checked."""
+        return f"{RUN_HINT}, or pass --no-verify" if self.own_output else RUN_HINT
+
+
+@dataclass(frozen=True)
+class FuseOptions:
+    fold: FoldOptions
+    # None skips verification.
+    verify: VerifyOptions | None = None
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class CompareOptions:
+    run: RunOptions
     min_snr: float | None = None
     min_agreement: float | None = None
 
@@ -57,37 +105,11 @@ class Floors:
             raise UsageError(f"--min-agreement is {self.min_agreement:g}; give a share from 0 to 1, such as 0.98")
 
 
-@dataclass(frozen=True)
-class Settings:
-    """How to run the models."""
+def _require_choice(name: str, value: str, choices: object) -> None:
+    if value not in get_args(choices):
+        raise UsageError(f"{name} is {value!r}; choose one of {', '.join(get_args(choices))}")
 
-    inputs: Path | None = None
-    shape: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
-    custom_ops: Sequence[str] = ()
-    runs: int = 1
-    seed: int = 0
-    tolerance: float | None = None
-    # Whether the second model is the one that `fuse` has just made. Every name that it keeps must keep its value.
-    own_output: bool = False
-    pixels: Pixels = "unit"
-    # Whether `inputs` is a temporary folder of what a Python caller gave.
-    inputs_are_spooled: bool = False
 
-    @property
-    def cures(self) -> str:
-        """What a user can do when there is no evidence either way."""
-        cures = "give real data with --inputs, sizes with --shape or kernels with --custom-ops"
-        return f"{cures}, or pass --no-verify" if self.own_output else cures
-
-    def __post_init__(self) -> None:
-        if self.runs < 1:
-            raise UsageError(f"--runs is {self.runs}; give 1 or more")
-        if self.seed < 0:
-            raise UsageError(f"--seed is {self.seed}; give 0 or more")
-        if self.tolerance is not None and not 0 <= self.tolerance < float("inf"):
-            raise UsageError(f"--tolerance is {self.tolerance}; give a finite number, 0 or more")
-        if self.pixels not in get_args(Pixels):
-            raise UsageError(f"pixels is {self.pixels!r}; choose one of {', '.join(get_args(Pixels))}")
-        for library in self.custom_ops:
-            if not Path(library).is_file():
-                raise UsageError(f"the --custom-ops library {library} does not exist; check the path")
+def _require_at_least(flag: str, value: int | None, least: int) -> None:
+    if value is not None and value < least:
+        raise UsageError(f"{flag} is {value}; give {least} or more")

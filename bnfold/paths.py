@@ -7,6 +7,8 @@ from pathlib import Path
 from bnfold.errors import InputError
 from bnfold.wording import listed
 
+PathLike = str | os.PathLike[str]
+
 _SUFFIX, _FUSED_SUFFIX = ".onnx", ".fused.onnx"
 # Ends the name of a tensor that is the original's, times a positive factor for each index of one axis.
 EQUALIZED = "_equalized"

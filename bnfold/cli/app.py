@@ -1,76 +1,28 @@
-"""The `bnfold` command: its flags, and its last resort for errors. `commands` is imported late, for `--help`."""
+"""The commands, and the handling of errors that end one. `commands` is imported late, so that `--help` is quick."""
 
 import errno
-import os
 from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise, takewhile
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
 import typer
 
 from bnfold import __version__
 from bnfold.cli import terminal
-from bnfold.errors import EXIT_CODES, BnfoldError, InputError, explained
+from bnfold.cli.flags import Display, Json, Tolerance, running, with_flag_groups
+from bnfold.errors import EXIT_CODES, InputError, explained, wants_traceback
+from bnfold.options import CompareOptions, FoldOptions, FuseOptions, RunOptions, VerifyOptions
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
 
 
-def _folding(*names: str, **details: Any) -> Any:
-    return typer.Option(*names, rich_help_panel="Folding", **details)
-
-
-def _checking(*names: str, **details: Any) -> Any:
-    return typer.Option(*names, rich_help_panel="Running the models", **details)
-
-
 Models = Annotated[list[Path], typer.Argument(help="ONNX models, or folders of them.", metavar="MODEL")]
+Original = Annotated[Path, typer.Argument(help="An ONNX model.", metavar="ORIGINAL")]
 Fused = Annotated[Path | None, typer.Argument(help="By default, ORIGINAL's name with .fused.onnx.", metavar="FUSED")]
-Target = Annotated[
-    Literal["onnx", "onnxruntime"], _folding(help="onnxruntime: merge the activation into FusedConv or FusedGemm.")
-]
-Leftover = Annotated[Literal["keep", "conv", "mul-add"], _folding(help="Rewrite the normalizations that can't fold.")]
-MergeBranches = Annotated[bool, _folding("--merge-branches", help="Make parallel Conv branches one Conv.")]
-LayerNorm = Annotated[
-    bool, _folding("--layer-norm", help="Move layer and RMS normalization's scale and shift into the next MatMuls.")
-]
-Freeze = Annotated[
-    bool, _folding("--freeze-initializers", help="Treat initializers that are also graph inputs as constants.")
-]
-Equalize = Annotated[bool, _folding("--equalize", help="Rescale channels for per-tensor int8. Only constants change.")]
-EqualizeActivations = Annotated[
-    bool, _folding("--equalize-activations", help="Equalize across Relu6 and hard-swish too, which adds nodes.")
-]
-Exclude = Annotated[list[str] | None, _folding(metavar="GLOB", help="Leave these nodes alone. Repeatable.")]
-MaxLeft = Annotated[int | None, _folding(metavar="N", help="Exit 1 if more BatchNormalizations would stay.")]
-MaxKept = Annotated[int | None, _folding(metavar="N", help="Exit 1 if more normalizations of any spelling would stay.")]
-Inputs = Annotated[
-    Path | None, _checking(metavar="PATH", help="Real data: .npy, .npz, .pb or an image, or a folder of them.")
-]
-PixelRange = Annotated[
-    Literal["raw", "unit", "signed", "imagenet"],
-    _checking(help="An image's range: 0 to 255, 0 to 1, -1 to 1, or as ImageNet models take it."),
-]
-Shapes = Annotated[
-    list[str] | None,
-    _checking(
-        "--shape", metavar="NAME=1,3,224,224", help="An input's shape; NAME=8 sets a symbolic dimension. Repeatable."
-    ),
-]
-CustomOps = Annotated[list[Path] | None, _checking(metavar="LIB", help="A library of onnxruntime custom operators.")]
-Runs = Annotated[int, _checking(metavar="N", help="How many sets of inputs to generate.")]
-Seed = Annotated[int, _checking(metavar="N", help="The seed of the generated inputs.")]
-Tolerance = Annotated[
-    float | None,
-    _checking(metavar="X", help="The largest relative error at a changed tensor. By default, rounding decides."),
-]
-Reports = Annotated[
-    list[Path] | None, typer.Option(metavar="FILE", help="Write a report: FILE.md or FILE.html. Repeatable.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="List every node.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -86,124 +38,85 @@ def _root(
 
 
 @app.command()
+@with_flag_groups
 def fuse(
     models: Models,
+    fold: FoldOptions,
+    run: RunOptions,
+    display: Display,
     output: Annotated[
         Path | None,
         typer.Option(
-            "--output", "-o", metavar="OUT", help="By default, MODEL's name with .fused.onnx. For several, a folder."
+            "--output", "-o", metavar="OUT", help="By default, NAME.fused.onnx. For several models, a folder."
         ),
     ] = None,
-    target: Target = "onnx",
-    leftover: Leftover = "keep",
-    merge_branches: MergeBranches = False,
-    layer_norm: LayerNorm = False,
-    freeze_initializers: Freeze = False,
-    equalize: Equalize = False,
-    equalize_activations: EqualizeActivations = False,
-    exclude: Exclude = None,
-    max_left: MaxLeft = None,
-    max_kept: MaxKept = None,
-    no_verify: Annotated[bool, _checking("--no-verify", help="Write the result without running it.")] = False,
-    inputs: Inputs = None,
-    pixels: PixelRange = "unit",
-    shape: Shapes = None,
-    custom_ops: CustomOps = None,
-    runs: Runs = 1,
-    seed: Seed = 0,
     tolerance: Tolerance = None,
-    report: Reports = None,
-    json: Json = False,
-    verbose: Verbose = False,
+    no_verify: Annotated[bool, running("Write the result without running it.", "--no-verify")] = False,
 ) -> int:
-    """Fold, verify and write."""
-    return _carry_out("fuse", **locals())
+    """Fold normalizations into weights, check the result, and write it."""
+    from bnfold.cli import commands
+
+    check = None if no_verify else VerifyOptions(run, tolerance, own_output=True)
+    return commands.fuse(models, output, FuseOptions(fold, check), display)
 
 
 @app.command()
-def inspect(
-    models: Models,
-    target: Target = "onnx",
-    leftover: Leftover = "keep",
-    merge_branches: MergeBranches = False,
-    layer_norm: LayerNorm = False,
-    freeze_initializers: Freeze = False,
-    equalize: Equalize = False,
-    equalize_activations: EqualizeActivations = False,
-    exclude: Exclude = None,
-    max_left: MaxLeft = None,
-    max_kept: MaxKept = None,
-    report: Reports = None,
-    json: Json = False,
-    verbose: Verbose = False,
-) -> int:
+@with_flag_groups
+def inspect(models: Models, fold: FoldOptions, display: Display) -> int:
     """Show what fuse would do, and write nothing."""
-    return _carry_out("fuse", **locals(), dry_run=True)
+    from bnfold.cli import commands
+
+    return commands.fuse(models, None, FuseOptions(fold, dry_run=True), display)
 
 
 @app.command()
+@with_flag_groups
 def verify(
+    run: RunOptions,
+    display: Display,
     original: Annotated[Path, typer.Argument(help="A model, or a folder of pairs.", metavar="ORIGINAL")] = Path(),
     fused: Fused = None,
-    inputs: Inputs = None,
-    pixels: PixelRange = "unit",
-    shape: Shapes = None,
-    custom_ops: CustomOps = None,
-    runs: Runs = 1,
-    seed: Seed = 0,
     tolerance: Tolerance = None,
-    report: Reports = None,
-    json: Json = False,
-    verbose: Verbose = False,
 ) -> int:
     """Check that two models, or each X.onnx and X.fused.onnx in a folder, compute the same."""
-    return _carry_out("verify", **locals())
+    from bnfold.cli import commands
+
+    return commands.verify(original, fused, VerifyOptions(run, tolerance), display)
 
 
 @app.command()
+@with_flag_groups
 def compare(
-    original: Annotated[Path, typer.Argument(help="An ONNX model.", metavar="ORIGINAL")],
+    original: Original,
     other: Annotated[Path, typer.Argument(help="A lossy version of it, such as a quantized one.", metavar="OTHER")],
+    run: RunOptions,
+    display: Display,
     min_snr: Annotated[
         float | None, typer.Option(metavar="DB", help="Exit 1 if an output has less signal to noise.")
     ] = None,
     min_agreement: Annotated[
         float | None, typer.Option(metavar="SHARE", help="Exit 1 if the top class agrees less often: 0 to 1.")
     ] = None,
-    inputs: Inputs = None,
-    pixels: PixelRange = "unit",
-    shape: Shapes = None,
-    custom_ops: CustomOps = None,
-    runs: Runs = 1,
-    seed: Seed = 0,
-    report: Reports = None,
-    json: Json = False,
-    verbose: Verbose = False,
 ) -> int:
     """Measure how close a lossy model is to its original, at the outputs and layer by layer."""
-    return _carry_out("compare", **locals())
+    from bnfold.cli import commands
+
+    return commands.compare(original, other, CompareOptions(run, min_snr, min_agreement), display)
 
 
 @app.command()
+@with_flag_groups
 def bench(
-    original: Annotated[Path, typer.Argument(help="An ONNX model.", metavar="ORIGINAL")],
+    original: Original,
+    run: RunOptions,
     fused: Fused = None,
-    inputs: Inputs = None,
-    pixels: PixelRange = "unit",
-    shape: Shapes = None,
-    custom_ops: CustomOps = None,
-    runs: Annotated[int, _checking(metavar="N", help="How many alternating rounds to time.")] = 30,
-    seed: Seed = 0,
+    runs: Annotated[int, running("How many alternating rounds to time.", metavar="N")] = 30,
     json: Json = False,
 ) -> int:
     """Time both models in onnxruntime, with its optimizations off and on."""
-    return _carry_out("bench", **locals())
-
-
-def _carry_out(name: str, /, **flags: Any) -> int:
     from bnfold.cli import commands
 
-    return int(getattr(commands, name)(**flags))
+    return commands.bench(original, fused, replace(run, runs=runs), Display(json))
 
 
 def run(arguments: list[str]) -> int:
@@ -217,7 +130,7 @@ def run(arguments: list[str]) -> int:
         status, message = "interrupted", "interrupted"
     except (KeyboardInterrupt, typer.Abort):
         status, message = "interrupted", "interrupted"
-    except (BnfoldError, terminal.StdoutError) as error:
+    except terminal.StdoutError as error:
         status, message = "error", str(error)
     except Exception as error:
         status, message = "error", _explain(error)
@@ -251,6 +164,6 @@ def _explain(error: Exception) -> str:
     # Every file that bnfold writes has its own message, so this is typer printing the help.
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         return str(terminal.StdoutError.of(error))
-    if os.environ.get("BNFOLD_TRACEBACK") and not isinstance(error, MemoryError):
+    if wants_traceback(error):
         raise error
     return explained(error)

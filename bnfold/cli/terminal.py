@@ -3,12 +3,12 @@
 import errno
 import json
 import os
-import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
+from bnfold.options import Progress
 from bnfold.report.document import SCHEMA, as_json
 from bnfold.wording import Line, printable
 
@@ -69,22 +69,23 @@ def tell(kind: str, message: str) -> None:
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
+def progress(among: tuple[int, int] | None = None) -> Iterator[Progress]:
+    """`among` is how many models are done, and how many there are."""
     if not sys.stderr.isatty():
-        yield lambda _: None
+        yield lambda *_: None
         return
+    from rich import progress as bars
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-    columns = SpinnerColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("starting", total=None)
+    done, total = among or (0, 1)
+    prefix = f"model {done + 1} of {total}, " if among else ""
+    columns = bars.SpinnerColumn(), bars.BarColumn(20), bars.TextColumn("{task.description}", markup=False)
+    with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("starting", total=total, completed=done)
 
-        def show_step(text: str) -> None:
-            """The bar follows the first count in the text, such as "file 3 of 200"."""
-            count = re.search(r"(\d+) of (\d+)", text)
-            done, total = map(int, count.groups()) if count else (0, 1)
-            bar.update(task, description=printable(text), completed=done, total=total + 1)
+        def show_step(activity: str, share_done: float = 0) -> None:
+            # A full bar would stop the spinner.
+            bar.update(task, description=prefix + printable(activity), completed=done + min(share_done, 0.99))
 
         yield show_step
 

@@ -1,6 +1,5 @@
 """Times two models in onnxruntime, in alternating rounds. This runs in the child process."""
 
-from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -9,12 +8,13 @@ import numpy as np
 
 from bnfold.analysis.dataflow import Flow
 from bnfold.errors import InputError
-from bnfold.inputs.generated import Inputs, NoInputsError
+from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
 from bnfold.model.io.read import load
-from bnfold.options import Settings
+from bnfold.options import RUN_HINT, Progress, RunOptions
 from bnfold.pairing.interface import interface_changes
 from bnfold.results import BenchResult, Latency, Timing
-from bnfold.runtime.sessions import brief, open_session, session_options
+from bnfold.runtime.limits import LOOP_SECONDS
+from bnfold.runtime.sessions import RunError, Session, session_options
 
 _ROUND_SECONDS = 0.02
 _WARM_UP_RUNS = 3
@@ -22,42 +22,35 @@ _WARM_UP_RUNS = 3
 _NOISE_FLOOR = 0.03
 
 
-def bench_files(progress: Callable[[str], None], original: Path, fused: Path, settings: Settings) -> BenchResult:
+def bench_files(progress: Progress, original: Path, fused: Path, options: RunOptions) -> BenchResult:
     models = [load(original), load(fused)]
     if changes := interface_changes(*(model.proto for model in models)):
         raise InputError(f"the models can't share inputs: {changes[0]}; name an original and its fused model")
-    inputs = Inputs(Flow.of(models[0]), settings)
+    inputs = Inputs(Flow.of(models[0]), options)
     timings = []
     try:
         for optimize in (False, True):
-            options = session_options(settings.custom_ops, timed=True, optimize=optimize)
-            sessions = [open_session(str(path), options) for path in (original, fused)]
-            feeds = _first_that_runs(sessions[0], inputs)
-            timings.append(_time(sessions, feeds, settings.runs, optimize, progress))
-    except InputError:
-        raise
-    except Exception as error:  # onnxruntime's errors have no common base
-        cause = str(error) if isinstance(error, NoInputsError) else f"onnxruntime can't run the models: {brief(error)}"
-        return BenchResult("unverified", f"{cause}; try --inputs, --shape or --custom-ops")
+            settings = session_options(options.custom_ops, timed=True, optimize=optimize)
+            sessions = [Session(model.proto, settings, str(model.path)) for model in models]
+            feeds = _first_that_runs(sessions, inputs)
+            timings.append(_time([each.native for each in sessions], feeds, options.runs, optimize, progress))
+    except (NoInputsError, RunError) as error:
+        return BenchResult("unverified", f"the models can't be run: {error}; {RUN_HINT}")
     shapes = {name: np.shape(value) for name, value in feeds.items()}
-    return BenchResult("ok", f"median of {settings.runs} alternating rounds", tuple(timings), shapes, inputs.assumed)
+    return BenchResult("ok", f"median of {options.runs} alternating rounds", tuple(timings), shapes, inputs.assumed)
 
 
-def _first_that_runs(session: Any, inputs: Inputs) -> dict[str, Any]:
-    *others, last = inputs.candidates()
-    for shapes in others:
+def _first_that_runs(sessions: list[Session], inputs: Inputs) -> dict[str, Any]:
+    def tried(shapes: Shapes) -> dict[str, Any]:
         feeds = next(inputs.samples(shapes)).feeds
-        try:
-            session.run(None, feeds)
-            return feeds
-        except Exception:  # the last candidate's error is the one reported
-            continue
-    return next(inputs.samples(last)).feeds
+        for session in sessions:
+            session.run([each.name for each in session.native.get_outputs()], feeds, LOOP_SECONDS)
+        return feeds
+
+    return inputs.at_first_size_that_runs(tried, RunError)
 
 
-def _time(
-    sessions: list[Any], feeds: dict[str, Any], rounds: int, optimize: bool, progress: Callable[[str], None]
-) -> Timing:
+def _time(sessions: list[Any], feeds: dict[str, Any], rounds: int, optimize: bool, progress: Progress) -> Timing:
     def seconds(session: Any, repeats: int) -> float:
         start = perf_counter()
         for _ in range(repeats):
@@ -67,7 +60,10 @@ def _time(
     repeats = max(1, round(_ROUND_SECONDS / min(seconds(session, _WARM_UP_RUNS) for session in sessions)))
     times = np.empty((2, rounds))
     for number in range(rounds):
-        progress(f"timing with optimizations {'on' if optimize else 'off'}: round {number + 1} of {rounds}")
+        progress(
+            f"timing with optimizations {'on' if optimize else 'off'}: round {number + 1} of {rounds}",
+            (optimize + number / rounds) / 2,
+        )
         for side in (0, 1) if number % 2 else (1, 0):
             times[side, number] = 1000 * seconds(sessions[side], repeats)
     low, ratio, high = np.percentile(times[1] / times[0], (25, 50, 75)).tolist()

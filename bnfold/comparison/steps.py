@@ -1,6 +1,5 @@
 """Measures how close a lossy model is to its original. This runs in the child process."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,12 +10,11 @@ from bnfold.errors import InputError
 from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
 from bnfold.model.proto import ModelProto, text
 from bnfold.model.signature import fed_inputs
-from bnfold.options import Floors, Settings
+from bnfold.options import RUN_HINT, CompareOptions, Progress, RunOptions
 from bnfold.pairing.diff import Diff
 from bnfold.results import CompareResult
 from bnfold.runtime.engine import DoesNotRunError
 from bnfold.runtime.limits import memory_limit
-from bnfold.runtime.process import Progress
 from bnfold.runtime.whole import read_to_run
 from bnfold.wording import listed
 
@@ -24,19 +22,19 @@ _ONLY_NOISE = "there was only noise to go on, and real data may fare quite diffe
 
 
 @np.errstate(all="ignore")
-def compare_files(progress: Progress, original: Path, other: Path, settings: Settings, floors: Floors) -> CompareResult:
+def compare_files(progress: Progress, original: Path, other: Path, limits: CompareOptions) -> CompareResult:
+    options = limits.run
     models = [read_to_run(original), read_to_run(other)]
     _require_same_names(*(model.proto for model in models))
     diff = Diff.of(*models)
-    inputs = Inputs(diff.original, settings)
+    inputs = Inputs(diff.original, options)
     try:
-        *likelier, last = inputs.candidates()
-        for shapes in likelier:
-            with suppress(DoesNotRunError):
-                return _gated(_measured(diff, inputs, shapes, settings, progress), floors)
-        return _gated(_measured(diff, inputs, last, settings, progress), floors)
+        measured = inputs.at_first_size_that_runs(
+            lambda shapes: _measured(diff, inputs, shapes, options, progress), DoesNotRunError
+        )
+        return _gated(measured, limits)
     except (NoInputsError, DoesNotRunError) as error:
-        return CompareResult("unverified", f"{error}; {settings.cures}")
+        return CompareResult("unverified", f"{error}; {RUN_HINT}")
 
 
 def _require_same_names(original: ModelProto, other: ModelProto) -> None:
@@ -47,28 +45,28 @@ def _require_same_names(original: ModelProto, other: ModelProto) -> None:
             raise InputError(f"only one of the models has the {role} {names}; name a model and a version of it")
 
 
-def _measured(diff: Diff, inputs: Inputs, shapes: Shapes, settings: Settings, progress: Progress) -> CompareResult:
-    tally, batches = Tally(diff, settings), 0
+def _measured(diff: Diff, inputs: Inputs, shapes: Shapes, options: RunOptions, progress: Progress) -> CompareResult:
+    tally, batches = Tally(diff, options), 0
     for batches, sample in enumerate(inputs.samples(shapes), 1):
-        progress(f"comparing: {sample.place}" if sample.place else "comparing")
+        progress(f"comparing: {sample.place}" if sample.place else "comparing", sample.share_done)
         shapes = sample.shapes if batches == 1 else shapes
         with memory_limit(2 * diff.weight_bytes, sample.nbytes):
             tally.add(sample)
     outputs = tuple(tally.outputs())
-    warnings = [] if settings.inputs else [_ONLY_NOISE]
+    warnings = [] if options.inputs else [_ONLY_NOISE]
     if skipped := [text(name) for name in diff.original.outputs if not tally.closeness[name].has_evidence]:
         lack = f"the output {listed(f'`{name}`' for name in skipped)} holds no finite numbers on these inputs"
         if not outputs:
-            return CompareResult("unverified", f"{lack}; {settings.cures}")
+            return CompareResult("unverified", f"{lack}; {RUN_HINT}")
         warnings.append(f"{lack}, and was not compared")
-    message = f"measured on {'your data' if settings.inputs else 'noise'}"
+    message = f"measured on {'your data' if options.inputs else 'noise'}"
     return CompareResult(
         "ok", message, outputs, tuple(tally.layers()), tuple(warnings), shapes, batches, inputs.assumed
     )
 
 
-def _gated(result: CompareResult, floors: Floors) -> CompareResult:
-    least_snr, least_share = floors.min_snr, floors.min_agreement
+def _gated(result: CompareResult, limits: CompareOptions) -> CompareResult:
+    least_snr, least_share = limits.min_snr, limits.min_agreement
     shares = {each.tensor: each.agreement for each in result.outputs if each.agreement is not None}
     if result.ok and least_share is not None and not shares:
         raise InputError("no output holds class scores, so --min-agreement can't apply; use --min-snr")

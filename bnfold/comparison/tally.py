@@ -11,7 +11,7 @@ from bnfold.model.dtypes import BFLOAT16, FLOATS, numpy_type
 from bnfold.model.precision import Precision
 from bnfold.model.proto import text
 from bnfold.model.signature import declared, fed_inputs
-from bnfold.options import Settings
+from bnfold.options import RunOptions
 from bnfold.pairing.closeness import Agreement, Closeness, RescaledCloseness, numbers_in
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import is_float
@@ -29,9 +29,9 @@ _LARGEST_KEPT_OPEN, _OPEN_STAGES = 1 << 28, 64
 class Tally:
     """Runs the two models side by side, so that a tensor is dropped as soon as both have made it."""
 
-    def __init__(self, diff: Diff, settings: Settings) -> None:
+    def __init__(self, diff: Diff, options: RunOptions) -> None:
         self._diff, self._outputs = diff, set(diff.original.outputs)
-        self._engine = Engine(settings.custom_ops, loop_seconds(diff.weight_bytes), use_runtime=True)
+        self._engine = Engine(options.custom_ops, loop_seconds(diff.weight_bytes), use_runtime=True)
         if diff.weight_bytes <= _LARGEST_KEPT_OPEN:
             self._engine.most_sessions = _OPEN_STAGES
         # onnxruntime can't compute in bfloat16.

@@ -13,14 +13,14 @@ from bnfold.equalization.solver import Solver
 from bnfold.equalization.statistics import Normal, predict
 from bnfold.equalization.ties import find_network
 from bnfold.model.dtypes import DOUBLE
-from bnfold.options import Options
+from bnfold.options import FoldOptions
 from bnfold.rewriting.plan import Rewrite
 from bnfold.rewriting.view import View
 
 _FIRST_MIN_THAT_BROADCASTS = 8
 
 
-def plan_equalization(view: View, recorded: Mapping[str, Normal], options: Options) -> Rewrite | None:
+def plan_equalization(view: View, recorded: Mapping[str, Normal], options: FoldOptions) -> Rewrite | None:
     """None if every channel is pinned."""
     view.require_known_opsets()
 

@@ -13,25 +13,26 @@ from bnfold.fusion.log import Ledger, Outcome
 from bnfold.fusion.passes import ACTIVATIONS, FOLDING, LEFTOVER, Pass, Round
 from bnfold.model.graph import Index
 from bnfold.model.stored import Model
-from bnfold.options import Options
+from bnfold.options import FoldOptions
+from bnfold.rewriting.chains import find_chains
 from bnfold.rewriting.reasons import Refusal
 from bnfold.rewriting.view import View
 
 
 # The gates look at every result, so NumPy need not warn of an overflow or a division by zero.
 @np.errstate(all="ignore")
-def fold_model(model: Model, options: Options, always_advise: bool = False) -> Outcome:
+def fold_model(model: Model, options: FoldOptions, always_advise: bool = False) -> Outcome:
     """Fold the model in place. Other options are looked into if something stays, or with `always_advise`."""
     index = Index(model, options.freeze_initializers)
     view = View(index, options.exclude)
-    now = Round(view, options, Ledger(view))
-    now.ledger.open(now.chains)
-    equalize = _equalizer(view, options, now.ledger) if options.equalize else None
+    chains = find_chains(view)
+    now = Round(view, options, Ledger(view, chains), chains)
+    equalize = _equalizer(view, options, now.ledger) if options.equalizes else None
 
     now = _repeat(FOLDING, now)
     while _run(LEFTOVER, now):
         now.ledger.refusals.clear()
-        now = _repeat(FOLDING, Round(view, options, now.ledger))
+        now = _repeat(FOLDING, now.next())
     if equalize:
         equalize()
     _run(ACTIVATIONS, now)
@@ -41,7 +42,7 @@ def fold_model(model: Model, options: Options, always_advise: bool = False) -> O
     return outcome
 
 
-def _equalizer(view: View, options: Options, ledger: Ledger) -> Callable[[], None]:
+def _equalizer(view: View, options: FoldOptions, ledger: Ledger) -> Callable[[], None]:
     """Notes the normalizations' statistics now, and returns the step that uses them once they are folded away."""
     from bnfold.equalization.statistics import recorded_by_normalizations
     from bnfold.equalization.steps import plan_equalization
@@ -75,7 +76,7 @@ def _repeat(passes: Sequence[Pass], now: Round) -> Round:
         if not changed:
             now.failures.forget_nodes()
             return now
-        previous, now = now, Round(now.view, now.options, now.ledger)
+        previous, now = now, now.next()
         # A node that failed after the last change would fail again, unless it now belongs to another chain.
         for node in [node for node in refusals if are_stale or previous.chains.get(node) != now.chains.get(node)]:
             del refusals[node]

@@ -1,8 +1,7 @@
 """The account of what folded and what stayed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from bnfold.analysis.operators import BATCH_NORM
 from bnfold.folding import activations, branches, layer_norm
@@ -10,8 +9,8 @@ from bnfold.fusion.neighbours import neighbours
 from bnfold.fusion.weight_ranges import Spread, spread_warnings
 from bnfold.model.graph import Node
 from bnfold.model.proto import label, nested_nodes, operator, text
-from bnfold.options import Options
-from bnfold.results import Equalization, Folded, Kept, Ranges
+from bnfold.options import FoldOptions
+from bnfold.results import Equalization, Folded, FuseResult, Kept, Size
 from bnfold.rewriting.chains import Chain, Chains
 from bnfold.rewriting.plan import Fold, Plan
 from bnfold.rewriting.reasons import CURES, Refusal
@@ -19,42 +18,24 @@ from bnfold.rewriting.view import View
 from bnfold.wording import listed
 
 
-class Counts(NamedTuple):
-    """A function's nodes count once for each call."""
-
-    nodes: int
-    batch_normalizations: int
-    normalizations: int
-
-
 @dataclass(frozen=True)
 class Outcome:
-    folded: list[Folded]
-    kept: list[Kept]
-    warnings: list[str]
-    before: Counts
-    after: Counts
-    # How many of `folded` are normalizations, rewritten ones aside.
-    normalizations_folded: int
-    # How many of those that stay match --exclude.
+    # Its sizes in bytes are 0, since the model is not encoded yet.
+    result: FuseResult
+    # How many of the normalizations that stay match --exclude.
     normalizations_excluded: int
-    # The options that were off and have something to work on. Whether they gain anything takes a run to tell.
-    promising_options: list[str]
-    equalization: Equalization | None
-    ranges: list[Ranges]
+    # The flags that are off and have something to work on, each with the options that turn it on.
+    promising_flags: dict[str, FoldOptions]
 
 
 class Ledger:
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, chains: Chains) -> None:
         self._view, self._spread = view, Spread()
         self._folds: list[Fold] = []
-        self._before = Counts(0, 0, 0)
+        self._before = self._size(chains)
         self._equalization: Equalization | None = None
         self._warnings: list[str] = []
         self.refusals: dict[Node, Refusal] = {}
-
-    def open(self, chains: Chains) -> None:
-        self._before = self._counts(chains)
 
     def note(self, folds: list[Fold], plan: Plan) -> None:
         self._folds += folds
@@ -71,25 +52,18 @@ class Ledger:
     def tails(self) -> list[Node]:
         return list(dict.fromkeys(fold.tail for fold in self._folds if fold.tail and not fold.tail.removed))
 
-    def close(self, chains: Chains, options: Options, always_advise: bool) -> Outcome:
-        view = self._view
-        promising = self._promising_options(chains, options) if always_advise or self.refusals else []
-        unmatched, ranges = view.unmatched_globs, self._spread.ranges()
+    def close(self, chains: Chains, options: FoldOptions, always_advise: bool) -> Outcome:
+        promising = self._promising_flags(chains, options) if always_advise or self.refusals else {}
+        unmatched, ranges = self._view.unmatched_globs, self._spread.ranges()
         warnings = [f"--exclude {listed(map(repr, unmatched))} matches no node"] if unmatched else []
-        return Outcome(
-            list(self._folded()),
-            list(self._kept(chains)),
-            warnings + (self._warnings if options.equalize else spread_warnings(ranges)),
-            self._before,
-            self._counts(chains),
-            sum(fold.is_normalization and fold.kind != "leftover" for fold in self._folds),
-            sum(chain.is_normalization and self._is_excluded(chain) for chain in chains.values()),
-            promising,
-            self._equalization,
-            ranges,
+        warnings += self._warnings if options.equalizes else spread_warnings(ranges)
+        result = FuseResult(
+            "ok", (*self._folded(),), (*self._kept(chains),), self._before, self._size(chains), (*warnings,)
         )
+        excluded = sum(chain.is_normalization and self._is_excluded(chain) for chain in chains.values())
+        return Outcome(replace(result, equalization=self._equalization, ranges=tuple(ranges)), excluded, promising)
 
-    def _promising_options(self, chains: Chains, options: Options) -> list[str]:
+    def _promising_flags(self, chains: Chains, options: FoldOptions) -> dict[str, FoldOptions]:
         """On the way, a survivor that a merge would take gets that as its reason."""
         view = self._view
         merges = [] if options.merge_branches else list(branches.possible_merges(view, chains))
@@ -98,21 +72,23 @@ class Ledger:
                 "branches", f"it is a branch in parallel with {merge.plan.layers[0]}", merge.plan.layers[0]
             )
             self.refusals |= {node: refusal for node in merge.removes if node in self.refusals}
-        applies = {
-            "freeze_initializers": view.index.has_overridable_initializers,
-            "merge_branches": bool(merges),
-            "layer_norm": not options.layer_norm and layer_norm.has_candidates(view),
-        }
-        return [name for name in applies if applies[name]]
+        found = {}
+        if view.index.has_overridable_initializers:
+            found["--freeze-initializers"] = replace(options, freeze_initializers=True)
+        if merges:
+            found["--merge-branches"] = replace(options, merge_branches=True)
+        if not options.layer_norm and layer_norm.has_candidates(view):
+            found["--layer-norm"] = replace(options, layer_norm=True)
+        return found
 
-    def _counts(self, chains: Chains) -> Counts:
+    def _size(self, chains: Chains) -> Size:
         index = self._view.index
         operators = [node.op for node in index.nodes()]
         operators += [
             operator(node) for function in index.functions.never_expanded() for node in nested_nodes(function)
         ]
         spelled_out = sum(chain.is_normalization and head.op != BATCH_NORM for head, chain in chains.items())
-        return Counts(len(operators), operators.count(BATCH_NORM), operators.count(BATCH_NORM) + spelled_out)
+        return Size(len(operators), operators.count(BATCH_NORM), 0, operators.count(BATCH_NORM) + spelled_out)
 
     def _folded(self) -> Iterator[Folded]:
         following = {tail: activations.activation_of(self._view, tail) for tail in self.tails()}

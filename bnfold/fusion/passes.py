@@ -1,25 +1,31 @@
 """The table of passes: what each looks at, what it plans, and which option turns it on."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bnfold.analysis.operators import SUMS
 from bnfold.folding import activations, branches, directions, layer_norm, leftover
 from bnfold.folding.failures import FailureCache
 from bnfold.fusion.log import Ledger
 from bnfold.model.graph import Node
-from bnfold.options import Options
-from bnfold.rewriting.chains import find_chains
+from bnfold.options import FoldOptions
+from bnfold.rewriting.chains import Chains, find_chains
 from bnfold.rewriting.plan import Rewrite
 from bnfold.rewriting.view import View
 
 
+@dataclass
 class Round:
     """What the passes of one round share."""
 
-    def __init__(self, view: View, options: Options, ledger: Ledger) -> None:
-        self.view, self.options, self.ledger = view, options, ledger
-        self.chains, self.failures = find_chains(view), FailureCache()
+    view: View
+    options: FoldOptions
+    ledger: Ledger
+    chains: Chains
+    failures: FailureCache = field(default_factory=FailureCache)
+
+    def next(self) -> "Round":
+        return Round(self.view, self.options, self.ledger, find_chains(self.view))
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class Pass:
     candidates: Callable[[Round], Iterable[Node]]
     # Changes nothing. None means that the pass has no business with the node; a Refusal says why the node stays.
     plan: Callable[[Round, Node], Rewrite | None]
-    is_on: Callable[[Options], bool] = lambda _: True
+    is_on: Callable[[FoldOptions], bool] = lambda _: True
 
 
 def _nodes(*operators: str) -> Callable[[Round], Iterable[Node]]:

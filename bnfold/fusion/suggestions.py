@@ -2,26 +2,26 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from bnfold.errors import InputError
 from bnfold.fusion.driver import fold_model
 from bnfold.fusion.log import Outcome
 from bnfold.model.stored import Model
-from bnfold.options import Options
-from bnfold.results import Suggestion
+from bnfold.results import FuseResult, Suggestion
 
 
-def suggestions(read_again: Callable[[], Model], options: Options, outcome: Outcome) -> Iterator[Suggestion]:
-    for name in outcome.promising_options:
-        turned_on: dict[str, Any] = {name: True, "equalize": False}
+def suggestions(read_again: Callable[[], Model], outcome: Outcome) -> Iterator[Suggestion]:
+    result = outcome.result
+    nodes_now = result.after.nodes - (result.equalization.nodes_added if result.equalization else 0)
+    for flag, options in outcome.promising_flags.items():
         try:
-            other = fold_model(read_again(), replace(options, **turned_on))
+            other = fold_model(read_again(), replace(options, equalize=False, equalize_activations=False)).result
         except InputError:  # damage that only this flag runs into
             continue
-        normalizations = other.normalizations_folded - outcome.normalizations_folded
-        nodes = (
-            outcome.after.nodes - (outcome.equalization.nodes_added if outcome.equalization else 0) - other.after.nodes
-        )
+        normalizations, nodes = _folded(other) - _folded(result), nodes_now - other.after.nodes
         if normalizations > 0 or (normalizations == 0 and nodes > 0):
-            yield Suggestion(f"--{name.replace('_', '-')}", normalizations, nodes)
+            yield Suggestion(flag, normalizations, nodes)
+
+
+def _folded(result: FuseResult) -> int:
+    return sum(each.is_normalization and each.kind != "leftover" for each in result.folded)

@@ -12,7 +12,7 @@ from bnfold.inputs.files import read_arrays
 from bnfold.inputs.listing import list_sources
 from bnfold.inputs.matching import Wanted, by_name, in_batches, in_type
 from bnfold.model.dtypes import Array
-from bnfold.options import Settings
+from bnfold.options import RunOptions
 from bnfold.wording import counted
 
 # An array with more samples than fit in this is fed in parts.
@@ -29,6 +29,7 @@ class Sample:
     kind: str
     # How far through the inputs it lies, such as "file 3 of 200".
     place: str = ""
+    share_done: float = 0
     # If repeats fill a fixed batch up: how many samples are real, and the batch's size.
     filled: tuple[int, int] | None = None
 
@@ -42,17 +43,17 @@ class Sample:
 
 
 class Data:
-    def __init__(self, path: Path, inputs: list[Wanted], settings: Settings) -> None:
-        self._inputs, self._settings = inputs, settings
+    def __init__(self, path: Path, inputs: list[Wanted], options: RunOptions) -> None:
+        self._inputs, self._options = inputs, options
         self._names = [each.name for each in inputs]
         self._listing = listing = list_sources(path, self._names)
         # What was assumed so far, each line once.
         self.assumed: dict[str, None] = {}
         if listing.are_images and len(inputs) != 1:
             raise InputError(f"{path} holds images, but the model takes {len(inputs)} inputs; save them in a .npz file")
-        if settings.shape and not listing.are_images:
+        if options.shape and not listing.are_images:
             raise InputError("arrays in --inputs fix the shapes, so --shape can't apply; give one of the two")
-        if settings.pixels != "unit" and not listing.are_images:
+        if options.pixels != "unit" and not listing.are_images:
             self._note("--pixels is for images alone, so the arrays are fed as they are")
         if listing.skipped:
             self._note(f"skipped {counted(listing.skipped, 'other file')} in the folder")
@@ -72,25 +73,28 @@ class Data:
             yield self._filled(waiting)
 
     def _as_saved(self) -> Iterator[Sample]:
-        sources, in_memory = self._listing.sources, self._settings.inputs_are_spooled
+        sources, in_memory = self._listing.sources, self._options.inputs_are_from_memory
         for number, path in enumerate(sources, 1):
             source = f"item {number} of inputs" if in_memory else str(path)
             batches = self._batches(source, self._read(source, path))
             for count, feeds in enumerate(batches, 1):
-                places = [f"{'item' if in_memory else 'file'} {number} of {len(sources)}"] * (len(sources) > 1)
-                places += [f"batch {count} of {len(batches)}"] * (len(batches) > 1)
+                places, kind = [], f"the data of {source if in_memory else path.name}"
+                if len(sources) > 1:
+                    places.append(f"{'item' if in_memory else 'file'} {number} of {len(sources)}")
+                if len(batches) > 1:
+                    places.append(f"batch {count} of {len(batches)}")
+                    kind += f", batch {count}"
                 typed = {
                     each.name: in_type(source, feeds[each.name], each, self._note_of_arrays) for each in self._inputs
                 }
-                part = f", batch {count}" * (len(batches) > 1)
-                yield Sample(typed, f"the data of {source if in_memory else path.name}{part}", ", ".join(places))
+                yield Sample(typed, kind, ", ".join(places), (number - 1 + count / len(batches)) / len(sources))
 
     def _read(self, source: str, path: Path) -> Feeds:
         if not self._listing.are_images:
             return by_name(source, read_arrays(path, self._names), self._inputs, self._note)
         from bnfold.inputs.images import read_image
 
-        return {self._names[0]: read_image(path, self._inputs[0], self._settings.pixels, self._note)}
+        return {self._names[0]: read_image(path, self._inputs[0], self._options.pixels, self._note)}
 
     def _batches(self, source: str, arrays: Feeds) -> list[Feeds]:
         parts = {each.name: in_batches(source, arrays[each.name], each, self._note_of_arrays) for each in self._inputs}
@@ -127,7 +131,7 @@ class Data:
         if any(a.shape != (short[0][0], *b.shape[1:]) or b.shape[:1] != short[1][:1] for a, b in pairs.values()):
             return None
         feeds = {name: np.concatenate(pair) for name, pair in pairs.items()}
-        return Sample(feeds, first.kind, second.place)
+        return replace(second, feeds=feeds, kind=first.kind)
 
     def _filled(self, sample: Sample) -> Sample:
         rows, size = self._shortfall(sample) or (0, 0)

@@ -1,11 +1,12 @@
 """Seeded inputs for a model, in sizes and ranges that it is likely to accept."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, Flag, auto
 from math import prod
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from bnfold.inputs.matching import Wanted
 from bnfold.model.dtypes import BITS, FLOATS, READABLE, Array, numpy_type
 from bnfold.model.proto import ModelProto, TensorProto, ValueInfoProto, text
 from bnfold.model.signature import Shape, declared, describe, fed_inputs, fits
-from bnfold.options import Settings
+from bnfold.options import RunOptions
 from bnfold.wording import listed
 
 MAX_GENERATED_BYTES = 1 << 29
@@ -26,6 +27,7 @@ _SIZES = ((128, 64), (224, 16), (256, 512), (32, 1), (512, 16000), (640, 128))
 
 
 Shapes = dict[str, tuple[int, ...]]
+_Result = TypeVar("_Result")
 
 
 class Integers(Enum):
@@ -86,11 +88,11 @@ def requested_sizes(model: ModelProto, requests: Mapping[str, int | Sequence[int
 
 
 class Inputs:
-    def __init__(self, flow: Flow, settings: Settings) -> None:
-        self._settings, self._hints = settings, Hints(flow)
+    def __init__(self, flow: Flow, options: RunOptions) -> None:
+        self._options, self._hints = options, Hints(flow)
         self._values = fed_inputs(flow.model.proto)
-        self._shapes, self._symbols = requested_sizes(flow.model.proto, settings.shape)
-        self._data = settings.inputs and Data(settings.inputs, list(map(self._wanted, self._values)), settings)
+        self._shapes, self._symbols = requested_sizes(flow.model.proto, options.shape)
+        self._data = options.inputs and Data(options.inputs, list(map(self._wanted, self._values)), options)
 
     @property
     def assumed(self) -> tuple[str, ...]:
@@ -99,21 +101,31 @@ class Inputs:
 
     def candidates(self) -> list[Shapes]:
         """Shapes for every input, likeliest first."""
-        if self._settings.inputs:
+        if self._options.inputs:
             return [{}]
         found = [self._shapes_for(1, side, length) for side, length in _SIZES]
         if (total := self._bytes(found[0])) > MAX_GENERATED_BYTES:
             raise NoInputsError(f"the inputs would take {total / 2**30:.3g} GiB, which is too large to generate")
         return [shapes for at, shapes in enumerate(found) if shapes not in found[:at] and self._can_generate(shapes)]
 
+    def at_first_size_that_runs(self, run: Callable[[Shapes], _Result], failure: type[Exception]) -> _Result:
+        """Try `run` on each candidate until it doesn't raise `failure`."""
+        *likelier, last = self.candidates()
+        for shapes in likelier:
+            with suppress(failure):
+                return run(shapes)
+        return run(last)
+
     def samples(self, shapes: Shapes) -> Iterator[Sample]:
         """The user's data, or else noise: as many sets as --runs says."""
         if self._data:
             yield from self._data.samples()
             return
-        runs = self._settings.runs
+        runs = self._options.runs
         for run in range(runs):
-            yield replace(self.noise(shapes, run), place=f"run {run + 1} of {runs}" * (runs > 1))
+            yield replace(
+                self.noise(shapes, run), place=f"run {run + 1} of {runs}" if runs > 1 else "", share_done=run / runs
+            )
 
     def noise(self, shapes: Shapes, run: int = 0) -> Sample:
         flags = dict.fromkeys(self._flags(shapes), run % 2 == 0)
@@ -121,7 +133,7 @@ class Inputs:
 
     def other_sizes(self, first: Shapes) -> list[OtherSize]:
         """Sizes unlike `first`, the most unlike first. Many models run on only some of them, or none."""
-        if self._settings.inputs:
+        if self._options.inputs:
             return []
         side, length = next(size for size in _SIZES if self._shapes_for(1, *size) == first)
         # Of the form 2^k + 1, a length stays odd through k strides of 2. One side grows, and one shrinks.
@@ -145,9 +157,9 @@ class Inputs:
 
     def other_values(self, shapes: Shapes) -> Iterator[Sample]:
         """Samples with the values that `noise` leaves out: false flags, and integers other than 1."""
-        if self._settings.inputs:
+        if self._options.inputs:
             return
-        flags, run = self._flags(shapes), self._settings.runs
+        flags, run = self._flags(shapes), self._options.runs
         if flags:
             yield self._sample(shapes, run, Integers.ONES, dict.fromkeys(flags, False))
         for alone in flags if len(flags) > 1 else ():
@@ -169,7 +181,7 @@ class Inputs:
         return Wanted(value.name, describe(value), elem_type, stated, self._shapes.get(value.name) or likely or None)
 
     def _sample(self, shapes: Shapes, run: int, integers: Integers, flags: dict[str, bool]) -> Sample:
-        rng = np.random.default_rng([self._settings.seed, run])
+        rng = np.random.default_rng([self._options.seed, run])
         feeds = {
             value.name: self._made_up(value, shapes[value.name], rng, integers, flags.get(value.name))
             for value in self._values

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from bnfold.errors import EXIT_CODES, RejectedError, explained
 from bnfold.results import CompareResult, FuseResult, VerifyResult
@@ -26,6 +27,10 @@ class Run:
         if isinstance(outcome, BaseException):
             return cls(names, "error", explained(outcome))
         return cls(names, outcome.status, None if isinstance(outcome, FuseResult) else outcome.message, outcome)
+
+    @property
+    def output(self) -> Path | None:
+        return self.result.output if isinstance(self.result, FuseResult) else None
 
     @property
     def warnings(self) -> tuple[str, ...]:

@@ -1,33 +1,33 @@
-"""The other end of `process.Child`: it answers pickled requests, and ends when its parent does."""
+"""The other end of `process.Child`. It calls the functions that it is sent, and ends when its parent does."""
 
 import os
 import pickle
 import signal
 import sys
 import threading
+import traceback
+from contextlib import suppress
 from importlib import import_module
 from queue import SimpleQueue
 from typing import Any
 
-from bnfold.errors import InputError
+from bnfold.errors import BnfoldError, InternalError
+from bnfold.runtime.process import CrashError, Reply
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
-    # Libraries may print or read, so the pipes move away from the standard descriptors.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
+    # Libraries may print or read, so move the pipes away from the standard descriptors.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     for descriptor in (0, 1):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
 
-    def reply(kind: str, content: object) -> None:
-        pickle.dump((kind, content), replies)
+    def reply(kind: Reply, content: object) -> None:
+        replies.write(pickle.dumps((kind, content)))
         replies.flush()
 
-    try:
-        module = import_module(sys.argv[1])
-    except ImportError as error:
-        reply("failed", f"the models can't be run ({error}), so install onnxruntime")
-        return
+    with suppress(Exception):  # the call imports it again, and reports the error
+        import_module(sys.argv[1])
     pending: SimpleQueue[Any] = SimpleQueue()
 
     def listen() -> None:
@@ -39,15 +39,23 @@ def main() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
-        function, arguments = pending.get()
+        function, arguments, keywords = pending.get()
         try:
-            reply("done", getattr(module, function)(lambda text: reply("progress", text), *arguments))
-        except InputError as error:
-            reply("refused", str(error))
-        except MemoryError:
-            reply("failed", "running the models needs too much memory")
-        except Exception as error:  # the parent reports it, and never as a pass
-            reply("failed", f"running the models stopped with {type(error).__name__}: {error}")
+            reply(Reply.RETURNED, function(lambda *step: reply(Reply.PROGRESS, step), *arguments, **keywords))
+        except Exception as error:
+            reply(Reply.RAISED, _for_the_parent(error))
+
+
+def _for_the_parent(error: Exception) -> Exception:
+    if isinstance(error, BnfoldError):
+        return error
+    if isinstance(error, MemoryError):
+        return CrashError("running the models needs too much memory", in_runtime=False)
+    if isinstance(error, ImportError) and (error.name or "").startswith("onnxruntime"):
+        return CrashError(f"onnxruntime can't be imported ({error}), so install it", in_runtime=False)
+    internal = InternalError.of(error)
+    internal.add_note(f"In the child process:\n{traceback.format_exc()}")
+    return internal
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class _Job:
 
 
 class Engine:
-    def __init__(self, custom_ops: Sequence[str], loop_seconds: float, use_runtime: bool) -> None:
+    def __init__(self, custom_ops: Sequence[Path], loop_seconds: float, use_runtime: bool) -> None:
         self.loop_seconds, self.use_runtime = loop_seconds, use_runtime
         self.referenced_operators: dict[str, None] = {}
         # Steps that hit a limit of time or memory, by graph and position. They are not tried again.

@@ -7,28 +7,39 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Concatenate, ParamSpec, TypeVar, cast
 
-from bnfold.errors import InputError
+from bnfold.options import Progress
 from bnfold.runtime.limits import STUCK
 
-Progress = Callable[[str], None]
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class Reply(Enum):
+    PROGRESS = auto()
+    RETURNED = auto()
+    RAISED = auto()
 
 
 class CrashError(Exception):
-    """The child gave no result. `in_runtime` tells a crash of onnxruntime from a lack of memory or time."""
+    """The child gave no result. `in_runtime` means that onnxruntime crashed, not that memory or time ran out."""
 
     def __init__(self, message: str, in_runtime: bool) -> None:
-        super().__init__(message)
+        super().__init__(message, in_runtime)
         self.in_runtime = in_runtime
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class Child:
-    """A process that serves the functions of one module. It lives as long as this context, or this process."""
+    """A process that lives as long as this context. It imports the module `preload` while it waits for a call."""
 
-    def __init__(self, module: str, progress: Progress) -> None:
-        self._module, self._progress = module, progress
+    def __init__(self, progress: Progress, preload: str = "bnfold") -> None:
+        self._preload, self._progress = preload, progress
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> "Child":
@@ -42,7 +53,7 @@ class Child:
         if self._process is None:
             self._process = subprocess.Popen(
                 # -P keeps the current folder, where models lie, from supplying modules.
-                [sys.executable, "-P", "-m", "bnfold.runtime.child", self._module],
+                [sys.executable, "-P", "-m", "bnfold.runtime.child", self._preload],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -50,27 +61,27 @@ class Child:
             )
         return self._process
 
-    def call(self, function: str, *arguments: object) -> Any:
-        """The result of `function(progress, *arguments)`. After a CrashError, the next call gets a new process."""
+    def call(
+        self,
+        function: Callable[Concatenate[Progress, _Arguments], _Result],
+        *arguments: _Arguments.args,
+        **keywords: _Arguments.kwargs,
+    ) -> _Result:
+        """Call a module-level function in the child. After a CrashError, the next call gets a new process."""
         process = self.start()
         assert process.stdin and process.stdout
         with suppress(OSError):  # a child that has already ended may still have said why
-            pickle.dump((function, arguments), process.stdin)
+            pickle.dump((function, arguments, keywords), process.stdin)
             process.stdin.flush()
         try:
-            while (message := pickle.load(process.stdout))[0] == "progress":
-                self._progress(message[1])
+            while (reply := pickle.load(process.stdout))[0] is Reply.PROGRESS:
+                self._progress(*reply[1])
         except (EOFError, pickle.UnpicklingError):
-            code = process.wait()
+            reply = Reply.RAISED, _crash(process.wait())
+        if reply[0] is Reply.RAISED:
             self._stop()
-            raise _crash(code) from None
-        kind, content = message
-        if kind == "refused":
-            raise InputError(content)
-        if kind == "failed":
-            self._stop()
-            raise CrashError(content, in_runtime=False)
-        return content
+            raise reply[1]
+        return cast(_Result, reply[1])
 
     def _stop(self) -> None:
         process, self._process = self._process, None

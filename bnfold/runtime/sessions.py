@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from enum import Enum, auto
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import onnxruntime
@@ -37,7 +38,7 @@ class RunError(Exception):
         self.cause = cause
 
 
-def session_options(custom_ops: Sequence[str], *, timed: bool = False, optimize: bool = False) -> Any:
+def session_options(custom_ops: Sequence[Path], *, timed: bool = False, optimize: bool = False) -> Any:
     """Unless it is to be timed, a session frees each tensor at once, and makes no second copy of its weights."""
     options = onnxruntime.SessionOptions()
     levels = onnxruntime.GraphOptimizationLevel
@@ -50,7 +51,7 @@ def session_options(custom_ops: Sequence[str], *, timed: bool = False, optimize:
         options.add_session_config_entry("session.disable_prepacking", "1")
     for library in custom_ops:
         try:
-            options.register_custom_ops_library(library)
+            options.register_custom_ops_library(str(library.absolute()))
         except Exception as error:  # onnxruntime's errors have no common base
             raise InputError(
                 f"cannot load --custom-ops {library}: {brief(error)}; build it for this onnxruntime"
@@ -77,13 +78,13 @@ class Session:
         found = operators(proto)
         self._has_loop, self.is_random = "Loop" in found, not found.isdisjoint((*RANDOM, "Dropout"))
         try:
-            self._session = open_session(path or proto.SerializeToString(), options)
+            self.native = open_session(path or proto.SerializeToString(), options)
         except Exception as error:  # onnxruntime's errors have no common base
             cause = _cause(error)
             if cause == Cause.INVALID and (unknown_operators(proto) or not _knows_versions(proto)):
                 cause = Cause.NO_KERNEL
             raise RunError(cause, brief(error)) from None
-        types = {name for each in self._session.get_outputs() for name in re.findall(r"tensor\((\w+)\)", each.type)}
+        types = {name for each in self.native.get_outputs() for name in re.findall(r"tensor\((\w+)\)", each.type)}
         self._unreturnable = sorted(name for name in types if not _RETURNABLE.fullmatch(name))
 
     def run(self, outputs: Sequence[str], feeds: Mapping[str, Any], loop_seconds: float) -> dict[str, Any]:
@@ -94,7 +95,7 @@ class Session:
             with (
                 deadline(loop_seconds, lambda: setattr(options, "terminate", True)) if self._has_loop else nullcontext()
             ):
-                return dict(zip(outputs, self._session.run(outputs, feeds, options), strict=True))
+                return dict(zip(outputs, self.native.run(outputs, feeds, options), strict=True))
         except Exception as error:  # onnxruntime's errors have no common base
             if options.terminate:
                 raise RunError(Cause.TIMEOUT, "it was stopped at the limit of time or memory") from None

@@ -18,7 +18,7 @@ def read_to_run(path: Path) -> Model:
     return model
 
 
-def load_whole(model: Model, custom_ops: Sequence[str]) -> Session:
+def load_whole(model: Model, custom_ops: Sequence[Path]) -> Session:
     """Raises RunError if onnxruntime refuses the file."""
     assert model.path
     options = session_options(custom_ops)

@@ -43,7 +43,7 @@ class ChangeChecker:
         settled = () if real.is_primary else self._evidence.holds_at_any_size
         outcome = self._check([change for change in self.diff.changes if change not in settled], real, must_run)
         failed = {change.tensor for change in self.diff.changes if has_failed(outcome.verdicts.get(change))}
-        if not failed or self._context.settings.own_output:
+        if not failed or self._context.options.own_output:
             return outcome
         if moved := moved_names(self._context, self.diff, real.values, failed):
             before = set(self.diff.changes)
@@ -98,7 +98,7 @@ class ChangeChecker:
             for change in ready:
                 watched.subtract(needs[change])
             done += len(ready)
-            context.tell(f"{done} of {len(changes)} changes")
+            context.tell(f"{done} of {len(changes)} changes", done / max(1, len(changes)))
         return Outcome(verdicts, {name: values[name] for name in original.outputs})
 
     def _check_bodies(self, change: Change, real: Stimulus) -> Verdicts:

@@ -1,13 +1,13 @@
 """What every step of one verification works with."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from bnfold.inputs.data import Sample
 from bnfold.model.dtypes import DOUBLE, FLOAT
 from bnfold.model.precision import Precision
-from bnfold.options import Settings
+from bnfold.options import Progress, VerifyOptions
 from bnfold.pairing.diff import Diff
 from bnfold.runtime.engine import Engine
 from bnfold.verification.error_bounds import Noise, Shaker
@@ -16,21 +16,22 @@ from bnfold.verification.error_bounds import Noise, Shaker
 @dataclass
 class Context:
     engine: Engine
-    settings: Settings
+    options: VerifyOptions
     # How changes are run: in float32 where a model has a 16-bit type.
     precision: Precision
-    progress: Callable[[str], None]
+    progress: Progress
     # By kind, so that each kind is said once.
     warnings: dict[str, str] = field(default_factory=dict)
-    # How far through the inputs the work is.
-    place: str = ""
+    sample: Sample = field(default_factory=lambda: Sample({}, "no input"))
 
     def __post_init__(self) -> None:
-        rng = np.random.default_rng(self.settings.seed)
+        rng = np.random.default_rng(self.options.run.seed)
         self.noise, self._signs = Noise.normal(rng), Noise.around_one(rng)
 
-    def tell(self, doing: str) -> None:
-        self.progress(f"verifying: {self.place}, {doing}" if self.place else f"verifying: {doing}")
+    def tell(self, activity: str, share_done: float = 1) -> None:
+        if self.sample.place:
+            activity, share_done = f"{self.sample.place}, {activity}", self.sample.share_done
+        self.progress(f"verifying: {activity}", share_done)
 
     def shakers(self, diff: Diff, working_type: int, times: float = 1) -> list[Shaker]:
         """One for each of the two models."""

@@ -1,38 +1,46 @@
-"""Verifies in a child process, and makes sense of a crash there. This is all of `check` that the parent runs."""
+"""Verifies in a child process, and works out what a crash there means."""
 
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bnfold.options import Settings
+from bnfold.options import Progress, RunOptions, VerifyOptions
 from bnfold.results import VerifyResult
-from bnfold.runtime.process import Child, CrashError, Progress
+from bnfold.runtime.process import Child, CrashError
 
 
 def verifying_child(progress: Progress) -> Child:
-    return Child("bnfold.verification.steps", progress)
+    return Child(progress, preload="bnfold.verification.steps")
 
 
-def verify_in(child: Child, original: Path, other: Path, settings: Settings) -> VerifyResult:
-    def verify(use_runtime: bool) -> VerifyResult:
-        result: VerifyResult = child.call("verify_files", [original, other], settings, use_runtime)
-        return result
-
+def verify_in(child: Child, original: Path, other: Path, options: VerifyOptions) -> VerifyResult:
     try:
-        return verify(use_runtime=True)
+        return child.call(_verify_files, [original, other], options, True)
     except CrashError as crash:
         if crash.in_runtime:
-            if _runs_alone(child, other, settings) is None and _runs_alone(child, original, settings):
-                return VerifyResult("mismatch", f"the original runs, and on the second model {crash}")
-            with suppress(CrashError):  # the reference evaluator may manage
-                result = verify(use_runtime=False)
+            if _runs_alone(child, other, options.run) is None and _runs_alone(child, original, options.run):
+                return VerifyResult("mismatch", f"the original runs, but on the second model {crash}")
+            with suppress(CrashError):  # onnx's reference evaluator may be able to run them
+                result = child.call(_verify_files, [original, other], options, False)
                 return replace(result, warnings=(str(crash), *result.warnings))
-        return VerifyResult("unverified", f"{crash}; {settings.cures}")
+        return VerifyResult("unverified", f"{crash}; {options.hint}")
 
 
-def _runs_alone(child: Child, path: Path, settings: Settings) -> bool | None:
+def _runs_alone(child: Child, path: Path, options: RunOptions) -> bool | None:
     """None if onnxruntime crashes on the model."""
     try:
-        return bool(child.call("run_alone", path, settings))
+        return child.call(_run_alone, path, options)
     except CrashError as crash:
         return None if crash.in_runtime else False
+
+
+def _verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, use_runtime: bool) -> VerifyResult:
+    from bnfold.verification.steps import verify_files
+
+    return verify_files(progress, paths, options, use_runtime)
+
+
+def _run_alone(_: Progress, path: Path, options: RunOptions) -> bool:
+    from bnfold.verification.steps import run_alone
+
+    return run_alone(path, options)

@@ -109,7 +109,7 @@ class Batch:
         """Shake both models, draw after draw, for the changes whose difference is not explained yet."""
         context, diff = self._context, self._diff
         doubtful = [change for change, each in allowances.items() if not each.holds and each.found.has_evidence]
-        if (chosen := context.settings.tolerance) is not None:
+        if (chosen := context.options.tolerance) is not None:
             over = (
                 each for each in doubtful if allowances[each].found.error > tolerance_for(None, chosen, each.is_deep)
             )
@@ -127,7 +127,7 @@ class Batch:
                     allowances[change].add_draw((results[0][change.tensor], results[1][change.tensor]))
 
     def _verdict(self, change: Change, stimulus: Stimulus, allowance: Allowance, expected: Any) -> Verdict:
-        found, chosen = allowance.found, self._context.settings.tolerance
+        found, chosen = allowance.found, self._context.options.tolerance
         if not found.has_evidence:
             return unchecked(self._diff, change, "the original gives no finite values there")
         tolerance = tolerance_for(self._diff.narrowest_type(change.tensor), chosen, change.is_deep)

@@ -27,7 +27,7 @@ class WholeFile:
         if not self._context.engine.use_runtime:
             return RunError(Cause.NO_KERNEL, "onnxruntime crashed")
         try:
-            return load_whole(self.model, self._context.settings.custom_ops)
+            return load_whole(self.model, self._context.options.run.custom_ops)
         except RunError as error:
             return error.with_traceback(None)
 

@@ -49,11 +49,11 @@ class OutputChecker:
         actual = self._run_other(feeds, real.is_primary)
         results = [each for name in dict.fromkeys(diff.other.outputs) for each in self._measure(name, expected, actual)]
         if not all(each.passed for each in results):
-            may_excuse = changes_passed and (context.settings.tolerance is None or not real.is_primary)
+            may_excuse = changes_passed and (context.options.tolerance is None or not real.is_primary)
             results = self._excuse_jumps(results, actual)
             results = self._excuse_rounding(results, feeds, (expected, actual)) if may_excuse else results
             if changes_passed and any(each.passed and each.note for each in results):
-                cure = "" if context.settings.inputs else "; on real data it may not, so try --inputs"
+                cure = "" if context.options.run.inputs else "; on real data it may not, so try --inputs"
                 context.warnings["amplified"] = (
                     f"every change is within rounding, and the outputs still differ: the model amplifies rounding{cure}"
                 )
@@ -102,7 +102,7 @@ class OutputChecker:
         if not found.has_evidence:
             warnings["empty"] = "some outputs were not compared: on these inputs they are empty or not finite"
             return
-        tolerance = tolerance_for(self._diff.narrowest_type(name), self._context.settings.tolerance, deep=True)
+        tolerance = tolerance_for(self._diff.narrowest_type(name), self._context.options.tolerance, deep=True)
         by_channel = found.channels and found.differences is not None and found.differences[found.channels.along(1)]
         channel = int(by_channel.argmax()) if isinstance(by_channel, np.ndarray) and by_channel.any() else None
         node = self._diff.other.producers[name].proto

@@ -11,13 +11,12 @@ from bnfold.inputs.generated import Inputs, NoInputsError
 from bnfold.model.dtypes import BFLOAT16, FLOAT16
 from bnfold.model.precision import Precision
 from bnfold.model.proto import all_nodes, text
-from bnfold.options import Settings
+from bnfold.options import Progress, RunOptions, VerifyOptions
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.interface import interface_changes, interface_warnings
 from bnfold.results import Comparison, Status, Unchecked, VerifyResult
 from bnfold.runtime.engine import DoesNotRunError, Engine
 from bnfold.runtime.limits import loop_seconds, memory_limit
-from bnfold.runtime.process import Progress
 from bnfold.runtime.sessions import RunError
 from bnfold.runtime.whole import load_whole, read_to_run
 from bnfold.verification.context import Context
@@ -28,7 +27,7 @@ from bnfold.wording import listed
 
 
 @np.errstate(all="ignore")
-def verify_files(progress: Progress, paths: list[Path], settings: Settings, use_runtime: bool) -> VerifyResult:
+def verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, use_runtime: bool) -> VerifyResult:
     """The method, in order. docs/verification.md has its four rules."""
     models = [read_to_run(path) for path in paths]
     protos = [model.proto for model in models]
@@ -40,7 +39,7 @@ def verify_files(progress: Progress, paths: list[Path], settings: Settings, use_
 
     # 2. Find the changes: the tensors that both models name, but compute differently.
     diff = Diff.of(*models)
-    context = _context(diff, settings, progress, use_runtime)
+    context = _context(diff, options, progress, use_runtime)
 
     # 3. onnxruntime must load the second file if it loads the first.
     files = [WholeFile(context, model) for model in models]
@@ -53,33 +52,33 @@ def verify_files(progress: Progress, paths: list[Path], settings: Settings, use_
         trials.run_first_inputs()
         trials.run_other_inputs()
     except NoInputsError as error:
-        return _result(context, diff, trials, *refused or ("unverified", f"{error}; {settings.cures}"))
+        return _result(context, diff, trials, *refused or ("unverified", f"{error}; {options.hint}"))
     except DoesNotRunError as error:
         message = f"the original does not run on the given inputs: {error}; change --inputs or --shape"
         return _result(context, diff, trials, *refused or ("unverified", message))
 
     # 5. A mismatch needs a witness, and a pass needs evidence.
-    return _result(context, diff, trials, *summary(trials.verdicts, trials.outputs, refused, settings))
+    return _result(context, diff, trials, *summary(trials.verdicts, trials.outputs, refused, options))
 
 
-def run_alone(_: Progress, path: Path, settings: Settings) -> bool:
+def run_alone(path: Path, options: RunOptions) -> bool:
     """Whether onnxruntime loads and runs one model. After a crash, this tells which of the two caused it."""
     model = read_to_run(path)
-    inputs = Inputs(Flow.of(model), settings)
+    inputs = Inputs(Flow.of(model), options)
     with suppress(RunError, NoInputsError):
         sample = next(inputs.samples(inputs.candidates()[0]))
         with memory_limit(model.file_bytes, sample.nbytes):
             outputs = [value.name for value in model.proto.graph.output]
-            load_whole(model, settings.custom_ops).run(outputs, sample.feeds, loop_seconds(model.file_bytes))
+            load_whole(model, options.custom_ops).run(outputs, sample.feeds, loop_seconds(model.file_bytes))
         return True
     return False
 
 
-def _context(diff: Diff, settings: Settings, progress: Progress, use_runtime: bool) -> Context:
+def _context(diff: Diff, options: VerifyOptions, progress: Progress, use_runtime: bool) -> Context:
     before, after = (traits.float_types for traits in diff.traits)
     precision = Precision(frozenset((before | after) & {FLOAT16, BFLOAT16}), saturates=FLOAT16 in before ^ after)
-    engine = Engine(settings.custom_ops, loop_seconds(diff.weight_bytes), use_runtime)
-    return Context(engine, settings, precision, progress)
+    engine = Engine(options.run.custom_ops, loop_seconds(diff.weight_bytes), use_runtime)
+    return Context(engine, options, precision, progress)
 
 
 def _result(context: Context, diff: Diff, trials: Trials, status: Status, message: str) -> VerifyResult:
@@ -88,11 +87,7 @@ def _result(context: Context, diff: Diff, trials: Trials, status: Status, messag
         warnings.append(f"the two models mean different things by the inner names {listed(f'`{n}`' for n in moved)}")
     if referenced := context.engine.referenced_operators:
         warnings.append(f"onnx's reference evaluator, not onnxruntime, ran {listed(referenced)}")
-    if (
-        status == "mismatch"
-        and not context.settings.own_output
-        and _quantizers(diff.other) > _quantizers(diff.original)
-    ):
+    if status == "mismatch" and not context.options.own_output and _quantizers(diff.other) > _quantizers(diff.original):
         message += "; the second model is quantized, so measure how close it is with `bnfold compare`"
     verdicts = trials.verdicts
     return VerifyResult(

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from bnfold.options import Settings
+from bnfold.options import VerifyOptions
 from bnfold.results import Comparison, Status, Unchecked
 from bnfold.verification.judge import Verdict
 from bnfold.verification.loading import Refused
 
 
 def summary(
-    verdicts: Sequence[Verdict], outputs: Sequence[Comparison], refused: Refused | None, settings: Settings
+    verdicts: Sequence[Verdict], outputs: Sequence[Comparison], refused: Refused | None, options: VerifyOptions
 ) -> tuple[Status, str]:
     """A mismatch needs a witness, and "ok" needs evidence for every change. With neither, nothing is claimed."""
     failures = [each for each in (*verdicts, *outputs) if isinstance(each, Comparison) and not each.passed]
@@ -22,7 +22,7 @@ def summary(
         first = unchecked[0]
         return (
             "unverified",
-            f"the change at `{first.node}`{others} could not be checked: {first.reason}; {settings.cures}",
+            f"the change at `{first.node}`{others} could not be checked: {first.reason}; {options.hint}",
         )
     return "ok", "the models are equivalent" if verdicts else "the models have the same operators and weights"
 

@@ -22,7 +22,7 @@ from bnfold.wording import listed
 
 class Trials:
     def __init__(self, context: Context, diff: Diff, files: list[WholeFile]) -> None:
-        self._context, self._inputs = context, Inputs(diff.original, context.settings)
+        self._context, self._inputs = context, Inputs(diff.original, context.options.run)
         self._changes = ChangeChecker(context, diff)
         self._inlined = ChangeChecker(context, inlined) if diff.changes and (inlined := _inlined(diff)) else None
         self._output_checker = OutputChecker(context, diff, files)
@@ -55,8 +55,8 @@ class Trials:
 
         Raises DoesNotRunError if it doesn't run on what the user asked for.
         """
-        settings, candidates = self._context.settings, self._inputs.candidates()
-        chosen_by_user = bool(settings.inputs or settings.shape)
+        options, candidates = self._context.options, self._inputs.candidates()
+        chosen_by_user = bool(options.run.inputs or options.run.shape)
         for shapes in candidates if chosen_by_user or candidates[1:] else ():
             self._first_size = shapes
             try:
@@ -91,7 +91,7 @@ class Trials:
     def _run(self, samples: Iterable[Sample], is_primary: bool, must_run: bool) -> None:
         context = self._context
         for sample in samples:
-            context.place = sample.place
+            context.sample = sample
             values = {name: context.precision.value(value) for name, value in sample.feeds.items()}
             where = listed(described(name, value) for name, value in values.items())
             real = Stimulus(values, f"{sample.kind} in {where}" if where else "no input", is_primary=is_primary)

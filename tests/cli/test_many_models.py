@@ -61,7 +61,7 @@ def test_a_second_run_with_a_shell_s_glob_skips_the_outputs(command, save):
 
 def test_outputs_go_to_a_folder_and_never_over_each_other(command, save, tmp_path):
     paths = save(FOLDS, "one/m.onnx"), save(STAYS, "two/m.onnx")
-    assert "is no folder" in command("fuse", *paths, "-o", "out").err
+    assert "is not a folder" in command("fuse", *paths, "-o", "out").err
     (tmp_path / "out").mkdir()
     ran = command("fuse", *paths, "-o", "out", "--no-verify")
     assert (ran.code, "another model's output" in ran.err) == (2, True)
@@ -80,7 +80,7 @@ def test_an_unexpected_error_stops_one_model_alone(command, folder, monkeypatch)
         steps, "fold_model", lambda model, *rest, **more: real(model, *rest, **more) if "c." in model.name else 1 / 0
     )
     models = command("inspect", folder, "--json").json["models"]
-    assert ("unexpected ZeroDivisionError" in models[1]["message"], models[2]["status"]) == (True, "ok")
+    assert ("bug in bnfold (ZeroDivisionError" in models[1]["message"], models[2]["status"]) == (True, "ok")
 
 
 def test_verify_pairs_an_output_whose_suffix_has_another_case(command, save):

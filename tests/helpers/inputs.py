@@ -6,7 +6,7 @@ import bnfold
 from bnfold.analysis.dataflow import Flow
 from bnfold.inputs.generated import Inputs
 from bnfold.model.io.read import load
-from bnfold.options import Settings
+from bnfold.options import RunOptions
 from tests.helpers.nets import build
 
 
@@ -14,9 +14,9 @@ def taking(*shapes, dtype=np.float32):
     return build(lambda n: [n.Identity(n.input(*shape, dtype=dtype)) for shape in shapes], opset=21, ir=10)
 
 
-def read(model, path, **settings):
+def read(model, path, **options):
     """Each batch's arrays, and what was assumed."""
-    inputs = Inputs(Flow.of(load(model)), Settings(path, **settings))
+    inputs = Inputs(Flow.of(load(model)), RunOptions(path, **options))
     return [list(sample.feeds.values()) for sample in inputs.samples({})], " ".join(inputs.assumed)
 
 

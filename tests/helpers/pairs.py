@@ -10,17 +10,18 @@ from onnx import numpy_helper
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import bnfold
-from bnfold.options import Settings
+from bnfold.options import RunOptions, VerifyOptions
 from bnfold.verification.steps import verify_files
 from tests.helpers.nets import constants
 
 
-def verified(original, other, **settings):
+def verified(original, other, tolerance=None, own_output=False, **run):
+    options = VerifyOptions(RunOptions(**run), tolerance, own_output)
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, name) for name in ("original.onnx", "other.onnx")]
         for model, path in zip((original, other), paths, strict=True):
             path.write_bytes(model.SerializeToString())
-        return verify_files(lambda _: None, paths, Settings(**settings), use_runtime=True)
+        return verify_files(lambda *_: None, paths, options, use_runtime=True)
 
 
 def copied(model):

@@ -4,11 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+import traceback
 
 import numpy as np
 import pytest
 
 import bnfold
+from bnfold.options import RunOptions
 from bnfold.runtime import limits, process
 from tests.helpers.nets import ROOT, build
 from tests.helpers.pairs import fused, input_of, scaled, verified
@@ -124,3 +126,17 @@ def test_streams_that_cannot_be_written(save, tmp_path, words, redirection, code
     ran = subprocess.run(["sh", "-c", line, sys.executable], cwd=tmp_path, capture_output=True, text=True)
     assert (ran.returncode, len(ran.stderr.splitlines())) == (code, code == 2)
     assert ("stdout" in ran.stderr) if code == 2 else ("changed tensor" in ran.stdout)
+
+
+def test_a_bug_in_the_child_process_is_called_one(command, sample, monkeypatch):
+    path = sample()
+    # A seed that passes for a number until NumPy gets it.
+    monkeypatch.setattr("bnfold.cli.flags.RunOptions", lambda *_: RunOptions(seed=0.5))
+    with pytest.raises(bnfold.BnfoldError) as raised:
+        command("verify", path, path)
+    assert "in verify_files" in "".join(traceback.format_exception(raised.value))
+    monkeypatch.delenv("BNFOLD_TRACEBACK")
+    for words in (["fuse", path], ["verify", path, path], ["compare", path, path], ["bench", path, path]):
+        ran = command(*words, "--json")
+        assert (ran.code, ran.json["status"], len(ran.err.splitlines())) == (2, "error", 1)
+        assert "a bug in bnfold (TypeError" in ran.err and "--inputs" not in ran.err
