@@ -11,7 +11,7 @@ from bnfold.analysis.shapes import Shapes
 from bnfold.model.dtypes import FLOAT, FLOATS, READABLE, Array, elem_type_of, numpy_type
 from bnfold.model.graph import Graph, Index, Node
 from bnfold.model.proto import TensorProto
-from bnfold.model.tensors import Recomputed, Tensor, Values
+from bnfold.model.tensors import InMemory, Recomputed, Tensor
 
 # In elements: the largest result, and the largest that may be made out of nothing, as Expand does.
 MAX_RESULT, MAX_GENERATED = 1 << 26, 1 << 22
@@ -89,7 +89,7 @@ class Constants:
             return inputs[0]
         if node.op == "Shape" and inputs[0]:
             dims = inputs[0].shape[node.attribute("start", 0) : node.attribute("end")]
-            return Values(np.array(dims, np.int64), TensorProto.INT64)
+            return InMemory(np.array(dims, np.int64), TensorProto.INT64)
         try:
             return self._evaluated(node, inputs[:1] if node.op == "CastLike" else inputs)
         except _TooLargeError:
@@ -103,7 +103,7 @@ class Constants:
         for kind, elem_type in (("float", FLOAT), ("int", TensorProto.INT64)):
             for name in (f"value_{kind}", f"value_{kind}s"):
                 if (value := node.attribute(name)) is not None:
-                    return Values(np.array(value, numpy_type(elem_type)), elem_type)
+                    return InMemory(np.array(value, numpy_type(elem_type)), elem_type)
         return None
 
     def _evaluated(self, node: Node, inputs: list[Tensor | None]) -> Tensor:
@@ -113,7 +113,7 @@ class Constants:
             raise _TooLargeError
         if node.op == "ConstantOfShape":
             fill = node.attribute("value")
-            inputs = [self._model.tensor(fill) if fill else Values(np.zeros((), np.float32), FLOAT), *inputs]
+            inputs = [self._model.tensor(fill) if fill else InMemory(np.zeros((), np.float32), FLOAT), *inputs]
         like = self.shapes.elem_type(node.graph, node.inputs[1]) if node.op == "CastLike" else None
 
         def compute() -> Array:
@@ -124,9 +124,9 @@ class Constants:
         _check_growth(values.shape, sum(each.size for each in given))
         if elem_type_of(values) not in READABLE:
             raise TypeError
-        result = Values(values, elem_type_of(values), any(each.external for each in given))
+        result = InMemory(values, elem_type_of(values), any(each.external for each in given))
         if values.nbytes <= _MAX_KEPT_BYTES:
-            return Values(values.copy(), result.elem_type, result.external)
+            return InMemory(values.copy(), result.elem_type, result.external)
         recomputed = Recomputed(compute, result)
         self._steps[recomputed] = steps
         return recomputed

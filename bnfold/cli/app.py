@@ -11,7 +11,7 @@ import typer
 
 from bnfold import __version__
 from bnfold.cli import terminal
-from bnfold.cli.flags import Display, Json, Tolerance, running, with_flag_groups
+from bnfold.cli.flags import Display, JsonFlag, ToleranceFlag, running, with_flag_groups
 from bnfold.errors import EXIT_CODES, InputError, explained, wants_traceback
 from bnfold.options import CompareOptions, FoldOptions, FuseOptions, RunOptions, VerifyOptions
 
@@ -50,7 +50,7 @@ def fuse(
             "--output", "-o", metavar="OUT", help="By default, NAME.fused.onnx. For several models, a folder."
         ),
     ] = None,
-    tolerance: Tolerance = None,
+    tolerance: ToleranceFlag = None,
     no_verify: Annotated[bool, running("Write the result without running it.", "--no-verify")] = False,
 ) -> int:
     """Fold normalizations into weights, check the result, and write it."""
@@ -76,7 +76,7 @@ def verify(
     display: Display,
     original: Annotated[Path, typer.Argument(help="A model, or a folder of pairs.", metavar="ORIGINAL")] = Path(),
     fused: Fused = None,
-    tolerance: Tolerance = None,
+    tolerance: ToleranceFlag = None,
 ) -> int:
     """Check that two models, or each X.onnx and X.fused.onnx in a folder, compute the same."""
     from bnfold.cli import commands
@@ -111,7 +111,7 @@ def bench(
     run: RunOptions,
     fused: Fused = None,
     runs: Annotated[int, running("How many alternating rounds to time.", metavar="N")] = 30,
-    json: Json = False,
+    json: JsonFlag = False,
 ) -> int:
     """Time both models in onnxruntime, with its optimizations off and on."""
     from bnfold.cli import commands

@@ -28,8 +28,8 @@ def running(description: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=description, metavar=metavar, rich_help_panel="Running the models")
 
 
-Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
-Tolerance = Annotated[
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
+ToleranceFlag = Annotated[
     float | None,
     running(
         "The largest relative error to accept at a changed tensor. By default, only rounding errors pass.", metavar="X"
@@ -103,7 +103,7 @@ def _display_flags(
     report: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Write a report: FILE.md or FILE.html. Repeatable.")
     ] = None,
-    json: Json = False,
+    json: JsonFlag = False,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="List every node.")] = False,
 ) -> Display:
     return Display(json, verbose, report or ())

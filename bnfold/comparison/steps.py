@@ -12,6 +12,7 @@ from bnfold.model.proto import ModelProto, text
 from bnfold.model.signature import fed_inputs
 from bnfold.options import RUN_HINT, CompareOptions, Progress, RunOptions
 from bnfold.pairing.diff import Diff
+from bnfold.pairing.pairs import pair_by_name
 from bnfold.results import CompareResult
 from bnfold.runtime.engine import DoesNotRunError
 from bnfold.runtime.limits import memory_limit
@@ -26,7 +27,7 @@ def compare_files(progress: Progress, original: Path, other: Path, limits: Compa
     options = limits.run
     models = [read_to_run(original), read_to_run(other)]
     _require_same_names(*(model.proto for model in models))
-    diff = Diff.of(*models)
+    diff = Diff.of(models[0], models[1], pair_by_name(models[0].proto, models[1].proto))
     inputs = Inputs(diff.original, options)
     try:
         measured = inputs.at_first_size_that_runs(

@@ -1,6 +1,5 @@
 """Runs two models on batch after batch, and sums how close each tensor that they share is."""
 
-from collections import Counter
 from collections.abc import Iterator
 from math import inf
 from typing import Any
@@ -18,7 +17,7 @@ from bnfold.pairing.distance import is_float
 from bnfold.results import LayerCloseness, OutputCloseness
 from bnfold.runtime.engine import DoesNotRunError, Engine, Missing, Values
 from bnfold.runtime.limits import loop_seconds
-from bnfold.runtime.stages import run_in_stages
+from bnfold.runtime.stages import named_tensors, side_by_side
 
 # For a drop, equal values count as this close, which is past float32's precision.
 _EXACT_DB = 150.0
@@ -40,33 +39,17 @@ class Tally:
         shared = [name for step in diff.other.steps for name in step.outputs if name in diff.shared]
         # For each side, and each of the original's names, the tensor to look at.
         self._watched = [_as_read(flow, [*self._inputs, *shared]) for flow in diff.flows]
-        rescaled = diff.rescaling.names
+        rescaled = diff.pairing.rescaled
         self.closeness = {name: RescaledCloseness() if name in rescaled else Closeness() for name in self._watched[0]}
         self._agreement = {name: Agreement() for name in self._outputs}
 
     def add(self, sample: Sample) -> None:
-        flows = self._diff.flows
-        values = [self._feeds(flow, sample.feeds) for flow in flows]
-        watched = [Counter(names.values()) for names in self._watched]
-        stages = [
-            run_in_stages(self._engine, *each, self._precision) for each in zip(flows, values, watched, strict=True)
+        runs = [
+            named_tensors(self._engine, flow, self._feeds(flow, sample.feeds), names, self._precision)
+            for flow, names in zip(self._diff.flows, self._watched, strict=True)
         ]
-        meaning = [{own: name for name, own in names.items()} for names in self._watched]
-        # What one model has made, and the other not yet.
-        ahead = [{meaning[side][own] for own in values[side] if own in meaning[side]} for side in (0, 1)]
-        running = [0, 1]
-        while running:
-            side = min(running, key=lambda each: len(ahead[each]))
-            if (steps := next(stages[side], None)) is None:
-                running.remove(side)
-            ahead[side].update(
-                meaning[side][own] for step in steps or () for own in step.outputs if own in meaning[side]
-            )
-            for name in ahead[0] & ahead[1]:
-                self._add_pair(name, [values[each][self._watched[each][name]] for each in (0, 1)], sample)
-                for each in (0, 1):
-                    ahead[each].remove(name)
-                    watched[each][self._watched[each][name]] = 0
+        for name, *pair in side_by_side(*runs):
+            self._add_pair(name, pair, sample)
 
     def outputs(self) -> Iterator[OutputCloseness]:
         for name in dict.fromkeys(self._diff.original.outputs):

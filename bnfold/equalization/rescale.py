@@ -9,7 +9,7 @@ from bnfold.equalization.network import Crossing, Layer, Network
 from bnfold.model.dtypes import Array
 from bnfold.model.graph import Node
 from bnfold.model.proto import NodeProto, set_attribute
-from bnfold.model.tensors import Values
+from bnfold.model.tensors import InMemory
 from bnfold.paths import EQUALIZED
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.chain_values import constant_operand, operand_values
@@ -100,11 +100,11 @@ def _append_factor(view: View, node: Node, made: Array, read: Array) -> None:
         _append(node, "Div", divisors, scaled)
 
 
-def _constant(view: View, node: Node, values: Array) -> Values:
-    return Values(values, view.shapes.elem_type(node.graph, node.output))
+def _constant(view: View, node: Node, values: Array) -> InMemory:
+    return InMemory(values, view.shapes.elem_type(node.graph, node.output))
 
 
-def _append(node: Node, op_type: str, constant: Values, result: str) -> None:
+def _append(node: Node, op_type: str, constant: InMemory, result: str) -> None:
     graph = node.graph
     inputs = [node.output, graph.add_constant(constant, result, op_type.lower())]
     proto = NodeProto(op_type=op_type, input=inputs, output=[result])

@@ -6,7 +6,7 @@ from bnfold.analysis.operators import BATCH_NORM, SCALER
 from bnfold.model.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOATS, Array
 from bnfold.model.graph import Node
 from bnfold.model.proto import NodeProto, set_attribute
-from bnfold.model.tensors import Values
+from bnfold.model.tensors import InMemory
 from bnfold.rewriting import numerics
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.chain_values import map_of, stored_map
@@ -62,7 +62,7 @@ def replace_chain(view: View, chain: Chain, steps: list[Step], elem_type: int, r
         is_last = len(nodes) == len(steps) - 1
         output = result if is_last else view.index.derived(result, op_type.lower())
         names = [
-            graph.add_constant(Values(each, elem_type, external), parameter or result, "bnfold") for each in constants
+            graph.add_constant(InMemory(each, elem_type, external), parameter or result, "bnfold") for each in constants
         ]
         proto = NodeProto(op_type=op_type, input=[data, *names], output=[output])
         if head.proto.name:

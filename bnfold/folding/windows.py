@@ -6,7 +6,7 @@ import numpy as np
 
 from bnfold.model.dtypes import Array
 from bnfold.model.graph import Node
-from bnfold.model.tensors import Tensor, Values
+from bnfold.model.tensors import InMemory, Tensor
 from bnfold.rewriting.plan import BIAS
 from bnfold.rewriting.reasons import Refusal
 from bnfold.rewriting.view import View
@@ -38,7 +38,7 @@ class Window:
 def identity(beside: Window) -> Window:
     """The depthwise Conv of size 1 that changes nothing, for the input of `beside`."""
     channels, spatial = beside.channels[0], len(beside.strides)
-    weights = Values(np.ones((channels, 1, *[1] * spatial)), beside.weights.elem_type)
+    weights = InMemory(np.ones((channels, 1, *[1] * spatial)), beside.weights.elem_type)
     return Window(weights, np.zeros(channels), channels, (1,) * spatial, (range(1),) * spatial, (0,) * spatial)
 
 

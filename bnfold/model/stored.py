@@ -9,7 +9,7 @@ import numpy as np
 
 from bnfold.model.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, READABLE, Array, numpy_type
 from bnfold.model.proto import ModelProto, TensorProto, stored_tensors
-from bnfold.model.tensors import LARGE_BYTES, FileSpan, Stored, Tensor, Values
+from bnfold.model.tensors import LARGE_BYTES, FileSpan, InMemory, Stored, Tensor
 
 # Smaller tensors stay in the model file, as with onnx.save: runtimes read some of them while inferring shapes.
 _SMALLEST_EXTERNAL = 1024
@@ -66,10 +66,10 @@ class Model:
         if elem_type not in READABLE:
             return None
         if not proto.HasField("raw_data"):
-            return Values(_typed_values(proto).reshape(shape), elem_type)
+            return InMemory(_typed_values(proto).reshape(shape), elem_type)
         payload, external = self.payload(proto.raw_data), proto.data_location == TensorProto.EXTERNAL
         if isinstance(payload, Buffer):
-            return Values(np.frombuffer(payload.data, numpy_type(elem_type)).reshape(shape), elem_type)
+            return InMemory(np.frombuffer(payload.data, numpy_type(elem_type)).reshape(shape), elem_type)
         return Stored(payload, elem_type, shape, external) if isinstance(payload, FileSpan) else payload
 
     def store(self, tensor: Tensor, proto: TensorProto) -> None:

@@ -89,7 +89,7 @@ class Tensor(ABC):
         return max(1, BLOCK_BYTES // max(1, prod(self.shape[1:]) * working_type(self.elem_type).itemsize))
 
 
-class Values(Tensor):
+class InMemory(Tensor):
     """Values in memory, perhaps more precise than the tensor's type."""
 
     def __init__(self, values: Array, elem_type: int, external: bool = False) -> None:
@@ -149,7 +149,7 @@ class Edited(Tensor):
     def settled(self) -> Tensor:
         """Run the edits now where waiting gains nothing, or where every further fold would repeat them."""
         if self.nbytes < LARGE_BYTES or len(self._edits) > _MAX_PENDING_EDITS:
-            return Values(self.wide(), self.elem_type, self.external)
+            return InMemory(self.wide(), self.elem_type, self.external)
         return self
 
     def _apply(self, block: Array, start: int) -> Array:

@@ -1,7 +1,8 @@
 """Finds the changes: the tensors that both models name but compute differently."""
 
+import copy
 import hashlib
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
@@ -16,7 +17,7 @@ from bnfold.analysis.traits import Traits, narrowest
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import AttributeProto, ModelProto, NodeProto, TensorProto, domain_of, stored_tensors, text
 from bnfold.model.stored import Model
-from bnfold.pairing.rescaled import Rescaling, rescaled_names
+from bnfold.pairing.pairs import Pairing, pair_equal_names, with_original_names
 
 _DEEP = 4
 _PLAIN = {AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.STRING, AttributeProto.FLOATS, AttributeProto.INTS}
@@ -65,29 +66,36 @@ class Change:
 class Diff:
     """Two graphs side by side: the models' own, or a subgraph of each."""
 
-    def __init__(self, flows: list[Flow], traits: list[Traits], rescaling: Rescaling | None = None) -> None:
-        self.flows, self.traits = flows, traits
+    def __init__(self, flows: list[Flow], traits: list[Traits], pairing: Pairing) -> None:
+        """Both flows must call each paired tensor by the original's name."""
+        self.flows, self.traits, self.pairing = flows, traits, pairing
         self.original, self.other = flows
-        self.rescaling = rescaling or Rescaling(self.other.model, {})
-        self.shared = self.original.producers.keys() & self.other.producers.keys()
-        # Names that the two models turned out to give to different things.
-        self.moved: set[str] = set()
+        self._written = pairing.names
         self._opsets = [_opsets(flow) for flow in flows]
         self._same_static: set[str] = set()
         self._same_stored: dict[tuple[str, str], bool] = {}
         self._bodies: dict[Step, list[tuple[str, Diff]]] = {}
+        paired = {*pairing.names, *self.other.outputs}
+        self.shared = paired & self.original.producers.keys() & self.other.producers.keys()
         for name, step in self.other.static.items():
             if name in self.original.static and self._same_step(self.original.static[name], step, name):
                 self._same_static.add(name)
-        self.changes: list[Change] = []
-        self._find_changes()
+        self.changes = self._changes({})
 
     @classmethod
-    def of(cls, original: Model, other: Model) -> "Diff":
-        rescaling = Rescaling(other, rescaled_names(original.proto, other.proto))
-        models = [original, rescaling.model]
+    def of(cls, original: Model, other: Model, pairing: Pairing) -> "Diff":
+        models = [original, with_original_names(other, pairing)]
         flows = paired_flows(models, [model.proto.graph for model in models])
-        return cls(flows, [Traits(model) for model in models], rescaling)
+        return cls(flows, [Traits(model) for model in models], pairing)
+
+    def without(self, names: Set[str]) -> "Diff":
+        """With these tensors unpaired. The changes that read them grow to include the steps that compute them."""
+        smaller = copy.copy(self)
+        smaller.pairing, smaller.shared = self.pairing.without(names), self.shared - names
+        smaller.changes = smaller._changes(
+            {each.tensor: each for each in self.changes if names.isdisjoint(each.leaves)}
+        )
+        return smaller
 
     @property
     def weight_bytes(self) -> int:
@@ -99,16 +107,10 @@ class Diff:
 
     def written(self, name: str) -> str:
         """What the second file calls one of its tensors."""
-        return text(self.rescaling.names.get(name, name))
+        return text(self._written.get(name, name))
 
     def label(self, step: Step) -> str:
         return text(step.proto.name) or self.written(step.outputs[0])
-
-    def unshare(self, names: Set[str]) -> None:
-        """Stop pairing these tensors. The changes that read them grow to take in the steps that make them."""
-        self.moved |= names
-        self.shared -= names
-        self._find_changes()
 
     def narrowest_type(self, name: str) -> int | None:
         return narrowest(
@@ -123,15 +125,17 @@ class Diff:
         if new not in self._bodies:
             graphs = [{each.name: each.g for each in step.proto.attribute if each.HasField("g")} for step in (old, new)]
             models = [flow.model for flow in self.flows]
+            pairs = {
+                name: (graphs[0][name], graphs[1][name]) for name in sorted(graphs[0], reverse=True)
+            }  # `then` first
             self._bodies[new] = [
-                (name, Diff(paired_flows(models, [graphs[0][name], graphs[1][name]], self.flows), self.traits))
-                for name in sorted(graphs[0], reverse=True)  # the then branch first
+                (name, Diff(paired_flows(models, pair, self.flows), self.traits, pair_equal_names(*pair)))
+                for name, pair in pairs.items()
             ]
         return self._bodies[new]
 
-    def _find_changes(self) -> None:
-        known = {change.tensor: change for change in self.changes if self.moved.isdisjoint(change.leaves)}
-        self.changes = [
+    def _changes(self, known: Mapping[str, Change]) -> list[Change]:
+        return [
             known.get(name) or self.change_at(name)
             for step in self.other.steps
             for name in step.outputs
@@ -153,7 +157,7 @@ class Diff:
             old.op == new.op
             and len(old.outputs) == len(new.outputs)
             and len(versions) < 2
-            and self.rescaling.names.keys().isdisjoint((*new.reads, *new.outputs))
+            and self.pairing.rescaled.isdisjoint((*new.reads, *new.outputs))
             and all(self._same_tensor(*pair) for pair in zip_longest(old.proto.input, new.proto.input, fillvalue=""))
         )
 

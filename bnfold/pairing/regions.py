@@ -7,13 +7,14 @@ from bnfold.analysis.dataflow import Step
 from bnfold.model.precision import Precision
 from bnfold.model.proto import NodeProto
 from bnfold.pairing.diff import Change, Diff
+from bnfold.pairing.factors import Factors
 from bnfold.runtime.engine import Engine, Values
 
 
 class Cut:
     def __init__(self, diff: Diff, side: int, changes: Sequence[Change], invert_ifs: bool = False) -> None:
         """`side` is 0 for the original, and 1 for the other model."""
-        self._flow, self._rescaling = diff.flows[side], diff.rescaling if side else None
+        self._flow, self._rescaled = diff.flows[side], diff.pairing.rescaled if side else frozenset()
         regions = [(change.original, change.other)[side] for change in changes]
         self.leaves = list(dict.fromkeys(name for region in regions for name in region.leaves))
         steps = sorted({step for region in regions for step in region.steps}, key=lambda step: step.position)
@@ -23,14 +24,17 @@ class Cut:
         self._wanted = {aliases.get(change.tensor, change.tensor): change.tensor for change in changes}
         self._steps = [each for step in steps for each in _edited(step, aliases, invert_ifs and step.op == "If")]
 
-    def run(self, engine: Engine, values: Mapping[str, Any], precision: Precision, made_up: bool) -> Values:
+    def run(
+        self, engine: Engine, values: Values, factors: Mapping[str, Factors], precision: Precision, made_up: bool
+    ) -> Values:
         """Both the values and the results are at the original's scale."""
-        given = {name: self._scaled(name, values[name], 1) for name in self.leaves}
-        results = engine.evaluate(self._flow, self._steps, self._wanted, given, precision, made_up)
-        return {tensor: self._scaled(tensor, results[name], -1) for name, tensor in self._wanted.items()}
 
-    def _scaled(self, name: str, value: Any, power: int) -> Any:
-        return self._rescaling.applied(name, value, power) if self._rescaling else value
+        def scaled(name: str, value: Any, inverse: bool) -> Any:
+            return factors[name].applied(value, inverse) if name in self._rescaled and name in factors else value
+
+        given = {name: scaled(name, values[name], False) for name in self.leaves}
+        results = engine.evaluate(self._flow, self._steps, self._wanted, given, precision, made_up)
+        return {tensor: scaled(tensor, results[name], True) for name, tensor in self._wanted.items()}
 
 
 def _edited(step: Step, aliases: Mapping[str, str], invert: bool) -> Iterator[Step]:

@@ -8,7 +8,7 @@ import numpy as np
 from bnfold.model.dtypes import Array
 from bnfold.model.graph import Graph, Node, Use
 from bnfold.model.proto import NodeProto, set_attribute, set_tensors
-from bnfold.model.tensors import Tensor, Values
+from bnfold.model.tensors import InMemory, Tensor
 from bnfold.results import FoldKind
 from bnfold.rewriting import numerics
 from bnfold.rewriting.chains import Chain
@@ -46,7 +46,7 @@ class Plan:
 
     def put(self, node: Node, position: int, values: Array, like: Tensor) -> None:
         numerics.check_overflow(values, like.elem_type, node)
-        self.constants[node, position] = Values(np.asarray(values), like.elem_type, like.external)
+        self.constants[node, position] = InMemory(np.asarray(values), like.elem_type, like.external)
 
     def note_peaks(self, node: Node, before: Array, after: Array) -> None:
         self.peaks[node] = self.peaks.get(node, (before,))[0], after

@@ -7,7 +7,7 @@ import numpy as np
 from bnfold.model.dtypes import FLOAT, FLOATS, Array, elem_type_of, type_name
 from bnfold.model.graph import Node
 from bnfold.model.proto import NodeProto
-from bnfold.model.tensors import Recomputed, Tensor, Values
+from bnfold.model.tensors import InMemory, Recomputed, Tensor
 from bnfold.rewriting import numerics
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.plan import Plan
@@ -52,7 +52,7 @@ def float_part(view: View, node: Node, position: int) -> Tensor:
     if source is None:
         return view.parameter(node, position)
     scales = view.parameter(source, 1)
-    return Values(np.zeros(()), source.attribute("output_dtype") or scales.elem_type, scales.external)
+    return InMemory(np.zeros(()), source.attribute("output_dtype") or scales.elem_type, scales.external)
 
 
 def scale(plan: Plan, layer: Node, position: int, channels: Channels, channel: Affine) -> None:
@@ -187,7 +187,7 @@ def _mirroring(
         if given is None or not np.ptp(old_zero):
             raise _out_of_range(plan.view, layer)
         zero = np.where(escapes, limits.min + limits.max - old_zero, old_zero)
-        plan.constants[node, 2] = Values(zero.astype(given.dtype).reshape(given.shape), elem_type_of(given))
+        plan.constants[node, 2] = InMemory(zero.astype(given.dtype).reshape(given.shape), elem_type_of(given))
     # The result is in range, so it doesn't matter that this type wraps on the way.
     factor, offset = (
         channels.spread(each.astype(limits.dtype), 0, channels.shape[0]) for each in (signs, zero - signs * old_zero)

@@ -19,7 +19,7 @@ from bnfold.analysis.operators import (
 )
 from bnfold.model.dtypes import numpy_type
 from bnfold.model.graph import Node
-from bnfold.model.tensors import Values
+from bnfold.model.tensors import InMemory
 from bnfold.rewriting import numerics
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.chain_values import epsilon_of, from_channel_axis, operand_values, stored_map
@@ -52,7 +52,7 @@ def _normalization_output(view: View, node: Node, affine: Affine) -> Arithmetic:
         if own.scales:
             plan.put(node, 1, own.with_shift_times(0)(scale.wide()), scale)
         if plan.has(node, BIAS) or own.shifts:
-            bias = plan.get(node, BIAS) if plan.has(node, BIAS) else Values(np.zeros((), np.float32), scale.elem_type)
+            bias = plan.get(node, BIAS) if plan.has(node, BIAS) else InMemory(np.zeros((), np.float32), scale.elem_type)
             plan.put(node, BIAS, own(bias.wide()), bias)
 
     return fold

@@ -42,6 +42,30 @@ def run_in_stages(
         droppable = [name for name in droppable if name in values]
 
 
+def named_tensors(
+    engine: Engine, flow: Flow, feeds: Values, names: Mapping[str, str], precision: Precision
+) -> Iterator[Values]:
+    """The wanted tensors, a stage at a time. `names` gives the graph's name for each."""
+    values, watched, wanted = dict(feeds), Counter(names.values()), {own: name for name, own in names.items()}
+    yield {wanted[own]: value for own, value in feeds.items() if own in wanted}
+    for steps in run_in_stages(engine, flow, values, watched, precision):
+        made = [own for step in steps for own in step.outputs if own in wanted]
+        watched.subtract(made)
+        yield {wanted[own]: values[own] for own in made}
+
+
+def side_by_side(first: Iterator[Values], second: Iterator[Values]) -> Iterator[tuple[str, Any, Any]]:
+    """Each name that both runs give, with its two values. The run that is behind goes next, so that few values wait."""
+    runs, waiting, unfinished = (first, second), (Values(), Values()), [0, 1]
+    while unfinished:
+        side = min(unfinished, key=lambda each: len(waiting[each]))
+        if (found := next(runs[side], None)) is None:
+            unfinished.remove(side)
+        waiting[side].update(found or {})
+        for name in [name for name in found or () if name in waiting[1 - side]]:
+            yield name, waiting[0].pop(name), waiting[1].pop(name)
+
+
 def run_to_outputs(engine: Engine, flow: Flow, feeds: Mapping[str, Any], precision: Precision) -> Values:
     values = dict(feeds)
     for _ in run_in_stages(engine, flow, values, Counter(flow.outputs), precision):

@@ -13,7 +13,7 @@ from bnfold.results import Comparison, Unchecked
 from bnfold.runtime.engine import DoesNotRunError, Missing, Values
 from bnfold.runtime.stages import run_in_stages
 from bnfold.verification.context import Context
-from bnfold.verification.evidence import Evidence
+from bnfold.verification.evidence import Evidence, Findings
 from bnfold.verification.judge import Stimulus, Verdict, has_failed, stronger
 from bnfold.verification.names import moved_names
 
@@ -30,24 +30,26 @@ class ChangeChecker:
     """For one pair of graphs and, through checkers of their own, their subgraphs."""
 
     def __init__(self, context: Context, diff: Diff) -> None:
-        self._context, self.diff, self._evidence = context, diff, Evidence(context, diff)
+        self._context, self.diff = context, diff
+        self._findings: dict[Change, Findings] = defaultdict(Findings)
         self._inner: dict[Diff, ChangeChecker] = {}
+        self._unpaired: set[str] = set()
 
     @property
     def depends_on_inputs(self) -> bool:
         """Whether another input of the model could still tell something about a change."""
-        return not self._evidence.holds_at_any_size.issuperset(self.diff.changes)
+        return not all(self._findings[change].holds_at_any_size for change in self.diff.changes)
 
     def check(self, real: Stimulus, must_run: bool) -> Outcome:
         """Raises DoesNotRunError if `must_run`; otherwise a change that the input doesn't reach gets only probes."""
-        settled = () if real.is_primary else self._evidence.holds_at_any_size
-        outcome = self._check([change for change in self.diff.changes if change not in settled], real, must_run)
+        changes = [each for each in self.diff.changes if real.is_primary or not self._findings[each].holds_at_any_size]
+        outcome = self._check(changes, real, must_run)
         failed = {change.tensor for change in self.diff.changes if has_failed(outcome.verdicts.get(change))}
         if not failed or self._context.options.own_output:
             return outcome
         if moved := moved_names(self._context, self.diff, real.values, failed):
             before = set(self.diff.changes)
-            self.diff.unshare(moved)
+            self.diff, self._unpaired = self.diff.without(moved), self._unpaired | moved
             joined = [change for change in self.diff.changes if change not in before]
             outcome.verdicts.update(self._check(joined, real, must_run).verdicts)
         return outcome
@@ -66,11 +68,12 @@ class ChangeChecker:
                 yield verdict
 
     def moved_names(self) -> set[str]:
-        return self.diff.moved.union(*(inner.moved_names() for inner in self._inner.values()))
+        return self._unpaired.union(*(inner.moved_names() for inner in self._inner.values()))
 
     def _check(self, changes: list[Change], real: Stimulus, must_run: bool) -> Outcome:
         context, original = self._context, self.diff.original
-        needs = {change: self._evidence.needs(change) for change in changes}
+        evidence = Evidence(context, self.diff, self._findings)
+        needs = {change: evidence.needs(change) for change in changes}
         watched = Counter([*original.outputs, *(name for names in needs.values() for name in names)])
         values = dict(real.values)
         for name in watched.keys() - original.producers.keys() - values.keys():
@@ -81,7 +84,7 @@ class ChangeChecker:
             made_at = max(original.producers[name].position for name in names & original.producers.keys())
             turn = max([made_at, *(fitted_at[name] for name in change.other.leaves if name in fitted_at)])
             due[turn].append(change)
-            if change.tensor in self.diff.rescaling.names:
+            if change.tensor in self.diff.pairing.rescaled:
                 fitted_at[change.tensor] = turn
 
         verdicts: Verdicts = {}
@@ -92,7 +95,7 @@ class ChangeChecker:
             ready = [change for step in steps for change in due.get(step.position, ())]
             # An If is its branches. A Loop is more than its body, so it is also compared as a whole.
             whole = [change for change in ready if not (self.diff.bodies(change) and change.culprit.op == "If")]
-            verdicts |= self._evidence.gather(whole, stimulus)
+            verdicts |= evidence.gather(whole, stimulus)
             for change in {change.culprit: change for change in ready if self.diff.bodies(change)}.values():
                 verdicts |= self._check_bodies(change, stimulus)
             for change in ready:
@@ -126,7 +129,9 @@ class ChangeChecker:
 
     def _speaks_for_all(self, body: Diff) -> bool:
         """Whether a body's verdicts hold for every iteration, and so stand in for a Loop that can't be run."""
-        return self._checker_of(body)._evidence.holds_for_any_values.issuperset(body.changes)
+        return all(
+            self._checker_of(body)._findings[each].holds_for_any_values for each in self._checker_of(body).diff.changes
+        )
 
 
 def merged(earlier: Verdicts, later: Verdicts, keep_larger_error: bool) -> Verdicts:

@@ -8,16 +8,13 @@ The first term settles nearly every float32 change. Only the rest need the respo
 with every constant and input shaken by one rounding error. docs/verification.md has the measurements.
 """
 
-from collections.abc import Container
-from dataclasses import replace
-from math import prod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from bnfold.model.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, Array
-from bnfold.model.precision import Precision
-from bnfold.pairing.distance import Distance, as_array, distance, is_float, peak, same_form, squares_moved
+from bnfold.pairing.distance import Distance, as_array, distance, same_form, squares_moved
 
 # One rounding error. A 16-bit constant is rounded once, by half an epsilon at most. Sums are computed in the two
 # wider types, and the long ones gather several.
@@ -27,10 +24,6 @@ RELATIVE = {FLOAT: 5e-6, DOUBLE: 1e-14}
 # Between float16's subnormal numbers, however small they are.
 FLOAT16_STEP = 2.0**-24
 
-# The default for `Comparison.tolerance`, by the narrowest type on the way to a tensor.
-TOLERANCES = {DOUBLE: 1e-10, FLOAT: 1e-4, FLOAT16: 5e-3, BFLOAT16: 4e-2}
-# Errors add up over many layers, so a model's outputs and other deep regions are allowed this many times more.
-DEEP_FACTOR = 10
 # Two values further apart than this agree on nothing, even if rounding explains it.
 MAX_NOISE = 0.05
 
@@ -48,74 +41,21 @@ _DECISIONS = {
 _MAX_DRAWS = 64
 # If most channels lie this far over their allowance, no further draw will save them.
 _HOPELESS = 30
-# A prime, so that the noise doesn't repeat in step with any axis.
-_POOL_SIZE = 65521
-
-
-def tolerance_for(elem_type: int | None, chosen: float | None, deep: bool) -> float:
-    default = 0.0 if elem_type is None else TOLERANCES[elem_type]
-    return (default if chosen is None else chosen) * (DEEP_FACTOR if deep else 1)
-
-
-class Noise:
-    """Random values of any shape, cut from one pool: drawing each anew would take longer than running the models."""
-
-    def __init__(self, pool: Array, rng: np.random.Generator) -> None:
-        self._pool, self._rng = pool.astype(np.float32), rng
-
-    @classmethod
-    def normal(cls, rng: np.random.Generator) -> "Noise":
-        return cls(rng.standard_normal(_POOL_SIZE), rng)
-
-    @classmethod
-    def around_one(cls, rng: np.random.Generator) -> "Noise":
-        """Random signs, on magnitudes that differ enough for two of them not to cancel."""
-        return cls(rng.choice([-1, 1], _POOL_SIZE) * rng.uniform(0.5, 1.5, _POOL_SIZE), rng)
-
-    def take(self, shape: tuple[int, ...], start: int | None = None) -> Array:
-        start = int(self._rng.integers(_POOL_SIZE)) if start is None else start % _POOL_SIZE
-        if start + prod(shape) <= _POOL_SIZE:
-            return self._pool[start : start + prod(shape)].reshape(shape).copy()
-        return np.resize(np.roll(self._pool, -start), shape)
-
-
-class Shaker:
-    """Moves each float of a model's constants and inputs by `times` rounding errors, up or down at random."""
-
-    def __init__(self, noise: Noise, working_type: int, exact: Container[str], times: float = 1) -> None:
-        self._noise, self._working_type, self._exact, self._times = noise, working_type, exact, times
-
-    def precision(self, plain: Precision) -> Precision:
-        return replace(plain, adjust=self._constant)
-
-    def value(self, name: str, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self.value(name, each) for each in value]
-        return self._constant(name, value, self._working_type) if is_float(value) else value
-
-    def _constant(self, name: str, values: Array, stored_type: int) -> Array:
-        if name in self._exact:
-            return values
-        moved = self._noise.take(values.shape).astype(np.promote_types(values.dtype, np.float32), copy=False)
-        moved *= self._times * max(ROUNDING[stored_type], ROUNDING[self._working_type])
-        if stored_type == FLOAT16:
-            magnitudes = np.abs(values)
-            moved *= np.maximum(magnitudes, FLOAT16_STEP / ROUNDING[FLOAT16])
-            # Converters raise all smaller values to the smallest, or lower them to zero, so these errors add up.
-            together = self._times * FLOAT16_STEP * self._noise.take(())
-            moved += np.where(magnitudes <= 2 * FLOAT16_STEP, np.copysign(np.float32(1), values) * together, 0)
-        else:
-            moved *= values
-        moved += values
-        result = moved.astype(values.dtype, copy=False)
-        return result if np.isfinite(peak(result)) else np.where(np.isfinite(result), result, values)
 
 
 class Allowance:
     """The difference of two values in each channel, against what is known so far of their response to rounding."""
 
-    def __init__(self, expected: Any, actual: Any, found: Distance, working_type: int, floor: float) -> None:
-        self.found, self._values = found, (expected, actual)
+    def __init__(
+        self,
+        expected: Any,
+        actual: Any,
+        found: Distance,
+        working_type: int,
+        floor: float,
+        is_smooth: Callable[[], bool],
+    ) -> None:
+        self.found, self._values, self._is_smooth = found, (expected, actual), is_smooth
         self._draws, self._responses = 0, np.zeros(1)
         # Whether rounding alone changes the original's shape, or where it gives NaN.
         self.is_unstable = False
@@ -145,10 +85,10 @@ class Allowance:
         """The ratios, with those of the channels that were cleared along the way held to 1."""
         return np.where(self._cleared, np.minimum(self.ratios, 1), self.ratios)
 
-    def needs_a_draw(self, is_smooth: bool) -> bool:
+    def needs_a_draw(self) -> bool:
         if self.holds or self.is_unstable:
             return False
-        excess = self.excess
+        excess, is_smooth = self.excess, self._is_smooth()
         if is_smooth and self._draws > 1 and np.median(excess) > _HOPELESS:
             return False
         failed_above = _DECISIONS.get(self._draws, (0, np.inf))[1]

@@ -7,12 +7,13 @@ import numpy as np
 from bnfold.model.dtypes import BFLOAT16, FLOAT16, Array
 from bnfold.pairing.diff import Change, Diff
 from bnfold.pairing.distance import is_finite, is_float, same_form
+from bnfold.pairing.factors import Factors
 from bnfold.pairing.regions import Cut
-from bnfold.pairing.rescaled import Factors
 from bnfold.runtime.engine import Values
 from bnfold.verification.context import Context
+from bnfold.verification.entry import is_affine
 from bnfold.verification.error_bounds import FLOAT16_STEP
-from bnfold.verification.synthetic import LOUD_FOR_AFFINE, is_affine
+from bnfold.verification.synthetic import LOUD_FOR_AFFINE
 
 # For each channel. Behind a Relu half of them are zero, and a few may all lie near zero by chance.
 _VALUES, _VALUES_IF_AFFINE = 64, 16
@@ -40,7 +41,7 @@ def fit(context: Context, diff: Diff, change: Change, probe: Callable[[float, in
     for draw in range(_VALUES):
         for amplitude in amplitudes:
             values = probe(amplitude, draw)
-            pair = [cut.run(context.engine, values, context.precision, made_up=True)[change.tensor] for cut in cuts]
+            pair = [context.run(cut, values, made_up=True)[change.tensor] for cut in cuts]
             if not (is_float(pair[0]) and pair[0].size and same_form(*pair)):
                 return None
             pairs.append([each.astype(np.float64) / amplitude for each in pair])

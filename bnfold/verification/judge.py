@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,10 @@ from bnfold.pairing.distance import Channels, Distance, as_array, distance, is_f
 from bnfold.pairing.regions import Cut
 from bnfold.results import Comparison, Unchecked
 from bnfold.runtime.engine import Missing, Values
-from bnfold.verification.context import Context, working_type_at
-from bnfold.verification.error_bounds import MAX_NOISE, ROUNDING, Allowance, tolerance_for
+from bnfold.verification.context import Context
+from bnfold.verification.error_bounds import MAX_NOISE, ROUNDING, Allowance
+from bnfold.verification.perturbation import Shaker, measure_rounding
+from bnfold.verification.tolerance import Tolerance, working_type_at
 from bnfold.wording import listed
 
 Verdict = Comparison | Unchecked
@@ -53,15 +55,16 @@ class Batch:
 
     def __init__(self, context: Context, diff: Diff, changes: Sequence[Change]) -> None:
         self._context, self._diff, self.changes = context, diff, changes
+        self._cuts = cache(lambda invert_ifs: [Cut(diff, side, changes, invert_ifs) for side in (0, 1)])
 
     def judge(self, stimulus: Stimulus) -> dict[Change, Verdict]:
         if not self.changes:
             return {}
-        cuts = self._cut(self.changes, invert_ifs=True) if stimulus.invert_ifs else self._cuts
-        expected = self._run(cuts[0], stimulus) if stimulus.made_up else stimulus.values
+        cuts = self._cuts(stimulus.invert_ifs)
+        expected = self._context.run(cuts[0], stimulus.values, True) if stimulus.made_up else stimulus.values
         if all(isinstance(expected[change.tensor], Missing) for change in self.changes):
             return {change: unchecked(self._diff, change, expected[change.tensor].reason) for change in self.changes}
-        actual = self._run(cuts[1], stimulus)
+        actual = self._context.run(cuts[1], stimulus.values, stimulus.made_up)
 
         verdicts: dict[Change, Verdict] = {}
         allowances: dict[Change, Allowance] = {}
@@ -71,26 +74,23 @@ class Batch:
                 verdicts[change] = unchecked(self._diff, change, reason)
             else:
                 allowances[change] = self._allowance(change, stimulus, want, got)
-        doubtful = [change for change in allowances if not isinstance(actual[change.tensor], Missing)]
-        self._measure_responses({change: allowances[change] for change in doubtful}, stimulus)
+        doubtful = {
+            change.tensor: each
+            for change, each in allowances.items()
+            if not each.holds
+            and each.found.has_evidence
+            and not isinstance(actual[change.tensor], Missing)
+            and self._tolerance(change).verdict(each.found.error, stimulus.is_primary) is None
+        }
+        measure_rounding(self._context, self._diff, doubtful, partial(self._run_perturbed, stimulus))
         for change, allowance in allowances.items():
             verdicts[change] = self._verdict(change, stimulus, allowance, expected[change.tensor])
         return verdicts
 
-    @cached_property
-    def _cuts(self) -> list[Cut]:
-        return self._cut(self.changes, invert_ifs=False)
-
-    def _cut(self, changes: Sequence[Change], invert_ifs: bool) -> list[Cut]:
-        return [Cut(self._diff, side, changes, invert_ifs) for side in (0, 1)]
-
-    def _run(self, cut: Cut, stimulus: Stimulus) -> Values:
-        return cut.run(self._context.engine, stimulus.values, self._context.precision, stimulus.made_up)
-
     def _allowance(self, change: Change, stimulus: Stimulus, expected: Any, actual: Any) -> Allowance:
-        working_type = working_type_at(self._diff, change.tensor)
+        working_type, smooth = working_type_at(self._diff, change.tensor), cache(lambda: is_smooth(self._diff, change))
         if isinstance(actual, Missing):
-            return Allowance(expected, actual, Distance(np.inf, True, actual.reason), working_type, 0)
+            return Allowance(expected, actual, Distance(np.inf, True, actual.reason), working_type, 0, smooth)
         axes = _channel_axes(change, expected) if stimulus.by_channel else ()
         found = distance(expected, actual, axes, finite_only=stimulus.amplitude > 1)
         if found.note and found.channels and not all(is_finite(stimulus.values[name]) for name in change.leaves):
@@ -103,61 +103,45 @@ class Batch:
         ]
         if kernels[0] != kernels[1] and is_float(expected) and np.isfinite(largest := peak(expected)):
             floor = max(floor, ROUNDING[working_type] / 4 * min(largest, _SATURATED * max(1, stimulus.amplitude)))
-        return Allowance(expected, actual, found, working_type, floor)
+        return Allowance(expected, actual, found, working_type, floor, smooth)
 
-    def _measure_responses(self, allowances: dict[Change, Allowance], stimulus: Stimulus) -> None:
-        """Shake both models, draw after draw, for the changes whose difference is not explained yet."""
-        context, diff = self._context, self._diff
-        doubtful = [change for change, each in allowances.items() if not each.holds and each.found.has_evidence]
-        if (chosen := context.options.tolerance) is not None:
-            over = (
-                each for each in doubtful if allowances[each].found.error > tolerance_for(None, chosen, each.is_deep)
-            )
-            doubtful = [] if stimulus.is_primary else list(over)
-        smooth = {change: is_smooth(diff, change) for change in doubtful}
-        for working_type in {working_type_at(diff, change.tensor) for change in doubtful}:
-            changes = [change for change in doubtful if working_type_at(diff, change.tensor) == working_type]
-            while changes := [change for change in changes if allowances[change].needs_a_draw(smooth[change])]:
-                results = []
-                cuts = self._cut(changes, stimulus.invert_ifs)
-                for cut, shaker in zip(cuts, context.shakers(diff, working_type), strict=True):
-                    values = {name: shaker.value(name, stimulus.values[name]) for name in cut.leaves}
-                    results.append(cut.run(context.engine, values, shaker.precision(context.precision), made_up=True))
-                for change in changes:
-                    allowances[change].add_draw((results[0][change.tensor], results[1][change.tensor]))
+    def _run_perturbed(self, stimulus: Stimulus, side: int, tensors: list[str], shaker: Shaker) -> Values:
+        cut = Cut(self._diff, side, [each for each in self.changes if each.tensor in tensors], stimulus.invert_ifs)
+        values = {name: shaker.value(name, stimulus.values[name]) for name in cut.leaves}
+        return self._context.run(cut, values, True, shaker.precision(self._context.precision))
+
+    def _tolerance(self, change: Change) -> Tolerance:
+        return Tolerance.at(self._diff, change.tensor, self._context.options.tolerance, change.is_deep)
 
     def _verdict(self, change: Change, stimulus: Stimulus, allowance: Allowance, expected: Any) -> Verdict:
-        found, chosen = allowance.found, self._context.options.tolerance
+        found, tolerance = allowance.found, self._tolerance(change)
         if not found.has_evidence:
             return unchecked(self._diff, change, "the original gives no finite values there")
-        tolerance = tolerance_for(self._diff.narrowest_type(change.tensor), chosen, change.is_deep)
-        within_tolerance = found.error <= tolerance
-        if chosen is not None and (stimulus.is_primary or within_tolerance):
-            passed = within_tolerance
-        elif allowance.is_unstable or (allowance.holds and not within_tolerance and _is_noise(found, expected)):
-            return unchecked(self._diff, change, "one rounding error changes the original's result there as much")
-        else:
+        within_tolerance = found.error <= tolerance.limit
+        if (passed := tolerance.verdict(found.error, stimulus.is_primary)) is None:
+            if allowance.is_unstable or (allowance.holds and not within_tolerance and _is_noise(found, expected)):
+                return unchecked(self._diff, change, "one rounding error changes the original's result there as much")
             passed = allowance.holds
         channel, place, channel_error, allowed = _worst_channel(change, allowance)
         if passed:
             note = (_ON_PROBES if stimulus.made_up else None) if within_tolerance else WITHIN_ROUNDING
         else:
             before = _SOMEWHERE_BEFORE if len(change.layers) > 1 else None
-            rescaled = None if self._diff.rescaling.names.keys().isdisjoint(change.leaves) else _OR_A_WRONG_SCALE
+            rescaled = None if self._diff.pairing.rescaled.isdisjoint(change.leaves) else _OR_A_WRONG_SCALE
             note = "; ".join(filter(None, (found.note, place, before or rescaled))) or None
         return Comparison(
-            change.tensor,
-            self._diff.label(change.culprit),
-            change.culprit.proto.op_type,
-            found.error,
-            tolerance,
-            passed,
-            channel,
-            note,
-            channel_error,
-            allowed if chosen is None else None,
-            None if passed else _witness(change, stimulus),
-            self._diff.written(change.culprit.outputs[0]),
+            tensor=change.tensor,
+            node=self._diff.label(change.culprit),
+            layer=self._diff.written(change.culprit.outputs[0]),
+            op_type=change.culprit.proto.op_type,
+            error=found.error,
+            tolerance=tolerance.limit,
+            passed=passed,
+            channel=channel,
+            note=note,
+            channel_error=channel_error,
+            allowance=None if tolerance.is_chosen else allowed,
+            witness=None if passed else _witness(change, stimulus),
         )
 
 
@@ -167,6 +151,10 @@ def unchecked(diff: Diff, change: Change, reason: str) -> Unchecked:
 
 def has_failed(verdict: Verdict | None) -> bool:
     return isinstance(verdict, Comparison) and not verdict.passed
+
+
+def has_passed(verdict: Verdict | None) -> bool:
+    return isinstance(verdict, Comparison) and verdict.passed
 
 
 def stronger(earlier: Verdict | None, later: Verdict) -> Verdict:

@@ -21,7 +21,7 @@ from bnfold.pairing.regions import Cut
 from bnfold.runtime.engine import Missing, Values
 from bnfold.runtime.stages import run_in_stages
 from bnfold.verification.context import Context
-from bnfold.verification.error_bounds import tolerance_for
+from bnfold.verification.tolerance import Tolerance
 
 
 def moved_names(context: Context, diff: Diff, feeds: Values, failed: Set[str]) -> set[str]:
@@ -44,7 +44,7 @@ def moved_names(context: Context, diff: Diff, feeds: Values, failed: Set[str]) -
         if undoes or change.tensor in moved:
             moved |= differing.intersection(change.other.leaves)
     # A rescaled tensor has had its say in the factors.
-    return moved - {*diff.other.outputs, *diff.rescaling.names}
+    return moved - {*diff.other.outputs, *diff.pairing.rescaled}
 
 
 def _follow(
@@ -70,7 +70,7 @@ def _follow(
             if follows_a_failure or name in failed:
                 undefined = Missing("nothing defines it", is_models_fault=True)
                 given = {leaf: own_values.get(leaf, values.get(leaf, undefined)) for leaf in leaves}
-                own = Cut(diff, 1, [change]).run(context.engine, given, context.precision, made_up=False)[name]
+                own = context.run(Cut(diff, 1, [change]), given, made_up=False)[name]
                 if isinstance(values[name], Missing):
                     # With no values to go by, a failure is taken to undo those before it, unless it is a layer
                     # that took a fold itself.
@@ -92,7 +92,7 @@ def _follow(
 def _roughly_equal(diff: Diff, name: str, expected: Any, actual: Any) -> bool:
     """In every channel, since a tool may have rescaled only the faint ones."""
     found = distance(expected, actual, range(np.ndim(expected) if isinstance(expected, np.ndarray) else 0))
-    tolerance = tolerance_for(diff.narrowest_type(name), None, deep=True)
+    tolerance = Tolerance.at(diff, name, None, deep=True).limit
     if found.channels is None or found.differences is None or found.magnitudes is None or not found.magnitudes.any():
         return found.error <= tolerance
     # A channel of few values may lie near zero by chance.

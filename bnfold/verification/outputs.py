@@ -22,10 +22,12 @@ from bnfold.results import Comparison
 from bnfold.runtime.engine import Missing, Values
 from bnfold.runtime.sessions import Cause, RunError
 from bnfold.runtime.stages import run_to_outputs
-from bnfold.verification.context import Context, working_type_at
-from bnfold.verification.error_bounds import MARGIN, tolerance_for
+from bnfold.verification.context import Context
+from bnfold.verification.error_bounds import MARGIN
 from bnfold.verification.judge import WITHIN_ROUNDING, Stimulus
 from bnfold.verification.loading import WholeFile
+from bnfold.verification.perturbation import Shaker, measure_rounding
+from bnfold.verification.tolerance import Tolerance
 
 # A larger file is run in stages, which don't hold all its weights in memory.
 _LARGEST_RUN_WHOLE = 1 << 28
@@ -49,10 +51,10 @@ class OutputChecker:
         actual = self._run_other(feeds, real.is_primary)
         results = [each for name in dict.fromkeys(diff.other.outputs) for each in self._measure(name, expected, actual)]
         if not all(each.passed for each in results):
-            may_excuse = changes_passed and (context.options.tolerance is None or not real.is_primary)
             results = self._excuse_jumps(results, actual)
-            results = self._excuse_rounding(results, feeds, (expected, actual)) if may_excuse else results
-            if changes_passed and any(each.passed and each.note for each in results):
+            if changes_passed:
+                results = self._excuse_rounding(results, feeds, (expected, actual), real.is_primary)
+            if changes_passed and any(each.passed and each.error > each.tolerance for each in results):
                 cure = "" if context.options.run.inputs else "; on real data it may not, so try --inputs"
                 context.warnings["amplified"] = (
                     f"every change is within rounding, and the outputs still differ: the model amplifies rounding{cure}"
@@ -102,21 +104,17 @@ class OutputChecker:
         if not found.has_evidence:
             warnings["empty"] = "some outputs were not compared: on these inputs they are empty or not finite"
             return
-        tolerance = tolerance_for(self._diff.narrowest_type(name), self._context.options.tolerance, deep=True)
+        tolerance = self._tolerance(name).limit
         by_channel = found.channels and found.differences is not None and found.differences[found.channels.along(1)]
         channel = int(by_channel.argmax()) if isinstance(by_channel, np.ndarray) and by_channel.any() else None
         node = self._diff.other.producers[name].proto
+        passed = found.error <= tolerance
         yield Comparison(
-            name,
-            label(node),
-            node.op_type,
-            found.error,
-            tolerance,
-            found.error <= tolerance,
-            channel,
-            found.note,
-            layer=text(name),
+            name, label(node), node.op_type, found.error, tolerance, passed, channel, found.note, layer=text(name)
         )
+
+    def _tolerance(self, name: str) -> Tolerance:
+        return Tolerance.at(self._diff, name, self._context.options.tolerance, deep=True)
 
     def _excuse_jumps(self, results: list[Comparison], actual: Values) -> list[Comparison]:
         behind = _behind_a_jump(self._diff)
@@ -128,27 +126,44 @@ class OutputChecker:
         ]
 
     def _excuse_rounding(
-        self, results: list[Comparison], feeds: Values, plain: tuple[Values, Values]
+        self, results: list[Comparison], feeds: Values, plain: tuple[Values, Values], is_primary: bool
     ) -> list[Comparison]:
         """Pass the outputs that move as far when each model is given errors as large as its changes may have."""
-        context, diff = self._context, self._diff
-        doubtful = {each.tensor: each.error for each in results if not each.passed and each.error < np.inf}
-        explained: set[str] = set()
-        for draw in range(2 * _MAX_DRAWS):
-            if explained == doubtful.keys():
-                break
-            side = draw % 2
-            working_type = working_type_at(diff, next(name for name in doubtful if name not in explained))
-            shaker = context.shakers(diff, working_type, times=MARGIN)[side]
+
+        def run(side: int, _: list[str], shaker: Shaker) -> Values:
             shaken = {name: shaker.value(name, value) for name, value in feeds.items()}
-            moved = run_to_outputs(context.engine, diff.flows[side], shaken, shaker.precision(self._as_stored))
-            for name, error in doubtful.items():
-                response = distance(plain[side][name], moved[name], finite_only=True)
-                if not isinstance(moved[name], Missing) and error <= MARGIN * response.error:
-                    explained.add(name)
+            return run_to_outputs(
+                self._context.engine, self._diff.flows[side], shaken, shaker.precision(self._as_stored)
+            )
+
+        estimates = {
+            each.tensor: _Amplification(each.error, plain[0][each.tensor], plain[1][each.tensor])
+            for each in results
+            if not each.passed
+            and each.error < np.inf
+            and self._tolerance(each.tensor).verdict(each.error, is_primary) is None
+        }
+        measure_rounding(self._context, self._diff, estimates, run, times=MARGIN)
+        explained = {name for name, each in estimates.items() if each.is_explained}
         return [
             replace(each, passed=True, note=WITHIN_ROUNDING) if each.tensor in explained else each for each in results
         ]
+
+
+class _Amplification:
+    """Whether rounding errors grow, on their way to an output, into the difference between the two models."""
+
+    def __init__(self, error: float, *plain: Any) -> None:
+        self._error, self._plain, self._draws, self.is_explained = error, plain, 0, False
+
+    def needs_a_draw(self) -> bool:
+        return not self.is_explained and self._draws < _MAX_DRAWS
+
+    def add_draw(self, shaken: tuple[Any, Any]) -> None:
+        self._draws += 1
+        for before, after in zip(self._plain, shaken, strict=True):
+            if not isinstance(after, Missing):
+                self.is_explained |= self._error <= MARGIN * distance(before, after, finite_only=True).error
 
 
 def _is_fault(value: Any) -> bool:

@@ -14,6 +14,7 @@ from bnfold.model.proto import all_nodes, text
 from bnfold.options import Progress, RunOptions, VerifyOptions
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.interface import interface_changes, interface_warnings
+from bnfold.pairing.pairs import pair_by_name
 from bnfold.results import Comparison, Status, Unchecked, VerifyResult
 from bnfold.runtime.engine import DoesNotRunError, Engine
 from bnfold.runtime.limits import loop_seconds, memory_limit
@@ -38,7 +39,7 @@ def verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, 
         return VerifyResult("mismatch", message, interface=tuple(interface), warnings=warnings)
 
     # 2. Find the changes: the tensors that both models name, but compute differently.
-    diff = Diff.of(*models)
+    diff = Diff.of(models[0], models[1], pair_by_name(*protos))
     context = _context(diff, options, progress, use_runtime)
 
     # 3. onnxruntime must load the second file if it loads the first.

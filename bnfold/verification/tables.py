@@ -1,6 +1,7 @@
 """Finds the rows of a changed lookup table that must be read, since no ordinary input reads them all."""
 
 from collections.abc import Iterator
+from math import ceil, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,15 @@ from bnfold.model.dtypes import FLOAT16, FLOATS, Array
 from bnfold.model.proto import attribute
 from bnfold.model.tensors import Tensor
 from bnfold.pairing.diff import Change, Diff
+from bnfold.runtime.engine import Values
+from bnfold.verification.entry import Entry
 from bnfold.verification.error_bounds import FLOAT16_STEP, MARGIN, ROUNDING
+from bnfold.verification.judge import Batch, Stimulus, Verdict, has_failed, has_passed, unchecked
+from bnfold.wording import counted
 
 # Compared at a time, so that no temporary is as large as a table.
 _ROWS = 1024
+_ROWS_AT_ONCE, _MAX_LOOKUPS = 2048, 1024
 
 
 class Lookup(NamedTuple):
@@ -26,7 +32,45 @@ class Lookup(NamedTuple):
     is_plain: bool
 
 
-def rows_to_read(diff: Diff, change: Change, real: dict[str, Any]) -> dict[str, Array]:
+def check_tables(diff: Diff, batch: Batch, leaves: Values, entry: Entry | None) -> Verdict | None:
+    """For a batch of one change. None if the two regions agree on every row that differs."""
+    (change,) = batch.changes
+    if stray := _stray_rows(diff, change):
+        return unchecked(
+            diff, change, f"its table differs in {counted(stray, 'row')}, and no input is known to read those"
+        )
+    # Leaves that only one region reads may follow from the indices.
+    if entry and not entry.steps:
+        for leaf, rows in _rows_to_read(diff, change, leaves).items():
+            if found := _read_rows(diff, batch, leaves, leaf, rows):
+                return found
+    return None
+
+
+def _read_rows(diff: Diff, batch: Batch, leaves: Values, leaf: str, rows: Array) -> Verdict | None:
+    (change,), shape = batch.changes, np.shape(leaves[leaf])
+
+    def judged(indices: Array, shape: tuple[int, ...]) -> Verdict:
+        span = f"row {indices[0]}" if len(indices) == 1 else f"rows from {indices[0]} to {indices[-1]}"
+        return batch.judge(Stimulus(leaves | {leaf: np.resize(indices, shape)}, f"a table's {span}", made_up=True))[
+            change
+        ]
+
+    # A larger batch takes fewer runs. Recheck a failure at the real size before reporting it.
+    size, lookups = prod(shape), 0
+    copies = min(_ROWS_AT_ONCE, len(rows)) // size if shape and not change.is_deep else 0
+    for many in np.array_split(rows, ceil(len(rows) / (copies * size or len(rows)))):
+        if copies > 1 and has_passed(judged(many, (copies * shape[0], *shape[1:]))):
+            continue
+        for start in range(0, len(many), size):
+            if (lookups := lookups + 1) > _MAX_LOOKUPS:
+                return unchecked(diff, change, f"{len(rows)} rows of its table differ, too many to read one by one")
+            if has_failed(found := judged(many[start : start + size], shape)):
+                return found
+    return None
+
+
+def _rows_to_read(diff: Diff, change: Change, real: dict[str, Any]) -> dict[str, Array]:
     """For each integer leaf that indexes a stored table: the rows that may differ in the other model."""
     theirs = list(_lookups(diff.other, change.other))
     wanted: dict[str, Array] = {}
@@ -43,7 +87,7 @@ def rows_to_read(diff: Diff, change: Change, real: dict[str, Any]) -> dict[str, 
     return {leaf: rows for leaf, rows in wanted.items() if rows.size}
 
 
-def stray_rows(diff: Diff, change: Change) -> int:
+def _stray_rows(diff: Diff, change: Change) -> int:
     """How many rows stand out as changed in tables whose indices the region computes, and so can't be chosen.
 
     If most of a table's rows differ, it took a fold, for which the rows that were read must speak.

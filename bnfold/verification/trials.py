@@ -9,6 +9,7 @@ from bnfold.model.graph import Index
 from bnfold.model.io.read import load
 from bnfold.model.proto import GraphProto
 from bnfold.pairing.diff import Diff
+from bnfold.pairing.pairs import pair_by_name
 from bnfold.results import Comparison
 from bnfold.runtime.engine import DoesNotRunError
 from bnfold.runtime.limits import memory_limit
@@ -117,7 +118,7 @@ def _inlined(diff: Diff) -> Diff | None:
     copies = [load(flow.model.path or flow.model.proto) for flow in diff.flows]
     for copy in copies:
         Index(copy).inline_every_call()
-    return Diff.of(*copies)
+    return Diff.of(copies[0], copies[1], pair_by_name(copies[0].proto, copies[1].proto))
 
 
 def _new_shape_claims(original: GraphProto, other: GraphProto) -> bool:

@@ -1,0 +1,88 @@
+"""What kind of test inputs suit a change, and at which tensors they enter."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bnfold.analysis.dataflow import Region, Step
+from bnfold.analysis.operators import AFFINE, CHANNELS_FIRST_LAYERS, LOCAL, POOLS, PRODUCTS, READS_SHAPE_ONLY
+from bnfold.model.proto import attribute
+from bnfold.pairing.diff import Change, Diff
+from bnfold.pairing.distance import is_float
+from bnfold.pairing.factors import Factors
+
+_LARGEST_PATCH = 33
+_MAX_DERIVED = 32
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Where probes enter a change: the tensors that are made up, and the original's steps from them to its leaves."""
+
+    free: list[str]
+    steps: list[Step]
+    # Every tensor that those steps and the two regions start from.
+    needs: list[str]
+
+
+def entry_of(diff: Diff, change: Change) -> Entry | None:
+    """None if the leaves depend on each other in ways that are too long to follow.
+
+    Two regions with different leaves may count on how those relate: one reads a tensor, and the other an equal one,
+    or its Sigmoid. So the latest leaf is computed from earlier ones until both regions start from the same tensors.
+    """
+    original, inside = diff.original, set(change.original.steps)
+    sides = [_data_leaves(diff, region) for region in (change.original, change.other)]
+    derived: dict[str, Region] = {}
+    for _ in range(_MAX_DERIVED):
+        regions = {name: original.region([name], diff.shared) for name in sides[0] | sides[1] if name in diff.shared}
+        entangled = [name for name, region in regions.items() if not inside.isdisjoint(region.steps)]
+        if not regions or (sides[0] == sides[1] and not entangled):
+            starts = [*change.leaves, *(name for region in derived.values() for name in region.leaves)]
+            steps = sorted({step for region in derived.values() for step in region.steps}, key=lambda s: s.position)
+            return Entry(sorted(sides[0] | sides[1]), steps, [name for name in starts if name not in derived])
+        latest = max(entangled or regions, key=lambda name: (original.producers[name].position, name))
+        derived[latest] = regions[latest]
+        sides = [side - {latest} | _data_leaves(diff, regions[latest]) if latest in side else side for side in sides]
+    return None
+
+
+def is_affine(diff: Diff, change: Change) -> bool:
+    return change.operators <= AFFINE and all(
+        step.op not in PRODUCTS
+        or (
+            [flow.is_constant(name) for name in step.reads].count(False) == 1
+            and (step.op != "Div" or flow.is_constant(step.reads[1]))
+        )
+        for flow, region in zip(diff.flows, (change.original, change.other), strict=True)
+        for step in region.steps
+    )
+
+
+def patch_side(
+    diff: Diff, change: Change, entry: Entry, real: dict[str, Any], factors: Mapping[str, Factors]
+) -> int | None:
+    """The side of an image that is large enough to probe a change on, if a small one will do. It is odd."""
+    steps = change.original.steps
+    channels_first = {step.reads[0] for step in steps if step.proto.op_type in CHANNELS_FIRST_LAYERS | POOLS}
+    channels_first.update(name for name in entry.needs if name in factors and factors[name].has_channels_first)
+    extents = {np.shape(real[name])[2:] if is_float(real[name]) else () for name in entry.free}
+    if entry.steps or not change.operators <= LOCAL or not channels_first.issuperset(entry.needs):
+        return None
+    if len(extents) != 1 or () in extents:
+        return None
+    span, stride = 1, 1
+    for step in steps:
+        weights = diff.original.stored_behind(step.reads[1]) if "Conv" in step.op and step.reads[1:] else None
+        kernel = attribute(step.proto, "kernel_shape") or (weights.dims[2:] if weights is not None else ())
+        span += stride * (max(kernel, default=1) - 1) * max(attribute(step.proto, "dilations") or [1])
+        stride *= max(attribute(step.proto, "strides") or [1])
+    return (span + stride) | 1 if span + stride <= _LARGEST_PATCH else None
+
+
+def _data_leaves(diff: Diff, region: Region) -> set[str]:
+    """The leaves whose values a region reads, less those that follow from shapes."""
+    read = {name for step in region.steps if step.op not in READS_SHAPE_ONLY for name in step.reads}
+    return {name for name in region.leaves if name in read and name not in diff.traits[0].sizes}
