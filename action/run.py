@@ -27,7 +27,8 @@ def arguments(summary: Path) -> list[str]:
     except ValueError:
         raise StepError("the action's flags have a quote that is not closed; close it") from None
     models = [line.strip() for line in os.environ["BNFOLD_MODELS"].splitlines() if line.strip()]
-    return [command, "--json", f"--report={summary}", *[f"--report={report}"] * bool(report), *flags, "--", *models]
+    reports = [f"--report={path}" for path in (summary, report) if path]
+    return [command, "--json", *reports, *flags, "--", *models]
 
 
 def installed(folder: Path) -> Path:

@@ -1,7 +1,10 @@
-"""Keeps a message to one short line, whatever it is about."""
+"""Phrases that messages and reports share."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from bnfold.results import Comparison
 
 _MOST_LISTED = 3
 
@@ -26,4 +29,18 @@ def listed(items: Iterable[str], separator: str = ", ") -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def error_and_limit(each: "Comparison") -> tuple[float, float]:
+    """By the measure that decided."""
+    if each.channel_error is not None and each.allowance is not None:
+        return each.channel_error, each.allowance
+    return each.error, each.tolerance
+
+
+def error_in_words(each: "Comparison") -> str:
+    error, limit = error_and_limit(each)
+    by_channel = each.channel_error is not None and each.allowance is not None
+    words = "in a channel, where rounding allows" if by_channel else "against a tolerance of"
+    return f"relative error {error:.1e} {words} {limit:.1e}" + (f"; {each.note}" if each.note else "")

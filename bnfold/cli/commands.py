@@ -13,8 +13,9 @@ from bnfold.options import CompareOptions, FuseOptions, RunOptions, VerifyOption
 from bnfold.paths import default_output, models_among, pairs_in, same_file
 from bnfold.report.document import SCHEMA, as_json
 from bnfold.report.files import check_reports, write_reports
-from bnfold.report.lines import bench_lines, compare_lines, fuse_lines, overview_lines, tally, verify_lines
+from bnfold.report.lines import bench_lines, compare_lines, fuse_lines, overview_lines, verify_lines
 from bnfold.report.runs import Run, worst
+from bnfold.report.sentences import tally
 from bnfold.results import FuseResult
 from bnfold.wording import Line, counted
 

@@ -8,7 +8,7 @@ from bnfold.analysis.operators import SCALING
 from bnfold.equalization.network import Crossing, Layer, Network
 from bnfold.model.dtypes import Array
 from bnfold.model.graph import Node
-from bnfold.model.proto import NodeProto, set_attribute
+from bnfold.model.proto import set_attribute
 from bnfold.model.tensors import InMemory
 from bnfold.paths import EQUALIZED
 from bnfold.rewriting.affine import Affine
@@ -105,9 +105,5 @@ def _constant(view: View, node: Node, values: Array) -> InMemory:
 
 
 def _append(node: Node, op_type: str, constant: InMemory, result: str) -> None:
-    graph = node.graph
-    inputs = [node.output, graph.add_constant(constant, result, op_type.lower())]
-    proto = NodeProto(op_type=op_type, input=inputs, output=[result])
-    if node.proto.name:
-        proto.name = graph.index.unique(f"{node.label}_{op_type.lower()}")
-    graph.insert_after(node, proto)
+    suffix = op_type.lower()
+    node.graph.append_node(node, op_type, node.graph.add_constant(constant, result, suffix), result, suffix)

@@ -23,7 +23,7 @@ from bnfold.equalization.curves import curve_of
 from bnfold.equalization.hard_swish import hard_swishes
 from bnfold.equalization.matrices import Matrix
 from bnfold.equalization.network import FOREIGN, Crossing, Layer, Network, Pointwise
-from bnfold.model.dtypes import FLOAT, FLOATS, Array
+from bnfold.model.dtypes import FLOAT, FLOATS, Array, broadcasts
 from bnfold.model.graph import Node, Use
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.chain_values import batch_norm_map, constant_operand, from_channel_axis, operand_values
@@ -31,7 +31,7 @@ from bnfold.rewriting.plan import BIAS
 from bnfold.rewriting.reasons import Refusal
 from bnfold.rewriting.view import View
 from bnfold.rules import layers
-from bnfold.rules.pass_through import CARRIERS, carry_forward
+from bnfold.rules.pass_through import CARRIERS, follow_channels
 from bnfold.rules.targets import OUTPUT_SIDE, constant_input
 
 _NOT_FOLLOWED = "its channels can't be followed"
@@ -49,11 +49,6 @@ def find_network(view: View, crosses_activations: bool) -> Network:
             with suppress(Refusal):
                 finder.offer_crossings(node)
     return finder.finish()
-
-
-def numbering(channels: Array) -> Affine:
-    """The map that multiplies each channel by its number plus 1, and so leaves the foreign ones alone."""
-    return Affine.of(np.zeros(channels.shape), gamma=channels + 1)
 
 
 def connected(count: int, first: Array, second: Array) -> Array:
@@ -174,7 +169,7 @@ class _Finder:
             # A scalar may be part of a pattern that runtimes fuse, so it grows only if activations may change.
             takes_scale = values.size > 1 or data.size == 1 or self._crosses
             if takes_scale:
-                constant_input(view, node, position, numbering(data))
+                constant_input(view, node, position, Affine.of(np.zeros(data.shape)))
             term = _per_channel(values, data.shape)[:, None]
             result = self._add_pointwise(node, [data], lambda x: evaluate(node, (x, term) if position else (term, x)))
             self._tie(result, data if takes_scale else np.array(FOREIGN))
@@ -198,12 +193,11 @@ class _Finder:
         given = [self._tensors.get(name) if at in positions else None for at, name in enumerate(node.inputs)]
         if all(each is None for each in given):
             return
-        maps = carry_forward(view, node, [None if each is None else numbering(each) for each in given])
+        results = follow_channels(view, node, given)
         self._served.update((node, at) for at in positions)
-        for name, each in zip(node.outputs, maps, strict=True):
-            if each is None or not name:
+        for name, channels in zip(node.outputs, results, strict=True):
+            if channels is None or not name:
                 continue
-            channels = np.rint(each.scale).astype(int) - 1
             if curve:
                 self._tie(self._add_pointwise(node, [channels], curve), channels)
                 continue
@@ -254,7 +248,7 @@ class _Finder:
             np.full((1,) * rank, FOREIGN) if each is None else each.reshape(_padded(each.shape, rank)) for each in known
         ]
         largest = max(parts, key=np.size)
-        if not all(numbering(part).fits(largest.shape) for part in parts):
+        if not all(broadcasts(part, largest) for part in parts):
             raise Refusal("axis", _NOT_FOLLOWED)
         return [np.broadcast_to(part, largest.shape) for part in parts]
 

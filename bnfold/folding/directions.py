@@ -162,9 +162,10 @@ def _scale_forward(view: View, chain: Chain, affine: Affine, failures: FailureCa
 
 def _require_no_broadcast(view: View, chain: Chain, affine: Affine) -> None:
     """The readers are about to get the data itself, so that must have the result's shape."""
-    for axis in affine.varying_axes if chain.nodes[0].op in ARITHMETIC else ():
-        if view.dim(chain.head, chain.data, axis) != affine.shape[axis]:
-            raise Refusal("axis", f"{chain.head} broadcasts `{chain.data}` over the channels", chain.head)
+    if chain.nodes[0].op in ARITHMETIC:
+        for axis in affine.varying_axes:
+            if view.dim(chain.head, chain.data, axis) != affine.shape[axis]:
+                raise Refusal("axis", f"{chain.head} broadcasts `{chain.data}` over the channels", chain.head)
 
 
 def _if_cheaper(chain: Chain, plan: Plan) -> Plan:

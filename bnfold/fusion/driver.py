@@ -84,8 +84,10 @@ def _repeat(passes: Sequence[Pass], now: Round) -> Round:
 
 def _run(step: Pass, now: Round) -> int:
     """Try a pass on each of its candidates. Returns how many it rewrote."""
+    if not step.is_on(now.options):
+        return 0
     count = 0
-    for node in step.candidates(now) if step.is_on(now.options) else ():
+    for node in step.candidates(now):
         if node.removed or now.failures.lookup(node) or node in now.view.excluded:
             continue
         try:

@@ -109,10 +109,11 @@ class Data:
         else:
             rows = max(lengths) if len(lengths) == 1 and all(parts[name][0].ndim > 1 for name in free) else 0
             step = max(1, rows * _BATCH_BYTES // max(1, size))
-        for name in free if step < rows else ():
-            if len(whole := parts[name][0]) == rows:
-                parts[name] = [whole[start : start + step] for start in range(0, rows, step)]
-                self._note(f"the samples lie along the first axis, and are fed {step} at a time")
+        if step < rows:
+            for name in free:
+                if len(whole := parts[name][0]) == rows:
+                    parts[name] = [whole[start : start + step] for start in range(0, rows, step)]
+                    self._note(f"the samples lie along the first axis, and are fed {step} at a time")
         counts = {len(each) for each in parts.values()} - {1}
         if len(counts) > 1:
             raise InputError(f"{source} holds different numbers of samples for different inputs; save as many of each")

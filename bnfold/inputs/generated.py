@@ -162,8 +162,9 @@ class Inputs:
         flags, run = self._flags(shapes), self._options.runs
         if flags:
             yield self._sample(shapes, run, Integers.ONES, dict.fromkeys(flags, False))
-        for alone in flags if len(flags) > 1 else ():
-            yield self._sample(shapes, run, Integers.ONES, {name: name != alone for name in flags})
+        if len(flags) > 1:
+            for alone in flags:
+                yield self._sample(shapes, run, Integers.ONES, {name: name != alone for name in flags})
         plain = [value for value in self._values if self._is_plain_integer(value)]
         if plain:
             yield self._sample(shapes, run, Integers.MASK, dict.fromkeys(flags, True))

@@ -63,9 +63,10 @@ def _walk(folder: Path, input_names: Sequence[str]) -> Iterator[tuple[list[Path]
         files = [each for each in entries if each.is_file() or not each.exists()]
         sources = [each for each in files if each.suffix.lower() in (*IMAGE_SUFFIXES, *_ARRAY_SUFFIXES)]
         yield sources, len(files) - len(sources)
-        for each in () if sources else entries:
-            if each.is_dir() and not each.is_symlink():
-                yield from _walk(each, input_names)
+        if not sources:
+            for each in entries:
+                if each.is_dir() and not each.is_symlink():
+                    yield from _walk(each, input_names)
 
 
 def entries_of(folder: Path) -> list[Path]:

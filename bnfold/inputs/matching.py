@@ -41,11 +41,15 @@ def by_name(source: str, saved: Saved, inputs: Sequence[Wanted], note: Note) -> 
     spare = saved.unnamed[len(lacking) :]
     if len(saved.unnamed) < len(lacking) or any(_arranged(each, lacking[-1].shape) for each in spare):
         found = [f"`{text(name)}`" for name in (*saved.named, *saved.others)]
-        found += [f"{counted(len(saved.unnamed), 'array')} by position"] * bool(saved.unnamed)
+        if saved.unnamed:
+            found.append(counted(len(saved.unnamed), "unnamed array"))
         cure = "stack the samples in one array" if spare else "save them under those names, in a .npz file"
         takes = ", ".join(map(str, inputs))
         raise InputError(f"{source} holds {listed(found) or 'no input'}, but the model takes {takes}; {cure}")
-    if unused := [f"`{text(name)}`" for name in saved.others] + [f"{counted(len(spare), 'array')}"] * bool(spare):
+    unused = [f"`{text(name)}`" for name in saved.others]
+    if spare:
+        unused.append(counted(len(spare), "unnamed array"))
+    if unused:
         note(f"no input takes {listed(unused)}")
     if lacking[1:]:
         note("arrays without a name are in the order of the inputs")
@@ -85,9 +89,10 @@ def _arranged(array: Array, shape: Shape | None) -> tuple[list[Array], str | Non
     if step and len(shape) > 1 and array.ndim and fits(shape[1:], array.shape[1:]):
         batches = [array[start : start + step] for start in range(0, len(array), step)]
         return batches, f"has its samples along the first axis, and the model takes {step} at a time"
-    for axis in (1 - len(shape), -1) if len(shape) == 4 and array.ndim in (2, 3) else ():
-        if shape[axis] == 1 and (found := _arranged(np.expand_dims(array, axis), shape)):
-            return found[0], "is grey, and has no axis for its one channel"
+    if len(shape) == 4 and array.ndim in (2, 3):
+        for axis in (1 - len(shape), -1):
+            if shape[axis] == 1 and (found := _arranged(np.expand_dims(array, axis), shape)):
+                return found[0], "is grey, and has no axis for its one channel"
     return None
 
 

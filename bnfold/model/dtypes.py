@@ -75,3 +75,8 @@ def numpy_type(elem_type: int) -> DType:
 def working_type(elem_type: int) -> DType:
     """The type to compute in: 16-bit floats are widened, so that a result is rounded only once."""
     return NATIVE[FLOAT if elem_type in (FLOAT16, BFLOAT16) else elem_type]
+
+
+def broadcasts(small: Array, large: Array) -> bool:
+    sizes = zip(small.shape[::-1], large.shape[::-1], strict=False)
+    return small.ndim <= large.ndim and all(own in (1, size) for own, size in sizes)

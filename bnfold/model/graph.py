@@ -226,6 +226,13 @@ class Graph:
         self.touch(node)
         return node
 
+    def append_node(self, anchor: Node, op_type: str, constant: str, result: str, suffix: str) -> Node:
+        """Add `result = op_type(anchor's result, constant)`, named after the anchor if that has a name."""
+        proto = NodeProto(op_type=op_type, input=[anchor.output, constant], output=[result])
+        if anchor.proto.name:
+            proto.name = self.index.unique(f"{anchor.label}_{suffix}")
+        return self.insert_after(anchor, proto)
+
     def remove(self, node: Node) -> None:
         node.removed = True
         for position in range(len(node.inputs)):
@@ -267,8 +274,9 @@ class Graph:
 
     def touch(self, node: Node) -> None:
         node.changed = self.changed = True
-        for call in node.call.chain() if node.call else ():
-            call.touched = True
+        if node.call:
+            for call in node.call.chain():
+                call.touched = True
         if self.owner and not self.owner.changed:
             self.owner.graph.touch(self.owner)
 

@@ -54,12 +54,14 @@ class Precision:
                 converted = TensorProto(name=tensor.name, dims=tensor.dims, raw_data=values.tobytes())
                 tensor.CopyFrom(converted)
                 tensor.data_type = elem_type_of(values)
-        for node in _attribute_holders(proto) if self.adjust else ():
-            for each in node.attribute if node.op_type in _WEIGHTS_IN_ATTRIBUTES else ():
-                each.floats[:] = self.constant(each.name, np.array(each.floats, np.float32)).tolist()
-        for message, field in _type_fields(proto) if self.widened else ():
-            if getattr(message, field) in self.widened:
-                setattr(message, field, FLOAT)
+        for node in all_nodes(proto):
+            if self.adjust and node.op_type in _WEIGHTS_IN_ATTRIBUTES:
+                for each in node.attribute:
+                    each.floats[:] = self.constant(each.name, np.array(each.floats, np.float32)).tolist()
+        if self.widened:
+            for message, field in _type_fields(proto):
+                if getattr(message, field) in self.widened:
+                    setattr(message, field, FLOAT)
 
 
 def float_types(proto: ModelProto) -> set[int]:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnfold.model.dtypes import Array
+from bnfold.model.dtypes import Array, broadcasts
 from bnfold.pairing.distance import is_float
 from bnfold.runtime.engine import Missing
 
@@ -32,8 +32,3 @@ class Factors(NamedTuple):
                 "the factors fitted to an equalized tensor don't suit it at this size", is_models_fault=False
             )
         return np.asarray((np.divide if inverse else np.multiply)(value, self.values.astype(value.dtype)))
-
-
-def broadcasts(small: Array, large: Array) -> bool:
-    sizes = zip(small.shape[::-1], large.shape[::-1], strict=False)
-    return small.ndim <= large.ndim and all(own in (1, size) for own, size in sizes)

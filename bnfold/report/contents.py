@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from bnfold.report import lines
+from bnfold.report import sentences
 from bnfold.report.runs import Run, worst
 from bnfold.results import CompareResult, Comparison, FuseResult, Kept, VerifyResult
-from bnfold.wording import counted, printable
+from bnfold.wording import counted, error_and_limit, printable
 
 _WORST_ROWS = 8
 
@@ -75,18 +75,20 @@ def page_of(command: str, runs: Sequence[Run], notes: Sequence[str]) -> Page:
     title, status = f"bnfold {command}".strip(), worst(runs).status
     if len(runs) == 1:
         return Page(title, status, parts, notes=notes)
-    rows = [(Name(run.models[0]), *lines.overview_cells(run)) for run in runs]
+    rows = [(Name(run.models[0]), *sentences.overview_cells(run)) for run in runs]
     overview = Table(("Model", "Status", Numeric("Normalizations"), Numeric("Nodes")), rows)
     if command == "verify":
         overview = Table(overview.columns[:2], [row[:2] for row in rows])
-    return Page(title, status, parts, f"{lines.tally(runs)}.", overview, notes)
+    return Page(title, status, parts, f"{sentences.tally(runs)}.", overview, notes)
 
 
 def _verdict(run: Run, command: str) -> str:
     result = run.result
     if run.status == "ok" and isinstance(result, CompareResult):
         noisiest = min(result.outputs, key=lambda each: each.snr_db)
-        return f"Signal to noise at the output `{noisiest.tensor}`: {lines.decibels(noisiest.snr_db)}, {run.message}."
+        return (
+            f"Signal to noise at the output `{noisiest.tensor}`: {sentences.decibels(noisiest.snr_db)}, {run.message}."
+        )
     if run.message or not isinstance(result, FuseResult):
         return f"{run.message}."
     stay = f"{result.after.normalizations} of {counted(result.before.normalizations, 'normalization')}"
@@ -115,7 +117,9 @@ def _sections(run: Run, command: str) -> Iterator[Section]:
     if isinstance(result, FuseResult) and result.ranges:
         yield _ranges(result)
     if check is not None and (check.input_shapes or check.assumed):
-        yield Section("Inputs", [*lines.shapes(check.input_shapes), *(f"assumed: {each}" for each in check.assumed)])
+        yield Section(
+            "Inputs", [*sentences.shapes(check.input_shapes), *(f"assumed: {each}" for each in check.assumed)]
+        )
 
 
 def _folding(result: FuseResult, dry_run: bool) -> Iterator[Section]:
@@ -123,17 +127,16 @@ def _folding(result: FuseResult, dry_run: bool) -> Iterator[Section]:
         (title, *(f"{getattr(size, key):,}" for size in (result.before, result.after)))
         for title, key in (("Normalizations", "normalizations"), ("Nodes", "nodes"), ("Bytes", "bytes"))
     ]
-    points = [f"{'would fold' if dry_run else 'folded'} {text}" for text in lines.folded(result, verbose=False)]
-    points += [
-        f"{'would equalize' if dry_run else 'equalized'} {lines.equalized(each)}"
-        for each in [result.equalization]
-        if each
-    ]
-    points += [f"wrote `{result.output}`"] * bool(result.output) + [*map(lines.gain, result.suggestions)]
+    points = [f"{'would fold' if dry_run else 'folded'} {text}" for text in sentences.folded(result, verbose=False)]
+    if result.equalization:
+        points.append(f"{'would equalize' if dry_run else 'equalized'} {sentences.equalized(result.equalization)}")
+    if result.output:
+        points.append(f"wrote `{result.output}`")
+    points += map(sentences.gain, result.suggestions)
     yield Section("Before and after", points, Table(("", Numeric("Before"), Numeric("After")), rows))
     if result.kept:
         stay = [(Name(each.node), each.code, each.reason, each.cure) for each in result.kept]
-        yield Section("What stays", table=Table(("Node", "Code", "Reason", "Cure"), stay), survivors=result.kept)
+        yield Section("What stays", table=Table(("Node", "Code", "Reason", "Fix"), stay), survivors=result.kept)
 
 
 def _verification(result: VerifyResult) -> Iterator[Section]:
@@ -141,17 +144,17 @@ def _verification(result: VerifyResult) -> Iterator[Section]:
         yield Section("The interface", result.interface)
     if result.unchecked:
         rows = [(Name(each.node), each.reason) for each in result.unchecked]
-        yield Section("Changes without evidence", table=Table(("Node", "Reason"), rows))
+        yield Section("Changed tensors that could not be checked", table=Table(("Node", "Reason"), rows))
     if changes := result.changes:
         columns = (Numeric("Depth"), "Node", "Operator", Numeric("Error"), Numeric("Allowed"), "Result")
         every = [
             (str(depth), Name(each.node), Name(each.op_type), *_judged(each)) for depth, each in enumerate(changes)
         ]
-        order = sorted(range(len(changes)), key=lambda at: (changes[at].passed, -lines.share_used(changes[at])))
+        order = sorted(range(len(changes)), key=lambda at: (changes[at].passed, -sentences.share_used(changes[at])))
         about = f"{counted(len(changes), 'changed tensor')}, each judged by the relative error of its worst channel"
         details = Table(columns, every) if len(every) > _WORST_ROWS else None
         table = Table(columns, [every[at] for at in order[:_WORST_ROWS]])
-        yield Section("The worst changes", [about], table, ("errors", changes), details)
+        yield Section("Changed tensors with the largest errors", [about], table, ("errors", changes), details)
     if result.outputs:
         outputs = sorted(result.outputs, key=lambda each: each.passed)
         table = Table(
@@ -162,7 +165,7 @@ def _verification(result: VerifyResult) -> Iterator[Section]:
 
 
 def _judged(each: Comparison) -> tuple[str, str, str]:
-    error, allowed = lines.error_and_limit(each)
+    error, allowed = error_and_limit(each)
     where = "" if each.passed or each.channel is None else f" in channel {each.channel}"
     return (
         f"{error:.1e}",
@@ -175,7 +178,7 @@ def _closeness(result: CompareResult) -> Iterator[Section]:
     rows = [
         (
             Name(each.tensor),
-            lines.decibels(each.snr_db),
+            sentences.decibels(each.snr_db),
             f"{each.cosine:.4f}",
             "" if each.agreement is None else f"{each.agreement:.1%}",
         )
@@ -188,7 +191,7 @@ def _closeness(result: CompareResult) -> Iterator[Section]:
     if result.layers:
         columns = (Numeric("Depth"), "Node", Numeric("Drop"), Numeric("Signal to noise"))
         every = [
-            (str(each.depth), Name(each.node), f"{each.drop_db:.1f} dB", lines.decibels(each.snr_db))
+            (str(each.depth), Name(each.node), f"{each.drop_db:.1f} dB", sentences.decibels(each.snr_db))
             for each in result.layers
         ]
         details = Table(columns, sorted(every, key=lambda row: int(row[0]))) if len(every) > _WORST_ROWS else None

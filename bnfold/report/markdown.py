@@ -27,7 +27,7 @@ def _blocks(page: Page) -> Iterator[str]:
         else:
             yield from (
                 f"**Verdict:** {_text(part.verdict)}",
-                models and f"**Model{'s' * (len(part.models) > 1)}:** {models}",
+                models and f"**{'Models' if part.models[1:] else 'Model'}:** {models}",
             )
         for section in (each for each in part.sections if each.points or each.table):
             yield f"{'####' if page.overview else '###'} {section.title}"
@@ -42,7 +42,7 @@ def _points(points: Iterable[str]) -> str:
 def _table(table: Table, most: int) -> str:
     rules = ["--:" if isinstance(title, Numeric) else "---" for title in table.columns]
     rows = [table.columns, rules, *([*map(_text, row)] for row in table.rows[:most])]
-    more = f"\n\nAnd {len(table.rows) - most} more, which --json lists." * (len(table.rows) > most)
+    more = f"\n\nAnd {len(table.rows) - most} more, which --json lists." if table.rows[most:] else ""
     return "\n".join(f"| {' | '.join(row)} |" for row in rows) + more
 
 

@@ -138,7 +138,8 @@ def _ends_a_group_norm(graph: Graph, name: str) -> bool:
     """PyTorch exports it as an InstanceNormalization of the groups, between two Reshapes."""
     operators: list[str] = []
     while len(operators) < 2 and (producer := graph.producers.get(name)):
-        operators += [producer.op] * (producer.op != "Cast")
+        if producer.op != "Cast":
+            operators.append(producer.op)
         name = producer.input(0)
     return operators == ["Reshape", "InstanceNormalization"]
 

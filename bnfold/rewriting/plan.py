@@ -7,7 +7,7 @@ import numpy as np
 
 from bnfold.model.dtypes import Array
 from bnfold.model.graph import Graph, Node, Use
-from bnfold.model.proto import NodeProto, set_attribute, set_tensors
+from bnfold.model.proto import set_attribute, set_tensors
 from bnfold.model.tensors import InMemory, Tensor
 from bnfold.results import FoldKind
 from bnfold.rewriting import numerics
@@ -69,7 +69,9 @@ class Plan:
                 names[tensor] = node.graph.add_constant(tensor, old or node.input(1), "bnfold" if old else "bias")
             name = names[tensor]
             if node.op == "MatMul" and position == BIAS:
-                _append_add(node, name)
+                result = node.output
+                node.graph.set_output(node, self.view.index.derived(result, "unbiased"))
+                node.graph.append_node(node, "Add", name, result, "bias")
             else:
                 node.graph.set_input(node, position, name)
         for (node, attribute), value in self.attributes.items():
@@ -112,12 +114,3 @@ class Rewrite:
     def apply(self) -> list[Fold]:
         self.plan.apply()
         return self.rewire()
-
-
-def _append_add(node: Node, bias: str) -> None:
-    graph, result = node.graph, node.output
-    graph.set_output(node, graph.index.derived(result, "unbiased"))
-    add = NodeProto(op_type="Add", input=[node.output, bias], output=[result])
-    if node.proto.name:
-        add.name = graph.index.unique(f"{node.label}_bias")
-    graph.insert_after(node, add)

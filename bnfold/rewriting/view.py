@@ -34,12 +34,13 @@ class View:
         self._ml_opset = max((each.version for each in imports if each.domain == "ai.onnx.ml"), default=0)
         self.excluded: set[Node] = set()
         self.unmatched_globs = list(exclude)
-        for node in index.nodes() if exclude else ():
-            protos = [node.proto, *(call.proto for call in (node.call.chain() if node.call else ()))]
-            matched = [glob for glob in exclude if any(_matches(glob, proto) for proto in protos)]
-            if matched or node.graph.owner in self.excluded:
-                self.excluded.add(node)
-                self.unmatched_globs = [glob for glob in self.unmatched_globs if glob not in matched]
+        if exclude:
+            for node in index.nodes():
+                protos = [node.proto, *(call.proto for call in (node.call.chain() if node.call else ()))]
+                matched = [glob for glob in exclude if any(_matches(glob, proto) for proto in protos)]
+                if matched or node.graph.owner in self.excluded:
+                    self.excluded.add(node)
+                    self.unmatched_globs = [glob for glob in self.unmatched_globs if glob not in matched]
 
     @property
     def is_too_old(self) -> bool:

@@ -4,13 +4,16 @@ Backward, a rule is given the maps wanted on a node's outputs, and says which ma
 Forward, it is given the maps that its inputs now lack, and says which maps its outputs then lack.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from bnfold.analysis.operators import (
     SCALING,
     SUMS,
 )
+from bnfold.model.dtypes import Array
 from bnfold.model.graph import Node
 from bnfold.rewriting.affine import Affine, Maps
 from bnfold.rewriting.reasons import Refusal
@@ -40,6 +43,15 @@ def carry_forward(view: View, node: Node, lacking: Maps) -> Maps:
     assert len(maps) == len(node.outputs), f"the rule for {node.op} must answer for each output"
     # The channels that are picked may be those that the map leaves alone.
     return [None if each and each.is_identity else each for each in maps] if CARRIERS[node.op].selects else maps
+
+
+def follow_channels(view: View, node: Node, numbers: Sequence[Array | None]) -> list[Array | None]:
+    """Given a number from 1 up for each channel of the inputs, the numbers at the outputs. 0 is any other channel.
+
+    The forward rules move a scale with its channel, so a scale of `number + 1` shows where each channel goes.
+    """
+    scales = [None if each is None else Affine.of(np.zeros(each.shape), gamma=each + 1) for each in numbers]
+    return [np.rint(each.scale).astype(int) - 1 if each else None for each in carry_forward(view, node, scales)]
 
 
 def _passage(

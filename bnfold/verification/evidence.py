@@ -119,14 +119,14 @@ class Evidence:
         draws = 1 if not few_values else _DEEP_DRAWS if first.is_deep else _ENOUGH_VALUES
         # An affine region is its weights and its bias. Loud values show the one, and real values the other.
         if affine:
-            kinds = [("unit noise", 1.0)] * lacks_evidence + [("loud noise", LOUD_FOR_AFFINE)] * draws
+            amplitudes = [1.0, *[LOUD_FOR_AFFINE] * draws] if lacks_evidence else [LOUD_FOR_AFFINE] * draws
         else:
-            kinds = [("unit noise", 1.0)] * draws + [("loud noise", LOUD), ("faint noise", FAINT)]
-        for draw, (kind, amplitude) in enumerate([*kinds, ("zeros", 0.0)]):
+            amplitudes = [*[1.0] * draws, LOUD, FAINT]
+        for draw, amplitude in enumerate([*amplitudes, 0.0]):
             values = self._probes.values(changes, real, side, amplitude, draw)
             # On zeros a layer gives its bias. In some of many channels that nearly cancels, and is all rounding.
             only_bias = affine and not amplitude and not first.operators.isdisjoint(LAYERS)
-            yield Stimulus(values, kind, made_up=True, amplitude=amplitude, by_channel=not only_bias)
+            yield Stimulus(values, _in_words(amplitude), made_up=True, amplitude=amplitude, by_channel=not only_bias)
 
     def _probe_choices(self, change: Change, real: Values) -> Verdict | None:
         """Look at an If's other branch, and a table's other rows. None if all is well."""
@@ -150,3 +150,9 @@ def _has_few_values(change: Change, real: Values) -> bool:
         return False
     channels = result.shape[change.channel_axis] if result.ndim > 1 else result.size
     return bool(result.size < _ENOUGH_VALUES * channels)
+
+
+def _in_words(amplitude: float) -> str:
+    if amplitude in (0, 1):
+        return "random values" if amplitude else "zeros"
+    return f"{'large' if amplitude > 1 else 'small'} random values (scale {amplitude:.3g})"

@@ -6,6 +6,7 @@ from bnfold.options import VerifyOptions
 from bnfold.results import Comparison, Status, Unchecked
 from bnfold.verification.judge import Verdict
 from bnfold.verification.loading import Refused
+from bnfold.wording import error_in_words
 
 
 def summary(
@@ -29,11 +30,5 @@ def summary(
 
 def _difference(first: Comparison) -> str:
     channel = "" if first.channel is None else f", channel {first.channel}"
-    if first.channel_error is not None and first.allowance is not None:
-        size = f"error {first.channel_error:.2g} of its own size, where rounding allows {first.allowance:.2g}"
-    else:
-        size = f"error {first.error:.2g}, tolerance {first.tolerance:.2g}"
-    return (
-        f"the models differ on {first.witness}, first at the {first.op_type} `{first.node}` "
-        f"(tensor `{first.tensor}`{channel}): {size}{f'; {first.note}' if first.note else ''}"
-    )
+    where = f"the {first.op_type} `{first.node}` (tensor `{first.tensor}`{channel})"
+    return f"the models differ on {first.witness}, first at {where}: {error_in_words(first)}"

@@ -10,10 +10,10 @@ import numpy as np
 
 from bnfold.analysis.hints import Hints
 from bnfold.inputs.generated import MAX_GENERATED_BYTES
-from bnfold.model.dtypes import FLOATS, Array, working_type
+from bnfold.model.dtypes import FLOATS, Array, broadcasts, working_type
 from bnfold.pairing.diff import Change, Diff
 from bnfold.pairing.distance import is_float, peak
-from bnfold.pairing.factors import Factors, broadcasts
+from bnfold.pairing.factors import Factors
 from bnfold.runtime.engine import Missing, Values
 from bnfold.verification.context import Context
 from bnfold.verification.entry import entry_of, is_affine

@@ -58,13 +58,14 @@ class Trials:
         """
         options, candidates = self._context.options, self._inputs.candidates()
         chosen_by_user = bool(options.run.inputs or options.run.shape)
-        for shapes in candidates if chosen_by_user or candidates[1:] else ():
-            self._first_size = shapes
-            try:
-                return self._run(self._inputs.samples(self._first_size), is_primary=True, must_run=True)
-            except DoesNotRunError:
-                if chosen_by_user and shapes is candidates[-1]:
-                    raise
+        if chosen_by_user or candidates[1:]:
+            for shapes in candidates:
+                self._first_size = shapes
+                try:
+                    return self._run(self._inputs.samples(self._first_size), is_primary=True, must_run=True)
+                except DoesNotRunError:
+                    if chosen_by_user and shapes is candidates[-1]:
+                        raise
         # The changes can still be checked one by one, on values of their own.
         self._first_size = candidates[0]
         return self._run(self._inputs.samples(self._first_size), is_primary=True, must_run=False)

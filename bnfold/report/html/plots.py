@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from bnfold.report.lines import error_and_limit
 from bnfold.results import Comparison, LayerCloseness, Ranges
+from bnfold.wording import error_and_limit
 
 _BLUE, _RED, _GREY, _GREEN, _ORANGE = "#0969da", "#cf222e", "#6e7781", "#1a7f37", "#bc4c00"
 _STYLE = {
