@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from bnfold.errors import BnfoldError, InputError, OutputError, RejectedError
     from bnfold.results import CompareResult, FuseResult, VerifyResult
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BnfoldError",
     "CompareResult",

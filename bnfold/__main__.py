@@ -8,7 +8,7 @@ from typing import NoReturn
 
 
 def main() -> NoReturn:
-    # A model's index lives to the end, so searching old objects for cycles is time lost.
+    # A model's index is needed until the end, so collecting old objects only costs time.
     gc.set_threshold(10_000, 1 << 20)
     # Being told to stop gets the same clean-up as Ctrl-C.
     for name in ("SIGTERM", "SIGHUP"):
@@ -21,7 +21,7 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     code = run(sys.argv[1:])
-    gc.freeze()  # or the interpreter searches once more as it exits
+    gc.freeze()  # skip the interpreter's last collection
     sys.exit(code)
 
 

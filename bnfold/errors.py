@@ -1,4 +1,4 @@
-"""Errors meant for users. Each message is one line that names the cause and the cure."""
+"""Errors meant for users. Each message is one line that says what happened and what to do."""
 
 import os
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""The naming of a fused model and of its rescaled tensors, and the models and pairs in a folder."""
+"""File and tensor naming: where a fused model goes, which models a folder holds, and the equalized suffix."""
 
 import os
 from collections.abc import Sequence

@@ -18,8 +18,8 @@ FoldKind = Literal["backward", "forward", "compensated", "branches", "layer-norm
 class Comparison:
     """One tensor, as both models compute it. `error` is infinite when shapes, types or NaNs disagree.
 
-    `error` is measured against the whole tensor's peak. `channel_error` is that of the worst channel against its own
-    size, and `allowance` what rounding would explain there. `witness` names the input on which the two differ.
+    `error` is relative to the tensor's absolute maximum. `channel_error` is the worst channel's error relative to its
+    own size, and `allowance` is its error bound. `witness` describes an input on which the models differ.
     """
 
     tensor: str
@@ -55,7 +55,7 @@ class VerifyResult:
     interface: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    # What it took to make the user's data suit the model.
+    # The assumptions made to fit the user's data to the model.
     assumed: tuple[str, ...] = ()
 
     @property
@@ -75,7 +75,7 @@ class VerifyResult:
 class Folded:
     """What was folded away. `into` names the layers that took it, and `into_ops` their operators.
 
-    A spelled-out normalization is one entry: `node` is its first node, and `spelling` has the operators of all.
+    A decomposed normalization is one entry: `node` is its first node, and `spelling` has the operators of all.
     """
 
     node: str
@@ -128,7 +128,7 @@ class Size:
     nodes: int
     batch_normalizations: int
     bytes: int
-    # Of either spelling.
+    # BatchNormalization nodes and decomposed normalizations together.
     normalizations: int = 0
 
 
@@ -142,7 +142,7 @@ class Equalization:
 
 @dataclass(frozen=True)
 class Span:
-    """A channel's range is its largest weight. These are over a layer's channels, less those that are all zero."""
+    """The smallest, median and largest of a layer's channel ranges (absolute maxima). All-zero channels don't count."""
 
     smallest: float
     median: float
@@ -202,7 +202,8 @@ class OutputCloseness:
 
 @dataclass(frozen=True)
 class LayerCloseness:
-    """A tensor that both models make. `drop_db` is what it lost against its inputs; `depth` counts in running order."""
+    """A tensor that both models make. `drop_db` is what it lost against its inputs; `depth` counts in topological
+    order."""
 
     tensor: str
     node: str

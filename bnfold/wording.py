@@ -33,7 +33,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def error_and_limit(each: "Comparison") -> tuple[float, float]:
-    """By the measure that decided."""
+    """The error and its limit, by the measure that decided the verdict."""
     if each.channel_error is not None and each.allowance is not None:
         return each.channel_error, each.allowance
     return each.error, each.tolerance

@@ -13,14 +13,14 @@ from bnfold.model.graph import Graph, Index, Node
 from bnfold.model.proto import TensorProto
 from bnfold.model.tensors import InMemory, Recomputed, Tensor
 
-# In elements: the largest result, and the largest that may be made out of nothing, as Expand does.
+# In elements: the largest result, and the largest that may grow from smaller inputs, as with Expand.
 MAX_RESULT, MAX_GENERATED = 1 << 26, 1 << 22
 _MAX_KEPT_BYTES = 1 << 16
 _MAX_RECOMPUTED_STEPS = 16
 
 
 class Variable(NamedTuple):
-    """Why a tensor has no constant value, and the tensor at fault."""
+    """Why a tensor is not constant, and the tensor that causes it."""
 
     cause: Literal["computed", "overridable", "too-large", "quantized", "unreadable"]
     name: str
@@ -47,7 +47,7 @@ class Constants:
             graph, name = key
             node = graph.producers.get(name)
             if node is None:
-                # Not remembered: reading a stored tensor is cheap, and a replaced one must be freed.
+                # Not cached: a stored tensor is cheap to read, and a replaced one must be freed.
                 return self._stored(graph, name)
             if key not in self._known:
                 needed = [(graph.scope(each), each) for each in self._value_inputs(node)]
@@ -138,7 +138,7 @@ def evaluate(node: Node, inputs: Sequence[Array | None]) -> Array:
 
 
 def slice_indices(start: int, end: int, step: int, length: int) -> range | None:
-    """What Slice keeps of an axis. Backward, ONNX clamps otherwise than Python. None where runtimes disagree."""
+    """The indices that Slice keeps. ONNX clamps negative steps unlike Python. None where runtimes disagree."""
     if not step or (step < 0 and end >= 2**31 - 1):  # onnxruntime reads that end as "to the very start"
         return None
     start, end = (bound + length if bound < 0 else bound for bound in (start, end))

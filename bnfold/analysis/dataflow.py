@@ -1,4 +1,4 @@
-"""A graph as it is run: steps in running order, with the constant part set aside."""
+"""A read-only graph for running: its nodes as steps in topological order, with the constant ones kept apart."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -41,15 +41,17 @@ class Step:
 
 @dataclass(frozen=True)
 class Region:
-    """The steps that compute some tensors from the nearest tensors that are given: its leaves."""
+    """The steps that compute some tensors. Its `leaves` are the tensors that those steps start from."""
 
     steps: list[Step]
     leaves: list[str]
 
 
-class Flow:
-    def __init__(self, model: Model, graph: GraphProto, outputs: Sequence[str], outer: "Flow | None" = None) -> None:
-        """`outputs` names the graph's outputs anew, so that two graphs can be paired by position."""
+class Dataflow:
+    def __init__(
+        self, model: Model, graph: GraphProto, outputs: Sequence[str], outer: "Dataflow | None" = None
+    ) -> None:
+        """`outputs` renames the graph's outputs, so that two graphs can be paired by position."""
         self.model, self.graph, self.outputs = model, graph, list(outputs)
         self.callee: Callable[[NodeProto], FunctionProto | None] = (
             outer.callee if outer else Functions(model.proto).callee
@@ -72,20 +74,22 @@ class Flow:
         self.producers: dict[str, Step] = {}
 
         nodes = in_order(graph.node)
-        makers = {name: node for node in nodes for name in node.output}
+        producers = {name: node for node in nodes for name in node.output}
         for value, name in zip(graph.output, outputs, strict=True):
             if name != value.name:
-                maker = label(makers[value.name]) if value.name in makers else value.name
-                nodes.append(NodeProto(op_type="Identity", name=f"{maker} (output)", input=[value.name], output=[name]))
+                producer = label(producers[value.name]) if value.name in producers else value.name
+                nodes.append(
+                    NodeProto(op_type="Identity", name=f"{producer} (output)", input=[value.name], output=[name])
+                )
         for position, node in enumerate(nodes):
             self._add(Step(node, position))
 
     @classmethod
-    def of(cls, model: Model) -> "Flow":
+    def of(cls, model: Model) -> "Dataflow":
         return cls(model, model.proto.graph, [value.name for value in model.proto.graph.output])
 
     @cached_property
-    def readers(self) -> dict[str, list[Step]]:
+    def consumers(self) -> dict[str, list[Step]]:
         found: dict[str, list[Step]] = {}
         for step in self.steps:
             for name in step.reads:
@@ -100,13 +104,13 @@ class Flow:
         return 0 if tensor is None else prod(tensor.dims) * BITS.get(tensor.data_type, 8) // 8
 
     def stored_behind(self, name: str) -> TensorProto | None:
-        """The stored tensor that a constant is, or is a cast or dequantized copy of."""
+        """The initializer behind a constant, looking through Cast, Identity and DequantizeLinear."""
         while (step := self.static.get(name)) and step.op in ("Cast", "Identity", "DequantizeLinear"):
             name = step.reads[0]
         return self.stored.get(name)
 
     def constants_of(self, names: Iterable[str]) -> tuple[list[Step], list[str]]:
-        """The steps that make those of `names` that are constant, and the stored tensors that all this needs."""
+        """The steps and the initializers that the constants among `names` are computed from."""
         steps: set[Step] = set()
         stored: dict[str, None] = {}
         pending = list(names)
@@ -134,7 +138,7 @@ class Flow:
         return Region(_sorted(steps), list(leaves))
 
     def nodes_within(self, nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-        """The nodes, those of their subgraphs, and once each those of the functions that they call."""
+        """The nodes, those of their subgraphs, and those of the functions that they call. Each function counts once."""
         pending, seen = list(nodes), set()
         while pending:
             yield (node := pending.pop())
@@ -157,8 +161,8 @@ class Flow:
 
 
 def paired_flows(
-    models: Sequence[Model], graphs: Sequence[GraphProto], outers: Sequence[Flow | None] = (None, None)
-) -> list[Flow]:
+    models: Sequence[Model], graphs: Sequence[GraphProto], outers: Sequence[Dataflow | None] = (None, None)
+) -> list[Dataflow]:
     """Two graphs whose outputs are computed tensors with the same names, in the same order."""
     made = [{name for node in graph.node for name in node.output} for graph in graphs]
     first, second = graphs
@@ -169,7 +173,7 @@ def paired_flows(
     common = [a if a == b and a in made[0] and b in made[1] else f"{b} (output)" for a, b in pairs]
     names = [dict(zip(side, common, strict=True)) for side in zip(*pairs, strict=True)] if pairs else [{}, {}]
     return [
-        Flow(model, graph, [side[value.name] for value in graph.output], outer)
+        Dataflow(model, graph, [side[value.name] for value in graph.output], outer)
         for model, graph, side, outer in zip(models, graphs, names, outers, strict=True)
     ]
 

@@ -25,24 +25,24 @@ _LONGEST_FOLLOWED = 1 << 20
 
 
 def free_dimensions(graph: GraphProto) -> int:
-    """How many sizes a caller chooses."""
+    """How many input dimensions the caller chooses."""
     shapes = [declared(value)[1] for value in graph.input]
     sizes = [size for shape in shapes for size in (shape if shape is not None else [None]) if not isinstance(size, int)]
     return sizes.count(None) + len(set(sizes) - {None})
 
 
-def claimed(value: ValueInfoProto, free: int) -> tuple[int, Shape | None]:
-    """What can be believed of an inner tensor or an output, in a model whose inputs have `free` dimensions.
+def trusted(value: ValueInfoProto, free: int) -> tuple[int, Shape | None]:
+    """The part of a tensor's declared type and shape that can be trusted, if the inputs have `free` dynamic dimensions.
 
-    An input is often made dynamic by hand, and the other shapes then still hold the sizes of the export. So their
-    numbers count only if they leave as many dimensions free as the inputs do.
+    Users often make an input dynamic by hand, and the other shapes then keep the sizes of the export. So a shape's
+    numbers count only if it has as many dynamic dimensions as the inputs.
     """
     elem_type, shape = declared(value)
     is_stale = shape is not None and sum(not isinstance(size, int) for size in shape) < free
     return elem_type, (None,) * len(shape) if shape and is_stale else shape
 
 
-def sketch(index: Index, is_constant_initializer: Callable[[Graph, str], bool]) -> ModelProto:
+def weightless_copy(index: Index, is_constant_initializer: Callable[[Graph, str], bool]) -> ModelProto:
     """The model as it was read, but sorted and with its calls expanded. Each graph is named by its number."""
     numbers = {graph: str(number) for number, graph in enumerate(index.graphs)}
     symbols = (f"dim{number}" for number in count())
@@ -61,7 +61,7 @@ def sketch(index: Index, is_constant_initializer: Callable[[Graph, str], bool]) 
             dim.Clear()
             dim.dim_param = next(symbols)
         for value in (*target.output, *target.value_info):
-            for dim, size in zip(value.type.tensor_type.shape.dim, claimed(value, free)[1] or (), strict=False):
+            for dim, size in zip(value.type.tensor_type.shape.dim, trusted(value, free)[1] or (), strict=False):
                 if not isinstance(size, int):
                     dim.Clear()
         for node in graph.original_nodes:
@@ -95,7 +95,7 @@ def infer(model: ModelProto) -> Tables:
     from onnx import checker, shape_inference
 
     found: Tables = {}
-    # Following the values of shapes tells more, but takes memory for each element of every vector.
+    # Data propagation finds more shapes, but takes memory for each element of every vector.
     for follow_values in (False, True):
         shapes = (shape for table in found.values() for _, shape in table.values() if shape and len(shape) == 1)
         if any(isinstance(length, int) and length > _LONGEST_FOLLOWED for (length,) in shapes):

@@ -10,12 +10,12 @@ from bnfold.model.dtypes import Array
 from bnfold.model.graph import Graph
 from bnfold.model.tensors import Tensor
 
-# These move the values of their first input about, or of all inputs for Concat, as their other inputs say.
+# The values of these come from the first input, or from all inputs of a Concat.
 _MOVING = RESHAPING | {"Concat", "Gather", "Slice"}
 _ELEMENTWISE = ("Add", "Cast", "Div", "Max", "Min", "Mul", "Neg", "Sub")
 _MAX_DEPTH, _MAX_VALUES = 24, 1 << 12
 
-# Values, and which of them are known. An unknown one is 1, which no arithmetic fails on.
+# Values, and a mask of those that are known. An unknown value is 1, which is safe in any arithmetic.
 _Partly = tuple[Array, Array]
 
 

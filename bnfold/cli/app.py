@@ -148,7 +148,7 @@ def run(arguments: list[str]) -> int:
 
 
 def _reports_in(arguments: list[str]) -> list[Path]:
-    """Read from the bare words, since the failure may be that they can't be parsed."""
+    """Read from the raw arguments, since the error may be that they can't be parsed."""
     words = [
         part
         for word in takewhile("--".__ne__, arguments)

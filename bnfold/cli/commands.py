@@ -136,7 +136,7 @@ def bench(original: Path, fused: Path | None, options: RunOptions, display: Disp
 
 
 def _unless_fatal(error: Exception, goes_on: bool) -> Exception:
-    """One bad file must not hide what the others show, but a bad flag would fail them all."""
+    """A bad file stops only its own model. A bad flag stops the command."""
     if not goes_on or wants_traceback(error) or isinstance(error, UsageError):
         raise error
     return error

@@ -1,4 +1,4 @@
-"""Where a command's words go: results to stdout, the rest to stderr, and colour only to a terminal."""
+"""Writes results to stdout and everything else to stderr, with colour only on a terminal."""
 
 import errno
 import json
@@ -24,7 +24,7 @@ class StdoutError(Exception):
 
 
 def reopen_closed_streams() -> bool:
-    """Returns whether stdout was open. A closed stream's descriptor would go to the next file that is opened."""
+    """Returns whether stdout was open. Otherwise the next file opened would get a closed stream's descriptor."""
     was_open = sys.stdout is not None
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
@@ -64,7 +64,7 @@ def show_text(text: str) -> None:
 
 
 def tell(kind: str, message: str) -> None:
-    with suppress(OSError):  # with nowhere to say it, the work and its exit code still count
+    with suppress(OSError):  # a closed stderr must not change the exit code
         _write(sys.stderr, f"{kind}: {printable(message)}\n")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Flow
+from bnfold.analysis.dataflow import Dataflow
 from bnfold.errors import InputError
 from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
 from bnfold.model.io.read import load
@@ -26,7 +26,7 @@ def bench_files(progress: Progress, original: Path, fused: Path, options: RunOpt
     models = [load(original), load(fused)]
     if changes := interface_changes(*(model.proto for model in models)):
         raise InputError(f"the models can't share inputs: {changes[0]}; name an original and its fused model")
-    inputs = Inputs(Flow.of(models[0]), options)
+    inputs = Inputs(Dataflow.of(models[0]), options)
     timings = []
     try:
         for optimize in (False, True):

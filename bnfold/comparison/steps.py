@@ -19,7 +19,7 @@ from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.whole import read_to_run
 from bnfold.wording import listed
 
-_ONLY_NOISE = "there was only noise to go on, and real data may fare quite differently; give some with --inputs"
+_RANDOM_INPUTS = "measured on random inputs; pass --inputs for figures that hold on your data"
 
 
 @np.errstate(all="ignore")
@@ -54,13 +54,13 @@ def _measured(diff: Diff, inputs: Inputs, shapes: Shapes, options: RunOptions, p
         with memory_limit(2 * diff.weight_bytes, sample.nbytes):
             tally.add(sample)
     outputs = tuple(tally.outputs())
-    warnings = [] if options.inputs else [_ONLY_NOISE]
+    warnings = [] if options.inputs else [_RANDOM_INPUTS]
     if skipped := [text(name) for name in diff.original.outputs if not tally.closeness[name].has_evidence]:
         lack = f"the output {listed(f'`{name}`' for name in skipped)} holds no finite numbers on these inputs"
         if not outputs:
             return CompareResult("unverified", f"{lack}; {RUN_HINT}")
         warnings.append(f"{lack}, and was not compared")
-    message = f"measured on {'your data' if options.inputs else 'noise'}"
+    message = f"measured on {'your data' if options.inputs else 'random inputs'}"
     return CompareResult(
         "ok", message, outputs, tuple(tally.layers()), tuple(warnings), shapes, batches, inputs.assumed
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import inf
 from typing import Any
 
-from bnfold.analysis.dataflow import Flow, Step
+from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.inputs.data import Sample
 from bnfold.model.dtypes import BFLOAT16, FLOATS, numpy_type
 from bnfold.model.precision import Precision
@@ -34,7 +34,7 @@ class Tally:
         if diff.weight_bytes <= _LARGEST_KEPT_OPEN:
             self._engine.most_sessions = _OPEN_STAGES
         # onnxruntime can't compute in bfloat16.
-        self._precision = Precision(frozenset({BFLOAT16} & (diff.traits[0].float_types | diff.traits[1].float_types)))
+        self._precision = Precision(frozenset({BFLOAT16} & (diff.facts[0].float_types | diff.facts[1].float_types)))
         self._inputs = [value.name for value in fed_inputs(diff.original.model.proto)]
         shared = [name for step in diff.other.steps for name in step.outputs if name in diff.shared]
         # For each side, and each of the original's names, the tensor to look at.
@@ -66,12 +66,12 @@ class Tally:
             for name in step.outputs:
                 levels[name] = measured.get(name, before)
                 if name in measured:
-                    maker, drop = _maker(diff.other, step), before - min(measured[name], _EXACT_DB)
-                    node, layer = diff.label(maker), diff.written(maker.outputs[0])
+                    producer, drop = _producer(diff.other, step), before - min(measured[name], _EXACT_DB)
+                    node, layer = diff.label(producer), diff.written(producer.outputs[0])
                     found.append(LayerCloseness(text(name), node, measured[name], drop, len(found), layer))
         return sorted(found, key=lambda each: -each.drop_db)
 
-    def _feeds(self, flow: Flow, feeds: Values) -> Values:
+    def _feeds(self, flow: Dataflow, feeds: Values) -> Values:
         types = {value.name: declared(value)[0] for value in fed_inputs(flow.model.proto)}
         cast = {
             name: value.astype(numpy_type(types[name]), copy=False)
@@ -97,11 +97,13 @@ class Tally:
             self.closeness[name].add(expected, actual)
 
 
-def _as_read(flow: Flow, names: list[str]) -> dict[str, str]:
+def _as_read(flow: Dataflow, names: list[str]) -> dict[str, str]:
     """Each tensor as the next layers get it: behind its quantization, which may also do the work of its Relu."""
 
     def behind(name: str, op_type: str) -> str | None:
-        found = [step for step in flow.readers.get(name, ()) if step.proto.op_type == op_type and step.reads[0] == name]
+        found = [
+            step for step in flow.consumers.get(name, ()) if step.proto.op_type == op_type and step.reads[0] == name
+        ]
         return found[0].outputs[0] if found else None
 
     outputs, taken = set(flow.outputs), set(names)
@@ -109,7 +111,7 @@ def _as_read(flow: Flow, names: list[str]) -> dict[str, str]:
     return {name: own if own and own not in taken and name not in outputs else name for name, own in rounded.items()}
 
 
-def _maker(flow: Flow, step: Step) -> Step:
+def _producer(flow: Dataflow, step: Step) -> Step:
     while step.proto.op_type in ("QuantizeLinear", "DequantizeLinear") and step.reads[0] in flow.producers:
         step = flow.producers[step.reads[0]]
     return step

@@ -1,6 +1,6 @@
 """What an activation or a pool does to the values of a channel.
 
-This only sharpens the predicted statistics. Whether a scale may pass an operator is for the carrier table to say.
+This only improves the predicted statistics. The PASS_THROUGH table decides whether a scale may cross an operator.
 """
 
 from collections.abc import Callable

@@ -7,7 +7,7 @@ from bnfold.rewriting.view import View
 
 
 def hard_swishes(view: View) -> dict[str, str]:
-    """The result of each, and its input."""
+    """Maps the output of each hard-swish to its input."""
     nodes = (node for node in view.index.root.nodes if not node.removed and node not in view.excluded)
     return {node.output: data for node in nodes if (data := _input_of(view, node))}
 

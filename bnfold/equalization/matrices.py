@@ -13,7 +13,7 @@ from bnfold.rules.layers import Linear
 
 
 class Entries(NamedTuple):
-    """Some places of a layer's weights, each with the largest magnitude among its taps."""
+    """Some (output, input) positions of a layer's weights, each with the absolute maximum over its kernel."""
 
     outputs: Array
     inputs: Array
@@ -22,7 +22,7 @@ class Entries(NamedTuple):
 
 @dataclass(frozen=True)
 class Matrix:
-    # Reads the weights anew each time, so that only one layer's are ever in memory.
+    # Reads the weights again on each call, so that only one layer's are in memory.
     read: Callable[[], Array]
     shape: tuple[int, int, int, int]
     # The share of the taps that reach any one result. It is less than 1 in a strided ConvTranspose.
@@ -68,14 +68,14 @@ def backward(matrix: Array, values: Array) -> Array:
 
 
 def strongest(weights: Array, input_scales: Array, output_scales: Array) -> Entries:
-    """Where |W[o, i]| * s[o] / s[i] is largest in each row and in each column. The layer's peak is among these."""
-    peaks = over_taps(np.maximum, np.abs(weights))
-    groups, height, width = peaks.shape
-    best_inputs = (peaks / input_scales.astype(peaks.dtype).reshape(groups, 1, width)).argmax(2)
-    best_outputs = (peaks * output_scales.astype(peaks.dtype).reshape(groups, height, 1)).argmax(1)
+    """Where |W[o, i]| * s[o] / s[i] is largest in each row and in each column. The layer's maximum is among these."""
+    maxima = over_taps(np.maximum, np.abs(weights))
+    groups, height, width = maxima.shape
+    best_inputs = (maxima / input_scales.astype(maxima.dtype).reshape(groups, 1, width)).argmax(2)
+    best_outputs = (maxima * output_scales.astype(maxima.dtype).reshape(groups, height, 1)).argmax(1)
     first_rows = np.arange(groups)[:, None] * height
     of_rows = (first_rows + np.arange(height)) * width + best_inputs
     of_columns = (first_rows + best_outputs) * width + np.arange(width)
     places = np.union1d(of_rows, of_columns)
     outputs = places // width
-    return Entries(outputs, outputs // height * width + places % width, peaks.ravel()[places].astype(np.float64))
+    return Entries(outputs, outputs // height * width + places % width, maxima.ravel()[places].astype(np.float64))

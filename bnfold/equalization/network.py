@@ -1,7 +1,7 @@
-"""A model as equalization sees it: numbered channels, and the steps that make them.
+"""A model as equalization sees it: numbered channels, and the steps that compute them.
 
-Every channel that a step makes has a number. A tensor that only rearranges channels shares their numbers, so an array
-with one value for each number describes the whole model.
+Each new channel gets a number, and a tensor that only rearranges channels reuses their numbers. So one array, with a
+value for each number, describes the whole model.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from bnfold.model.dtypes import Array
 from bnfold.model.graph import Node
 
 # The number of every channel that is not followed, such as those of a graph input. Its scale is 1.
-FOREIGN = 0
+UNTRACKED = 0
 
 
 @dataclass(eq=False)
@@ -41,12 +41,12 @@ class Pointwise:
 
 @dataclass(eq=False)
 class Crossing:
-    """A place at an activation where `channels` can take any scale only if the crossing is opened, which has a price.
+    """An activation that a scale can cross freely only if the graph is changed there. The kinds are:
 
-    ceiling: a Min follows the Clip `node`.
-    entry:   a node behind `node` takes the scale off again, before a hard-swish.
-    exit:    a node behind the hard-swish `node` puts a scale on.
-    factor:  the scalar that `node` applies to a hard-swish becomes per channel. This alone adds no node.
+    ceiling: a Min is added behind the Clip `node`.
+    entry:   a Div behind `node` removes the scale before a hard-swish.
+    exit:    a Div behind the hard-swish `node` applies a scale.
+    factor:  the scalar that `node` applies to a hard-swish becomes per channel. This adds no node.
     """
 
     kind: Literal["ceiling", "entry", "exit", "factor"]
@@ -54,7 +54,7 @@ class Crossing:
     channels: Array
     # A Clip's upper bound.
     ceiling: float = 0
-    # The layer that stands for the node of an entry or an exit.
+    # The layer that represents the added Div of an entry or an exit.
     added: Layer | None = None
 
 
@@ -64,9 +64,9 @@ class Network:
     steps: list[Layer | Pointwise] = field(default_factory=list)
     # For each tensor, the numbers of its channels, shaped to broadcast against it.
     tensors: dict[str, Array] = field(default_factory=dict)
-    # The channels of each tensor that a quantizer gives a step of its own.
+    # The channels of each tensor that gets its own quantization scale.
     quantized: list[Array] = field(default_factory=list)
-    # Those of the tensors that it merges with the Relu or Clip behind them.
+    # The channels of each tensor that a quantizer merges with the Relu or Clip behind it.
     merged: list[Array] = field(default_factory=list)
     # Constant terms of sums, which take the scale of the result: the node, and the constant's position.
     terms: list[tuple[Node, int]] = field(default_factory=list)

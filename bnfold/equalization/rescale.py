@@ -1,4 +1,4 @@
-"""Puts the scales into the model, through the absorbers' own rules."""
+"""Applies the scales to the model, with the same rules that fold a normalization."""
 
 from collections.abc import Collection
 
@@ -19,10 +19,10 @@ from bnfold.rules import layers
 from bnfold.rules.targets import INPUT_SIDE, OUTPUT_SIDE, constant_input
 
 
-def plan_rescale(view: View, network: Network, scales: Array, opened: Collection[Crossing]) -> Rewrite:
-    """`scales` has one for each channel."""
+def plan_rescale(view: View, network: Network, scales: Array, added_nodes: Collection[Crossing]) -> Rewrite:
+    """`scales` has one value for each channel."""
     plan = Plan(view)
-    # As the readers of each tensor get it, and as its node makes it. The two differ where a node is added between.
+    # Each tensor's scale at its consumers, and at its producer. They differ where a node is added in between.
     as_read = {name: scales[channels] for name, channels in network.tensors.items()}
     added = {each.added: each.node.output for each in network.crossings if each.added}
     as_made = as_read | {name: scales[layer.inputs].reshape(as_read[name].shape) for layer, name in added.items()}
@@ -32,7 +32,7 @@ def plan_rescale(view: View, network: Network, scales: Array, opened: Collection
     for node, position in network.terms:
         if (as_made[node.output] != 1).any():
             constant_input(view, node, position, _times(as_made[node.output]))(plan)
-    ceilings = {each.node.output: each.ceiling for each in opened if each.kind == "ceiling"}
+    ceilings = {each.node.output: each.ceiling for each in added_nodes if each.kind == "ceiling"}
 
     def rewire() -> list[Fold]:
         for name in network.tensors:
@@ -70,7 +70,7 @@ def _rescale_layer(plan: Plan, layer: Layer, scales: Array, as_read: dict[str, A
 
 
 def _fresh_name(view: View, name: str, scales: Array) -> str:
-    """`verify` reads the suffix as a claim: this is the old tensor, times one factor for each index of one axis."""
+    """The suffix tells `verify` that this is the old tensor, times one factor for each channel."""
     fresh = view.index.unique(name + (EQUALIZED if scales.size == max(scales.shape, default=1) else "_bnfold"))
     view.index.origins[fresh] = view.index.origins.get(name, name)
     return fresh
@@ -89,7 +89,7 @@ def _append_min(view: View, clip: Node, ceilings: Array) -> None:
 
 
 def _append_factor(view: View, node: Node, made: Array, read: Array) -> None:
-    """One side has no scale, and so keeps the tensor's name."""
+    """The side whose scale is 1 keeps the tensor's name."""
     graph, name, divisors = node.graph, node.output, _constant(view, node, made / read)
     scaled = view.index.derived(name, "bnfold")
     if (made != 1).any():

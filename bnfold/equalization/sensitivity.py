@@ -1,4 +1,4 @@
-"""How much noise in each channel harms the model's outputs."""
+"""Predicts how much noise in each channel affects the model's outputs."""
 
 import numpy as np
 
@@ -9,24 +9,24 @@ from bnfold.model.dtypes import Array
 
 _TINY = 1e-30
 _NUDGE = 1e-3
-# No channel counts for less than this share of its tensor's median: one that is predicted to be dead may not be.
+# The lowest sensitivity, as a share of the tensor's median: a channel predicted to be dead may not be.
 _FLOOR = 1e-3
 
 
 def sensitivities(network: Network, statistics: Statistics) -> Array:
     """g[c]: the ratio of noise to signal at the outputs, for noise of variance 1 in channel c."""
-    harm = np.zeros(network.count)
+    sensitivity = np.zeros(network.count)
     for step in reversed(network.steps):
-        after, variance = harm[step.outputs], statistics.variance[step.outputs]
+        after, variance = sensitivity[step.outputs], statistics.variance[step.outputs]
         if not after.any():  # an output, or the input of something unknown
             after += 1 / (variance.sum() + _TINY)
         if isinstance(step, Layer):
-            np.add.at(harm, step.inputs, before_layer(step, after, statistics.variance[step.inputs], variance))
+            np.add.at(sensitivity, step.inputs, before_layer(step, after, statistics.variance[step.inputs], variance))
         else:
             for position, operand in enumerate(step.operands):
-                np.add.at(harm, operand, after * squared_slopes(step, position, statistics))
-        harm[step.outputs] = after + _FLOOR * np.median(after)
-    return harm
+                np.add.at(sensitivity, operand, after * squared_slopes(step, position, statistics))
+        sensitivity[step.outputs] = after + _FLOOR * np.median(after)
+    return sensitivity
 
 
 def before_layer(layer: Layer, after: Array, input_variance: Array, output_variance: Array) -> Array:

@@ -1,7 +1,7 @@
-"""Predicts each channel's values without data.
+"""Predicts the distribution of each channel without data.
 
-A channel is a row of equally likely values, and its two extremes. A layer makes them normal again, and a pointwise step
-applies its function to them.
+A channel is represented by equally likely values and its two extremes. A layer's output is taken to be normal, and a
+pointwise step applies its function to the values.
 """
 
 from collections.abc import Mapping
@@ -13,10 +13,10 @@ import numpy as np
 
 from bnfold.analysis.operators import BATCH_NORM
 from bnfold.equalization.matrices import forward, over_taps
-from bnfold.equalization.network import FOREIGN, Layer, Network
+from bnfold.equalization.network import UNTRACKED, Layer, Network
 from bnfold.model.dtypes import Array
-from bnfold.rewriting.chain_values import batch_norm_map, epsilon_of
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.chain_values import batch_norm_transform, epsilon_of
+from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
 from bnfold.rules.targets import OUTPUT_SIDE
 
@@ -44,15 +44,15 @@ class Statistics(NamedTuple):
 
 
 def recorded_by_normalizations(view: View) -> dict[str, Normal]:
-    """What training measured, by tensor. Folding is about to lose it.
+    """The statistics that training recorded, by tensor. Read them before folding removes them.
 
     before a normalization:  mean, sqrt(var)
     behind it:               beta, |gamma| * sqrt(var / (var + epsilon))
     """
     graph, recorded = view.index.root, {}
     for node in (node for node in graph.nodes if node.op == BATCH_NORM):
-        with suppress(Refusal):
-            mean, std, gamma, beta = batch_norm_map(view, node).terms.astype(np.float64)
+        with suppress(CannotFold):
+            mean, std, gamma, beta = batch_norm_transform(view, node).terms.astype(np.float64)
             deviation = np.sqrt(np.maximum(std**2 - epsilon_of(node), 0))
             recorded[node.output] = Normal(beta, np.abs(gamma) * deviation / std)
             if (producer := graph.producers.get(node.input(0))) and producer.op in OUTPUT_SIDE:
@@ -77,7 +77,7 @@ def predict(network: Network, recorded: Mapping[str, Normal]) -> Statistics:
         if name in network.tensors and network.tensors[name].shape == normal.mean.shape:
             known[:, network.tensors[name]] = normal
     found = Statistics(np.zeros((network.count, len(SHARES)), np.float32), *np.zeros((2, network.count)))
-    # Each layer's values come in another order, so that a sum of two tensors is a sum of independent ones.
+    # Shuffle each layer's values, so that two tensors in a sum are independent.
     rng = np.random.default_rng(0)
 
     def drawn(normal: Normal) -> Array:
@@ -89,7 +89,7 @@ def predict(network: Network, recorded: Mapping[str, Normal]) -> Statistics:
         mean = found.mean[channels] = values @ SHARES
         found.variance[channels] = np.square(values - mean[:, None]) @ SHARES
 
-    store(np.array([FOREIGN]), drawn(Normal(np.zeros(1), np.ones(1))))
+    store(np.array([UNTRACKED]), drawn(Normal(np.zeros(1), np.ones(1))))
     for step in network.steps:
         if not np.isnan(own := known[:, step.outputs]).any():
             values = drawn(Normal(*own))

@@ -1,7 +1,7 @@
-"""Finds the channels that must share a scale, and those that must keep a scale of 1.
+"""Finds the channels that must share a scale ("tied"), and those whose scale must stay 1 ("pinned").
 
-An absorber takes any scale, so its results are new channels. A carrier ties its two sides: it is handed a map whose
-factors are the channels' numbers, and its rule shows where they come out. All else pins what it reads.
+A layer with weights can take any scale, so its outputs are new channels. A pass-through operator ties its inputs to its
+outputs. Any other operator pins its inputs.
 """
 
 from collections.abc import Callable
@@ -22,33 +22,33 @@ from bnfold.analysis.ranges import clip_bounds
 from bnfold.equalization.curves import curve_of
 from bnfold.equalization.hard_swish import hard_swishes
 from bnfold.equalization.matrices import Matrix
-from bnfold.equalization.network import FOREIGN, Crossing, Layer, Network, Pointwise
+from bnfold.equalization.network import UNTRACKED, Crossing, Layer, Network, Pointwise
 from bnfold.model.dtypes import FLOAT, FLOATS, Array, broadcasts
 from bnfold.model.graph import Node, Use
 from bnfold.rewriting.affine import Affine
-from bnfold.rewriting.chain_values import batch_norm_map, constant_operand, from_channel_axis, operand_values
+from bnfold.rewriting.chain_values import batch_norm_transform, constant_operand, from_channel_axis, operand_values
 from bnfold.rewriting.plan import BIAS
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
 from bnfold.rules import layers
-from bnfold.rules.pass_through import CARRIERS, follow_channels
+from bnfold.rules.pass_through import PASS_THROUGH, follow_channels
 from bnfold.rules.targets import OUTPUT_SIDE, constant_input
 
 _NOT_FOLLOWED = "its channels can't be followed"
 
 
 def find_network(view: View, crosses_activations: bool) -> Network:
-    finder = _Finder(view, crosses_activations)
+    builder = _NetworkBuilder(view, crosses_activations)
     for node in sorted(view.index.root.nodes):
         if not node.removed and node not in view.excluded and not view.is_constant_result(node):
             try:
-                finder.follow(node)
-            except Refusal:
-                finder.abandon(node)
+                builder.follow(node)
+            except CannotFold:
+                builder.abandon(node)
                 continue
-            with suppress(Refusal):
-                finder.offer_crossings(node)
-    return finder.finish()
+            with suppress(CannotFold):
+                builder.offer_crossings(node)
+    return builder.finish()
 
 
 def connected(count: int, first: Array, second: Array) -> Array:
@@ -62,14 +62,14 @@ def connected(count: int, first: Array, second: Array) -> Array:
     return np.unique(root, return_inverse=True)[1]
 
 
-class _Finder:
+class _NetworkBuilder:
     def __init__(self, view: View, crosses_activations: bool) -> None:
         self._view, self._graph, self._crosses = view, view.index.root, crosses_activations
         self._network = Network()
         self._tensors = self._network.tensors
-        self._ties: list[Array] = [np.full((2, 1), FOREIGN)]
-        # The readers that can take their input at any scale.
-        self._served: set[Use] = set()
+        self._ties: list[Array] = [np.full((2, 1), UNTRACKED)]
+        # The consumers that can take their input at any scale.
+        self._scalable_uses: set[Use] = set()
         # The results of activations that no scale crosses.
         self._pinned: set[str] = set()
         self._hard_swishes = hard_swishes(view) if crosses_activations else {}
@@ -85,11 +85,11 @@ class _Finder:
         elif node.op in SCALING:
             self._product(node) if constant_operand(self._view, node) is None else self._factor(node)
         elif any(name in self._tensors for name in node.inputs):
-            self._carrier(node) if node.op in CARRIERS else self._activation(node)
+            self._pass_through(node) if node.op in PASS_THROUGH else self._activation(node)
 
     def abandon(self, node: Node) -> None:
-        """Pin both sides of a node whose rule gave up halfway."""
-        self._served -= {(node, position) for position in range(len(node.inputs))}
+        """Pin both sides of a node whose rule failed partway."""
+        self._scalable_uses -= {(node, position) for position in range(len(node.inputs))}
         for name in filter(self._tensors.__contains__, node.outputs):
             self._pin(self._tensors[name])
 
@@ -97,8 +97,8 @@ class _Finder:
         network = self._network
         for name, channels in self._tensors.items():
             try:
-                is_free = self._served.issuperset(self._view.value_uses(self._graph, name))
-            except Refusal:
+                is_free = self._scalable_uses.issuperset(self._view.value_uses(self._graph, name))
+            except CannotFold:
                 is_free = False
             if not is_free:
                 self._pin(channels)
@@ -116,13 +116,13 @@ class _Finder:
         self._add_layer(
             node, _along(view, node, node.output, layer.output_axis, layer.outputs.count), matrix, bias, data
         )
-        self._serve(node, position, data)
+        self._mark_scalable(node, position, data)
 
     def _normalization(self, node: Node) -> None:
-        """One that is computed from the data takes a scale on its result alone."""
+        """A normalization that computes its statistics at run time can take a scale only on its output."""
         view = self._view
         if node.op == BATCH_NORM:
-            own = batch_norm_map(view, node)
+            own = batch_norm_transform(view, node)
             shape, factors, bias = own.shape, own.scale, own.shift
         else:
             factors, rank = view.parameter(node, 1).wide(), view.rank(node, node.input(0))
@@ -130,18 +130,18 @@ class _Finder:
             shape = _padded(factors.shape, rank) if node.op in LAYER_NORMS else from_channel_axis(factors.shape, rank)
             # Before opset 21, a GroupNormalization has one factor for each group.
             if node.op == "GroupNormalization" and view.dim(node, node.input(0), 1) != factors.size:
-                raise Refusal("axis", _NOT_FOLLOWED)
+                raise CannotFold("axis", _NOT_FOLLOWED)
         OUTPUT_SIDE[node.op](view, node, Affine.of(np.zeros(shape)))
         data = self._read(node, 0, shape) if node.op == BATCH_NORM else None
         self._add_layer(node, shape, Matrix.diagonal(factors), bias.ravel(), data)
-        self._serve(node, 0, data)
+        self._mark_scalable(node, 0, data)
 
     def _factor(self, node: Node) -> None:
         """A constant with a factor for each channel is a layer. Any other lets the scale pass."""
         view, position = self._view, constant_operand(self._view, node)
         assert position is not None
         if node.op == "Div" and position == 0:
-            raise Refusal("nonlinear", _NOT_FOLLOWED)
+            raise CannotFold("nonlinear", _NOT_FOLLOWED)
         values, data = operand_values(view, node, position), self._tensors.get(node.input(1 - position))
         factors = values if node.op == "Mul" else 1 / values
         if sum(size > 1 for size in factors.shape) == 1 and (data is None or data.shape == factors.shape):
@@ -154,7 +154,7 @@ class _Finder:
         elif data is not None:
             mean = _per_channel(factors, data.shape)[:, None]
             self._tie(self._add_pointwise(node, [data], lambda x: x * mean), data)
-        self._serve(node, 1 - position, data)
+        self._mark_scalable(node, 1 - position, data)
 
     def _sum(self, node: Node) -> None:
         view, position = self._view, constant_operand(self._view, node)
@@ -163,38 +163,38 @@ class _Finder:
             result = self._add_pointwise(node, operands, lambda *values: evaluate(node, values))
             for each in operands:
                 self._tie(result, each)
-            self._served.update((node, at) for at in range(len(node.inputs)))
+            self._scalable_uses.update((node, at) for at in range(len(node.inputs)))
         elif (data := self._tensors.get(node.input(1 - position))) is not None:
             values = operand_values(view, node, position)
-            # A scalar may be part of a pattern that runtimes fuse, so it grows only if activations may change.
+            # Runtimes recognise patterns by their scalars, so only --equalize-activations may make one per channel.
             takes_scale = values.size > 1 or data.size == 1 or self._crosses
             if takes_scale:
                 constant_input(view, node, position, Affine.of(np.zeros(data.shape)))
             term = _per_channel(values, data.shape)[:, None]
             result = self._add_pointwise(node, [data], lambda x: evaluate(node, (x, term) if position else (term, x)))
-            self._tie(result, data if takes_scale else np.array(FOREIGN))
+            self._tie(result, data if takes_scale else np.array(UNTRACKED))
             if takes_scale:
-                self._served.add((node, 1 - position))
+                self._scalable_uses.add((node, 1 - position))
                 self._network.terms.append((node, position))
 
     def _product(self, node: Node) -> None:
-        """Of two computed operands, the data carries its scale, and the gate is pinned. The gate is made later."""
+        """In a product of two computed tensors, the earlier one passes its scale on, and the other is pinned."""
         operands = self._operands(node)
         free = [at for at, name in enumerate(node.inputs) if name in self._tensors and name not in self._pinned]
         data = min(free, key=lambda at: operands[at].max(), default=0) if node.op == "Mul" else 0
         function = np.multiply if node.op == "Mul" else lambda x, _: x
         result = self._add_pointwise(node, operands, function)
         self._tie(result, operands[data])
-        self._served.add((node, data))
+        self._scalable_uses.add((node, data))
 
-    def _carrier(self, node: Node) -> None:
+    def _pass_through(self, node: Node) -> None:
         view, curve = self._view, curve_of(self._view, node)
         positions = range(len(node.inputs)) if node.op == "Concat" else [0]
         given = [self._tensors.get(name) if at in positions else None for at, name in enumerate(node.inputs)]
         if all(each is None for each in given):
             return
         results = follow_channels(view, node, given)
-        self._served.update((node, at) for at in positions)
+        self._scalable_uses.update((node, at) for at in positions)
         for name, channels in zip(node.outputs, results, strict=True):
             if channels is None or not name:
                 continue
@@ -215,7 +215,7 @@ class _Finder:
         bounds = clip_bounds(self._view.constants, node) if node.op == "Clip" else None
         if bounds and bounds[0] == 0 < bounds[1]:
             self._tie(result, data)
-            self._served.add((node, 0))
+            self._scalable_uses.add((node, 0))
             if bounds[1] < FLOATS[FLOAT].largest:
                 self._network.crossings.append(Crossing("ceiling", node, result.ravel(), bounds[1]))
         else:
@@ -223,12 +223,12 @@ class _Finder:
             self._pinned.add(node.output)
 
     def offer_crossings(self, node: Node) -> None:
-        """Around a hard-swish, put the layers that would free its two sides."""
+        """Add the optional layers that would let a scale cross a hard-swish."""
         name, data = node.output, self._tensors.get(node.output)
         if data is None or data.size == 1:
             return
-        reader = self._graph.sole_reader(name)
-        has_factor = reader and reader.op in SCALING and constant_operand(self._view, reader) is not None
+        consumer = self._graph.sole_consumer(name)
+        has_factor = consumer and consumer.op in SCALING and constant_operand(self._view, consumer) is not None
         is_entry = name in self._hard_swish_inputs
         if is_entry or (name in self._hard_swishes and not has_factor):
             self._view.value_uses(self._graph, name)
@@ -242,31 +242,32 @@ class _Finder:
         """The channels of each input, broadcast to one shape."""
         known = [self._tensors.get(name) for name in node.inputs]
         if all(each is None for each in known):
-            raise Refusal("no-layer", _NOT_FOLLOWED)
+            raise CannotFold("no-layer", _NOT_FOLLOWED)
         rank = self._view.rank(node, node.output)
         parts = [
-            np.full((1,) * rank, FOREIGN) if each is None else each.reshape(_padded(each.shape, rank)) for each in known
+            np.full((1,) * rank, UNTRACKED) if each is None else each.reshape(_padded(each.shape, rank))
+            for each in known
         ]
         largest = max(parts, key=np.size)
         if not all(broadcasts(part, largest) for part in parts):
-            raise Refusal("axis", _NOT_FOLLOWED)
+            raise CannotFold("axis", _NOT_FOLLOWED)
         return [np.broadcast_to(part, largest.shape) for part in parts]
 
     def _read(self, node: Node, position: int, shape: tuple[int, ...]) -> Array | None:
-        """An input's channels, if they are those that the node sees in `shape`."""
+        """An input's channels, if they match the layout `shape` that the node expects."""
         channels = self._tensors.get(node.input(position))
         if channels is None or channels.shape not in (shape, (1,) * len(shape)):
             return None
         return np.broadcast_to(channels, shape)
 
-    def _serve(self, node: Node, position: int, data: Array | None) -> None:
+    def _mark_scalable(self, node: Node, position: int, data: Array | None) -> None:
         if data is not None:
-            self._served.add((node, position))
+            self._scalable_uses.add((node, position))
 
     def _add_layer(self, node: Node, shape: tuple[int, ...], matrix: Matrix, bias: Array, data: Array | None) -> Layer:
         if not (np.isfinite(bias).all() and np.isfinite(matrix.read()).all()):
-            raise Refusal("invalid-parameters", f"a constant of {node} is NaN or infinite", node)
-        inputs = np.full(matrix.shape[0] * matrix.shape[2], FOREIGN) if data is None else data.ravel()
+            raise CannotFold("invalid-parameters", f"a constant of {node} is NaN or infinite", node)
+        inputs = np.full(matrix.shape[0] * matrix.shape[2], UNTRACKED) if data is None else data.ravel()
         layer = Layer(node, inputs, self._new_channels(node, shape).ravel(), matrix, bias)
         self._network.steps.append(layer)
         return layer
@@ -278,23 +279,23 @@ class _Finder:
 
     def _new_channels(self, node: Node, shape: tuple[int, ...]) -> Array:
         if self._view.shapes.elem_type(self._graph, node.output) not in FLOATS:
-            raise Refusal("unknown-shape", _NOT_FOLLOWED)
-        network, reader = self._network, self._graph.sole_reader(node.output)
+            raise CannotFold("unknown-shape", _NOT_FOLLOWED)
+        network, consumer = self._network, self._graph.sole_consumer(node.output)
         channels = self._tensors[node.output] = np.arange(network.count, network.count + prod(shape)).reshape(shape)
         network.count += channels.size
-        (network.merged if reader and reader.op in ("Relu", "Clip") else network.quantized).append(channels.ravel())
+        (network.merged if consumer and consumer.op in ("Relu", "Clip") else network.quantized).append(channels.ravel())
         return channels
 
     def _tie(self, first: Array, second: Array) -> None:
         self._ties.append(np.stack([each.ravel() for each in np.broadcast_arrays(first, second)]))
 
     def _pin(self, channels: Array) -> None:
-        self._tie(channels, np.array(FOREIGN))
+        self._tie(channels, np.array(UNTRACKED))
 
 
 def _padded(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
     if len(shape) > rank:
-        raise Refusal("axis", _NOT_FOLLOWED)
+        raise CannotFold("axis", _NOT_FOLLOWED)
     return (1,) * (rank - len(shape)) + shape
 
 
@@ -302,7 +303,7 @@ def _along(view: View, node: Node, name: str, axis: int, count: int) -> tuple[in
     """The shape of a tensor's channels, if `count` of them lie along one axis."""
     rank = view.rank(node, name)
     if not -rank <= axis < rank:
-        raise Refusal("axis", _NOT_FOLLOWED)
+        raise CannotFold("axis", _NOT_FOLLOWED)
     return tuple(count if each == axis % rank else 1 for each in range(rank))
 
 
@@ -311,5 +312,5 @@ def _per_channel(values: Array, shape: tuple[int, ...]) -> Array:
     values = values.reshape(_padded(values.shape, len(shape)))
     means = values.mean(tuple(axis for axis, size in enumerate(shape) if size == 1), np.float64, keepdims=True)
     if any(own not in (1, size) for own, size in zip(means.shape, shape, strict=True)):
-        raise Refusal("axis", _NOT_FOLLOWED)
+        raise CannotFold("axis", _NOT_FOLLOWED)
     return np.broadcast_to(means, shape).ravel()

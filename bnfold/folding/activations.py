@@ -23,14 +23,14 @@ def operator_before_merging(view: View, layer: Node) -> str:
 
 
 def activation_of(view: View, node: Node) -> str | None:
-    """The name of the activation that reads a node's result, or was merged into it. A Clip is named as Arm names it."""
+    """The name of the activation that follows a node, or was merged into it. A Clip gets Arm's name for it."""
     if node in view.merged_activations:
         return view.merged_activations[node]
-    for reader, position in node.graph.uses(node.output):
-        if reader.op in _ACTIVATIONS and position == 0:
-            return reader.op
-        if reader.op == "Clip" and position == 0:
-            bounds = clip_bounds(view.constants, reader)
+    for consumer, position in node.graph.uses(node.output):
+        if consumer.op in _ACTIVATIONS and position == 0:
+            return consumer.op
+        if consumer.op == "Clip" and position == 0:
+            bounds = clip_bounds(view.constants, consumer)
             if bounds is None:
                 return "Clip"
             if bounds[0] == 0:
@@ -42,7 +42,7 @@ def activation_of(view: View, node: Node) -> str | None:
 def plan_activation(view: View, layer: Node) -> Rewrite | None:
     """Make a Conv or Gemm and its activation one node, if onnxruntime's CPU provider has a kernel for that."""
     graph = layer.graph
-    activation = graph.sole_reader(layer.output)
+    activation = graph.sole_consumer(layer.output)
     if activation is None or activation.input(0) != layer.output or activation in view.excluded:
         return None
     if activation.output in graph.names_in_subgraphs:

@@ -1,6 +1,7 @@
 """Merges summed, parallel branches of one tensor into the largest Conv among them, as RepVGG and FastViT do.
 
-A sum is a tree: its inner nodes are sums, differences and per-channel maps, and its leaves are tensors. So it equals
+A sum is a tree: its inner nodes are sums, differences and per-channel transforms, and its leaves are tensors.
+So it equals
 
     bias + factor_1 * leaf_1 + factor_2 * leaf_2 + ...
 
@@ -15,7 +16,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bnfold.analysis.operators import BATCH_NORM, SUMS
-from bnfold.analysis.shapes import Facts
+from bnfold.analysis.shapes import TensorInfo
 from bnfold.folding import windows
 from bnfold.folding.windows import Window
 from bnfold.model.dtypes import Array
@@ -23,24 +24,24 @@ from bnfold.model.graph import Graph, Node
 from bnfold.model.tensors import Recomputed
 from bnfold.rewriting import numerics
 from bnfold.rewriting.affine import Affine
-from bnfold.rewriting.chain_values import map_of
+from bnfold.rewriting.chain_values import transform_of
 from bnfold.rewriting.chains import Chain, Chains, link_at
 from bnfold.rewriting.plan import BIAS, Fold, Plan, Rewrite
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
 
 
 @dataclass(eq=False)
-class Term:
-    """One place in the tree. The same tensor may stand in several."""
+class Summand:
+    """A node of the tree. One tensor may appear in several."""
 
     name: str
-    parent: "Term | None"
-    # The node that makes it, if nothing outside the tree reads that node's result.
+    parent: "Summand | None"
+    # Its producer, if nothing outside the tree reads that node's result.
     node: Node | None = None
     # The inputs that are terms too, each by its position. A leaf has none.
-    children: dict[int, "Term"] = field(default_factory=dict)
-    # For a per-channel map; None for a sum.
+    children: dict[int, "Summand"] = field(default_factory=dict)
+    # For a per-channel transform; None for a sum.
     affine: Affine | None = None
 
     @property
@@ -52,20 +53,20 @@ class Term:
         """The tensor that a leaf is a branch of."""
         return self.conv.input(0) if self.conv else self.name
 
-    def factor_of(self, child: "Term") -> Array:
+    def factor_of(self, child: "Summand") -> Array:
         if self.affine:
             return self.affine.scale.astype(np.float64).reshape(-1)
         is_subtracted = self.node is not None and self.node.op == "Sub" and self.children.get(1) is child
         return np.array([-1.0 if is_subtracted else 1.0])
 
-    def within(self) -> list["Term"]:
+    def within(self) -> list["Summand"]:
         """This term and all below it, each before its children."""
         terms = [self]
         for term in terms:
             terms += term.children.values()
         return terms
 
-    def above(self) -> Iterator["Term"]:
+    def above(self) -> Iterator["Summand"]:
         term = self.parent
         while term:
             yield term
@@ -89,15 +90,15 @@ def plan_merge(view: View, chains: Chains, root: Node) -> Rewrite | None:
         if not term.children:
             by_data[term.data].append(term)
     for leaves in by_data.values():
-        hosts = [leaf for leaf in leaves if leaf.conv] if leaves[1:] else []
-        found = {leaf: window for leaf in hosts if leaf.conv and (window := windows.of_conv(view, leaf.conv))}
-        for host in sorted(found, key=lambda leaf: -found[leaf].weights.size):
-            identity = windows.identity(found[host])
+        targets = [leaf for leaf in leaves if leaf.conv] if leaves[1:] else []
+        found = {leaf: window for leaf in targets if leaf.conv and (window := windows.of_conv(view, leaf.conv))}
+        for target in sorted(found, key=lambda leaf: -found[leaf].weights.size):
+            identity = windows.identity(found[target])
             candidates = {leaf: found.get(leaf) if leaf.conv else identity for leaf in leaves}
-            group = {leaf: window for leaf, window in candidates.items() if window and found[host].holds(window)}
+            group = {leaf: window for leaf, window in candidates.items() if window and found[target].holds(window)}
             if len(group) > 1:
-                with suppress(Refusal):
-                    return _merge(view, chains, tree, host, group)
+                with suppress(CannotFold):
+                    return _merge(view, chains, tree, target, group)
     return None
 
 
@@ -107,100 +108,102 @@ def _is_sum(view: View, node: Node) -> bool:
 
 
 def _is_within_a_sum(view: View, node: Node) -> bool:
-    reader = node.graph.sole_reader(node.output)
-    while reader and not _is_sum(view, reader) and _as_map(view, reader):
-        reader = reader.graph.sole_reader(reader.output)
-    return reader is not None and _is_sum(view, reader)
+    consumer = node.graph.sole_consumer(node.output)
+    while consumer and not _is_sum(view, consumer) and _as_transform(view, consumer):
+        consumer = consumer.graph.sole_consumer(consumer.output)
+    return consumer is not None and _is_sum(view, consumer)
 
 
-def _as_map(view: View, node: Node) -> tuple[int, Affine] | None:
-    """If a node is a map along the channels that a Conv could hold accurately: its data's position, and that map."""
+def _as_transform(view: View, node: Node) -> tuple[int, Affine] | None:
+    """The position of the data input, and the transform, of a per-channel node that a Conv can absorb accurately."""
     link = link_at(view, node)
     if node in view.excluded or not (link or node.op == BATCH_NORM):
         return None
     position = link.position if link else 0
     try:
-        affine = map_of(view, Chain([node], position))
+        affine = transform_of(view, Chain([node], position))
         if node.op == BATCH_NORM:
             numerics.check_cancellation(affine, view.shapes.elem_type(node.graph, node.input(0)))
-    except Refusal:
+    except CannotFold:
         return None
     return None if set(affine.varying_axes) - {1} else (position, affine)
 
 
-def _tree(view: View, root: Node) -> Term:
-    graph, terms = root.graph, [Term(root.output, None, root)]
+def _tree(view: View, root: Node) -> Summand:
+    graph, terms = root.graph, [Summand(root.output, None, root)]
     for term in terms:
         positions: range | list[int] = []
         if term.node and _is_sum(view, term.node):
             positions = range(len(term.node.inputs))
-        elif term.node and (found := _as_map(view, term.node)):
+        elif term.node and (found := _as_transform(view, term.node)):
             positions, term.affine = [found[0]], found[1]
         for position in positions:
             assert term.node
             name = term.node.inputs[position]
-            node = graph.producers.get(name) if graph.sole_reader(name) else None
+            node = graph.producers.get(name) if graph.sole_consumer(name) else None
             is_free = node is not None and node.output == name and node not in view.excluded
-            term.children[position] = Term(name, term, node if is_free else None)
+            term.children[position] = Summand(name, term, node if is_free else None)
         terms += term.children.values()
     return terms[0]
 
 
-def _merge(view: View, chains: Chains, tree: Term, host: Term, group: dict[Term, Window]) -> Rewrite:
-    """The host's Conv takes the place of the largest subtree around it that holds only the group's leaves. The other
-    such subtrees are cut off, and what they added goes into the Conv, less the factor that still lies above it."""
+def _merge(view: View, chains: Chains, tree: Summand, target: Summand, group: dict[Summand, Window]) -> Rewrite:
+    """The target Conv replaces the largest subtree around it whose leaves are all in the group. Other such subtrees
+    are removed, and their weights are added to the Conv, divided by the factor that is still applied to it."""
     view.require_known_opsets()
-    conv, terms = host.conv, tree.within()
+    conv, terms = target.conv, tree.within()
     assert conv
-    only_group: dict[Term, bool] = {}
+    only_group: dict[Summand, bool] = {}
     for term in reversed(terms):
         only_group[term] = all(only_group[each] for each in term.children.values()) if term.children else term in group
     subtrees = [term for term in terms if only_group[term] and not (term.parent and only_group[term.parent])]
-    home = next(term for term in (host, *host.above()) if term in subtrees)
-    for term in (home, *home.above()):
+    kept = next(term for term in (target, *target.above()) if term in subtrees)
+    for term in (kept, *kept.above()):
         view.require_free_name(conv.graph, term.name)
-    _require_per_output_channel(terms, group[host])
+    _require_per_output_channel(terms, group[target])
 
-    factors = _factors(terms, relative_to=home)
+    factors = _factors(terms, relative_to=kept)
     inner = [term for subtree in subtrees for term in subtree.within()]
     shifts = [factors[term] * term.affine.shift.reshape(-1) for term in inner if term.affine]
     bias = sum(shifts, sum((factors[leaf] * window.bias for leaf, window in group.items()), np.zeros(1)))
 
     def merged() -> Array:
-        return windows.summed(group[host], [(window, factors[leaf]) for leaf, window in group.items()])
+        return windows.summed(group[target], [(window, factors[leaf]) for leaf, window in group.items()])
 
-    plan, weights = Plan(view, layers=[conv]), group[host].weights
+    plan, weights = Plan(view, layers=[conv]), group[target].weights
     numerics.check_overflow(merged(), weights.elem_type, conv)
     plan.constants[conv, 1] = Recomputed(merged, weights)
     if conv.input(BIAS) or bias.any():
         plan.put(conv, BIAS, bias, weights)
-    gone = [term.node for term in inner if term.node and term is not host and (term.children or term.conv)]
+    gone = [term.node for term in inner if term.node and term is not target and (term.children or term.conv)]
 
-    guests = [subtree for subtree in subtrees if subtree is not home]
-    _require_full_remainders(view, guests, home, group[host])
+    dropped = [subtree for subtree in subtrees if subtree is not kept]
+    _require_full_remainders(view, dropped, kept, group[target])
 
     def rewire() -> list[Fold]:
         graph = conv.graph
         for node in gone:
             graph.remove(node)
-        if home is not host:
-            graph.set_output(conv, home.name)
-        view.shapes.learn(conv, Facts(weights.elem_type, (None, weights.shape[0], *[None] * len(weights.shape[2:]))))
-        _cut_off(graph, guests, home)
-        return _folds(chains, conv, gone, guests)
+        if kept is not target:
+            graph.set_output(conv, kept.name)
+        view.shapes.learn(
+            conv, TensorInfo(weights.elem_type, (None, weights.shape[0], *[None] * len(weights.shape[2:])))
+        )
+        _cut_off(graph, dropped, kept)
+        return _folds(chains, conv, gone, dropped)
 
     return Rewrite(plan, rewire, gone)
 
 
-def _require_per_output_channel(terms: list[Term], host: Window) -> None:
+def _require_per_output_channel(terms: list[Summand], target: Window) -> None:
     for affine in (term.affine for term in terms if term.affine):
-        if affine.rank != len(host.weights.shape) or affine.shape[1] not in (1, host.channels[1]):
-            raise Refusal("axis", "a map in the sum does not lie along the Conv's channels")
+        if affine.rank != len(target.weights.shape) or affine.shape[1] not in (1, target.channels[1]):
+            raise CannotFold("axis", "a scale in the sum varies along another axis than the Conv's channels")
 
 
-def _factors(terms: list[Term], relative_to: Term) -> dict[Term, Array]:
-    """What each term is multiplied by on its way to the root, over what `relative_to` is. The two ways join at some
-    node, and only the parts below that count: a factor above may be zero."""
+def _factors(terms: list[Summand], relative_to: Summand) -> dict[Summand, Array]:
+    """Each term's factor in the whole sum, divided by that of `relative_to`. Factors that both share are left out,
+    since they may be zero."""
     factors = {relative_to: np.ones(1)}
     child = relative_to
     for term in relative_to.above():
@@ -211,25 +214,25 @@ def _factors(terms: list[Term], relative_to: Term) -> dict[Term, Array]:
     return factors
 
 
-def _require_full_remainders(view: View, guests: list[Term], home: Term, host: Window) -> None:
-    """A sum that loses a branch, and doesn't hold the host, must keep its rank and its channels."""
-    holding_host = set(home.above())
-    for term in {guest.parent for guest in guests} - holding_host:
+def _require_full_remainders(view: View, dropped: list[Summand], kept: Summand, target: Window) -> None:
+    """A sum that loses a branch, and doesn't contain the target Conv, must keep its rank and channels."""
+    holding_target = set(kept.above())
+    for term in {subtree.parent for subtree in dropped} - holding_target:
         assert term and term.node
-        left = [child.name for child in term.children.values() if child not in guests]
-        rank, channels = len(host.weights.shape), host.channels[1]
+        left = [child.name for child in term.children.values() if child not in dropped]
+        rank, channels = len(target.weights.shape), target.channels[1]
         if not any(view.rank(term.node, name) == rank and view.dim(term.node, name, 1) == channels for name in left):
-            raise Refusal("axis", f"{term.node} broadcasts a term over the channels", term.node)
+            raise CannotFold("axis", f"{term.node} broadcasts a term over the channels", term.node)
 
 
-def _cut_off(graph: Graph, subtrees: list[Term], home: Term) -> None:
-    """Take terms out of their sums. Up to where their ways and that of `home` join, each tensor gets a fresh name."""
+def _cut_off(graph: Graph, subtrees: list[Summand], kept: Summand) -> None:
+    """Remove subtrees from their sums, and rename each tensor whose value changes."""
     # The deepest first, so that a name is taken over only by a tensor that stays.
     sums = dict.fromkeys(subtree.parent for subtree in reversed(subtrees) if subtree.parent)
-    paths = [[home, *home.above()], *(list(subtree.above()) for subtree in subtrees)]
+    paths = [[kept, *kept.above()], *(list(subtree.above()) for subtree in subtrees)]
     unchanged = set(paths[0]).intersection(*paths[1:])
     for term in dict.fromkeys(term for path in paths for term in path if term not in unchanged):
-        graph.rename(term.name, same_shape=term is home)
+        graph.rename(term.name, same_shape=term is kept)
     for term in sums:
         node = term.node
         assert node
@@ -243,10 +246,10 @@ def _cut_off(graph: Graph, subtrees: list[Term], home: Term) -> None:
             graph.bypass(node, left[0][1], keep_name=term in unchanged)
 
 
-def _folds(chains: Chains, conv: Node, gone: list[Node], guests: list[Term]) -> list[Fold]:
-    """One for each chain and Conv that went; for a bare identity, one for its sum."""
+def _folds(chains: Chains, conv: Node, gone: list[Node], dropped: list[Summand]) -> list[Fold]:
+    """One report entry for each removed chain and Conv. A bare identity branch is reported as its sum."""
     folds = [Fold.of(chains[node], "branches", [conv], conv) for node in gone if node in chains]
     others = [node for node in gone if node.op == "Conv"]
     if not folds and not others:
-        others = gone[:1] or [guest.parent.node for guest in guests[:1] if guest.parent and guest.parent.node]
+        others = gone[:1] or [subtree.parent.node for subtree in dropped[:1] if subtree.parent and subtree.parent.node]
     return folds + [Fold(node, "branches", [conv], [node], conv, is_normalization=False) for node in others]

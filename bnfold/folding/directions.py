@@ -11,65 +11,65 @@ from bnfold.folding.leftover import replace_chain
 from bnfold.model.tensors import Tensor
 from bnfold.rewriting import numerics
 from bnfold.rewriting.affine import Affine
-from bnfold.rewriting.chain_values import map_of
+from bnfold.rewriting.chain_values import transform_of
 from bnfold.rewriting.chains import Chain
 from bnfold.rewriting.plan import Fold, Plan, Rewrite
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
-from bnfold.rules.joins import ShiftTaker
-from bnfold.rules.pass_through import CARRIERS
+from bnfold.rules.joins import ShiftOperand
+from bnfold.rules.pass_through import PASS_THROUGH
 from bnfold.rules.targets import OUTPUT_SIDE
 
-# Obstacles that say little: of two refusals, the other one gives the code.
-_COMMONPLACE = ("no-layer", "nonlinear", "graph-output")
+# Less informative codes. If a fold fails on both sides, the other side's code is reported.
+_GENERIC_CODES = ("no-layer", "nonlinear", "graph-output")
 
 
 def plan_backward(view: View, chain: Chain, failures: FailureCache) -> Rewrite | None:
-    """A refusal here goes unsaid: the next pass tries again, and gives the reasons on both sides."""
-    with suppress(Refusal):
+    """A failure here isn't reported: the next pass tries again, and gives the reasons on both sides."""
+    with suppress(CannotFold):
         if chain.head.op == BATCH_NORM and view.is_constant(chain.head, 0):
             return _into_a_constant(view, chain)
-        if not chain.is_preprocessing and (chain.is_normalization or _is_worth_a_walk(view, chain)):
-            return _backward(view, chain, _checked_map(view, chain), failures, compensate=False)
+        if not chain.is_preprocessing and (chain.is_normalization or _may_fold(view, chain)):
+            return _backward(view, chain, _checked_transform(view, chain), failures, compensate=False)
     return None
 
 
 def plan_forward_or_compensated(view: View, chain: Chain, failures: FailureCache) -> Rewrite:
-    affine = _checked_map(view, chain)
+    affine = _checked_transform(view, chain)
     try:
         return _forward(view, chain, affine, failures)
-    except Refusal as after:
+    except CannotFold as after:
         if chain.is_preprocessing and after.code in ("padding", "cancellation") and chain.nodes[1:]:
-            with suppress(Refusal):
+            with suppress(CannotFold):
                 return _scale_forward(view, chain, affine, failures)
         try:
             return _backward(view, chain, affine, failures, compensate=True)
-        except Refusal as before:
-            telling = min(before, after, key=lambda refusal: (not refusal.flag, refusal.code in _COMMONPLACE))
+        except CannotFold as before:
+            specific = min(before, after, key=lambda obstacle: (not obstacle.flag, obstacle.code in _GENERIC_CODES))
             reason = f"before it, {before.reason}; after it, {after.reason}"
-            raise Refusal(telling.code, reason, *before.blockers, *after.blockers) from None
+            raise CannotFold(specific.code, reason, *before.blockers, *after.blockers) from None
 
 
-def _checked_map(view: View, chain: Chain) -> Affine:
-    affine = map_of(view, chain)
+def _checked_transform(view: View, chain: Chain) -> Affine:
+    affine = transform_of(view, chain)
     producer = chain.graph.producers.get(chain.data)
     if producer and producer.op in QUANTIZERS:
-        raise Refusal(
-            "quantized", f"it reads a quantized activation, from {producer}; {view.quantization_cure}", producer
+        raise CannotFold(
+            "quantized", f"it reads a quantized activation, from {producer}; {view.quantization_hint}", producer
         )
     if view.is_constant(chain.nodes[0], chain.position):
-        raise Refusal("no-layer", f"its input, `{chain.data}`, is a constant", chain.data)
+        raise CannotFold("no-layer", f"its input, `{chain.data}`, is a constant", chain.data)
     return affine
 
 
-def _is_worth_a_walk(view: View, chain: Chain) -> bool:
-    """Quickly tells the plain arithmetic that may fold from that of the patterns that runtimes fuse."""
+def _may_fold(view: View, chain: Chain) -> bool:
+    """A quick test for a lone Mul or Add that could fold without breaking a pattern that runtimes fuse."""
     producer = chain.graph.producers.get(chain.data)
     if producer is None or view.constant(chain.head, 1 - chain.position).size == 1:
         return producer is not None and producer.op in CONVOLUTIONS
     is_bias = chain.head.op == "Add" and producer.op == "MatMul"
     return not is_bias and (
-        producer.op in OUTPUT_SIDE or (producer.op in CARRIERS and CARRIERS[producer.op].carries_plain)
+        producer.op in OUTPUT_SIDE or (producer.op in PASS_THROUGH and PASS_THROUGH[producer.op].passes_arithmetic)
     )
 
 
@@ -79,27 +79,27 @@ def _into_a_constant(view: View, chain: Chain) -> Rewrite | None:
     view.require_known_opsets()
     if any(map(graph.is_read, node.outputs[1:])):
         return None
-    # Past the Reshape that follows, whose target shape would keep the old weights in the file.
+    # Include the Reshape that follows: its target shape would keep the old weights in the file.
     last = node
-    while (reader := graph.sole_reader(last.output)) and reader.op == "Reshape" and view.is_constant(reader, 1):
-        view.require_editable(last := reader)
-    values, readers = view.constants.get(graph, last.output), [reader for reader, _ in graph.uses(last.output)]
+    while (consumer := graph.sole_consumer(last.output)) and consumer.op == "Reshape" and view.is_constant(consumer, 1):
+        view.require_editable(last := consumer)
+    values, consumers = view.constants.get(graph, last.output), [consumer for consumer, _ in graph.uses(last.output)]
     if last.output in graph.pinned or not isinstance(values, Tensor):
         return None
-    for reader in readers:
-        view.require_editable(reader)
+    for consumer in consumers:
+        view.require_editable(consumer)
 
     def rewire() -> list[Fold]:
-        if readers:
+        if consumers:
             graph.redirect(last.output, graph.add_constant(values, last.output, "bnfold"))
         graph.remove(last)
-        return [Fold.of(chain, "constant", readers)]
+        return [Fold.of(chain, "constant", consumers)]
 
     return Rewrite(Plan(view), rewire, chain.nodes)
 
 
 def _backward(view: View, chain: Chain, affine: Affine, failures: FailureCache, compensate: bool) -> Rewrite:
-    walk, plan = _first_walk_that_ends(view, chain, affine, failures, compensate)
+    walk, plan = _first_successful_walk(view, chain, affine, failures, compensate)
     graph, data, result = chain.graph, chain.data, chain.result
     view.require_free_name(graph, result)
     del plan.changed[graph, data]  # it takes over the result's name
@@ -113,19 +113,19 @@ def _backward(view: View, chain: Chain, affine: Affine, failures: FailureCache, 
     return Rewrite(plan, rewire, chain.nodes)
 
 
-def _first_walk_that_ends(
+def _first_successful_walk(
     view: View, chain: Chain, affine: Affine, failures: FailureCache, compensate: bool
 ) -> tuple[BackwardWalk, Plan]:
-    refusals = []
-    for shift_taker in get_args(ShiftTaker):
-        walk = BackwardWalk(view, chain, failures, shift_taker, compensate)
+    obstacles = []
+    for shift_operand in get_args(ShiftOperand):
+        walk = BackwardWalk(view, chain, failures, shift_operand, compensate)
         try:
             return walk, _if_cheaper(chain, walk.run(affine))
-        except Refusal as refusal:
-            refusals.append(refusal.copy())
+        except CannotFold as obstacle:
+            obstacles.append(obstacle.copy())
             if not walk.split_a_shift:
                 break
-    raise refusals[0].copy()
+    raise obstacles[0].copy()
 
 
 def _forward(view: View, chain: Chain, affine: Affine, failures: FailureCache) -> Rewrite:
@@ -161,18 +161,18 @@ def _scale_forward(view: View, chain: Chain, affine: Affine, failures: FailureCa
 
 
 def _require_no_broadcast(view: View, chain: Chain, affine: Affine) -> None:
-    """The readers are about to get the data itself, so that must have the result's shape."""
+    """The consumers will read the chain's input, so the chain must not broadcast it."""
     if chain.nodes[0].op in ARITHMETIC:
         for axis in affine.varying_axes:
             if view.dim(chain.head, chain.data, axis) != affine.shape[axis]:
-                raise Refusal("axis", f"{chain.head} broadcasts `{chain.data}` over the channels", chain.head)
+                raise CannotFold("axis", f"{chain.head} broadcasts `{chain.data}` over the channels", chain.head)
 
 
 def _if_cheaper(chain: Chain, plan: Plan) -> Plan:
     # Trading a normalization for a bias is a gain; trading one Add for another is not.
     if plan.added_nodes > len(chain.nodes) - (not chain.is_normalization):
         removed = len(chain.nodes)
-        raise Refusal(
+        raise CannotFold(
             "cost", f"folding would add {plan.added_nodes} nodes, for biases or quantizers, and remove {removed}"
         )
     return plan

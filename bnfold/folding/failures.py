@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from bnfold.model.graph import Graph, Node
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 
 Direction = Literal["backward", "forward"]
 # A normalization that failed to fold, or a tensor beyond which no shift can go.
@@ -20,18 +20,18 @@ class FailureCache:
     A fold can clear the way for another, so the driver starts a new cache in each round, until a round folds nothing.
     """
 
-    def __init__(self, nodes: Mapping[Node, Refusal] | None = None) -> None:
+    def __init__(self, nodes: Mapping[Node, CannotFold] | None = None) -> None:
         self._nodes = dict(nodes or {})
-        self._tensors: dict[Place, Refusal] = {}
+        self._tensors: dict[Place, CannotFold] = {}
 
-    def lookup(self, place: Place) -> Refusal | None:
+    def lookup(self, place: Place) -> CannotFold | None:
         return self._nodes.get(place) if isinstance(place, Node) else self._tensors.get(place)
 
     def forget_nodes(self) -> None:
         self._nodes.clear()
 
     def add_dead_end(
-        self, direction: Direction, graph: Graph, name: str | None, path: Mapping[str, str], reason: Refusal
+        self, direction: Direction, graph: Graph, name: str | None, path: Mapping[str, str], reason: CannotFold
     ) -> None:
         """`path` gives the tensor before each tensor, where that leads nowhere else. Those are dead ends too."""
         reason = reason.copy()

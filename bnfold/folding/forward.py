@@ -1,4 +1,4 @@
-"""Takes a map out of a tensor, and follows its readers until layers have absorbed it on every path."""
+"""Folds a transform forward: follows a tensor's consumers until layers have absorbed it on every path."""
 
 from collections.abc import Container, Iterable
 from heapq import heappop, heappush
@@ -6,25 +6,25 @@ from heapq import heappop, heappush
 from bnfold.analysis.operators import ARITHMETIC, QUANTIZERS
 from bnfold.folding.failures import FailureCache
 from bnfold.model.graph import Graph, Node, Use
-from bnfold.rewriting.affine import Affine, Maps
+from bnfold.rewriting.affine import Affine, Transforms
 from bnfold.rewriting.plan import Arithmetic, Plan
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
-from bnfold.rules.pass_through import CARRIERS, carry_forward, impassable
+from bnfold.rules.pass_through import PASS_THROUGH, blocked_by, pass_forward
 from bnfold.rules.targets import INPUT_SIDE, scale_and_shift_at
 
 
 def plan_forward(
     view: View, graph: Graph, name: str, affine: Affine, failures: FailureCache, layers: Container[str] = INPUT_SIDE
 ) -> Plan:
-    """The plan for `name` to lack `affine`, which only `layers` may absorb. Raises a Refusal if there is none."""
+    """The plan that makes `layers` apply `affine` in place of `name`'s producer. Raises CannotFold if there is none."""
     plan = Plan(view)
     walk = ForwardWalk(plan, graph, failures, layers)
-    walk.hand_on(affine, view.value_uses(graph, name))
+    walk.push(affine, view.value_uses(graph, name))
     for arithmetic in walk.run():
         arithmetic(plan)
     if not plan.layers:
-        raise Refusal("no-layer", "nothing reads its values")
+        raise CannotFold("no-layer", "nothing reads its values")
     return plan
 
 
@@ -32,46 +32,48 @@ class ForwardWalk:
     def __init__(self, plan: Plan, graph: Graph, failures: FailureCache, layers: Container[str] = INPUT_SIDE) -> None:
         self._plan, self._view, self._graph = plan, plan.view, graph
         self._failures, self._layers = failures, layers
-        # For each node that the map has reached, what its inputs lack.
-        self._lacking: dict[Node, Maps] = {}
+        # For each node reached, the transform that is still to be applied to each input.
+        self._pending: dict[Node, Transforms] = {}
         self._waiting: list[Node] = []
         self._reached_from: dict[str, str] = {}
 
-    def hand_on(self, affine: Affine, uses: Iterable[Use]) -> None:
+    def push(self, affine: Affine, uses: Iterable[Use]) -> None:
         for node, position in uses:
             if node.op in QUANTIZERS:
-                raise Refusal("quantized", f"{node} quantizes it; {self._view.quantization_cure}", node)
+                raise CannotFold("quantized", f"{node} quantizes it; {self._view.quantization_hint}", node)
             if not self._absorbs(node):
-                if node.op not in CARRIERS:
-                    raise impassable(node)
+                if node.op not in PASS_THROUGH:
+                    raise blocked_by(node)
                 known = (
-                    None if CARRIERS[node.op].selects else self._failures.lookup(("forward", self._graph, node.output))
+                    None
+                    if PASS_THROUGH[node.op].selects
+                    else self._failures.lookup(("forward", self._graph, node.output))
                 )
                 if known and affine.shifts:
                     raise known.copy()
-            if node not in self._lacking:
-                self._lacking[node] = [None] * len(node.inputs)
+            if node not in self._pending:
+                self._pending[node] = [None] * len(node.inputs)
                 heappush(self._waiting, node)
-            self._lacking[node][position] = affine
+            self._pending[node][position] = affine
 
     def try_first_step(self, name: str, affine: Affine, uses: Iterable[Use]) -> None:
-        """Refuse early, where one of the readers is sure to."""
+        """Fail early if one of the consumers is sure to."""
         for node, _ in uses:
-            if node.op in CARRIERS and node.op != "Concat" and not self._absorbs(node):
-                carry_forward(self._view, node, [affine if each == name else None for each in node.inputs])
+            if node.op in PASS_THROUGH and node.op != "Concat" and not self._absorbs(node):
+                pass_forward(self._view, node, [affine if each == name else None for each in node.inputs])
 
     def run(self, off_limits: Container[Node] = ()) -> list[Arithmetic]:
-        """The arithmetic of the layers that absorb what was handed on."""
+        """The weight updates of the layers that absorb the transform."""
         found = []
-        # Earliest node first, so that all that its inputs lack is known by its turn.
+        # Earliest node first, so that the transforms on all of its inputs are known by then.
         while self._waiting:
             node = heappop(self._waiting)
             if self._absorbs(node):
                 found += self._absorb(node)
             elif node in off_limits:
-                raise Refusal("shared", f"{node} lies on the fold's own path", node)
+                raise CannotFold("shared", f"{node} would be changed by both the fold and its compensation", node)
             else:
-                self._carry(node)
+                self._pass_through(node)
         return found
 
     def _absorbs(self, node: Node) -> bool:
@@ -79,27 +81,27 @@ class ForwardWalk:
 
     def _absorb(self, node: Node) -> list[Arithmetic]:
         self._plan.layers.append(node)
-        maps = [(position, affine) for position, affine in enumerate(self._lacking[node]) if affine]
+        transforms = [(position, affine) for position, affine in enumerate(self._pending[node]) if affine]
         try:
-            return [INPUT_SIDE[node.op](self._view, node, position, affine) for position, affine in maps]
-        except Refusal as refusal:
-            raise self._noted(node.inputs[maps[0][0]], refusal) from None
+            return [INPUT_SIDE[node.op](self._view, node, position, affine) for position, affine in transforms]
+        except CannotFold as obstacle:
+            raise self._noted(node.inputs[transforms[0][0]], obstacle) from None
 
-    def _carry(self, node: Node) -> None:
-        lacking = self._lacking[node]
-        reached = source = next(name for name, affine in zip(node.inputs, lacking, strict=True) if affine)
+    def _pass_through(self, node: Node) -> None:
+        pending = self._pending[node]
+        reached = source = next(name for name, affine in zip(node.inputs, pending, strict=True) if affine)
         try:
-            for reached, affine in zip(node.outputs, carry_forward(self._view, node, lacking), strict=True):
+            for reached, affine in zip(node.outputs, pass_forward(self._view, node, pending), strict=True):
                 if affine and reached:
-                    # Another map may have its shift in channels that go another way, and get through.
-                    if not CARRIERS[node.op].selects:
+                    # Don't cache this at a Split or Slice: another transform may shift only the other channels.
+                    if not PASS_THROUGH[node.op].selects:
                         self._reached_from[reached] = source
                     self._plan.changed[self._graph, reached] = None
-                    self.hand_on(affine, self._view.value_uses(self._graph, reached))
-        except Refusal as refusal:
-            raise self._noted(reached, refusal) from None
+                    self.push(affine, self._view.value_uses(self._graph, reached))
+        except CannotFold as obstacle:
+            raise self._noted(reached, obstacle) from None
 
-    def _noted(self, name: str, refusal: Refusal) -> Refusal:
-        if refusal.is_dead_end:
-            self._failures.add_dead_end("forward", self._graph, name, self._reached_from, refusal)
-        return refusal
+    def _noted(self, name: str, obstacle: CannotFold) -> CannotFold:
+        if obstacle.is_dead_end:
+            self._failures.add_dead_end("forward", self._graph, name, self._reached_from, obstacle)
+        return obstacle

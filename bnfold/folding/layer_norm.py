@@ -10,16 +10,16 @@ from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.chain_values import constant_operand, operand_values
 from bnfold.rewriting.chains import ends_a_layer_norm
 from bnfold.rewriting.plan import BIAS, Fold, Rewrite
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
 
 OPERATORS = (*LAYER_NORMS, "Mul")
 
 
 def has_candidates(view: View) -> bool:
-    """Quickly, and without a plan."""
+    """A quick test that plans nothing."""
     nodes = (node for node in view.index.nodes() if node.op in OPERATORS)
-    return any(node.op != "Mul" or _spelled_scale(view, node) is not None for node in nodes)
+    return any(node.op != "Mul" or _decomposed_scale(view, node) is not None for node in nodes)
 
 
 def plan_move(view: View, node: Node) -> Rewrite | None:
@@ -30,9 +30,9 @@ def plan_move(view: View, node: Node) -> Rewrite | None:
         if (gamma == 1).all() and not beta.any():
             return None
         arithmetic, data, result = [], node.input(0), node.output
-    elif (position := _spelled_scale(view, node)) is not None:
+    elif (position := _decomposed_scale(view, node)) is not None:
         gamma, beta, data = operand_values(view, node, position), np.zeros(()), node.inputs[1 - position]
-        arithmetic, add = [node], node.graph.sole_reader(node.output)
+        arithmetic, add = [node], node.graph.sole_consumer(node.output)
         if add and add.op == "Add" and add not in view.excluded and (shift := constant_operand(view, add)) is not None:
             arithmetic, beta = [node, add], operand_values(view, add, shift)
         result = arithmetic[-1].output
@@ -40,12 +40,14 @@ def plan_move(view: View, node: Node) -> Rewrite | None:
         return None
     view.require_known_opsets()
     if beta.size > 1 and beta.squeeze().shape != gamma.squeeze().shape:
-        raise Refusal("axis", f"the scale and shift of {node} differ in shape", node)
+        raise CannotFold("axis", f"the scale and shift of {node} differ in shape", node)
     gamma, beta = np.broadcast_arrays(gamma, beta)
     affine = Affine.of(gamma, gamma=gamma, beta=beta).with_rank(view.rank(node, data))
     plan = plan_forward(view, node.graph, result, affine, FailureCache(), DENSE_LAYERS)
     if plan.added_nodes > len(arithmetic):
-        raise Refusal("cost", "the MatMuls after it have no bias, so the shift would need more nodes than it has now")
+        raise CannotFold(
+            "cost", "the MatMuls after it have no bias, so the shift would need more nodes than it has now"
+        )
     if not arithmetic:
         plan.put(node, 1, np.ones(scale.shape), scale)
         plan.changed[node.graph, result] = None
@@ -62,8 +64,8 @@ def plan_move(view: View, node: Node) -> Rewrite | None:
     return Rewrite(plan, rewire, arithmetic)
 
 
-def _spelled_scale(view: View, node: Node) -> int | None:
-    """The position of the constant, if this is a Mul that scales a spelled-out normalization."""
+def _decomposed_scale(view: View, node: Node) -> int | None:
+    """The position of the constant, if this is a Mul that scales a decomposed normalization."""
     position = constant_operand(view, node) if node.op == "Mul" and not view.is_too_old else None
     if position is None or view.constant(node, position).size == 1:
         return None

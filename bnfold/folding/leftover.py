@@ -9,16 +9,16 @@ from bnfold.model.proto import NodeProto, set_attribute
 from bnfold.model.tensors import InMemory
 from bnfold.rewriting import numerics
 from bnfold.rewriting.affine import Affine
-from bnfold.rewriting.chain_values import map_of, stored_map
+from bnfold.rewriting.chain_values import stored_transform, transform_of
 from bnfold.rewriting.chains import Chain
 from bnfold.rewriting.plan import Fold, Plan, Rewrite
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
 
 _FIRST_OPSET_WITH_BFLOAT16_CONV = 22
 
 # An operator, and its inputs after the data.
-Step = tuple[str, list[Array]]
+NewNode = tuple[str, list[Array]]
 
 
 def plan_leftover(view: View, chain: Chain, as_conv: bool) -> Rewrite | None:
@@ -26,15 +26,15 @@ def plan_leftover(view: View, chain: Chain, as_conv: bool) -> Rewrite | None:
     head, graph = chain.head, chain.graph
     rank = view.shapes.rank(graph, chain.data)
     without_rank = rank is None and chain.nodes == [head] and head.op == BATCH_NORM
-    affine = stored_map(view, head).reshaped([-1, 1]) if without_rank else map_of(view, chain)
+    affine = stored_transform(view, head).reshaped([-1, 1]) if without_rank else transform_of(view, chain)
     elem_type = view.shapes.elem_type(graph, chain.data) or view.parameter(head, 1 - chain.position).elem_type
-    if elem_type not in FLOATS or (without_rank and stored_map(view, head).rank > 1):
-        raise Refusal("unknown-shape", f"the type or rank of `{chain.data}` is not known")
+    if elem_type not in FLOATS or (without_rank and stored_transform(view, head).rank > 1):
+        raise CannotFold("unknown-shape", f"the type or rank of `{chain.data}` is not known")
     as_conv &= not without_rank and _conv_fits(view, chain, affine, elem_type)
     if not as_conv and [node.op for node in chain.nodes] in (["Mul", "Add"], ["Sub", "Mul", "Add"]):
         return None
     if head.op == BATCH_NORM:
-        # Runtimes round such a node each in their own way, so no other spelling gives the same values.
+        # With a large mean, runtimes round this node so differently that no replacement matches them.
         numerics.check_offset(affine, DOUBLE if elem_type == DOUBLE else FLOAT)
     steps = _steps(affine, elem_type, as_conv)
     for _, constants in steps:
@@ -50,7 +50,7 @@ def plan_leftover(view: View, chain: Chain, as_conv: bool) -> Rewrite | None:
     return Rewrite(Plan(view), rewire, chain.nodes)
 
 
-def replace_chain(view: View, chain: Chain, steps: list[Step], elem_type: int, result: str) -> list[Node]:
+def replace_chain(view: View, chain: Chain, steps: list[NewNode], elem_type: int, result: str) -> list[Node]:
     """Put new nodes in a chain's place. The last of them makes `result`, and has the chain's name."""
     head, graph, data = chain.head, chain.graph, chain.data
     parameter = head.input(1) if head.op == BATCH_NORM else head.input(1 - chain.position)
@@ -83,7 +83,7 @@ def _conv_fits(view: View, chain: Chain, affine: Affine, elem_type: int) -> bool
     return chain.head.op == BATCH_NORM or view.shapes.dim(chain.graph, chain.data, 1) == affine.shape[1]
 
 
-def _steps(affine: Affine, elem_type: int, as_conv: bool) -> list[Step]:
+def _steps(affine: Affine, elem_type: int, as_conv: bool) -> list[NewNode]:
     def broadcasting(values: Array) -> Array:
         return values.reshape(values.shape[min(affine.varying_axes, default=affine.rank - 1) :])
 

@@ -1,4 +1,4 @@
-"""Where a Conv's kernel lies on its input, and the sum of kernels that lie within one another."""
+"""The input positions that a Conv's kernel covers, and the sum of kernels that fit inside one another."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from bnfold.model.dtypes import Array
 from bnfold.model.graph import Node
 from bnfold.model.tensors import InMemory, Tensor
 from bnfold.rewriting.plan import BIAS
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
 
 
@@ -46,7 +46,7 @@ def of_conv(view: View, node: Node) -> Window | None:
     try:
         weights = view.parameter(node, 1)
         bias = view.parameter(node, BIAS).wide() if node.input(BIAS) else np.zeros(weights.shape[:1])
-    except Refusal:
+    except CannotFold:
         return None
     kernel, groups = weights.shape[2:], node.attribute("group", 1)
     strides, dilations = (node.attribute(name) or [1] * len(kernel) for name in ("strides", "dilations"))
@@ -68,15 +68,15 @@ def of_conv(view: View, node: Node) -> Window | None:
     return Window(weights, bias, groups, tuple(strides), tuple(taps), tuple(growth))
 
 
-def summed(host: Window, terms: list[tuple[Window, Array]]) -> Array:
-    """The weights, in the host's shape, of a sum of windows that it holds, each times a factor per output channel."""
-    total = np.zeros(host.weights.shape)
-    outputs, host_width = total.shape[:2]
+def summed(target: Window, terms: list[tuple[Window, Array]]) -> Array:
+    """Sum the weights of several windows in the target's shape, each times a factor per output channel."""
+    total = np.zeros(target.weights.shape)
+    outputs, target_width = total.shape[:2]
     for window, factor in terms:
         width = window.weights.shape[1]
-        taps = [[ours.index(tap) for tap in theirs] for ours, theirs in zip(host.taps, window.taps, strict=True)]
+        taps = [[ours.index(tap) for tap in theirs] for ours, theirs in zip(target.taps, window.taps, strict=True)]
         rows, columns, *spatial = np.ix_(range(outputs), range(width), *taps)
-        first_column = rows // (outputs // window.groups) * width % host_width
+        first_column = rows // (outputs // window.groups) * width % target_width
         scaled = window.weights.wide() * factor.reshape(-1, *[1] * (total.ndim - 1))
         total[(rows, first_column + columns, *spatial)] += scaled
     return total

@@ -1,7 +1,7 @@
-"""Schedules the passes.
+"""Runs the passes in rounds.
 
-Each fold lowers a cost: the number of normalizations, then of nodes, then of layer normalizations with a scale or
-shift of their own. So the rounds end without a cap, and every survivor has been tried in the final graph.
+Each fold lowers a cost: the number of normalizations, then of nodes, then of layer normalizations with their own scale
+or shift. So the rounds always end, and every node that stays has been tried in the final graph.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,41 +9,41 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bnfold.folding.failures import FailureCache
-from bnfold.fusion.log import Ledger, Outcome
+from bnfold.fusion.log import FoldLog, FoldOutcome
 from bnfold.fusion.passes import ACTIVATIONS, FOLDING, LEFTOVER, Pass, Round
 from bnfold.model.graph import Index
 from bnfold.model.stored import Model
 from bnfold.options import FoldOptions
 from bnfold.rewriting.chains import find_chains
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
 
 
-# The gates look at every result, so NumPy need not warn of an overflow or a division by zero.
+# The checks in `numerics` test every result, so NumPy need not warn of overflow or division by zero.
 @np.errstate(all="ignore")
-def fold_model(model: Model, options: FoldOptions, always_advise: bool = False) -> Outcome:
-    """Fold the model in place. Other options are looked into if something stays, or with `always_advise`."""
+def fold_model(model: Model, options: FoldOptions, always_advise: bool = False) -> FoldOutcome:
+    """Fold the model in place. Look for flags that would fold more if a node stays, or with `always_advise`."""
     index = Index(model, options.freeze_initializers)
     view = View(index, options.exclude)
     chains = find_chains(view)
-    now = Round(view, options, Ledger(view, chains), chains)
-    equalize = _equalizer(view, options, now.ledger) if options.equalizes else None
+    now = Round(view, options, FoldLog(view, chains), chains)
+    equalize = _equalizer(view, options, now.log) if options.equalizes else None
 
     now = _repeat(FOLDING, now)
     while _run(LEFTOVER, now):
-        now.ledger.refusals.clear()
+        now.log.obstacles.clear()
         now = _repeat(FOLDING, now.next())
     if equalize:
         equalize()
     _run(ACTIVATIONS, now)
 
-    outcome = now.ledger.close(now.chains, options, always_advise)
+    outcome = now.log.close(now.chains, options, always_advise)
     index.commit()
     return outcome
 
 
-def _equalizer(view: View, options: FoldOptions, ledger: Ledger) -> Callable[[], None]:
-    """Notes the normalizations' statistics now, and returns the step that uses them once they are folded away."""
+def _equalizer(view: View, options: FoldOptions, log: FoldLog) -> Callable[[], None]:
+    """Reads the normalizations' statistics now, and returns the step that uses them after folding."""
     from bnfold.equalization.statistics import recorded_by_normalizations
     from bnfold.equalization.steps import plan_equalization
 
@@ -52,34 +52,34 @@ def _equalizer(view: View, options: FoldOptions, ledger: Ledger) -> Callable[[],
     def equalize() -> None:
         try:
             rewrite = plan_equalization(view, recorded, options)
-        except Refusal as refusal:
-            return ledger.note_not_equalized(refusal.reason)
+        except CannotFold as obstacle:
+            return log.note_not_equalized(obstacle.reason)
         if rewrite is None or not rewrite.plan.layers:
-            return ledger.note_not_equalized("no scale can pass from one float layer to another")
+            return log.note_not_equalized("no scale can pass from one float layer to another")
         count = len(view.index.root.nodes)
         rewrite.apply()
         view.index.root.sweep()
-        return ledger.note_equalized(rewrite.plan, len(view.index.root.nodes) - count)
+        return log.note_equalized(rewrite.plan, len(view.index.root.nodes) - count)
 
     return equalize
 
 
 def _repeat(passes: Sequence[Pass], now: Round) -> Round:
     """Run rounds until one changes nothing, and return that one."""
-    refusals = now.ledger.refusals
+    obstacles = now.log.obstacles
     while True:
-        now.failures, changed, are_stale = FailureCache(refusals), False, False
+        now.failures, changed, are_stale = FailureCache(obstacles), False, False
         for step in passes:
             if _run(step, now):
                 now.failures.forget_nodes()
-                changed, are_stale = True, are_stale or bool(refusals)
+                changed, are_stale = True, are_stale or bool(obstacles)
         if not changed:
             now.failures.forget_nodes()
             return now
         previous, now = now, now.next()
         # A node that failed after the last change would fail again, unless it now belongs to another chain.
-        for node in [node for node in refusals if are_stale or previous.chains.get(node) != now.chains.get(node)]:
-            del refusals[node]
+        for node in [node for node in obstacles if are_stale or previous.chains.get(node) != now.chains.get(node)]:
+            del obstacles[node]
 
 
 def _run(step: Pass, now: Round) -> int:
@@ -92,11 +92,11 @@ def _run(step: Pass, now: Round) -> int:
             continue
         try:
             rewrite = step.plan(now, node)
-        except Refusal as refusal:
-            now.ledger.refusals[node] = refusal.copy()
+        except CannotFold as obstacle:
+            now.log.obstacles[node] = obstacle.copy()
             continue
         if rewrite:
-            now.ledger.note(rewrite.apply(), rewrite.plan)
+            now.log.note(rewrite.apply(), rewrite.plan)
             node.graph.sweep()
             count += 1
     return count

@@ -1,4 +1,4 @@
-"""The account of what folded and what stayed."""
+"""Records what was folded and what stayed, and builds the result from that."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 from bnfold.analysis.operators import BATCH_NORM
 from bnfold.folding import activations, branches, layer_norm
 from bnfold.fusion.neighbours import neighbours
-from bnfold.fusion.weight_ranges import Spread, spread_warnings
+from bnfold.fusion.weight_ranges import WeightRanges, spread_warnings
 from bnfold.model.graph import Node
 from bnfold.model.proto import label, nested_nodes, operator, text
 from bnfold.options import FoldOptions
 from bnfold.results import Equalization, Folded, FuseResult, Kept, Size
 from bnfold.rewriting.chains import Chain, Chains
 from bnfold.rewriting.plan import Fold, Plan
-from bnfold.rewriting.reasons import CURES, Refusal
+from bnfold.rewriting.reasons import HINTS, CannotFold
 from bnfold.rewriting.view import View
 from bnfold.wording import listed
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FoldOutcome:
     # Its sizes in bytes are 0, since the model is not encoded yet.
     result: FuseResult
     # How many of the normalizations that stay match --exclude.
@@ -28,50 +28,52 @@ class Outcome:
     promising_flags: dict[str, FoldOptions]
 
 
-class Ledger:
+class FoldLog:
     def __init__(self, view: View, chains: Chains) -> None:
-        self._view, self._spread = view, Spread()
+        self._view, self._ranges_seen = view, WeightRanges()
         self._folds: list[Fold] = []
         self._before = self._size(chains)
         self._equalization: Equalization | None = None
         self._warnings: list[str] = []
-        self.refusals: dict[Node, Refusal] = {}
+        self.obstacles: dict[Node, CannotFold] = {}
 
     def note(self, folds: list[Fold], plan: Plan) -> None:
         self._folds += folds
-        self._spread.note_folded(plan.peaks)
+        self._ranges_seen.note_folded(plan.maxima)
 
     def note_equalized(self, plan: Plan, nodes_added: int) -> None:
         self._equalization = Equalization(len(plan.layers), nodes_added)
-        self._spread.note_equalized(plan.peaks)
+        self._ranges_seen.note_equalized(plan.maxima)
 
     def note_not_equalized(self, reason: str) -> None:
         self._equalization = Equalization(0, 0)
         self._warnings.append(f"nothing was equalized: {reason}")
 
-    def tails(self) -> list[Node]:
-        return list(dict.fromkeys(fold.tail for fold in self._folds if fold.tail and not fold.tail.removed))
+    def result_nodes(self) -> list[Node]:
+        return list(
+            dict.fromkeys(fold.result_node for fold in self._folds if fold.result_node and not fold.result_node.removed)
+        )
 
-    def close(self, chains: Chains, options: FoldOptions, always_advise: bool) -> Outcome:
-        promising = self._promising_flags(chains, options) if always_advise or self.refusals else {}
-        unmatched, ranges = self._view.unmatched_globs, self._spread.ranges()
+    def close(self, chains: Chains, options: FoldOptions, always_advise: bool) -> FoldOutcome:
+        promising = self._promising_flags(chains, options) if always_advise or self.obstacles else {}
+        unmatched, ranges = self._view.unmatched_globs, self._ranges_seen.ranges()
         warnings = [f"--exclude {listed(map(repr, unmatched))} matches no node"] if unmatched else []
         warnings += self._warnings if options.equalizes else spread_warnings(ranges)
         result = FuseResult(
             "ok", (*self._folded(),), (*self._kept(chains),), self._before, self._size(chains), (*warnings,)
         )
         excluded = sum(chain.is_normalization and self._is_excluded(chain) for chain in chains.values())
-        return Outcome(replace(result, equalization=self._equalization, ranges=tuple(ranges)), excluded, promising)
+        return FoldOutcome(replace(result, equalization=self._equalization, ranges=tuple(ranges)), excluded, promising)
 
     def _promising_flags(self, chains: Chains, options: FoldOptions) -> dict[str, FoldOptions]:
-        """On the way, a survivor that a merge would take gets that as its reason."""
+        """Also gives the reason `branches` to each node that --merge-branches would remove."""
         view = self._view
         merges = [] if options.merge_branches else list(branches.possible_merges(view, chains))
         for merge in merges:
-            refusal = Refusal(
+            obstacle = CannotFold(
                 "branches", f"it is a branch in parallel with {merge.plan.layers[0]}", merge.plan.layers[0]
             )
-            self.refusals |= {node: refusal for node in merge.removes if node in self.refusals}
+            self.obstacles |= {node: obstacle for node in merge.removes if node in self.obstacles}
         found = {}
         if view.index.has_overridable_initializers:
             found["--freeze-initializers"] = replace(options, freeze_initializers=True)
@@ -87,11 +89,13 @@ class Ledger:
         operators += [
             operator(node) for function in index.functions.never_expanded() for node in nested_nodes(function)
         ]
-        spelled_out = sum(chain.is_normalization and head.op != BATCH_NORM for head, chain in chains.items())
-        return Size(len(operators), operators.count(BATCH_NORM), 0, operators.count(BATCH_NORM) + spelled_out)
+        decomposed = sum(chain.is_normalization and head.op != BATCH_NORM for head, chain in chains.items())
+        return Size(len(operators), operators.count(BATCH_NORM), 0, operators.count(BATCH_NORM) + decomposed)
 
     def _folded(self) -> Iterator[Folded]:
-        following = {tail: activations.activation_of(self._view, tail) for tail in self.tails()}
+        following = {
+            result_node: activations.activation_of(self._view, result_node) for result_node in self.result_nodes()
+        }
         for fold in self._folds:
             layers = sorted(set(fold.layers))
             yield Folded(
@@ -100,35 +104,35 @@ class Ledger:
                 fold.kind,
                 tuple(layer.label for layer in layers),
                 tuple(activations.operator_before_merging(self._view, layer) for layer in layers),
-                following.get(fold.tail) if fold.tail else None,
-                fold.tail in self._view.merged_activations,
+                following.get(fold.result_node) if fold.result_node else None,
+                fold.result_node in self._view.merged_activations,
                 tuple(node.proto.op_type for node in fold.nodes),
                 fold.is_normalization,
                 tuple(text(layer.output) for layer in layers),
             )
 
     def _kept(self, chains: Chains) -> Iterator[Kept]:
-        # What --leftover made is reported there, and not once more as a survivor.
+        # A node that --leftover made is already reported as its replacement.
         made = {node for fold in self._folds if fold.kind == "leftover" for node in fold.layers}
         for node in self._view.index.nodes():
-            chain, refusal = chains.get(node), self.refusals.get(node)
-            # A preprocessing that is no normalization stays without a word.
+            chain, obstacle = chains.get(node), self.obstacles.get(node)
+            # Preprocessing that stays is not reported, unless it is also a normalization.
             if chain and (not chain.is_normalization or made.intersection(chain.nodes)):
                 continue
             if chain and self._is_excluded(chain):
-                refusal = Refusal("excluded", "it matches --exclude")
-            if refusal:
-                nodes, code = chain.nodes if chain else [node], refusal.code
+                obstacle = CannotFold("excluded", "it matches --exclude")
+            if obstacle:
+                nodes, code = chain.nodes if chain else [node], obstacle.code
                 spelling = tuple(each.proto.op_type for each in nodes)
-                around = neighbours(self._view, nodes, chain.position if chain else 0, refusal.blockers)
+                around = neighbours(self._view, nodes, chain.position if chain else 0, obstacle.blockers)
                 yield Kept(
-                    node.label, node.proto.op_type, code, refusal.reason, refusal.flag, spelling, CURES[code], around
+                    node.label, node.proto.op_type, code, obstacle.reason, obstacle.flag, spelling, HINTS[code], around
                 )
         for function in self._view.index.functions.never_expanded():
             reason = f"the function `{text(function.name)}` is never called, or has other opsets than the model"
             for proto in nested_nodes(function):
                 if operator(proto) == BATCH_NORM:
-                    yield Kept(label(proto), BATCH_NORM, "function", reason, None, (BATCH_NORM,), CURES["function"])
+                    yield Kept(label(proto), BATCH_NORM, "function", reason, None, (BATCH_NORM,), HINTS["function"])
 
     def _is_excluded(self, chain: Chain) -> bool:
         return not self._view.excluded.isdisjoint(chain.nodes)

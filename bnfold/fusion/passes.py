@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from bnfold.analysis.operators import SUMS
 from bnfold.folding import activations, branches, directions, layer_norm, leftover
 from bnfold.folding.failures import FailureCache
-from bnfold.fusion.log import Ledger
+from bnfold.fusion.log import FoldLog
 from bnfold.model.graph import Node
 from bnfold.options import FoldOptions
 from bnfold.rewriting.chains import Chains, find_chains
@@ -20,18 +20,18 @@ class Round:
 
     view: View
     options: FoldOptions
-    ledger: Ledger
+    log: FoldLog
     chains: Chains
     failures: FailureCache = field(default_factory=FailureCache)
 
     def next(self) -> "Round":
-        return Round(self.view, self.options, self.ledger, find_chains(self.view))
+        return Round(self.view, self.options, self.log, find_chains(self.view))
 
 
 @dataclass(frozen=True)
 class Pass:
     candidates: Callable[[Round], Iterable[Node]]
-    # Changes nothing. None means that the pass has no business with the node; a Refusal says why the node stays.
+    # Changes nothing. Returns None if the pass doesn't apply, and raises CannotFold to say why the node stays.
     plan: Callable[[Round, Node], Rewrite | None]
     is_on: Callable[[FoldOptions], bool] = lambda _: True
 
@@ -40,16 +40,16 @@ def _nodes(*operators: str) -> Callable[[Round], Iterable[Node]]:
     return lambda now: [node for node in now.view.index.nodes() if node.op in operators]
 
 
-def _heads(now: Round, *, plain: bool = False, preprocessing: bool = False) -> Iterable[Node]:
-    """Of the normalizations, and of the other chains that are asked for, as long as each is whole and may change."""
+def _heads(now: Round, *, arithmetic: bool = False, preprocessing: bool = False) -> Iterable[Node]:
+    """The first node of each normalization, and of the other chains asked for, unless it is removed or excluded."""
     for head, chain in now.chains.items():
-        is_wanted = chain.is_normalization or (preprocessing if chain.is_preprocessing else plain)
+        is_wanted = chain.is_normalization or (preprocessing if chain.is_preprocessing else arithmetic)
         if is_wanted and not any(node.removed or node in now.view.excluded for node in chain.nodes):
             yield head
 
 
 BACKWARD = Pass(
-    lambda now: _heads(now, plain=True),
+    lambda now: _heads(now, arithmetic=True),
     lambda now, head: directions.plan_backward(now.view, now.chains[head], now.failures),
 )
 MERGE_BRANCHES = Pass(
@@ -73,7 +73,7 @@ LEFTOVER = Pass(
     lambda options: options.leftover != "keep",
 )
 ACTIVATIONS = Pass(
-    lambda now: now.ledger.tails(),
+    lambda now: now.log.result_nodes(),
     lambda now, node: activations.plan_activation(now.view, node),
     lambda options: options.target == "onnxruntime",
 )

@@ -4,15 +4,15 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from bnfold.analysis.dataflow import Flow
+from bnfold.analysis.dataflow import Dataflow
 from bnfold.analysis.operators import BATCH_NORM
 from bnfold.errors import RejectedError
 from bnfold.fusion.driver import fold_model
-from bnfold.fusion.log import Outcome
+from bnfold.fusion.log import FoldOutcome
 from bnfold.fusion.suggestions import suggestions
 from bnfold.inputs.generated import Inputs, requested_sizes
 from bnfold.model.io.read import load
-from bnfold.model.io.write import Layout, Output, check_destination, on_disk
+from bnfold.model.io.write import FileLayout, Output, check_destination, on_disk
 from bnfold.model.proto import ModelProto
 from bnfold.options import FoldOptions, FuseOptions, Progress
 from bnfold.paths import PathLike, default_output
@@ -35,14 +35,14 @@ def fuse_model(
             # Refuse a wrong --shape or --inputs before the long work.
             requested_sizes(model.proto, options.verify.run.shape)
             if options.verify.run.inputs:
-                next(Inputs(Flow.of(model), options.verify.run).samples({}))
+                next(Inputs(Dataflow.of(model), options.verify.run).samples({}))
             # Verification reads files, so it needs the original on disk before the folds change it.
             original = model.path or temporaries.enter_context(on_disk(model))
 
         progress("folding")
-        bytes_before = model.file_bytes or Layout(model).nbytes("")
+        bytes_before = model.file_bytes or FileLayout(model).nbytes("")
         outcome = fold_model(model, options.fold, always_advise=options.dry_run)
-        layout = Layout(model, unchanged=not outcome.result.is_changed)
+        layout = FileLayout(model, unchanged=not outcome.result.is_changed)
         result = _with_bytes(outcome.result, bytes_before, layout, path)
         if options.dry_run or result.kept:
             result = replace(result, suggestions=tuple(suggestions(lambda: load(source), outcome)))
@@ -69,7 +69,7 @@ def fuse_model(
         return replace(result, output=path, model=None if model.path else model.filled(model.proto))
 
 
-def _with_bytes(result: FuseResult, bytes_before: int, layout: Layout, path: Path | None) -> FuseResult:
+def _with_bytes(result: FuseResult, bytes_before: int, layout: FileLayout, path: Path | None) -> FuseResult:
     warnings = result.warnings
     if layout.outgrew_one_file and path:
         warnings += ("the model is over 2 GB, too large for one file, so its weights are in external data",)
@@ -77,7 +77,7 @@ def _with_bytes(result: FuseResult, bytes_before: int, layout: Layout, path: Pat
     return replace(result, before=replace(result.before, bytes=bytes_before), after=after, warnings=warnings)
 
 
-def _check_limits(options: FoldOptions, outcome: Outcome, result: FuseResult) -> None:
+def _check_limits(options: FoldOptions, outcome: FoldOutcome, result: FuseResult) -> None:
     left = sum(kept.op_type == BATCH_NORM and kept.code != "excluded" for kept in result.kept)
     kept = result.after.normalizations - outcome.normalizations_excluded
     for count, noun, flag, limit in (

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from bnfold.errors import InputError
 from bnfold.fusion.driver import fold_model
-from bnfold.fusion.log import Outcome
+from bnfold.fusion.log import FoldOutcome
 from bnfold.model.stored import Model
 from bnfold.results import FuseResult, Suggestion
 
 
-def suggestions(read_again: Callable[[], Model], outcome: Outcome) -> Iterator[Suggestion]:
+def suggestions(read_again: Callable[[], Model], outcome: FoldOutcome) -> Iterator[Suggestion]:
     result = outcome.result
     nodes_now = result.after.nodes - (result.equalization.nodes_added if result.equalization else 0)
     for flag, options in outcome.promising_flags.items():

@@ -1,4 +1,4 @@
-"""Follows the ranges of each layer's channels. Spread apart, they cost a per-tensor quantizer its precision."""
+"""Tracks the range of each channel's weights. Per-tensor quantization loses precision when they differ widely."""
 
 from dataclasses import replace
 
@@ -15,25 +15,25 @@ _WIDE, _WIDENED = 8, 2
 _LAYERS_NAMED = 3
 
 # For each layer, the largest weight of each output channel, before and after a change.
-Peaks = dict[Node, tuple[Array, Array]]
+Maxima = dict[Node, tuple[Array, Array]]
 
 
-class Spread:
+class WeightRanges:
     """A layer's spread is the largest weight of its widest channel over that of its median channel."""
 
     def __init__(self) -> None:
         self._ranges: dict[Node, Ranges] = {}
 
-    def note_folded(self, peaks: Peaks) -> None:
-        for node, (before, after) in peaks.items():
+    def note_folded(self, maxima: Maxima) -> None:
+        for node, (before, after) in maxima.items():
             self._ranges[node] = replace(self._so_far(node, before), folded=_span(after))
 
-    def note_equalized(self, peaks: Peaks) -> None:
-        for node, (before, after) in peaks.items():
+    def note_equalized(self, maxima: Maxima) -> None:
+        for node, (before, after) in maxima.items():
             self._ranges[node] = replace(self._so_far(node, before), folded=_span(before), equalized=_span(after))
 
     def ranges(self) -> list[Ranges]:
-        """In running order, and under the names that the layers have by now."""
+        """In topological order, and under the names that the layers have by now."""
         nodes = sorted(node for node in self._ranges if not node.removed)
         return [replace(self._ranges[node], layer=text(node.output), node=node.label) for node in nodes]
 
@@ -48,11 +48,11 @@ def spread_warnings(ranges: list[Ranges]) -> list[str]:
         return []
     worst = [f"`{name}` ({before:.0f}x to {after:.0f}x)" for after, before, name in sorted(wide, reverse=True)]
     return [
-        f"folding spread the channels' weight ranges in {counted(len(wide), 'layer')}, most in "
-        f"{', '.join(worst[:_LAYERS_NAMED])}; if you quantize next, quantize per-channel or add --equalize"
+        f"folding made the channels' weight ranges more uneven in {counted(len(wide), 'layer')}, most of all in "
+        f"{', '.join(worst[:_LAYERS_NAMED])}; if you quantize next, use a scale per channel or add --equalize"
     ]
 
 
-def _span(peaks: Array) -> Span:
-    live = np.sort(peaks[peaks > 0])
+def _span(maxima: Array) -> Span:
+    live = np.sort(maxima[maxima > 0])
     return Span(*live[[0, (len(live) - 1) // 2, -1]].tolist()) if len(live) else Span(0, 0, 0)

@@ -1,1 +1,1 @@
-"""What to feed a model: generated values, or the data of a user."""
+"""Inputs for a model: random values, or the user's data."""

@@ -10,7 +10,7 @@ import numpy as np
 from bnfold.errors import InputError
 from bnfold.inputs.files import read_arrays
 from bnfold.inputs.listing import list_sources
-from bnfold.inputs.matching import Wanted, by_name, in_batches, in_type
+from bnfold.inputs.matching import ModelInput, by_name, in_batches, in_type
 from bnfold.model.dtypes import Array
 from bnfold.options import RunOptions
 from bnfold.wording import counted
@@ -23,14 +23,14 @@ Feeds = dict[str, Array]
 
 @dataclass(frozen=True)
 class Sample:
-    """Values for all of a model's inputs, and what to call their kind in a message."""
+    """Values for all of a model's inputs. `kind` describes them in messages."""
 
     feeds: dict[str, Any]
     kind: str
     # How far through the inputs it lies, such as "file 3 of 200".
     place: str = ""
     share_done: float = 0
-    # If repeats fill a fixed batch up: how many samples are real, and the batch's size.
+    # If repeats fill up a fixed batch: how many samples are real, and the batch size.
     filled: tuple[int, int] | None = None
 
     @property
@@ -43,7 +43,7 @@ class Sample:
 
 
 class Data:
-    def __init__(self, path: Path, inputs: list[Wanted], options: RunOptions) -> None:
+    def __init__(self, path: Path, inputs: list[ModelInput], options: RunOptions) -> None:
         self._inputs, self._options = inputs, options
         self._names = [each.name for each in inputs]
         self._listing = listing = list_sources(path, self._names)
@@ -54,7 +54,7 @@ class Data:
         if options.shape and not listing.are_images:
             raise InputError("arrays in --inputs fix the shapes, so --shape can't apply; give one of the two")
         if options.pixels != "unit" and not listing.are_images:
-            self._note("--pixels is for images alone, so the arrays are fed as they are")
+            self._note("--pixels applies only to images, so the arrays are used unchanged")
         if listing.skipped:
             self._note(f"skipped {counted(listing.skipped, 'other file')} in the folder")
 
@@ -98,7 +98,7 @@ class Data:
 
     def _batches(self, source: str, arrays: Feeds) -> list[Feeds]:
         parts = {each.name: in_batches(source, arrays[each.name], each, self._note_of_arrays) for each in self._inputs}
-        # An input whose batch is free is cut where the others are, or else where its size calls for that.
+        # Split an input with a dynamic batch where the others are split, or else by its size.
         free = [
             each.name for each in self._inputs if each.shape and not each.fixed_batch and len(parts[each.name]) == 1
         ]
@@ -145,6 +145,6 @@ class Data:
         self.assumed[line] = None
 
     def _note_of_arrays(self, line: str) -> None:
-        """An image has no type or shape of the user's choosing, so a change of those is no news."""
+        """Users don't choose an image's type or shape, so converting those is not worth a note."""
         if not self._listing.are_images:
             self._note(line)

@@ -20,7 +20,7 @@ from bnfold.model.proto import TensorProto
 MAX_UNPACKED_BYTES = 1 << 31
 # What `np.savez` calls an array that it was given without a name.
 _UNNAMED = re.compile(r"arr_(\d+)")
-# The last two are zipfile's answers to a password, and to a compression that it lacks.
+# zipfile raises the last two for a password and for an unknown compression.
 _DAMAGE = (
     *(OSError, ValueError, TypeError, KeyError, EOFError, MemoryError, OverflowError, SyntaxError, TokenError),
     *(BadZipFile, DecodeError, zlib.error, RuntimeError, NotImplementedError),

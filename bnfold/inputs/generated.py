@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Flow
-from bnfold.analysis.hints import Hints
+from bnfold.analysis.consumers import Consumers
+from bnfold.analysis.dataflow import Dataflow
 from bnfold.errors import InputError
 from bnfold.inputs.data import Data, Sample
-from bnfold.inputs.matching import Wanted
+from bnfold.inputs.matching import ModelInput
 from bnfold.model.dtypes import BITS, FLOATS, READABLE, Array, numpy_type
 from bnfold.model.proto import ModelProto, TensorProto, ValueInfoProto, text
 from bnfold.model.signature import Shape, declared, describe, fed_inputs, fits
@@ -88,15 +88,15 @@ def requested_sizes(model: ModelProto, requests: Mapping[str, int | Sequence[int
 
 
 class Inputs:
-    def __init__(self, flow: Flow, options: RunOptions) -> None:
-        self._options, self._hints = options, Hints(flow)
+    def __init__(self, flow: Dataflow, options: RunOptions) -> None:
+        self._options, self._consumers = options, Consumers(flow)
         self._values = fed_inputs(flow.model.proto)
         self._shapes, self._symbols = requested_sizes(flow.model.proto, options.shape)
         self._data = options.inputs and Data(options.inputs, list(map(self._wanted, self._values)), options)
 
     @property
     def assumed(self) -> tuple[str, ...]:
-        """What it took to make the user's data suit the model."""
+        """The assumptions made to fit the user's data to the model."""
         return tuple(self._data.assumed) if self._data else ()
 
     def candidates(self) -> list[Shapes]:
@@ -117,22 +117,24 @@ class Inputs:
         return run(last)
 
     def samples(self, shapes: Shapes) -> Iterator[Sample]:
-        """The user's data, or else noise: as many sets as --runs says."""
+        """The user's data, or else as many sets of random inputs as --runs says."""
         if self._data:
             yield from self._data.samples()
             return
         runs = self._options.runs
         for run in range(runs):
             yield replace(
-                self.noise(shapes, run), place=f"run {run + 1} of {runs}" if runs > 1 else "", share_done=run / runs
+                self.random_sample(shapes, run),
+                place=f"run {run + 1} of {runs}" if runs > 1 else "",
+                share_done=run / runs,
             )
 
-    def noise(self, shapes: Shapes, run: int = 0) -> Sample:
+    def random_sample(self, shapes: Shapes, run: int = 0) -> Sample:
         flags = dict.fromkeys(self._flags(shapes), run % 2 == 0)
         return self._sample(shapes, run, Integers.ONES, flags)
 
     def other_sizes(self, first: Shapes) -> list[OtherSize]:
-        """Sizes unlike `first`, the most unlike first. Many models run on only some of them, or none."""
+        """Sizes that differ from `first`, the most different first. A model may run on only some of them."""
         if self._options.inputs:
             return []
         side, length = next(size for size in _SIZES if self._shapes_for(1, *size) == first)
@@ -156,7 +158,7 @@ class Inputs:
         return sizes
 
     def other_values(self, shapes: Shapes) -> Iterator[Sample]:
-        """Samples with the values that `noise` leaves out: false flags, and integers other than 1."""
+        """Samples with the values that `random_sample` leaves out: false flags, and integers other than 1."""
         if self._options.inputs:
             return
         flags, run = self._flags(shapes), self._options.runs
@@ -172,34 +174,36 @@ class Inputs:
             for integers in (Integers.SMALL, Integers.LARGE):
                 yield self._sample(shapes, run, integers, dict.fromkeys(flags, True))
 
-    def _wanted(self, value: ValueInfoProto) -> Wanted:
-        (elem_type, stated), hint = declared(value), self._hints.shape(value.name)
-        known = (None,) * (hint.rank or 0) if stated is None else stated
+    def _wanted(self, value: ValueInfoProto) -> ModelInput:
+        (elem_type, stated), expected = declared(value), self._consumers.shape(value.name)
+        known = (None,) * (expected.rank or 0) if stated is None else stated
         likely = tuple(
-            size if isinstance(size, int) else self._symbols.get(size or "") or hint.size(axis, len(known))
+            size if isinstance(size, int) else self._symbols.get(size or "") or expected.size(axis, len(known))
             for axis, size in enumerate(known)
         )
-        return Wanted(value.name, describe(value), elem_type, stated, self._shapes.get(value.name) or likely or None)
+        return ModelInput(
+            value.name, describe(value), elem_type, stated, self._shapes.get(value.name) or likely or None
+        )
 
     def _sample(self, shapes: Shapes, run: int, integers: Integers, flags: dict[str, bool]) -> Sample:
         rng = np.random.default_rng([self._options.seed, run])
         feeds = {
-            value.name: self._made_up(value, shapes[value.name], rng, integers, flags.get(value.name))
+            value.name: self._random_value(value, shapes[value.name], rng, integers, flags.get(value.name))
             for value in self._values
         }
         unset = [f"`{name}`" for name, value in flags.items() if not value]
-        kind = "unit noise" if integers is Integers.ONES else "integers from {} to {}".format(*integers.value)
+        kind = "random values" if integers is Integers.ONES else "integers from {} to {}".format(*integers.value)
         return Sample(feeds, kind + (f", with {listed(unset)} false," if unset else ""))
 
     def _shapes_for(self, batch: int, side: int, length: int, wider_by: int = 0) -> Shapes:
         symbols = dict(self._symbols)
 
         def shape_of(value: ValueInfoProto) -> tuple[int, ...]:
-            stated, hint = _element(value)[1], self._hints.shape(value.name)
-            stated = (None,) * (hint.rank or 2) if stated is None else stated
+            stated, expected = _element(value)[1], self._consumers.shape(value.name)
+            stated = (None,) * (expected.rank or 2) if stated is None else stated
             rank, sizes = len(stated), []
             for axis, size in enumerate(stated):
-                required = hint.size(axis, rank)
+                required = expected.size(axis, rank)
                 extent = length if rank < 4 else side + wider_by * (axis % 2) if rank == 4 else side // 4 | side % 2
                 guess = extent if axis else batch
                 if isinstance(size, str) and required is None:
@@ -222,12 +226,12 @@ class Inputs:
         return [name for name in booleans if prod(shapes[name]) == 1]
 
     def _is_plain_integer(self, value: ValueInfoProto) -> bool:
-        """Whether nothing tells the input's range: it is neither a pixel nor an index into a stored table."""
+        """Whether the input's range is unknown: it is neither a pixel nor an index into a stored table."""
         elem_type = _element(value)[0]
         is_wide = elem_type in READABLE and elem_type not in FLOATS and BITS[elem_type] > 16
-        return is_wide and not self._hints.index_limit(value.name)
+        return is_wide and not self._consumers.index_limit(value.name)
 
-    def _made_up(
+    def _random_value(
         self,
         value: ValueInfoProto,
         shape: tuple[int, ...],
@@ -240,7 +244,9 @@ class Inputs:
         if elem_type == TensorProto.STRING:
             values = np.full(shape, "a", object)
         elif elem_type not in READABLE:
-            raise NoInputsError(f"no value can be made up for the input `{value.name}`, which is {describe(value)}")
+            raise NoInputsError(
+                f"no random value can be generated for the input `{value.name}`, which is {describe(value)}"
+            )
         elif elem_type in FLOATS:
             values = rng.standard_normal(shape, np.float32)
         elif elem_type == TensorProto.BOOL:
@@ -252,7 +258,7 @@ class Inputs:
             values = _plain_integers(
                 shape, Integers.MASK if _is_mask(value) and integers is not Integers.ONES else integers, rng
             )
-        elif limit := self._hints.index_limit(value.name):
+        elif limit := self._consumers.index_limit(value.name):
             values = rng.integers(0, min(limit, np.iinfo(numpy_type(elem_type)).max), shape)
         else:
             values = rng.integers(0, 256, shape)
@@ -261,7 +267,7 @@ class Inputs:
 
 
 def _is_mask(value: ValueInfoProto) -> bool:
-    """A tool may rightly count on a mask holding only 0 and 1."""
+    """A rewrite may rely on a mask holding only 0 and 1."""
     return "mask" in text(value.name).lower()
 
 
@@ -271,7 +277,7 @@ def _plain_integers(shape: tuple[int, ...], integers: Integers, rng: np.random.G
         return np.asarray(rng.integers(low, high + 1, shape))
     values = np.ones(shape, np.int64)
     if integers is Integers.MASK:
-        # As a padded sequence's mask: each row ends in zeros, and only a single value is all zero.
+        # Like a padded sequence's mask, each row ends in zeros. A single value is zero.
         rows = np.atleast_1d(values)
         rows[..., rows.shape[-1] * 3 // 4 :] = 0
     return values

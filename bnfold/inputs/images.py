@@ -8,12 +8,12 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from bnfold.errors import InputError
-from bnfold.inputs.matching import Note, Wanted
+from bnfold.inputs.matching import ModelInput, Note
 from bnfold.model.dtypes import FLOATS, Array
 from bnfold.model.proto import TensorProto, text
 from bnfold.options import Pixels
 
-# Past the 108 million of a phone's largest photographs.
+# More than the 108 million of a phone's largest photographs.
 MAX_PIXELS = 1 << 27
 # Pillow knows others, and hands some of those to outside programs.
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
@@ -22,11 +22,15 @@ _MODES = {1: ("L", "grey"), 3: ("RGB", "RGB"), 4: ("RGBA", "RGBA")}
 _RANGES: dict[str, tuple[list[float], list[float], str]] = {
     "unit": ([0], [1], "from 0 to 1"),
     "signed": ([0.5], [0.5], "from -1 to 1"),
-    "imagenet": ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225], "less ImageNet's mean, over its deviation"),
+    "imagenet": (
+        [0.485, 0.456, 0.406],
+        [0.229, 0.224, 0.225],
+        "normalized with ImageNet's mean and standard deviation",
+    ),
 }
 
 
-class Layout(NamedTuple):
+class ImageLayout(NamedTuple):
     """A size is None if the model takes any."""
 
     channels: int
@@ -36,7 +40,7 @@ class Layout(NamedTuple):
     axis: int | None
 
 
-def read_image(path: Path, wanted: Wanted, pixels: Pixels, note: Note) -> Array:
+def read_image(path: Path, wanted: ModelInput, pixels: Pixels, note: Note) -> Array:
     layout = _layout(wanted)
     mode, colours = _MODES[layout.channels]
     image = _decoded(path, mode)
@@ -49,23 +53,23 @@ def read_image(path: Path, wanted: Wanted, pixels: Pixels, note: Note) -> Array:
     return sample[None] if sample.ndim < len(wanted.likely_shape or ()) else sample
 
 
-def _layout(wanted: Wanted) -> Layout:
+def _layout(wanted: ModelInput) -> ImageLayout:
     sizes = [size if isinstance(size, int) else None for size in wanted.likely_shape or ()]
     if len(sizes) in (3, 4):
         first, middle, last = sizes[-3:]
-        # In a tiny image either might be the channels, and it is the smaller one.
+        # If both axes could be the channels, take the smaller one.
         if first and first in _MODES and not (last and last in _MODES and last < first):
-            return Layout(first, middle, last, -3)
+            return ImageLayout(first, middle, last, -3)
         if last and last in _MODES:
-            return Layout(last, first, middle, -1)
+            return ImageLayout(last, first, middle, -1)
         if first is None and len(sizes) == 3:
-            return Layout(1, middle, last, None)
-    cure = (
+            return ImageLayout(1, middle, last, None)
+    hint = (
         f"give its sizes with --shape {text(wanted.name)}=1,3,224,224"
         if None in (sizes[1:] or [None])
         else "give arrays"
     )
-    raise InputError(f"the input {wanted} is not known to be an image of 1, 3 or 4 channels; {cure}")
+    raise InputError(f"the input {wanted} is not known to be an image of 1, 3 or 4 channels; {hint}")
 
 
 def _decoded(path: Path, mode: str) -> Image.Image:
@@ -83,11 +87,11 @@ def _decoded(path: Path, mode: str) -> Image.Image:
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, IndexError) as error:
-        cause = "it is damaged, or no image" if isinstance(error, UnidentifiedImageError) else error
+        cause = "it is damaged, or is not an image" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(f"cannot read the image {path}: {cause}; save it again, or remove it") from None
 
 
-def _scaled(values: Array, wanted: Wanted, pixels: Pixels) -> tuple[Array, str]:
+def _scaled(values: Array, wanted: ModelInput, pixels: Pixels) -> tuple[Array, str]:
     """The values, with the channels last, and their range in words."""
     if wanted.elem_type not in FLOATS:
         if pixels not in ("raw", "unit") or wanted.elem_type == TensorProto.INT8:
@@ -99,7 +103,5 @@ def _scaled(values: Array, wanted: Wanted, pixels: Pixels) -> tuple[Array, str]:
         return values, "from 0 to 255 (--pixels raw)"
     mean, deviation, words = _RANGES[pixels]
     if len(mean) not in (1, values.shape[-1]):
-        raise InputError(
-            f"--pixels imagenet is for 3 channels, and the input {wanted} has other; choose unit or signed"
-        )
+        raise InputError(f"--pixels imagenet needs 3 channels, but the input is {wanted}; choose unit or signed")
     return (values / 255 - mean) / deviation, f"{words} (--pixels {pixels})"

@@ -36,7 +36,7 @@ def list_sources(path: Path, input_names: Sequence[str]) -> Listing:
         raise InputError(f"cannot read --inputs {error.filename}: {error.strerror}; check its permissions") from None
     if not images and not arrays:
         raise InputError(f"the --inputs folder {path} holds no data; name {FORMATS}")
-    # A folder of images often has its labels in an array, and one of arrays a picture to look at.
+    # A folder of images may hold an array of labels, and a folder of arrays a preview image.
     chosen = images if len(images) > len(arrays) and len(input_names) == 1 else arrays or images
     return Listing(chosen, chosen is images, count - len(chosen))
 

@@ -17,7 +17,7 @@ Note = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ModelInput:
     """One of a model's inputs."""
 
     name: str
@@ -35,17 +35,17 @@ class Wanted:
         return self.shape[0] if self.shape and isinstance(self.shape[0], int) else None
 
 
-def by_name(source: str, saved: Saved, inputs: Sequence[Wanted], note: Note) -> dict[str, Array]:
-    """Arrays without a name go to the other inputs in order. Any beyond those must not look like more samples."""
+def by_name(source: str, saved: Saved, inputs: Sequence[ModelInput], note: Note) -> dict[str, Array]:
+    """Unnamed arrays go to the remaining inputs in order. Extra arrays that look like more samples are an error."""
     lacking = [each for each in inputs if each.name not in saved.named]
     spare = saved.unnamed[len(lacking) :]
     if len(saved.unnamed) < len(lacking) or any(_arranged(each, lacking[-1].shape) for each in spare):
         found = [f"`{text(name)}`" for name in (*saved.named, *saved.others)]
         if saved.unnamed:
             found.append(counted(len(saved.unnamed), "unnamed array"))
-        cure = "stack the samples in one array" if spare else "save them under those names, in a .npz file"
+        hint = "stack the samples in one array" if spare else "save them under those names, in a .npz file"
         takes = ", ".join(map(str, inputs))
-        raise InputError(f"{source} holds {listed(found) or 'no input'}, but the model takes {takes}; {cure}")
+        raise InputError(f"{source} holds {listed(found) or 'no input'}, but the model takes {takes}; {hint}")
     unused = [f"`{text(name)}`" for name in saved.others]
     if spare:
         unused.append(counted(len(spare), "unnamed array"))
@@ -56,7 +56,7 @@ def by_name(source: str, saved: Saved, inputs: Sequence[Wanted], note: Note) -> 
     return saved.named | {each.name: array for each, array in zip(lacking, saved.unnamed, strict=False)}
 
 
-def in_batches(source: str, array: Array, wanted: Wanted, note: Note) -> list[Array]:
+def in_batches(source: str, array: Array, wanted: ModelInput, note: Note) -> list[Array]:
     """Views of the array that suit the input, except that the last may have too few samples."""
     found, shape = _arranged(array, wanted.shape), wanted.likely_shape
     said = f"{source}: `{text(wanted.name)}` is {array.dtype.name}{list(array.shape)}"
@@ -96,7 +96,7 @@ def _arranged(array: Array, shape: Shape | None) -> tuple[list[Array], str | Non
     return None
 
 
-def in_type(source: str, array: Array, wanted: Wanted, note: Note) -> Array:
+def in_type(source: str, array: Array, wanted: ModelInput, note: Note) -> Array:
     """A float may be rounded to a narrower one. Any other cast must keep every value."""
     dtype, said = _dtype(wanted.elem_type), f"{source}: `{text(wanted.name)}` is {array.dtype.name}"
     is_text = array.dtype.kind in "OSU"
@@ -126,13 +126,13 @@ def in_type(source: str, array: Array, wanted: Wanted, note: Note) -> Array:
             is_kept = (cast.astype(plain.dtype) == plain) & ((cast < 0) == (plain < 0))
     if not is_kept.all():
         value = plain[~is_kept].flat[0]
-        raise InputError(f"{said}, and holds {value}, which the model's {wanted.description} can't; convert it")
+        raise InputError(f"{said} and holds {value}, which doesn't fit the model's {wanted.description}; convert it")
     note(f"`{text(wanted.name)}` was cast from {array.dtype.name} to {dtype.name}")
     return cast
 
 
 def _dtype(elem_type: int) -> DType | None:
-    """None for what is no tensor of numbers."""
+    """None unless the type is numeric."""
     if elem_type in READABLE:
         return numpy_type(elem_type)
     from onnx import helper

@@ -34,7 +34,7 @@ def _plain(value: Any, number: int) -> np.ndarray:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"item {number} of inputs is no array ({error}); {_FORMS}") from None
+        raise InputError(f"item {number} of inputs is not an array ({error}); {_FORMS}") from None
     if array.dtype.kind == "O":
         if not all(isinstance(each, str | bytes) for each in array.flat):
             raise InputError(f"item {number} of inputs holds other objects than numbers or strings; {_FORMS}")

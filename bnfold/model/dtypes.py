@@ -17,17 +17,17 @@ FLOAT16: int = TensorProto.FLOAT16
 BFLOAT16: int = TensorProto.BFLOAT16
 
 
-class Limits(NamedTuple):
+class FloatInfo(NamedTuple):
     epsilon: float
     smallest_normal: float
     largest: float
 
 
 FLOATS = {
-    FLOAT: Limits(2.0**-23, 2.0**-126, (2 - 2.0**-23) * 2.0**127),
-    DOUBLE: Limits(2.0**-52, 2.0**-1022, (2 - 2.0**-52) * 2.0**1023),
-    FLOAT16: Limits(2.0**-10, 2.0**-14, 65504.0),
-    BFLOAT16: Limits(2.0**-7, 2.0**-126, (2 - 2.0**-7) * 2.0**127),
+    FLOAT: FloatInfo(2.0**-23, 2.0**-126, (2 - 2.0**-23) * 2.0**127),
+    DOUBLE: FloatInfo(2.0**-52, 2.0**-1022, (2 - 2.0**-52) * 2.0**1023),
+    FLOAT16: FloatInfo(2.0**-10, 2.0**-14, 65504.0),
+    BFLOAT16: FloatInfo(2.0**-7, 2.0**-126, (2 - 2.0**-7) * 2.0**127),
 }
 
 # The types that NumPy has by itself, and that onnxruntime takes and returns as arrays.

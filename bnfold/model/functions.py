@@ -145,7 +145,8 @@ def _instantiate(call: NodeProto, function: FunctionProto, fresh: Callable[[str]
         return names[name]
 
     def specialize(node: NodeProto) -> None:
-        # A default graph speaks of the function's tensors, and is renamed with them. The call's speaks of the caller's.
+        # A default graph attribute uses the function's tensor names, so rename it too. The call's own uses the
+        # caller's.
         _bind_attributes(node, defaults)
         set_tensors(node, [renamed(name) for name in node.input], [renamed(name) for name in node.output])
         if node.name:

@@ -139,7 +139,7 @@ class Graph:
         self.sparse = {sparse.values.name for sparse in proto.sparse_initializer}
         self.added: dict[str, Tensor] = {}
         self.producers: dict[str, Node] = {}
-        # Names that are read from outside the nodes: graph outputs, above all.
+        # Names that are read by something other than a node, such as graph outputs.
         self.pinned: set[str] = set()
         self.trained: set[str] = set()
         self.nodes: list[Node] = []
@@ -194,10 +194,10 @@ class Graph:
         return name in self._gone or (self.owner is not None and self.owner.graph.is_gone(name))
 
     def uses(self, name: str) -> list[Use]:
-        """Who reads a tensor of this graph, in subgraphs too."""
+        """The consumers of one of this graph's tensors, including those in subgraphs."""
         return list(self._uses.get(name, ()))
 
-    def sole_reader(self, name: str) -> Node | None:
+    def sole_consumer(self, name: str) -> Node | None:
         uses = self._uses.get(name, ())
         if len(uses) != 1 or name in self.pinned:
             return None
@@ -244,7 +244,7 @@ class Graph:
         self.touch(node)
 
     def set_output(self, node: Node, name: str, position: int = 0) -> None:
-        """The readers of the old name don't follow."""
+        """The consumers of the old name are not redirected."""
         old = node.outputs[position]
         del self.producers[old]
         self._gone[old] = None if name in self._gone or name in self.producers else name
@@ -265,7 +265,7 @@ class Graph:
             self._gone[old] = None  # so that its value_info is dropped, and not handed on
 
     def bypass(self, node: Node, data: str, keep_name: bool) -> None:
-        """Remove a node that has come to equal `data`. With `keep_name`, that tensor takes over the result's name."""
+        """Remove a node whose result now equals `data`. With `keep_name`, that tensor takes the result's name."""
         self.remove(node)
         if keep_name:
             self.rename(data, node.output)
@@ -281,7 +281,7 @@ class Graph:
             self.owner.graph.touch(self.owner)
 
     def sweep(self) -> None:
-        """Remove what the edits so far have orphaned, and nothing that was unused before."""
+        """Remove what the edits have left unused, but nothing that was unused before."""
         while self._released:
             name = self._released.pop()
             if self.is_read(name) or name in self._annotating:
@@ -352,7 +352,7 @@ class Graph:
 
     def _release(self, node: Node, position: int) -> None:
         if name := node.inputs[position]:
-            # Not `scope`: a tensor that is being renamed has readers but no definition.
+            # Not `scope`: a tensor that is being renamed has consumers but no definition.
             graph = self
             while (node, position) not in graph._uses.get(name, ()) and graph.owner:
                 graph = graph.owner.graph

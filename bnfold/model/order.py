@@ -46,19 +46,19 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
         return nodes
 
     waiting = [len(needed) for needed in needs]
-    readers: list[list[int]] = [[] for _ in nodes]
+    consumers: list[list[int]] = [[] for _ in nodes]
     for position, needed in enumerate(needs):
         for need in needed:
-            readers[need].append(position)
+            consumers[need].append(position)
     ready = [position for position, count in enumerate(waiting) if not count]
     ordered = []
     while ready:
         position = heappop(ready)
         ordered.append(nodes[position])
-        for reader in readers[position]:
-            waiting[reader] -= 1
-            if not waiting[reader]:
-                heappush(ready, reader)
+        for consumer in consumers[position]:
+            waiting[consumer] -= 1
+            if not waiting[consumer]:
+                heappush(ready, consumer)
     if len(ordered) < len(nodes):
         position, seen = next(position for position, count in enumerate(waiting) if count), set()
         while position not in seen:

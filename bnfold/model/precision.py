@@ -1,4 +1,4 @@
-"""The floating-point types in which a part of a model is run, and the changes to its constants on the way."""
+"""Changes the float types and the constants of a model that is about to be run."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from bnfold.model.stored import Model
 # Attributes whose value is an element type.
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
 _WEIGHTS_IN_ATTRIBUTES = ("LinearClassifier", "LinearRegressor", "Scaler")
-# A constant this large is a mask or an open bound: it stands for infinity, whatever its digits.
+# A constant this large is a mask or an open bound, and means infinity.
 _HUGE = 1e8
 
 # Given a constant's name, values and stored type, returns the values to use.

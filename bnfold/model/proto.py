@@ -61,7 +61,7 @@ def operator(node: NodeProto) -> str:
 
 
 def domain_of(name: str) -> str:
-    """The standard domain has two spellings."""
+    """The standard domain has two names."""
     return "" if name in STANDARD_DOMAINS else name
 
 
@@ -123,7 +123,7 @@ def set_tensors(node: NodeProto, inputs: Sequence[str], outputs: Sequence[str]) 
 
 
 def standard_opset(model: ModelProto) -> int:
-    """A graph that only calls functions need not import it."""
+    """The model's opset or, if only its functions import one, theirs."""
     for imports in (model.opset_import, [each for function in model.functions for each in function.opset_import]):
         if versions := [each.version for each in imports if each.domain in STANDARD_DOMAINS]:
             return max(versions)

@@ -117,7 +117,7 @@ class Stored(Tensor):
 
 
 class Recomputed(Tensor):
-    """A large tensor that is computed anew each time, so that a model's worth of them is never in memory."""
+    """A large tensor that is computed on each use, so that only one is in memory at a time."""
 
     def __init__(self, compute: Callable[[], Array], like: Tensor) -> None:
         self._compute, self.elem_type, self.shape, self.external = compute, like.elem_type, like.shape, like.external
@@ -147,7 +147,7 @@ class Edited(Tensor):
         return Edited(self._base, (*self._edits, edit), np.promote_types(work, self._work)).settled()
 
     def settled(self) -> Tensor:
-        """Run the edits now where waiting gains nothing, or where every further fold would repeat them."""
+        """Apply the edits now if the tensor is small, or if so many are pending that each read would be slow."""
         if self.nbytes < LARGE_BYTES or len(self._edits) > _MAX_PENDING_EDITS:
             return InMemory(self.wide(), self.elem_type, self.external)
         return self

@@ -9,7 +9,7 @@ import numpy as np
 from bnfold.model.dtypes import Array
 from bnfold.pairing.distance import as_array
 
-# Stands for minus infinity, which JSON lacks: a NaN where the original has a number, or a result of another shape.
+# Replaces minus infinity, which JSON lacks: the result has a new NaN, or another shape.
 WORST_DB = -999.0
 # Values are widened a block at a time, so that no temporary is as large as a tensor.
 _BLOCK = 1 << 16

@@ -1,4 +1,4 @@
-"""Finds the changes: the tensors that both models name but compute differently."""
+"""Finds the changes: the paired tensors that two models compute differently."""
 
 import copy
 import hashlib
@@ -9,11 +9,11 @@ from itertools import zip_longest
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Flow, Region, Step, paired_flows
+from bnfold.analysis.dataflow import Dataflow, Region, Step, paired_flows
+from bnfold.analysis.facts import ModelFacts, narrowest
 from bnfold.analysis.operators import (
     LAYERS,
 )
-from bnfold.analysis.traits import Traits, narrowest
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import AttributeProto, ModelProto, NodeProto, TensorProto, domain_of, stored_tensors, text
 from bnfold.model.stored import Model
@@ -25,7 +25,7 @@ _PLAIN = {AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.STRING, Attri
 
 @dataclass(eq=False)
 class Change:
-    """A shared tensor, and each model's steps from the nearest shared tensors to it."""
+    """A paired tensor, and the region of each model that computes it from the nearest other paired tensors."""
 
     tensor: str
     original: Region
@@ -44,13 +44,13 @@ class Change:
         return [step for step in self.other.steps if step.proto.op_type in LAYERS]
 
     @property
-    def culprit(self) -> Step:
-        """The step to name in a report: the region's one layer or, failing that, its last step."""
+    def named_step(self) -> Step:
+        """The step to name in a report: the region's only layer, or else its last step."""
         return self.layers[0] if len(self.layers) == 1 else self.other.steps[-1]
 
     @cached_property
     def is_deep(self) -> bool:
-        """Whether its errors add up over layer after layer, as a whole model's do."""
+        """Whether it has so many layers that rounding errors add up, as in a whole model."""
         depths: dict[str, int] = {}
         for step in self.other.steps:
             own = _DEEP if step.op in ("Loop", "Scan") else step.proto.op_type in LAYERS
@@ -66,9 +66,9 @@ class Change:
 class Diff:
     """Two graphs side by side: the models' own, or a subgraph of each."""
 
-    def __init__(self, flows: list[Flow], traits: list[Traits], pairing: Pairing) -> None:
+    def __init__(self, flows: list[Dataflow], facts: list[ModelFacts], pairing: Pairing) -> None:
         """Both flows must call each paired tensor by the original's name."""
-        self.flows, self.traits, self.pairing = flows, traits, pairing
+        self.flows, self.facts, self.pairing = flows, facts, pairing
         self.original, self.other = flows
         self._written = pairing.names
         self._opsets = [_opsets(flow) for flow in flows]
@@ -86,7 +86,7 @@ class Diff:
     def of(cls, original: Model, other: Model, pairing: Pairing) -> "Diff":
         models = [original, with_original_names(other, pairing)]
         flows = paired_flows(models, [model.proto.graph for model in models])
-        return cls(flows, [Traits(model) for model in models], pairing)
+        return cls(flows, [ModelFacts(model) for model in models], pairing)
 
     def without(self, names: Set[str]) -> "Diff":
         """With these tensors unpaired. The changes that read them grow to include the steps that compute them."""
@@ -113,9 +113,7 @@ class Diff:
         return text(step.proto.name) or self.written(step.outputs[0])
 
     def narrowest_type(self, name: str) -> int | None:
-        return narrowest(
-            traits.narrowest_type(flow, name) for flow, traits in zip(self.flows, self.traits, strict=True)
-        )
+        return narrowest(facts.narrowest_type(flow, name) for flow, facts in zip(self.flows, self.facts, strict=True))
 
     def bodies(self, change: Change) -> list[tuple[str, "Diff"]]:
         """For an If, Loop or Scan whose subgraphs alone differ: each pair of those, with its attribute's name."""
@@ -129,7 +127,7 @@ class Diff:
                 name: (graphs[0][name], graphs[1][name]) for name in sorted(graphs[0], reverse=True)
             }  # `then` first
             self._bodies[new] = [
-                (name, Diff(paired_flows(models, pair, self.flows), self.traits, pair_equal_names(*pair)))
+                (name, Diff(paired_flows(models, pair, self.flows), self.facts, pair_equal_names(*pair)))
                 for name, pair in pairs.items()
             ]
         return self._bodies[new]
@@ -151,7 +149,7 @@ class Diff:
         )
 
     def _same_wiring(self, old: Step, new: Step) -> bool:
-        # A domain that a model forgot to import has whichever version there is.
+        # A domain that one model doesn't import matches any version.
         versions = {opsets.get(domain_of(old.proto.domain)) for opsets in self._opsets} - {None}
         return (
             old.op == new.op
@@ -191,12 +189,12 @@ class Diff:
         return outlines[0] == outlines[1]
 
 
-def _opsets(flow: Flow) -> dict[str, int]:
+def _opsets(flow: Dataflow) -> dict[str, int]:
     return {domain_of(each.domain): each.version for each in flow.model.proto.opset_import}
 
 
-def _definition(flow: Flow, node: NodeProto) -> object:
-    """Something that is equal for two nodes whose attributes, subgraphs and functions are."""
+def _definition(flow: Dataflow, node: NodeProto) -> object:
+    """A value that is equal for two nodes with equal attributes, subgraphs and functions."""
     attributes = sorted(node.attribute, key=lambda each: each.name)
     if all(each.type in _PLAIN for each in attributes) and flow.callee(node) is None:
         return attributes
@@ -214,7 +212,7 @@ def _definition(flow: Flow, node: NodeProto) -> object:
     return whole
 
 
-def _same_values(original: Flow, old: TensorProto, other: Flow, new: TensorProto) -> bool:
+def _same_values(original: Dataflow, old: TensorProto, other: Dataflow, new: TensorProto) -> bool:
     if old.data_type != new.data_type or old.dims != new.dims:
         return False
     if old.HasField("raw_data") and new.HasField("raw_data"):

@@ -15,11 +15,11 @@ _MAX_CHANNELS = 1 << 20
 # So that a sum of squares stays finite.
 _LARGEST = 1e150
 
-Index = tuple[slice, ...]
+BlockIndex = tuple[slice, ...]
 
 
-class Channels:
-    """The slices of a tensor along each of some axes, numbered through. With no axis, the tensor is one channel."""
+class ChannelSlices:
+    """Numbers the slices of a tensor along some axes as channels. With no axis, the tensor is one channel."""
 
     def __init__(self, shape: tuple[int, ...], axes: Sequence[int]) -> None:
         self._shape, self._starts, self.count = shape, {}, 0
@@ -47,7 +47,7 @@ class Channels:
             ((axis, channel - start) for axis, start in reversed(self._starts.items()) if start <= channel), None
         )
 
-    def add_squares(self, totals: Array, block: Array, index: Index) -> None:
+    def add_squares(self, totals: Array, block: Array, index: BlockIndex) -> None:
         squares = np.square(block, dtype=np.float64)
         if not self._starts:
             totals += squares.sum()
@@ -58,16 +58,16 @@ class Channels:
 
 @dataclass
 class Distance:
-    """`error` is the largest difference over the largest expected magnitude; for other than floats, the share of the
-    values that differ. It is infinite, and `note` says why, if the two can't be subtracted."""
+    """`error` is the largest difference divided by the largest expected magnitude. For types other than float, it is
+    the share of values that differ. If the two can't be subtracted it is infinite, and `note` says why."""
 
     error: float
     # Whether any finite values were compared.
     has_evidence: bool
     note: str | None = None
-    # For each channel, the sums of squares of the differences and of the expected values. Both leave out the values
-    # that are equal: a mask of -1e9 that both models apply must not drown what lies beside it.
-    channels: Channels | None = None
+    # For each channel, the sums of squares of the differences and of the expected values. Both leave out equal values,
+    # so that a mask of -1e9 in both models doesn't hide the errors beside it.
+    channels: ChannelSlices | None = None
     differences: Array | None = None
     magnitudes: Array | None = None
 
@@ -76,7 +76,7 @@ def is_float(value: Any) -> bool:
     return isinstance(value, np.ndarray) and elem_type_of(value) in FLOATS
 
 
-def peak(value: Array) -> float:
+def abs_max(value: Array) -> float:
     """The largest magnitude; NaN or infinite if any value is."""
     wide = value.astype(working_type(elem_type_of(value)), copy=False)
     return float(np.maximum(wide.max(initial=0), -wide.min(initial=0)))
@@ -84,7 +84,7 @@ def peak(value: Array) -> float:
 
 def is_finite(value: Any) -> bool:
     """True of anything but a float tensor with a NaN or an infinity in it."""
-    return not is_float(value) or bool(np.isfinite(peak(value)))
+    return not is_float(value) or bool(np.isfinite(abs_max(value)))
 
 
 def as_array(value: Any) -> Array | None:
@@ -104,7 +104,7 @@ def same_form(first: Any, second: Any) -> bool:
 
 
 def _form_of(value: Any) -> str:
-    """All about a value but its numbers."""
+    """A value's type and shape, in words."""
     if isinstance(value, np.ndarray):
         return f"{value.dtype.name}{list(value.shape)}"
     if isinstance(value, list):
@@ -119,13 +119,13 @@ def distance(expected: Any, actual: Any, axes: Sequence[int] = (), *, finite_onl
     first, second = as_array(expected), as_array(actual)
     if first is None or second is None or not first.size:
         return Distance(0, False)
-    channels = Channels(first.shape, axes if is_float(first) else ())
+    channels = ChannelSlices(first.shape, axes if is_float(first) else ())
     differences, magnitudes = np.zeros((2, channels.count))
     largest_gap = scale = 0.0
     has_evidence = False
     for index in _blocks(first.shape):
         gaps, values, any_finite = _gaps(first[index], second[index], finite_only)
-        largest_gap, scale = max(largest_gap, peak(gaps)), max(scale, peak(values))
+        largest_gap, scale = max(largest_gap, abs_max(gaps)), max(scale, abs_max(values))
         has_evidence |= any_finite
         channels.add_squares(differences, gaps, index)
         channels.add_squares(magnitudes, values * (gaps != 0), index)
@@ -137,7 +137,7 @@ def distance(expected: Any, actual: Any, axes: Sequence[int] = (), *, finite_onl
     return Distance(error, has_evidence or error > 0, note, channels, differences, magnitudes)
 
 
-def squares_moved(before: Array, after: Array, expected: Array, actual: Array, channels: Channels) -> Array:
+def squares_moved(before: Array, after: Array, expected: Array, actual: Array, channels: ChannelSlices) -> Array:
     """Each channel's sum of squares of `after - before`, in the places where `expected` and `actual` differ."""
     totals = np.zeros(channels.count)
     for index in _blocks(before.shape):
@@ -165,7 +165,7 @@ def _gaps(expected: Array, actual: Array, finite_only: bool) -> tuple[Array, Arr
     return gaps, np.where(finite, first, 0), bool((finite & np.isfinite(actual)).any())
 
 
-def _blocks(shape: tuple[int, ...]) -> Iterator[Index]:
+def _blocks(shape: tuple[int, ...]) -> Iterator[BlockIndex]:
     split, inner = len(shape) - 1, 1
     while split > 0 and inner * shape[split] <= _BLOCK:
         split, inner = split - 1, inner * shape[split]

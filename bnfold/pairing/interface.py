@@ -39,8 +39,8 @@ def interface_warnings(original: ModelProto, other: ModelProto) -> Iterator[str]
     if not interface_changes(original, other) and (
         restated := list(_changes("output", original.graph.output, other.graph.output, eq))
     ):
-        more = f", and so for {len(restated) - 1} more" if restated[1:] else ""
-        yield f"{restated[0]}{more}; the values decide whether that holds"
+        more = f", and likewise for {len(restated) - 1} more" if restated[1:] else ""
+        yield f"{restated[0]}{more}; their values are compared as usual"
 
 
 def _changes(
@@ -71,7 +71,7 @@ def _may_agree(first: _Signature, second: _Signature) -> bool:
 
 
 def _signature(value: ValueInfoProto) -> _Signature:
-    """A caller can tell a fixed dimension from a free one, but not one name for a free one from another."""
+    """Keeps which dimensions are dynamic, but not their names, which callers can't see."""
     containers, inner = [], value.type
     while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
         containers.append(kind)

@@ -1,4 +1,4 @@
-"""Cuts changed regions out of one model, to run each on given values and never on another's result."""
+"""Runs changed regions of one model, each on given values and never on another region's result."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from bnfold.pairing.factors import Factors
 from bnfold.runtime.engine import Engine, Values
 
 
-class Cut:
+class RegionRunner:
     def __init__(self, diff: Diff, side: int, changes: Sequence[Change], invert_ifs: bool = False) -> None:
         """`side` is 0 for the original, and 1 for the other model."""
         self._flow, self._rescaled = diff.flows[side], diff.pairing.rescaled if side else frozenset()
@@ -25,7 +25,7 @@ class Cut:
         self._steps = [each for step in steps for each in _edited(step, aliases, invert_ifs and step.op == "If")]
 
     def run(
-        self, engine: Engine, values: Values, factors: Mapping[str, Factors], precision: Precision, made_up: bool
+        self, engine: Engine, values: Values, factors: Mapping[str, Factors], precision: Precision, synthetic: bool
     ) -> Values:
         """Both the values and the results are at the original's scale."""
 
@@ -33,7 +33,7 @@ class Cut:
             return factors[name].applied(value, inverse) if name in self._rescaled and name in factors else value
 
         given = {name: scaled(name, values[name], False) for name in self.leaves}
-        results = engine.evaluate(self._flow, self._steps, self._wanted, given, precision, made_up)
+        results = engine.evaluate(self._flow, self._steps, self._wanted, given, precision, synthetic)
         return {tensor: scaled(tensor, results[name], True) for name, tensor in self._wanted.items()}
 
 

@@ -38,7 +38,7 @@ class Section:
     plot: tuple[Literal["errors", "ranges", "signal"], Sequence[object]] | None = None
     details: Table | None = None
     # For each row of the table, the normalization that it is about.
-    survivors: Sequence[Kept] = ()
+    kept_nodes: Sequence[Kept] = ()
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Page:
 
 
 def pieces(text: str) -> list[tuple[str, bool]]:
-    """The stretches of a text, each with whether it is a name."""
+    """Splits a text into parts, each with whether it is a name."""
     found = ["", text] if isinstance(text, Name) else re.split(r"`([^`]+)`", text)
     return [(printable(str(piece)), bool(at % 2)) for at, piece in enumerate(found) if piece]
 
@@ -136,7 +136,7 @@ def _folding(result: FuseResult, dry_run: bool) -> Iterator[Section]:
     yield Section("Before and after", points, Table(("", Numeric("Before"), Numeric("After")), rows))
     if result.kept:
         stay = [(Name(each.node), each.code, each.reason, each.cure) for each in result.kept]
-        yield Section("What stays", table=Table(("Node", "Code", "Reason", "Fix"), stay), survivors=result.kept)
+        yield Section("What stays", table=Table(("Node", "Code", "Reason", "Fix"), stay), kept_nodes=result.kept)
 
 
 def _verification(result: VerifyResult) -> Iterator[Section]:
@@ -201,7 +201,7 @@ def _closeness(result: CompareResult) -> Iterator[Section]:
 def _ranges(result: FuseResult) -> Section:
     """A layer's spread is the range of its widest channel over that of its median one."""
     stages = 3 if any(each.equalized for each in result.ranges) else 2
-    columns = (Numeric("Depth"), "Node", Numeric("Spread at first"), Numeric("Folded"), Numeric("Equalized"))[
+    columns = (Numeric("Depth"), "Node", Numeric("Spread before"), Numeric("Folded"), Numeric("Equalized"))[
         : 2 + stages
     ]
     rows = [

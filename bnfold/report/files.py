@@ -23,8 +23,8 @@ def check_reports(paths: Iterable[Path]) -> None:
         try:
             import_module(_WRITERS[path.suffix.lower()])
         except ImportError as error:
-            cure = "install bnfold with its extra, as in pip install '.[report]', or ask for a .md report"
-            raise UsageError(f"--report {path} needs Jinja2 and Matplotlib ({error}); {cure}") from None
+            hint = "install bnfold with its extra, as in pip install '.[report]', or ask for a .md report"
+            raise UsageError(f"--report {path} needs Jinja2 and Matplotlib ({error}); {hint}") from None
 
 
 def write_reports(paths: Iterable[Path], command: str, runs: Sequence[Run], notes: Sequence[str] = ()) -> None:
@@ -39,7 +39,7 @@ def write_reports(paths: Iterable[Path], command: str, runs: Sequence[Run], note
 
 
 def write_failure(paths: Iterable[Path], command: str, run: Run) -> None:
-    """To those of the reports that can be written. The failure itself matters more than any of theirs."""
+    """Write to each report that can be written, and ignore errors, so that the first failure is the one shown."""
     for path in paths:
         with suppress(BnfoldError):
             check_reports([path])

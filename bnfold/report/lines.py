@@ -138,5 +138,5 @@ def _named(each: Kept) -> str:
 
 
 def _shortened(text: str) -> str:
-    """Exporters name a node by its whole module path, of which the end says the most."""
+    """Shorten long names to their end, which is the most specific part of a module path."""
     return re.sub(r"`[^`]*`", lambda name: name[0] if len(name[0]) < 50 else f"`...{name[0][-43:]}", text)

@@ -1,4 +1,4 @@
-"""The map y = (x - mean) / std * gamma + beta, in Arm's terms."""
+"""The per-channel affine transform y = (x - mean) / std * gamma + beta, with Arm's names for its terms."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -23,14 +23,14 @@ class Affine:
     def of(
         cls, like: Array, *, mean: ArrayLike = 0, std: ArrayLike = 1, gamma: ArrayLike = 1, beta: ArrayLike = 0
     ) -> "Affine":
-        """A map with the shape and type of `like`."""
+        """A transform with the shape and type of `like`."""
         terms = np.empty((4, *like.shape), like.dtype)
         terms[0], terms[1], terms[2], terms[3] = mean, std, gamma, beta
         return cls(terms)
 
     @classmethod
     def joined(cls, parts: Sequence["Affine"], axis: int, sizes: Sequence[int]) -> "Affine":
-        """The map on a concatenation of tensors of these sizes, whose own maps vary along no other axis."""
+        """The transform on a concatenation of tensors of these sizes, whose own transforms vary along no other axis."""
         shapes = [[size if each == axis else 1 for each in range(parts[0].rank)] for size in sizes]
         return cls(
             np.concatenate([part.broadcast(shape).terms for part, shape in zip(parts, shapes, strict=True)], axis + 1)
@@ -94,7 +94,7 @@ class Affine:
         return bool((self.terms == other.terms).all())
 
     def identity(self) -> "Affine":
-        """The map that changes nothing, in this one's rank and type."""
+        """The transform that changes nothing, in this one's rank and type."""
         return Affine.of(np.zeros((1,) * self.rank, self.terms.dtype))
 
     def split(self, axis: int, sizes: Sequence[int]) -> list["Affine"]:
@@ -103,7 +103,7 @@ class Affine:
         return [Affine(self.terms[(*before, slice(end - size, end))]) for size, end in zip(sizes, ends, strict=True)]
 
     def then(self, later: "Affine") -> "Affine":
-        """This map, which must have no zero gamma, and after it the other."""
+        """This transform followed by `later`. No gamma of this one may be zero."""
         mean, std, gamma, beta = self.terms.astype(np.float64)
         like = np.zeros(np.broadcast_shapes(self.shape, later.shape), np.result_type(self.terms, later.terms))
         mean, std = mean + (later.mean - beta) * std / gamma, later.std * std / gamma
@@ -133,7 +133,7 @@ class Affine:
         return all(own in (1, size) for own, size in zip(self.shape, padded, strict=True))
 
     def compressed(self) -> "Affine":
-        """The same map, with size 1 on every axis along which it turns out not to vary."""
+        """The same transform, with size 1 on every axis along which it turns out not to vary."""
         terms = self.terms
         for axis in self.varying_axes:
             first = terms.take([0], axis + 1)
@@ -143,4 +143,4 @@ class Affine:
 
 
 # One for each input or output of a node; None where the values stay as they are.
-Maps = list[Affine | None]
+Transforms = list[Affine | None]

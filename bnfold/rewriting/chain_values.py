@@ -1,4 +1,4 @@
-"""Reads the affine map that a chain of nodes spells."""
+"""Reads the affine transform that a chain of nodes computes."""
 
 from collections.abc import Iterable, Iterator
 
@@ -11,23 +11,23 @@ from bnfold.model.dtypes import FLOAT, FLOATS, Array, type_name
 from bnfold.model.graph import Node
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.chains import Chain
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View, unknown_shape
 
-# An operator of arithmetic, or "Rsub" for a constant minus the data; and that constant, in the data's rank.
+# An arithmetic operator, or "Rsub" for a constant minus the data, and its constant in the data's rank.
 _Step = tuple[str, Array]
-# A smaller factor is a channel that is switched off, and no measure of a deviation.
+# A smaller factor is a disabled channel, not the inverse of a standard deviation.
 _SMALLEST_INVERTED = 1e-12
 
 
-def map_of(view: View, chain: Chain) -> Affine:
+def transform_of(view: View, chain: Chain) -> Affine:
     view.require_known_opsets()
     *earlier, last = chain.nodes
     if last.op == SCALER:
         return _composed(_scaler_steps(view, last))
     if last.op != BATCH_NORM:
         return _composed(_arithmetic_steps(view, chain.nodes, chain.data))
-    own = batch_norm_map(view, last)
+    own = batch_norm_transform(view, last)
     return _composed(_arithmetic_steps(view, earlier, chain.data)).then(own) if earlier else own
 
 
@@ -35,19 +35,21 @@ def epsilon_of(node: Node) -> float:
     return float(node.attribute("epsilon", np.float32(1e-5)))
 
 
-def stored_map(view: View, node: Node) -> Affine:
-    """A BatchNormalization's map, in the shape of its parameters."""
-    # A survivor is tried several times a round. Changed parameters have fresh names, so the key can't go stale.
-    names, known = tuple(node.inputs[1:]), view.stored_maps.get(node)
+def stored_transform(view: View, node: Node) -> Affine:
+    """A BatchNormalization's transform, in the shape of its parameters."""
+    # A node that stays is tried several times a round. Changed parameters get new names, so the key stays valid.
+    names, known = tuple(node.inputs[1:]), view.stored_transforms.get(node)
     if known is None or known[0] != names:
-        known = view.stored_maps[node] = names, _read_map(view, node)
+        known = view.stored_transforms[node] = names, _read_transform(view, node)
     return known[1]
 
 
-def _read_map(view: View, node: Node) -> Affine:
+def _read_transform(view: View, node: Node) -> Affine:
     view.require_known_opsets()
     if node.attribute("training_mode") or any(node.outputs[1:]):
-        raise Refusal("training", f"{node} is in training mode, and normalizes with each batch's own statistics", node)
+        raise CannotFold(
+            "training", f"{node} is in training mode, and normalizes with each batch's own statistics", node
+        )
     if len(node.inputs) != 5 or not all(node.inputs) or not node.output:
         raise InputError(f"{node} lacks an input or its output; the model is damaged, so export it again")
     parameters = [view.constant(node, position) for position in range(1, 5)]
@@ -61,16 +63,16 @@ def _read_map(view: View, node: Node) -> Affine:
             f"{channels or 'its'} channels; the model is damaged, so export it again"
         )
     if any(each.elem_type not in FLOATS for each in parameters) or not parameters[0].size:
-        raise Refusal("invalid-parameters", f"the parameters of {node} hold no floating-point values", node)
+        raise CannotFold("invalid-parameters", f"the parameters of {node} hold no floating-point values", node)
     terms = np.array([parameters[position].wide() for position in (2, 3, 0, 1)])
     if not np.isfinite(terms).all():
-        raise Refusal("invalid-parameters", f"a parameter of {node} is NaN or infinite", node)
+        raise CannotFold("invalid-parameters", f"a parameter of {node} is NaN or infinite", node)
     if terms[1].min() < 0:
-        raise Refusal("invalid-parameters", f"a variance of {node} is negative", node)
+        raise CannotFold("invalid-parameters", f"a variance of {node} is negative", node)
     epsilon = epsilon_of(node)
     if not epsilon >= 0 or not (epsilon or terms[1].all()):
-        raise Refusal(
-            "invalid-parameters", f"the epsilon of {node}, {epsilon:g}, leaves no deviation to divide by", node
+        raise CannotFold(
+            "invalid-parameters", f"the variance of {node} plus its epsilon, {epsilon:g}, is not positive", node
         )
     terms[1] = deviation(terms[1], epsilon)
     return Affine(terms)
@@ -81,14 +83,14 @@ def from_channel_axis(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
     return shape if rank == 1 else (1, *shape, *[1] * (rank - 1 - len(shape)))
 
 
-def batch_norm_map(view: View, node: Node) -> Affine:
-    affine = stored_map(view, node)
+def batch_norm_transform(view: View, node: Node) -> Affine:
+    affine = stored_transform(view, node)
     known = view.shapes.quick(node.graph, node.output).shape
     rank = len(known) if known else view.shapes.rank(node.graph, node.inputs[0])
     if not rank or rank < affine.rank + (rank > 1):
         producer = node.graph.producers.get(node.inputs[0])
         if producer and "::" in producer.op:
-            raise Refusal(
+            raise CannotFold(
                 "no-layer", f"{producer} is not a standard operator, and the shape of its result is unknown", producer
             )
         raise unknown_shape(node.inputs[0])
@@ -108,10 +110,10 @@ def operand_values(view: View, node: Node, position: int) -> Array:
     tensor = view.parameter(node, position)
     rank = view.rank(node, node.inputs[1 - position])
     if len(tensor.shape) > rank or tensor.size > 1 << 20:
-        raise Refusal("axis", f"the constant of {node} is not per channel", node)
+        raise CannotFold("axis", f"the constant of {node} is not per channel", node)
     values = tensor.wide().reshape((1,) * (rank - len(tensor.shape)) + tensor.shape)
     if not np.isfinite(values).all():
-        raise Refusal("invalid-parameters", f"the constant of {node} is NaN or infinite", node)
+        raise CannotFold("invalid-parameters", f"the constant of {node} is NaN or infinite", node)
     return values
 
 
@@ -125,21 +127,23 @@ def _arithmetic_steps(view: View, nodes: list[Node], data: str) -> Iterator[_Ste
 def _scaler_steps(view: View, node: Node) -> list[_Step]:
     elem_type, rank = view.shapes.elem_type(node.graph, node.input(0)), view.rank(node, node.input(0))
     if elem_type != FLOAT:
-        raise Refusal("nonlinear", f"{node} also converts {type_name(elem_type)} to float32", node)
+        raise CannotFold("nonlinear", f"{node} also converts {type_name(elem_type)} to float32", node)
     offset, scale = (np.array(node.attribute(name, []), np.float32) for name in ("offset", "scale"))
     if not 0 < offset.size == scale.size or not np.isfinite([offset, scale]).all():
-        raise Refusal("invalid-parameters", f"the offset and scale of {node} differ in length, or are not finite", node)
+        raise CannotFold(
+            "invalid-parameters", f"the offset and scale of {node} differ in length, or are not finite", node
+        )
     if scale.size > 1 and rank not in (1, 2):
-        raise Refusal("axis", f"{node} is defined for a table of features, and its input has rank {rank}", node)
+        raise CannotFold("axis", f"{node} is defined for a table of features, and its input has rank {rank}", node)
     shape = [*[1] * (rank - 1), -1][:rank]
     return [("Sub", offset.reshape(shape)), ("Mul", scale.reshape(shape))]
 
 
 def _composed(steps: Iterable[_Step]) -> Affine:
-    """Steps in a row as (x - mean) / std * gamma + beta.
+    """Compose steps into (x - mean) / std * gamma + beta.
 
-    A shift that comes before any factor is a mean, and what scales it next is its deviation. Only then can the gates
-    see that the original takes a large mean off exactly, where a folded layer would not.
+    A shift before any factor counts as the mean, and the next factor as the standard deviation. That lets `numerics`
+    see when the original subtracts a large mean exactly and a folded layer would not.
     """
     steps = list(steps)
     like = np.zeros(np.broadcast_shapes(*(each.shape for _, each in steps)), np.result_type(*(e for _, e in steps)))

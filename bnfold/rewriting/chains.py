@@ -1,4 +1,4 @@
-"""Finds the nodes that spell an affine map, by structure alone. `sources` reads their values."""
+"""Finds chains: runs of nodes that together are one affine transform. `chain_values` reads their values."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,12 +18,12 @@ from bnfold.model.graph import Graph, Node
 from bnfold.model.proto import TensorProto
 from bnfold.rewriting.view import View
 
-_SPELLING = (BATCH_NORM, SCALER, *ARITHMETIC)
+_CHAIN_OPERATORS = (BATCH_NORM, SCALER, *ARITHMETIC)
 _BETWEEN_INPUT_AND_PREPROCESSING = RESHAPING | {"Cast", "Gather", "Slice", "Split", "Transpose"}
-# How exporters spell x / sqrt(mean + epsilon): the operators between the result and the ReduceMean.
+# The operators between the ReduceMean and the result in an exported x / sqrt(mean + epsilon).
 _DIVIDING_BY_A_DEVIATION = {"Div", "Mul", "Reciprocal", "Sqrt", "Pow", "Add", "Cast", "CastLike"}
 _MEANS = ("GlobalAveragePool", "ReduceMean", "ReduceSum", "ReduceSumSquare")
-_LONGEST_SPELLING = 7
+_LONGEST_PATTERN = 7
 
 
 class Link(NamedTuple):
@@ -42,14 +42,14 @@ class Link(NamedTuple):
 
 @dataclass(frozen=True)
 class Chain:
-    """Nodes in a row that together are one map. Each but the last has no other reader than the next."""
+    """Consecutive nodes that are one transform. Only the last may have other consumers."""
 
     nodes: list[Node]
     # Which input of the first node is the data.
     position: int = 0
-    # A normalization is counted, and stays only with a reason.
+    # Normalizations are counted, and each one that stays gets a reason.
     is_normalization: bool = True
-    # Preprocessing is arithmetic on a graph input. It folds as a normalization does, even if it is none.
+    # Preprocessing is arithmetic on a graph input. It folds like a normalization.
     is_preprocessing: bool = False
 
     @property
@@ -58,8 +58,8 @@ class Chain:
         return self.nodes[-1] if self.nodes[-1].op == BATCH_NORM else self.nodes[0]
 
     @property
-    def is_plain(self) -> bool:
-        """Plain arithmetic goes to a layer only by the direct road: on other roads it is part of a larger pattern."""
+    def is_lone_arithmetic(self) -> bool:
+        """Fold a lone Mul or Add only through linear operators, so that runtimes still see their fusion patterns."""
         return not (self.is_normalization or self.is_preprocessing)
 
     @property
@@ -79,10 +79,12 @@ Chains = dict[Node, Chain]
 
 
 def find_chains(view: View) -> Chains:
-    """Every chain by its head, in running order within each graph. No node is in two."""
+    """Every chain by its head, in topological order within each graph. No node is in two."""
     chains, taken = {}, set[Node]()
     for graph in view.index.graphs:
-        for node in sorted((n for n in graph.nodes if n.op in _SPELLING and not n.removed), key=attrgetter("position")):
+        for node in sorted(
+            (n for n in graph.nodes if n.op in _CHAIN_OPERATORS and not n.removed), key=attrgetter("position")
+        ):
             if node not in taken:
                 for chain in _chains_from(view, node, taken):
                     chains[chain.head] = chain
@@ -91,7 +93,7 @@ def find_chains(view: View) -> Chains:
 
 
 def link_at(view: View, node: Node | None) -> Link | None:
-    """A constant that callers may override counts, so that the chain is reported with that as its reason."""
+    """An overridable constant counts too, so that the chain is reported with that reason."""
     if node is None or node.op not in ARITHMETIC or len(node.inputs) != 2 or view.is_too_old:
         return None
     found = [view.constants.get(node.graph, name) for name in node.inputs]
@@ -107,21 +109,21 @@ def link_at(view: View, node: Node | None) -> Link | None:
     if elem_type not in FLOATS or shape is None:
         return None
     axes = frozenset(axis for axis in range(-len(shape), 0) if shape[axis] != 1)
-    # A constant that makes its data larger is no map of it.
+    # A constant that broadcasts its data to a larger shape is not a transform of it.
     data = view.shapes.quick(node.graph, node.inputs[position]).shape
     widens = data is not None and (len(shape) > len(data) or any(data[axis] == 1 for axis in axes))
     return None if widens else Link(node, position, axes)
 
 
 def next_link(view: View, link: Link) -> Link | None:
-    following = link_at(view, link.node.graph.sole_reader(link.node.output))
+    following = link_at(view, link.node.graph.sole_consumer(link.node.output))
     return following if following and following.data == link.node.output else None
 
 
 def ends_a_layer_norm(graph: Graph, name: str) -> bool:
-    """Whether a tensor was divided by a deviation that the graph computes, as in a spelled-out LayerNorm."""
+    """Whether a tensor was divided by a deviation that the graph computes, as in a decomposed LayerNorm."""
     paths = {(name, False)}
-    for _ in range(_LONGEST_SPELLING):
+    for _ in range(_LONGEST_PATTERN):
         producers = [(found, under_root) for each, under_root in paths if (found := graph.producers.get(each))]
         if any(under_root and node.op in _MEANS for node, under_root in producers):
             return True
@@ -169,7 +171,7 @@ def _cancelled_by_a_batch_norm(links: list[Link]) -> Chain | None:
     """PyTorch trains a quantized Conv on weights that already hold the normalization's scale. It then divides that
     scale out, adds the bias, and normalizes."""
     graph, operators = links[0].node.graph, [link.node.op for link in links]
-    layer, norm = graph.producers.get(links[0].data), graph.sole_reader(links[-1].node.output)
+    layer, norm = graph.producers.get(links[0].data), graph.sole_consumer(links[-1].node.output)
     weights = layer and graph.scope(layer.input(1)).producers.get(layer.input(1))
     if not (weights and weights.op == "DequantizeLinear" and operators in (["Div"], ["Div", "Add"])):
         return None

@@ -1,37 +1,37 @@
-"""Exact in algebra is not enough: these checks refuse what would lose accuracy in floating point."""
+"""Refuses folds that are exact in algebra but would lose accuracy in floating point."""
 
 import numpy as np
 
 from bnfold.model.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, Array, type_name
 from bnfold.model.graph import Node
 from bnfold.rewriting.affine import Affine
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 
-# Where a layer sees (x - mean) / std as x, rounding errors grow by about mean / std. These limits keep them
-# under 1e-4 of a result in float32, and at a few rounding errors in 16-bit types.
+# After a forward fold, rounding errors grow by about mean / std. These limits keep them under 1e-4 of a result in
+# float32, and at a few rounding errors in 16-bit types.
 _MAX_OFFSET = {DOUBLE: 1e4, FLOAT: 100, FLOAT16: 4, BFLOAT16: 4}
-# How many deviations from its mean a value must be able to lie without overflow.
+# A value this many standard deviations from its mean must not overflow.
 _DEVIATIONS = 64
 
 
 def check_overflow(magnitudes: Array, elem_type: int, node: Node) -> None:
     if not np.abs(magnitudes).max(initial=0) <= FLOATS[elem_type].largest:
-        raise Refusal("overflow", f"the constants of {node} would overflow {type_name(elem_type)}", node)
+        raise CannotFold("overflow", f"the constants of {node} would overflow {type_name(elem_type)}", node)
 
 
 def check_underflow(before: Array, after: Array, gamma: Array, elem_type: int, node: Node) -> None:
-    """Refuse to push a channel's weights among the subnormal numbers, unless the channel hardly counts."""
+    """Refuse to make a channel's weights subnormal, unless the channel is negligible."""
     limit = FLOATS[elem_type].smallest_normal / 4
     if after.min() < limit:
         weight = np.abs(gamma) / np.abs(gamma).max()
         if ((after < before) & (after < limit * weight) & (weight > FLOATS[elem_type].epsilon)).any():
-            raise Refusal("underflow", f"the weights of {node} would be too small for {type_name(elem_type)}", node)
+            raise CannotFold("underflow", f"the weights of {node} would be too small for {type_name(elem_type)}", node)
 
 
 def check_cancellation(affine: Affine, elem_type: int) -> None:
-    """Refuse to let the map's input, in this type, stand in for its result."""
+    """Refuse a forward fold that would compute with badly scaled values in this type."""
     if elem_type not in FLOATS:
-        raise Refusal("unknown-shape", "the type of its input is not known to be floating-point")
+        raise CannotFold("unknown-shape", "the type of its input is not known to be floating-point")
     check_offset(affine, elem_type)
     check_range(affine.mean, affine.std, elem_type)
 
@@ -39,9 +39,10 @@ def check_cancellation(affine: Affine, elem_type: int) -> None:
 def check_offset(affine: Affine, elem_type: int) -> None:
     if would_cancel(affine, elem_type):
         offset = _largest_offset(affine, elem_type)
-        raise Refusal(
+        raise CannotFold(
             "cancellation",
-            f"a mean lies {offset:.3g} deviations from zero, which would cancel in {type_name(elem_type)}",
+            f"a mean is {offset:.3g} standard deviations from zero, "
+            f"so folding would lose precision in {type_name(elem_type)}",
         )
 
 
@@ -59,12 +60,12 @@ def _largest_offset(affine: Affine, elem_type: int) -> float:
 def check_invertible(affine: Affine, elem_type: int) -> None:
     try:
         check_cancellation(affine.inverse(), elem_type)
-    except Refusal as refusal:
-        if refusal.code != "cancellation":
+    except CannotFold as obstacle:
+        if obstacle.code != "cancellation":
             raise
-        raise Refusal("ill-conditioned", "a scale is too small beside its shift to be undone accurately") from None
+        raise CannotFold("ill-conditioned", "a scale is too small beside its shift to be undone accurately") from None
 
 
 def check_range(centre: Array, spread: Array, elem_type: int) -> None:
     if not (np.abs(centre) + _DEVIATIONS * np.abs(spread)).max() <= FLOATS[elem_type].largest:
-        raise Refusal("overflow", f"the values would flow in {type_name(elem_type)}, and might overflow it")
+        raise CannotFold("overflow", f"the values between the layers might then overflow {type_name(elem_type)}")

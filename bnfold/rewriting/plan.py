@@ -1,4 +1,4 @@
-"""A fold that is worked out in full, but has changed nothing until it is applied."""
+"""A plan holds all edits of one fold, and changes nothing until it is applied."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,17 +21,17 @@ BIAS = 2
 @dataclass
 class Plan:
     view: View
-    # The nodes that take the map into their constants.
+    # The nodes that take the transform into their constants.
     layers: list[Node] = field(default_factory=list)
     constants: dict[Use, Tensor] = field(default_factory=dict)
     # None removes an attribute.
     attributes: dict[tuple[Node, str], list[float] | None] = field(default_factory=dict)
-    # For a reader of a shared DequantizeLinear: the stand-in, not yet in any graph, that holds its own constants.
+    # For a consumer of a shared DequantizeLinear: a copy of that node for its own constants, not yet in the graph.
     copies: dict[Use, Node] = field(default_factory=dict)
     # Tensors whose values change, and which therefore need a fresh name.
     changed: dict[tuple[Graph, str], None] = field(default_factory=dict)
     # For each layer, the largest weight of each output channel, before and after.
-    peaks: dict[Node, tuple[Array, Array]] = field(default_factory=dict)
+    maxima: dict[Node, tuple[Array, Array]] = field(default_factory=dict)
 
     @property
     def added_nodes(self) -> int:
@@ -48,19 +48,19 @@ class Plan:
         numerics.check_overflow(values, like.elem_type, node)
         self.constants[node, position] = InMemory(np.asarray(values), like.elem_type, like.external)
 
-    def note_peaks(self, node: Node, before: Array, after: Array) -> None:
-        self.peaks[node] = self.peaks.get(node, (before,))[0], after
+    def note_maxima(self, node: Node, before: Array, after: Array) -> None:
+        self.maxima[node] = self.maxima.get(node, (before,))[0], after
 
     def apply(self) -> None:
         """Store the constants, and rename every changed tensor."""
         nodes: dict[Node, Node] = {}
-        for (reader, position), copy in self.copies.items():
+        for (consumer, position), copy in self.copies.items():
             original = copy.graph.producers[copy.output]
             set_tensors(copy.proto, copy.inputs, [self.view.index.derived(copy.output, "bnfold")])
             if copy.proto.name:
                 copy.proto.name = self.view.index.unique(f"{copy.label}_bnfold")
             nodes[copy] = copy.graph.insert_after(original, copy.proto)
-            reader.graph.set_input(reader, position, nodes[copy].output)
+            consumer.graph.set_input(consumer, position, nodes[copy].output)
         names: dict[Tensor, str] = {}
         for (planned, position), tensor in self.constants.items():
             node = nodes.get(planned, planned)
@@ -81,25 +81,25 @@ class Plan:
             graph.rename(name)
 
 
-# The part of a fold that reads weights. It runs only once the walk has reached its end on every path.
+# The part of a fold that reads weights. It runs only after the walk has succeeded on every path.
 Arithmetic = Callable[[Plan], None]
 
 
 @dataclass(frozen=True)
 class Fold:
-    """What became of some nodes, for the report."""
+    """What happened to some nodes, for the report."""
 
     head: Node
     kind: FoldKind
     layers: Sequence[Node]
     nodes: Sequence[Node]
     # The node that now makes the normalized values, if one does.
-    tail: Node | None = None
+    result_node: Node | None = None
     is_normalization: bool = True
 
     @classmethod
-    def of(cls, chain: Chain, kind: FoldKind, layers: Sequence[Node], tail: Node | None = None) -> "Fold":
-        return cls(chain.head, kind, layers, chain.nodes, tail, chain.is_normalization)
+    def of(cls, chain: Chain, kind: FoldKind, layers: Sequence[Node], result_node: Node | None = None) -> "Fold":
+        return cls(chain.head, kind, layers, chain.nodes, result_node, chain.is_normalization)
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Rewrite:
 
     plan: Plan
     rewire: Callable[[], list[Fold]]
-    # The nodes that it does away with.
+    # The nodes that it removes.
     removes: Sequence[Node] = ()
 
     def apply(self) -> list[Fold]:

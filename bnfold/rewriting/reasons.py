@@ -33,41 +33,41 @@ Code = Literal[
     "unknown-shape",
 ]
 
-_LEFTOVER = "Rewrite it with `--leftover`."
-CURES: dict[Code, str] = {
+_LEFTOVER = "Add `--leftover conv` to replace it with other operators."
+HINTS: dict[Code, str] = {
     "axis": _LEFTOVER,
     "branches": "Add `--merge-branches`.",
-    "cancellation": "Fuse in a wider type, or centre the data before the model.",
-    "cost": "Give the layers biases, or rewrite it with `--leftover`.",
-    "excluded": "Change the glob.",
-    "function": "Inline it with `onnx.inliner`.",
-    "graph-output": "Remove that output, or rewrite it with `--leftover`.",
+    "cancellation": "Fuse the model in a wider type, or subtract the mean from the data first.",
+    "cost": "Give the layers biases, or add `--leftover conv`.",
+    "excluded": "Change the `--exclude` pattern.",
+    "function": "Inline the function with `onnx.inliner`.",
+    "graph-output": "Remove that output, or add `--leftover conv`.",
     "ill-conditioned": _LEFTOVER,
     "invalid-parameters": "Fix the training or the export.",
     "negative-scale": _LEFTOVER,
-    "neighbour-excluded": "Change the glob.",
+    "neighbour-excluded": "Change the `--exclude` pattern.",
     "new-opset": "Upgrade bnfold, or export with an older opset.",
     "no-layer": _LEFTOVER,
     "nonlinear": _LEFTOVER,
-    "not-constant": "Export them as initializers.",
+    "not-constant": "Export the parameters as initializers.",
     "old-opset": "Use `onnx.version_converter`.",
-    "overflow": "Fuse in a wider type.",
+    "overflow": "Fuse the model in a wider type, such as float32.",
     "overridable": "Add `--freeze-initializers`.",
     "padding": _LEFTOVER,
     "quantized": "Fuse before you quantize.",
     "shared": _LEFTOVER,
     "subgraph": _LEFTOVER,
-    "too-large": "Export it as an initializer.",
+    "too-large": "Export the constant as an initializer.",
     "training": "Export in evaluation mode.",
-    "underflow": "Fuse in a wider type.",
+    "underflow": "Fuse the model in a wider type, such as float32.",
     "unknown-shape": "Export with fixed sizes, or add `value_info`.",
 }
 _FLAGS = {"branches": "--merge-branches", "overridable": "--freeze-initializers"}
-# Obstacles that stop every map with a shift, whatever its values.
+# Obstacles that stop every transform with a shift, whatever its values.
 _STOP_ANY_SHIFT = {"graph-output", "neighbour-excluded", "no-layer", "nonlinear", "padding", "quantized", "subgraph"}
 
 
-class Refusal(Exception):
+class CannotFold(Exception):
     """Raised by a rule while planning, when nothing has changed yet.
 
     `blockers` are the nodes that the reason names, and the graph inputs and outputs that it names.
@@ -76,9 +76,9 @@ class Refusal(Exception):
     def __init__(self, code: Code, reason: str, *blockers: Node | str, is_dead_end: bool | None = None) -> None:
         super().__init__(code, reason)
         self.code, self.reason, self.blockers, self.flag = code, reason, blockers, _FLAGS.get(code)
-        # Whether any other map with a shift would be refused at the same place.
+        # Whether any other transform with a shift would be refused at the same place.
         self.is_dead_end = code in _STOP_ANY_SHIFT if is_dead_end is None else is_dead_end
 
-    def copy(self, may_be_dead_end: bool = True) -> "Refusal":
+    def copy(self, may_be_dead_end: bool = True) -> "CannotFold":
         """Without the traceback, which would keep a whole walk alive."""
-        return Refusal(self.code, self.reason, *self.blockers, is_dead_end=self.is_dead_end and may_be_dead_end)
+        return CannotFold(self.code, self.reason, *self.blockers, is_dead_end=self.is_dead_end and may_be_dead_end)

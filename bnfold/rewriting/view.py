@@ -1,4 +1,4 @@
-"""What a rule may ask about the model. A question without an answer raises the Refusal that says why."""
+"""What a rule may ask about the model. If the answer is unknown, the method raises CannotFold with the reason."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -15,7 +15,7 @@ from bnfold.model.proto import NodeProto, label
 from bnfold.model.signature import Shape
 from bnfold.model.tensors import Tensor
 from bnfold.rewriting.affine import Affine
-from bnfold.rewriting.reasons import Code, Refusal
+from bnfold.rewriting.reasons import CannotFold, Code
 
 # The rules were checked against the operators' definitions in these opsets.
 FIRST_OPSET, LAST_OPSET = 7, 29
@@ -27,8 +27,8 @@ class View:
         self.index = index
         self.constants = Constants(index)
         self.shapes = self.constants.shapes
-        self.stored_maps: dict[Node, tuple[tuple[str, ...], Affine]] = {}
-        # For each layer that was merged with its activation, the name of that.
+        self.stored_transforms: dict[Node, tuple[tuple[str, ...], Affine]] = {}
+        # For each layer that was merged with its activation, that activation's name.
         self.merged_activations: dict[Node, str | None] = {}
         imports = index.model.proto.opset_import
         self._ml_opset = max((each.version for each in imports if each.domain == "ai.onnx.ml"), default=0)
@@ -48,15 +48,17 @@ class View:
 
     def require_known_opsets(self) -> None:
         if self.is_too_old:
-            raise Refusal(
+            raise CannotFold(
                 "old-opset", f"opset {self.index.opset} is too old; convert the model to {FIRST_OPSET} or later"
             )
         if self.index.opset > LAST_OPSET or self._ml_opset > _LAST_ML_OPSET:
-            cure = f"upgrade bnfold, or export with opset {LAST_OPSET} or lower"
-            raise Refusal("new-opset", f"its opset is newer than bnfold's rules, and may define operators anew; {cure}")
+            hint = f"upgrade bnfold, or export with opset {LAST_OPSET} or lower"
+            raise CannotFold(
+                "new-opset", f"its opset is newer than bnfold knows, and may define operators differently; {hint}"
+            )
 
     @cached_property
-    def quantization_cure(self) -> str:
+    def quantization_hint(self) -> str:
         """Only a model that was trained with quantization still quantizes its weights as it runs."""
         if any(node.op == "QuantizeLinear" and self.is_constant(node, 0) for node in self.index.nodes()):
             return "train with the layer and its normalization as one module, and with weights quantized per channel"
@@ -64,21 +66,21 @@ class View:
 
     def require_editable(self, node: Node) -> None:
         if node in self.excluded:
-            raise Refusal("neighbour-excluded", f"{node} is excluded", node)
+            raise CannotFold("neighbour-excluded", f"{node} is excluded", node)
 
     def require_free_name(self, graph: Graph, name: str) -> None:
-        """For a name that an earlier node is about to take over, which makes it visible in more subgraphs."""
+        """An earlier node is about to take this name, which makes it visible in more subgraphs."""
         if name in graph.names_in_subgraphs:
-            raise Refusal("subgraph", f"a subgraph has a tensor of its own called `{name}`")
+            raise CannotFold("subgraph", f"a subgraph has a tensor of its own called `{name}`")
 
     def value_uses(self, graph: Graph, name: str) -> list[Use]:
         """The consumers that depend on a tensor's values. Raises if one of them can't be edited."""
         if name in graph.pinned:
-            raise Refusal("graph-output", f"`{name}` is an output of the graph", name)
+            raise CannotFold("graph-output", f"`{name}` is an output of the graph", name)
         uses = graph.uses(name)
         for node, _ in uses:
             if node.graph is not graph:
-                raise Refusal("subgraph", f"{node}, in a subgraph, reads `{name}`", node)
+                raise CannotFold("subgraph", f"{node}, in a subgraph, reads `{name}`", node)
             self.require_editable(node)
         return [(node, position) for node, position in uses if (node.op, position) not in SHAPE_INPUTS]
 
@@ -97,7 +99,7 @@ class View:
     def parameter(self, node: Node, position: int) -> Tensor:
         tensor = self.constant(node, position)
         if tensor.elem_type not in FLOATS or not tensor.size:
-            raise Refusal(
+            raise CannotFold(
                 "invalid-parameters", f"`{node.input(position)}`, of {node}, holds no floating-point values", node
             )
         return tensor
@@ -134,11 +136,11 @@ class View:
         return size
 
 
-def unknown_shape(name: str) -> Refusal:
-    return Refusal("unknown-shape", f"the shape of `{name}` is not known well enough to follow its channels", name)
+def unknown_shape(name: str) -> CannotFold:
+    return CannotFold("unknown-shape", f"the shape of `{name}` is not known well enough to follow its channels", name)
 
 
-def not_constant(view: View, variable: Variable, reader: Node) -> Refusal:
+def not_constant(view: View, variable: Variable, consumer: Node) -> CannotFold:
     code: Code
     match variable.cause:
         case "overridable":
@@ -146,12 +148,12 @@ def not_constant(view: View, variable: Variable, reader: Node) -> Refusal:
         case "too-large":
             code, fact = "too-large", "is too large to compute in advance"
         case "quantized":
-            code, fact = "quantized", f"is quantized; {view.quantization_cure}"
+            code, fact = "quantized", f"is quantized; {view.quantization_hint}"
         case "unreadable":
             code, fact = "not-constant", "is sparse, malformed or of a type without arithmetic"
         case "computed":
             code, fact = "not-constant", "is not a constant"
-    return Refusal(code, f"`{variable.name}`, which {reader} depends on, {fact}", reader, variable.name)
+    return CannotFold(code, f"`{variable.name}`, which {consumer} depends on, {fact}", consumer, variable.name)
 
 
 def _matches(glob: str, node: NodeProto) -> bool:

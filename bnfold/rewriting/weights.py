@@ -11,7 +11,7 @@ from bnfold.model.tensors import Tensor
 
 
 @dataclass(frozen=True)
-class Channels:
+class ChannelLayout:
     """Where the channels of one side of a layer lie in its weights.
 
     Along `axis`; and if that is not axis 0, each of `groups` runs of rows has channels of its own.
@@ -52,7 +52,7 @@ class Channels:
         return tuple(axis for axis in range(len(self.shape)) if axis not in kept)
 
 
-def peaks(weights: Tensor, channels: Channels) -> Array:
+def maxima(weights: Tensor, channels: ChannelLayout) -> Array:
     """Each channel's largest magnitude."""
     totals = np.zeros(channels.count)
     for start, block in weights.blocks():
@@ -60,14 +60,14 @@ def peaks(weights: Tensor, channels: Channels) -> Array:
     return totals
 
 
-def scaled(weights: Tensor, channels: Channels, gamma: Array, std: Array) -> Tensor:
+def scaled(weights: Tensor, channels: ChannelLayout, gamma: Array, std: Array) -> Tensor:
     def edit(block: Array, start: int) -> None:
         scale_weights(block, channels.spread(gamma, start, len(block)), channels.spread(std, start, len(block)), block)
 
     return weights.edited(edit, gamma.dtype)
 
 
-def response(weights: Tensor, inputs: Channels, outputs: Channels, shift: Array) -> Array:
+def response(weights: Tensor, inputs: ChannelLayout, outputs: ChannelLayout, shift: Array) -> Array:
     """What a constant `shift` on each input channel adds to each output channel, summed in float64."""
     totals = np.zeros(outputs.count)
     for start, block in weights.blocks():

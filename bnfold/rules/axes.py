@@ -1,16 +1,16 @@
-"""Follows a map's axes through an operator that drops, adds or mixes some."""
+"""Follows a transform's axes through an operator that drops, adds or mixes some."""
 
 from collections.abc import Iterable
 
 from bnfold.analysis.shapes import MAX_RANK
 from bnfold.model.graph import Node
 from bnfold.rewriting.affine import Affine
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 
 
 def constant_along(node: Node, affine: Affine, axes: Iterable[int]) -> Affine:
     if {axis % affine.rank for axis in axes}.intersection(affine.varying_axes):
-        raise Refusal("axis", f"{node} mixes values along the axis on which the scale varies", node)
+        raise CannotFold("axis", f"{node} mixes values along the axis on which the scale varies", node)
     return affine
 
 
@@ -24,9 +24,9 @@ def with_axes(node: Node, affine: Affine, axes: list[int]) -> Affine:
     rank, sizes = affine.rank + len(axes), iter(affine.shape)
     added = {axis % rank for axis in axes}
     if len(added) != len(axes) or rank > MAX_RANK:
-        raise Refusal("axis", f"{node} names an axis twice, or too many axes", node)
+        raise CannotFold("axis", f"{node} names an axis twice, or too many axes", node)
     return affine.reshaped([1 if axis in added else next(sizes) for axis in range(rank)])
 
 
-def wrong_length(node: Node) -> Refusal:
-    return Refusal("axis", f"the map's length is not that of the result of {node}", node)
+def wrong_length(node: Node) -> CannotFold:
+    return CannotFold("axis", f"its channel count doesn't match the output of {node}", node)

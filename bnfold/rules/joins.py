@@ -1,4 +1,4 @@
-"""Carriers that join several inputs into one result: Concat, sums, and products with a constant."""
+"""Pass-through operators that join several inputs into one result: Concat, sums, and products with a constant."""
 
 from typing import Literal
 
@@ -6,17 +6,17 @@ import numpy as np
 
 from bnfold.model.dtypes import Array
 from bnfold.model.graph import Node
-from bnfold.rewriting.affine import Affine, Maps
+from bnfold.rewriting.affine import Affine, Transforms
 from bnfold.rewriting.chain_values import constant_operand, operand_values
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
 from bnfold.rules.axes import wrong_length
 
 # Which term of a sum takes the shift, unless a constant does.
-ShiftTaker = Literal["first", "last", "even"]
+ShiftOperand = Literal["first", "last", "even"]
 
 
-def concat_backward(view: View, node: Node, affine: Affine, _: ShiftTaker) -> Maps:
+def concat_backward(view: View, node: Node, affine: Affine, _: ShiftOperand) -> Transforms:
     axis = node.attribute("axis", 1) % affine.rank
     if affine.shape[axis] == 1:
         return [affine] * len(node.inputs)
@@ -26,24 +26,24 @@ def concat_backward(view: View, node: Node, affine: Affine, _: ShiftTaker) -> Ma
     return [*affine.split(axis, sizes)]
 
 
-def concat_forward(view: View, node: Node, lacking: Maps) -> Affine:
-    first = next(each for each in lacking if each)
+def concat_forward(view: View, node: Node, pending: Transforms) -> Affine:
+    first = next(each for each in pending if each)
     axis = node.attribute("axis", 1) % first.rank
-    parts = [each or first.identity() for each in lacking]
+    parts = [each or first.identity() for each in pending]
     if all(part.shape[axis] == 1 and part.same_as(first) for part in parts):
         return first
     if any(set(part.varying_axes) - {axis} for part in parts):
-        raise Refusal("axis", f"{node} joins it to other tensors along another axis than the channels", node)
+        raise CannotFold("axis", f"{node} joins it to other tensors along another axis than the channels", node)
     return Affine.joined(parts, axis, [view.dim(node, name, axis) for name in node.inputs])
 
 
-def sum_backward(view: View, node: Node, affine: Affine, shift_taker: ShiftTaker) -> Maps:
+def sum_backward(view: View, node: Node, affine: Affine, shift_operand: ShiftOperand) -> Transforms:
     """Every term takes the scale, and one of them the shift."""
     count, constant = len(node.inputs), constant_operand(view, node)
-    taker = constant if constant is not None else {"first": 0, "last": count - 1, "even": None}[shift_taker]
-    parts: Maps = []
+    shifted = constant if constant is not None else {"first": 0, "last": count - 1, "even": None}[shift_operand]
+    parts: Transforms = []
     for position, name in enumerate(node.inputs):
-        share = 1 / count if taker is None else float(position == taker)
+        share = 1 / count if shifted is None else float(position == shifted)
         part = affine.with_shift_times(-share if node.op == "Sub" and position else share)
         if position != constant and (affine.is_identity or not part.is_identity):
             part = _for_operand(view, node, name, part)
@@ -51,11 +51,11 @@ def sum_backward(view: View, node: Node, affine: Affine, shift_taker: ShiftTaker
     return parts
 
 
-def sum_forward(view: View, node: Node, lacking: Maps) -> Affine:
+def sum_forward(view: View, node: Node, pending: Transforms) -> Affine:
     position = constant_operand(view, node)
     if position is None:
-        return _common_scale(node, lacking)
-    affine, constant = next(each for each in lacking if each), operand_values(view, node, position)
+        return _common_scale(node, pending)
+    affine, constant = next(each for each in pending if each), operand_values(view, node, position)
     _require_per_channel(node, affine, constant.shape)
     if node.op == "Sub":
         affine, constant = (affine, -constant) if position else (affine.with_shift_times(-1), constant)
@@ -63,9 +63,9 @@ def sum_forward(view: View, node: Node, lacking: Maps) -> Affine:
     return Affine.of(mean, mean=mean + constant, std=std, gamma=gamma, beta=beta + constant)
 
 
-def product_backward(view: View, node: Node, affine: Affine, _: ShiftTaker) -> Maps:
+def product_backward(view: View, node: Node, affine: Affine, _: ShiftOperand) -> Transforms:
     position, factor = _factor(view, node)
-    parts: Maps = [None, None]
+    parts: Transforms = [None, None]
     if affine.shifts:
         _require_per_channel(node, affine, factor.shape)
         parts[1 - position] = affine.with_shift_times(1 / factor)
@@ -76,20 +76,20 @@ def product_backward(view: View, node: Node, affine: Affine, _: ShiftTaker) -> M
     return parts
 
 
-def product_forward(view: View, node: Node, lacking: Maps) -> Affine:
-    affine, (_, factor) = next(each for each in lacking if each), _factor(view, node)
+def product_forward(view: View, node: Node, pending: Transforms) -> Affine:
+    affine, (_, factor) = next(each for each in pending if each), _factor(view, node)
     _require_per_channel(node, affine, factor.shape)
     if not factor.all():
-        raise Refusal("ill-conditioned", f"{node} multiplies a channel by zero", node)
+        raise CannotFold("ill-conditioned", f"{node} multiplies a channel by zero", node)
     return Affine(affine.terms * factor)
 
 
-def _common_scale(node: Node, lacking: Maps) -> Affine:
-    """A sum lacks a map only if all its terms lack the same scale."""
-    first, *others = parts = [each for each in lacking if each]
+def _common_scale(node: Node, pending: Transforms) -> Affine:
+    """A transform passes a sum forward only if every operand has the same scale."""
+    first, *others = parts = [each for each in pending if each]
     same_scale = all(np.array_equal(first.std, part.std) and np.array_equal(first.gamma, part.gamma) for part in others)
     if len(parts) < len(node.inputs) or not same_scale:
-        raise Refusal("no-layer", f"{node} combines it with another tensor", node)
+        raise CannotFold("no-layer", f"{node} combines it with another tensor", node)
     sign = -1 if node.op == "Sub" else 1
     mean, beta = first.mean + sign * sum(part.mean for part in others), first.beta + sign * sum(p.beta for p in others)
     return Affine.of(first.mean, mean=mean, std=first.std, gamma=first.gamma, beta=beta)
@@ -98,18 +98,18 @@ def _common_scale(node: Node, lacking: Maps) -> Affine:
 def _factor(view: View, node: Node) -> tuple[int, Array]:
     position = constant_operand(view, node)
     if position is None or (node.op == "Div" and position == 0):
-        raise Refusal("nonlinear", f"{node} is not a product with a constant", node)
+        raise CannotFold("nonlinear", f"{node} is not a product with a constant", node)
     constant = operand_values(view, node, position)
     return position, constant if node.op == "Mul" else 1 / constant
 
 
 def _require_per_channel(node: Node, affine: Affine, shape: tuple[int, ...]) -> None:
     if len(shape) != affine.rank or any(size not in (1, own) for size, own in zip(shape, affine.shape, strict=True)):
-        raise Refusal("axis", f"the constant of {node} varies along another axis than the channels", node)
+        raise CannotFold("axis", f"the constant of {node} varies along another axis than the channels", node)
 
 
 def _for_operand(view: View, node: Node, name: str, affine: Affine) -> Affine:
     rank = view.rank(node, name)
     if any(axis < affine.rank - rank for axis in affine.varying_axes):
-        raise Refusal("axis", f"{node} broadcasts `{name}` over the channels", node)
+        raise CannotFold("axis", f"{node} broadcasts `{name}` over the channels", node)
     return affine.with_rank(rank)

@@ -1,4 +1,4 @@
-"""The absorbers that multiply by weights: convolutions, dense and recurrent layers, and linear models."""
+"""The fold targets that multiply by weights: convolutions, dense and recurrent layers, and linear models."""
 
 from dataclasses import dataclass
 
@@ -14,9 +14,9 @@ from bnfold.rewriting import numerics, weights
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.chain_values import constant_operand
 from bnfold.rewriting.plan import BIAS, Arithmetic, Plan
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
-from bnfold.rewriting.weights import Channels
+from bnfold.rewriting.weights import ChannelLayout
 from bnfold.rules import quantized
 from bnfold.rules.single_input import pads
 
@@ -27,11 +27,11 @@ class Linear:
 
     node: Node
     weight_position: int
-    inputs: Channels
-    outputs: Channels
+    inputs: ChannelLayout
+    outputs: ChannelLayout
     input_axis: int
     output_axis: int
-    # Why a shift of the data is not the same shift of every result, if it isn't.
+    # Why a uniform shift of the input doesn't shift the output uniformly, if it doesn't.
     uneven: str | None = None
 
 
@@ -40,24 +40,28 @@ def linear(view: View, node: Node) -> Linear:
     shape = quantized.weight_shape(view, node, position)
     groups = node.attribute("group", 1)
     if len(shape) < 2 + (node.op in CONVOLUTIONS) or 0 in shape or groups < 1 or shape[0] % groups:
-        raise Refusal("axis", f"the weights of {node}, of shape {list(shape)}, have no axis of output channels", node)
-    rows, columns = Channels(shape, 0), Channels(shape, 1, groups)
+        raise CannotFold(
+            "axis", f"the weights of {node}, of shape {list(shape)}, have no axis of output channels", node
+        )
+    rows, columns = ChannelLayout(shape, 0), ChannelLayout(shape, 1, groups)
     if node.op == "Conv":
         return Linear(node, 1, columns, rows, 1, 1, "pads with zeros" if pads(node, shape[2:]) else None)
     if node.op == "ConvTranspose":
         pointwise = set(shape[2:]) | set(node.attribute("strides", ())) == {1}
         even = pointwise and not any(node.attribute("output_padding", ())) and not node.attribute("output_shape")
-        return Linear(node, 1, rows, columns, 1, 1, None if even else "spreads its input unevenly over its result")
+        return Linear(
+            node, 1, rows, columns, 1, 1, None if even else "covers some output positions more often than others"
+        )
     if node.op == "Gemm":
         inputs, outputs = (columns, rows) if node.attribute("transB") else (rows, columns)
         is_transposed = node.attribute("transA") and view.shapes.rank(node.graph, node.input(0)) != 1
         return Linear(node, 1, inputs, outputs, -2 if is_transposed else -1, -1)
-    rows, columns = Channels(shape, len(shape) - 2), Channels(shape, len(shape) - 1)
+    rows, columns = ChannelLayout(shape, len(shape) - 2), ChannelLayout(shape, len(shape) - 1)
     uneven = "has a batch of weight matrices" if len(shape) > 2 else None
     if position == 1:
         return Linear(node, 1, rows, columns, -1, -1, uneven)
     if view.rank(node, node.input(1)) < 2:
-        raise Refusal("axis", f"{node} multiplies by a vector", node)
+        raise CannotFold("axis", f"{node} multiplies by a vector", node)
     return Linear(node, 0, columns, rows, -2, -2, uneven)
 
 
@@ -70,7 +74,7 @@ def linear_output(view: View, node: Node, affine: Affine) -> Arithmetic:
             if quantized.dequantizer(node, layer.weight_position):
                 quantized.scale(plan, node, layer.weight_position, layer.outputs, channel)
             else:
-                plan.note_peaks(node, *_scale_weights(plan, node, layer.weight_position, layer.outputs, channel))
+                plan.note_maxima(node, *_scale_weights(plan, node, layer.weight_position, layer.outputs, channel))
         if plan.has(node, BIAS) or channel.shifts:
             bias, like = _bias(plan, layer)
             plan.put(node, BIAS, _as_bias(layer, channel)(bias), like)
@@ -81,10 +85,10 @@ def linear_output(view: View, node: Node, affine: Affine) -> Arithmetic:
 def linear_input(view: View, node: Node, position: int, affine: Affine) -> Arithmetic:
     layer = linear(view, node)
     if position != 1 - layer.weight_position:
-        raise Refusal("no-layer", f"{node} reads it as a parameter", node)
+        raise CannotFold("no-layer", f"{node} reads it as a parameter", node)
     channel = _per_channel(node, affine, layer.input_axis, layer.inputs.count, "input")
     if layer.uneven and channel.shifts:
-        raise Refusal("padding" if node.op in CONVOLUTIONS else "axis", f"{node} {layer.uneven}", node)
+        raise CannotFold("padding" if node.op in CONVOLUTIONS else "axis", f"{node} {layer.uneven}", node)
     numerics.check_cancellation(channel, view.parameter(node, layer.weight_position).elem_type)
 
     def fold(plan: Plan) -> None:
@@ -102,7 +106,7 @@ def linear_input(view: View, node: Node, position: int, affine: Affine) -> Arith
             before = plan.get(node, layer.weight_position)
             _scale_weights(plan, node, layer.weight_position, layer.inputs, channel)
             after = plan.get(node, layer.weight_position)
-            plan.note_peaks(node, weights.peaks(before, layer.outputs), weights.peaks(after, layer.outputs))
+            plan.note_maxima(node, weights.maxima(before, layer.outputs), weights.maxima(after, layer.outputs))
 
     return fold
 
@@ -110,13 +114,13 @@ def linear_input(view: View, node: Node, position: int, affine: Affine) -> Arith
 def recurrent_input(view: View, node: Node, position: int, affine: Affine) -> Arithmetic:
     """W is [directions, gates, features]. B holds the bias of W and then that of R, and the first takes the shift."""
     if position:
-        raise Refusal("no-layer", f"{node} reads it as a parameter or a state", node)
+        raise CannotFold("no-layer", f"{node} reads it as a parameter or a state", node)
     stored = view.parameter(node, 1)
     if len(stored.shape) != 3 or (
         node.input(3) and view.parameter(node, 3).shape != (stored.shape[0], 2 * stored.shape[1])
     ):
-        raise Refusal("invalid-parameters", f"the weights or the bias of {node} are misshapen", node)
-    features = Channels(stored.shape, 2)
+        raise CannotFold("invalid-parameters", f"the weights or the bias of {node} have the wrong shape", node)
+    features = ChannelLayout(stored.shape, 2)
     channel = _per_channel(node, affine, -1, features.count, "input")
     numerics.check_cancellation(channel, stored.elem_type)
 
@@ -136,7 +140,9 @@ def linear_model_input(view: View, node: Node, _: int, affine: Affine) -> Arithm
     coefficients, intercepts = (np.array(node.attribute(name, [])) for name in ("coefficients", "intercepts"))
     targets = node.attribute("targets", 1) if node.op == "ai.onnx.ml::LinearRegressor" else intercepts.size
     if not 0 < targets <= coefficients.size or coefficients.size % targets or intercepts.size not in (0, targets):
-        raise Refusal("invalid-parameters", f"the coefficients or the intercepts of {node} are misshapen", node)
+        raise CannotFold(
+            "invalid-parameters", f"the coefficients or the intercepts of {node} have the wrong shape", node
+        )
     rows = coefficients.reshape(targets, -1)
     channel = _per_channel(node, affine, -1, rows.shape[1], "input")
     numerics.check_cancellation(channel, FLOAT)
@@ -151,11 +157,11 @@ def linear_model_input(view: View, node: Node, _: int, affine: Affine) -> Arithm
 
 
 def _per_channel(node: Node, affine: Affine, axis: int, count: int, side: str) -> Affine:
-    """The map as one vector of `count` channels."""
+    """The transform as one vector of `count` channels."""
     if not -affine.rank <= axis < affine.rank or set(affine.varying_axes) - {axis % affine.rank}:
-        raise Refusal("axis", f"it varies along another axis than the {side} channels of {node}", node)
+        raise CannotFold("axis", f"it varies along another axis than the {side} channels of {node}", node)
     if affine.shape[axis] not in (1, count):
-        raise Refusal("axis", f"it has {affine.shape[axis]} channels, and {node} has {count} {side} channels", node)
+        raise CannotFold("axis", f"it has {affine.shape[axis]} channels, and {node} has {count} {side} channels", node)
     vector = affine.reshaped([-1])
     return vector if affine.shape[axis] == count else vector.broadcast([count])
 
@@ -175,9 +181,9 @@ def _bias(plan: Plan, layer: Linear) -> tuple[Array, Tensor]:
         factor, values = 1.0 if (node, BIAS) in plan.constants else node.attribute("beta", 1.0), like.wide()
         lengths = (layer.outputs.count,) if node.op in CONVOLUTIONS else (1, layer.outputs.count)
         if node.op != "MatMul" and (like.shape or (1,))[-1] not in lengths:
-            raise Refusal("invalid-parameters", f"the bias of {node} does not have one value for each channel", node)
+            raise CannotFold("invalid-parameters", f"the bias of {node} does not have one value for each channel", node)
     if not np.isfinite(values).all():
-        raise Refusal("invalid-parameters", f"the bias of {node} is NaN or infinite", node)
+        raise CannotFold("invalid-parameters", f"the bias of {node} is NaN or infinite", node)
     if node.attribute("beta", 1.0) != 1:
         plan.attributes[node, "beta"] = None
     return values * factor, like
@@ -185,17 +191,19 @@ def _bias(plan: Plan, layer: Linear) -> tuple[Array, Tensor]:
 
 def _bias_add(view: View, layer: Linear, shape: tuple[int, ...]) -> tuple[Node, int] | None:
     """The Add of a constant that serves a MatMul as its bias."""
-    add = layer.node.graph.sole_reader(layer.node.output) if layer.node.op == "MatMul" else None
+    add = layer.node.graph.sole_consumer(layer.node.output) if layer.node.op == "MatMul" else None
     if add is None or add.op != "Add" or add in view.excluded or (position := constant_operand(view, add)) is None:
         return None
     return (add, position) if view.constant(add, position).shape[-len(shape) :] == shape else None
 
 
-def _scale_weights(plan: Plan, node: Node, position: int, channels: Channels, channel: Affine) -> tuple[Array, Array]:
+def _scale_weights(
+    plan: Plan, node: Node, position: int, channels: ChannelLayout, channel: Affine
+) -> tuple[Array, Array]:
     tensor, std, gamma = plan.get(node, position), channel.std, channel.gamma
-    before = weights.peaks(tensor, channels)
+    before = weights.maxima(tensor, channels)
     if not np.isfinite(before).all():
-        raise Refusal("invalid-parameters", f"a weight of {node} is NaN or infinite", node)
+        raise CannotFold("invalid-parameters", f"a weight of {node} is NaN or infinite", node)
     # In the order and type of the fold itself, so that an overflow between its two steps shows too.
     after = np.abs(gamma * before.astype(np.promote_types(gamma.dtype, working_type(tensor.elem_type))) / std)
     numerics.check_overflow(after, tensor.elem_type, node)

@@ -1,4 +1,4 @@
-"""Weights behind a DequantizeLinear: its scales take the map, and the integers stay on their grid."""
+"""Folds into weights behind a DequantizeLinear. Its scales absorb the transform, and the integers keep their size."""
 
 from collections.abc import Callable
 
@@ -11,11 +11,11 @@ from bnfold.model.tensors import InMemory, Recomputed, Tensor
 from bnfold.rewriting import numerics
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.plan import Plan
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
-from bnfold.rewriting.weights import Channels
+from bnfold.rewriting.weights import ChannelLayout
 
-# In steps of the grid: a weight this near to its integer rounds to it in every runtime.
+# In quantization steps: a weight this close to its integer rounds to it in every runtime.
 _SAFE_STEP = 0.49
 
 
@@ -40,8 +40,8 @@ def weight_shape(view: View, node: Node, position: int) -> tuple[int, ...]:
     shape = view.shapes.quick(source.graph, source.input(0)).shape
     stored = source.input(0) in source.graph.scope(source.input(0)).initializers or view.is_constant(source, 0)
     if not stored or shape is None:
-        raise Refusal(
-            "quantized", f"the weights of {node} are quantized as the model runs; {view.quantization_cure}", node
+        raise CannotFold(
+            "quantized", f"the weights of {node} are quantized as the model runs; {view.quantization_hint}", node
         )
     return tuple(size if isinstance(size, int) else 0 for size in shape)
 
@@ -55,11 +55,11 @@ def float_part(view: View, node: Node, position: int) -> Tensor:
     return InMemory(np.zeros(()), source.attribute("output_dtype") or scales.elem_type, scales.external)
 
 
-def scale(plan: Plan, layer: Node, position: int, channels: Channels, channel: Affine) -> None:
+def scale(plan: Plan, layer: Node, position: int, channels: ChannelLayout, channel: Affine) -> None:
     view, node = plan.view, dequantizer(layer, position)
     assert node
     scales, factors = view.parameter(node, 1), channel.scale.astype(np.float64)
-    # What a division and a normalization leave of each other, after the rounding of their constants.
+    # How far from 1 rounding leaves the product of a Div and the normalization that cancels it.
     near = 4 * FLOATS[FLOAT].epsilon + 1.25 * FLOATS[scales.elem_type].epsilon
     if (np.abs(factors - 1) <= near).all():
         return
@@ -69,7 +69,7 @@ def scale(plan: Plan, layer: Node, position: int, channels: Channels, channel: A
         _require_per_channel(view, layer, node, channels)
         magnitudes = np.abs(factors)
     if node.attribute("output_dtype") not in (None, 0, scales.elem_type):
-        raise Refusal("quantized", f"{node} changes the type of its scales; {view.quantization_cure}", node)
+        raise CannotFold("quantized", f"{node} changes the type of its scales; {view.quantization_hint}", node)
     view.require_editable(node)
 
     # A quantization scale must stay positive, so a sign or a zero goes into the integers.
@@ -88,17 +88,17 @@ def scale(plan: Plan, layer: Node, position: int, channels: Channels, channel: A
         plan.constants[own, 0] = Recomputed(lambda: mirror(integers.array()), integers)
 
 
-def _require_per_channel(view: View, layer: Node, node: Node, channels: Channels) -> None:
+def _require_per_channel(view: View, layer: Node, node: Node, channels: ChannelLayout) -> None:
     along_channels = node.attribute("axis", 1) % len(channels.shape) == channels.axis and channels.groups == 1
     if view.parameter(node, 1).shape != (channels.count,) or not along_channels or node.attribute("block_size"):
-        raise Refusal(
-            "quantized", f"the weights of {layer} are not quantized per output channel; {view.quantization_cure}", layer
+        raise CannotFold(
+            "quantized", f"the weights of {layer} are not quantized per output channel; {view.quantization_hint}", layer
         )
 
 
 def _own_dequantizer(plan: Plan, layer: Node, position: int, node: Node) -> Node:
     """The node itself or, if other layers read it too, a copy for this one."""
-    if node.graph.sole_reader(node.output) is layer:
+    if node.graph.sole_consumer(node.output) is layer:
         plan.changed[node.graph, node.output] = None
         return node
     proto = NodeProto()
@@ -109,18 +109,18 @@ def _own_dequantizer(plan: Plan, layer: Node, position: int, node: Node) -> Node
 
 
 def _scale_float_weights(
-    plan: Plan, layer: Node, quantize: Node, dequantize: Node, channels: Channels, factors: Array
+    plan: Plan, layer: Node, quantize: Node, dequantize: Node, channels: ChannelLayout, factors: Array
 ) -> None:
-    """Scale the weights with their grid, so that each is quantized to the integer that it was, up to sign."""
+    """Scale the weights and their quantization scales together, so that each keeps its integer, up to sign."""
     view = plan.view
     view.require_editable(quantize)
     stored, steps, zero = view.parameter(quantize, 0), view.parameter(quantize, 1), view.optional(quantize, 2)
-    if quantize.graph.sole_reader(quantize.output) is not dequantize:
-        raise Refusal("quantized", f"{layer} shares its weights, and they are quantized as the model runs", layer)
+    if quantize.graph.sole_consumer(quantize.output) is not dequantize:
+        raise CannotFold("quantized", f"{layer} shares its weights, and they are quantized as the model runs", layer)
     if not _same_grid(view, quantize, dequantize) or zero is None or zero.dtype.kind not in "iu":
-        raise Refusal(
+        raise CannotFold(
             "quantized",
-            f"{quantize} and {dequantize} don't share one grid of integers; {view.quantization_cure}",
+            f"{quantize} and {dequantize} don't use the same integer scales and zero points; {view.quantization_hint}",
             quantize,
             dequantize,
         )
@@ -149,7 +149,7 @@ def _scale_float_weights(
     weights = scaled()
     numerics.check_overflow(weights, stored.elem_type, layer)
     if not np.array_equal(quantized(weights, new_steps, zero_after), mirror(integers)):
-        raise Refusal(
+        raise CannotFold(
             "quantized", f"the weights of {layer} would not keep their integers in {type_name(stored.elem_type)}", layer
         )
     plan.constants |= {(quantize, 0): Recomputed(scaled, stored), (quantize, 1): new_steps}
@@ -162,16 +162,16 @@ def _same_grid(view: View, quantize: Node, dequantize: Node) -> bool:
     same_axis = view.parameter(quantize, 1).size == 1 or quantize.attribute("axis", 1) == dequantize.attribute(
         "axis", 1
     )
-    is_plain = not any(quantize.attribute(name) for name in ("block_size", "precision"))
+    is_simple = not any(quantize.attribute(name) for name in ("block_size", "precision"))
     return (
         same_axis
-        and is_plain
+        and is_simple
         and all(np.array_equal(np.asarray(a), np.asarray(b)) for a, b in zip(*parameters, strict=True))
     )
 
 
 def _mirroring(
-    plan: Plan, layer: Node, node: Node, integers: Array, channels: Channels, signs: Array
+    plan: Plan, layer: Node, node: Node, integers: Array, channels: ChannelLayout, signs: Array
 ) -> Callable[[Array], Array]:
     """The function that makes each channel's integers mean `sign` times what they did. It may move the zero points."""
     if node.input(2) and not plan.view.is_constant(node, 2):
@@ -195,9 +195,9 @@ def _mirroring(
     return lambda values: np.asarray(values * factor + offset)
 
 
-def _out_of_range(view: View, layer: Node) -> Refusal:
-    return Refusal(
+def _out_of_range(view: View, layer: Node) -> CannotFold:
+    return CannotFold(
         "quantized",
-        f"a negative scale would take a weight of {layer} out of its integer range; {view.quantization_cure}",
+        f"a negative scale would take a weight of {layer} out of its integer range; {view.quantization_hint}",
         layer,
     )

@@ -1,4 +1,4 @@
-"""Follows an affine map through a change of shape, by where elements lie and never by an axis's size."""
+"""Follows an affine transform through a reshape, by the positions of elements and never by guessing from sizes."""
 
 from collections import Counter
 from math import prod
@@ -8,14 +8,14 @@ import numpy as np
 from bnfold.model.graph import Node
 from bnfold.model.signature import Shape
 from bnfold.rewriting.affine import Affine
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 
 _MAX_PATTERN = 1 << 22
 
 
 def follow(node: Node, affine: Affine, near: Shape, far: Shape) -> Affine:
-    """The map on a tensor of shape `near`, as a map on the same elements in the shape `far`."""
-    unknown = Refusal(
+    """The transform on a tensor of shape `near`, as a transform on the same elements in the shape `far`."""
+    unknown = CannotFold(
         "unknown-shape", f"the shapes around {node} are not known well enough to follow the channels", node
     )
     near, far = _completed(near, far), _completed(far, near)
@@ -43,7 +43,7 @@ def follow(node: Node, affine: Affine, near: Shape, far: Shape) -> Affine:
             period = affine.reshaped(affine.shape[varying[0] : near_cut]).broadcast(pattern).terms.reshape(4, -1)
             repeated = Affine(np.tile(period, prod(covering) // prod(pattern)))
             return repeated.reshaped([*[1] * start, *covering, *[1] * (len(far) - far_cut)]).compressed()
-    raise Refusal("axis", f"{node} spreads the channels over other axes", node)
+    raise CannotFold("axis", f"{node} spreads the channels over other axes", node)
 
 
 def _sizes(shape: Shape) -> list[int] | None:

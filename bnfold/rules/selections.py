@@ -1,6 +1,6 @@
-"""Carriers that pick, part or regroup channels: Split, Slice, Gather, DepthToSpace and SpaceToDepth.
+"""Pass-through operators that pick, part or regroup channels: Split, Slice, Gather, DepthToSpace and SpaceToDepth.
 
-Each says which channel of one side every channel of the other side is. A map follows by that list of indices.
+Each says which channel of one side every channel of the other side is. A transform follows by that list of indices.
 """
 
 from collections.abc import Iterator
@@ -10,32 +10,32 @@ import numpy as np
 from bnfold.analysis.constants import slice_indices
 from bnfold.model.dtypes import Array
 from bnfold.model.graph import Node
-from bnfold.rewriting.affine import Affine, Maps
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.affine import Affine, Transforms
+from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
 from bnfold.rules.axes import constant_along, wrong_length
-from bnfold.rules.joins import ShiftTaker
+from bnfold.rules.joins import ShiftOperand
 
 
-def split_backward(view: View, node: Node, wanted: Maps, _: ShiftTaker) -> Maps:
+def split_backward(view: View, node: Node, wanted: Transforms, _: ShiftOperand) -> Transforms:
     first = next(each for each in wanted if each)
     axis, others = node.attribute("axis", 0) % first.rank, [None] * (len(node.inputs) - 1)
     read = [each for each, name in zip(wanted, node.outputs, strict=True) if each or node.graph.is_read(name)]
     if first.shape[axis] == 1 and all(each and each.shape == first.shape and each.same_as(first) for each in read):
         if len(read) < len(wanted):
-            raise Refusal("shared", f"{node} has other results, which would change too", node)
+            raise CannotFold("shared", f"{node} has other results, which would change too", node)
         return [first, *others]
     parts, sizes = [each or first.identity() for each in wanted], _split_sizes(view, node, axis)
     if any(set(part.varying_axes) - {axis} for part in parts):
-        raise Refusal(
-            "shared", f"{node} parts its input along another axis than the channels, and all parts would change", node
+        raise CannotFold(
+            "shared", f"{node} splits along another axis than the channels, so all of its outputs would change", node
         )
     if any(part.shape[axis] not in (1, size) for part, size in zip(parts, sizes, strict=True)):
         raise wrong_length(node)
     return [Affine.joined(parts, axis, sizes), *others]
 
 
-def split_forward(view: View, node: Node, affine: Affine) -> Maps:
+def split_forward(view: View, node: Node, affine: Affine) -> Transforms:
     axis = node.attribute("axis", 0) % affine.rank
     if affine.shape[axis] == 1:
         return [affine] * len(node.outputs)
@@ -53,7 +53,7 @@ def gather(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     index_rank = view.rank(node, node.input(1))
     data_rank = affine.rank if forward else affine.rank + 1 - index_rank
     if data_rank < 1 or data_rank - 1 + index_rank < 1:
-        raise Refusal("axis", f"{node} gives a single value", node)
+        raise CannotFold("axis", f"{node} gives a single value", node)
     axis = node.attribute("axis", 0) % data_rank
     end = axis + (1 if forward else index_rank)
     before, after = affine.shape[:axis], affine.shape[end:]
@@ -62,7 +62,7 @@ def gather(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     indices = view.sizes(node, 1)
     length = affine.shape[axis] if forward else view.dim(node, node.input(0), axis)
     if indices is None or not indices.size or not -length <= indices.min() <= indices.max() < length:
-        raise Refusal("axis", f"{node} picks channels by indices that are not known in advance", node)
+        raise CannotFold("axis", f"{node} picks channels by indices that are not known in advance", node)
     if forward:
         return _picked(affine, axis, indices % length)
     whole = (*before, *indices.shape, *after)
@@ -74,16 +74,16 @@ def gather(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 
 def depth_and_space(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
-    """Each channel of the side with fewer is spread over a block of pixels, one from each of several of the other's."""
+    """Each channel of the shallow side corresponds to blocksize^2 channels of the deep side."""
     block = node.attribute("blocksize", 0) ** 2
     if affine.rank != 4 or block < 1:
-        raise Refusal("axis", f"{node} does not fit the rank of its input", node)
+        raise CannotFold("axis", f"{node} does not fit the rank of its input", node)
     channels = constant_along(node, affine, (2, 3)).shape[1]
     towards_depth = forward == (node.op == "SpaceToDepth")
     if channels == 1:
         return affine
     if not towards_depth and channels % block:
-        raise Refusal("axis", f"the map's length is not that of the channels of {node}", node)
+        raise CannotFold("axis", f"its channel count doesn't match that of {node}", node)
     few = channels if towards_depth else channels // block
     deep = np.arange(few * block)
     origins = deep // block if node.attribute("mode", "DCR") == "CRD" else deep % few
@@ -93,19 +93,19 @@ def depth_and_space(view: View, node: Node, affine: Affine, forward: bool) -> Af
 def _split_sizes(view: View, node: Node, axis: int, length: int | None = None) -> list[int]:
     given, count = view.sizes(node, 1) if node.input(1) else node.attribute("split"), len(node.outputs)
     if node.input(1) and given is None:
-        raise Refusal("unknown-shape", f"the sizes of the parts of {node} are not known in advance", node)
+        raise CannotFold("unknown-shape", f"the sizes of the parts of {node} are not known in advance", node)
     if given is None:
         length = length or view.dim(node, node.input(0), axis)
         part = -(-length // count)  # the last one may be shorter
         given = [*[part] * (count - 1), length - part * (count - 1)]
     sizes = [int(size) for size in np.ravel(given)]
     if len(sizes) != count or min(sizes) < 1 or length not in (None, sum(sizes)):
-        raise Refusal("axis", f"the parts of {node} are empty, or don't add up to its input", node)
+        raise CannotFold("axis", f"the parts of {node} are empty, or don't add up to its input", node)
     return sizes
 
 
 def _sliced_axes(view: View, node: Node, affine: Affine, forward: bool) -> Iterator[tuple[int, Array, int]]:
-    """Each sliced axis along which the map varies, the indices that it keeps, and its length before."""
+    """Each sliced axis along which the transform varies, the indices that it keeps, and its length before."""
     has_inputs = len(node.inputs) > 1
     count = view.dim(node, node.input(1), 0) if has_inputs and not node.input(3) else len(node.attribute("starts", ()))
     axes = [axis % affine.rank for axis in view.listed(node, "axes", 3) or range(count)]
@@ -119,12 +119,12 @@ def _sliced_axes(view: View, node: Node, affine: Affine, forward: bool) -> Itera
         )
         steps = view.listed(node, "steps", 4) or [1] * len(axes)
         if any(each is None or np.shape(each) != (len(axes),) for each in (*bounds, steps)):
-            raise Refusal("unknown-shape", f"the bounds of {node} on the channels are not known in advance", node)
+            raise CannotFold("unknown-shape", f"the bounds of {node} on the channels are not known in advance", node)
         length = affine.shape[axis] if forward else view.dim(node, node.input(0), axis)
         start, end = (int(np.ravel(each)[at]) for each in bounds if each is not None)
         kept = slice_indices(start, end, steps[at], length)
         if not kept:
-            raise Refusal("axis", f"{node} keeps no channel, or runtimes disagree on which", node)
+            raise CannotFold("axis", f"{node} keeps no channel, or runtimes disagree on which", node)
         yield axis, np.array(kept), length
 
 
@@ -133,11 +133,11 @@ def _picked(affine: Affine, axis: int, indices: Array) -> Affine:
 
 
 def _scattered(node: Node, affine: Affine, axis: int, indices: Array, length: int) -> Affine:
-    """The map on `length` channels from which `indices` pick `affine`. It leaves those alone that are not picked."""
+    """The transform on `length` channels from which `indices` pick `affine`. Other channels are left alone."""
     if affine.shape[axis] != len(indices):
         raise wrong_length(node)
     whole = Affine.of(np.zeros((*affine.shape[:axis], length, *affine.shape[axis + 1 :]), affine.terms.dtype))
     whole.terms[(slice(None),) * (axis + 1) + (indices,)] = affine.terms
     if not _picked(whole, axis, indices).same_as(affine):
-        raise Refusal("axis", f"{node} ties channels together that the map treats differently", node)
+        raise CannotFold("axis", f"{node} mixes channels that have different scales or shifts", node)
     return whole

@@ -1,6 +1,6 @@
-"""Carriers whose data is their first input, and whose result is their first output.
+"""Pass-through rules for operators with one data input and one data output.
 
-A rule is given the map on one side, and returns the map on the other. `forward` tells the direction.
+A rule is given the transform on one side, and returns the transform on the other. `forward` tells the direction.
 """
 
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from bnfold.model.dtypes import FLOATS, type_name
 from bnfold.model.graph import Node
 from bnfold.rewriting import numerics
 from bnfold.rewriting.affine import Affine
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
 from bnfold.rules import reshaping
 from bnfold.rules.axes import constant_along, with_axes, without_axes
@@ -29,14 +29,14 @@ def identity(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 def dropout(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     if (training := view.optional(node, 2)) is not None and training.any():
-        raise Refusal("training", f"{node} is in training mode", node)
+        raise CannotFold("training", f"{node} is in training mode", node)
     return affine
 
 
 def cast(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     before, after = (view.shapes.elem_type(node.graph, name) for name in (node.input(0), node.output))
     if before not in FLOATS or after not in FLOATS:
-        raise Refusal("nonlinear", f"{node} converts {type_name(before)} to {type_name(after)}", node)
+        raise CannotFold("nonlinear", f"{node} converts {type_name(before)} to {type_name(after)}", node)
     if forward:
         numerics.check_cancellation(affine, after)
     elif FLOATS[before].largest < FLOATS[after].largest:
@@ -46,16 +46,16 @@ def cast(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 def rectifier(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     if affine.shifts:
-        raise Refusal("nonlinear", f"a shift can't cross {node}", node)
+        raise CannotFold("nonlinear", f"a shift can't cross {node}", node)
     if (affine.scale < 0).any():
-        raise Refusal("negative-scale", f"a negative scale can't cross {node}", node)
+        raise CannotFold("negative-scale", f"a negative scale can't cross {node}", node)
     return affine
 
 
 def transpose(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     order = node.attribute("perm") or range(affine.rank)[::-1]
     if sorted(order) != list(range(affine.rank)):
-        raise Refusal("axis", f"{node} does not fit the rank of its input", node)
+        raise CannotFold("axis", f"{node} does not fit the rank of its input", node)
     return Affine(affine.terms.transpose(0, *np.add(order if forward else np.argsort(order), 1)))
 
 
@@ -75,7 +75,7 @@ def squeeze(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 def max_pool(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     if any(node.outputs[1:]):
-        raise Refusal("shared", f"{node} also returns indices, which rounding could change", node)
+        raise CannotFold("shared", f"{node} also returns indices, which rounding could change", node)
     _require_order_kept(node, affine)
     _require_no_empty_window(view, node)
     return constant_along(node, affine, range(2, affine.rank))
@@ -86,9 +86,9 @@ def average_pool(view: View, node: Node, affine: Affine, forward: bool) -> Affin
         _require_no_empty_window(view, node)
     if node.attribute("count_include_pad") and affine.shifts:
         if pads(node, node.attribute("kernel_shape", ())):
-            raise Refusal("padding", f"{node} counts its zero padding in the average", node)
+            raise CannotFold("padding", f"{node} counts its zero padding in the average", node)
         if node.attribute("ceil_mode") and _overhangs(view, node):
-            raise Refusal(
+            raise CannotFold(
                 "padding", f"the last window of {node} may overhang, and runtimes average that differently", node
             )
     return constant_along(node, affine, range(2, affine.rank))
@@ -97,7 +97,7 @@ def average_pool(view: View, node: Node, affine: Affine, forward: bool) -> Affin
 def reduce(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     axes = view.listed(node, "axes", 1)
     if not axes:
-        raise Refusal("axis", f"{node} reduces over every axis", node)
+        raise CannotFold("axis", f"{node} reduces over every axis", node)
     if node.op != "ReduceMean":
         _require_order_kept(node, affine)
     if node.attribute("keepdims", 1):
@@ -112,20 +112,20 @@ def pad(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     if padded and node.attribute("mode", "constant") == "constant":
         value = view.optional(node, 2)
         if np.any(node.attribute("value", 0) if value is None else value):
-            raise Refusal("padding", f"{node} pads with a constant", node)
+            raise CannotFold("padding", f"{node} pads with a constant", node)
         if affine.shifts:
-            raise Refusal("padding", f"{node} pads with zeros", node)
+            raise CannotFold("padding", f"{node} pads with zeros", node)
     return constant_along(node, affine, padded)
 
 
 def resize(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
-    # Each result is a weighted mean of inputs, so a map passes along every axis that isn't resampled.
+    # Each result is a weighted mean of inputs, so a transform passes along every axis that isn't resampled.
     coordinates = node.attribute("coordinate_transformation_mode")
     if coordinates == "tf_crop_and_resize":
-        raise Refusal("padding", f"{node} fills what lies outside its crop with a constant", node)
+        raise CannotFold("padding", f"{node} fills what lies outside its crop with a constant", node)
     rounds_down = node.attribute("mode", "nearest") == "nearest" and "ceil" not in node.attribute("nearest_mode", "")
     if coordinates == "tf_half_pixel_for_nn" and not rounds_down:
-        raise Refusal("axis", f"{node} samples half a step off along every axis, the channels too", node)
+        raise CannotFold("axis", f"{node} samples half a step off along every axis, the channels too", node)
     axes = [axis % affine.rank for axis in node.attribute("axes", range(affine.rank))]
     if node.input(3):
         stretches = node.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
@@ -143,18 +143,20 @@ def resize(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 def _require_order_kept(node: Node, affine: Affine) -> None:
     if (affine.scale < 0).any():
-        raise Refusal("negative-scale", f"a negative scale would swap the largest and smallest values in {node}", node)
+        raise CannotFold(
+            "negative-scale", f"a negative scale would swap the largest and smallest values in {node}", node
+        )
 
 
 def _require_no_empty_window(view: View, node: Node) -> None:
-    """A window that holds only padding gives a constant, which no map reaches."""
+    """A window that holds only padding gives a constant, which a transform of the input doesn't change."""
     kernel = node.attribute("kernel_shape", ())
     amounts, dilations = node.attribute("pads", ()), node.attribute("dilations") or [1] * len(kernel)
     for axis, (size, dilation) in enumerate(zip(kernel, dilations, strict=False) if pads(node, kernel) else ()):
         lies_outside = max(amounts[axis :: len(kernel)], default=0) > (size - 1) * dilation
         steps_over = dilation > 1 and (view.shapes.dim(node.graph, node.input(0), axis + 2) or 0) < dilation
         if lies_outside or steps_over:
-            raise Refusal("padding", f"a window of {node} may hold nothing but padding", node)
+            raise CannotFold("padding", f"a window of {node} may hold nothing but padding", node)
 
 
 def _overhangs(view: View, node: Node) -> bool:

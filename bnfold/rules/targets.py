@@ -1,7 +1,7 @@
-"""Operators that take an affine map into their own constants, on their output side or their input side.
+"""Fold targets: operators that absorb an affine transform into their constants, on their output or input side.
 
-A rule checks the structure at once and returns the arithmetic, which runs only if the whole fold is possible.
-The rules for normalizations and constants are here, and those for layers with weights in `layers`.
+A rule checks the structure at once, and returns the weight update to run if the whole fold is possible. The rules for
+normalizations and constants are here, and those for layers with weights are in `layers`.
 """
 
 from collections.abc import Callable
@@ -22,30 +22,30 @@ from bnfold.model.graph import Node
 from bnfold.model.tensors import InMemory
 from bnfold.rewriting import numerics
 from bnfold.rewriting.affine import Affine
-from bnfold.rewriting.chain_values import epsilon_of, from_channel_axis, operand_values, stored_map
+from bnfold.rewriting.chain_values import epsilon_of, from_channel_axis, operand_values, stored_transform
 from bnfold.rewriting.chains import Link, link_at, next_link
 from bnfold.rewriting.plan import BIAS, Arithmetic, Plan
-from bnfold.rewriting.reasons import Refusal
+from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
 from bnfold.rules import layers
 
 
 def _aligned(node: Node, affine: Affine, shape: tuple[int, ...]) -> Affine:
-    """The map in the shape of a normalization's own parameters."""
+    """The transform in the shape of a normalization's own parameters."""
     spread = shape if node.op in LAYER_NORMS else from_channel_axis(shape, affine.rank)
     if len(spread) > affine.rank or not affine.fits(spread):
-        raise Refusal("axis", f"it varies along another axis than the parameters of {node}", node)
+        raise CannotFold("axis", f"it varies along another axis than the parameters of {node}", node)
     return affine.with_rank(len(spread)).broadcast(spread).reshaped(shape)
 
 
 def _normalization_output(view: View, node: Node, affine: Affine) -> Arithmetic:
     if node.op == BATCH_NORM:
-        stored_map(view, node)
+        stored_transform(view, node)
     own = _aligned(node, affine, view.parameter(node, 1).shape)
     if node.op == "RMSNormalization" and own.shifts:
-        raise Refusal("cost", f"{node} has no bias to take the shift", node)
+        raise CannotFold("cost", f"{node} has no bias to take the shift", node)
     if node.input(BIAS) and view.parameter(node, BIAS).shape != own.shape:
-        raise Refusal("axis", f"the scale and bias of {node} differ in shape", node)
+        raise CannotFold("axis", f"the scale and bias of {node} differ in shape", node)
 
     def fold(plan: Plan) -> None:
         scale = plan.get(node, 1)
@@ -60,29 +60,29 @@ def _normalization_output(view: View, node: Node, affine: Affine) -> Arithmetic:
 
 def _batch_norm_input(view: View, node: Node, position: int, affine: Affine) -> Arithmetic:
     if position:
-        raise Refusal("no-layer", f"{node} reads it as a parameter", node)
-    stored = stored_map(view, node)
-    lacking = _aligned(node, affine, stored.shape)
-    if not lacking.scale.all():
-        raise Refusal("ill-conditioned", f"a zero scale would leave {node} no statistics", node)
-    numerics.check_cancellation(lacking, view.shapes.elem_type(node.graph, node.input(0)))
+        raise CannotFold("no-layer", f"{node} reads it as a parameter", node)
+    stored = stored_transform(view, node)
+    pending = _aligned(node, affine, stored.shape)
+    if not pending.scale.all():
+        raise CannotFold("ill-conditioned", f"a zero scale would make the variance of {node} undefined", node)
+    numerics.check_cancellation(pending, view.shapes.elem_type(node.graph, node.input(0)))
 
     def fold(plan: Plan) -> None:
-        # The statistics become those of the new input, so that later folds judge its conditioning rightly.
+        # Use the statistics of the new input, so that later folds check cancellation correctly.
         mean, std, gamma, _ = stored.terms.astype(np.float64)
-        scale, epsilon = lacking.scale.astype(np.float64), epsilon_of(node)
+        scale, epsilon = pending.scale.astype(np.float64), epsilon_of(node)
         old_gamma, old_mean, old_var = (plan.get(node, each) for each in (1, 3, 4))
         var = np.where(scale == 1, old_var.wide(), np.maximum((std / scale) ** 2 - epsilon, 0))
         plan.put(node, 4, var, old_var)
         new_std = np.sqrt(var.astype(numpy_type(old_var.elem_type)).astype(np.float64) + epsilon)
-        plan.put(node, 3, (mean - lacking.shift) / scale, old_mean)
+        plan.put(node, 3, (mean - pending.shift) / scale, old_mean)
         plan.put(node, 1, np.where(scale == 1, gamma, gamma * scale * new_std / std), old_gamma)
 
     return fold
 
 
 def scale_and_shift_at(view: View, node: Node) -> tuple[Link, Link] | None:
-    """A per-channel scale and shift in a row, in either order, as every spelled-out normalization starts."""
+    """A per-channel scale and shift in a row, in either order, as every decomposed normalization starts."""
     first = link_at(view, node)
     second = first and next_link(view, first)
     if not (first and second and len(first.axes) == 1 and first.axes == second.axes) or second.node in view.excluded:
@@ -99,9 +99,9 @@ def _arithmetic_input(view: View, node: Node, _: int, affine: Affine) -> Arithme
     assert links
     constants = [operand_values(view, link.node, 1 - link.position) for link in links]
     if not all(affine.fits(each.shape) for each in constants):
-        raise Refusal("axis", f"it varies along another axis than the constant of {node}", node)
+        raise CannotFold("axis", f"it varies along another axis than the constant of {node}", node)
     if not affine.scale.all() and (node.op not in SCALING or node.op == "Div"):
-        raise Refusal("ill-conditioned", f"{node} would have to be divided by a zero scale", node)
+        raise CannotFold("ill-conditioned", f"{node} would have to be divided by a zero scale", node)
     numerics.check_cancellation(affine, view.shapes.elem_type(node.graph, links[0].data))
 
     def fold(plan: Plan) -> None:
@@ -122,18 +122,18 @@ def _arithmetic_input(view: View, node: Node, _: int, affine: Affine) -> Arithme
 
 
 def constant_input(view: View, node: Node, position: int, affine: Affine) -> Arithmetic:
-    """A constant term of a sum, a product or a Concat takes a map by having it applied."""
+    """Apply a transform to the constant operand of a sum, a product or a Concat."""
     tensor = view.parameter(node, position)
     rank = max(len(tensor.shape), affine.rank - min(affine.varying_axes, default=affine.rank))
     own = affine.with_rank(rank)
     padded = (1,) * (rank - len(tensor.shape)) + tensor.shape
     if not own.fits(padded) and (tensor.size > 1 or node.op == "Concat"):
-        raise Refusal("axis", f"the constant of {node} varies along another axis than the channels", node)
-    # A scalar grows to the map's size, and so must not make the node's result grow too.
+        raise CannotFold("axis", f"the constant of {node} varies along another axis than the channels", node)
+    # A scalar grows to the transform's size, and so must not make the node's result grow too.
     if not own.fits(padded) and any(view.dim(node, node.output, at) != affine.shape[at] for at in affine.varying_axes):
-        raise Refusal("axis", f"the result of {node} is broadcast over the channels", node)
+        raise CannotFold("axis", f"the result of {node} is broadcast over the channels", node)
     if tensor.size > MAX_GENERATED:
-        raise Refusal("too-large", f"the constant of {node} is too large to rewrite", node)
+        raise CannotFold("too-large", f"the constant of {node} is too large to rewrite", node)
     return lambda plan: plan.put(node, position, own(plan.get(node, position).wide()), tensor)
 
 

@@ -1,1 +1,1 @@
-"""Runs models, or parts of them, and judges nothing."""
+"""Runs models, or parts of them."""

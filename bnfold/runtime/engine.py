@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Flow, Step
+from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.model.dtypes import FLOAT16, NATIVE, Array, elem_type_of
 from bnfold.model.precision import Precision
 from bnfold.model.proto import TensorProto
-from bnfold.runtime.extract import piece_of
+from bnfold.runtime.extract import extract
 from bnfold.runtime.limits import BRIEF_LOOP_SECONDS, deadline
 from bnfold.runtime.sessions import Cause, RunError, Session, operators, session_options
 
@@ -31,22 +31,22 @@ Values = dict[str, Any]
 
 @dataclass(frozen=True)
 class Missing:
-    """Stands for a value that could not be computed."""
+    """A placeholder for a value that could not be computed."""
 
     reason: str
-    # Otherwise the fault is a runtime's lack of a kernel, or a limit of ours.
+    # False if the runtime lacks a kernel, or the run hit one of bnfold's limits.
     is_models_fault: bool
 
 
 class DoesNotRunError(Exception):
-    """A model fails on an input, for a caller that can't go on without its values."""
+    """A model fails on an input, and the caller can't continue without its values."""
 
 
 @dataclass(frozen=True)
 class _Job:
-    flow: Flow
+    flow: Dataflow
     precision: Precision
-    made_up: bool
+    synthetic: bool
 
 
 class Engine:
@@ -54,33 +54,33 @@ class Engine:
         self.loop_seconds, self.use_runtime = loop_seconds, use_runtime
         self.referenced_operators: dict[str, None] = {}
         # Steps that hit a limit of time or memory, by graph and position. They are not tried again.
-        self.over_limit: dict[tuple[Flow, int], Missing] = {}
+        self.over_limit: dict[tuple[Dataflow, int], Missing] = {}
         self.most_sessions = _OPEN_SESSIONS
         self._options = session_options(custom_ops)
         self._sessions: dict[Hashable, tuple[Session, dict[str, Array]]] = {}
 
     def evaluate(
         self,
-        flow: Flow,
+        flow: Dataflow,
         steps: Sequence[Step],
         wanted: Collection[str],
         given: Mapping[str, Any],
         precision: Precision,
-        made_up: bool = False,
+        synthetic: bool = False,
     ) -> Values:
-        """The wanted tensors. One that can't be had is a Missing, and doesn't stop those that don't need it.
+        """The wanted tensors. One that can't be computed is a Missing, and doesn't stop the others.
 
-        `made_up` values may well keep a sound Loop from ending, so they get little time, and are not held against it.
+        `synthetic` values may keep a valid Loop from ending, so they get little time, and a timeout is not remembered.
         """
         values = {name: given[name] for step in steps for name in step.reads if name in given}
-        self._evaluate(_Job(flow, precision, made_up), steps, set(wanted), values)
+        self._evaluate(_Job(flow, precision, synthetic), steps, set(wanted), values)
         return {name: values[name] for name in wanted}
 
     def close_sessions(self) -> None:
         self._sessions.clear()
 
     def _evaluate(self, job: _Job, steps: Sequence[Step], wanted: set[str], values: Values) -> None:
-        """Run the steps together and, if that fails, in halves, until each failure is pinned on one step."""
+        """Run the steps together. If that fails, run them in halves until each failure is traced to one step."""
         runnable, made = [], set[str]()
         for step in steps:
             needed = [name for name in step.reads if name not in made and not job.flow.is_constant(name)]
@@ -100,10 +100,10 @@ class Engine:
             values |= self._in_runtime(job, runnable, feeds, outputs)
             return
         except RunError as error:
-            if error.cause == Cause.TIMEOUT and not job.made_up:
+            if error.cause == Cause.TIMEOUT and not job.synthetic:
                 self.loop_seconds = BRIEF_LOOP_SECONDS
             if len(runnable) == 1:
-                values |= self._rescue(job, runnable[0], feeds, outputs, error)
+                values |= self._run_another_way(job, runnable[0], feeds, outputs, error)
                 return
         first, second = runnable[: len(runnable) // 2], runnable[len(runnable) // 2 :]
         self._evaluate(job, first, wanted.union(*(step.reads for step in second)), values)
@@ -121,19 +121,19 @@ class Engine:
         else:
             if len(self._sessions) == self.most_sessions:
                 del self._sessions[next(iter(self._sessions))]
-            proto, weights = piece_of(job.flow, steps, feeds, outputs, job.precision)
+            proto, weights = extract(job.flow, steps, feeds, outputs, job.precision)
             session = Session(proto, self._options)
         # Adjusted constants differ each time, and a second run would draw other random numbers than the first.
         if not (job.precision.adjust or session.is_random):
             self._sessions[key] = session, weights
-        return session.run(outputs, feeds | weights, BRIEF_LOOP_SECONDS if job.made_up else self.loop_seconds)
+        return session.run(outputs, feeds | weights, BRIEF_LOOP_SECONDS if job.synthetic else self.loop_seconds)
 
-    def _rescue(self, job: _Job, step: Step, feeds: Values, outputs: list[str], error: RunError) -> Values:
+    def _run_another_way(self, job: _Job, step: Step, feeds: Values, outputs: list[str], error: RunError) -> Values:
         """Try other ways to run a step that onnxruntime can't run as it was given."""
         missing = Missing(f"{step} {_WORDS[error.cause]} ({error})", is_models_fault=error.cause == Cause.INVALID)
         is_standard = "::" not in step.op or "ai.onnx" in step.op or job.flow.callee(step.proto) is not None
         if error.cause in (Cause.TIMEOUT, Cause.OUT_OF_MEMORY):
-            if not job.made_up:
+            if not job.synthetic:
                 self.over_limit[job.flow, step.position] = missing
         elif not is_standard and FLOAT16 in job.precision.widened:
             with suppress(RunError):
@@ -156,7 +156,7 @@ class Engine:
     def _in_reference(self, job: _Job, step: Step, feeds: Values, outputs: list[str]) -> Values:
         from bnfold.runtime import reference  # imports onnx, which is slow
 
-        proto, weights = piece_of(job.flow, [step], feeds, outputs, job.precision)
+        proto, weights = extract(job.flow, [step], feeds, outputs, job.precision)
         # The evaluator can't be interrupted, so a Loop that doesn't end there ends the process.
         with deadline(self.loop_seconds, lambda: None) if "Loop" in operators(proto) else nullcontext():
             results = reference.run(proto, feeds | weights)

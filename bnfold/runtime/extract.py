@@ -1,11 +1,11 @@
-"""Makes a model of some steps of a graph."""
+"""Extracts some steps of a graph as a model that can be run."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Flow, Step
+from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.operators import RANDOM
 from bnfold.model.dtypes import NATIVE, Array, elem_type_of
 from bnfold.model.precision import Precision
@@ -16,20 +16,20 @@ from bnfold.model.tensors import LARGE_BYTES
 _IR_VERSIONS = (4, 10)
 
 
-class Piece(NamedTuple):
+class Extracted(NamedTuple):
     proto: ModelProto
     # Large constants are fed as inputs, which spares protobuf their bytes.
     weights: dict[str, Array]
 
 
-def piece_of(
-    flow: Flow, steps: Sequence[Step], feeds: Mapping[str, Any], outputs: Sequence[str], precision: Precision
-) -> Piece:
+def extract(
+    flow: Dataflow, steps: Sequence[Step], feeds: Mapping[str, Any], outputs: Sequence[str], precision: Precision
+) -> Extracted:
     source = flow.model.proto
     model = ModelProto(ir_version=min(max(source.ir_version, _IR_VERSIONS[0]), _IR_VERSIONS[1]))
     model.opset_import.extend(source.opset_import)
     graph = model.graph
-    graph.name = "piece"
+    graph.name = "subgraph"
     static, stored = flow.constants_of(dict.fromkeys(name for step in steps for name in step.reads))
     graph.node.extend(step.proto for step in (*static, *steps))
     if source.functions:
@@ -52,7 +52,7 @@ def piece_of(
     model = flow.model.filled(model)
     precision.rewrite(model)
     seed_random_nodes(model)
-    return Piece(model, weights)
+    return Extracted(model, weights)
 
 
 def seed_random_nodes(model: ModelProto) -> None:
@@ -64,7 +64,7 @@ def seed_random_nodes(model: ModelProto) -> None:
             set_attribute(node, "seed", 1)
 
 
-def _correct_spatial(flow: Flow, node: NodeProto) -> None:
+def _correct_spatial(flow: Dataflow, node: NodeProto) -> None:
     """MXNet exports say spatial=0 and mean one value for each channel. onnxruntime refuses to run that as it is."""
     if node.op_type == "BatchNormalization" and attribute(node, "spatial") == 0 and node.input[1:]:
         scale = flow.stored_behind(node.input[1])
@@ -72,7 +72,7 @@ def _correct_spatial(flow: Flow, node: NodeProto) -> None:
             set_attribute(node, "spatial", 1)
 
 
-def _declared(flow: Flow, name: str, value: Any) -> ValueInfoProto:
+def _declared(flow: Dataflow, name: str, value: Any) -> ValueInfoProto:
     """An input of the value's type and of any shape, so that one session serves every size."""
     declared = ValueInfoProto(name=name)
     if isinstance(value, np.ndarray):

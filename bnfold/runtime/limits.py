@@ -1,4 +1,4 @@
-"""Keeps a model that never ends, or never stops growing, from taking the machine with it."""
+"""Limits the time and memory that running a model may take."""
 
 import mmap
 import os
@@ -16,7 +16,7 @@ if sys.platform == "linux":
 # A run that contains a Loop gets this long, and a second more for every 5 MB of weights.
 LOOP_SECONDS = 20.0
 _WEIGHT_BYTES_PER_SECOND = 5e6
-# For a Loop on made-up values, and for every Loop once one has run out of time.
+# For a Loop on synthetic values, and for every Loop once one has run out of time.
 BRIEF_LOOP_SECONDS = 1.0
 _POLL_SECONDS, _SECONDS_TO_STOP = 0.02, 10.0
 # onnxruntime aborts if one of a Loop's many small allocations fails, so a Loop is stopped this far before that.
@@ -56,7 +56,7 @@ def deadline(seconds: float, stop: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 def memory_limit(weight_bytes: int, input_bytes: int) -> Iterator[None]:
-    """Make an allocation past the limit fail. The system would grant it, and kill the process that fills it."""
+    """Make an allocation past the limit fail. Otherwise the system would grant it, and kill the process later."""
     if sys.platform != "linux":  # no other system applies this limit to mapped memory
         yield
         return

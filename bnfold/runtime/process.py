@@ -95,7 +95,7 @@ def _crash(code: int) -> CrashError:
     if code == STUCK:
         return CrashError("a Loop did not end within the time limit", in_runtime=False)
     cause = {-each.value: each.name for each in signal.Signals}.get(code, f"exit code {code}")
-    # A kill is the system's answer to a lack of memory, and no fault of the runtime's.
+    # SIGKILL means that the system ran out of memory, which is not onnxruntime's fault.
     return CrashError(f"onnxruntime crashed ({cause})", in_runtime=cause != "SIGKILL")
 
 

@@ -14,7 +14,7 @@ from bnfold.model.proto import attribute
 
 
 class BatchNormalization(OpRun):
-    """The evaluator's own raises at opset 7, and is wrong at 9 to 13."""
+    """The evaluator's version raises at opset 7, and is wrong at opsets 9 to 13."""
 
     op_domain = ""
 
@@ -33,7 +33,7 @@ class BatchNormalization(OpRun):
 
 
 class ConvTranspose(UngroupedConvTranspose):
-    """The evaluator's own is right only for one group."""
+    """The evaluator's version is right only for one group."""
 
     op_domain = ""
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from bnfold.analysis.dataflow import Flow, Step
+from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.model.precision import Precision
 from bnfold.runtime.engine import Engine, Values
 
@@ -12,18 +12,18 @@ _WEIGHT_BYTES = 1 << 26
 _TENSOR_BYTES = 1 << 26
 # onnxruntime takes more than linear time to load a long graph.
 _MAX_STEPS = 500
-# Before anything has run: how much larger than the inputs a first layer's result may be.
+# A guess for the first stage: how much larger than the inputs a layer's output may be.
 _FIRST_GROWTH = 8
 
 
 def run_in_stages(
-    engine: Engine, flow: Flow, values: Values, watched: Counter[str], precision: Precision
+    engine: Engine, flow: Dataflow, values: Values, watched: Counter[str], precision: Precision
 ) -> Iterator[list[Step]]:
     """Add each stage's results to `values`, and yield its steps.
 
     A tensor stays in `values` while a later step reads it or `watched` counts it; the caller may lower the counts.
     """
-    last_reader = {name: step.position for step in flow.steps for name in step.reads}
+    last_consumer = {name: step.position for step in flow.steps for name in step.reads}
     outputs = set(flow.outputs)
     # Outputs are never dropped, so they are not looked at again: a model may have thousands.
     droppable = [name for name in values if name not in outputs]
@@ -31,19 +31,21 @@ def run_in_stages(
     while start < len(flow.steps):
         steps = _next_stage(flow, start, watched, max(1, _TENSOR_BYTES // largest))
         start, end = start + len(steps), steps[-1].position
-        wanted = [name for step in steps for name in step.outputs if watched[name] or last_reader.get(name, end) > end]
+        wanted = [
+            name for step in steps for name in step.outputs if watched[name] or last_consumer.get(name, end) > end
+        ]
         values |= engine.evaluate(flow, steps, wanted, values, precision)
         yield steps
         largest = _largest(values, [*droppable, *wanted])
         droppable += [name for name in wanted if name not in outputs]
         for name in droppable:
-            if not watched[name] and last_reader.get(name, end) <= end:
+            if not watched[name] and last_consumer.get(name, end) <= end:
                 del values[name]
         droppable = [name for name in droppable if name in values]
 
 
 def named_tensors(
-    engine: Engine, flow: Flow, feeds: Values, names: Mapping[str, str], precision: Precision
+    engine: Engine, flow: Dataflow, feeds: Values, names: Mapping[str, str], precision: Precision
 ) -> Iterator[Values]:
     """The wanted tensors, a stage at a time. `names` gives the graph's name for each."""
     values, watched, wanted = dict(feeds), Counter(names.values()), {own: name for name, own in names.items()}
@@ -66,14 +68,14 @@ def side_by_side(first: Iterator[Values], second: Iterator[Values]) -> Iterator[
             yield name, waiting[0].pop(name), waiting[1].pop(name)
 
 
-def run_to_outputs(engine: Engine, flow: Flow, feeds: Mapping[str, Any], precision: Precision) -> Values:
+def run_to_outputs(engine: Engine, flow: Dataflow, feeds: Mapping[str, Any], precision: Precision) -> Values:
     values = dict(feeds)
     for _ in run_in_stages(engine, flow, values, Counter(flow.outputs), precision):
         pass
     return values
 
 
-def _next_stage(flow: Flow, start: int, watched: Counter[str], tensors: int) -> list[Step]:
+def _next_stage(flow: Dataflow, start: int, watched: Counter[str], tensors: int) -> list[Step]:
     """The steps from `start` on, until they read enough weights, or have made that many watched tensors."""
     steps, weights = [], 0
     for step in flow.steps[start : start + _MAX_STEPS]:

@@ -31,7 +31,7 @@ def load_whole(model: Model, custom_ops: Sequence[Path]) -> Session:
     except RunError as error:
         if error.cause != Cause.INVALID:
             raise
-    # Only the file itself can show that it is at fault, and not this way of reading it.
+    # Load the file itself, to rule out a fault in the way it was read above.
     return Session(model.proto, session_options(custom_ops), str(model.path))
 
 

@@ -14,15 +14,15 @@ from bnfold.runtime.engine import DoesNotRunError, Missing, Values
 from bnfold.runtime.stages import run_in_stages
 from bnfold.verification.context import Context
 from bnfold.verification.evidence import Evidence, Findings
-from bnfold.verification.judge import Stimulus, Verdict, has_failed, stronger
+from bnfold.verification.judge import TestInput, Verdict, has_failed, stronger
 from bnfold.verification.names import moved_names
 
 Verdicts = dict[Change, Verdict]
 
 
-class Outcome(NamedTuple):
+class Checked(NamedTuple):
     verdicts: Verdicts
-    # The original's outputs, by the names of its Flow.
+    # The original's outputs, by the names of its Dataflow.
     outputs: Values
 
 
@@ -40,8 +40,8 @@ class ChangeChecker:
         """Whether another input of the model could still tell something about a change."""
         return not all(self._findings[change].holds_at_any_size for change in self.diff.changes)
 
-    def check(self, real: Stimulus, must_run: bool) -> Outcome:
-        """Raises DoesNotRunError if `must_run`; otherwise a change that the input doesn't reach gets only probes."""
+    def check(self, real: TestInput, must_run: bool) -> Checked:
+        """If the original fails on this input: raise DoesNotRunError if `must_run`, else use synthetic inputs."""
         changes = [each for each in self.diff.changes if real.is_primary or not self._findings[each].holds_at_any_size]
         outcome = self._check(changes, real, must_run)
         failed = {change.tensor for change in self.diff.changes if has_failed(outcome.verdicts.get(change))}
@@ -55,7 +55,7 @@ class ChangeChecker:
         return outcome
 
     def listed(self, verdicts: Verdicts) -> Iterator[Verdict]:
-        """The verdicts in running order, those within a subgraph before that of its node."""
+        """The verdicts in topological order, those within a subgraph before that of its node."""
         seen: set[Diff] = set()
         for change in self.diff.changes:
             bodies = [body for _, body in self.diff.bodies(change)]
@@ -64,13 +64,15 @@ class ChangeChecker:
                     seen.add(body)
                     yield from self._checker_of(body).listed(verdicts)
             verdict = verdicts.get(change)
-            if verdict and not (isinstance(verdict, Unchecked) and bodies and all(map(self._speaks_for_all, bodies))):
+            if verdict and not (
+                isinstance(verdict, Unchecked) and bodies and all(map(self._holds_in_every_iteration, bodies))
+            ):
                 yield verdict
 
     def moved_names(self) -> set[str]:
         return self._unpaired.union(*(inner.moved_names() for inner in self._inner.values()))
 
-    def _check(self, changes: list[Change], real: Stimulus, must_run: bool) -> Outcome:
+    def _check(self, changes: list[Change], real: TestInput, must_run: bool) -> Checked:
         context, original = self._context, self.diff.original
         evidence = Evidence(context, self.diff, self._findings)
         needs = {change: evidence.needs(change) for change in changes}
@@ -78,7 +80,7 @@ class ChangeChecker:
         values = dict(real.values)
         for name in watched.keys() - original.producers.keys() - values.keys():
             values[name] = Missing(f"`{name}` is read, but nothing defines it", is_models_fault=True)
-        # A change also waits for its rescaled leaves to be fitted, which a compensated fold can put later than itself.
+        # A change also waits until its equalized inputs are fitted. After a compensated fold, they can come later.
         due, fitted_at = defaultdict(list), dict[str, int]()
         for change, names in needs.items():
             made_at = max(original.producers[name].position for name in names & original.producers.keys())
@@ -88,23 +90,24 @@ class ChangeChecker:
                 fitted_at[change.tensor] = turn
 
         verdicts: Verdicts = {}
-        done, stimulus = 0, Stimulus(values, real.description, is_primary=real.is_primary)
+        done, test_input = 0, TestInput(values, real.description, is_primary=real.is_primary)
         for steps in run_in_stages(context.engine, original, values, watched, context.precision):
             if must_run:
                 _require_values(values.get(name) for step in steps for name in step.outputs)
             ready = [change for step in steps for change in due.get(step.position, ())]
-            # An If is its branches. A Loop is more than its body, so it is also compared as a whole.
-            whole = [change for change in ready if not (self.diff.bodies(change) and change.culprit.op == "If")]
-            verdicts |= evidence.gather(whole, stimulus)
-            for change in {change.culprit: change for change in ready if self.diff.bodies(change)}.values():
-                verdicts |= self._check_bodies(change, stimulus)
+            # Checking an If's branches covers it. A Loop also depends on its iterations, so it is compared as a whole
+            # too.
+            whole = [change for change in ready if not (self.diff.bodies(change) and change.named_step.op == "If")]
+            verdicts |= evidence.gather(whole, test_input)
+            for change in {change.named_step: change for change in ready if self.diff.bodies(change)}.values():
+                verdicts |= self._check_bodies(change, test_input)
             for change in ready:
                 watched.subtract(needs[change])
             done += len(ready)
             context.tell(f"{done} of {len(changes)} changes", done / max(1, len(changes)))
-        return Outcome(verdicts, {name: values[name] for name in original.outputs})
+        return Checked(verdicts, {name: values[name] for name in original.outputs})
 
-    def _check_bodies(self, change: Change, real: Stimulus) -> Verdicts:
+    def _check_bodies(self, change: Change, real: TestInput) -> Verdicts:
         """Check every subgraph, taken or not, on the values that its first iteration would see."""
         context, owner = self._context, change.original.steps[-1]
         given = {name: real.values[name] for name in change.leaves}
@@ -118,7 +121,7 @@ class ChangeChecker:
         verdicts: Verdicts = {}
         for name, body in self.diff.bodies(change):
             feeds = given | _first_iteration(owner, body.original.graph, arguments)
-            inner = Stimulus(feeds, f"{real.description}, in the {name} of {owner}", is_primary=real.is_primary)
+            inner = TestInput(feeds, f"{real.description}, in the {name} of {owner}", is_primary=real.is_primary)
             verdicts |= self._checker_of(body).check(inner, must_run=False).verdicts
         return verdicts
 
@@ -127,7 +130,7 @@ class ChangeChecker:
             self._inner[body] = ChangeChecker(self._context, body)
         return self._inner[body]
 
-    def _speaks_for_all(self, body: Diff) -> bool:
+    def _holds_in_every_iteration(self, body: Diff) -> bool:
         """Whether a body's verdicts hold for every iteration, and so stand in for a Loop that can't be run."""
         return all(
             self._checker_of(body)._findings[each].holds_for_any_values for each in self._checker_of(body).diff.changes

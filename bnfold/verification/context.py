@@ -8,9 +8,9 @@ from bnfold.inputs.data import Sample
 from bnfold.model.precision import Precision
 from bnfold.options import Progress, VerifyOptions
 from bnfold.pairing.factors import Factors
-from bnfold.pairing.regions import Cut
+from bnfold.pairing.regions import RegionRunner
 from bnfold.runtime.engine import Engine, Values
-from bnfold.verification.random_pool import Noise
+from bnfold.verification.random_pool import RandomPool
 
 
 @dataclass
@@ -28,10 +28,10 @@ class Context:
 
     def __post_init__(self) -> None:
         rng = np.random.default_rng(self.options.run.seed)
-        self.noise, self.signs = Noise.normal(rng), Noise.around_one(rng)
+        self.normal, self.signs = RandomPool.normal(rng), RandomPool.around_one(rng)
 
-    def run(self, cut: Cut, values: Values, made_up: bool, precision: Precision | None = None) -> Values:
-        return cut.run(self.engine, values, self.factors, precision or self.precision, made_up)
+    def run(self, runner: RegionRunner, values: Values, synthetic: bool, precision: Precision | None = None) -> Values:
+        return runner.run(self.engine, values, self.factors, precision or self.precision, synthetic)
 
     def tell(self, activity: str, share_done: float = 1) -> None:
         if self.sample.place:

@@ -19,7 +19,7 @@ _MAX_DERIVED = 32
 
 @dataclass(frozen=True)
 class Entry:
-    """Where probes enter a change: the tensors that are made up, and the original's steps from them to its leaves."""
+    """Where synthetic values enter a change: the `free` tensors, and the original's steps from them to its leaves."""
 
     free: list[str]
     steps: list[Step]
@@ -28,10 +28,10 @@ class Entry:
 
 
 def entry_of(diff: Diff, change: Change) -> Entry | None:
-    """None if the leaves depend on each other in ways that are too long to follow.
+    """None if the leaves depend on each other through too many steps.
 
-    Two regions with different leaves may count on how those relate: one reads a tensor, and the other an equal one,
-    or its Sigmoid. So the latest leaf is computed from earlier ones until both regions start from the same tensors.
+    Two regions with different leaves may rely on how those are related: one reads a tensor, and the other reads its
+    Sigmoid. So the latest leaf is computed from earlier ones, until both regions start from the same tensors.
     """
     original, inside = diff.original, set(change.original.steps)
     sides = [_data_leaves(diff, region) for region in (change.original, change.other)]
@@ -64,7 +64,7 @@ def is_affine(diff: Diff, change: Change) -> bool:
 def patch_side(
     diff: Diff, change: Change, entry: Entry, real: dict[str, Any], factors: Mapping[str, Factors]
 ) -> int | None:
-    """The side of an image that is large enough to probe a change on, if a small one will do. It is odd."""
+    """The odd side length of a small image that is enough to test a change. None if it needs the real size."""
     steps = change.original.steps
     channels_first = {step.reads[0] for step in steps if step.proto.op_type in CHANNELS_FIRST_LAYERS | POOLS}
     channels_first.update(name for name in entry.needs if name in factors and factors[name].has_channels_first)
@@ -85,4 +85,4 @@ def patch_side(
 def _data_leaves(diff: Diff, region: Region) -> set[str]:
     """The leaves whose values a region reads, less those that follow from shapes."""
     read = {name for step in region.steps if step.op not in READS_SHAPE_ONLY for name in step.reads}
-    return {name for name in region.leaves if name in read and name not in diff.traits[0].sizes}
+    return {name for name in region.leaves if name in read and name not in diff.facts[0].shape_tensors}

@@ -1,4 +1,4 @@
-"""Fits the factors of a rescaled tensor, from what the two models make of the same probes."""
+"""Fits the per-channel factors of an equalized tensor, by running both models on the same synthetic values."""
 
 from collections.abc import Callable, Sequence, Set
 
@@ -8,40 +8,40 @@ from bnfold.model.dtypes import BFLOAT16, FLOAT16, Array
 from bnfold.pairing.diff import Change, Diff
 from bnfold.pairing.distance import is_finite, is_float, same_form
 from bnfold.pairing.factors import Factors
-from bnfold.pairing.regions import Cut
+from bnfold.pairing.regions import RegionRunner
 from bnfold.runtime.engine import Values
 from bnfold.verification.context import Context
 from bnfold.verification.entry import is_affine
 from bnfold.verification.error_bounds import FLOAT16_STEP
-from bnfold.verification.synthetic import LOUD_FOR_AFFINE
+from bnfold.verification.synthetic import LARGE_FOR_AFFINE
 
-# For each channel. Behind a Relu half of them are zero, and a few may all lie near zero by chance.
+# Values needed for each channel. Behind a Relu half are zero, and a few may all be near zero by chance.
 _VALUES, _VALUES_IF_AFFINE = 64, 16
 # Factors that fit this well on average lie along the right axis, and those this close together are one.
 _FITS, _ALIKE = 1e-5, 1e-6
-# As shares of a probe's size. A faint channel's factor is rough, and a dead one's unknown, so in a sum of the two the
-# faint one must decide. Each damping lies well below its threshold, so that what follows a channel is of its kind.
-_FAINT, _DAMPING_IF_FAINT = 2.0**-35, 2.0**-50
+# Relative to the input's size. A weak channel's factor is imprecise and a dead one's is unknown, so in a sum of the two
+# the weak one must dominate. Each damping is well below its threshold, so that channels downstream get the same class.
+_WEAK, _DAMPING_IF_WEAK = 2.0**-35, 2.0**-50
 _DEAD, _DAMPING_IF_DEAD = 2.0**-70, 2.0**-90
 # A result this small may come from weights that are only a step or two from zero.
-_FAINT_IN_FLOAT16 = 128 * FLOAT16_STEP
+_WEAK_IN_FLOAT16 = 128 * FLOAT16_STEP
 
 
-def fit(context: Context, diff: Diff, change: Change, probe: Callable[[float, int], Values]) -> Factors | None:
-    """`probe` gives the leaves for an amplitude and a draw. None if the regions give nothing to go by.
+def fit(context: Context, diff: Diff, change: Change, test_values: Callable[[float, int], Values]) -> Factors | None:
+    """`test_values` gives the leaves for an amplitude and a draw. None if the regions give no usable values.
 
-    Loud probes make the factors those of the weights, so a bias that doesn't follow them is a fault of this layer.
+    Large inputs make the factors depend on the weights alone, so a bias that doesn't match them fails in this layer.
     """
-    cuts, affine = [Cut(diff, side, [change]) for side in (0, 1)], is_affine(diff, change)
+    runners, affine = [RegionRunner(diff, side, [change]) for side in (0, 1)], is_affine(diff, change)
     narrow = _narrow_constants(diff, change)
-    # A product of two loud probes would make a damped channel look alive.
-    amplitudes = (LOUD_FOR_AFFINE, 1.0) if affine or change.layers else (1.0,)
+    # A product of two large inputs would hide that a channel is damped.
+    amplitudes = (LARGE_FOR_AFFINE, 1.0) if affine or change.layers else (1.0,)
     pairs: list[list[Array]] = []
     count = 0
     for draw in range(_VALUES):
         for amplitude in amplitudes:
-            values = probe(amplitude, draw)
-            pair = [context.run(cut, values, made_up=True)[change.tensor] for cut in cuts]
+            values = test_values(amplitude, draw)
+            pair = [context.run(runner, values, synthetic=True)[change.tensor] for runner in runners]
             if not (is_float(pair[0]) and pair[0].size and same_form(*pair)):
                 return None
             pairs.append([each.astype(np.float64) / amplitude for each in pair])
@@ -69,8 +69,8 @@ def best_factors(expected: Array, actual: Array, axes: Sequence[int], narrow: Se
     fits = []
     for axis in axes or [-1]:
         others = tuple(each for each in range(expected.ndim) if each != axis + 1 or axis < 0)
-        peaks = np.abs(expected).max(others, keepdims=True)
-        weights = expected / peaks  # so that no product overflows
+        maxima = np.abs(expected).max(others, keepdims=True)
+        weights = expected / maxima  # so that no product overflows
         factors = (actual * weights).sum(others, keepdims=True) / (expected * weights).sum(others, keepdims=True)
         factors = np.where((factors > 0) & np.isfinite(factors), factors, 1)
         factors = 2 ** np.rint(np.log2(factors)) if narrow else factors
@@ -79,19 +79,19 @@ def best_factors(expected: Array, actual: Array, axes: Sequence[int], narrow: Se
         if misfit < _FITS:
             break
     best = min(fits, key=lambda each: each[0])[1]
-    # One factor for all says nothing of the axis, and any axis but the channels' may have another size next time.
+    # Equal factors don't identify the channel axis, and another axis may change size, so store one scalar.
     if best.damping.min() == 1 and np.ptp(best.values) <= _ALIKE * best.values.max():
         return Factors(np.asarray(best.values.mean()), np.ones(()))
     return Factors(*map(np.asarray, best))
 
 
 def _damping(expected: Array, actual: Array, others: tuple[int, ...], in_float16: bool) -> Array:
-    """A channel that no probe moves is a bias alone, which may be all that is left of two terms that cancel."""
-    peaks = np.abs(expected).max(others, keepdims=True)
-    is_faint = (peaks < _FAINT) | (np.ptp(expected, others, keepdims=True) <= _ALIKE * peaks)
+    """A channel that doesn't respond to its input is only a bias, which may be the rounding error of a cancellation."""
+    maxima = np.abs(expected).max(others, keepdims=True)
+    is_weak = (maxima < _WEAK) | (np.ptp(expected, others, keepdims=True) <= _ALIKE * maxima)
     if in_float16:
-        is_faint |= np.abs(actual).max(others, keepdims=True) < _FAINT_IN_FLOAT16
-    return np.where(peaks < _DEAD, _DAMPING_IF_DEAD, np.where(is_faint, _DAMPING_IF_FAINT, 1))
+        is_weak |= np.abs(actual).max(others, keepdims=True) < _WEAK_IN_FLOAT16
+    return np.where(maxima < _DEAD, _DAMPING_IF_DEAD, np.where(is_weak, _DAMPING_IF_WEAK, 1))
 
 
 def _likeliest_axes(change: Change, shape: tuple[int, ...]) -> list[int]:

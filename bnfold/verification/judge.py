@@ -1,4 +1,4 @@
-"""Judges a batch of changes on one set of values."""
+"""Compares a batch of changes on one test input."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,44 +7,44 @@ from typing import Any
 
 import numpy as np
 
+from bnfold.analysis.facts import is_discontinuous
 from bnfold.analysis.operators import (
     APPROXIMATED,
     CHANNELS_FIRST_LAYERS,
 )
-from bnfold.analysis.traits import is_discontinuous
 from bnfold.model.dtypes import FLOATS
 from bnfold.pairing.diff import Change, Diff
-from bnfold.pairing.distance import Channels, Distance, as_array, distance, is_finite, is_float, peak
-from bnfold.pairing.regions import Cut
+from bnfold.pairing.distance import ChannelSlices, Distance, abs_max, as_array, distance, is_finite, is_float
+from bnfold.pairing.regions import RegionRunner
 from bnfold.results import Comparison, Unchecked
 from bnfold.runtime.engine import Missing, Values
 from bnfold.verification.context import Context
-from bnfold.verification.error_bounds import MAX_NOISE, ROUNDING, Allowance
-from bnfold.verification.perturbation import Shaker, measure_rounding
+from bnfold.verification.error_bounds import MAX_NOISE, ROUNDING, ErrorBound
+from bnfold.verification.perturbation import Perturbation, measure_rounding
 from bnfold.verification.tolerance import Tolerance, working_type_at
 from bnfold.wording import listed
 
 Verdict = Comparison | Unchecked
 
-WITHIN_ROUNDING = "within the original's own rounding"
-_ON_PROBES = "on seeded values fed to this region"
+WITHIN_ROUNDING = "rounding in the original explains it"
+_ON_SYNTHETIC = "measured on random values fed to this part of the model"
 _SOMEWHERE_BEFORE = "the cause may lie in any of the layers before it, back to the last name that both models have"
 _OR_A_WRONG_SCALE = "a wrong scale in the layer before it would show here too"
-# They saturate before their input is this large, which bounds what a gate such as x * Sigmoid(x) makes of that.
+# These activations saturate below this input, which bounds their error in a product such as x * Sigmoid(x).
 _SATURATED = 16
 
 
 @dataclass(frozen=True)
-class Stimulus:
-    """Values for the leaves of some changes. A real one holds the original's results for them too."""
+class TestInput:
+    """Values for the leaves of some changes. Real ones include the original's results for those changes."""
 
     values: Values
-    # For a real one, the model's input. For a made-up one, its kind.
+    # What to call it in a message.
     description: str
-    made_up: bool = False
-    # Whether it is one of the inputs that --tolerance speaks of.
+    synthetic: bool = False
+    # Whether it comes from --inputs or --runs, to which --tolerance applies.
     is_primary: bool = False
-    # How loud it is. Past 1, values may overflow in either model, which then says nothing about them.
+    # The scale of synthetic values. Above 1, either model may overflow, which is then ignored.
     amplitude: float = 1.0
     by_channel: bool = True
     invert_ifs: bool = False
@@ -55,85 +55,91 @@ class Batch:
 
     def __init__(self, context: Context, diff: Diff, changes: Sequence[Change]) -> None:
         self._context, self._diff, self.changes = context, diff, changes
-        self._cuts = cache(lambda invert_ifs: [Cut(diff, side, changes, invert_ifs) for side in (0, 1)])
+        self._runners = cache(lambda invert_ifs: [RegionRunner(diff, side, changes, invert_ifs) for side in (0, 1)])
 
-    def judge(self, stimulus: Stimulus) -> dict[Change, Verdict]:
+    def judge(self, test_input: TestInput) -> dict[Change, Verdict]:
         if not self.changes:
             return {}
-        cuts = self._cuts(stimulus.invert_ifs)
-        expected = self._context.run(cuts[0], stimulus.values, True) if stimulus.made_up else stimulus.values
+        runners = self._runners(test_input.invert_ifs)
+        expected = self._context.run(runners[0], test_input.values, True) if test_input.synthetic else test_input.values
         if all(isinstance(expected[change.tensor], Missing) for change in self.changes):
             return {change: unchecked(self._diff, change, expected[change.tensor].reason) for change in self.changes}
-        actual = self._context.run(cuts[1], stimulus.values, stimulus.made_up)
+        actual = self._context.run(runners[1], test_input.values, test_input.synthetic)
 
         verdicts: dict[Change, Verdict] = {}
-        allowances: dict[Change, Allowance] = {}
+        bounds: dict[Change, ErrorBound] = {}
         for change in self.changes:
             want, got = expected[change.tensor], actual[change.tensor]
-            if reason := _why_incomparable(change, stimulus, want, got):
+            if reason := _why_incomparable(change, test_input, want, got):
                 verdicts[change] = unchecked(self._diff, change, reason)
             else:
-                allowances[change] = self._allowance(change, stimulus, want, got)
+                bounds[change] = self._error_bound(change, test_input, want, got)
         doubtful = {
             change.tensor: each
-            for change, each in allowances.items()
+            for change, each in bounds.items()
             if not each.holds
             and each.found.has_evidence
             and not isinstance(actual[change.tensor], Missing)
-            and self._tolerance(change).verdict(each.found.error, stimulus.is_primary) is None
+            and self._tolerance(change).verdict(each.found.error, test_input.is_primary) is None
         }
-        measure_rounding(self._context, self._diff, doubtful, partial(self._run_perturbed, stimulus))
-        for change, allowance in allowances.items():
-            verdicts[change] = self._verdict(change, stimulus, allowance, expected[change.tensor])
+        measure_rounding(self._context, self._diff, doubtful, partial(self._run_perturbed, test_input))
+        for change, bound in bounds.items():
+            verdicts[change] = self._verdict(change, test_input, bound, expected[change.tensor])
         return verdicts
 
-    def _allowance(self, change: Change, stimulus: Stimulus, expected: Any, actual: Any) -> Allowance:
+    def _error_bound(self, change: Change, test_input: TestInput, expected: Any, actual: Any) -> ErrorBound:
         working_type, smooth = working_type_at(self._diff, change.tensor), cache(lambda: is_smooth(self._diff, change))
         if isinstance(actual, Missing):
-            return Allowance(expected, actual, Distance(np.inf, True, actual.reason), working_type, 0, smooth)
-        axes = _channel_axes(change, expected) if stimulus.by_channel else ()
-        found = distance(expected, actual, axes, finite_only=stimulus.amplitude > 1)
-        if found.note and found.channels and not all(is_finite(stimulus.values[name]) for name in change.leaves):
+            return ErrorBound(expected, actual, Distance(np.inf, True, actual.reason), working_type, 0, smooth)
+        axes = _channel_axes(change, expected) if test_input.by_channel else ()
+        found = distance(expected, actual, axes, finite_only=test_input.amplitude > 1)
+        if found.note and found.channels and not all(is_finite(test_input.values[name]) for name in change.leaves):
             # Where an infinity turns into NaN depends on the order of the steps.
             found = distance(expected, actual, axes, finite_only=True)
-        # A subnormal weight has few digits, and loud values magnify its error.
-        floor = FLOATS[working_type].smallest_normal * stimulus.amplitude
+        # A subnormal weight has few digits, and large inputs magnify its error.
+        floor = FLOATS[working_type].smallest_normal * test_input.amplitude
         kernels = [
             {step.proto.op_type for step in side.steps} & APPROXIMATED for side in (change.original, change.other)
         ]
-        if kernels[0] != kernels[1] and is_float(expected) and np.isfinite(largest := peak(expected)):
-            floor = max(floor, ROUNDING[working_type] / 4 * min(largest, _SATURATED * max(1, stimulus.amplitude)))
-        return Allowance(expected, actual, found, working_type, floor, smooth)
+        if kernels[0] != kernels[1] and is_float(expected) and np.isfinite(largest := abs_max(expected)):
+            floor = max(floor, ROUNDING[working_type] / 4 * min(largest, _SATURATED * max(1, test_input.amplitude)))
+        return ErrorBound(expected, actual, found, working_type, floor, smooth)
 
-    def _run_perturbed(self, stimulus: Stimulus, side: int, tensors: list[str], shaker: Shaker) -> Values:
-        cut = Cut(self._diff, side, [each for each in self.changes if each.tensor in tensors], stimulus.invert_ifs)
-        values = {name: shaker.value(name, stimulus.values[name]) for name in cut.leaves}
-        return self._context.run(cut, values, True, shaker.precision(self._context.precision))
+    def _run_perturbed(
+        self, test_input: TestInput, side: int, tensors: list[str], perturbation: Perturbation
+    ) -> Values:
+        runner = RegionRunner(
+            self._diff, side, [each for each in self.changes if each.tensor in tensors], test_input.invert_ifs
+        )
+        values = {name: perturbation.value(name, test_input.values[name]) for name in runner.leaves}
+        return self._context.run(runner, values, True, perturbation.precision(self._context.precision))
 
     def _tolerance(self, change: Change) -> Tolerance:
         return Tolerance.at(self._diff, change.tensor, self._context.options.tolerance, change.is_deep)
 
-    def _verdict(self, change: Change, stimulus: Stimulus, allowance: Allowance, expected: Any) -> Verdict:
-        found, tolerance = allowance.found, self._tolerance(change)
+    def _verdict(self, change: Change, test_input: TestInput, bound: ErrorBound, expected: Any) -> Verdict:
+        found, tolerance = bound.found, self._tolerance(change)
         if not found.has_evidence:
             return unchecked(self._diff, change, "the original gives no finite values there")
         within_tolerance = found.error <= tolerance.limit
-        if (passed := tolerance.verdict(found.error, stimulus.is_primary)) is None:
-            if allowance.is_unstable or (allowance.holds and not within_tolerance and _is_noise(found, expected)):
-                return unchecked(self._diff, change, "one rounding error changes the original's result there as much")
-            passed = allowance.holds
-        channel, place, channel_error, allowed = _worst_channel(change, allowance)
+        if (passed := tolerance.verdict(found.error, test_input.is_primary)) is None:
+            if bound.is_unstable or (bound.holds and not within_tolerance and _is_noise(found, expected)):
+                return unchecked(
+                    self._diff, change, "the original is so sensitive there that one rounding error changes it as much"
+                )
+            passed = bound.holds
+        channel, place, channel_error, allowed = _worst_channel(change, bound)
         if passed:
-            note = (_ON_PROBES if stimulus.made_up else None) if within_tolerance else WITHIN_ROUNDING
+            note = (_ON_SYNTHETIC if test_input.synthetic else None) if within_tolerance else WITHIN_ROUNDING
         else:
             before = _SOMEWHERE_BEFORE if len(change.layers) > 1 else None
             rescaled = None if self._diff.pairing.rescaled.isdisjoint(change.leaves) else _OR_A_WRONG_SCALE
             note = "; ".join(filter(None, (found.note, place, before or rescaled))) or None
         return Comparison(
             tensor=change.tensor,
-            node=self._diff.label(change.culprit),
-            layer=self._diff.written(change.culprit.outputs[0]),
-            op_type=change.culprit.proto.op_type,
+            node=self._diff.label(change.named_step),
+            layer=self._diff.written(change.named_step.outputs[0]),
+            op_type=change.named_step.proto.op_type,
             error=found.error,
             tolerance=tolerance.limit,
             passed=passed,
@@ -141,12 +147,12 @@ class Batch:
             note=note,
             channel_error=channel_error,
             allowance=None if tolerance.is_chosen else allowed,
-            witness=None if passed else _witness(change, stimulus),
+            witness=None if passed else _counterexample(change, test_input),
         )
 
 
 def unchecked(diff: Diff, change: Change, reason: str) -> Unchecked:
-    return Unchecked(change.tensor, diff.label(change.culprit), reason)
+    return Unchecked(change.tensor, diff.label(change.named_step), reason)
 
 
 def has_failed(verdict: Verdict | None) -> bool:
@@ -158,7 +164,7 @@ def has_passed(verdict: Verdict | None) -> bool:
 
 
 def stronger(earlier: Verdict | None, later: Verdict) -> Verdict:
-    """A witness outweighs agreement, and agreement the lack of evidence. Of equals, the first stands."""
+    """A failure outweighs a pass, and a pass outweighs no evidence. Of equal verdicts, the earlier stays."""
     if earlier is None:
         return later
     return max(earlier, later, key=lambda verdict: (has_failed(verdict), isinstance(verdict, Comparison)))
@@ -173,9 +179,9 @@ def described(name: str, value: Any) -> str:
     return f"`{name}`" + (f" {list(value.shape)}" if isinstance(value, np.ndarray) else "")
 
 
-def _why_incomparable(change: Change, stimulus: Stimulus, expected: Any, actual: Any) -> str | None:
-    # A leaf that the original fails to make is no fault of the other model's.
-    lacking = [expected, *(stimulus.values[name] for name in change.other.leaves)]
+def _why_incomparable(change: Change, test_input: TestInput, expected: Any, actual: Any) -> str | None:
+    # If the original can't compute a leaf, that is not the other model's fault.
+    lacking = [expected, *(test_input.values[name] for name in change.other.leaves)]
     if isinstance(actual, Missing) and not actual.is_models_fault:
         lacking.append(actual)
     return next((each.reason for each in lacking if isinstance(each, Missing)), None)
@@ -198,14 +204,14 @@ def _is_noise(found: Distance, expected: Any) -> bool:
     return bool(found.differences.sum() > MAX_NOISE**2 * size)
 
 
-def _worst_channel(change: Change, allowance: Allowance) -> tuple[int | None, str | None, float | None, float | None]:
+def _worst_channel(change: Change, bound: ErrorBound) -> tuple[int | None, str | None, float | None, float | None]:
     """The worst channel's index, or else its place in words; its relative error; and what is allowed there."""
-    found, excess = allowance.found, allowance.excess
-    channels: Channels | None = found.channels
+    found, excess = bound.found, bound.excess
+    channels: ChannelSlices | None = found.channels
     if channels is None or found.differences is None or found.magnitudes is None:
         return None, None, None, None
     usual = channels.along(change.channel_axis)
-    on_usual_axis = usual.stop > usual.start and (allowance.holds or excess[usual].max() > 1)
+    on_usual_axis = usual.stop > usual.start and (bound.holds or excess[usual].max() > 1)
     worst = usual.start + int(excess[usual].argmax()) if on_usual_axis else int(excess.argmax())
     if not found.differences[worst]:
         return None, None, 0.0, None
@@ -217,7 +223,7 @@ def _worst_channel(change: Change, allowance: Allowance) -> tuple[int | None, st
     return None, place and f"at index {place[1]} of axis {place[0]}", error, allowed
 
 
-def _witness(change: Change, stimulus: Stimulus) -> str:
-    if not stimulus.made_up:
-        return stimulus.description
-    return f"{stimulus.description} in {listed(described(name, stimulus.values[name]) for name in change.leaves)}"
+def _counterexample(change: Change, test_input: TestInput) -> str:
+    if not test_input.synthetic:
+        return test_input.description
+    return f"{test_input.description} in {listed(described(name, test_input.values[name]) for name in change.leaves)}"

@@ -11,7 +11,7 @@ from bnfold.verification.context import Context
 from bnfold.wording import listed
 
 
-class Refused(NamedTuple):
+class LoadFailure(NamedTuple):
     status: Status
     message: str
 
@@ -36,7 +36,7 @@ class WholeFile:
         vars(self).pop("loaded", None)
 
 
-def refusal(context: Context, original: WholeFile, other: WholeFile) -> Refused | None:
+def load_failure(context: Context, original: WholeFile, other: WholeFile) -> LoadFailure | None:
     error = other.loaded
     if not isinstance(error, RunError):
         return None
@@ -48,8 +48,8 @@ def refusal(context: Context, original: WholeFile, other: WholeFile) -> Refused 
     # A library may supply these, so their absence here says nothing against the model.
     custom = [name for name in unknown_operators(other.model.proto) if "::" in name]
     if error.cause == Cause.NO_KERNEL and custom:
-        return Refused("unverified", f"onnxruntime lacks the second model's {listed(custom)}; give --custom-ops")
+        return LoadFailure("unverified", f"onnxruntime lacks the second model's {listed(custom)}; give --custom-ops")
     if error.cause == Cause.OUT_OF_MEMORY:
-        return Refused("unverified", "loading the second model needs too much memory")
-    accepts = "finds no fault in" if isinstance(first, RunError) else "loads"
-    return Refused("mismatch", f"onnxruntime {accepts} the original, and refuses the second model: {error}")
+        return LoadFailure("unverified", "loading the second model needs too much memory")
+    accepts = "finds no error in" if isinstance(first, RunError) else "loads"
+    return LoadFailure("mismatch", f"onnxruntime {accepts} the original, and refuses the second model: {error}")

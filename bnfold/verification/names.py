@@ -1,8 +1,8 @@
-"""Finds the names that the two models give to different things.
+"""Finds the names that the two models give to different tensors.
 
 A tool may leave a folded Conv its old output name, or rescale a tensor and undo that later. The change at that name
-then fails, and so does the one that undoes it. Only such a pair is excused: a lone failure has nothing to undo it.
-A name that changed its type is no name for the same thing, whatever follows.
+then fails, and so does the change that undoes it. Only such a pair is accepted: a single failure is a mismatch. A name
+whose type changed is never paired.
 """
 
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ from bnfold.analysis.operators import (
 )
 from bnfold.pairing.diff import Change, Diff
 from bnfold.pairing.distance import distance
-from bnfold.pairing.regions import Cut
+from bnfold.pairing.regions import RegionRunner
 from bnfold.runtime.engine import Missing, Values
 from bnfold.runtime.stages import run_in_stages
 from bnfold.verification.context import Context
@@ -43,7 +43,7 @@ def moved_names(context: Context, diff: Diff, feeds: Values, failed: Set[str]) -
         undoes = (change.tensor in failed or cancels) and change.tensor not in differing
         if undoes or change.tensor in moved:
             moved |= differing.intersection(change.other.leaves)
-    # A rescaled tensor has had its say in the factors.
+    # Skip equalized tensors: their scales are already fitted.
     return moved - {*diff.other.outputs, *diff.pairing.rescaled}
 
 
@@ -70,10 +70,9 @@ def _follow(
             if follows_a_failure or name in failed:
                 undefined = Missing("nothing defines it", is_models_fault=True)
                 given = {leaf: own_values.get(leaf, values.get(leaf, undefined)) for leaf in leaves}
-                own = context.run(Cut(diff, 1, [change]), given, made_up=False)[name]
+                own = context.run(RegionRunner(diff, 1, [change]), given, synthetic=False)[name]
                 if isinstance(values[name], Missing):
-                    # With no values to go by, a failure is taken to undo those before it, unless it is a layer
-                    # that took a fold itself.
+                    # Without values, assume that a failure undoes earlier ones, unless it is itself a folded layer.
                     is_layer = change.other.steps[-1].proto.op_type in LAYERS
                     is_back = name in failed and not (is_layer and name in read_by_failures)
                 else:
@@ -85,12 +84,12 @@ def _follow(
                     retyped.add(name)
             watched.subtract((name, *leaves))
             own_values = {each: value for each, value in own_values.items() if watched[each]}
-        context.tell("names that changed their meaning")
+        context.tell("looking for reused names")
     return differing, retyped
 
 
 def _roughly_equal(diff: Diff, name: str, expected: Any, actual: Any) -> bool:
-    """In every channel, since a tool may have rescaled only the faint ones."""
+    """Checks every channel, since a tool may have rescaled only the small ones."""
     found = distance(expected, actual, range(np.ndim(expected) if isinstance(expected, np.ndarray) else 0))
     tolerance = Tolerance.at(diff, name, None, deep=True).limit
     if found.channels is None or found.differences is None or found.magnitudes is None or not found.magnitudes.any():

@@ -1,7 +1,7 @@
 """Runs both models end to end, in their own types, and compares their outputs.
 
-The changes have been judged one by one before this. It shows what they can't: a file that doesn't run as a whole,
-an overflow in float16, and a difference that the search for changes overlooked.
+The changes were already checked one by one. This finds what that can't: a file that doesn't run as a whole, an overflow
+in float16, or a difference that the search for changes missed.
 """
 
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from bnfold.analysis.dataflow import Step
+from bnfold.analysis.facts import is_discontinuous
 from bnfold.analysis.operators import READS_SHAPE_ONLY
-from bnfold.analysis.traits import is_discontinuous
 from bnfold.model.dtypes import BFLOAT16, FLOAT16
 from bnfold.model.precision import Precision
 from bnfold.model.proto import label, text
@@ -24,9 +24,9 @@ from bnfold.runtime.sessions import Cause, RunError
 from bnfold.runtime.stages import run_to_outputs
 from bnfold.verification.context import Context
 from bnfold.verification.error_bounds import MARGIN
-from bnfold.verification.judge import WITHIN_ROUNDING, Stimulus
+from bnfold.verification.judge import WITHIN_ROUNDING, TestInput
 from bnfold.verification.loading import WholeFile
-from bnfold.verification.perturbation import Shaker, measure_rounding
+from bnfold.verification.perturbation import Perturbation, measure_rounding
 from bnfold.verification.tolerance import Tolerance
 
 # A larger file is run in stages, which don't hold all its weights in memory.
@@ -40,7 +40,7 @@ class OutputChecker:
         # onnxruntime can't compute in bfloat16, which has float32's range and so hides no overflow.
         self._as_stored = Precision(widened=context.precision.widened & {BFLOAT16})
 
-    def compare(self, real: Stimulus, feeds: Values, expected: Values, changes_passed: bool) -> list[Comparison]:
+    def compare(self, real: TestInput, feeds: Values, expected: Values, changes_passed: bool) -> list[Comparison]:
         """`expected` is what the original gave while the changes were judged, and `feeds` is in the inputs' types."""
         context, diff = self._context, self._diff
         context.tell("the outputs")
@@ -51,22 +51,23 @@ class OutputChecker:
         actual = self._run_other(feeds, real.is_primary)
         results = [each for name in dict.fromkeys(diff.other.outputs) for each in self._measure(name, expected, actual)]
         if not all(each.passed for each in results):
-            results = self._excuse_jumps(results, actual)
+            results = self._excuse_discontinuities(results, actual)
             if changes_passed:
                 results = self._excuse_rounding(results, feeds, (expected, actual), real.is_primary)
             if changes_passed and any(each.passed and each.error > each.tolerance for each in results):
-                cure = "" if context.options.run.inputs else "; on real data it may not, so try --inputs"
+                hint = "" if context.options.run.inputs else "; pass --inputs to see whether it does so on your data"
                 context.warnings["amplified"] = (
-                    f"every change is within rounding, and the outputs still differ: the model amplifies rounding{cure}"
+                    f"each changed tensor agrees, but the outputs differ, "
+                    f"because the model amplifies rounding errors{hint}"
                 )
         return [each if each.passed else replace(each, witness=real.description) for each in results]
 
     def _run_other(self, feeds: Values, is_primary: bool) -> Values:
-        # What a file declares about its shapes can only fail it at another size.
+        # Declared shapes can be wrong at another size, so those runs load the whole file.
         whole = not is_primary or self._files[1].model.file_bytes <= _LARGEST_RUN_WHOLE
         actual = self._run(1, feeds, whole)
         if whole and any(map(_is_fault, actual.values())):
-            # If the original fails as a whole too, the fault is none of the second model's making.
+            # If the original fails as a whole too, the second model is not to blame.
             original_fails = isinstance(self._files[0].loaded, RunError)
             if original_fails or any(map(_is_fault, self._run(0, feeds, whole).values())):
                 return self._run(1, feeds, whole=False)
@@ -116,10 +117,14 @@ class OutputChecker:
     def _tolerance(self, name: str) -> Tolerance:
         return Tolerance.at(self._diff, name, self._context.options.tolerance, deep=True)
 
-    def _excuse_jumps(self, results: list[Comparison], actual: Values) -> list[Comparison]:
-        behind = _behind_a_jump(self._diff)
+    def _excuse_discontinuities(self, results: list[Comparison], actual: Values) -> list[Comparison]:
+        behind = _behind_a_discontinuity(self._diff)
         return [
-            replace(each, passed=True, note=f"not judged: it lies behind {behind[each.tensor]}")
+            replace(
+                each,
+                passed=True,
+                note=f"not judged, because it depends on {behind[each.tensor]}, which is random or discontinuous",
+            )
             if not each.passed and each.tensor in behind and not _is_fault(actual[each.tensor])
             else each
             for each in results
@@ -130,10 +135,10 @@ class OutputChecker:
     ) -> list[Comparison]:
         """Pass the outputs that move as far when each model is given errors as large as its changes may have."""
 
-        def run(side: int, _: list[str], shaker: Shaker) -> Values:
-            shaken = {name: shaker.value(name, value) for name, value in feeds.items()}
+        def run(side: int, _: list[str], perturbation: Perturbation) -> Values:
+            perturbed = {name: perturbation.value(name, value) for name, value in feeds.items()}
             return run_to_outputs(
-                self._context.engine, self._diff.flows[side], shaken, shaker.precision(self._as_stored)
+                self._context.engine, self._diff.flows[side], perturbed, perturbation.precision(self._as_stored)
             )
 
         estimates = {
@@ -159,9 +164,9 @@ class _Amplification:
     def needs_a_draw(self) -> bool:
         return not self.is_explained and self._draws < _MAX_DRAWS
 
-    def add_draw(self, shaken: tuple[Any, Any]) -> None:
+    def add_draw(self, perturbed: tuple[Any, Any]) -> None:
         self._draws += 1
-        for before, after in zip(self._plain, shaken, strict=True):
+        for before, after in zip(self._plain, perturbed, strict=True):
             if not isinstance(after, Missing):
                 self.is_explained |= self._error <= MARGIN * distance(before, after, finite_only=True).error
 
@@ -170,17 +175,17 @@ def _is_fault(value: Any) -> bool:
     return isinstance(value, Missing) and value.is_models_fault
 
 
-def _behind_a_jump(diff: Diff) -> dict[str, Step]:
+def _behind_a_discontinuity(diff: Diff) -> dict[str, Step]:
     """For each tensor that a change reaches through a random or discontinuous step, that step."""
     flow, reached = diff.other, {change.tensor for change in diff.changes}
     reached.update(name for change in diff.changes for step in change.other.steps for name in step.outputs)
-    reached -= diff.traits[1].sizes
+    reached -= diff.facts[1].shape_tensors
     behind: dict[str, Step] = {}
     for step in flow.steps:
-        jump = next((behind[name] for name in step.reads if name in behind), None)
+        discontinuity = next((behind[name] for name in step.reads if name in behind), None)
         touched = not reached.isdisjoint((*step.reads, *step.outputs))
-        if touched and (jump or step.op not in READS_SHAPE_ONLY):
+        if touched and (discontinuity or step.op not in READS_SHAPE_ONLY):
             reached.update(step.outputs)
-            if jump := jump or (step if is_discontinuous(flow, [step]) else None):
-                behind |= dict.fromkeys(step.outputs, jump)
+            if discontinuity := discontinuity or (step if is_discontinuous(flow, [step]) else None):
+                behind |= dict.fromkeys(step.outputs, discontinuity)
     return behind

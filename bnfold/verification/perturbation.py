@@ -9,18 +9,18 @@ import numpy as np
 from bnfold.model.dtypes import FLOAT16, Array
 from bnfold.model.precision import Precision
 from bnfold.pairing.diff import Diff
-from bnfold.pairing.distance import is_float, peak
+from bnfold.pairing.distance import abs_max, is_float
 from bnfold.runtime.engine import Values
 from bnfold.verification.context import Context
 from bnfold.verification.error_bounds import FLOAT16_STEP, ROUNDING
-from bnfold.verification.random_pool import Noise
+from bnfold.verification.random_pool import RandomPool
 from bnfold.verification.tolerance import working_type_at
 
 
-class Shaker:
+class Perturbation:
     """Moves each float of a model's constants and inputs by `times` rounding errors, up or down at random."""
 
-    def __init__(self, noise: Noise, working_type: int, exact: Container[str], times: float = 1) -> None:
+    def __init__(self, noise: RandomPool, working_type: int, exact: Container[str], times: float = 1) -> None:
         self._noise, self._working_type, self._exact, self._times = noise, working_type, exact, times
 
     def precision(self, plain: Precision) -> Precision:
@@ -46,7 +46,7 @@ class Shaker:
             moved *= values
         moved += values
         result = moved.astype(values.dtype, copy=False)
-        return result if np.isfinite(peak(result)) else np.where(np.isfinite(result), result, values)
+        return result if np.isfinite(abs_max(result)) else np.where(np.isfinite(result), result, values)
 
 
 class Estimate(Protocol):
@@ -54,14 +54,14 @@ class Estimate(Protocol):
 
     def needs_a_draw(self) -> bool: ...
 
-    def add_draw(self, shaken: tuple[Any, Any]) -> None: ...
+    def add_draw(self, perturbed: tuple[Any, Any]) -> None: ...
 
 
 def measure_rounding(
     context: Context,
     diff: Diff,
     estimates: Mapping[str, Estimate],
-    run: Callable[[int, list[str], Shaker], Values],
+    run: Callable[[int, list[str], Perturbation], Values],
     times: float = 1,
 ) -> None:
     """Draw until each estimate is settled. `run` computes some tensors in one model: 0 is the original."""
@@ -69,7 +69,7 @@ def measure_rounding(
         names = [name for name in estimates if working_type_at(diff, name) == working_type]
         while names := [name for name in names if estimates[name].needs_a_draw()]:
             first, second = (
-                run(side, names, Shaker(context.signs, working_type, diff.traits[side].settings, times))
+                run(side, names, Perturbation(context.signs, working_type, diff.facts[side].exact_tensors, times))
                 for side in (0, 1)
             )
             for name in names:

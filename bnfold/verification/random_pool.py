@@ -10,18 +10,18 @@ from bnfold.model.dtypes import Array
 _POOL_SIZE = 65521
 
 
-class Noise:
+class RandomPool:
     """Random values of any shape, cut from one pool: drawing each anew would take longer than running the models."""
 
     def __init__(self, pool: Array, rng: np.random.Generator) -> None:
         self._pool, self._rng = pool.astype(np.float32), rng
 
     @classmethod
-    def normal(cls, rng: np.random.Generator) -> "Noise":
+    def normal(cls, rng: np.random.Generator) -> "RandomPool":
         return cls(rng.standard_normal(_POOL_SIZE), rng)
 
     @classmethod
-    def around_one(cls, rng: np.random.Generator) -> "Noise":
+    def around_one(cls, rng: np.random.Generator) -> "RandomPool":
         """Random signs, on magnitudes that differ enough for two of them not to cancel."""
         return cls(rng.choice([-1, 1], _POOL_SIZE) * rng.uniform(0.5, 1.5, _POOL_SIZE), rng)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Flow
+from bnfold.analysis.dataflow import Dataflow
 from bnfold.inputs.generated import Inputs, NoInputsError
 from bnfold.model.dtypes import BFLOAT16, FLOAT16
 from bnfold.model.precision import Precision
@@ -21,7 +21,7 @@ from bnfold.runtime.limits import loop_seconds, memory_limit
 from bnfold.runtime.sessions import RunError
 from bnfold.runtime.whole import load_whole, read_to_run
 from bnfold.verification.context import Context
-from bnfold.verification.loading import WholeFile, refusal
+from bnfold.verification.loading import WholeFile, load_failure
 from bnfold.verification.summary import summary
 from bnfold.verification.trials import Trials
 from bnfold.wording import listed
@@ -29,43 +29,43 @@ from bnfold.wording import listed
 
 @np.errstate(all="ignore")
 def verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, use_runtime: bool) -> VerifyResult:
-    """The method, in order. docs/verification.md has its four rules."""
+    """The method, in order. docs/verification.md explains it."""
     models = [read_to_run(path) for path in paths]
     protos = [model.proto for model in models]
 
-    # 1. A caller must be able to put the one in the other's place.
+    # 1. Both models must have the same inputs and outputs.
     if interface := interface_changes(*protos):
         message, warnings = f"the interface changed: {listed(interface, '; ')}", tuple(interface_warnings(*protos))
         return VerifyResult("mismatch", message, interface=tuple(interface), warnings=warnings)
 
-    # 2. Find the changes: the tensors that both models name, but compute differently.
+    # 2. Pair the tensors, and find the changes: those that the models compute differently.
     diff = Diff.of(models[0], models[1], pair_by_name(*protos))
     context = _context(diff, options, progress, use_runtime)
 
     # 3. onnxruntime must load the second file if it loads the first.
     files = [WholeFile(context, model) for model in models]
     with memory_limit(diff.weight_bytes, input_bytes=0):
-        refused = refusal(context, *files)
+        failure = load_failure(context, *files)
 
-    # 4. On each input, judge every change against its own rounding, and then the outputs.
+    # 4. On each input, compare every change against its error bound, and then the outputs.
     trials = Trials(context, diff, files)
     try:
         trials.run_first_inputs()
         trials.run_other_inputs()
     except NoInputsError as error:
-        return _result(context, diff, trials, *refused or ("unverified", f"{error}; {options.hint}"))
+        return _result(context, diff, trials, *failure or ("unverified", f"{error}; {options.hint}"))
     except DoesNotRunError as error:
         message = f"the original does not run on the given inputs: {error}; change --inputs or --shape"
-        return _result(context, diff, trials, *refused or ("unverified", message))
+        return _result(context, diff, trials, *failure or ("unverified", message))
 
-    # 5. A mismatch needs a witness, and a pass needs evidence.
-    return _result(context, diff, trials, *summary(trials.verdicts, trials.outputs, refused, options))
+    # 5. A mismatch needs a counterexample, and a pass needs evidence.
+    return _result(context, diff, trials, *summary(trials.verdicts, trials.outputs, failure, options))
 
 
 def run_alone(path: Path, options: RunOptions) -> bool:
     """Whether onnxruntime loads and runs one model. After a crash, this tells which of the two caused it."""
     model = read_to_run(path)
-    inputs = Inputs(Flow.of(model), options)
+    inputs = Inputs(Dataflow.of(model), options)
     with suppress(RunError, NoInputsError):
         sample = next(inputs.samples(inputs.candidates()[0]))
         with memory_limit(model.file_bytes, sample.nbytes):
@@ -76,7 +76,7 @@ def run_alone(path: Path, options: RunOptions) -> bool:
 
 
 def _context(diff: Diff, options: VerifyOptions, progress: Progress, use_runtime: bool) -> Context:
-    before, after = (traits.float_types for traits in diff.traits)
+    before, after = (facts.float_types for facts in diff.facts)
     precision = Precision(frozenset((before | after) & {FLOAT16, BFLOAT16}), saturates=FLOAT16 in before ^ after)
     engine = Engine(options.run.custom_ops, loop_seconds(diff.weight_bytes), use_runtime)
     return Context(engine, options, precision, progress)
@@ -85,9 +85,11 @@ def _context(diff: Diff, options: VerifyOptions, progress: Progress, use_runtime
 def _result(context: Context, diff: Diff, trials: Trials, status: Status, message: str) -> VerifyResult:
     warnings = [*interface_warnings(*(flow.model.proto for flow in diff.flows)), *context.warnings.values()]
     if status == "ok" and (moved := trials.moved_names):
-        warnings.append(f"the two models mean different things by the inner names {listed(f'`{n}`' for n in moved)}")
+        warnings.append(f"the two models use these names for different tensors: {listed(f'`{n}`' for n in moved)}")
     if referenced := context.engine.referenced_operators:
-        warnings.append(f"onnx's reference evaluator, not onnxruntime, ran {listed(referenced)}")
+        warnings.append(
+            f"onnxruntime has no kernel for {listed(referenced)} here, so onnx's reference evaluator ran that"
+        )
     if status == "mismatch" and not context.options.own_output and _quantizers(diff.other) > _quantizers(diff.original):
         message += "; the second model is quantized, so measure how close it is with `bnfold compare`"
     verdicts = trials.verdicts
@@ -103,7 +105,7 @@ def _result(context: Context, diff: Diff, trials: Trials, status: Status, messag
     )
 
 
-def _quantizers(flow: Flow) -> int:
+def _quantizers(flow: Dataflow) -> int:
     """Counts Quantize and DequantizeLinear, and the operators that work on integers, such as QLinearConv."""
     return sum(
         bool(re.search("uantize|^QLinear|Integer|NBits", text(each.op_type))) for each in all_nodes(flow.model.proto)

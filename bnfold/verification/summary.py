@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from bnfold.options import VerifyOptions
 from bnfold.results import Comparison, Status, Unchecked
 from bnfold.verification.judge import Verdict
-from bnfold.verification.loading import Refused
+from bnfold.verification.loading import LoadFailure
 from bnfold.wording import error_in_words
 
 
 def summary(
-    verdicts: Sequence[Verdict], outputs: Sequence[Comparison], refused: Refused | None, options: VerifyOptions
+    verdicts: Sequence[Verdict], outputs: Sequence[Comparison], failure: LoadFailure | None, options: VerifyOptions
 ) -> tuple[Status, str]:
-    """A mismatch needs a witness, and "ok" needs evidence for every change. With neither, nothing is claimed."""
+    """A mismatch needs a counterexample, and "ok" needs evidence for every change. With neither, nothing is claimed."""
     failures = [each for each in (*verdicts, *outputs) if isinstance(each, Comparison) and not each.passed]
-    if refused and (refused.status == "mismatch" or not failures):
-        return refused
+    if failure and (failure.status == "mismatch" or not failures):
+        return failure
     if failures:
         return "mismatch", _difference(failures[0])
     if unchecked := [each for each in verdicts if isinstance(each, Unchecked)]:

@@ -1,4 +1,4 @@
-"""Made-up values for the leaves of a change, which show what the model's own values may hide."""
+"""Synthetic values for the leaves of a change. They show faults that the model's own values may hide."""
 
 import zlib
 from collections.abc import Sequence
@@ -8,33 +8,33 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.analysis.hints import Hints
+from bnfold.analysis.consumers import Consumers
 from bnfold.inputs.generated import MAX_GENERATED_BYTES
 from bnfold.model.dtypes import FLOATS, Array, broadcasts, working_type
 from bnfold.pairing.diff import Change, Diff
-from bnfold.pairing.distance import is_float, peak
+from bnfold.pairing.distance import abs_max, is_float
 from bnfold.pairing.factors import Factors
 from bnfold.runtime.engine import Missing, Values
 from bnfold.verification.context import Context
 from bnfold.verification.entry import entry_of, is_affine
 
-# Past a Clip's bounds, and as loud as pixels that nobody scaled.
-LOUD = 2.0**8
-# Where an epsilon starts to count.
-FAINT = 2.0**-10
-# An affine region has no bounds to stay near. This makes the faintest weights count for more than the bias.
-LOUD_FOR_AFFINE = 2.0**30
+# Exceeds a Clip's bounds, and is as large as unscaled pixels.
+LARGE = 2.0**8
+# Small enough for an epsilon to matter.
+SMALL = 2.0**-10
+# An affine region has no bounds to stay near. At this scale even the smallest weights outweigh the bias.
+LARGE_FOR_AFFINE = 2.0**30
 
 _FREE_SIZE = 16
 _SAMPLED_VALUES = 256
 
 
-class Probes:
+class SyntheticInputs:
     """Makes the values for the tensors of one pair of graphs."""
 
     def __init__(self, context: Context, diff: Diff) -> None:
-        self._context, self._diff, self._flow, self._traits = context, diff, diff.original, diff.traits[0]
-        self._hints = Hints(diff.original)
+        self._context, self._diff, self._flow, self._facts = context, diff, diff.original, diff.facts[0]
+        self._consumers = Consumers(diff.original)
         self.entry_of = cache(lambda change: entry_of(diff, change))
 
     def values(
@@ -57,45 +57,45 @@ class Probes:
         derived = [name for name in changes[0].leaves if name not in entries[0].needs]
         return values | context.engine.evaluate(self._flow, entries[0].steps, derived, values, context.precision, True)
 
-    def _for_equalized(self, name: str, probe: Array, bounded: bool, for_a_fit: bool) -> Array:
+    def _for_equalized(self, name: str, test_values: Array, bounded: bool, for_a_fit: bool) -> Array:
         """A scale crosses a Relu6 only for the values that the equalized model's own layers can give."""
         factors, damping = self._context.factors.get(name, Factors(np.ones(()), np.ones(())))
-        if not broadcasts(factors, probe):
-            return probe
-        values = probe
+        if not broadcasts(factors, test_values):
+            return test_values
+        values = test_values
         if bounded:
-            low, high = self._diff.traits[1].bounds(self._diff.other, name)
-            values = _within(values, low / factors, high / factors) if broadcasts(low, probe) else values
+            low, high = self._diff.facts[1].bounds(self._diff.other, name)
+            values = _within(values, low / factors, high / factors) if broadcasts(low, test_values) else values
         if (damping < 1).any():
             values = values * (damping if for_a_fit else damping == 1)
-        return np.asarray(values, probe.dtype)
+        return np.asarray(values, test_values.dtype)
 
     def _value(self, name: str, real: Any, amplitude: float, draw: int, side: int | None, any_range: bool) -> Any:
-        """Noise in place of a real value, or of one that is Missing. With `side`, it is a batch of two patches."""
+        """Random values in place of a real or Missing one. With `side`, a batch of two small images."""
         if isinstance(real, Missing):
             elem_type, shape = self._guess(name)
             if elem_type not in FLOATS or prod(shape) * 8 > MAX_GENERATED_BYTES:
                 return real
             real = np.broadcast_to(np.zeros((), working_type(elem_type)), shape)
-        if not is_float(real) or not real.size or name in self._traits.settings:
+        if not is_float(real) or not real.size or name in self._facts.exact_tensors:
             return real
         sample = real.flat[:: max(1, real.size // _SAMPLED_VALUES) | 1]
-        # Whole numbers are a mask, a count or a class, on which a rewrite may rightly count.
+        # Whole numbers are a mask, a count or a class, and a rewrite may rely on that.
         if not any_range and sample.any() and np.isfinite(sample).all() and (real == np.rint(real)).all():
             return real
-        if amplitude > 1 and np.isfinite(typical := peak(sample) / 4):
-            amplitude *= min(max(typical, 1), LOUD)
+        if amplitude > 1 and np.isfinite(typical := abs_max(sample) / 4):
+            amplitude *= min(max(typical, 1), LARGE)
         shape = real.shape if side is None else (2, real.shape[1], *[side] * (real.ndim - 2))
-        # The noise follows from the real values, so that equal tensors get equal probes.
-        values = self._context.noise.take(shape, zlib.crc32(sample.tobytes(), draw)).astype(real.dtype, copy=False)
+        # Seeded by the real values, so that equal tensors get equal replacements.
+        values = self._context.normal.take(shape, zlib.crc32(sample.tobytes(), draw)).astype(real.dtype, copy=False)
         values *= amplitude
-        return values if any_range else _within(values, *self._traits.bounds(self._flow, name))
+        return values if any_range else _within(values, *self._facts.bounds(self._flow, name))
 
     def _guess(self, name: str) -> tuple[int, tuple[int, ...]]:
-        hint, (elem_type, known) = self._hints.shape(name), self._traits.type_and_shape(self._flow, name)
-        known = (None,) * (hint.rank or (2 if -1 in hint.sizes else 4)) if known is None else known
-        return elem_type or hint.elem_type, tuple(
-            size if isinstance(size, int) else hint.size(axis, len(known)) or (_FREE_SIZE if axis else 1)
+        expected, (elem_type, known) = self._consumers.shape(name), self._facts.type_and_shape(self._flow, name)
+        known = (None,) * (expected.rank or (2 if -1 in expected.sizes else 4)) if known is None else known
+        return elem_type or expected.elem_type, tuple(
+            size if isinstance(size, int) else expected.size(axis, len(known)) or (_FREE_SIZE if axis else 1)
             for axis, size in enumerate(known)
         )
 

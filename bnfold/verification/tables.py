@@ -1,4 +1,4 @@
-"""Finds the rows of a changed lookup table that must be read, since no ordinary input reads them all."""
+"""Tests the changed rows of a lookup table, since no ordinary input reads them all."""
 
 from collections.abc import Iterator
 from math import ceil, prod
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Flow, Region
+from bnfold.analysis.dataflow import Dataflow, Region
 from bnfold.analysis.operators import KEEPS_INDICES
 from bnfold.model.dtypes import FLOAT16, FLOATS, Array
 from bnfold.model.proto import attribute
@@ -15,7 +15,7 @@ from bnfold.pairing.diff import Change, Diff
 from bnfold.runtime.engine import Values
 from bnfold.verification.entry import Entry
 from bnfold.verification.error_bounds import FLOAT16_STEP, MARGIN, ROUNDING
-from bnfold.verification.judge import Batch, Stimulus, Verdict, has_failed, has_passed, unchecked
+from bnfold.verification.judge import Batch, TestInput, Verdict, has_failed, has_passed, unchecked
 from bnfold.wording import counted
 
 # Compared at a time, so that no temporary is as large as a table.
@@ -52,7 +52,7 @@ def _read_rows(diff: Diff, batch: Batch, leaves: Values, leaf: str, rows: Array)
 
     def judged(indices: Array, shape: tuple[int, ...]) -> Verdict:
         span = f"row {indices[0]}" if len(indices) == 1 else f"rows from {indices[0]} to {indices[-1]}"
-        return batch.judge(Stimulus(leaves | {leaf: np.resize(indices, shape)}, f"a table's {span}", made_up=True))[
+        return batch.judge(TestInput(leaves | {leaf: np.resize(indices, shape)}, f"a table's {span}", synthetic=True))[
             change
         ]
 
@@ -80,7 +80,7 @@ def _rows_to_read(diff: Diff, change: Change, real: dict[str, Any]) -> dict[str,
             continue
         twins = _twins(ours, theirs)
         # Positions may never reach the end of their table, and a tool may then cut it short.
-        if twins or ours.leaf not in diff.traits[0].sizes:
+        if twins or ours.leaf not in diff.facts[0].shape_tensors:
             rows = _rows_unlike_any(ours, twins)
             rows = rows[rows <= np.iinfo(indices.dtype).max]
             wanted[ours.leaf] = np.union1d(wanted.get(ours.leaf, rows), rows).astype(indices.dtype)
@@ -88,9 +88,9 @@ def _rows_to_read(diff: Diff, change: Change, real: dict[str, Any]) -> dict[str,
 
 
 def _stray_rows(diff: Diff, change: Change) -> int:
-    """How many rows stand out as changed in tables whose indices the region computes, and so can't be chosen.
+    """How many rows differ in tables whose indices the region computes, so that they can't be read on purpose.
 
-    If most of a table's rows differ, it took a fold, for which the rows that were read must speak.
+    If most of a table's rows differ, something was folded into it, and the rows that were read must suffice.
     """
     theirs = list(_lookups(diff.other, change.other))
     computed = (ours for ours in _lookups(diff.original, change.original) if not ours.leaf)
@@ -107,14 +107,14 @@ def _rows_unlike_any(ours: Lookup, twins: list[Lookup]) -> Array:
     return min(unlike, key=len, default=np.arange(ours.table.shape[ours.axis]))
 
 
-def _lookups(flow: Flow, region: Region) -> Iterator[Lookup]:
+def _lookups(flow: Dataflow, region: Region) -> Iterator[Lookup]:
     for step in region.steps:
         stored = flow.stored_behind(step.reads[0]) if step.op == "Gather" and len(step.reads) == 2 else None
         if stored is None or not stored.dims or 0 in stored.dims or not (table := flow.model.tensor(stored)):
             continue
         name = step.reads[1]
-        while name not in region.leaves and (maker := flow.producers.get(name)) and maker.op in KEEPS_INDICES:
-            name = maker.reads[0]
+        while name not in region.leaves and (producer := flow.producers.get(name)) and producer.op in KEEPS_INDICES:
+            name = producer.reads[0]
         is_plain = step.reads[0] in flow.stored or table.elem_type in FLOATS
         axis = attribute(step.proto, "axis", 0) % len(table.shape)
         yield Lookup(name if name in region.leaves else None, table, axis, is_plain)

@@ -24,7 +24,7 @@ class Tolerance(NamedTuple):
     def verdict(self, error: float, is_primary: bool) -> bool | None:
         """Whether an error passes. None if that depends on how much of it rounding explains.
 
-        --tolerance speaks of the user's inputs, so other inputs fail only if rounding doesn't explain them either.
+        --tolerance applies to the user's inputs. Other inputs fail only if rounding doesn't explain them either.
         """
         if self.is_chosen and (is_primary or error <= self.limit):
             return error <= self.limit

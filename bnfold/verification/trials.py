@@ -15,7 +15,7 @@ from bnfold.runtime.engine import DoesNotRunError
 from bnfold.runtime.limits import memory_limit
 from bnfold.verification.changes import ChangeChecker, Verdicts, merged
 from bnfold.verification.context import Context
-from bnfold.verification.judge import Stimulus, Verdict, described, has_failed
+from bnfold.verification.judge import TestInput, Verdict, described, has_failed
 from bnfold.verification.loading import WholeFile
 from bnfold.verification.outputs import OutputChecker
 from bnfold.wording import listed
@@ -52,7 +52,7 @@ class Trials:
         return self._inputs.assumed
 
     def run_first_inputs(self) -> None:
-        """The user's data, or noise at the first size on which the original runs.
+        """The user's data, or random inputs at the first size on which the original runs.
 
         Raises DoesNotRunError if it doesn't run on what the user asked for.
         """
@@ -77,13 +77,13 @@ class Trials:
             return
         covered = Aspect(0)
         for size in self._inputs.other_sizes(self._first_size):
-            if size.differs_in not in covered and self._try(self._inputs.noise(size.shapes)):
+            if size.differs_in not in covered and self._try(self._inputs.random_sample(size.shapes)):
                 covered |= size.differs_in
         for sample in self._inputs.other_values(self._first_size):
             self._try(sample)
 
     def _try(self, sample: Sample) -> bool:
-        """Whether the original ran on it. Once there is a witness, nothing more is tried."""
+        """Whether the original ran on it. Once there is a counterexample, nothing more is tried."""
         if not any(map(has_failed, (*self.verdicts, *self.outputs))):
             with suppress(DoesNotRunError):
                 self._run([sample], is_primary=False, must_run=True)
@@ -96,7 +96,7 @@ class Trials:
             context.sample = sample
             values = {name: context.precision.value(value) for name, value in sample.feeds.items()}
             where = listed(described(name, value) for name, value in values.items())
-            real = Stimulus(values, f"{sample.kind} in {where}" if where else "no input", is_primary=is_primary)
+            real = TestInput(values, f"{sample.kind} in {where}" if where else "no input", is_primary=is_primary)
             with memory_limit(self._changes.diff.weight_bytes, sample.nbytes):
                 verdicts, expected = self._changes.check(real, must_run)
                 verdicts |= self._inlined.check(real, must_run=False).verdicts if self._inlined else {}
@@ -112,8 +112,8 @@ class Trials:
 
 
 def _inlined(diff: Diff) -> Diff | None:
-    """Both models without their functions, in which a change can be located. The calls are still compared as they
-    are, so that a fault in the inlining itself, which folding shares, can't hide."""
+    """Both models with their functions inlined, so that a change can be located. The calls are also compared as they
+    are, since folding uses the same inliner and a fault in it must not hide."""
     if not any(flow.model.proto.functions for flow in diff.flows):
         return None
     copies = [load(flow.model.path or flow.model.proto) for flow in diff.flows]

@@ -16,7 +16,7 @@ def test_fuse_then_verify(command, sample, tmp_path):
     sample("mobilenet")
     ran = command("fuse", "mobilenet.onnx")
     assert (ran.code, operators(onnx.load("mobilenet.fused.onnx"))[BN]) == (0, 0)
-    assert "13 BatchNormalization into Conv; still followed by 9 bounded Relu" in ran.out
+    assert "13 BatchNormalization nodes into Conv (9 Clip activations kept)" in ran.out
     assert all(word in ran.out for word in ("58 -> 45 nodes", "tolerance", "mobilenet.fused.onnx"))
     assert sorted(os.listdir(tmp_path)) == ["mobilenet.fused.onnx", "mobilenet.onnx"]
     assert command("verify", "mobilenet.onnx").code == 0

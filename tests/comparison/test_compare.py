@@ -83,7 +83,7 @@ def test_equal_values_and_noise_are_said(command, save):
     path = save(build(chain))
     ran = command("compare", path, path, "--json", "--min-snr", 200)
     assert ran.json["outputs"] == [{"tensor": "conv16", "snr_db": None, "cosine": 1, "agreement": None}]
-    assert ran.code == 0 and "only noise" in ran.err and "only noise" in ran.json["warnings"][0]
+    assert ran.code == 0 and "random inputs" in ran.err and "random inputs" in ran.json["warnings"][0]
     assert "`conv16`: equal" in command("compare", path, path).out
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bnfold.analysis.ranges import ValueRanges
-from bnfold.equalization import limits, noise, snap, statistics
+from bnfold.equalization import limits, noise, rounding, statistics
 from bnfold.equalization.matrices import strongest
 from bnfold.equalization.sensitivity import sensitivities
 from bnfold.equalization.solver import Solver
@@ -110,7 +110,7 @@ def brute_noise(model, network, predicted, scales):
 def test_the_solver_finds_the_least_noise_of_a_grid(small):
     _, network, predicted = small
     solver, free = Solver(network, predicted, sensitivities(network, predicted)), np.arange(network.scale_count) > 0
-    solver.solve(noise.Limits(-9.0 * free, 9.0 * free), set(), rounds=2)
+    solver.solve(noise.ScaleLimits(-9.0 * free, 9.0 * free), set(), rounds=2)
     found = brute_noise(*small, np.exp(solver.logs[network.scale_of[network.layers[0].outputs]]))
     grid = itertools.product([1], np.geomspace(0.3, 10, 20), np.geomspace(3, 300, 25))
     assert found < 1.03 * min(brute_noise(*small, scales) for scales in grid) < brute_noise(*small, [1, 1, 1]) / 50
@@ -124,7 +124,7 @@ def test_the_noise_and_its_slopes(small):
     for layer in network.layers:
         entries = strongest(layer.matrix.read(), scales[layer.inputs], scales[layer.outputs])
         terms.append(noise.weight_term(layer, entries, predicted, harm))
-    function = noise.Noise(network, terms)
+    function = noise.NoiseModel(network, terms)
     values, up, down = function.at(logs)
     assert values.sum() == pytest.approx(brute_noise(*small, scales[network.layers[0].outputs]), rel=0.1)
     slopes = [(function.at(logs + step)[0].sum() - values.sum()) / 1e-7 for step in 1e-7 * np.eye(4)]
@@ -137,7 +137,9 @@ def test_the_cost_of_rounding_matches_samples():
     alike, own = rng.standard_normal((SAMPLES, 2, 1)), rng.standard_normal((SAMPLES, 2, 4))
     inputs = mean[:, None] + np.sqrt(variance[:, None] / 2) * (alike + own)
     errors = np.einsum("oik,nik->no", np.rint(weights[0] * 0.9) / 0.9 - weights[0], inputs)
-    np.testing.assert_allclose(snap.rounding_costs(weights, 0.9, mean, variance), np.square(errors).mean(0), rtol=0.05)
+    np.testing.assert_allclose(
+        rounding.rounding_costs(weights, 0.9, mean, variance), np.square(errors).mean(0), rtol=0.05
+    )
 
 
 def test_snapping_finds_the_shrink_that_puts_a_channel_on_the_grid():
@@ -145,8 +147,8 @@ def test_snapping_finds_the_shrink_that_puts_a_channel_on_the_grid():
     network = find_network(
         view_of(build(lambda n: n.Gemm(n.Relu(n.Gemm(n.input(1, 3), weights)), n.normal(2, 2)))), False
     )
-    wide, fixed = noise.Limits(np.full(3, -9.0), np.full(3, 9.0)), np.zeros(3, bool)
-    logs = snap.snapped(network, np.zeros(3), wide, statistics.predict(network, {}), fixed)
+    wide, fixed = noise.ScaleLimits(np.full(3, -9.0), np.full(3, 9.0)), np.zeros(3, bool)
+    logs = rounding.with_best_rounding(network, np.zeros(3), wide, statistics.predict(network, {}), fixed)
     np.testing.assert_allclose(np.exp(logs), [1, 1, 0.85], rtol=1e-3)
 
 
@@ -172,7 +174,7 @@ def test_a_pinned_image_layer_stays_pinned():
     for seed in range(20):
         # Signs that alternate let any row hold the layer's peak.
         model = build(lambda n: n.Conv(n.input(1, 2, 4), n.positive(4, 2, 2) * np.float32([[1], [-1]])), seed=seed)
-        network, pinned = find_network(view_of(model), False), noise.Limits(np.zeros(1), np.zeros(1))
+        network, pinned = find_network(view_of(model), False), noise.ScaleLimits(np.zeros(1), np.zeros(1))
         assert not np.any(limits.below_saturation(network, np.zeros(1), pinned))
 
 

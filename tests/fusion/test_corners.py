@@ -95,7 +95,9 @@ def test_a_gemm_of_rank_three(transposed):
 
 @pytest.mark.parametrize(("domain", "version"), [("", 30), ("ai.onnx.ml", 6)])
 def test_an_opset_newer_than_the_rules_is_left_alone(domain, version):
-    model = build(lambda n: [repvgg(n), n.spelled(n.conv()), n.Mul(n.conv(), 2.0), n.Add(n.conv(x := n.opaque()), x)])
+    model = build(
+        lambda n: [repvgg(n), n.decomposed(n.conv()), n.Mul(n.conv(), 2.0), n.Add(n.conv(x := n.opaque()), x)]
+    )
     (model.opset_import.add(domain=domain) if domain else model.opset_import[0]).version = version
     result = bnfold.fuse(model, merge_branches=True, leftover="conv", layer_norm=True)
     assert (result.model, [kept.code for kept in result.kept]) == (model, ["new-opset"] * 4)

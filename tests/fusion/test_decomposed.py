@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import bnfold
-from tests.helpers.blocks import POOL, channels, dense, gelu, repvgg, spelled_norm
+from tests.helpers.blocks import POOL, channels, decomposed_norm, dense, gelu, repvgg
 from tests.helpers.nets import BN, ROOT, Net, build, fold, operators
 
 ML = {"domain": "ai.onnx.ml"}
@@ -22,25 +22,25 @@ def scaler(n, x=None, **attributes):
 def residual_stage(n):
     trunk = n.conv()
     for _ in range(2):
-        trunk = n.Add(trunk, n.conv(n.Relu(n.spelled(trunk))))
-    return n.Relu(n.spelled(trunk))
+        trunk = n.Add(trunk, n.conv(n.Relu(n.decomposed(trunk))))
+    return n.Relu(n.decomposed(trunk))
 
 
 def group_norm(n):
     grouped = n.InstanceNormalization(n.Reshape(n.opaque(), [0, 2, -1]), [1.0, 1], [0.0, 0])
-    return n.spelled(n.Reshape(grouped, [2, 4, 4, 4]))
+    return n.decomposed(n.Reshape(grouped, [2, 4, 4, 4]))
 
 
 # The model, the operators that are left, and the normalizations before and after.
 FOLDS = {
-    "forward": (lambda n: n.conv(n.MaxPool(n.spelled(n.opaque()), **POOL)), "Tanh MaxPool Conv", (1, 0)),
+    "forward": (lambda n: n.conv(n.MaxPool(n.decomposed(n.opaque()), **POOL)), "Tanh MaxPool Conv", (1, 0)),
     "dense": (
-        lambda n: dense(n, n.spelled(n.Relu(dense(n, n.input("N", 4))), (4,))),
+        lambda n: dense(n, n.decomposed(n.Relu(dense(n, n.input("N", 4))), (4,))),
         "MatMul Add Relu MatMul Add",
         (1, 0),
     ),
     "five steps": (
-        lambda n: n.conv(n.Sub(channels(n), n.Mul(channels(n), standardized(n, n.spelled(n.opaque()))))),
+        lambda n: n.conv(n.Sub(channels(n), n.Mul(channels(n), standardized(n, n.decomposed(n.opaque()))))),
         "Tanh Conv",
         (1, 0),
     ),
@@ -49,22 +49,22 @@ FOLDS = {
         "Tanh Conv",
         (1, 0),
     ),
-    "through a relu's scale": (lambda n: n.spelled(n.Sub(n.Relu(n.conv()), n.conv())), "Conv Relu Conv Sub", (1, 0)),
-    "compensated": (lambda n: [n.Tanh(n.spelled(x := n.conv())), n.conv(x)], "Conv Tanh Conv", (1, 0)),
+    "through a relu's scale": (lambda n: n.decomposed(n.Sub(n.Relu(n.conv()), n.conv())), "Conv Relu Conv Sub", (1, 0)),
+    "compensated": (lambda n: [n.Tanh(n.decomposed(x := n.conv())), n.conv(x)], "Conv Tanh Conv", (1, 0)),
     "by one another": (residual_stage, "Conv Mul Add Relu Conv Add Mul Add Relu Conv Add Relu", (3, 2)),
     "by a shift first": (
         lambda n: [n.Tanh(n.bn(x := n.conv())), n.Tanh(n.Div(n.Sub(channels(n), x), channels(n)))],
         "Conv Tanh Sub Div Tanh",
         (2, 1),
     ),
-    "behind a gelu": (lambda n: n.conv(n.spelled(gelu(n, n.opaque()))), "Tanh Div Erf Add Mul Mul Conv", (1, 0)),
+    "behind a gelu": (lambda n: n.conv(n.decomposed(gelu(n, n.opaque()))), "Tanh Div Erf Add Mul Mul Conv", (1, 0)),
     "before a hard sigmoid": (
-        lambda n: n.Clip(n.Add(n.spelled(n.Transpose(n.conv(), perm=[0, 2, 3, 1]), (4,)), 3.0), 0.0, 6.0),
+        lambda n: n.Clip(n.Add(n.decomposed(n.Transpose(n.conv(), perm=[0, 2, 3, 1]), (4,)), 3.0), 0.0, 6.0),
         "Conv Transpose Add Clip",
         (1, 0),
     ),
     "behind a layer norm's own": (
-        lambda n: n.spelled(spelled_norm(n), (4,)),
+        lambda n: n.decomposed(decomposed_norm(n), (4,)),
         "ReduceMean Sub Pow ReduceMean Add Sqrt Div Mul Add",
         (1, 0),
     ),
@@ -95,15 +95,15 @@ def test_folds_as_one(name):
 @pytest.mark.parametrize(
     ("code", "make"),
     [
-        ("padding", lambda n: n.padded_conv(n.spelled(n.opaque()))),
-        ("padding", lambda n: n.Tanh(n.spelled(n.Pad(n.conv(), [0, 0, 1, 1] * 2)))),
-        ("nonlinear", lambda n: n.Relu(n.spelled(n.Relu(n.conv())))),
-        ("axis", lambda n: n.conv(n.spelled(n.opaque(), (4,)))),
-        ("axis", lambda n: n.conv(n.spelled(n.Abs(n.opaque(2, 1, 4, 4))))),
-        ("unknown-shape", lambda n: n.conv(n.spelled(n.Abs(n.opaque(2, "C", 4, 4))))),
+        ("padding", lambda n: n.padded_conv(n.decomposed(n.opaque()))),
+        ("padding", lambda n: n.Tanh(n.decomposed(n.Pad(n.conv(), [0, 0, 1, 1] * 2)))),
+        ("nonlinear", lambda n: n.Relu(n.decomposed(n.Relu(n.conv())))),
+        ("axis", lambda n: n.conv(n.decomposed(n.opaque(), (4,)))),
+        ("axis", lambda n: n.conv(n.decomposed(n.Abs(n.opaque(2, 1, 4, 4))))),
+        ("unknown-shape", lambda n: n.conv(n.decomposed(n.Abs(n.opaque(2, "C", 4, 4))))),
         ("cancellation", lambda n: n.conv(n.Mul(n.Sub(n.opaque(), channels(n) * 1000), channels(n)))),
-        ("invalid-parameters", lambda n: n.spelled(n.conv(), scale=[1, np.inf, 1, 1])),
-        ("ill-conditioned", lambda n: [n.Tanh(n.spelled(x := n.conv(), scale=[1, 0, 1, 1])), n.conv(x)]),
+        ("invalid-parameters", lambda n: n.decomposed(n.conv(), scale=[1, np.inf, 1, 1])),
+        ("ill-conditioned", lambda n: [n.Tanh(n.decomposed(x := n.conv(), scale=[1, 0, 1, 1])), n.conv(x)]),
         ("nonlinear", lambda n: dense(n, scaler(n, n.input("N", 4, dtype=np.float64)))),
         ("axis", lambda n: dense(n, scaler(n, n.input(4, 4, 4)))),
         ("invalid-parameters", lambda n: dense(n, scaler(n, offset=[1.0]))),
@@ -116,11 +116,11 @@ def test_stays_whole_with_a_reason(code, make):
 
 
 PATTERNS = {
-    "layer norm": lambda n: dense(n, spelled_norm(n)),
+    "layer norm": lambda n: dense(n, decomposed_norm(n)),
     "group norm": lambda n: n.conv(group_norm(n)),
     "scalars": lambda n: n.conv(n.Add(n.Mul(n.opaque(), 0.2), 0.5)),
-    "a broadcast": lambda n: n.conv(n.spelled(n.opaque(2, 1, 4, 4))),
-    "positions": lambda n: dense(n, n.spelled(n.input(4, 4, 4), (4, 4))),
+    "a broadcast": lambda n: n.conv(n.decomposed(n.opaque(2, 1, 4, 4))),
+    "positions": lambda n: dense(n, n.decomposed(n.input(4, 4, 4), (4, 4))),
     "a gelu on an input": lambda n: n.conv(gelu(n, n.input(2, 4, 4, 4))),
     "an embedding": lambda n: n.Add(n.Gather(n.normal(9, 4), n.input(4, 4, dtype=np.int64)), n.normal(4)),
     "a shift before padding": lambda n: n.padded_conv(n.Sub(n.input(2, 4, 4, 4), channels(n))),
@@ -137,9 +137,9 @@ def test_other_patterns_stay_and_are_no_survivors(name):
 @pytest.mark.parametrize(
     ("make", "leftover", "left"),
     [
-        (lambda n: n.spelled(n.opaque()), "conv", "Conv"),
-        (lambda n: n.spelled(n.opaque()), "mul-add", "Mul Add"),
-        (lambda n: n.spelled(n.opaque(), (4,)), "conv", "Mul Add"),
+        (lambda n: n.decomposed(n.opaque()), "conv", "Conv"),
+        (lambda n: n.decomposed(n.opaque()), "mul-add", "Mul Add"),
+        (lambda n: n.decomposed(n.opaque(), (4,)), "conv", "Mul Add"),
         (lambda n: n.Div(n.Sub(n.opaque(), channels(n)), channels(n)), "mul-add", "Mul Add"),
         (lambda n: n.Div(n.Sub(n.opaque(), channels(n) * 1000), channels(n)), "conv", "Sub Conv"),
         (lambda n: n.bn(n.Div(n.opaque(), channels(n))), "mul-add", "Mul Add"),
@@ -181,7 +181,7 @@ def test_excluding_one_of_its_nodes_keeps_it_whole():
     ],
 )
 def test_max_kept_counts_both_spellings(command, save, flags, code):
-    path = save(build(lambda n: [n.bn(n.opaque()), n.spelled(n.opaque())]))
+    path = save(build(lambda n: [n.bn(n.opaque()), n.decomposed(n.opaque())]))
     assert command("inspect", path, *flags.split()).code == code
 
 
@@ -193,7 +193,7 @@ def test_the_keras_sample(command):
 
 def overridable():
     net = Net()
-    return net.model(net.bn(net.conv()), net.spelled(net.conv()), list_initializers=True)
+    return net.model(net.bn(net.conv()), net.decomposed(net.conv()), list_initializers=True)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def overridable():
         (overridable(), "--freeze-initializers", "would fold 2 more, and save 3 nodes"),
         (build(repvgg), "--merge-branches", "would fold 1 more, and save 4 nodes"),
         (build(lambda n: n.Add(n.conv(x := n.opaque()), x)), "--merge-branches", "would save 1 node"),
-        (build(lambda n: dense(n, spelled_norm(n))), "--layer-norm", "would fold 1 more, and save 2 nodes"),
+        (build(lambda n: dense(n, decomposed_norm(n))), "--layer-norm", "would fold 1 more, and save 2 nodes"),
     ],
 )
 def test_names_each_flag_that_would_gain(command, save, model, flag, said):
@@ -221,6 +221,6 @@ def test_names_each_flag_that_would_gain(command, save, model, flag, said):
 
 def test_a_flag_that_would_gain_nothing_is_not_named():
     net = Net()
-    model = net.model(net.bn(net.opaque()), net.Tanh(spelled_norm(net)), list_initializers=True)
+    model = net.model(net.bn(net.opaque()), net.Tanh(decomposed_norm(net)), list_initializers=True)
     result = bnfold.fuse(model, dry_run=True)
     assert ([kept.op_type for kept in result.kept], result.suggestions) == ([BN], ())

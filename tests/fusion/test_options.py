@@ -7,12 +7,12 @@ from onnxruntime import quantization
 
 import bnfold
 from tests.helpers.blocks import (
+    decomposed_norm,
     dense,
     inside_if,
     inside_loop,
     inside_scan,
     repvgg,
-    spelled_norm,
     with_functions,
 )
 from tests.helpers.nets import BN, ROOT, Net, assert_close, build, constants, feeds, fold, operators, run
@@ -53,7 +53,7 @@ def kernel(height, width, **attributes):
         (lambda n: n.Sum(n.conv(x := n.opaque()), n.padded_conv(x), n.input(2, 4, 4, 4)), {"Conv": 1, "Sum": 1}),
         (lambda n: n.bn(n.Add(n.padded_conv(x := n.opaque(), group=4), x)), {"Conv": 1}),
         (lambda n: n.Sub(x := n.opaque(), n.padded_conv(x)), {"Conv": 1}),
-        (lambda n: n.Add(n.spelled(x := n.opaque()), n.padded_conv(x)), {"Conv": 1}),
+        (lambda n: n.Add(n.decomposed(x := n.opaque()), n.padded_conv(x)), {"Conv": 1}),
         (lambda n: rep_mixer(n, [1e-5, 0, -1, 2]), {"Conv": 1}),
         (lambda n: n.Add(n.Sub(x := n.opaque(), n.input(2, 4, 4, 4)), n.conv(x)), {"Conv": 1, "Neg": 1, "Add": 1}),
         (
@@ -160,9 +160,9 @@ def layer_norm(n):
 @pytest.mark.parametrize(
     ("make", "opset", "nodes_saved"),
     [
-        (lambda n: [dense(n, y := spelled_norm(n)), dense(n, y), dense(n, y)], 17, 2),
-        (lambda n: n.MatMul(spelled_norm(n), n.normal(4, 4)), 17, 1),
-        (lambda n: n.MatMul(spelled_norm(n, rms=True), n.normal(4, 4)), 17, 1),
+        (lambda n: [dense(n, y := decomposed_norm(n)), dense(n, y), dense(n, y)], 17, 2),
+        (lambda n: n.MatMul(decomposed_norm(n), n.normal(4, 4)), 17, 1),
+        (lambda n: n.MatMul(decomposed_norm(n, rms=True), n.normal(4, 4)), 17, 1),
         (lambda n: dense(n, layer_norm(n)), 17, 0),
         (lambda n: n.Gemm(n.Reshape(layer_norm(n), [-1, 4]), n.normal(4, 4), transB=1), 17, 0),
         (lambda n: n.MatMul(n.RMSNormalization(n.input(4, 4, 4), n.normal(4)), n.normal(4, 4)), 23, 0),
@@ -185,7 +185,7 @@ def test_layer_norm_moves_only_on_request(make, opset, nodes_saved):
         (lambda n: n.Add(dense(n, y := layer_norm(n)), y), "no-layer"),
         (lambda n: n.MatMul(layer_norm(n), n.normal(4, 4)), "cost"),
         (lambda n: dense(n, n.Transpose(layer_norm(n))), "axis"),
-        (lambda n: [dense(n, y := spelled_norm(n)), y], "graph-output"),
+        (lambda n: [dense(n, y := decomposed_norm(n)), y], "graph-output"),
     ],
 )
 def test_layer_norm_stays(make, code):

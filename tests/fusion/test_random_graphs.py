@@ -7,7 +7,7 @@ import pytest
 import bnfold
 from bnfold.analysis.operators import SCALER
 from bnfold.folding.failures import FailureCache
-from bnfold.rules.pass_through import CARRIERS
+from bnfold.rules.pass_through import PASS_THROUGH
 from bnfold.rules.targets import INPUT_SIDE, OUTPUT_SIDE
 from tests.helpers.nets import build, fold, operators
 from tests.helpers.random_graphs import SIZE, random_case
@@ -15,7 +15,7 @@ from tests.helpers.random_graphs import SIZE, random_case
 
 def test_every_operator_of_every_table_is_in_the_random_graphs():
     found = {op_type for seed in range(8 * 60) for op_type in operators(random_case(seed)[0])}
-    assert {name.rpartition("::")[2] for name in (*CARRIERS, *INPUT_SIDE, *OUTPUT_SIDE, SCALER)} - found == set()
+    assert {name.rpartition("::")[2] for name in (*PASS_THROUGH, *INPUT_SIDE, *OUTPUT_SIDE, SCALER)} - found == set()
 
 
 @pytest.mark.parametrize("batch", range(8))

@@ -42,7 +42,7 @@ def repvgg(n, group=1):
     return n.Relu(n.Add(n.Add(*branches), n.bn(x)))
 
 
-def spelled_norm(n, rms=False):
+def decomposed_norm(n, rms=False):
     x = n.input(4, 4, 4)
     centred = x if rms else n.Sub(x, n.ReduceMean(x, axes=[-1]))
     std = n.Sqrt(n.Add(n.ReduceMean(n.Pow(centred, 2.0), axes=[-1]), 1e-5))

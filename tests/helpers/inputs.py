@@ -3,7 +3,7 @@
 import numpy as np
 
 import bnfold
-from bnfold.analysis.dataflow import Flow
+from bnfold.analysis.dataflow import Dataflow
 from bnfold.inputs.generated import Inputs
 from bnfold.model.io.read import load
 from bnfold.options import RunOptions
@@ -16,7 +16,7 @@ def taking(*shapes, dtype=np.float32):
 
 def read(model, path, **options):
     """Each batch's arrays, and what was assumed."""
-    inputs = Inputs(Flow.of(load(model)), RunOptions(path, **options))
+    inputs = Inputs(Dataflow.of(load(model)), RunOptions(path, **options))
     return [list(sample.feeds.values()) for sample in inputs.samples({})], " ".join(inputs.assumed)
 
 

@@ -84,13 +84,13 @@ class Net:
         ]
         return self.BatchNormalization(x, *parameters, **attributes)
 
-    def spelled(self, x, shape=(4, 1, 1), scale=None):
+    def decomposed(self, x, shape=(4, 1, 1), scale=None):
         """A normalization as Keras exports it."""
         factors = self.positive(*shape) if scale is None else np.reshape(scale, shape).astype(self.dtype)
         return self.Add(self.Mul(x, factors), self.normal(*shape))
 
     def opaque(self, *shape):
-        """A tensor that no map can go into."""
+        """A tensor that no normalization can fold into."""
         return self.Tanh(self.input(*(shape or (2, 4, 4, 4))))
 
     def branch(self):

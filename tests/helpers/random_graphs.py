@@ -46,7 +46,7 @@ def random_step(n, x, pick):
             n.conv(sometimes_bn(tensor, 8), (8, 4)) if axis % 4 == 1 else sliced(sometimes_bn(tensor), 2, 6, axis % 4)
         )
 
-    def spelled(tensor):
+    def decomposed(tensor):
         shape = one_of(*[(SIZE, 1, 1)] * 3, (1, SIZE, 1, 1), (SIZE,))
         for op_type in one_of(
             ("Mul", "Add"), ("Mul", "Add"), ("Sub", "Div"), ("Sub", "Div", "Mul", "Add"), ("Add", "Mul", "Mul")
@@ -55,7 +55,7 @@ def random_step(n, x, pick):
         return tensor
 
     def normalized(tensor, channels=SIZE):
-        return spelled(tensor) if channels == SIZE and rng.random() < 0.3 else sometimes_bn(tensor, channels)
+        return decomposed(tensor) if channels == SIZE and rng.random() < 0.3 else sometimes_bn(tensor, channels)
 
     def parted():
         along = one_of(1, 1, axis % 4)
@@ -107,7 +107,7 @@ def random_step(n, x, pick):
     halve = {"kernel_shape": [2, 2], "strides": [2, 2]}
     steps = [
         *[lambda: bn(x)] * 12,
-        *[lambda: spelled(x)] * 5,
+        *[lambda: decomposed(x)] * 5,
         *[lambda: n.conv(x, bias=one_of(True, False), group=one_of(1, 2, 4))] * 7,
         *[lambda: n.padded_conv(x, group=one_of(1, 4))] * 2,
         *[lambda: one_of(n.Mul, n.Add, n.Sub, n.Div)(x, constant())] * 3,

@@ -9,7 +9,7 @@ from typing import get_args
 import pytest
 
 from bnfold import results
-from bnfold.rewriting.reasons import CURES, Code
+from bnfold.rewriting.reasons import HINTS, Code
 from tests.helpers.manual import blocks, page
 from tests.helpers.nets import ROOT, SAMPLES
 
@@ -48,7 +48,7 @@ def test_every_reason_code_is_listed():
     table = page("docs/folds.md").partition("## Why a normalization stays")[2]
     assert re.findall(r"^\| `([a-z-]+)` \|", table, re.MULTILINE) == list(get_args(Code))
     assert all(
-        re.search(rf"^\| `{code}` .* \| {re.escape(CURES[code])}", table, re.MULTILINE) for code in get_args(Code)
+        re.search(rf"^\| `{code}` .* \| {re.escape(HINTS[code])}", table, re.MULTILINE) for code in get_args(Code)
     )
 
 
@@ -56,7 +56,8 @@ def test_every_flag_and_json_key_is_listed(command):
     helps = "".join(command(name, "--help").out for name in ("fuse", "inspect", "verify", "compare", "bench"))
     flags = set(re.findall(r"--[a-z][a-z-]+", helps)) - {"--help"}
     keys = {field.name for each in vars(results).values() if is_dataclass(each) for field in fields(each)} - {"model"}
-    assert {name for name in flags | keys if not re.search(rf"`{name}[` ]", page("docs/commands.md"))} == set()
+    for names, path in ((flags, "docs/commands.md"), (keys, "docs/reference.md")):
+        assert {name for name in names if not re.search(rf"`{name}[` ]", page(path))} == set()
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)

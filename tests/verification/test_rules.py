@@ -120,7 +120,7 @@ def test_a_small_fault_in_a_faint_channel(dtype, fault):
 def test_weights_far_below_their_bias():
     model = build(lambda n: n.bn(n.padded_conv(), gamma=[1, 1e-9, 1, 1], beta=1))
     found = verified(model, scaled(right := fused(model), input_of(right, "Conv"), 1, 1.001)).first_difference
-    assert (found.channel, found.witness) == (1, "loud noise in `x1` [2, 4, 4, 4]")
+    assert (found.channel, found.witness) == (1, "large random values in `x1` [2, 4, 4, 4]")
 
 
 @pytest.mark.parametrize(("size", "status"), [(1e-23, "mismatch"), (1e-42, "ok")])
@@ -279,7 +279,7 @@ def two_flags(n, is_other):
 
 
 HIDDEN = {
-    "a bound": (lambda n, other: deep(n, n.Clip(n.conv(), 0.0, 100.0 + other)), "loud noise"),
+    "a bound": (lambda n, other: deep(n, n.Clip(n.conv(), 0.0, 100.0 + other)), "large random values"),
     "silence": (rms_norm, "zeros"),
     "an epsilon": (lambda n, o: n.LayerNormalization(n.input(4, 64), n.positive(64), epsilon=(2 - o) * 1e-6), "faint"),
     "a longer sequence": (lambda n, o: n.Slice(n.input(1, "S"), [0], [100 if o else 999], [1]), "[1, 129]"),
@@ -291,7 +291,7 @@ HIDDEN = {
     "a flag": (lambda n, other: n.Where(n.input(dtype=bool), n.input(4), 1.0 + other), "`x1` false"),
     "one flag of two": (two_flags, "`x3` false"),
     "a branch": (lambda n, other: branching(n, other, lambda n, x: n.Less(n.Size(x), 1000)), "other branch"),
-    "a loop's end": (counting, "unit noise"),
+    "a loop's end": (counting, "random values"),
     "a row": (lambda n, other: looking_up(n, other, (1, 8)), "table's row 4321"),
 }
 

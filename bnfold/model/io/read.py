@@ -1,4 +1,4 @@
-"""A model whose weights stay where they are, and the reading of one from a file or a ModelProto."""
+"""Loads a model from a file or a ModelProto, and explains what is wrong with one that can't be loaded."""
 
 import os
 import stat

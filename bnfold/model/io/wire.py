@@ -1,8 +1,8 @@
-"""Reads and writes a model's protobuf encoding around its weights.
+"""Reads and writes a model's protobuf encoding without loading its weights.
 
-A message is a run of fields, each a tag and then a number or a length and that many bytes. Reading follows the
-fields that can lead to a large `raw_data` and puts a short marker in its place, so protobuf never sees the
-weights. Writing does the reverse. Every other byte is copied as it is, for protobuf to judge.
+A message is a sequence of fields, each a tag followed by a number, or by a length and that many bytes. Reading follows
+the fields that can lead to a large `raw_data` and replaces it with a short marker. Writing does the reverse. All other
+bytes are copied unchanged, and protobuf validates them.
 """
 
 from bisect import bisect_left

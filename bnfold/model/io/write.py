@@ -1,7 +1,7 @@
-"""Writes a model so that it appears whole or not at all.
+"""Writes a model atomically.
 
-Data goes to a file name that nothing uses, and the model to a temporary name. Renaming the model is the one step
-that commits both, so no moment has a model beside another run's data.
+External data goes to an unused file name, and the model to a temporary one. Renaming the model commits both, so a model
+never refers to another run's data.
 """
 
 import errno
@@ -36,7 +36,7 @@ Pieces = Sequence[bytes | Payload]
 def check_destination(path: Path) -> None:
     with _explained(path):
         with suppress(FileNotFoundError, NotADirectoryError):
-            path.stat()  # the tests below take a loop of links for a file that is absent
+            path.stat()  # raises for a loop of symlinks, which the tests below would take for a missing file
         if not path.parent.is_dir():
             raise OutputError(f"the output folder {path.parent} does not exist; create it, or choose another with -o")
         if path.exists() and not path.is_file():
@@ -48,7 +48,7 @@ def encoded(model: Model, proto: ModelProto) -> Pieces:
     return wire.splice(proto.SerializeToString(), model.marker_prefix, model.payload)
 
 
-class Layout:
+class FileLayout:
     """Where each byte of a model goes: into the model's file, or into its data file."""
 
     def __init__(self, model: Model, *, unchanged: bool = False) -> None:
@@ -98,7 +98,7 @@ class Layout:
 
 
 class Output:
-    """A model on its way to `path`. Leaving the context without `commit` removes every trace of it."""
+    """A model being written to `path`. Leaving the context without `commit` deletes its files."""
 
     def __init__(self, path: Path, source: Model) -> None:
         self._path, self._source = path, source
@@ -116,13 +116,13 @@ class Output:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # Asked of the file system, since Ctrl-C can land between the rename and any flag that we would set.
+        # Ask the file system, since Ctrl-C can come between the rename and setting a flag.
         committed = self._committing and not self.temporary.exists()
         for path in (self.temporary, self._temporary_data, None if committed else self._data):
             if path:
                 _remove(path)
 
-    def write(self, layout: Layout) -> None:
+    def write(self, layout: FileLayout) -> None:
         with _explained(self._path):
             if layout.has_data_file:
                 if _in_utf8(self._path.name) != self._path.name:
@@ -141,7 +141,7 @@ class Output:
                 shutil.copymode(self._path, self.temporary)
             self._committing = True
             _replace(self.temporary, self._path)
-        # The input survives a name that was only a link to it.
+        # If the output was only a link to the input, the input still needs its data.
         input_replaced = self._replaces_input and self._source.path and self._path.samefile(self._source.path)
         for path in replaced_data:
             if input_replaced or not self._is_data_of_source(path):
@@ -166,7 +166,7 @@ class Output:
                     return
 
     def _data_of_replaced_model(self) -> set[Path]:
-        """The files, named as we name them, that the model now at the output path refers to."""
+        """The data files with bnfold's naming that the existing output refers to."""
         try:
             with open(self._path, "rb") as file:
                 skeleton = wire.read_skeleton(file, self._path.stat().st_size, lambda *_: b"")
@@ -198,7 +198,7 @@ def on_disk(model: Model) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="bnfold-", ignore_cleanup_errors=True) as folder:
         path = Path(folder) / "model.onnx"
         with Output(path, model) as output:
-            output.write(Layout(model))
+            output.write(FileLayout(model))
             output.commit()
         yield path
 
@@ -250,7 +250,7 @@ def _replace(source: Path, target: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    """If it can be. Windows won't delete a read-only file."""
+    """Ignores errors. Windows won't delete a read-only file."""
     with suppress(OSError):
         try:
             path.unlink()
@@ -273,5 +273,5 @@ def _explained(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        cure = "free some space or use -o" if is_full else "choose another place with -o"
-        raise OutputError(f"cannot write {path}: {error.strerror or error}; {cure}") from None
+        hint = "free some space or use -o" if is_full else "choose another place with -o"
+        raise OutputError(f"cannot write {path}: {error.strerror or error}; {hint}") from None

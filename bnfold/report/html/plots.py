@@ -29,7 +29,7 @@ _STYLE = {
 }
 # Past this many positions, the marks become one picture, whose size doesn't grow with them.
 _MOST_AS_SHAPES = 1000
-_INT8_STEP, _FAINTEST_RANGE = 1 / 127, 1e-3
+_INT8_STEP, _SMALLEST_RANGE = 1 / 127, 1e-3
 _DROPS_MARKED = 3
 
 
@@ -78,11 +78,11 @@ def _ranges(figure: Figure, ranges: Sequence[Ranges]) -> list[Axes]:
     for stage, (axes, (title, colour)) in enumerate(zip(panels, stages, strict=True)):
         spans = [each.stages[stage] for each in ranges]
         shares = np.array([[span.smallest, span.median] for span in spans]) / [[span.largest or 1] for span in spans]
-        smallest, median = shares.clip(_FAINTEST_RANGE, 1).T
+        smallest, median = shares.clip(_SMALLEST_RANGE, 1).T
         axes.vlines(depths, smallest, 1, colour, alpha=0.35, linewidth=float(np.clip(120 / len(ranges), 0.5, 6)))
         axes.plot(depths, median, "o", color=colour, markersize=3, clip_on=False)
         axes.axhline(_INT8_STEP, color=_RED, linewidth=0.8, linestyle="--", label=None if stage else "one step of int8")
-        axes.set(title=title, yscale="log", ylim=(_FAINTEST_RANGE, 1.2))
+        axes.set(title=title, yscale="log", ylim=(_SMALLEST_RANGE, 1.2))
     panels[0].set_ylabel("share of the widest channel")
     return panels
 

@@ -1,8 +1,8 @@
-"""What a tensor must look like, judging by the layers that read it."""
+"""Infers a tensor's type, shape and index range from the nodes that consume it."""
 
 from dataclasses import dataclass, field
 
-from bnfold.analysis.dataflow import Flow, Step
+from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.operators import (
     CONVOLUTIONS,
     KEEPS_CHANNELS,
@@ -14,7 +14,7 @@ _LOOK_AHEAD = 8
 
 
 @dataclass
-class Hint:
+class ExpectedShape:
     elem_type: int = 0
     rank: int | None = None
     # By axis; -1 is the last.
@@ -24,12 +24,12 @@ class Hint:
         return self.sizes.get(axis, self.sizes.get(axis - rank))
 
 
-class Hints:
-    def __init__(self, flow: Flow) -> None:
+class Consumers:
+    def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
 
-    def shape(self, name: str) -> Hint:
-        hint = Hint()
+    def shape(self, name: str) -> ExpectedShape:
+        expected = ExpectedShape()
         for step in self._downstream(name, KEEPS_CHANNELS):
             weights = self._flow.stored_behind(step.proto.input[1]) if len(step.proto.input) > 1 else None
             if weights is None or not weights.dims:
@@ -37,15 +37,15 @@ class Hints:
             dims, op = weights.dims, step.proto.op_type.removeprefix("Fused")
             if op in CONVOLUTIONS and len(dims) > 2:
                 channels = dims[1] * attribute(step.proto, "group", 1) if op == "Conv" else dims[0]
-                return Hint(weights.data_type, len(dims), {1: channels})
+                return ExpectedShape(weights.data_type, len(dims), {1: channels})
             if op == "Gemm" and len(dims) == 2:
                 axis = 1 - attribute(step.proto, "transA", 0)
-                return Hint(weights.data_type, 2, {axis: dims[attribute(step.proto, "transB", 0)]})
+                return ExpectedShape(weights.data_type, 2, {axis: dims[attribute(step.proto, "transB", 0)]})
             if op == "MatMul" and len(dims) > 1:
-                return Hint(weights.data_type, None, {-1: dims[-2]})
+                return ExpectedShape(weights.data_type, None, {-1: dims[-2]})
             if op in ("BatchNormalization", "InstanceNormalization", "LayerNormalization"):
-                hint = Hint(weights.data_type, None, {-1 if op == "LayerNormalization" else 1: dims[0]})
-        return hint
+                expected = ExpectedShape(weights.data_type, None, {-1 if op == "LayerNormalization" else 1: dims[0]})
+        return expected
 
     def index_limit(self, name: str) -> int | None:
         """The length of the shortest stored table that an integer tensor indexes."""
@@ -62,7 +62,7 @@ class Hints:
         found: list[Step] = []
         names = {name: None}
         for _ in range(_LOOK_AHEAD):
-            steps = [step for each in names for step in self._flow.readers.get(each, ())]
+            steps = [step for each in names for step in self._flow.consumers.get(each, ())]
             names = {step.outputs[0]: None for step in steps if step.op in passable}
             found += steps
         return found

@@ -1,17 +1,17 @@
-"""Shrinks each channel a little, to where its weights round best. No weight is rounded, so this is exact too."""
+"""Shrinks each channel's scale a little, to where its weights round best. The float model stays exact."""
 
 import numpy as np
 
 from bnfold.equalization.matrices import forward, over_taps
-from bnfold.equalization.network import FOREIGN, Layer, Network
-from bnfold.equalization.noise import WEIGHT_STEPS, Limits
+from bnfold.equalization.network import UNTRACKED, Layer, Network
+from bnfold.equalization.noise import WEIGHT_STEPS, ScaleLimits
 from bnfold.equalization.statistics import Statistics
 from bnfold.model.dtypes import Array
 
 _SMALLEST_SHRINK = 0.8
-# A small layer gets more tries, until they come to this many roundings.
+# A small layer gets more tries, up to this many rounded weights in all.
 _ROUNDINGS, _FEWEST_TRIES, _MOST_TRIES = 1 << 23, 12, 256
-# Weights at a time, so that all tries on them run in the processor's cache.
+# Weights per block, so that all tries on a block run in the processor's cache.
 _BLOCK = 1 << 16
 
 
@@ -29,10 +29,12 @@ def rounding_costs(weights: Array, shrink: float, mean: Array, variance: Array) 
     return np.asarray((forward(total, mean) ** 2 + forward(squares, variance) / 2) / shrink**2)
 
 
-def snapped(network: Network, logs: Array, limits: Limits, statistics: Statistics, fixed: Array) -> Array:
-    """Layers go in running order, and a scale belongs to the first layer that writes it."""
+def with_best_rounding(
+    network: Network, logs: Array, limits: ScaleLimits, statistics: Statistics, fixed: Array
+) -> Array:
+    """Visits layers in topological order. The first layer that produces a channel chooses its scale."""
     logs, done = logs.copy(), fixed.copy()
-    done[network.scale_of[FOREIGN]] = True
+    done[network.scale_of[UNTRACKED]] = True
     for layer in network.layers:
         inputs, outputs = network.scale_of[layer.inputs], network.scale_of[layer.outputs]
         done[inputs] = True
@@ -50,10 +52,10 @@ def _best_shrinks(layer: Layer, before: Array, after: Array, room: Array, statis
     weights = np.moveaxis(np.moveaxis(layer.matrix.read(), 3, 0).astype(np.float32, order="C"), 0, 3)
     weights /= before.astype(np.float32).reshape(groups, 1, -1, 1)
     weights *= after.astype(np.float32).reshape(groups, -1, 1, 1)
-    peaks = np.maximum(weights.max((2, 3)), -weights.min((2, 3))).ravel()
-    weights *= np.float32(WEIGHT_STEPS / peaks.max())
-    # The colours of a pixel rise and fall together, as if they had a mean.
-    mean = (np.where(layer.inputs == FOREIGN, 1, statistics.mean[layer.inputs]) * before).astype(np.float32)
+    maxima = np.maximum(weights.max((2, 3)), -weights.min((2, 3))).ravel()
+    weights *= np.float32(WEIGHT_STEPS / maxima.max())
+    # The colours of a pixel are correlated, which acts like a mean.
+    mean = (np.where(layer.inputs == UNTRACKED, 1, statistics.mean[layer.inputs]) * before).astype(np.float32)
     variance = (statistics.variance[layer.inputs] * before**2).astype(np.float32)
 
     shrinks = np.geomspace(1, _SMALLEST_SHRINK, np.clip(_ROUNDINGS // weights.size, _FEWEST_TRIES, _MOST_TRIES))
@@ -62,7 +64,7 @@ def _best_shrinks(layer: Layer, before: Array, after: Array, room: Array, statis
         for number, shrink in enumerate(shrinks):
             costs[number, :, block] = rounding_costs(weights[:, block], shrink, mean, variance).reshape(groups, -1)
     allowed = -np.log(shrinks)[:, None] <= room
-    # The widest channel holds the grid in place.
-    allowed[:, peaks.argmax()], allowed[0] = False, True
+    # Don't shrink the channel that sets the quantization scale.
+    allowed[:, maxima.argmax()], allowed[0] = False, True
     best = np.where(allowed, np.nan_to_num(costs).reshape(allowed.shape), np.inf).argmin(0)
     return np.asarray(np.log(shrinks[best]))

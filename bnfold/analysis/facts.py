@@ -1,10 +1,10 @@
-"""What judging needs to know about a model's tensors and steps, beyond how they are wired."""
+"""Facts about a model's tensors that verification needs: types, bounds, and which values must be exact."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from bnfold.analysis.constants import Constants
-from bnfold.analysis.dataflow import Flow, Step
+from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.operators import (
     CONTINUOUS_EXTENSIONS,
     DISCONTINUOUS,
@@ -22,35 +22,35 @@ from bnfold.model.signature import Shape
 from bnfold.model.stored import Model
 
 
-class Traits:
+class ModelFacts:
     def __init__(self, model: Model) -> None:
         self._model, self._proto = model, model.proto
         self.float_types = float_types(model.proto)
-        self._narrowest: dict[Flow, dict[str, int | None]] = {}
+        self._narrowest: dict[Dataflow, dict[str, int | None]] = {}
 
     @cached_property
-    def sizes(self) -> set[str]:
+    def shape_tensors(self) -> set[str]:
         """The tensors that follow from constants and shapes alone, whatever values the inputs have."""
         found = {tensor.name for tensor in self._proto.graph.initializer}
         for nodes in (self._proto.graph.node, *(function.node for function in self._proto.functions)):
-            _add_sizes(nodes, found)
+            _add_shape_tensors(nodes, found)
         return found
 
     @cached_property
-    def settings(self) -> set[str]:
+    def exact_tensors(self) -> set[str]:
         """The tensors that must be exact, such as a Resize's scales, and all that those are computed from."""
         producers = {name: node for node in all_nodes(self._proto) for name in node.output}
         pending = []
         for node in all_nodes(self._proto):
             pending += [name for at, name in enumerate(node.input) if at in EXACT_INPUTS.get(node.op_type, ())]
-            if _jumps(node) and self.sizes.issuperset(node.output):
+            if _is_discontinuous(node) and self.shape_tensors.issuperset(node.output):
                 pending += node.input
         found: set[str] = set()
         while pending:
             name = pending.pop()
             if (
                 name not in found
-                and name in self.sizes
+                and name in self.shape_tensors
                 and name in producers
                 and producers[name].op_type not in READS_SHAPE_ONLY
             ):
@@ -58,14 +58,14 @@ class Traits:
             found.add(name)
         return found
 
-    def bounds(self, flow: Flow, name: str) -> Bounds:
+    def bounds(self, flow: Dataflow, name: str) -> Bounds:
         return self._ranges.of(self._graphs[id(flow.graph)], name)
 
-    def type_and_shape(self, flow: Flow, name: str) -> tuple[int, Shape | None]:
+    def type_and_shape(self, flow: Dataflow, name: str) -> tuple[int, Shape | None]:
         graph, shapes = self._graphs[id(flow.graph)], self._constants.shapes
         return shapes.elem_type(graph, name), shapes.shape(graph, name)
 
-    def narrowest_type(self, flow: Flow, name: str) -> int | None:
+    def narrowest_type(self, flow: Dataflow, name: str) -> int | None:
         """The least precise floating-point type on the way to a tensor."""
         if len(self.float_types) < 2 or flow.graph is not self._proto.graph:
             return narrowest(self.float_types)
@@ -94,12 +94,12 @@ def narrowest(types: Iterable[int | None]) -> int | None:
     return max((each for each in types if each in FLOATS), key=lambda each: FLOATS[each].epsilon, default=None)
 
 
-def is_discontinuous(flow: Flow, steps: Iterable[Step]) -> bool:
+def is_discontinuous(flow: Dataflow, steps: Iterable[Step]) -> bool:
     nodes = flow.nodes_within(step.proto for step in steps)
-    return any(flow.callee(node) is None and _jumps(node) for node in nodes)
+    return any(flow.callee(node) is None and _is_discontinuous(node) for node in nodes)
 
 
-def _jumps(node: NodeProto) -> bool:
+def _is_discontinuous(node: NodeProto) -> bool:
     op = operator(node)
     if op == "Cast":
         return attribute(node, "to") not in FLOATS
@@ -108,16 +108,16 @@ def _jumps(node: NodeProto) -> bool:
     return op in DISCONTINUOUS or gives_indices or may_train or ("::" in op and op not in CONTINUOUS_EXTENSIONS)
 
 
-def _add_sizes(nodes: Sequence[NodeProto], found: set[str]) -> None:
+def _add_shape_tensors(nodes: Sequence[NodeProto], found: set[str]) -> None:
     for node in in_order(nodes):
         for graph in subgraphs(node):
             found.update(tensor.name for tensor in graph.initializer)
-            _add_sizes(graph.node, found)
+            _add_shape_tensors(graph.node, found)
         if node.op_type in READS_SHAPE_ONLY or (node.op_type not in RANDOM and found.issuperset(reads(node))):
             found.update(node.output)
 
 
-def _narrowest_types(flow: Flow) -> dict[str, int | None]:
+def _narrowest_types(flow: Dataflow) -> dict[str, int | None]:
     types: dict[str, int | None] = {value.name: value.type.tensor_type.elem_type for value in flow.graph.input}
     types |= {name: tensor.data_type for name, tensor in flow.stored.items()}
     for step in sorted({*flow.static.values(), *flow.steps}, key=lambda step: step.position):
