@@ -188,7 +188,7 @@ def test_max_kept_counts_both_spellings(command, save, flags, code):
 def test_the_keras_sample(command):
     ran = command("fuse", ROOT / "sample_models/keras.onnx", "-o", "out.onnx", "--max-kept", 0)
     assert (ran.code, operators(onnx.load("out.onnx"))["Mul"]) == (0, 0)
-    assert all(words in ran.out for words in ("spelled-out normalizations (Mul, Add)", "3 -> 0 normalizations"))
+    assert all(words in ran.out for words in ("decomposed normalizations (Mul + Add)", "3 -> 0 normalizations"))
 
 
 def overridable():
@@ -199,10 +199,14 @@ def overridable():
 @pytest.mark.parametrize(
     ("model", "flag", "said"),
     [
-        (overridable(), "--freeze-initializers", "would fold 2 more, and save 3 nodes"),
-        (build(repvgg), "--merge-branches", "would fold 1 more, and save 4 nodes"),
+        (overridable(), "--freeze-initializers", "would fold 2 more normalizations and save 3 nodes"),
+        (build(repvgg), "--merge-branches", "would fold 1 more normalization and save 4 nodes"),
         (build(lambda n: n.Add(n.conv(x := n.opaque()), x)), "--merge-branches", "would save 1 node"),
-        (build(lambda n: dense(n, decomposed_norm(n))), "--layer-norm", "would fold 1 more, and save 2 nodes"),
+        (
+            build(lambda n: dense(n, decomposed_norm(n))),
+            "--layer-norm",
+            "would fold 1 more normalization and save 2 nodes",
+        ),
     ],
 )
 def test_names_each_flag_that_would_gain(command, save, model, flag, said):

@@ -210,9 +210,9 @@ def read_in_a_branch(n, x):
 KEPT = [
     ("axis", "Gemm", lambda n: n.Gemm(n.bn(n.opaque(4, 4)), n.normal(4, 4), transA=1)),
     ("axis", "LSTM", lambda n: recurrent(n, "LSTM", 4, n.bn(n.opaque(4, 4, 4)))),
-    ("axis", "ties", lambda n: n.bn(n.Gather(n.conv(), [0, 1, 1, 2], axis=1))),
-    ("axis", "ties", lambda n: n.bn(n.SpaceToDepth(n.conv(), blocksize=2), 16)),
-    ("axis", "ties", lambda n: n.conv(n.DepthToSpace(n.bn(n.opaque()), blocksize=2), (1, 4))),
+    ("axis", "mixes channels", lambda n: n.bn(n.Gather(n.conv(), [0, 1, 1, 2], axis=1))),
+    ("axis", "mixes channels", lambda n: n.bn(n.SpaceToDepth(n.conv(), blocksize=2), 16)),
+    ("axis", "mixes channels", lambda n: n.conv(n.DepthToSpace(n.bn(n.opaque()), blocksize=2), (1, 4))),
     ("axis", "not known", lambda n: n.conv(n.Gather(n.bn(n.opaque()), n.input(4, dtype=np.int64), axis=1))),
     ("cancellation", "float16", lambda n: n.conv(n.Cast(n.Cast(n.bn(n.opaque(), mean=20), to=10), to=1))),
     (
@@ -222,7 +222,7 @@ KEPT = [
     ),
     ("shared", "other results", lambda n: n.bn(n.Split(n.conv(), axis=2, outputs=2)[0])),
     ("axis", "runtimes disagree", lambda n: n.bn(n.Slice(n.conv(), [3], [2**63 - 1], [1], [-1]))),
-    ("shared", "all parts", lambda n: [n.bn((parts := n.Split(n.conv(), axis=2, outputs=2))[0]), parts[1]]),
+    ("shared", "all of its outputs", lambda n: [n.bn((parts := n.Split(n.conv(), axis=2, outputs=2))[0]), parts[1]]),
     ("shared", "Tanh", lambda n: [n.bn(n.Slice(x := n.conv(), [0], [2], [1]), 2), n.Tanh(n.Slice(x, [1], [4], [1]))]),
     (
         "unknown-shape",
@@ -262,7 +262,7 @@ KEPT = [
     ("negative-scale", "Relu", lambda n: n.bn(n.Relu(n.conv()), gamma=MIXED, mean=0, beta=0)),
     ("no-layer", "Tanh", lambda n: n.bn(n.opaque())),
     ("no-layer", "combines", lambda n: n.conv(n.Add(n.bn(n.opaque()), n.opaque()))),
-    ("no-layer", "an input", lambda n: n.bn(n.Add(n.conv(), n.input(2, 4, 4, 4)))),
+    ("no-layer", "a graph input", lambda n: n.bn(n.Add(n.conv(), n.input(2, 4, 4, 4)))),
     ("no-layer", "Conv", lambda n: n.bn(n.Conv(n.input(2, 4, 4, 4), n.normal(4, 4, 1, 1), domain="vendor"))),
     (
         "no-layer",
@@ -299,7 +299,7 @@ KEPT = [
             )
         ),
     ),
-    ("padding", "another reader", lambda n: shared(n, n.padded_conv)),
+    ("padding", "another consumer", lambda n: shared(n, n.padded_conv)),
     ("shared", "Sigmoid", lambda n: shared(n, n.Sigmoid)),
     ("shared", "two paths", lambda n: n.bn(twice(lambda a, b: n.Concat(a, b, axis=1), n.conv()), 8)),
     ("shared", "two paths", lambda n: n.bn(twice(n.Sub, n.conv()))),
@@ -531,5 +531,5 @@ def test_warns_once_when_channel_ranges_spread():
         return build(lambda n: [n.bn(n.padded_conv(name=name), gamma=gamma) for name in ("first", "second")])
 
     (warning,) = fold(make([1, 1, 1, 100])).warnings
-    assert all(word in warning for word in ("`first`", "`second`", "per-channel"))
+    assert all(word in warning for word in ("`first`", "`second`", "per channel"))
     assert not fold(make(1)).warnings

@@ -28,7 +28,7 @@ def uneven(n, x=None, **attributes):
 
 
 def reader(n, x, **attributes):
-    """A layer to which the faint channels matter as much as the loud ones."""
+    """A layer to which the small channels matter as much as the large ones."""
     return n.Conv(x, n.normal(4, 4, 1, 1) / UNEVEN[:, None, None].astype(n.dtype), **attributes)
 
 

@@ -102,7 +102,7 @@ def damaged(path):
     ("make", "said"),
     [
         (lambda path: damaged(path / "cut.png"), "cannot read the image .*cut.png"),
-        (lambda path: (path / "text.jpg").write_text("hello") and path, "text.jpg: it is damaged, or no image"),
+        (lambda path: (path / "text.jpg").write_text("hello") and path, "text.jpg: it is damaged, or is not an image"),
         (lambda path: picture(path / "a.png", Image.new("1", (12000, 12000))), "over 134,217,728 pixels"),
         (lambda path: picture(path / "a.png", Image.new("1", (20000, 20000))), "over 134,217,728 pixels"),
         (lambda path: picture(path / "a.tif", Image.new("F", (2, 2))), "range is unknown"),
@@ -119,7 +119,7 @@ def test_what_cannot_be_read_is_named(make, said, tmp_path):
         (taking((1, 10)), "unit", "not known to be an image.*give arrays"),
         (taking(("n", "c", "h", "w")), "unit", "--shape x1="),
         (taking((1, 3, 4, 6), (1, 2)), "unit", "takes 2 inputs"),
-        (taking((1, 1, 4, 6)), "imagenet", "is for 3 channels"),
+        (taking((1, 1, 4, 6)), "imagenet", "needs 3 channels"),
         (taking((1, 3, 4, 6), dtype=np.uint8), "signed", "can't hold pixels"),
     ],
 )

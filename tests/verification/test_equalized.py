@@ -53,13 +53,13 @@ def small(activation=lambda n, x: n.Relu(x), **options):
 
 
 @pytest.mark.parametrize(("factor", "culprit"), [(1.01, -1), (-1, 0), (0, 0)])
-def test_a_whole_channel_at_a_wrong_scale_is_a_mismatch(factor, named_step):
+def test_a_whole_channel_at_a_wrong_scale_is_a_mismatch(factor, culprit):
     """A positive scale is a fault only together with the layer that fails to undo it."""
     model, wrong = small()
     for position in (1, 2):
         wrong = scaled(wrong, input_of(wrong, "Conv", position), 2, factor)
     result = verified(model, wrong)
-    assert result.first_difference.node == wrong.graph.node[named_step].name
+    assert result.first_difference.node == wrong.graph.node[culprit].name
     assert ("the layer before it" in result.message) == (factor > 0)
 
 

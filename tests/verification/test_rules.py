@@ -106,7 +106,7 @@ def test_an_overflow_in_float16_is_a_mismatch():
 @pytest.mark.parametrize(
     ("dtype", "fault"), [(np.float64, 5e-14), (np.float32, 2e-5), (np.float16, 5e-3), (ml_dtypes.bfloat16, 4e-2)]
 )
-def test_a_small_fault_in_a_faint_channel(dtype, fault):
+def test_a_small_fault_in_a_small_channel(dtype, fault):
     """Each fault is some five allowances or fewer: with any constant ten times as loose, it would pass."""
     gamma = np.array([1, 1, 2**-7, 1] * 4)
     model = build(lambda n: n.bn(n.Gemm(n.input(64, 32), n.normal(32, 16)), 16, gamma=gamma), dtype=dtype)
@@ -120,7 +120,7 @@ def test_a_small_fault_in_a_faint_channel(dtype, fault):
 def test_weights_far_below_their_bias():
     model = build(lambda n: n.bn(n.padded_conv(), gamma=[1, 1e-9, 1, 1], beta=1))
     found = verified(model, scaled(right := fused(model), input_of(right, "Conv"), 1, 1.001)).first_difference
-    assert (found.channel, found.witness) == (1, "large random values in `x1` [2, 4, 4, 4]")
+    assert (found.channel, found.witness) == (1, "large random values (scale 1.07e+09) in `x1` [2, 4, 4, 4]")
 
 
 @pytest.mark.parametrize(("size", "status"), [(1e-23, "mismatch"), (1e-42, "ok")])
@@ -281,7 +281,10 @@ def two_flags(n, is_other):
 HIDDEN = {
     "a bound": (lambda n, other: deep(n, n.Clip(n.conv(), 0.0, 100.0 + other)), "large random values"),
     "silence": (rms_norm, "zeros"),
-    "an epsilon": (lambda n, o: n.LayerNormalization(n.input(4, 64), n.positive(64), epsilon=(2 - o) * 1e-6), "faint"),
+    "an epsilon": (
+        lambda n, o: n.LayerNormalization(n.input(4, 64), n.positive(64), epsilon=(2 - o) * 1e-6),
+        "small random",
+    ),
     "a longer sequence": (lambda n, o: n.Slice(n.input(1, "S"), [0], [100 if o else 999], [1]), "[1, 129]"),
     "a large count": (lambda n, other: n.Min(n.input(3, dtype=np.int64), 9 if other else 99), "16 to 31"),
     "odd sides": (strided, "[1, 4, 65, 257]"),
@@ -414,7 +417,7 @@ def rescaled(factors):
 @pytest.mark.parametrize(("last", "status"), [(1, "ok"), (1.001, "mismatch"), (2, "mismatch")])
 def test_a_rescaling_must_be_undone(last, status):
     result = verified(*rescaled([[1, 4, 1, 1], [1, 1, 0.1, 1], [1, 1, 1, last]]))
-    assert (result.status, any("different things" in each for each in result.warnings)) == (status, status == "ok")
+    assert (result.status, any("different tensors" in each for each in result.warnings)) == (status, status == "ok")
 
 
 @pytest.mark.parametrize(("taken", "status"), [(0.5, "ok"), (0.5002, "mismatch"), (0, "mismatch")])
@@ -482,7 +485,7 @@ def test_weights_in_attributes_have_their_rounding_too():
     def model(n):
         ml = {"domain": "ai.onnx.ml"}
         scaled = n.Scaler(n.input(64, 2), offset=[-1.1, 0.7], scale=[0.9, 1.3], **ml)
-        # On faint values the intercept cancels all but a thousandth of the offsets' part.
+        # On small values the intercept cancels all but a thousandth of the offsets' part.
         return n.LinearRegressor(scaled, coefficients=[1.7, 0.3], intercepts=[-1.409], **ml)
 
     original = build(model)

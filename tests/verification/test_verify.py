@@ -152,7 +152,7 @@ def test_the_originals_own_rounding_is_no_mismatch():
         return n.bn(n.Conv(n.input(2, 4, 64, 64), n.normal(4, 4, 1, 1), np.full(4, 3e4, np.float32)), mean=3e4)
 
     model = build(make)
-    assert "own rounding" in bnfold.fuse(model).verification.changes[0].note
+    assert "rounding in the original" in bnfold.fuse(model).verification.changes[0].note
     assert bnfold.verify(model, fused(model), tolerance=1e-4).status == "mismatch"
 
 
