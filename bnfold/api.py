@@ -13,9 +13,11 @@ from bnfold.options import (
     CompareOptions,
     FoldOptions,
     FuseOptions,
+    ImageOptions,
     Leftover,
     Pixels,
     Progress,
+    Resize,
     RunOptions,
     Target,
     VerifyOptions,
@@ -53,7 +55,11 @@ def fuse(
     verify: bool = True,
     dry_run: bool = False,
     inputs: "Data | None" = None,
+    resize: Resize = "stretch",
     pixels: Pixels = "unit",
+    mean: float | Sequence[float] = (),
+    std: float | Sequence[float] = (),
+    bgr: bool = False,
     shape: ShapeRequests | None = None,
     custom_ops: PathLike | Sequence[PathLike] = (),
     runs: int = 1,
@@ -84,7 +90,9 @@ def fuse(
             max_kept,
         )
         verify = verify and not dry_run
-        with _run_options(inputs if verify else None, pixels, shape, custom_ops, runs, seed) as run:
+        with _run_options(
+            inputs if verify else None, _images(resize, pixels, mean, std, bgr), shape, custom_ops, runs, seed
+        ) as run:
             options = FuseOptions(fold, VerifyOptions(run, tolerance, own_output=True) if verify else None, dry_run)
             return reports.written(jobs.fuse(model, output, options, _as_text(progress)))
 
@@ -94,7 +102,11 @@ def verify(
     fused: "PathLike | ModelProto | None" = None,
     *,
     inputs: "Data | None" = None,
+    resize: Resize = "stretch",
     pixels: Pixels = "unit",
+    mean: float | Sequence[float] = (),
+    std: float | Sequence[float] = (),
+    bgr: bool = False,
     shape: ShapeRequests | None = None,
     custom_ops: PathLike | Sequence[PathLike] = (),
     runs: int = 1,
@@ -109,7 +121,7 @@ def verify(
     """
     with (
         _Reports(report, "verify", original, fused) as reports,
-        _run_options(inputs, pixels, shape, custom_ops, runs, seed) as run,
+        _run_options(inputs, _images(resize, pixels, mean, std, bgr), shape, custom_ops, runs, seed) as run,
     ):
         return reports.written(jobs.verify(original, fused, VerifyOptions(run, tolerance), _as_text(progress)))
 
@@ -121,7 +133,11 @@ def compare(
     min_snr: float | None = None,
     min_agreement: float | None = None,
     inputs: "Data | None" = None,
+    resize: Resize = "stretch",
     pixels: Pixels = "unit",
+    mean: float | Sequence[float] = (),
+    std: float | Sequence[float] = (),
+    bgr: bool = False,
     shape: ShapeRequests | None = None,
     custom_ops: PathLike | Sequence[PathLike] = (),
     runs: int = 1,
@@ -135,7 +151,7 @@ def compare(
     """
     with (
         _Reports(report, "compare", original, other) as reports,
-        _run_options(inputs, pixels, shape, custom_ops, runs, seed) as run,
+        _run_options(inputs, _images(resize, pixels, mean, std, bgr), shape, custom_ops, runs, seed) as run,
     ):
         return reports.written(
             jobs.compare(original, other, CompareOptions(run, min_snr, min_agreement), _as_text(progress))
@@ -171,13 +187,13 @@ class _Reports:
 @contextmanager
 def _run_options(
     inputs: "Data | None",
-    pixels: Pixels,
+    images: ImageOptions,
     shape: ShapeRequests | None,
     custom_ops: PathLike | Sequence[PathLike],
     runs: int,
     seed: int,
 ) -> Iterator[RunOptions]:
-    options = RunOptions(None, pixels, dict(shape or {}), _paths(custom_ops), runs, seed)
+    options = RunOptions(None, images, dict(shape or {}), _paths(custom_ops), runs, seed)
     if inputs is None or isinstance(inputs, str | os.PathLike):
         yield replace(options, inputs=None if inputs is None else Path(inputs))
         return
@@ -185,6 +201,13 @@ def _run_options(
 
     with spooled(inputs) as folder:
         yield replace(options, inputs=folder, inputs_are_from_memory=True)
+
+
+def _images(
+    resize: Resize, pixels: Pixels, mean: float | Sequence[float], std: float | Sequence[float], bgr: bool
+) -> ImageOptions:
+    means, deviations = ([*map(float, each)] if isinstance(each, Iterable) else [float(each)] for each in (mean, std))
+    return ImageOptions(resize, pixels, means, deviations, bgr)
 
 
 def _paths(paths: PathLike | Sequence[PathLike]) -> list[Path]:

@@ -11,6 +11,7 @@ from bnfold.errors import UsageError
 Target = Literal["onnx", "onnxruntime"]
 Leftover = Literal["keep", "conv", "mul-add"]
 Pixels = Literal["raw", "unit", "signed", "imagenet"]
+Resize = Literal["stretch", "crop", "letterbox"]
 
 RUN_HINT = "give real data with --inputs, sizes with --shape or kernels with --custom-ops"
 
@@ -46,11 +47,35 @@ class FoldOptions:
 
 
 @dataclass(frozen=True)
+class ImageOptions:
+    """How a picture becomes an input, in the order of these fields. `mean` and `std` are in RGB order."""
+
+    resize: Resize = "stretch"
+    pixels: Pixels = "unit"
+    mean: Sequence[float] = ()
+    std: Sequence[float] = ()
+    bgr: bool = False
+
+    def __post_init__(self) -> None:
+        _require_choice("resize", self.resize, Resize)
+        _require_choice("pixels", self.pixels, Pixels)
+        for flag, values in (("--mean", self.mean), ("--std", self.std)):
+            if len(values) not in (0, 1, 3) or not all(map(isfinite, values)):
+                raise UsageError(f"{flag} is {list(values)}; give three finite numbers as R,G,B, or one for all")
+        if any(each <= 0 for each in self.std):
+            raise UsageError(f"--std is {list(self.std)}; pixels are divided by it, so give positive numbers")
+
+    @property
+    def flags_given(self) -> list[str]:
+        return [f"--{name}" for name, value in vars(self).items() if value and value != getattr(ImageOptions, name)]
+
+
+@dataclass(frozen=True)
 class RunOptions:
     """What to feed a model, and what onnxruntime needs to run it."""
 
     inputs: Path | None = None
-    pixels: Pixels = "unit"
+    images: ImageOptions = ImageOptions()
     shape: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
     custom_ops: Sequence[Path] = ()
     runs: int = 1
@@ -61,7 +86,6 @@ class RunOptions:
     def __post_init__(self) -> None:
         _require_at_least("--runs", self.runs, 1)
         _require_at_least("--seed", self.seed, 0)
-        _require_choice("pixels", self.pixels, Pixels)
         for library in self.custom_ops:
             if not library.is_file():
                 raise UsageError(f"the --custom-ops library {library} does not exist; check the path")

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from bnfold.errors import UsageError
-from bnfold.options import FoldOptions, Leftover, Pixels, RunOptions, Target
+from bnfold.options import FoldOptions, ImageOptions, Leftover, Pixels, Resize, RunOptions, Target
 
 
 class Display(NamedTuple):
@@ -26,6 +26,10 @@ def _folding(description: str, *names: str, metavar: str | None = None) -> Any:
 
 def running(description: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=description, metavar=metavar, rich_help_panel="Running the models")
+
+
+def _images(description: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=description, metavar=metavar, rich_help_panel="Pictures in --inputs")
 
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
@@ -83,9 +87,13 @@ def _run_flags(
     inputs: Annotated[
         Path | None, running("Your data: a .npy, .npz or .pb file, an image, or a folder of them.", metavar="PATH")
     ] = None,
-    pixels: Annotated[
-        Pixels, running("The range of an image's values: 0 to 255, 0 to 1, -1 to 1, or ImageNet's.")
-    ] = "unit",
+    resize: Annotated[
+        Resize, _images("Fit a picture by stretching it, by cropping its centre, or by centring it on grey.")
+    ] = "stretch",
+    pixels: Annotated[Pixels, _images("The range of its values: 0 to 255, 0 to 1, -1 to 1, or ImageNet's.")] = "unit",
+    mean: Annotated[str | None, _images("Subtract this after --pixels.", metavar="R,G,B")] = None,
+    std: Annotated[str | None, _images("Then divide by this.", metavar="R,G,B")] = None,
+    bgr: Annotated[bool, _images("Last, put the channels in the order blue, green, red.", "--bgr")] = False,
     shape: Annotated[
         list[str] | None,
         running("An input's shape, or NAME=8 for a named dimension. Repeatable.", metavar="NAME=1,3,224,224"),
@@ -96,7 +104,8 @@ def _run_flags(
     runs: Annotated[int, running("How many sets of random inputs to try.", metavar="N")] = 1,
     seed: Annotated[int, running("The seed of the random inputs.", metavar="N")] = 0,
 ) -> RunOptions:
-    return RunOptions(inputs, pixels, dict(map(_sizes, shape or ())), custom_ops or (), runs, seed)
+    images = ImageOptions(resize, pixels, _numbers("--mean", mean), _numbers("--std", std), bgr)
+    return RunOptions(inputs, images, dict(map(_sizes, shape or ())), custom_ops or (), runs, seed)
 
 
 def _display_flags(
@@ -146,3 +155,10 @@ def _sizes(request: str) -> tuple[str, list[int]]:
     if not name or not all(part.isascii() and part.isdigit() for part in parts):
         raise UsageError(f"--shape {request} is not understood; write NAME=1,3,224,224 or DIMENSION=8")
     return name, [int(part) for part in parts]
+
+
+def _numbers(flag: str, written: str | None) -> list[float]:
+    try:
+        return [] if written is None else [float(part) for part in written.strip("[]()").split(",")]
+    except ValueError:
+        raise UsageError(f"{flag} {written} is not understood; write three numbers, as in 0.5,0.5,0.5") from None

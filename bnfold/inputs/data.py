@@ -53,8 +53,9 @@ class Data:
             raise InputError(f"{path} holds images, but the model takes {len(inputs)} inputs; save them in a .npz file")
         if options.shape and not listing.are_images:
             raise InputError("arrays in --inputs fix the shapes, so --shape can't apply; give one of the two")
-        if options.pixels != "unit" and not listing.are_images:
-            self._note("--pixels applies only to images, so the arrays are used unchanged")
+        if not listing.are_images:
+            for flag in options.images.flags_given:
+                self._note(f"{flag} applies only to images, so the arrays are used unchanged")
         if listing.skipped:
             self._note(f"skipped {counted(listing.skipped, 'other file')} in the folder")
 
@@ -94,7 +95,7 @@ class Data:
             return by_name(source, read_arrays(path, self._names), self._inputs, self._note)
         from bnfold.inputs.images import read_image
 
-        return {self._names[0]: read_image(path, self._inputs[0], self._options.pixels, self._note)}
+        return {self._names[0]: read_image(path, self._inputs[0], self._options.images, self._note)}
 
     def _batches(self, source: str, arrays: Feeds) -> list[Feeds]:
         parts = {each.name: in_batches(source, arrays[each.name], each, self._note_of_arrays) for each in self._inputs}

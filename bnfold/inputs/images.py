@@ -11,15 +11,18 @@ from bnfold.errors import InputError
 from bnfold.inputs.matching import ModelInput, Note
 from bnfold.model.dtypes import FLOATS, Array
 from bnfold.model.proto import TensorProto, text
-from bnfold.options import Pixels
+from bnfold.options import ImageOptions, Resize
 
 # More than the 108 million of a phone's largest photographs.
 MAX_PIXELS = 1 << 27
 # Pillow knows others, and hands some of those to outside programs.
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _MODES = {1: ("L", "grey"), 3: ("RGB", "RGB"), 4: ("RGBA", "RGBA")}
+_RESIZED = {"stretch": "resized", "crop": "cropped", "letterbox": "letterboxed"}
+_LETTERBOX_GREY = "rgb(114, 114, 114)"
 # value = (pixel / 255 - mean) / deviation
 _RANGES: dict[str, tuple[list[float], list[float], str]] = {
+    "raw": ([0], [1 / 255], "from 0 to 255"),
     "unit": ([0], [1], "from 0 to 1"),
     "signed": ([0.5], [0.5], "from -1 to 1"),
     "imagenet": (
@@ -40,17 +43,36 @@ class ImageLayout(NamedTuple):
     axis: int | None
 
 
-def read_image(path: Path, wanted: ModelInput, pixels: Pixels, note: Note) -> Array:
+def read_image(path: Path, wanted: ModelInput, options: ImageOptions, note: Note) -> Array:
     layout = _layout(wanted)
     mode, colours = _MODES[layout.channels]
     image = _decoded(path, mode)
-    image = image.resize((layout.width or image.width, layout.height or image.height), Image.Resampling.BILINEAR)
-    values, scaling = _scaled(np.atleast_3d(np.asarray(image)), wanted, pixels)
-    size = f"resized to {image.width} x {image.height}" if layout.width and layout.height else "at their own size"
+    image = _resized(image, (layout.width or image.width, layout.height or image.height), options.resize)
+    values, scaling = _scaled(np.atleast_3d(np.asarray(image)), wanted, options)
+    if options.bgr and layout.channels > 1:
+        values, colours = values[..., [2, 1, 0, 3][: layout.channels]], colours.replace("RGB", "BGR")
+    size = "at their own size"
+    if layout.width and layout.height:
+        size = f"{_RESIZED[options.resize]} to {image.width} x {image.height}"
     order = {None: "", -3: ", channels first", -1: ", channels last"}[layout.axis]
     note(f"images are {colours}, {size}{order}, with pixels {scaling}")
     sample = values[..., 0] if layout.axis is None else np.moveaxis(values, -1, layout.axis)
     return sample[None] if sample.ndim < len(wanted.likely_shape or ()) else sample
+
+
+def _resized(image: Image.Image, size: tuple[int, int], resize: Resize) -> Image.Image:
+    if resize == "crop":
+        return ImageOps.fit(image, size, Image.Resampling.BILINEAR)
+    if resize == "stretch":
+        return image.resize(size, Image.Resampling.BILINEAR)
+    # ImageOps.pad would round a thin picture's shorter side to nothing.
+    zoom = min(size[0] / image.width, size[1] / image.height)
+    width, height = (max(1, round(side * zoom)) for side in image.size)
+    canvas = Image.new(image.mode, size, _LETTERBOX_GREY)
+    canvas.paste(
+        image.resize((width, height), Image.Resampling.BILINEAR), ((size[0] - width) // 2, (size[1] - height) // 2)
+    )
+    return canvas
 
 
 def _layout(wanted: ModelInput) -> ImageLayout:
@@ -91,17 +113,30 @@ def _decoded(path: Path, mode: str) -> Image.Image:
         raise InputError(f"cannot read the image {path}: {cause}; save it again, or remove it") from None
 
 
-def _scaled(values: Array, wanted: ModelInput, pixels: Pixels) -> tuple[Array, str]:
+def _scaled(values: Array, wanted: ModelInput, options: ImageOptions) -> tuple[Array, str]:
     """The values, with the channels last, and their range in words."""
+    pixels = options.pixels
     if wanted.elem_type not in FLOATS:
+        if options.mean or options.std:
+            raise InputError(f"the input {wanted} takes integers, so --mean and --std can't apply; leave them out")
         if pixels not in ("raw", "unit") or wanted.elem_type == TensorProto.INT8:
             raise InputError(
                 f"the input {wanted} can't hold pixels of --pixels {pixels}; leave that out, or give arrays"
             )
         return values, "from 0 to 255, since the model takes integers"
-    if pixels == "raw":
-        return values, "from 0 to 255 (--pixels raw)"
     mean, deviation, words = _RANGES[pixels]
     if len(mean) not in (1, values.shape[-1]):
         raise InputError(f"--pixels imagenet needs 3 channels, but the input is {wanted}; choose unit or signed")
-    return (values / 255 - mean) / deviation, f"{words} (--pixels {pixels})"
+    values = values.astype(np.float64) if pixels == "raw" else (values / 255 - mean) / deviation
+    words += f" (--pixels {pixels})"
+    colours = values[..., :3]
+    for flag, given, apply, verb in (
+        ("--mean", options.mean, np.subtract, "minus"),
+        ("--std", options.std, np.divide, "divided by"),
+    ):
+        if len(set(given)) > colours.shape[-1]:
+            raise InputError(f"{flag} has a value for each colour, but the input {wanted} is grey; give one number")
+        if given:
+            apply(colours, given[: colours.shape[-1]], out=colours)
+            words += f", {verb} {','.join(f'{each:g}' for each in given)}"
+    return values, words

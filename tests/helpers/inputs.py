@@ -6,7 +6,7 @@ import bnfold
 from bnfold.analysis.dataflow import Dataflow
 from bnfold.inputs.generated import Inputs
 from bnfold.model.io.read import load
-from bnfold.options import RunOptions
+from bnfold.options import ImageOptions, RunOptions
 from tests.helpers.nets import build
 
 
@@ -14,9 +14,9 @@ def taking(*shapes, dtype=np.float32):
     return build(lambda n: [n.Identity(n.input(*shape, dtype=dtype)) for shape in shapes], opset=21, ir=10)
 
 
-def read(model, path, **options):
+def read(model, path, shape=None, **images):
     """Each batch's arrays, and what was assumed."""
-    inputs = Inputs(Dataflow.of(load(model)), RunOptions(path, **options))
+    inputs = Inputs(Dataflow.of(load(model)), RunOptions(path, ImageOptions(**images), shape or {}))
     return [list(sample.feeds.values()) for sample in inputs.samples({})], " ".join(inputs.assumed)
 
 

@@ -126,3 +126,41 @@ def test_what_cannot_be_read_is_named(make, said, tmp_path):
 def test_a_model_that_takes_no_such_image(model, pixels, said, tmp_path):
     with pytest.raises(bnfold.InputError, match=said):
         read(model, picture(tmp_path / "a.png"), pixels=pixels)
+
+
+def test_mean_and_std_are_in_rgb_order_and_bgr_swaps_last(command, save, tmp_path):
+    path = picture(tmp_path / "a.png")
+    ((values,),), assumed = read(taking((1, 4, 6, 3)), path, pixels="raw", mean=[1, 2, 3], std=[10, 20, 50], bgr=True)
+    np.testing.assert_allclose(values[0, -1, -1], [3, 5, 5])
+    assert "BGR" in assumed and "minus 1,2,3, divided by 10,20,50" in assumed
+    model = save(taking((1, 4, 6, 3)))
+    flags = ["--pixels", "raw", "--mean", "1,2,3", "--std", "10, 20, 50", "--bgr", "--json"]
+    assert command("compare", model, model, "--inputs", path, *flags).json["assumed"] == [assumed]
+
+
+def test_crop_keeps_the_centre_and_letterbox_centres_on_grey(tmp_path):
+    wide = np.zeros((4, 12, 3), np.uint8)
+    wide[:, 3:9] = 200
+    path = picture(tmp_path / "a.png", Image.fromarray(wide))
+    ((cropped,),), _ = read(taking((1, 4, 4, 3)), path, pixels="raw", resize="crop")
+    ((boxed,),), _ = read(taking((1, 12, 12, 3)), path, pixels="raw", resize="letterbox")
+    assert (cropped == 200).all()
+    assert np.array_equal(boxed[0], np.pad(wide, ((4, 4), (0, 0), (0, 0)), constant_values=114))
+    ((grey,),), _ = read(taking((1, 1, 5, 1)), path, pixels="raw", resize="letterbox")
+    assert grey.ravel()[[0, 1, 3, 4]].tolist() == [114] * 4
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtype", "flags", "words"),
+    [
+        (3, np.float32, ["--mean", "red"], "write three numbers"),
+        (3, np.float32, ["--mean", "1,2"], "three finite numbers"),
+        (3, np.float32, ["--std", "0"], "positive"),
+        (1, np.float32, ["--mean", "1,2,3"], "is grey"),
+        (3, np.uint8, ["--std", "2"], "takes integers"),
+    ],
+)
+def test_a_preparation_that_cannot_apply(command, save, tmp_path, channels, dtype, flags, words):
+    model = save(taking((1, channels, 4, 6), dtype=dtype))
+    ran = command("compare", model, model, "--inputs", picture(tmp_path / "a.png"), *flags)
+    assert (ran.code, words in ran.err) == (2, True)
