@@ -28,7 +28,7 @@ def compare_files(progress: Progress, original: Path, other: Path, limits: Compa
     models = [read_to_run(original), read_to_run(other)]
     _require_same_names(*(model.proto for model in models))
     diff = Diff.of(models[0], models[1], pair_by_name(models[0].proto, models[1].proto))
-    inputs = Inputs(diff.original, options)
+    inputs = Inputs(diff.original, options, Tally(diff, options).sizer)
     try:
         measured = inputs.at_first_size_that_runs(
             lambda shapes: _measured(diff, inputs, shapes, options, progress), DoesNotRunError

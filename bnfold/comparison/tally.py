@@ -15,8 +15,10 @@ from bnfold.pairing.closeness import Agreement, Closeness, RescaledCloseness, nu
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import is_float
 from bnfold.results import LayerCloseness, OutputCloseness
+from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import DoesNotRunError, Engine, Missing, Values
 from bnfold.runtime.limits import loop_seconds
+from bnfold.runtime.runner import Runner
 from bnfold.runtime.stages import named_tensors, side_by_side
 
 # For a drop, equal values count as this close, which is past float32's precision.
@@ -35,6 +37,7 @@ class Tally:
             self._engine.most_sessions = _OPEN_STAGES
         # onnxruntime can't compute in bfloat16.
         self._precision = Precision(frozenset({BFLOAT16} & (diff.facts[0].float_types | diff.facts[1].float_types)))
+        self.sizer = BatchSizer(Runner(self._engine, diff.original, self._precision))
         self._inputs = [value.name for value in fed_inputs(diff.original.model.proto)]
         shared = [name for step in diff.other.steps for name in step.outputs if name in diff.shared]
         # For each side, and each of the original's names, the tensor to look at.

@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from bnfold.errors import InputError
-from bnfold.inputs.files import read_arrays
+from bnfold.inputs.files import read_arrays, release_pages
 from bnfold.inputs.listing import list_sources
 from bnfold.inputs.matching import ModelInput, by_name, in_batches, in_type
 from bnfold.model.dtypes import Array
 from bnfold.options import RunOptions
 from bnfold.wording import counted
 
-# An array with more samples than fit in this is fed in parts.
+# The size of a batch when nothing is known of the tensors that the model makes from it.
 _BATCH_BYTES = 1 << 23
 
 Feeds = dict[str, Array]
@@ -32,6 +32,8 @@ class Sample:
     share_done: float = 0
     # If repeats fill up a fixed batch: how many samples are real, and the batch size.
     filled: tuple[int, int] | None = None
+    # How many real samples it holds.
+    count: int = 1
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -42,9 +44,17 @@ class Sample:
         return sum(getattr(value, "nbytes", 0) for value in self.feeds.values())
 
 
+class Sizer(Protocol):
+    """Tells how large a batch may be. `runtime.batching` has the implementation."""
+
+    is_independent: bool
+
+    def samples_at_once(self, one: Feeds, two: Feeds) -> int | None: ...
+
+
 class Data:
-    def __init__(self, path: Path, inputs: list[ModelInput], options: RunOptions) -> None:
-        self._inputs, self._options = inputs, options
+    def __init__(self, path: Path, inputs: list[ModelInput], options: RunOptions, sizer: Sizer | None) -> None:
+        self._inputs, self._options, self._sizer = inputs, options, sizer
         self._names = [each.name for each in inputs]
         self._listing = listing = list_sources(path, self._names)
         # What was assumed so far, each line once.
@@ -62,7 +72,7 @@ class Data:
     def samples(self) -> Iterator[Sample]:
         """Batches that are too short for the model wait for the next ones, which may fill them."""
         waiting: Sample | None = None
-        for sample in self._as_saved():
+        for sample in self._batched_pictures() if self._listing.are_images else self._as_saved():
             if waiting and (joined := self._joined(waiting, sample)):
                 sample = joined
             elif waiting:
@@ -73,11 +83,29 @@ class Data:
         if waiting:
             yield self._filled(waiting)
 
+    def _batched_pictures(self) -> Iterator[Sample]:
+        group: list[Sample] = []
+        for sample in self._as_saved():
+            if group and not self._has_room(group, sample):
+                yield _concatenated(group)
+                group = []
+            group.append(sample)
+        yield _concatenated(group)
+
+    def _has_room(self, group: list[Sample], picture: Sample) -> bool:
+        wanted = self._inputs[0]
+        if not self._sizer or not wanted.shape or wanted.fixed_batch or picture.shapes != group[0].shapes:
+            return False
+        two = _concatenated([group[0], picture]).feeds
+        most = self._sizer.samples_at_once(picture.feeds, two)
+        return self._sizer.is_independent and len(group) < (most or 0)
+
     def _as_saved(self) -> Iterator[Sample]:
         sources, in_memory = self._listing.sources, self._options.inputs_are_from_memory
         for number, path in enumerate(sources, 1):
             source = f"item {number} of inputs" if in_memory else str(path)
-            batches = self._batches(source, self._read(source, path))
+            arrays = self._read(source, path)
+            batches = self._batches(source, arrays)
             for count, feeds in enumerate(batches, 1):
                 places, kind = [], f"the data of {source if in_memory else path.name}"
                 if len(sources) > 1:
@@ -85,10 +113,13 @@ class Data:
                 if len(batches) > 1:
                     places.append(f"batch {count} of {len(batches)}")
                     kind += f", batch {count}"
-                typed = {
-                    each.name: in_type(source, feeds[each.name], each, self._note_of_arrays) for each in self._inputs
-                }
-                yield Sample(typed, kind, ", ".join(places), (number - 1 + count / len(batches)) / len(sources))
+                typed, share_done = self._typed(source, feeds), (number - 1 + count / len(batches)) / len(sources)
+                release_pages(arrays.values())
+                held = 1 if self._listing.are_images else batch_size(typed)
+                yield Sample(typed, kind, ", ".join(places), share_done, count=held)
+
+    def _typed(self, source: str, feeds: Feeds) -> Feeds:
+        return {each.name: in_type(source, feeds[each.name], each, self._note_of_arrays) for each in self._inputs}
 
     def _read(self, source: str, path: Path) -> Feeds:
         if not self._listing.are_images:
@@ -104,21 +135,28 @@ class Data:
             each.name for each in self._inputs if each.shape and not each.fixed_batch and len(parts[each.name]) == 1
         ]
         cut = next((each for each in parts.values() if len(each) > 1 and each[0].ndim), None)
-        lengths, size = {len(parts[name][0]) for name in free}, sum(parts[name][0].nbytes for name in free)
+        lengths = {len(parts[name][0]) for name in free}
         if cut:
             rows, step = sum(map(len, cut)), len(cut[0])
         else:
             rows = max(lengths) if len(lengths) == 1 and all(parts[name][0].ndim > 1 for name in free) else 0
-            step = max(1, rows * _BATCH_BYTES // max(1, size))
+            whole = {name: each[0] for name, each in parts.items()}
+            step = self._samples_at_once(source, whole, free) if rows > 1 else rows
         if step < rows:
             for name in free:
-                if len(whole := parts[name][0]) == rows:
-                    parts[name] = [whole[start : start + step] for start in range(0, rows, step)]
-                    self._note(f"the samples lie along the first axis, and are fed {step} at a time")
+                if len(array := parts[name][0]) == rows:
+                    parts[name] = [array[start : start + step] for start in range(0, rows, step)]
+            if free and not (self._sizer and self._sizer.is_independent):
+                self._note(f"the samples lie along the first axis, and are fed {step} at a time")
         counts = {len(each) for each in parts.values()} - {1}
         if len(counts) > 1:
             raise InputError(f"{source} holds different numbers of samples for different inputs; save as many of each")
         return [{name: each[at % len(each)] for name, each in parts.items()} for at in range(max(counts, default=1))]
+
+    def _samples_at_once(self, source: str, arrays: Feeds, batched: list[str]) -> int:
+        one, two = (self._typed(source, arrays | {name: arrays[name][start:2] for name in batched}) for start in (1, 0))
+        measured = self._sizer.samples_at_once(one, two) if self._sizer else None
+        return measured or max(1, _BATCH_BYTES // max(1, sum(one[name].nbytes for name in batched)))
 
     def _shortfall(self, sample: Sample) -> tuple[int, int] | None:
         """How many samples there are, and how many the model takes, if that is more."""
@@ -133,7 +171,7 @@ class Data:
         if any(a.shape != (short[0][0], *b.shape[1:]) or b.shape[:1] != short[1][:1] for a, b in pairs.values()):
             return None
         feeds = {name: np.concatenate(pair) for name, pair in pairs.items()}
-        return replace(second, feeds=feeds, kind=first.kind)
+        return replace(second, feeds=feeds, kind=first.kind, count=first.count + second.count)
 
     def _filled(self, sample: Sample) -> Sample:
         rows, size = self._shortfall(sample) or (0, 0)
@@ -149,3 +187,16 @@ class Data:
         """Users don't choose an image's type or shape, so converting those is not worth a note."""
         if not self._listing.are_images:
             self._note(line)
+
+
+def batch_size(feeds: dict[str, Any]) -> int:
+    """The length of the first axis, if there are other axes too."""
+    return next((len(value) for value in feeds.values() if getattr(value, "ndim", 0) > 1), 1)
+
+
+def _concatenated(group: list[Sample]) -> Sample:
+    first, last = group[0], group[-1]
+    if first is last:
+        return first
+    feeds = {name: np.concatenate([each.feeds[name] for each in group]) for name in first.feeds}
+    return replace(last, feeds=feeds, kind=f"{first.kind} and the {len(group) - 1} after it", count=len(group))

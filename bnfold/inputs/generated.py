@@ -13,7 +13,7 @@ import numpy as np
 from bnfold.analysis.consumers import Consumers
 from bnfold.analysis.dataflow import Dataflow
 from bnfold.errors import InputError
-from bnfold.inputs.data import Data, Sample
+from bnfold.inputs.data import Data, Sample, Sizer, batch_size
 from bnfold.inputs.matching import ModelInput
 from bnfold.model.dtypes import BITS, FLOATS, READABLE, Array, numpy_type
 from bnfold.model.proto import ModelProto, TensorProto, ValueInfoProto, text
@@ -88,11 +88,11 @@ def requested_sizes(model: ModelProto, requests: Mapping[str, int | Sequence[int
 
 
 class Inputs:
-    def __init__(self, flow: Dataflow, options: RunOptions) -> None:
+    def __init__(self, flow: Dataflow, options: RunOptions, sizer: Sizer | None = None) -> None:
         self._options, self._consumers = options, Consumers(flow)
         self._values = fed_inputs(flow.model.proto)
         self._shapes, self._symbols = requested_sizes(flow.model.proto, options.shape)
-        self._data = options.inputs and Data(options.inputs, list(map(self._wanted, self._values)), options)
+        self._data = options.inputs and Data(options.inputs, list(map(self._wanted, self._values)), options, sizer)
 
     @property
     def assumed(self) -> tuple[str, ...]:
@@ -193,7 +193,7 @@ class Inputs:
         }
         unset = [f"`{name}`" for name, value in flags.items() if not value]
         kind = "random values" if integers is Integers.ONES else "integers from {} to {}".format(*integers.value)
-        return Sample(feeds, kind + (f", with {listed(unset)} false," if unset else ""))
+        return Sample(feeds, kind + (f", with {listed(unset)} false," if unset else ""), count=batch_size(feeds))
 
     def _shapes_for(self, batch: int, side: int, length: int, wider_by: int = 0) -> Shapes:
         symbols = dict(self._symbols)

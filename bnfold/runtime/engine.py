@@ -56,6 +56,8 @@ class Engine:
         # Steps that hit a limit of time or memory, by graph and position. They are not tried again.
         self.over_limit: dict[tuple[Dataflow, int], Missing] = {}
         self.most_sessions = _OPEN_SESSIONS
+        # How many times as large as the inputs the largest tensor is, once that has been measured.
+        self.growth: float | None = None
         self._options = session_options(custom_ops)
         self._sessions: dict[Hashable, tuple[Session, dict[str, Array]]] = {}
 

@@ -28,8 +28,9 @@ def run_in_stages(
     # Outputs are never dropped, so they are not looked at again: a model may have thousands.
     droppable = [name for name in values if name not in outputs]
     largest, start = _FIRST_GROWTH * _largest(values, list(values)), 0
+    measured = int((engine.growth or 0) * sum(getattr(value, "nbytes", 0) for value in values.values()))
     while start < len(flow.steps):
-        steps = _next_stage(flow, start, watched, max(1, _TENSOR_BYTES // largest))
+        steps = _next_stage(flow, start, watched, max(1, _TENSOR_BYTES // max(largest, measured)))
         start, end = start + len(steps), steps[-1].position
         wanted = [
             name for step in steps for name in step.outputs if watched[name] or last_consumer.get(name, end) > end

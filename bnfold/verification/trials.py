@@ -11,8 +11,10 @@ from bnfold.model.proto import GraphProto
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.pairs import pair_by_name
 from bnfold.results import Comparison
+from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import DoesNotRunError
 from bnfold.runtime.limits import memory_limit
+from bnfold.runtime.runner import Runner
 from bnfold.verification.changes import ChangeChecker, Verdicts, merged
 from bnfold.verification.context import Context
 from bnfold.verification.judge import TestInput, Verdict, described, has_failed
@@ -23,7 +25,8 @@ from bnfold.wording import listed
 
 class Trials:
     def __init__(self, context: Context, diff: Diff, files: list[WholeFile]) -> None:
-        self._context, self._inputs = context, Inputs(diff.original, context.options.run)
+        sizer = BatchSizer(Runner(context.engine, diff.original, context.precision))
+        self._context, self._inputs = context, Inputs(diff.original, context.options.run, sizer)
         self._changes = ChangeChecker(context, diff)
         self._inlined = ChangeChecker(context, inlined) if diff.changes and (inlined := _inlined(diff)) else None
         self._output_checker = OutputChecker(context, diff, files)

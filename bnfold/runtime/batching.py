@@ -1,0 +1,62 @@
+"""Finds how many samples to feed at once, by running the model on two of them."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from bnfold.model.dtypes import Array
+from bnfold.runtime.engine import DoesNotRunError, Values
+from bnfold.runtime.limits import memory_limit
+from bnfold.runtime.runner import Runner
+
+# The largest tensor of a batch. Larger batches are no faster.
+_TENSOR_BYTES = 1 << 22
+# Splitting changes the results of a model whose samples affect each other, so that is put off for longer.
+_TENSOR_BYTES_IF_DEPENDENT = 1 << 25
+_SAME = 1e-3
+
+
+class BatchSizer:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        # The largest tensor's size over the inputs' size. None if the model can't run on one sample.
+        self._growth: float | None = None
+        self._is_measured = False
+        # Whether a sample's results lie along the first axis, and are the same in any batch.
+        self.is_independent = False
+
+    def samples_at_once(self, one: Values, two: Values) -> int | None:
+        """`one` is the second of the samples in `two`."""
+        input_bytes = max(1, sum(value.nbytes for value in one.values()))
+        if not self._is_measured:
+            self._is_measured = True
+            with memory_limit(self._runner.flow.model.file_bytes, input_bytes), suppress(DoesNotRunError):
+                self._measure(one, two, input_bytes)
+            self._runner.engine.close_sessions()
+        if self._growth is None:
+            return None
+        budget = _TENSOR_BYTES if self.is_independent else _TENSOR_BYTES_IF_DEPENDENT
+        samples = max(1, int(budget / (self._growth * input_bytes)))
+        self._runner.engine.growth = self._growth
+        return samples
+
+    def _measure(self, one: Values, two: Values, input_bytes: int) -> None:
+        largest, alone, outputs = input_bytes, {}, set(self._runner.flow.outputs)
+        for name, value in self._runner.each_array(one):
+            largest = max(largest, value.nbytes)
+            if name in outputs:
+                alone[name] = value
+        self._growth = largest / input_bytes
+        together = self._runner.outputs(two)
+        self.is_independent = all(_is_second_half(alone.get(name), value) for name, value in together.items())
+
+
+def _is_second_half(alone: Array | None, together: object) -> bool:
+    if alone is None or not isinstance(together, np.ndarray) or not (alone.ndim and alone.size):
+        return False
+    if together.shape != (2 * len(alone), *alone.shape[1:]):
+        return False
+    half = together[len(alone) :]
+    if alone.dtype.kind != "f":
+        return np.array_equal(half, alone)
+    return np.allclose(half, alone, 0, _SAME * np.abs(alone[np.isfinite(alone)]).max(initial=0), equal_nan=True)
