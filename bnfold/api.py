@@ -128,10 +128,13 @@ def verify(
 
 def compare(
     original: "PathLike | ModelProto",
-    other: "PathLike | ModelProto",
+    other: "PathLike | ModelProto | None" = None,
     *,
     min_snr: float | None = None,
     min_agreement: float | None = None,
+    sensitivity: bool = False,
+    optimized: bool = False,
+    outputs: "Data | None" = None,
     inputs: "Data | None" = None,
     resize: Resize = "stretch",
     pixels: Pixels = "unit",
@@ -147,15 +150,16 @@ def compare(
 ) -> CompareResult:
     """Measure how close a model that is meant to be lossy, such as a quantized one, is to its original.
 
+    In place of `other`, `outputs` gives the results that another runtime computed from `inputs`.
     An output below a minimum is a result whose `ok` is false. Raises InputError for an unusable model or option.
     """
     with (
         _Reports(report, "compare", original, other) as reports,
         _run_options(inputs, _images(resize, pixels, mean, std, bgr), shape, custom_ops, runs, seed) as run,
+        _as_path(outputs, "outputs") as saved,
     ):
-        return reports.written(
-            jobs.compare(original, other, CompareOptions(run, min_snr, min_agreement), _as_text(progress))
-        )
+        options = CompareOptions(run, min_snr, min_agreement, sensitivity, optimized, saved)
+        return reports.written(jobs.compare(original, other, options, _as_text(progress)))
 
 
 class _Reports:
@@ -194,13 +198,19 @@ def _run_options(
     seed: int,
 ) -> Iterator[RunOptions]:
     options = RunOptions(None, images, dict(shape or {}), _paths(custom_ops), runs, seed)
-    if inputs is None or isinstance(inputs, str | os.PathLike):
-        yield replace(options, inputs=None if inputs is None else Path(inputs))
+    with _as_path(inputs, "inputs") as path:
+        yield replace(options, inputs=path, inputs_are_from_memory=not isinstance(inputs, str | os.PathLike | None))
+
+
+@contextmanager
+def _as_path(data: "Data | None", keyword: str) -> Iterator[Path | None]:
+    if data is None or isinstance(data, str | os.PathLike):
+        yield None if data is None else Path(data)
         return
     from bnfold.inputs.spool import spooled
 
-    with spooled(inputs) as folder:
-        yield replace(options, inputs=folder, inputs_are_from_memory=True)
+    with spooled(data, keyword) as folder:
+        yield folder
 
 
 def _images(

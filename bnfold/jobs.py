@@ -5,12 +5,12 @@ Imports are late on purpose: the child process starts first, and this process ne
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from bnfold.errors import InputError
-from bnfold.options import RUN_HINT, CompareOptions, FuseOptions, Progress, RunOptions, VerifyOptions
+from bnfold.errors import InputError, UsageError
+from bnfold.options import RUN_HINT, CompareOptions, FoldOptions, FuseOptions, Progress, RunOptions, VerifyOptions
 from bnfold.paths import PathLike, default_output
 from bnfold.results import BenchResult, CompareResult, FuseResult, VerifyResult
 from bnfold.runtime.process import Child, CrashError
@@ -18,6 +18,8 @@ from bnfold.verification.isolated import verify_in, verifying_child
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+    from bnfold.model.stored import Model
 
 Source: TypeAlias = "PathLike | ModelProto"
 
@@ -36,10 +38,14 @@ def verify(original: Source, fused: "Source | None", options: VerifyOptions, pro
         return verify_in(child, *paths, options)
 
 
-def compare(original: Source, other: Source, options: CompareOptions, progress: Progress) -> CompareResult:
-    with Child(progress) as child, _as_file(original) as first, _as_file(other) as second:
+def compare(original: Source, other: "Source | None", options: CompareOptions, progress: Progress) -> CompareResult:
+    if (other is None) == (options.outputs is None):
+        raise UsageError("compare needs a second model or else --outputs; name exactly one of the two")
+    with ExitStack() as stack:
+        child = stack.enter_context(Child(progress))
+        paths = [stack.enter_context(_as_file(each)) for each in (original, other) if each is not None]
         try:
-            return child.call(_compare_files, first, second, options)
+            return child.call(_compare_files, paths, options)
         except CrashError as crash:
             return CompareResult("unverified", f"{crash}; {RUN_HINT}")
 
@@ -52,10 +58,22 @@ def bench(original: Path, fused: Path | None, options: RunOptions, progress: Pro
             return BenchResult("unverified", f"{crash}; {RUN_HINT}")
 
 
-def _compare_files(progress: Progress, original: Path, other: Path, options: CompareOptions) -> CompareResult:
-    from bnfold.comparison.steps import compare_files
+def _compare_files(progress: Progress, paths: list[Path], options: CompareOptions) -> CompareResult:
+    from bnfold.comparison.steps import compare_files, compare_saved
 
-    return compare_files(progress, original, other, options)
+    if options.outputs:
+        return compare_saved(progress, paths[0], options.outputs, options)
+    return compare_files(progress, paths[0], paths[1], options, _folded_versions(paths[0]))
+
+
+def _folded_versions(path: Path) -> Iterator["Model"]:
+    """What a user may have given to a quantizer in place of this model. Each is made only if it is asked for."""
+    from bnfold.fusion.driver import fold_model
+    from bnfold.model.io.read import load
+
+    for options in (FoldOptions(), FoldOptions(equalize=True), FoldOptions(equalize_activations=True)):
+        fold_model(model := load(path), options)
+        yield model
 
 
 def _bench_files(progress: Progress, original: Path, fused: Path, options: RunOptions) -> BenchResult:

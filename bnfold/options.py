@@ -75,7 +75,7 @@ class RunOptions:
     """What to feed a model, and what onnxruntime needs to run it."""
 
     inputs: Path | None = None
-    images: ImageOptions = ImageOptions()
+    images: ImageOptions = field(default_factory=ImageOptions)
     shape: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
     custom_ops: Sequence[Path] = ()
     runs: int = 1
@@ -121,8 +121,17 @@ class CompareOptions:
     run: RunOptions
     min_snr: float | None = None
     min_agreement: float | None = None
+    sensitivity: bool = False
+    optimized: bool = False
+    # Results that another runtime saved, in place of a second model.
+    outputs: Path | None = None
 
     def __post_init__(self) -> None:
+        if self.outputs and not self.run.inputs:
+            raise UsageError("--outputs needs the data that gave those results; name it with --inputs")
+        if self.outputs and (self.sensitivity or self.optimized):
+            flag = "--sensitivity" if self.sensitivity else "--optimized"
+            raise UsageError(f"{flag} runs a second model, and --outputs gives none; leave one of the two out")
         if self.min_snr is not None and not isfinite(self.min_snr):
             raise UsageError(f"--min-snr is {self.min_snr}; give a finite number of decibels")
         if self.min_agreement is not None and not 0 <= self.min_agreement <= 1:

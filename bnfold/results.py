@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 Status = Literal["ok", "mismatch", "unverified", "gate-failed"]
+Problem = Literal["NaN", "infinity", "another shape"]
 FoldKind = Literal["backward", "forward", "compensated", "branches", "layer-norm", "leftover", "constant"]
 
 
@@ -191,13 +192,33 @@ class FuseResult:
 
 
 @dataclass(frozen=True)
+class PartCloseness:
+    """The indices from `start` up to `stop` on one axis of an output, which hold one kind of quantity."""
+
+    axis: int
+    start: int
+    stop: int
+    snr_db: float
+
+
+@dataclass(frozen=True)
 class OutputCloseness:
-    """`snr_db` is infinite for equal values. `agreement` is None unless the output holds class scores or labels."""
+    """`snr_db` is infinite for equal values. `agreement` is None unless the output holds class scores or labels.
+
+    `parts` has the worst first, and is empty unless the output joins different quantities. `problem` is what only the
+    second model gives.
+    """
 
     tensor: str
     snr_db: float
     cosine: float
     agreement: float | None
+    parts: tuple[PartCloseness, ...] = ()
+    problem: Problem | None = None
+
+    @property
+    def worst_snr_db(self) -> float:
+        return min([self.snr_db, *(part.snr_db for part in self.parts)])
 
 
 @dataclass(frozen=True)
@@ -214,8 +235,35 @@ class LayerCloseness:
 
 
 @dataclass(frozen=True)
+class Gate:
+    flag: str
+    limit: float
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """The share of the outputs' noise that rounding one tensor causes. `node` makes it or, for a weight, reads it."""
+
+    tensor: str
+    node: str
+    kind: Literal["weight", "activation"]
+    share: float
+
+
+@dataclass(frozen=True)
+class FloatTrial:
+    """The worst part's signal to noise with the most sensitive tensors in float, and the nodes that touch those."""
+
+    tensors: int
+    snr_db: float
+    samples: int
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class CompareResult:
-    """`layers` has the largest drop first."""
+    """`layers` has the largest drop first, and `sensitivity` the largest share."""
 
     status: Status
     message: str
@@ -225,6 +273,14 @@ class CompareResult:
     input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     batches: int = 0
     assumed: tuple[str, ...] = ()
+    samples: int = 0
+    gates: tuple[Gate, ...] = ()
+    sensitivity: tuple[Sensitivity, ...] = ()
+    float_trials: tuple[FloatTrial, ...] = ()
+
+    @property
+    def worst_snr_db(self) -> float:
+        return min(each.worst_snr_db for each in self.outputs)
 
     @property
     def ok(self) -> bool:

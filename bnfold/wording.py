@@ -44,3 +44,8 @@ def error_in_words(each: "Comparison") -> str:
     by_channel = each.channel_error is not None and each.allowance is not None
     words = "in a channel, where rounding allows" if by_channel else "against a tolerance of"
     return f"relative error {error:.1e} {words} {limit:.1e}" + (f"; {each.note}" if each.note else "")
+
+
+def part_name(tensor: str, axis: int, start: int, stop: int) -> str:
+    """As a NumPy slice, such as `y`[:, 4:84]."""
+    return f"`{tensor}`[{':, ' * axis}{start}:{stop}]"

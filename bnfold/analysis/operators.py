@@ -53,3 +53,5 @@ READS_SHAPE_ONLY = {"Shape", "Size"}
 SHAPE_INPUTS = {("Shape", 0), ("Size", 0), ("CastLike", 1), ("RandomNormalLike", 0), ("RandomUniformLike", 0)}
 # Float inputs that must be exact: the smallest change alters a shape, or gives NaN.
 EXACT_INPUTS = {"OneHot": (0, 1), "Pow": (1,), "Range": (0, 1, 2), "Resize": (1, 2), "Upsample": (1,)}
+# Their results choose rows of other tensors. The smallest change may reorder those rows, or change how many there are.
+SELECTORS = {"NonMaxSuppression", "NonZero", "TopK"}

@@ -88,11 +88,23 @@ def verify(
 @with_flag_groups
 def compare(
     original: Original,
-    other: Annotated[Path, typer.Argument(help="A lossy version of it, such as a quantized one.", metavar="OTHER")],
     run: RunOptions,
     display: Display,
+    other: Annotated[
+        Path | None, typer.Argument(help="A lossy version of it, such as a quantized one.", metavar="OTHER")
+    ] = None,
+    outputs: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="In place of OTHER: results that another runtime saved.")
+    ] = None,
+    sensitivity: Annotated[
+        bool, typer.Option("--sensitivity", help="Measure how much of the noise each quantized tensor causes.")
+    ] = False,
+    optimized: Annotated[
+        bool, typer.Option("--optimized", help="Run OTHER as a default onnxruntime session does.")
+    ] = False,
     min_snr: Annotated[
-        float | None, typer.Option(metavar="DB", help="Exit 1 if an output has less signal to noise.")
+        float | None,
+        typer.Option(metavar="DB", help="Exit 1 if an output, or a part of one, has less signal to noise."),
     ] = None,
     min_agreement: Annotated[
         float | None, typer.Option(metavar="SHARE", help="Exit 1 if the top class agrees less often: 0 to 1.")
@@ -101,7 +113,8 @@ def compare(
     """Measure how close a lossy model is to its original, at the outputs and layer by layer."""
     from bnfold.cli import commands
 
-    return commands.compare(original, other, CompareOptions(run, min_snr, min_agreement), display)
+    options = CompareOptions(run, min_snr, min_agreement, sensitivity, optimized, outputs)
+    return commands.compare(original, other, options, display)
 
 
 @app.command()

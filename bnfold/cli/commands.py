@@ -109,11 +109,11 @@ def verify(original: Path, fused: Path | None, options: VerifyOptions, display: 
     return EXIT_CODES[decisive.status]
 
 
-def compare(original: Path, other: Path, options: CompareOptions, display: Display) -> int:
+def compare(original: Path, other: Path | None, options: CompareOptions, display: Display) -> int:
     check_reports(display.reports)
     with terminal.progress() as progress:
         result = jobs.compare(original, other, options, progress)
-    run = Run.of([original, other], result)
+    run = Run.of([original, other or options.outputs], result)
     write_reports(display.reports, "compare", [run])
     if display.json:
         terminal.show_json(**vars(result))

@@ -43,6 +43,10 @@ class Sample:
     def nbytes(self) -> int:
         return sum(getattr(value, "nbytes", 0) for value in self.feeds.values())
 
+    def without_repeats(self, result: Array) -> Array:
+        """A tensor that a model computed from these feeds, less the samples that only filled up the batch."""
+        return result[: self.filled[0]] if self.filled and result.shape[:1] == self.filled[1:] else result
+
 
 class Sizer(Protocol):
     """Tells how large a batch may be. `runtime.batching` has the implementation."""

@@ -15,29 +15,30 @@ _FORMS = "pass a path, an array, a dict of arrays, or an iterable of those"
 
 
 @contextmanager
-def spooled(inputs: Any) -> Iterator[Path]:
+def spooled(inputs: Any, keyword: str) -> Iterator[Path]:
     is_single = isinstance(inputs, Mapping) or hasattr(inputs, "__array__")
     if not is_single and not isinstance(inputs, Iterable):
-        raise InputError(f"inputs is of type {type(inputs).__name__}; {_FORMS}")
+        raise InputError(f"{keyword} is of type {type(inputs).__name__}; {_FORMS}")
     with tempfile.TemporaryDirectory(prefix="bnfold-", ignore_cleanup_errors=True) as folder:
         number = 0
         for number, item in enumerate([inputs] if is_single else inputs, 1):
             named = item if isinstance(item, Mapping) else {"arr_0": item}
-            _save(Path(folder, f"{number}.npz"), {name: _plain(value, number) for name, value in named.items()})
+            arrays = {name: _plain(value, f"item {number} of {keyword}") for name, value in named.items()}
+            _save(Path(folder, f"{number}.npz"), arrays)
         if not number:
-            raise InputError(f"inputs is empty, or an iterator that was used up; {_FORMS}")
+            raise InputError(f"{keyword} is empty, or an iterator that was used up; {_FORMS}")
         yield Path(folder)
 
 
-def _plain(value: Any, number: int) -> np.ndarray:
+def _plain(value: Any, item: str) -> np.ndarray:
     """In a type that a .npy file holds without a pickle."""
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"item {number} of inputs is not an array ({error}); {_FORMS}") from None
+        raise InputError(f"{item} is not an array ({error}); {_FORMS}") from None
     if array.dtype.kind == "O":
         if not all(isinstance(each, str | bytes) for each in array.flat):
-            raise InputError(f"item {number} of inputs holds other objects than numbers or strings; {_FORMS}")
+            raise InputError(f"{item} holds other objects than numbers or strings; {_FORMS}")
         return np.array(array.tolist())
     # float32 holds every value of bfloat16 and of the low-bit types.
     return array.astype(np.float32) if array.dtype.type.__module__.startswith("ml_dtypes") else array
@@ -51,4 +52,6 @@ def _save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array, allow_pickle=False)
     except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror}; free some space, or pass inputs as a path") from None
+        raise OutputError(
+            f"cannot write {path}: {error.strerror}; free some space, or pass the data as a path"
+        ) from None

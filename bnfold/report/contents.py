@@ -85,10 +85,7 @@ def page_of(command: str, runs: Sequence[Run], notes: Sequence[str]) -> Page:
 def _verdict(run: Run, command: str) -> str:
     result = run.result
     if run.status == "ok" and isinstance(result, CompareResult):
-        noisiest = min(result.outputs, key=lambda each: each.snr_db)
-        return (
-            f"Signal to noise at the output `{noisiest.tensor}`: {sentences.decibels(noisiest.snr_db)}, {run.message}."
-        )
+        return f"At worst, the output {sentences.worst_part(result)}, {run.message}."
     if run.message or not isinstance(result, FuseResult):
         return f"{run.message}."
     stay = f"{result.after.normalizations} of {counted(result.before.normalizations, 'normalization')}"
@@ -175,19 +172,21 @@ def _judged(each: Comparison) -> tuple[str, str, str]:
 
 
 def _closeness(result: CompareResult) -> Iterator[Section]:
-    rows = [
-        (
-            Name(each.tensor),
-            sentences.decibels(each.snr_db),
-            f"{each.cosine:.4f}",
-            "" if each.agreement is None else f"{each.agreement:.1%}",
+    rows: list[Sequence[str]] = []
+    for each in sentences.worst_first(result.outputs):
+        rows += [(name, sentences.decibels(part.snr_db), "", "") for name, part in sentences.named_parts(each)]
+        agreement = "" if each.agreement is None else f"{each.agreement:.1%}"
+        rows.append(
+            (Name(each.tensor), each.problem or sentences.decibels(each.snr_db), f"{each.cosine:.4f}", agreement)
         )
-        for each in result.outputs
-    ]
-    yield Section(
-        "Outputs",
-        table=Table(("Output", Numeric("Signal to noise"), Numeric("Cosine"), Numeric("Top class agrees")), rows),
-    )
+    table = Table(("Output", Numeric("Signal to noise"), Numeric("Cosine"), Numeric("Top class agrees")), rows)
+    yield Section("Outputs", [f"Gates: {sentences.gates(result)}"], table)
+    if result.sensitivity:
+        titles = (Numeric("Share of the noise"), "Tensor", "Kind", "Node")
+        rows = [(f"{each.share:.1%}", Name(each.tensor), each.kind, Name(each.node)) for each in result.sensitivity]
+        points = [f"in float, {text}" for text in sentences.float_trials(result)]
+        details = Table(titles, rows) if len(rows) > _WORST_ROWS else None
+        yield Section("The most sensitive tensors", points, Table(titles, rows[:_WORST_ROWS]), details=details)
     if result.layers:
         columns = (Numeric("Depth"), "Node", Numeric("Drop"), Numeric("Signal to noise"))
         every = [

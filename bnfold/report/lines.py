@@ -8,12 +8,17 @@ from bnfold.report.runs import Run
 from bnfold.report.sentences import (
     decibels,
     equalized,
+    float_trials,
     folded,
     gain,
+    gates,
     limited,
+    named_parts,
     overview_cells,
+    rounded_tensor,
     shapes,
     share_used,
+    worst_first,
 )
 from bnfold.results import (
     BenchResult,
@@ -25,7 +30,8 @@ from bnfold.results import (
 )
 from bnfold.wording import Line, counted, error_in_words
 
-_MAX_OUTPUTS, _MAX_REASONS, _MAX_DROPS = 7, 4, 5
+_MAX_OUTPUTS, _MAX_REASONS, _MAX_DROPS, _MAX_NOISY = 9, 4, 5, 10
+_SMALLEST_DROP_DB = 0.05
 
 
 def fuse_lines(result: FuseResult, *, verbose: bool, dry_run: bool) -> Iterator[Line]:
@@ -72,21 +78,30 @@ def verify_lines(result: VerifyResult, *, verbose: bool, with_message: bool = Tr
 
 
 def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
-    outputs = [
-        f"`{each.tensor}`: {decibels(each.snr_db)}, cosine {each.cosine:.4f}"
-        + ("" if each.agreement is None else f", top class agrees {each.agreement:.1%}")
-        for each in result.outputs
-    ]
-    yield from _titled("Output", outputs if verbose else limited(outputs, _MAX_OUTPUTS, "output"))
+    outputs = []
+    for each in worst_first(result.outputs):
+        whole = each.problem or f"{decibels(each.snr_db)}, cosine {each.cosine:.4f}"
+        if each.agreement is not None:
+            whole += f", top class agrees {each.agreement:.1%}"
+        outputs += [f"{name}: {decibels(part.snr_db)}" for name, part in named_parts(each)]
+        outputs.append(f"`{each.tensor}`{' as a whole' if each.parts else ''}: {whole}")
+    yield from _titled("Output", outputs if verbose else limited(outputs, _MAX_OUTPUTS, "line"))
     layers = [
         f"{each.drop_db:.1f} dB at `{each.node}`, to {decibels(each.snr_db)}"
         for each in result.layers
-        if verbose or each.drop_db > 0
+        if verbose or each.drop_db >= _SMALLEST_DROP_DB
     ]
     yield from _titled("Loses", layers if verbose else limited(list(map(_shortened, layers)), _MAX_DROPS, "layer"))
     if result.batches:
-        yield Line("Inputs", f"{result.batches} x {', '.join(shapes(result.input_shapes)) or 'no input'}")
+        batches = "one batch" if result.batches == 1 else f"{result.batches} batches, the first"
+        fed = ", ".join(shapes(result.input_shapes)) or "no input"
+        yield Line("Inputs", f"{counted(result.samples, 'sample')} in {batches} with {fed}")
     yield from _titled("Assumed", result.assumed)
+    if result.outputs:
+        yield Line("Gates", gates(result), "bold green" if result.ok and result.gates else "bold yellow")
+    noise = [f"{each.share:6.1%} from the {rounded_tensor(each)}" for each in result.sensitivity]
+    yield from _titled("Noise", noise if verbose else limited(list(map(_shortened, noise)), _MAX_NOISY, "tensor"))
+    yield from _titled("In float", float_trials(result))
 
 
 def overview_lines(runs: Sequence[Run]) -> Iterator[Line]:

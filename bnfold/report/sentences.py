@@ -3,16 +3,21 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 
 from bnfold.report.runs import Run
 from bnfold.results import (
+    CompareResult,
     Comparison,
     Equalization,
     Folded,
     FuseResult,
+    OutputCloseness,
+    PartCloseness,
+    Sensitivity,
     Suggestion,
 )
-from bnfold.wording import counted, error_and_limit
+from bnfold.wording import counted, error_and_limit, part_name
 
 _VERBS = {
     "backward": "into",
@@ -114,3 +119,40 @@ def share_used(each: Comparison) -> float:
 
 def shapes(by_input: dict[str, tuple[int, ...]]) -> list[str]:
     return [f"input `{name}` {list(shape)}" for name, shape in by_input.items()]
+
+
+def worst_first(outputs: Sequence[OutputCloseness]) -> list[OutputCloseness]:
+    return sorted(outputs, key=lambda each: each.worst_snr_db)
+
+
+def named_parts(output: OutputCloseness) -> list[tuple[str, PartCloseness]]:
+    return [(part_name(output.tensor, part.axis, part.start, part.stop), part) for part in output.parts]
+
+
+def worst_part(result: CompareResult) -> str:
+    """Such as "`y`[:, 4:84] has 1.6 dB"."""
+    output = worst_first(result.outputs)[0]
+    name = named_parts(output)[0][0] if output.parts else f"`{output.tensor}`"
+    return f"{name} is equal" if output.worst_snr_db == math.inf else f"{name} has {decibels(output.worst_snr_db)}"
+
+
+def gates(result: CompareResult) -> str:
+    outcomes = [f"{each.flag} {each.limit:g} {'passed' if each.passed else 'failed'}" for each in result.gates]
+    return ", ".join(outcomes) or "none was set, so no figure was judged; set one with --min-snr or --min-agreement"
+
+
+def rounded_tensor(each: Sensitivity) -> str:
+    return f"{each.kind} `{each.tensor}`" + ("" if each.node == each.tensor else f", at `{each.node}`")
+
+
+def float_trials(result: CompareResult) -> list[str]:
+    """Each line names only the nodes that it adds to those before it."""
+    texts = []
+    for before, trial in pairwise(result.float_trials):
+        subject = "the first tensor gives" if trial.tensors == 1 else f"the first {trial.tensors} give"
+        texts.append(f"{subject} {decibels(trial.snr_db)}")
+        if before is result.float_trials[0]:
+            texts[-1] += f", up from {decibels(before.snr_db)}, on {counted(trial.samples, 'sample')}"
+        if nodes := [f"`{name}`" for name in trial.nodes if name not in before.nodes]:
+            texts[-1] += f"; {'also ' if before.nodes else ''}exclude the nodes {', '.join(nodes)}"
+    return texts

@@ -47,7 +47,7 @@ def extract(
             graph.initializer[-1].name = name
         else:
             graph.sparse_initializer.append(flow.sparse[name])
-    graph.input.extend(_declared(flow, name, value) for name, value in (*feeds.items(), *weights.items()))
+    graph.input.extend(input_for(flow, name, value) for name, value in (*feeds.items(), *weights.items()))
     graph.output.extend(ValueInfoProto(name=name) for name in outputs)
     model = flow.model.filled(model)
     precision.rewrite(model)
@@ -72,7 +72,7 @@ def _correct_spatial(flow: Dataflow, node: NodeProto) -> None:
             set_attribute(node, "spatial", 1)
 
 
-def _declared(flow: Dataflow, name: str, value: Any) -> ValueInfoProto:
+def input_for(flow: Dataflow, name: str, value: Any) -> ValueInfoProto:
     """An input of the value's type and of any shape, so that one session serves every size."""
     declared = ValueInfoProto(name=name)
     if isinstance(value, np.ndarray):

@@ -59,6 +59,15 @@ def session_options(custom_ops: Sequence[Path], *, timed: bool = False, optimize
     return options
 
 
+def spelled_options(custom_ops: Sequence[Path]) -> Any:
+    """For a fast session on one thread, whose QuantizeLinear and DequantizeLinear nodes still compute as written."""
+    options = session_options(custom_ops, optimize=True)
+    options.intra_op_num_threads = 1
+    for entry in ("session.disable_quant_qdq", "session.disable_double_qdq_remover"):
+        options.add_session_config_entry(entry, "1")
+    return options
+
+
 def open_session(model: bytes | str, options: Any) -> Any:
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 

@@ -18,21 +18,21 @@ def read_to_run(path: Path) -> Model:
     return model
 
 
-def load_whole(model: Model, custom_ops: Sequence[Path]) -> Session:
+def load_whole(model: Model, custom_ops: Sequence[Path], *, optimize: bool = False) -> Session:
     """Raises RunError if onnxruntime refuses the file."""
     assert model.path
-    options = session_options(custom_ops)
+    options = session_options(custom_ops, timed=optimize, optimize=optimize)
     try:
         folder = str(model.path.absolute().parent)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         return Session(_with_weights_in_place(model, model.path.name), options)
     except (TypeError, ValueError):  # a path that is not UTF-8
-        return Session(model.filled(model.proto), session_options(custom_ops))
+        return Session(model.filled(model.proto), session_options(custom_ops, timed=optimize, optimize=optimize))
     except RunError as error:
         if error.cause != Cause.INVALID:
             raise
     # Load the file itself, to rule out a fault in the way it was read above.
-    return Session(model.proto, session_options(custom_ops), str(model.path))
+    return Session(model.proto, session_options(custom_ops, timed=optimize, optimize=optimize), str(model.path))
 
 
 def _with_weights_in_place(model: Model, file_name: str) -> ModelProto:

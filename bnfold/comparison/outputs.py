@@ -1,0 +1,148 @@
+"""Sums how close a second model's outputs are to the original's, as wholes and in their parts."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bnfold.comparison.parts import ChannelSums, Cuts, Part, choose_parts, cuts_in_graph
+from bnfold.comparison.rows import Pair, RowAxis, matched, row_axis, selectors_behind
+from bnfold.inputs.data import Sample
+from bnfold.model.dtypes import Array
+from bnfold.model.proto import text
+from bnfold.pairing.closeness import Agreement, Closeness, decibels, numbers_in
+from bnfold.pairing.distance import is_float
+from bnfold.results import OutputCloseness, PartCloseness
+from bnfold.runtime.runner import Runner
+
+Parts = dict[str, list[Part]]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The original's numeric outputs for one batch."""
+
+    sample: Sample
+    outputs: dict[str, Array]
+    row_axes: dict[str, RowAxis]
+
+    @property
+    def nbytes(self) -> int:
+        return self.sample.nbytes + sum(each.nbytes for each in self.outputs.values())
+
+    def beside(self, results: Mapping[str, Any]) -> dict[str, Pair]:
+        """Each output with another model's result for it, row by row."""
+        pairs = {}
+        for name, expected in self.outputs.items():
+            actual = numbers_in(results[name])
+            pairs[name] = expected, np.empty(0) if actual is None else self.sample.without_repeats(actual)
+        return matched(pairs, self.row_axes)
+
+
+class OutputForms:
+    """What the original's graph says of its outputs: which have parts, and which have rows in an arbitrary order."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._cuts = runner, dict[str, Cuts | None]()
+        self.names = list(dict.fromkeys(runner.flow.outputs))
+        self.selectors = selectors_behind(runner.flow)
+        chosen = (step.outputs[0] for name in self.names for step in self.selectors.get(name, ()))
+        # The tensors that `reference` needs.
+        self.watched = {name: name for name in (*self.names, *chosen)}
+
+    def reference(self, sample: Sample, values: Mapping[str, Any]) -> Reference:
+        outputs, axes = {}, {}
+        for name in self.names:
+            if (array := numbers_in(values[name])) is not None:
+                outputs[name] = sample.without_repeats(array)
+                if name in self.selectors and (axis := row_axis(array, self.selectors[name], values)):
+                    axes[name] = axis
+        return Reference(sample, outputs, axes)
+
+    def run(self, sample: Sample) -> Reference:
+        stages = self._runner.tensors(sample.feeds, self.watched)
+        return self.reference(sample, {name: value for stage in stages for name, value in stage.items()})
+
+    def cuts(self, name: str, sample: Sample) -> Cuts | None:
+        """`sample` must give this output some values."""
+        if name not in self._cuts:
+            found, outputs = cuts_in_graph(self._runner, sample.feeds), self.names
+            # An output that is empty on this sample shows no cuts, so it is looked at again on a later one.
+            self._cuts |= {each: found[each] for each in outputs if each == name or each not in self.selectors}
+        return self._cuts[name]
+
+
+class OutputTally:
+    def __init__(self, forms: OutputForms) -> None:
+        self._forms, self._outputs = forms, {name: _OneOutput() for name in forms.names}
+
+    def add(self, reference: Reference, results: Mapping[str, Any]) -> None:
+        batch_sizes = {shape[0] for shape in reference.sample.shapes.values() if shape}
+        for name, (expected, actual) in reference.beside(results).items():
+            output, rows = self._outputs[name], reference.row_axes.get(name)
+            output.has_rows |= rows is not None
+            if expected.size or actual.size:
+                output.add(expected, actual, batch_sizes)
+            if expected.size and expected.shape == actual.shape and is_float(expected):
+                output.add_channels(expected, actual, self._forms.cuts(name, reference.sample), rows)
+
+    @property
+    def parts(self) -> Parts:
+        return {name: each.parts for name, each in self._outputs.items()}
+
+    @property
+    def empty(self) -> list[str]:
+        """The outputs in which both models found nothing."""
+        return [text(name) for name, each in self._outputs.items() if each.is_empty and each.has_rows]
+
+    @property
+    def skipped(self) -> list[str]:
+        return [text(name) for name, each in self._outputs.items() if not each.has_evidence]
+
+    def results(self) -> Iterator[OutputCloseness]:
+        return (each.result(text(name)) for name, each in self._outputs.items() if each.has_evidence)
+
+
+class _OneOutput:
+    def __init__(self) -> None:
+        self.is_empty, self.has_rows, self._is_float = True, False, False
+        self._whole, self._agreement = Closeness(), Agreement()
+        self._sums: dict[int, ChannelSums] | None = None
+        self._cuts: Cuts | None = None
+
+    def add(self, expected: Array, actual: Array, batch_sizes: set[int]) -> None:
+        self.is_empty, self._is_float = False, is_float(expected)
+        self._whole.add(expected, actual)
+        self._agreement.add(expected, actual, batch_sizes)
+
+    def add_channels(self, expected: Array, actual: Array, cuts: Cuts | None, rows: RowAxis | None) -> None:
+        if self._sums is None:
+            axes = set() if cuts is None else {*cuts, 1, expected.ndim - 1} - {0, rows.axis if rows else 0}
+            self._sums = {axis: ChannelSums(axis, expected.shape[axis]) for axis in axes if axis < expected.ndim}
+            self._cuts = cuts
+        for axis, sums in list(self._sums.items()):
+            if expected.shape[axis : axis + 1] == (sums.size,):
+                sums.add(expected, actual)
+            else:
+                del self._sums[axis]  # an axis whose size varies holds positions, and not quantities
+
+    @property
+    def has_evidence(self) -> bool:
+        return self._whole.has_evidence or (self.is_empty and self.has_rows)
+
+    @property
+    def parts(self) -> list[Part]:
+        return choose_parts(self._sums or {}, self._cuts)
+
+    def result(self, name: str) -> OutputCloseness:
+        parts = []
+        for axis, start, stop in self.parts:
+            sums = (self._sums or {})[axis]
+            snr_db = decibels(float(sums.signal[start:stop].sum()), float(sums.noise[start:stop].sum()))
+            parts.append(PartCloseness(axis, start, stop, snr_db))
+        parts.sort(key=lambda part: part.snr_db)
+        # The largest of different quantities, or of sorted scores, is no class.
+        agreement = None if parts or (self.has_rows and self._is_float) else self._agreement.share
+        whole = self._whole
+        return OutputCloseness(name, whole.snr_db, whole.cosine, agreement, tuple(parts), whole.problem)

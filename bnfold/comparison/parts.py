@@ -1,0 +1,149 @@
+"""Splits an output that joins different quantities, such as boxes and scores, into parts that are measured apart."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from bnfold.analysis.dataflow import Dataflow, Step
+from bnfold.analysis.operators import QUANTIZERS, REARRANGING
+from bnfold.model.dtypes import Array
+from bnfold.runtime.engine import Values
+from bnfold.runtime.runner import Runner
+
+_MOVES = REARRANGING | {"Cast", "Compress", "Concat", "GatherElements", "GatherND"}
+_PROBABILITIES = {"LogSoftmax", "Sigmoid", "Softmax"}
+# More pieces than this are a list of like things, such as the steps of a sequence.
+_MOST_PARTS = 16
+# Channels are different quantities if their sizes differ by this factor, with none in between.
+_GAP = 16
+# Fewer values than this tell nothing of a channel's size.
+_FEWEST_VALUES = 3
+# Marks must differ from the 0 and 1 that a Concat may add as constants, and must fit in int8.
+_FIRST_MARK = 32
+
+# For each axis that may have parts, the indices at which a new part starts.
+Cuts = dict[int, list[int]]
+
+
+class Part(NamedTuple):
+    axis: int
+    start: int
+    stop: int
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return *[slice(None)] * self.axis, slice(self.start, self.stop)
+
+
+class ChannelSums:
+    """For each index of one axis of an output, sums over all batches."""
+
+    def __init__(self, axis: int, size: int) -> None:
+        self.axis, self.size = axis, size
+        self.signal, self.noise, self.nonzero, self.outside_unit = np.zeros((4, size))
+
+    def add(self, expected: Array, actual: Array) -> None:
+        others = tuple(axis for axis in range(expected.ndim) if axis != self.axis)
+        finite = np.isfinite(expected)
+        first, second = (np.where(finite, each, 0).astype(np.float64) for each in (expected, actual))
+        self.signal += np.square(first).sum(others)
+        self.noise += np.nan_to_num(np.square(second - first).sum(others), nan=np.inf, posinf=np.inf)
+        self.nonzero += np.count_nonzero(first, others)
+        self.outside_unit += np.count_nonzero((first < 0) | (first > 1), others)
+
+    def split_at(self, cuts: Sequence[int]) -> list[Part]:
+        """A part that is always zero, such as a batch index, has no signal to measure against."""
+        parts = (Part(self.axis, *ends) for ends in pairwise([0, *cuts, self.size]))
+        return [part for part in parts if self.signal[part.start : part.stop].any()]
+
+    def spread(self, parts: Sequence[Part]) -> float:
+        powers = [self.signal[part.start : part.stop].mean() for part in parts]
+        return float(max(powers) / min(powers)) if parts else 0
+
+    def cuts_between_sizes(self) -> list[int]:
+        """Where neighbouring channels belong to groups whose sizes lie far apart."""
+        known = np.flatnonzero(self.nonzero >= _FEWEST_VALUES)
+        sizes = np.sqrt(self.signal[known] / self.nonzero[known])
+        # Channels within 0 and 1 may be the probabilities of common and of rare classes, so they count as one size.
+        is_unit = self.outside_unit[known] == 0
+        sizes[is_unit] = sizes[is_unit].max(initial=0)
+        ordered = np.sort(sizes)
+        groups = np.searchsorted(ordered[1:][ordered[1:] > _GAP * ordered[:-1]], sizes, side="right")
+        cuts: list[int] = known[1:][np.diff(groups) != 0].tolist()
+        return cuts if len(cuts) < _MOST_PARTS else []
+
+
+def choose_parts(sums: Mapping[int, ChannelSums], cuts: Cuts | None) -> list[Part]:
+    """From the graph's cuts or else from the channels' sizes, on the axis whose parts differ most in size."""
+    if cuts is None:
+        return []
+    cuts = {axis: cuts[axis] for axis in cuts if axis in sums}
+    cuts = cuts or {axis: each.cuts_between_sizes() for axis, each in sums.items()}
+    choices = [sums[axis].split_at(starts) for axis, starts in cuts.items() if starts]
+    return max(filter(None, choices), key=lambda parts: sums[parts[0].axis].spread(parts), default=[])
+
+
+def cuts_in_graph(runner: Runner, feeds: Values) -> dict[str, Cuts | None]:
+    """For each output, where the inputs of a Concat meet in it. None if it holds the classes of a Softmax or Sigmoid.
+
+    The tensors that are joined are replaced by marks, and the steps that only move values are run on those.
+    """
+    flow, found = runner.flow, dict[str, Cuts | None]()
+    tails = {name: _tail(flow, name) for name in flow.outputs}
+    joined = {name: tail for name, tail in tails.items() if any(step.op == "Concat" for step in tail[0])}
+    reads = {name for steps, _ in joined.values() for step in steps for name in step.reads}
+    wanted = {name: name for name in reads if not flow.is_constant(name)}
+    values = {name: value for stage in runner.tensors(feeds, wanted) for name, value in stage.items()} if reads else {}
+    for name, (steps, sources) in tails.items():
+        found[name] = {}
+        if name in joined and all(isinstance(values[each], np.ndarray) for each in sources):
+            marks = _marks(flow, {each: values[each] for each in sources})
+            result = runner.engine.evaluate(flow, steps, [name], values | marks, runner.precision)[name]
+            found[name] = _cuts(result) if isinstance(result, np.ndarray) else {}
+        if not found[name] and sources and all(_operator(flow, each) in _PROBABILITIES for each in sources):
+            found[name] = None
+    return found
+
+
+def _tail(flow: Dataflow, output: str) -> tuple[list[Step], list[str]]:
+    """The steps that only move values on their way to an output, and the tensors that those values come from."""
+    steps, sources, pending = set[Step](), dict[str, None](), [output]
+    while pending:
+        step = flow.producers.get(name := pending.pop())
+        if step is None or step.op not in _MOVES:
+            if not flow.is_constant(name):
+                sources[name] = None
+        elif step not in steps:
+            steps.add(step)
+            pending += reversed(step.reads if step.op == "Concat" else step.reads[:1])
+    return sorted(steps, key=lambda step: step.position), list(sources)
+
+
+def _marks(flow: Dataflow, sources: Mapping[str, Array]) -> Values:
+    """Tensors that differ only in their height and width are one quantity at several scales, and share a mark."""
+    seen, kinds, marks = Counter[object](), dict[object, int](), Values()
+    for name, value in sources.items():
+        op = _operator(flow, name)
+        seen[op, value.shape] += 1
+        kind = op, value.shape[:2] if value.ndim > 3 else value.shape, seen[op, value.shape]
+        marks[name] = np.full_like(value, _FIRST_MARK + kinds.setdefault(kind, len(kinds)) % (128 - _FIRST_MARK))
+    return marks
+
+
+def _operator(flow: Dataflow, name: str) -> str:
+    while (step := flow.producers.get(name)) and step.op in QUANTIZERS:
+        name = step.reads[0]
+    return step.op if step else ""
+
+
+def _cuts(marks: Array) -> Cuts:
+    found = {}
+    for axis in range(1, marks.ndim):
+        rows = np.moveaxis(marks, axis, 0)
+        starts = 1 + np.flatnonzero((rows[1:] != rows[:-1]).any(tuple(range(1, marks.ndim))))
+        if 0 < len(starts) < _MOST_PARTS:
+            found[axis] = starts.tolist()
+    return found

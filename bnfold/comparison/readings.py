@@ -1,0 +1,92 @@
+"""Where a second model holds each of the original's tensors, and how to read it as floats."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bnfold.analysis.dataflow import Dataflow, Step
+from bnfold.analysis.operators import QUANTIZERS
+from bnfold.model.dtypes import FLOATS
+from bnfold.paths import before_equalizing
+
+# In operator form, onnxruntime's quantizer gives this suffix to the integers that stand for a tensor.
+QUANTIZED = "_quantized"
+
+
+class Reading(NamedTuple):
+    """A tensor of the model. One that holds integers has a scale and a zero point."""
+
+    tensor: str
+    scale: float | None = None
+    zero_point: int = 0
+    is_rescaled: bool = False
+
+    def as_floats(self, value: Any) -> Any:
+        if self.scale is None or not isinstance(value, np.ndarray):
+            return value
+        return (value.astype(np.float32) - np.float32(self.zero_point)) * np.float32(self.scale)
+
+
+def behind_rounding(flow: Dataflow, names: Iterable[str]) -> dict[str, str]:
+    """Each tensor as the next layers get it: behind its quantization, which may also do the work of its Relu."""
+
+    def behind(name: str, op_type: str) -> str:
+        steps = flow.consumers.get(name, ())
+        return next((each.outputs[0] for each in steps if each.proto.op_type == op_type and each.reads[0] == name), "")
+
+    rounded = {name: behind(behind(name, "QuantizeLinear"), "DequantizeLinear") for name in names}
+    outputs = set(flow.outputs)
+    return {name: own if own and own not in rounded and name not in outputs else name for name, own in rounded.items()}
+
+
+def integer_readings(original: Dataflow, other: Dataflow, paired: set[str]) -> dict[str, Reading]:
+    """For a model in operator form: the tensors that it holds only as integers, by the original's names."""
+    found = {}
+    for name in other.producers:
+        if not (isinstance(name, str) and name.endswith(QUANTIZED) and (parameters := _parameters(other, name))):
+            continue
+        own = name.removesuffix(QUANTIZED)
+        source = own if own in original.producers else before_equalizing(own)
+        if source not in original.producers:
+            continue
+        # The range of the integers does the work of a Relu that the quantizer dropped.
+        activation = _sole_activation(original, source)
+        if activation and not _is_computed(other, activation):
+            source = activation
+        if source not in paired:
+            found[source] = Reading(name, *parameters, is_rescaled=own not in original.producers)
+    return found
+
+
+def computing_step(flow: Dataflow, step: Step) -> Step:
+    """The step whose result a QuantizeLinear or a DequantizeLinear only converts."""
+    while step.op in QUANTIZERS and step.reads[0] in flow.producers:
+        step = flow.producers[step.reads[0]]
+    return step
+
+
+def _parameters(flow: Dataflow, name: str) -> tuple[float, int] | None:
+    """Every quantized operator takes a tensor's scale and zero point right after the tensor."""
+    pending = [name]
+    while pending:
+        for step in flow.consumers.get(tensor := pending.pop(), ()):
+            at = step.reads.index(tensor)
+            stored = [flow.stored[each] for each in step.reads[at + 1 : at + 3] if each in flow.stored]
+            if len(stored) == 2 and stored[0].data_type in FLOATS:
+                scale, zero_point = (flow.model.tensor(each) for each in stored)
+                if scale and zero_point and scale.array().size == 1:
+                    return float(scale.array().item()), int(zero_point.array().item())
+            elif step.op in ("Flatten", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze"):
+                pending.append(step.outputs[0])
+    return None
+
+
+def _sole_activation(flow: Dataflow, name: str) -> str | None:
+    steps = flow.consumers.get(name, [])
+    return steps[0].outputs[0] if len(steps) == 1 and steps[0].op in ("Clip", "Relu") else None
+
+
+def _is_computed(flow: Dataflow, name: str) -> bool:
+    """Whether the model has an activation of its own for this tensor."""
+    return any(each in flow.producers for each in (name, f"{name}{QUANTIZED}"))
