@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 Status = Literal["ok", "mismatch", "unverified", "gate-failed"]
 Problem = Literal["NaN", "infinity", "another shape"]
+# Replaces minus infinity, which JSON lacks: the result has a new NaN, or another shape.
+WORST_DB = -999.0
 FoldKind = Literal["backward", "forward", "compensated", "branches", "layer-norm", "leftover", "constant"]
 
 

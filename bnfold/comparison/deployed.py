@@ -10,12 +10,16 @@ from bnfold.model.stored import Model
 from bnfold.results import OutputCloseness
 from bnfold.runtime.engine import DoesNotRunError, Values
 from bnfold.runtime.limits import loop_seconds
-from bnfold.runtime.sessions import RunError, Session
+from bnfold.runtime.sessions import RunError, Session, operators
 from bnfold.runtime.whole import load_whole
 
 _WORTH_A_WARNING_DB = 3.0
 # Above this, a difference between two sessions is only the order of their float operations.
 _NEARLY_EXACT_DB = 60.0
+_SATURATION = (
+    "on x86 without VNNI, uint8 x int8 products saturate, which the session entry session.x64quantprecision=1 "
+    "prevents; "
+)
 
 
 class DefaultSession:
@@ -63,10 +67,10 @@ class DefaultSession:
         if not losses:
             return []
         worst = max(losses, key=lambda each: each[0])[1]
+        cause = _SATURATION if any("uantize" in op or "QLinear" in op for op in operators(self._model.proto)) else ""
         return [
             f"in a default onnxruntime session on this machine, `{worst.tensor}` has only {worst.worst_snr_db:.1f} dB; "
-            "on x86 without VNNI, uint8 x int8 products saturate, which the session entry session.x64quantprecision=1 "
-            "prevents; pass --optimized to judge the default session"
+            f"{cause}pass --optimized to judge the default session"
         ]
 
     def _fail(self, error: RunError) -> None:

@@ -9,10 +9,8 @@ import numpy as np
 
 from bnfold.model.dtypes import Array
 from bnfold.pairing.distance import as_array
-from bnfold.results import Problem
+from bnfold.results import WORST_DB, Problem
 
-# Replaces minus infinity, which JSON lacks: the result has a new NaN, or another shape.
-WORST_DB = -999.0
 # Values are widened a block at a time, so that no temporary is as large as a tensor.
 _BLOCK = 1 << 16
 # Below this, float32 loses the squares of small errors.

@@ -190,7 +190,7 @@ def _closeness(result: CompareResult) -> Iterator[Section]:
     if result.layers:
         columns = (Numeric("Depth"), "Node", Numeric("Drop"), Numeric("Signal to noise"))
         every = [
-            (str(each.depth), Name(each.node), f"{each.drop_db:.1f} dB", sentences.decibels(each.snr_db))
+            (str(each.depth), Name(each.node), sentences.drop(each), sentences.decibels(each.snr_db))
             for each in result.layers
         ]
         details = Table(columns, sorted(every, key=lambda row: int(row[0]))) if len(every) > _WORST_ROWS else None

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from bnfold.report.runs import Run
 from bnfold.report.sentences import (
     decibels,
+    drop,
     equalized,
     float_trials,
     folded,
@@ -31,7 +32,7 @@ from bnfold.results import (
 from bnfold.wording import Line, counted, error_in_words
 
 _MAX_OUTPUTS, _MAX_REASONS, _MAX_DROPS, _MAX_NOISY = 9, 4, 5, 10
-_SMALLEST_DROP_DB = 0.05
+_SMALLEST_DROP_DB, _SMALLEST_SHARE = 0.05, 0.0005
 
 
 def fuse_lines(result: FuseResult, *, verbose: bool, dry_run: bool) -> Iterator[Line]:
@@ -87,7 +88,7 @@ def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
         outputs.append(f"`{each.tensor}`{' as a whole' if each.parts else ''}: {whole}")
     yield from _titled("Output", outputs if verbose else limited(outputs, _MAX_OUTPUTS, "line"))
     layers = [
-        f"{each.drop_db:.1f} dB at `{each.node}`, to {decibels(each.snr_db)}"
+        f"{drop(each)} at `{each.node}`, to {decibels(each.snr_db)}"
         for each in result.layers
         if verbose or each.drop_db >= _SMALLEST_DROP_DB
     ]
@@ -99,7 +100,8 @@ def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
     yield from _titled("Assumed", result.assumed)
     if result.outputs:
         yield Line("Gates", gates(result), "bold green" if result.ok and result.gates else "bold yellow")
-    noise = [f"{each.share:6.1%} from the {rounded_tensor(each)}" for each in result.sensitivity]
+    shown = [each for each in result.sensitivity if verbose or each.share >= _SMALLEST_SHARE]
+    noise = [f"{each.share:5.1%} from the {rounded_tensor(each)}" for each in shown]
     yield from _titled("Noise", noise if verbose else limited(list(map(_shortened, noise)), _MAX_NOISY, "tensor"))
     yield from _titled("In float", float_trials(result))
 

@@ -7,11 +7,13 @@ from itertools import pairwise
 
 from bnfold.report.runs import Run
 from bnfold.results import (
+    WORST_DB,
     CompareResult,
     Comparison,
     Equalization,
     Folded,
     FuseResult,
+    LayerCloseness,
     OutputCloseness,
     PartCloseness,
     Sensitivity,
@@ -50,7 +52,13 @@ def equalized(done: Equalization) -> str:
 
 
 def decibels(snr_db: float) -> str:
-    return "equal" if snr_db == math.inf else f"{snr_db:.1f} dB"
+    if snr_db == WORST_DB:
+        return "no valid result"
+    return "equal" if snr_db == math.inf else f"{snr_db:z.1f} dB"
+
+
+def drop(each: LayerCloseness) -> str:
+    return "everything" if each.snr_db == WORST_DB and each.drop_db else f"{each.drop_db:z.1f} dB"
 
 
 def folded(result: FuseResult, verbose: bool) -> list[str]:

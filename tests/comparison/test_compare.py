@@ -1,32 +1,18 @@
 """`compare`, against figures worked out from plain onnxruntime runs."""
 
-import logging
-
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
-from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
+from onnxruntime.quantization import QuantFormat
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import bnfold
-from tests.helpers.nets import ROOT, build, run
-from tests.helpers.pairs import fused, input_of, scaled
+from tests.helpers.int8 import features, normal, quantized, snr
+from tests.helpers.nets import ROOT, build, operators, run
+from tests.helpers.pairs import fused, input_of, renamed, scaled
 
 IMAGES = np.random.default_rng(0).standard_normal((24, 3, 32, 32), np.float32)
-
-
-def snr(expected, actual):
-    expected, actual = np.float64(expected), np.float64(actual)
-    return 10 * np.log10(np.square(expected).sum() / np.square(actual - expected).sum())
-
-
-def quantized(source, target):
-    batches = iter([{"image": IMAGES}])
-    reader = type("Reader", (CalibrationDataReader,), {"get_next": lambda _: next(batches, None)})()
-    logging.disable(logging.WARNING)
-    quantize_static(source, target, reader, activation_type=QuantType.QUInt8)
-    logging.disable(logging.NOTSET)
-    return target
 
 
 def datasets(folder, batches):
@@ -40,7 +26,8 @@ def datasets(folder, batches):
 def int8(tmp_path_factory):
     folder, original = tmp_path_factory.mktemp("int8"), ROOT / "sample_models" / "resnet.onnx"
     equalized = bnfold.fuse(original, folder / "equalized.onnx", equalize=True, verify=False).output
-    return original, quantized(equalized, folder / "int8.onnx"), datasets(folder / "data", np.split(IMAGES, [4, 10]))
+    onnx.save(quantized(onnx.load(equalized), IMAGES), folder / "int8.onnx")
+    return original, folder / "int8.onnx", datasets(folder / "data", np.split(IMAGES, [4, 10]))
 
 
 def chain(n):
@@ -52,7 +39,7 @@ def test_the_figures_are_sums_over_all_batches(command, int8):
     expected, actual = (np.float64(run(onnx.load(path), {"image": IMAGES})[0]) for path in (original, other))
     ran = command("compare", original, other, "--inputs", data, "--json")
     (output,) = ran.json["outputs"]
-    assert (ran.code, ran.err, ran.json["batches"]) == (0, "", 3)
+    assert (ran.code, ran.json["batches"], ran.json["samples"]) == (0, 3, 24)
     assert output["snr_db"] == pytest.approx(snr(expected, actual), abs=0.05)
     assert output["cosine"] == pytest.approx(
         np.vdot(expected, actual) / np.linalg.norm(expected) / np.linalg.norm(actual)
@@ -82,7 +69,8 @@ def test_the_damaged_layer_comes_first(tmp_path):
 def test_equal_values_and_noise_are_said(command, save):
     path = save(build(chain))
     ran = command("compare", path, path, "--json", "--min-snr", 200)
-    assert ran.json["outputs"] == [{"tensor": "conv16", "snr_db": None, "cosine": 1, "agreement": None}]
+    equal = {"tensor": "conv16", "snr_db": None, "cosine": 1, "agreement": None, "parts": [], "problem": None}
+    assert ran.json["outputs"] == [equal]
     assert ran.code == 0 and "random inputs" in ran.err and "random inputs" in ran.json["warnings"][0]
     assert "`conv16`: equal" in command("compare", path, path).out
 
@@ -146,3 +134,72 @@ def test_verify_points_here_for_a_quantized_model_alone(int8):
     assert "bnfold compare" in bnfold.verify(*int8[:2]).message
     model = build(chain)
     assert "compare" not in bnfold.verify(model, scaled(model, input_of(model, "Conv"), 0, 2)).message
+
+
+@pytest.mark.parametrize(("factor", "word"), [(np.nan, "NaN"), (np.inf, "infinity")])
+def test_a_value_that_is_not_finite_fails_with_no_gate(command, save, factor, word):
+    model = build(lambda n: n.Mul(n.Abs(n.input(4, 8)), n.positive(8)))
+    ran = command("compare", save(model), save(scaled(model, input_of(model, "Mul"), 0, factor), "b.onnx"), "--json")
+    assert (ran.code, ran.json["status"], ran.json["outputs"][0]["problem"]) == (1, "mismatch", word)
+    assert word in ran.json["message"]
+
+
+def test_a_nan_in_both_models_is_no_fault():
+    model = build(lambda n: n.Sqrt(n.input(4, 8)))
+    assert bnfold.compare(model, model, inputs=normal(4, 8), min_snr=100)
+
+
+def test_the_text_says_which_gates_were_set(command, save):
+    path = save(build(chain))
+    assert "none was set" in command("compare", path, path).out
+    assert "--min-snr 20 passed" in command("compare", path, path, "--min-snr", 20).out
+
+
+def test_one_score_for_each_sample_is_not_a_row_of_classes():
+    first, second = (
+        build(lambda n, term=term: n.Add(n.ReduceSum(n.input("batch", 4), [1], keepdims=0), term))
+        for term in (0.0, 1.0)
+    )
+    with pytest.raises(bnfold.InputError, match="no output holds class scores"):
+        bnfold.compare(first, second, inputs=normal(30, 4), min_agreement=0.99)
+
+
+def test_layers_in_operator_form_pair_with_their_float_layers():
+    model, x = build(lambda n: n.conv(features(n), channels=(8, 4))), normal(16, 3, 8, 8)
+    other = quantized(model, x, quant_format=QuantFormat.QOperator)
+    layers = bnfold.compare(model, other, inputs=x).layers
+    assert len(layers) >= operators(other)["QLinearConv"] == 3
+    assert all(25 < each.snr_db < 50 for each in layers)
+
+
+def test_the_first_quantized_layer_is_not_blamed_for_its_exact_input():
+    model, x = build(lambda n: n.conv(features(n), channels=(8, 4))), normal(16, 3, 8, 8)
+    other = quantized(scaled(model, input_of(model, "Conv", nth=2), 0, 1.2), x)
+    assert bnfold.compare(model, other, inputs=x).layers[0].node == model.graph.node[-1].name
+
+
+def test_a_scale_fitted_on_one_value_is_no_evidence():
+    model = build(lambda n: n.Gemm(n.Relu(n.Gemm(n.input(1, 8), n.positive(8, 8))), n.normal(8, 5)))
+    name = model.graph.node[0].output[0]
+    other = renamed(scaled(model, input_of(model, "Gemm"), 0, 3), {name: f"{name}_equalized"})
+    assert name not in [each.tensor for each in bnfold.compare(model, other, inputs=np.abs(normal(1, 8))).layers]
+    (found,) = [e for e in bnfold.compare(model, other, inputs=np.abs(normal(40, 8))).layers if e.tensor == name]
+    assert found.snr_db < 25
+
+
+def test_optimized_gives_the_figure_of_a_default_session(int8):
+    session = onnxruntime.InferenceSession(int8[1])
+    expected = snr(run(onnx.load(int8[0]), {"image": IMAGES})[0], session.run(None, {"image": IMAGES})[0])
+    result = bnfold.compare(*int8[:2], inputs=IMAGES, optimized=True)
+    assert result.outputs[0].snr_db == pytest.approx(expected, abs=0.05)
+    assert "default onnxruntime session" in result.message
+
+
+def test_there_is_a_warning_exactly_where_a_default_session_saturates():
+    model = build(lambda n: n.Conv(n.input("batch", 16, 4, 4), np.ones((8, 16, 3, 3), np.float32)))
+    x = np.abs(normal(8, 16, 4, 4)).clip(0.5, 1)
+    other = quantized(model, x)
+    exact, spelled = (run(each, {"x1": x})[0] for each in (model, other))
+    deployed = onnxruntime.InferenceSession(other.SerializeToString()).run(None, {"x1": x})[0]
+    warnings = bnfold.compare(model, other, inputs=x).warnings
+    assert any("saturate" in each for each in warnings) == (snr(exact, deployed) < snr(exact, spelled) - 3)

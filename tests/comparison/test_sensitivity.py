@@ -1,0 +1,73 @@
+"""--sensitivity, against models that were quantized with one tensor left out."""
+
+import numpy as np
+import pytest
+
+import bnfold
+from tests.helpers.int8 import detector, features, normal, output_of, quantized, snr
+from tests.helpers.nets import build
+from tests.helpers.pairs import fused, input_of, scaled
+
+X = normal(32, 3, 8, 8)
+
+
+def test_the_nodes_that_it_names_repair_the_detector():
+    model = build(detector)
+    result = bnfold.compare(model, quantized(model, X), inputs=X, sensitivity=True)
+    first, trial = result.sensitivity[0], result.float_trials[1]
+    assert (first.tensor, first.node, first.kind) == (
+        model.graph.output[0].name,
+        model.graph.node[-1].name,
+        "activation",
+    )
+    assert first.share > 0.99 and sum(each.share for each in result.sensitivity) == pytest.approx(1)
+    repaired = output_of(quantized(model, X, nodes_to_exclude=list(trial.nodes)), X)
+    assert trial.snr_db == pytest.approx(snr(output_of(model, X)[:, 4:], repaired[:, 4:]), abs=0.5)
+    assert trial.snr_db > 30 > 10 > result.float_trials[0].snr_db
+
+
+def with_an_outlier():
+    """One huge weight that reads a dead channel sets the scale of the last layer's weights, and changes nothing."""
+
+    def make(n):
+        x = n.Mul(features(n), np.float32([0] + [1] * 7).reshape(8, 1, 1))
+        return n.bn(n.conv(x, channels=(8, 4)))
+
+    model = build(make)
+    return scaled(model, input_of(model, "Conv", nth=2), (0, 0), 300)
+
+
+def test_a_weight_is_named_as_the_original_names_it_though_a_fold_changed_it():
+    model = with_an_outlier()
+    result = bnfold.compare(model, quantized(fused(model), X), inputs=X, sensitivity=True)
+    first = result.sensitivity[0]
+    assert (first.tensor, first.kind, first.share > 0.9) == (input_of(model, "Conv", nth=2), "weight", True)
+    assert not any("estimates" in each for each in result.warnings)
+
+
+def test_weights_that_stay_float_in_the_file_are_found_too():
+    model = fused(with_an_outlier())
+    other = quantized(model, X, extra_options={"AddQDQPairToWeight": True})
+    first = bnfold.compare(model, other, inputs=X, sensitivity=True).sensitivity[0]
+    assert (first.tensor, first.kind) == (input_of(model, "Conv", nth=2), "weight")
+
+
+def test_it_says_when_rounding_is_not_the_cause():
+    model = build(lambda n: n.Add(n.conv(features(n), channels=(8, 4)), n.normal(4, 1, 1)))
+    other = quantized(scaled(model, input_of(model, "Add"), ..., 3), X, op_types_to_quantize=["Conv"])
+    assert any(
+        "not the main cause" in each for each in bnfold.compare(model, other, inputs=X, sensitivity=True).warnings
+    )
+
+
+def test_a_model_without_roundings_is_refused():
+    with pytest.raises(bnfold.InputError, match="quantize it in QDQ form"):
+        bnfold.compare(build(detector), build(detector), sensitivity=True)
+
+
+def test_it_reports_progress_and_prints_the_nodes(command, save):
+    model, steps = build(detector), []
+    paths = save(model), save(quantized(model, X), "int8.onnx")
+    bnfold.compare(*paths, inputs=X, sensitivity=True, progress=steps.append)
+    assert any("quantized tensor 2 of" in each for each in steps)
+    assert f"exclude the nodes `{model.graph.node[-1].name}`" in command("compare", *paths, "--sensitivity").out

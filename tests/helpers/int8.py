@@ -1,0 +1,49 @@
+"""Quantizes models as a user would, and measures them with onnxruntime and float64 alone."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
+
+from tests.helpers.nets import fed_inputs, run
+
+
+def snr(expected, actual):
+    expected, actual = np.float64(expected), np.float64(actual)
+    return 10 * np.log10(np.square(expected).sum() / np.square(actual - expected).sum())
+
+
+def output_of(model, x):
+    return run(model, {fed_inputs(model)[0].name: x})[0]
+
+
+def quantized(model, x, **options):
+    batches = iter([{fed_inputs(model)[0].name: x}])
+    reader = type("Reader", (CalibrationDataReader,), {"get_next": lambda _: next(batches, None)})()
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+        onnx.save(model, source)
+        quantize_static(source, target, reader, **{"activation_type": QuantType.QUInt8} | options)
+        logging.disable(logging.NOTSET)
+        return onnx.load(target)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def features(n, channels=8):
+    """Of an input of the shape ["batch", 3, 8, 8]."""
+    x = n.Relu(n.padded_conv(n.input("batch", 3, 8, 8), channels=(3, channels)))
+    return n.Relu(n.padded_conv(x, channels=(channels, channels)))
+
+
+def detector(n):
+    """Boxes up to 640 and scores up to 1 in one output, and so under one scale."""
+    x = features(n)
+    boxes = n.Mul(n.Sigmoid(n.conv(x, channels=(8, 4))), 640.0)
+    return n.Concat(boxes, n.Sigmoid(n.conv(x, channels=(8, 6))), axis=1)
