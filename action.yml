@@ -5,7 +5,7 @@ inputs:
     description: Files or folders, one on each line. For verify and compare, the two models of a pair.
     required: true
   command:
-    description: fuse, inspect, verify or compare.
+    description: fuse, inspect, verify, compare or quantize.
     default: fuse
   flags:
     description: Other flags, such as --max-kept 0. Quote as in a shell; nothing is expanded.

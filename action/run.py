@@ -11,7 +11,7 @@ import venv
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-COMMANDS = ("fuse", "inspect", "verify", "compare")
+COMMANDS = ("fuse", "inspect", "verify", "compare", "quantize")
 
 
 class StepError(Exception):

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from bnfold import kernels
-    from bnfold.api import compare, fuse, verify
+    from bnfold.api import compare, fuse, quantize, verify
     from bnfold.errors import BnfoldError, InputError, OutputError, RejectedError
-    from bnfold.results import CompareResult, FuseResult, VerifyResult
+    from bnfold.results import CompareResult, FuseResult, QuantizeResult, VerifyResult
 
 __version__ = "0.2.0"
 __all__ = [
@@ -16,11 +16,13 @@ __all__ = [
     "FuseResult",
     "InputError",
     "OutputError",
+    "QuantizeResult",
     "RejectedError",
     "VerifyResult",
     "compare",
     "fuse",
     "kernels",
+    "quantize",
     "verify",
 ]
 

@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, TypeVar
 from bnfold import jobs
 from bnfold.errors import BnfoldError
 from bnfold.options import (
+    ActivationType,
     CompareOptions,
+    Fallback,
     FoldOptions,
     FuseOptions,
     ImageOptions,
     Leftover,
     Pixels,
     Progress,
+    QuantizeOptions,
     Resize,
     RunOptions,
     Target,
@@ -25,7 +28,7 @@ from bnfold.options import (
 from bnfold.paths import PathLike
 from bnfold.report.files import check_reports, write_failure, write_reports
 from bnfold.report.runs import Run
-from bnfold.results import CompareResult, FuseResult, VerifyResult
+from bnfold.results import CompareResult, FuseResult, QuantizeResult, VerifyResult
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -34,7 +37,7 @@ if TYPE_CHECKING:
     Arrays = ArrayLike | Mapping[str, ArrayLike]
     Data = str | os.PathLike[str] | Arrays | Iterable[Arrays]
 
-_Result = TypeVar("_Result", FuseResult, VerifyResult, CompareResult)
+_Result = TypeVar("_Result", FuseResult, VerifyResult, CompareResult, QuantizeResult)
 ShapeRequests = Mapping[str, int | Sequence[int]]
 
 
@@ -160,6 +163,42 @@ def compare(
     ):
         options = CompareOptions(run, min_snr, min_agreement, sensitivity, optimized, saved)
         return reports.written(jobs.compare(original, other, options, _as_text(progress)))
+
+
+def quantize(
+    model: "PathLike | ModelProto",
+    output: PathLike | None = None,
+    *,
+    inputs: "Data | None" = None,
+    min_snr: float | None = None,
+    fallback: Fallback = "float",
+    keep_float: str | Sequence[str] = (),
+    per_tensor: bool = False,
+    activations: ActivationType = "uint8",
+    resize: Resize = "stretch",
+    pixels: Pixels = "unit",
+    mean: float | Sequence[float] = (),
+    std: float | Sequence[float] = (),
+    bgr: bool = False,
+    shape: ShapeRequests | None = None,
+    custom_ops: PathLike | Sequence[PathLike] = (),
+    report: PathLike | Sequence[PathLike] = (),
+    progress: Callable[[str], None] | None = None,
+) -> QuantizeResult:
+    """Fuse, equalize and quantize to int8 on `inputs`, measure and write, as `bnfold quantize` does.
+
+    A path is written to `output`, by default `NAME.int8.onnx` beside it. A ModelProto is left unchanged: the
+    quantized one is the result's `model`, and is written only if `output` is given.
+
+    Raises InputError or OutputError, or RejectedError if `min_snr` can't be met or the result can't be measured.
+    """
+    with (
+        _Reports(report, "quantize", model) as reports,
+        _run_options(inputs, _images(resize, pixels, mean, std, bgr), shape, custom_ops, 1, 0) as run,
+    ):
+        globs = [keep_float] if isinstance(keep_float, str) else keep_float
+        options = QuantizeOptions(run, min_snr, fallback, globs, per_tensor, activations)
+        return reports.written(jobs.quantize(model, output, options, _as_text(progress)))
 
 
 class _Reports:

@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from bnfold.results import FuseResult
+    from bnfold.results import FuseResult, QuantizeResult
 
 # In order of precedence, when several models end differently.
 EXIT_CODES = {"mismatch": 1, "gate-failed": 1, "error": 2, "unverified": 3, "interrupted": 130, "ok": 0}
@@ -36,9 +36,9 @@ class InternalError(BnfoldError):
 
 
 class RejectedError(BnfoldError):
-    """`fuse` wrote nothing: the result differs, could not be verified, or failed `max_left` or `max_kept`."""
+    """`fuse` or `quantize` wrote nothing: the result differs, could not be verified, or failed a gate."""
 
-    def __init__(self, message: str, result: "FuseResult") -> None:
+    def __init__(self, message: str, result: "FuseResult | QuantizeResult") -> None:
         super().__init__(message, result)
         self.result = result
 

@@ -4,15 +4,26 @@ Imports are late on purpose: the child process starts first, and this process ne
 """
 
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from bnfold.errors import InputError, UsageError
-from bnfold.options import RUN_HINT, CompareOptions, FoldOptions, FuseOptions, Progress, RunOptions, VerifyOptions
-from bnfold.paths import PathLike, default_output
-from bnfold.results import BenchResult, CompareResult, FuseResult, VerifyResult
+from bnfold.errors import InputError, RejectedError, UsageError
+from bnfold.options import (
+    RUN_HINT,
+    CompareOptions,
+    FoldOptions,
+    FuseOptions,
+    Progress,
+    QuantizeOptions,
+    RunOptions,
+    VerifyOptions,
+)
+from bnfold.paths import INT8_SUFFIX, PathLike, default_output
+from bnfold.results import BenchResult, CompareResult, FuseResult, QuantizeResult, VerifyResult
 from bnfold.runtime.process import Child, CrashError
 from bnfold.verification.isolated import verify_in, verifying_child
 
@@ -48,6 +59,39 @@ def compare(original: Source, other: "Source | None", options: CompareOptions, p
             return child.call(_compare_files, paths, options)
         except CrashError as crash:
             return CompareResult("unverified", f"{crash}; {RUN_HINT}")
+
+
+def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, progress: Progress) -> QuantizeResult:
+    with ExitStack() as stack:
+        child = stack.enter_context(Child(progress, "bnfold.quantization.steps"))
+        child.start()
+        from bnfold.model.io.read import load
+        from bnfold.model.io.write import FileLayout, Output, check_destination
+
+        model = load(source)
+        path = Path(output) if output is not None else model.path and default_output(model.path, INT8_SUFFIX)
+        if path:
+            check_destination(path)
+        pending = stack.enter_context(Output(path, model)) if path else None
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="bnfold-", ignore_cleanup_errors=True))
+        made = Path(folder, "int8.onnx")
+        try:
+            result = child.call(_quantize_file, stack.enter_context(_as_file(source)), made, options)
+        except CrashError as crash:
+            result = QuantizeResult("unverified", f"{crash}; check that the model runs on --inputs")
+        if result.status != "ok":
+            raise RejectedError(result.message, result)
+        quantized = load(made)
+        if pending:
+            pending.write(FileLayout(quantized))
+            pending.commit()
+        return replace(result, output=path, model=None if model.path else quantized.filled(quantized.proto))
+
+
+def _quantize_file(progress: Progress, path: Path, output: Path, options: QuantizeOptions) -> QuantizeResult:
+    from bnfold.quantization.steps import quantize_file
+
+    return quantize_file(progress, path, output, options)
 
 
 def bench(original: Path, fused: Path | None, options: RunOptions, progress: Progress) -> BenchResult:

@@ -11,6 +11,8 @@ from bnfold.errors import UsageError
 Target = Literal["onnx", "onnxruntime"]
 Leftover = Literal["keep", "conv", "mul-add"]
 Pixels = Literal["raw", "unit", "signed", "imagenet"]
+Fallback = Literal["float", "int16"]
+ActivationType = Literal["uint8", "int8"]
 Resize = Literal["stretch", "crop", "letterbox"]
 
 RUN_HINT = "give real data with --inputs, sizes with --shape or kernels with --custom-ops"
@@ -132,10 +134,31 @@ class CompareOptions:
         if self.outputs and (self.sensitivity or self.optimized):
             flag = "--sensitivity" if self.sensitivity else "--optimized"
             raise UsageError(f"{flag} runs a second model, and --outputs gives none; leave one of the two out")
-        if self.min_snr is not None and not isfinite(self.min_snr):
-            raise UsageError(f"--min-snr is {self.min_snr}; give a finite number of decibels")
+        _require_decibels(self.min_snr)
         if self.min_agreement is not None and not 0 <= self.min_agreement <= 1:
             raise UsageError(f"--min-agreement is {self.min_agreement:g}; give a share from 0 to 1, such as 0.98")
+
+
+@dataclass(frozen=True)
+class QuantizeOptions:
+    run: RunOptions
+    min_snr: float | None = None
+    fallback: Fallback = "float"
+    keep_float: Sequence[str] = ()
+    per_tensor: bool = False
+    activations: ActivationType = "uint8"
+
+    def __post_init__(self) -> None:
+        if self.run.inputs is None:
+            raise UsageError("quantize needs data to calibrate on; name some real samples, such as 64, with --inputs")
+        _require_decibels(self.min_snr)
+        _require_choice("fallback", self.fallback, Fallback)
+        _require_choice("activations", self.activations, ActivationType)
+
+
+def _require_decibels(min_snr: float | None) -> None:
+    if min_snr is not None and not isfinite(min_snr):
+        raise UsageError(f"--min-snr is {min_snr}; give a finite number of decibels")
 
 
 def _require_choice(name: str, value: str, choices: object) -> None:

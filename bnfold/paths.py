@@ -9,7 +9,7 @@ from bnfold.wording import listed
 
 PathLike = str | os.PathLike[str]
 
-_SUFFIX, _FUSED_SUFFIX = ".onnx", ".fused.onnx"
+_SUFFIX, FUSED_SUFFIX, INT8_SUFFIX = ".onnx", ".fused.onnx", ".int8.onnx"
 # Ends the name of a tensor that is the original's, times a positive factor for each index of one axis.
 EQUALIZED = "_equalized"
 
@@ -20,9 +20,9 @@ def before_equalizing(name: str) -> str:
     return name
 
 
-def default_output(model: Path) -> Path:
+def default_output(model: Path, suffix: str = FUSED_SUFFIX) -> Path:
     stem = model.name[: -len(_SUFFIX)] if model.name.lower().endswith(_SUFFIX) else model.name
-    return model.parent / (stem + _FUSED_SUFFIX)
+    return model.parent / (stem + suffix)
 
 
 def same_file(first: Path, second: Path) -> bool:
@@ -46,11 +46,11 @@ def pairs_in(folder: Path) -> tuple[list[tuple[Path, Path]], list[Path]]:
     return pairs, alone
 
 
-def models_among(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+def models_among(paths: Sequence[Path], suffix: str) -> tuple[list[Path], list[Path]]:
     """The models that some files and folders hold, each once; and the earlier outputs among them, which are skipped."""
     found = [model for path in paths for model in (_models_in(path) if os.path.isdir(path) else [path])]
     distinct = {os.path.abspath(model): model for model in found}.values()
-    outputs = [model for model in distinct if model.name.lower().endswith(_FUSED_SUFFIX)]
+    outputs = [model for model in distinct if model.name.lower().endswith((FUSED_SUFFIX, suffix))]
     if len(outputs) == len(distinct):
         besides = " besides earlier outputs" if outputs else ""
         subject = f"{paths[0]} is a folder with" if len(paths) == 1 else f"{listed(map(str, paths))} hold"
@@ -68,4 +68,4 @@ def _models_in(folder: Path) -> list[Path]:
 
 
 def _with_plain_suffix(model: Path) -> Path:
-    return model.with_name(model.name[: -len(_FUSED_SUFFIX)] + model.name[-len(_FUSED_SUFFIX) :].lower())
+    return model.with_name(model.name[: -len(FUSED_SUFFIX)] + model.name[-len(FUSED_SUFFIX) :].lower())

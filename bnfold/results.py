@@ -1,4 +1,4 @@
-"""What `fuse`, `verify` and `compare` return. The JSON output has the same fields.
+"""What the public functions return. The JSON output has the same fields.
 
 `layer` is the key that joins them: the name of a node's result in the second model, which every node has.
 """
@@ -14,6 +14,7 @@ Status = Literal["ok", "mismatch", "unverified", "gate-failed"]
 Problem = Literal["NaN", "infinity", "another shape"]
 # Replaces minus infinity, which JSON lacks: the result has a new NaN, or another shape.
 WORST_DB = -999.0
+RangeMethod = Literal["extremes", "average", "halfway"]
 FoldKind = Literal["backward", "forward", "compensated", "branches", "layer-norm", "leftover", "constant"]
 
 
@@ -290,6 +291,64 @@ class CompareResult:
 
     def __bool__(self) -> bool:
         return self.ok
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One way to quantize the whole model, and its worst part's signal to noise on the samples used for choosing."""
+
+    equalized: bool
+    ranges: RangeMethod
+    biases_corrected: bool
+    snr_db: float
+    chosen: bool = False
+
+
+@dataclass(frozen=True)
+class TradeOff:
+    """The figures with some tensors in higher precision, on the samples used for choosing."""
+
+    tensors: int
+    int8_share: float
+    snr_db: float
+    chosen: bool = False
+
+
+@dataclass(frozen=True)
+class FloatNode:
+    """A node that was left out of quantization before anything was measured."""
+
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class QuantizeResult:
+    """`comparison` is on samples that took no part in calibrating or choosing.
+
+    `int8_share` is the share of the multiply-adds in layers that read and write 8 bits alone. `nodes_to_exclude` are
+    the nodes that touch the tensors of `high_precision`, and those of `float_nodes`.
+    """
+
+    status: Status
+    message: str
+    comparison: CompareResult | None = None
+    int8_share: float = 0
+    fallback: str = "float"
+    high_precision: tuple[Sensitivity, ...] = ()
+    float_nodes: tuple[FloatNode, ...] = ()
+    nodes_to_exclude: tuple[str, ...] = ()
+    calibration_samples: int = 0
+    # What was done to the float model first, in words.
+    preparation: tuple[str, ...] = ()
+    choices: tuple[Choice, ...] = ()
+    trade_offs: tuple[TradeOff, ...] = ()
+    verification: VerifyResult | None = None
+    bytes_before: int = 0
+    bytes_after: int = 0
+    warnings: tuple[str, ...] = ()
+    output: Path | None = None
+    model: "ModelProto | None" = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

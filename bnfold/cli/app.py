@@ -13,7 +13,16 @@ from bnfold import __version__
 from bnfold.cli import terminal
 from bnfold.cli.flags import Display, JsonFlag, ToleranceFlag, running, with_flag_groups
 from bnfold.errors import EXIT_CODES, InputError, explained, wants_traceback
-from bnfold.options import CompareOptions, FoldOptions, FuseOptions, RunOptions, VerifyOptions
+from bnfold.options import (
+    ActivationType,
+    CompareOptions,
+    Fallback,
+    FoldOptions,
+    FuseOptions,
+    QuantizeOptions,
+    RunOptions,
+    VerifyOptions,
+)
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -119,6 +128,36 @@ def compare(
 
 @app.command()
 @with_flag_groups
+def quantize(
+    models: Models,
+    run: RunOptions,
+    display: Display,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="OUT", help="By default, NAME.int8.onnx. For several models, a folder."),
+    ] = None,
+    min_snr: Annotated[
+        float | None,
+        typer.Option(metavar="DB", help="Keep the fewest tensors in higher precision that reach this, or else exit 1."),
+    ] = None,
+    fallback: Annotated[Fallback, typer.Option(help="That higher precision.")] = "float",
+    keep_float: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Leave these nodes unquantized. Repeatable.")
+    ] = None,
+    per_tensor: Annotated[
+        bool, typer.Option("--per-tensor", help="One scale for a layer's weights, and not one for each channel.")
+    ] = False,
+    activations: Annotated[ActivationType, typer.Option(help="The type of the quantized activations.")] = "uint8",
+) -> int:
+    """Fuse, equalize and quantize to int8 on --inputs, measure the result, and write it."""
+    from bnfold.cli import commands
+
+    options = QuantizeOptions(run, min_snr, fallback, keep_float or (), per_tensor, activations)
+    return commands.quantize(models, output, options, display)
+
+
+@app.command()
+@with_flag_groups
 def bench(
     original: Original,
     run: RunOptions,
@@ -151,7 +190,7 @@ def run(arguments: list[str]) -> int:
         from bnfold.report.files import write_failure
         from bnfold.report.runs import Run
 
-        command = arguments[0] if arguments[0] in ("fuse", "inspect", "verify", "compare") else ""
+        command = arguments[0] if arguments[0] in ("fuse", "inspect", "verify", "compare", "quantize") else ""
         write_failure(reports, command, Run((), status, message))
     if "--json" in arguments:
         with suppress(terminal.StdoutError):

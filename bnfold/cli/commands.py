@@ -1,7 +1,8 @@
 """What each command does once its flags are parsed: run the job, show the results, and return the exit code."""
 
 import os
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,75 +10,101 @@ from bnfold import jobs
 from bnfold.cli import terminal
 from bnfold.cli.flags import Display
 from bnfold.errors import EXIT_CODES, BnfoldError, OutputError, UsageError, wants_traceback
-from bnfold.options import CompareOptions, FuseOptions, RunOptions, VerifyOptions
-from bnfold.paths import default_output, models_among, pairs_in, same_file
+from bnfold.options import CompareOptions, FuseOptions, Progress, QuantizeOptions, RunOptions, VerifyOptions
+from bnfold.paths import FUSED_SUFFIX, INT8_SUFFIX, default_output, models_among, pairs_in, same_file
 from bnfold.report.document import SCHEMA, as_json
 from bnfold.report.files import check_reports, write_reports
-from bnfold.report.lines import bench_lines, compare_lines, fuse_lines, overview_lines, verify_lines
-from bnfold.report.runs import Run, worst
+from bnfold.report.lines import bench_lines, compare_lines, fuse_lines, overview_lines, quantize_lines, verify_lines
+from bnfold.report.runs import Result, Run, worst
 from bnfold.report.sentences import tally
-from bnfold.results import FuseResult
+from bnfold.results import FuseResult, QuantizeResult
 from bnfold.wording import Line, counted
 
 
+@dataclass(frozen=True)
+class _Conversion:
+    """A command that makes one model from each model that it is given."""
+
+    name: str
+    suffix: str
+    job: Callable[[Path, Path, Progress], Result]
+    writes: bool = True
+
+
 def fuse(models: list[Path], output: Path | None, options: FuseOptions, display: Display) -> int:
+    def job(model: Path, path: Path, progress: Progress) -> Result:
+        return jobs.fuse(model, path, options, progress)
+
+    name = "inspect" if options.dry_run else "fuse"
+    return _convert(_Conversion(name, FUSED_SUFFIX, job, not options.dry_run), models, output, display)
+
+
+def quantize(models: list[Path], output: Path | None, options: QuantizeOptions, display: Display) -> int:
+    def job(model: Path, path: Path, progress: Progress) -> Result:
+        return jobs.quantize(model, path, options, progress)
+
+    return _convert(_Conversion("quantize", INT8_SUFFIX, job), models, output, display)
+
+
+def _convert(command: _Conversion, models: list[Path], output: Path | None, display: Display) -> int:
     check_reports(display.reports)
     if len(models) > 1 or os.path.isdir(models[0]):
-        return _fuse_several(models, output, options, display)
-    run = _fuse_one(models[0], output or default_output(models[0]), options, None)
+        return _convert_several(command, models, output, display)
+    run = _convert_one(command, models[0], output or default_output(models[0], command.suffix), None)
     if run.result is None:
         raise BnfoldError(run.message)
-    _show(run, options, display)
+    _show(command, run, display)
     _tell_of(run)
-    write_reports(display.reports, "inspect" if options.dry_run else "fuse", [run])
+    write_reports(display.reports, command.name, [run])
     if display.json:
         terminal.show_json(**_document(run))
     return EXIT_CODES[run.status]
 
 
-def _fuse_several(paths: list[Path], folder: Path | None, options: FuseOptions, display: Display) -> int:
+def _convert_several(command: _Conversion, paths: list[Path], folder: Path | None, display: Display) -> int:
     if folder and not os.path.isdir(folder):
         raise UsageError(f"there are several models, and -o {folder} is not a folder; name a folder that exists")
-    models, skipped = models_among(paths)
+    models, skipped = models_among(paths, command.suffix)
     runs: list[Run] = []
     for number, model in enumerate(models):
-        output = folder / default_output(model).name if folder else default_output(model)
+        output = default_output(model, command.suffix)
+        output = folder / output.name if folder else output
         if any(same_file(output, each.output) for each in runs if each.output):
             run = Run.of([model], OutputError(f"{output} is already another model's output; rename one of the two"))
         else:
-            run = _fuse_one(model, output, options, (number, len(models)))
+            run = _convert_one(command, model, output, (number, len(models)))
         runs.append(run)
-        _show(run, options, display, Line("File", str(model)))
+        _show(command, run, display, Line("File", str(model)))
         _tell_of(run, f"{model}: ")
     notes = [f"{counted(len(skipped), 'earlier output')} skipped"] if skipped else []
-    write_reports(display.reports, "inspect" if options.dry_run else "fuse", runs, notes)
+    write_reports(display.reports, command.name, runs, notes)
     status = worst(runs).status
     if display.json:
         documents = [{"schema": SCHEMA} | _document(run) for run in runs]
         terminal.show_json(status=status, message=tally(runs), models=documents, skipped=skipped)
     else:
-        terminal.show([*overview_lines(runs), Line("", "; ".join([tally(runs), *notes]))])
+        terminal.show([*overview_lines(command.name, runs), Line("", "; ".join([tally(runs), *notes]))])
     return EXIT_CODES[status]
 
 
-def _fuse_one(model: Path, output: Path, options: FuseOptions, among: tuple[int, int] | None) -> Run:
+def _convert_one(command: _Conversion, model: Path, output: Path, among: tuple[int, int] | None) -> Run:
     try:
         with terminal.progress(among) as progress:
-            return Run.of([model], jobs.fuse(model, output, options, progress))
+            return Run.of([model], command.job(model, output, progress))
     except Exception as error:
         run = Run.of([model], _unless_fatal(error, among is not None or isinstance(error, BnfoldError)))
-    return run if options.dry_run else replace(run, message=f"{run.message}{_earlier_output(model, output)}")
+    return replace(run, message=f"{run.message}{_earlier_output(model, output)}") if command.writes else run
 
 
-def _show(run: Run, options: FuseOptions, display: Display, title: Line | None = None) -> None:
-    if not display.json:
-        result = run.result
-        lines = (
-            fuse_lines(result, verbose=display.verbose, dry_run=options.dry_run)
-            if isinstance(result, FuseResult)
-            else ()
-        )
-        terminal.show([title, *lines, Line("", "")] if title else lines)
+def _show(command: _Conversion, run: Run, display: Display, title: Line | None = None) -> None:
+    if display.json:
+        return
+    lines: Iterable[Line] = ()
+    if isinstance(run.result, FuseResult):
+        lines = fuse_lines(run.result, verbose=display.verbose, dry_run=not command.writes)
+    elif isinstance(run.result, QuantizeResult):
+        lines = quantize_lines(run.result, verbose=display.verbose)
+    terminal.show([title, *lines, Line("", "")] if title else lines)
 
 
 def verify(original: Path, fused: Path | None, options: VerifyOptions, display: Display) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import inf
 from pathlib import Path
 
+from bnfold.analysis.operators import QUANTIZED_WORDS
 from bnfold.model.dtypes import BFLOAT16
 from bnfold.model.precision import float_types
 from bnfold.model.stored import Model
@@ -16,9 +17,9 @@ from bnfold.runtime.whole import load_whole
 _WORTH_A_WARNING_DB = 3.0
 # Above this, a difference between two sessions is only the order of their float operations.
 _NEARLY_EXACT_DB = 60.0
-_SATURATION = (
-    "on x86 without VNNI, uint8 x int8 products saturate, which the session entry session.x64quantprecision=1 "
-    "prevents; "
+SATURATION = (
+    "on x86 without VNNI, onnxruntime's uint8 x int8 products saturate unless the session has the entry "
+    "session.x64quantprecision=1"
 )
 
 
@@ -67,10 +68,11 @@ class DefaultSession:
         if not losses:
             return []
         worst = max(losses, key=lambda each: each[0])[1]
-        cause = _SATURATION if any("uantize" in op or "QLinear" in op for op in operators(self._model.proto)) else ""
+        is_quantized = any(word in op for op in operators(self._model.proto) for word in QUANTIZED_WORDS)
+        cause = f"{SATURATION}; " if is_quantized else ""
         return [
             f"in a default onnxruntime session on this machine, `{worst.tensor}` has only {worst.worst_snr_db:.1f} dB; "
-            f"{cause}pass --optimized to judge the default session"
+            f"{cause}`bnfold compare` with --optimized judges that session"
         ]
 
     def _fail(self, error: RunError) -> None:

@@ -5,6 +5,7 @@ from math import inf
 from typing import Any
 
 from bnfold.analysis.dataflow import Dataflow
+from bnfold.analysis.operators import QUANTIZED_WORDS
 from bnfold.comparison.readings import computing_step
 from bnfold.inputs.data import Sample
 from bnfold.model.dtypes import BFLOAT16, FLOAT16
@@ -21,7 +22,7 @@ _SIXTEEN_BITS = {TensorProto.INT16, TensorProto.UINT16}
 def sound_level(flow: Dataflow, float_types: Set[int]) -> float:
     """For the least precise format that a model uses."""
     steps = (*flow.steps, *flow.static.values())
-    quantized = [step for step in steps if any(word in step.op for word in ("uantize", "QLinear", "NBits"))]
+    quantized = [step for step in steps if any(word in step.op for word in QUANTIZED_WORDS)]
     if quantized:
         types = {flow.stored[name].data_type for step in quantized for name in step.reads[2:] if name in flow.stored}
         return _INT16_DB if types & _SIXTEEN_BITS and not types & {TensorProto.INT8, TensorProto.UINT8} else INT8_DB

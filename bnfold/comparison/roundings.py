@@ -66,6 +66,11 @@ class Roundings:
         for result in rounding.results:
             self._unrounded[result] = NodeProto(op_type="Identity", input=[rounding.source], output=[result])
 
+    def set_float_bias(self, weight: Rounding, name: str, values: Array) -> None:
+        """A bias is then rounded only while its layer's weight is."""
+        self._owners[name], source = weight, self._constant(f"{name}_float", values)
+        self._unrounded[name] = NodeProto(op_type="Identity", input=[source], output=[name])
+
     def is_constant(self, name: str) -> bool:
         return name in self._added or self.flow.is_constant(name)
 

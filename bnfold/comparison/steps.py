@@ -44,7 +44,17 @@ def compare_files(
     progress: Progress, original: Path, other: Path, options: CompareOptions, versions: Iterable[Model] = ()
 ) -> CompareResult:
     """`versions` are folded forms of the original, in which --sensitivity may find a quantized weight's floats."""
-    models = [read_to_run(original), read_to_run(other)]
+    return compare_models(progress, [read_to_run(original), read_to_run(other)], options, versions)
+
+
+def compare_models(
+    progress: Progress,
+    models: Sequence[Model],
+    options: CompareOptions,
+    versions: Iterable[Model] = (),
+    samples: Iterable[Sample] | None = None,
+) -> CompareResult:
+    """`samples` are a part of the user's data, to be used in place of all of it."""
     _require_same_names(*(model.proto for model in models))
     diff = Diff.of(models[0], models[1], pair_by_name(models[0].proto, models[1].proto))
     runner = runner_for(diff.flows, options.run)
@@ -59,7 +69,7 @@ def compare_files(
     def at_size(shapes: Shapes) -> CompareResult:
         session.forget_failed_runs()
         tally, kept = ModelTally(runner, diff, session), list[Reference]()
-        result = measured(tally, inputs.samples(shapes), options, hint, progress, kept if blame else None)
+        result = measured(tally, samples or inputs.samples(shapes), options, hint, progress, kept if blame else None)
         if blame and result.outputs:
             typed = Runner(runner.engine, diff.other, runner.precision).in_declared_types
             kept = [replace(each, sample=replace(each.sample, feeds=typed(each.sample.feeds))) for each in kept]

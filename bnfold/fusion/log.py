@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from bnfold.analysis.operators import BATCH_NORM
 from bnfold.folding import activations, branches, layer_norm
+from bnfold.fusion import standardization
 from bnfold.fusion.neighbours import neighbours
 from bnfold.fusion.weight_ranges import WeightRanges, spread_warnings
 from bnfold.model.graph import Node
@@ -35,6 +36,7 @@ class FoldLog:
         self._before = self._size(chains)
         self._equalization: Equalization | None = None
         self._warnings: list[str] = []
+        self._standardizations = list(standardization.uneven_standardizations(view, chains))
         self.obstacles: dict[Node, CannotFold] = {}
 
     def note(self, folds: list[Fold], plan: Plan) -> None:
@@ -59,6 +61,7 @@ class FoldLog:
         unmatched, ranges = self._view.unmatched_globs, self._ranges_seen.ranges()
         warnings = [f"--exclude {listed(map(repr, unmatched))} matches no node"] if unmatched else []
         warnings += self._warnings if options.equalizes else spread_warnings(ranges)
+        warnings += [standardization.warning_for(each) for each in self._standardizations if each.head.removed]
         result = FuseResult(
             "ok", (*self._folded(),), (*self._kept(chains),), self._before, self._size(chains), (*warnings,)
         )

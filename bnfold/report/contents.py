@@ -7,7 +7,7 @@ from typing import Literal
 
 from bnfold.report import sentences
 from bnfold.report.runs import Run, worst
-from bnfold.results import CompareResult, Comparison, FuseResult, Kept, VerifyResult
+from bnfold.results import CompareResult, Comparison, FuseResult, Kept, QuantizeResult, VerifyResult
 from bnfold.wording import counted, error_and_limit, printable
 
 _WORST_ROWS = 8
@@ -75,10 +75,8 @@ def page_of(command: str, runs: Sequence[Run], notes: Sequence[str]) -> Page:
     title, status = f"bnfold {command}".strip(), worst(runs).status
     if len(runs) == 1:
         return Page(title, status, parts, notes=notes)
-    rows = [(Name(run.models[0]), *sentences.overview_cells(run)) for run in runs]
-    overview = Table(("Model", "Status", Numeric("Normalizations"), Numeric("Nodes")), rows)
-    if command == "verify":
-        overview = Table(overview.columns[:2], [row[:2] for row in rows])
+    rows = [(Name(run.models[0]), run.status, *sentences.overview_cells(command, run)) for run in runs]
+    overview = Table(("Model", "Status", *map(Numeric, sentences.overview_titles(command))), rows)
     return Page(title, status, parts, f"{sentences.tally(runs)}.", overview, notes)
 
 
@@ -102,11 +100,13 @@ def _sections(run: Run, command: str) -> Iterator[Section]:
     result = run.result
     if result is None:
         return
-    check = result.verification if isinstance(result, FuseResult) else result
+    check = run.check
     if run.warnings:
         yield Section("Warnings", run.warnings)
     if isinstance(result, FuseResult):
         yield from _folding(result, command == "inspect")
+    if isinstance(result, QuantizeResult) and result.choices:
+        yield from _quantizing(result)
     if isinstance(check, VerifyResult):
         yield from _verification(check)
     if isinstance(check, CompareResult) and check.outputs:
@@ -134,6 +134,12 @@ def _folding(result: FuseResult, dry_run: bool) -> Iterator[Section]:
     if result.kept:
         stay = [(Name(each.node), each.code, each.reason, each.cure) for each in result.kept]
         yield Section("What stays", table=Table(("Node", "Code", "Reason", "Fix"), stay), kept_nodes=result.kept)
+
+
+def _quantizing(result: QuantizeResult) -> Iterator[Section]:
+    points = [*result.preparation, sentences.int8_figures(result), sentences.samples_used(result)]
+    tried = [(sentences.choice(e), sentences.decibels(e.snr_db), "chosen" if e.chosen else "") for e in result.choices]
+    yield Section("The int8 model", points, Table(("All in int8", Numeric("Signal to noise"), ""), tried))
 
 
 def _verification(result: VerifyResult) -> Iterator[Section]:

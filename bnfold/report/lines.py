@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from bnfold.report.runs import Run
 from bnfold.report.sentences import (
+    choice,
     decibels,
     drop,
     equalized,
@@ -13,10 +14,14 @@ from bnfold.report.sentences import (
     folded,
     gain,
     gates,
+    high_precision,
+    int8_figures,
     limited,
     named_parts,
     overview_cells,
+    overview_titles,
     rounded_tensor,
+    samples_used,
     shapes,
     share_used,
     worst_first,
@@ -27,6 +32,7 @@ from bnfold.results import (
     FuseResult,
     Kept,
     Latency,
+    QuantizeResult,
     VerifyResult,
 )
 from bnfold.wording import Line, counted, error_in_words
@@ -78,7 +84,35 @@ def verify_lines(result: VerifyResult, *, verbose: bool, with_message: bool = Tr
     yield from _titled("Assumed", result.assumed)
 
 
-def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
+def quantize_lines(result: QuantizeResult, *, verbose: bool) -> Iterator[Line]:
+    yield from _titled("Prepared", result.preparation)
+    if result.verification is not None and result.verification.ok:
+        yield Line("Verified", "the prepared float model computes the same as the original", "bold green")
+    if result.comparison is None or not result.comparison.outputs:
+        return
+    yield from (Line("Chose", choice(each)) for each in result.choices if each.chosen)
+    if verbose:
+        yield from _titled("Tried", [f"{decibels(each.snr_db)}: {choice(each)}" for each in result.choices])
+    for heading, texts, noun in (
+        ("Left out", [f"`{each.node}`: {each.reason}" for each in result.float_nodes], "node"),
+        (f"In {result.fallback}", [*map(high_precision, result.high_precision)], "tensor"),
+    ):
+        yield from _titled(heading, texts if verbose else limited([*map(_shortened, texts)], _MAX_DROPS, noun))
+    if result.high_precision:
+        names = [f"`{name}`" for name in result.nodes_to_exclude]
+        names = names if verbose else limited(names, _MAX_NOISY, "node")
+        yield Line("Nodes", f"to get the same from another quantizer, exclude {', '.join(names)}")
+    yield from _output_lines(result.comparison, verbose)
+    yield Line("Model", int8_figures(result))
+    yield Line("Inputs", samples_used(result))
+    yield from _titled("Assumed", result.comparison.assumed)
+    if result.comparison.gates and result.status == "ok":
+        yield Line("Gates", gates(result.comparison), "bold green")
+    if result.output:
+        yield Line("Wrote", str(result.output))
+
+
+def _output_lines(result: CompareResult, verbose: bool) -> Iterator[Line]:
     outputs = []
     for each in worst_first(result.outputs):
         whole = each.problem or f"{decibels(each.snr_db)}, cosine {each.cosine:.4f}"
@@ -86,7 +120,11 @@ def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
             whole += f", top class agrees {each.agreement:.1%}"
         outputs += [f"{name}: {decibels(part.snr_db)}" for name, part in named_parts(each)]
         outputs.append(f"`{each.tensor}`{' as a whole' if each.parts else ''}: {whole}")
-    yield from _titled("Output", outputs if verbose else limited(outputs, _MAX_OUTPUTS, "line"))
+    return _titled("Output", outputs if verbose else limited(outputs, _MAX_OUTPUTS, "line"))
+
+
+def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
+    yield from _output_lines(result, verbose)
     layers = [
         f"{drop(each)} at `{each.node}`, to {decibels(each.snr_db)}"
         for each in result.layers
@@ -106,12 +144,12 @@ def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
     yield from _titled("In float", float_trials(result))
 
 
-def overview_lines(runs: Sequence[Run]) -> Iterator[Line]:
+def overview_lines(command: str, runs: Sequence[Run]) -> Iterator[Line]:
     """The table that ends a run on several models."""
-    yield Line("Status", f"{'normalizations':16}{'nodes':16}model")
+    yield Line("Status", "".join(f"{title.lower():15} " for title in overview_titles(command)) + "model")
     for run in runs:
-        status, normalizations, nodes = overview_cells(run)
-        yield Line(status, f"{normalizations:15} {nodes:15} {run.models[0]}", "green" if status == "ok" else "red")
+        cells = "".join(f"{cell:15} " for cell in overview_cells(command, run))
+        yield Line(run.status, f"{cells}{run.models[0]}", "green" if run.status == "ok" else "red")
 
 
 def bench_lines(result: BenchResult) -> Iterator[Line]:

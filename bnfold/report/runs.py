@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bnfold.errors import EXIT_CODES, RejectedError, explained
-from bnfold.results import CompareResult, FuseResult, VerifyResult
+from bnfold.results import CompareResult, FuseResult, QuantizeResult, VerifyResult
+
+Result = FuseResult | VerifyResult | CompareResult | QuantizeResult
 
 
 @dataclass(frozen=True)
@@ -15,10 +17,10 @@ class Run:
     models: tuple[str, ...]
     status: str
     message: str | None
-    result: FuseResult | VerifyResult | CompareResult | None = None
+    result: Result | None = None
 
     @classmethod
-    def of(cls, models: Sequence[object], outcome: FuseResult | VerifyResult | CompareResult | BaseException) -> "Run":
+    def of(cls, models: Sequence[object], outcome: Result | BaseException) -> "Run":
         names = tuple(map(str, models))
         if isinstance(outcome, RejectedError):
             return cls(names, outcome.result.status, str(outcome), outcome.result)
@@ -30,12 +32,19 @@ class Run:
 
     @property
     def output(self) -> Path | None:
-        return self.result.output if isinstance(self.result, FuseResult) else None
+        return self.result.output if isinstance(self.result, FuseResult | QuantizeResult) else None
+
+    @property
+    def check(self) -> VerifyResult | CompareResult | None:
+        """What running the models showed."""
+        if isinstance(self.result, FuseResult):
+            return self.result.verification
+        return self.result.comparison if isinstance(self.result, QuantizeResult) else self.result
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        check = self.result.verification if isinstance(self.result, FuseResult) else None
-        return tuple(warning for each in (self.result, check) if each is not None for warning in each.warnings)
+        results = (each for each in (self.result, self.check) if each is not None)
+        return tuple(dict.fromkeys(warning for each in results for warning in each.warnings))
 
 
 def worst(runs: Sequence[Run]) -> Run:

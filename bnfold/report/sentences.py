@@ -8,6 +8,7 @@ from itertools import pairwise
 from bnfold.report.runs import Run
 from bnfold.results import (
     WORST_DB,
+    Choice,
     CompareResult,
     Comparison,
     Equalization,
@@ -16,6 +17,7 @@ from bnfold.results import (
     LayerCloseness,
     OutputCloseness,
     PartCloseness,
+    QuantizeResult,
     Sensitivity,
     Suggestion,
 )
@@ -33,11 +35,21 @@ _VERBS = {
 _MAX_KINDS = 7
 
 
-def overview_cells(run: Run) -> tuple[str, str, str]:
-    if not isinstance(run.result, FuseResult):
-        return run.status, "", ""
-    before, after = run.result.before, run.result.after
-    return run.status, f"{before.normalizations} -> {after.normalizations}", f"{before.nodes} -> {after.nodes}"
+def overview_titles(command: str) -> tuple[str, ...]:
+    """The columns of figures in the table of several models."""
+    if command == "quantize":
+        return "Signal to noise", "Int8 share"
+    return ("Normalizations", "Nodes") if command in ("fuse", "inspect") else ()
+
+
+def overview_cells(command: str, run: Run) -> tuple[str, ...]:
+    result = run.result
+    if isinstance(result, FuseResult):
+        before, after = result.before, result.after
+        return f"{before.normalizations} -> {after.normalizations}", f"{before.nodes} -> {after.nodes}"
+    if isinstance(result, QuantizeResult) and result.comparison is not None and result.comparison.outputs:
+        return decibels(result.comparison.worst_snr_db), f"{result.int8_share:.1%}"
+    return ("",) * len(overview_titles(command))
 
 
 def tally(runs: Sequence[Run]) -> str:
@@ -164,3 +176,35 @@ def float_trials(result: CompareResult) -> list[str]:
         if nodes := [f"`{name}`" for name in trial.nodes if name not in before.nodes]:
             texts[-1] += f"; {'also ' if before.nodes else ''}exclude the nodes {', '.join(nodes)}"
     return texts
+
+
+_RANGES = {
+    "extremes": "ranges from the extremes of all samples",
+    "average": "ranges from the average of each sample's extremes",
+    "halfway": "ranges halfway between the samples' extremes and their average",
+}
+
+
+def choice(each: Choice) -> str:
+    return ", ".join(
+        [
+            "equalized" if each.equalized else "not equalized",
+            _RANGES[each.ranges],
+            "biases corrected" if each.biases_corrected else "biases unchanged",
+        ]
+    )
+
+
+def int8_figures(result: QuantizeResult) -> str:
+    sizes = f"{result.bytes_before:,} -> {result.bytes_after:,} bytes"
+    return f"{result.int8_share:.1%} of the multiply-adds in int8, {sizes}"
+
+
+def samples_used(result: QuantizeResult) -> str:
+    held_out = counted(result.comparison.samples if result.comparison is not None else 0, "other")
+    return f"{counted(result.calibration_samples, 'sample')} to calibrate and choose; the figures are from {held_out}"
+
+
+def high_precision(each: Sensitivity) -> str:
+    cause = f"caused {each.share:.1%} of the noise" if each.share >= 0.0005 else "goes with its neighbours"
+    return f"the {rounded_tensor(each)}, which {cause}"

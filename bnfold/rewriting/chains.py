@@ -162,7 +162,7 @@ def _chains_from(view: View, first: Node, taken: set[Node]) -> Iterator[Chain]:
         yield cancelling
         return
     links = links[_part_of_what_precedes(links) :]
-    on_input = bool(links) and _is_graph_input(view, first.graph, links[0].data)
+    on_input = bool(links) and is_graph_input(view, first.graph, links[0].data)
     for run in _along_one_axis(links):
         yield from _classified(run, on_input and run[0] is links[0])
 
@@ -215,7 +215,7 @@ def _classified(run: list[Link], on_input: bool) -> Iterator[Chain]:
     yield from (Chain([link.node], link.position, False) for link in run[end:])
 
 
-def _is_graph_input(view: View, graph: Graph, name: str) -> bool:
+def is_graph_input(view: View, graph: Graph, name: str) -> bool:
     while (producer := graph.producers.get(name)) and producer.op in _BETWEEN_INPUT_AND_PREPROCESSING:
         name = producer.input(0)
     # Booleans and int64 are masks and indices, which no layer reads.

@@ -37,7 +37,7 @@ class View:
         if exclude:
             for node in index.nodes():
                 protos = [node.proto, *(call.proto for call in (node.call.chain() if node.call else ()))]
-                matched = [glob for glob in exclude if any(_matches(glob, proto) for proto in protos)]
+                matched = [glob for glob in exclude if any(matches(glob, proto) for proto in protos)]
                 if matched or node.graph.owner in self.excluded:
                     self.excluded.add(node)
                     self.unmatched_globs = [glob for glob in self.unmatched_globs if glob not in matched]
@@ -156,6 +156,6 @@ def not_constant(view: View, variable: Variable, consumer: Node) -> CannotFold:
     return CannotFold(code, f"`{variable.name}`, which {consumer} depends on, {fact}", consumer, variable.name)
 
 
-def _matches(glob: str, node: NodeProto) -> bool:
+def matches(glob: str, node: NodeProto) -> bool:
     name = label(node)
     return name == glob or fnmatchcase(name, glob)

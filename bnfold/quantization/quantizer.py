@@ -1,0 +1,149 @@
+"""Calls onnxruntime's calibration and its QDQ quantizer."""
+
+import logging
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnxruntime.quantization import CalibrationMethod, QuantType
+from onnxruntime.quantization.calibrate import MinMaxCalibrater, TensorsData
+from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
+from onnxruntime.quantization.quant_utils import add_infer_metadata
+from onnxruntime.quantization.registry import QDQRegistry, QLinearOpsRegistry
+
+from bnfold.errors import InputError
+from bnfold.inputs.data import Sample
+from bnfold.model.dtypes import Array
+from bnfold.model.order import in_order
+from bnfold.model.proto import ModelProto, attribute
+from bnfold.options import QuantizeOptions
+from bnfold.quantization.preparation import Prepared
+from bnfold.results import RangeMethod
+from bnfold.runtime.sessions import brief, open_session, session_options
+
+# The same operators as quantize_static takes.
+_OPERATORS = sorted({*QLinearOpsRegistry, *QDQRegistry})
+# How far each method's range lies from the average of the samples' extremes towards the extremes of all.
+RANGE_METHODS: dict[RangeMethod, float] = {"extremes": 1, "halfway": 0.5, "average": 0}
+_NOT_FINITE = "it reads or makes a tensor with infinite values"
+
+
+class Calibration:
+    """The range of each tensor, as the extremes of all pieces of data and as the average of each piece's extremes."""
+
+    def __init__(self, prepared: Prepared, folder: Path, custom_ops: Sequence[Path]) -> None:
+        path, augmented = folder / "calibration.onnx", folder / "augmented.onnx"
+        path.write_bytes(prepared.proto.SerializeToString())
+        with _explained():
+            self._calibrater = MinMaxCalibrater(path, _OPERATORS, str(augmented))
+            self._calibrater.augment_graph()
+            self._calibrater.infer_session = open_session(str(augmented), session_options(custom_ops, timed=True))
+        self._calibrater.model = None
+        self._prepared, self._names, self._pieces = prepared, list[str](), 0
+        # Each tensor has a row, with minus its lowest value and its highest.
+        self._extremes = self._sums = np.zeros((0, 2))
+        self.samples = 0
+
+    def add(self, sample: Sample) -> None:
+        reader = _Reader([sample.feeds])
+        with _explained():
+            self._calibrater.calibrate_tensors_range = None
+            self._calibrater.collect_data(reader)
+        found = self._calibrater.calibrate_tensors_range
+        self._names = self._names or list(found)
+        ends = np.array([found[name].range_value for name in self._names], np.float64).reshape(-1, 2) * [-1, 1]
+        # An empty tensor has its highest value below its lowest, and no effect on the range.
+        ends[ends.sum(1) < 0] = 0
+        self._extremes = np.maximum(self._extremes, ends) if self._pieces else ends
+        self._sums = self._sums + ends if self._pieces else ends
+        self._pieces, self.samples = self._pieces + 1, self.samples + sample.count
+
+    def ranges(self, method: RangeMethod) -> dict[str, Array]:
+        average = self._sums / self._pieces
+        ends = (average + RANGE_METHODS[method] * (self._extremes - average)) * [-1, 1]
+        return dict(zip(self._names, np.nan_to_num(ends, posinf=0, neginf=0).astype(np.float32), strict=True))
+
+    def float_nodes(self) -> dict[str, str]:
+        """The prepared model's, and the nodes that no scale would suit, such as those around a mask of -inf."""
+        unbounded = {
+            name for name, ends in zip(self._names, self._extremes, strict=True) if not np.isfinite(ends).all()
+        }
+        steps = (step for step in self._prepared.flow.steps if step.proto.op_type in _OPERATORS)
+        touching = [step.proto.name for step in steps if not unbounded.isdisjoint((*step.reads, *step.outputs))]
+        return dict.fromkeys(touching, _NOT_FINITE) | self._prepared.float_nodes
+
+
+def quantized(
+    proto: ModelProto,
+    calibration: Calibration,
+    method: RangeMethod,
+    options: QuantizeOptions,
+    in_int16: Collection[str] = (),
+) -> ModelProto:
+    """A copy of the model in QDQ form. `in_int16` names tensors of the float model."""
+    model, weights = ModelProto(), {each.name for each in proto.graph.initializer}
+    model.CopyFrom(proto)
+    add_infer_metadata(model)  # it has its types, so the quantizer need not save it and infer them again
+    is_signed = options.activations == "int8"
+    ranges = {name: (ends[:1], ends[1:]) for name, ends in calibration.ranges(method).items()}
+    axes = _weight_axes(proto) if not options.per_tensor else {}
+    overrides = {name: [_as_int16(name in weights or is_signed, axes.get(name))] for name in in_int16}
+    with _explained():
+        quantizer = QDQQuantizer(
+            model,
+            not options.per_tensor,
+            False,
+            QuantType.QInt8,
+            QuantType.QInt8 if is_signed else QuantType.QUInt8,
+            TensorsData(CalibrationMethod.MinMax, ranges),
+            [],
+            list(calibration.float_nodes()),
+            _OPERATORS,
+            {"TensorQuantOverrides": overrides},
+        )
+        result: ModelProto = quantizer.quantize_model()
+    nodes = in_order(list(result.graph.node))
+    result.graph.ClearField("node")
+    result.graph.node.extend(nodes)
+    # A copy holds none of the float weights that were removed.
+    return ModelProto.FromString(result.SerializeToString())
+
+
+def _as_int16(is_signed: bool, axis: int | None) -> dict[str, Any]:
+    override = {"quant_type": QuantType.QInt16 if is_signed else QuantType.QUInt16}
+    return override if axis is None else override | {"axis": axis, "symmetric": True}
+
+
+def _weight_axes(proto: ModelProto) -> dict[str, int]:
+    """The axis of each convolution's and Gemm's output channels."""
+    weights = {each.name for each in proto.graph.initializer}
+    layers = (node for node in proto.graph.node if node.op_type in ("Conv", "ConvTranspose", "Gemm"))
+    return {
+        node.input[1]: 0 if node.op_type == "Conv" or attribute(node, "transB") else 1
+        for node in layers
+        if node.input[1] in weights
+    }
+
+
+class _Reader:
+    def __init__(self, batches: Iterable[Mapping[str, Any]]) -> None:
+        self._batches = iter(batches)
+
+    def get_next(self) -> Mapping[str, Any] | None:
+        return next(self._batches, None)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # the quantizer's errors have no common base
+        hint = "leave the node out with --keep-float NAME"
+        raise InputError(f"onnxruntime's quantizer refuses the model ({brief(error)}); {hint}") from None
+    finally:
+        logging.disable(logging.NOTSET)
