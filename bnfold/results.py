@@ -300,6 +300,8 @@ class Choice:
     equalized: bool
     ranges: RangeMethod
     biases_corrected: bool
+    # Whether the layers that read the model's inputs have 7-bit weights, so that they can't saturate on x86.
+    seven_bit_input_layers: bool
     snr_db: float
     chosen: bool = False
 

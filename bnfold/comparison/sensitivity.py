@@ -14,7 +14,8 @@ from bnfold.options import Progress
 from bnfold.pairing.closeness import decibels, numbers_in
 from bnfold.runtime.engine import Values
 
-# Every rounding is tried on the first batches, until the tensors between the stages take this much.
+# Every rounding is tried on the first batches, until the tensors between the stages, and an eighth of the weights
+# for each batch, add up to this. That bounds the memory and, roughly, the time.
 _FIRST_PASS_BYTES, _MOST_BATCHES = 1 << 24, 32
 # Those that cause this share of the noise, up to a number, are tried on several times as many batches.
 _REFINED_SHARE, _MOST_REFINED, _REFINED_TIMES = 0.9, 32, 5
@@ -72,7 +73,7 @@ def noise_of_each(
     for reference in meter.references[:_MOST_BATCHES]:
         if held < _FIRST_PASS_BYTES:
             baselines.append(_baseline(trials, reference))
-            held += sum(getattr(value, "nbytes", 0) for value in baselines[-1][1].values())
+            held += sum(getattr(value, "nbytes", 0) for value in baselines[-1][1].values()) + trials.weight_bytes // 8
     noise = _one_at_a_time(trials, roundings, baselines, meter, progress, "measuring")
     ranked = sorted(roundings, key=lambda each: -noise[each].sum())
     totals = np.cumsum([noise[each].sum() for each in ranked])

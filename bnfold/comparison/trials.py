@@ -44,6 +44,7 @@ class Trials:
         """`feeds` are any inputs that the model runs on."""
         self._roundings, self._options = roundings, spelled_options(custom_ops)
         self._stages, self._outputs = _stages(roundings), roundings.flow.outputs
+        self.weight_bytes = sum(map(roundings.flow.stored_bytes, roundings.flow.stored))
         self._types: dict[str, ValueInfoProto] = {}
         self._unrounded: list[Session] = []
         values = dict(feeds)
@@ -89,7 +90,7 @@ class Trials:
     def _run(self, stage: _Stage, session: Session, values: Values) -> Values:
         feeds = {name: values[name] for name in stage.inputs}
         try:
-            return session.run(stage.outputs, feeds, loop_seconds(self._roundings.flow.model.file_bytes))
+            return session.run(stage.outputs, feeds, loop_seconds(self.weight_bytes))
         except RunError as error:
             raise DoesNotRunError(f"the quantized model can't be run without its roundings: {error}") from None
 

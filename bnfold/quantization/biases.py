@@ -33,7 +33,7 @@ def bias_of(flow: Dataflow, layer: Step) -> Array:
 
 
 def mean_errors(
-    flow: Dataflow, quantized: Dataflow, samples: Sequence[Sample], custom_ops: Sequence[Path]
+    flow: Dataflow, layers: Sequence[Step], quantized: Dataflow, samples: Sequence[Sample], custom_ops: Sequence[Path]
 ) -> dict[str, Array]:
     """For each layer, by its name: what its weights' rounding errors add to each channel of its output, on average.
 
@@ -41,7 +41,7 @@ def mean_errors(
     """
     model, by_name = flow.model.filled(flow.model.proto), {step.proto.name: step for step in quantized.steps}
     probes = {}
-    for layer in layers_with_bias(flow):
+    for layer in layers:
         dequantize, weights = quantized.static.get(by_name[layer.proto.name].reads[1]), layer.proto.input[1]
         stored, exact = (
             dequantize and QuantizedWeight.of(quantized, dequantize),
@@ -51,6 +51,10 @@ def mean_errors(
             probes[layer.proto.name] = _add_probe(model, layer.proto, stored.values_and_steps()[0] - exact.array())
     if not probes:
         return {}
+    # onnxruntime would run the nodes behind the last of the layers too.
+    unused = {step.proto.name for step in flow.steps[flow.steps.index(layers[-1]) :]}
+    for at in reversed([at for at, node in enumerate(model.graph.node) if node.name in unused]):
+        del model.graph.node[at]
     del model.graph.output[:]
     model.graph.output.extend(ValueInfoProto(name=name) for name in probes.values())
     session, seconds = Session(model, spelled_options(custom_ops)), loop_seconds(model.ByteSize())

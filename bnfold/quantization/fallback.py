@@ -10,7 +10,7 @@ from bnfold.comparison.roundings import Rounding, Roundings, activations_of
 from bnfold.model.io.read import load
 from bnfold.model.proto import ModelProto, set_tensors
 from bnfold.quantization import biases
-from bnfold.quantization.plain import Candidate
+from bnfold.quantization.recipe import Candidate
 
 
 def roundings_of(plain: Candidate) -> Roundings:
@@ -32,10 +32,10 @@ def with_higher_precision(plain: Candidate, roundings: Roundings, chosen: Collec
         return plain.proto
     if plain.recipe.options.fallback == "int16":
         return plain.recipe.quantize([each.tensor for each in chosen])
-    return _with_floats(plain.recipe.prepared.flow, roundings, set(chosen))
+    return with_floats(plain.recipe.prepared.flow, roundings, set(chosen))
 
 
-def _with_floats(source: Dataflow, roundings: Roundings, chosen: set[Rounding]) -> ModelProto:
+def with_floats(source: Dataflow, roundings: Roundings, chosen: set[Rounding]) -> ModelProto:
     """Each tensor that is not rounded gets its own name again, and the activation that its range stood for."""
     flow = roundings.flow
     tensors = {name: member.tensor for each in chosen for member in each.group for name in member.results}

@@ -14,7 +14,7 @@ from bnfold.model.proto import ModelProto
 from bnfold.options import Progress
 from bnfold.quantization.fallback import roundings_of, with_higher_precision
 from bnfold.quantization.knapsack import Knapsack, Selection
-from bnfold.quantization.plain import Candidate, measure
+from bnfold.quantization.recipe import Candidate, measure
 from bnfold.results import WORST_DB, Sensitivity, TradeOff
 from bnfold.wording import counted
 
@@ -52,8 +52,8 @@ def mixed_precision(
         return measure(with_higher_precision(plain, roundings, selection.roundings), meter, custom_ops)
 
     levels = {0: plain.choice.snr_db} | _search(selections, measured, aim_db)
-    enough = [at for at, level in levels.items() if level >= aim_db]
-    best = min(enough) if enough else max(levels, key=levels.__getitem__)
+    reachable_db = aim_db if max(levels.values()) >= aim_db else max(levels.values()) - _CLOSE_DB
+    best = min(at for at, level in levels.items() if level >= reachable_db)
     chosen, share_of = selections[best].roundings, shares(noise)
     tensors = [
         Sensitivity(name_in(original, roundings, each), roundings.node_name(each), each.kind, share_of.get(each, 0.0))

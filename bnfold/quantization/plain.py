@@ -1,106 +1,123 @@
 """Finds the best model that has everything in int8: with or without equalizing, by which ranges, with which biases."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import reduce
-from itertools import chain
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from bnfold.analysis.dataflow import Dataflow
+from bnfold.analysis.dataflow import Dataflow, Step
+from bnfold.analysis.operators import LINEAR
 from bnfold.comparison.sensitivity import NoiseMeter, worst_db
-from bnfold.errors import InputError
+from bnfold.comparison.trials import in_threads
 from bnfold.inputs.data import Sample
 from bnfold.model.dtypes import Array
 from bnfold.model.io.read import load
 from bnfold.model.proto import ModelProto
 from bnfold.options import Progress, QuantizeOptions
 from bnfold.quantization import biases
+from bnfold.quantization.fallback import roundings_of, with_floats
 from bnfold.quantization.preparation import Prepared
-from bnfold.quantization.quantizer import RANGE_METHODS, Calibration, quantized
-from bnfold.results import Choice, RangeMethod
-from bnfold.runtime.limits import loop_seconds
-from bnfold.runtime.sessions import RunError, Session, spelled_options
+from bnfold.quantization.quantizer import Calibration, weight_scales
+from bnfold.quantization.recipe import Candidate, Recipe, measure
+from bnfold.results import Choice
 
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that it takes to quantize the model again."""
-
-    prepared: Prepared
-    calibration: Calibration
-    options: QuantizeOptions
-    method: RangeMethod = "halfway"
-    # What to take from the bias of each layer that is corrected.
-    bias_errors: Mapping[str, Array] = field(default_factory=dict)
-
-    def quantize(self, in_int16: Collection[str] = ()) -> ModelProto:
-        flow = self.prepared.flow
-        precise = {step.proto.name for name in in_int16 if name in flow.stored for step in flow.consumers[name]}
-        errors = {layer: each for layer, each in self.bias_errors.items() if layer not in precise}
-        proto = biases.corrected(flow, errors) if errors else self.prepared.proto
-        return quantized(proto, self.calibration, self.method, self.options, in_int16)
-
-
-@dataclass(frozen=True)
-class Candidate:
-    recipe: Recipe
-    proto: ModelProto
-    choice: Choice
-
-
-def measure(proto: ModelProto, meter: NoiseMeter, custom_ops: Sequence[Path]) -> Array:
-    """The noise in each part of the outputs."""
-    outputs, seconds = list(meter.references[0].outputs), loop_seconds(proto.ByteSize())
-    try:
-        session = Session(proto, spelled_options(custom_ops))
-        return meter.measure(lambda feeds: session.run(outputs, feeds, seconds))
-    except RunError as error:
-        hint = "leave the node out with --keep-float NAME"
-        raise InputError(f"onnxruntime can't run what its quantizer made of the model ({error}); {hint}") from None
+# On x86 without VNNI, most saturation is in the first convolution: a picture's bright areas meet smooth filters there.
+# 7-bit weights prevent it, and are worth this much.
+_WORTH_OF_SEVEN_BITS_DB = 1.0
 
 
 class PlainSearch:
-    """Makes one decision after another, each by measuring. `choices` records every candidate."""
+    """Makes one decision after another, each by measuring."""
 
     def __init__(self, meter: NoiseMeter, options: QuantizeOptions, folder: Path, progress: Progress) -> None:
         self._meter, self._options, self._folder, self._progress = meter, options, folder, progress
-        self._samples = [each.sample for each in meter.references]
-        self._tried: dict[tuple[bool, RangeMethod, bool], Choice] = {}
+        self._samples, self._custom_ops = [each.sample for each in meter.references], options.run.custom_ops
+        self._tried: list[Choice] = []
 
     def best(self, models: Iterable[Prepared], other_samples: Iterable[Sample]) -> Candidate:
-        """`other_samples` are the calibration samples that the meter doesn't hold."""
-        # Only the winner is calibrated on all samples. The equalized model comes last, and so wins a tie.
-        best = self._better(self._try(self._calibrated(each)) for each in models)
+        """`other_samples` are the calibration samples that the meter doesn't hold. Only the winning model gets them."""
+        # The quantizer is Python code, so one model can be calibrated while the other is quantized.
+        candidates = [self._measured(*each) for each in in_threads(self._first_quantized, models)]
+        # The equalized model comes last, and wins a tie.
+        first = best = _best_of(*reversed(candidates))
+        del candidates
         recipe, count = best.recipe, best.recipe.calibration.samples
         for sample in other_samples:
             self._progress(f"calibrating: {sample.place}" if sample.place else "calibrating", sample.share_done)
             recipe.calibration.add(sample)
-        errors = biases.mean_errors(
-            recipe.prepared.flow, Dataflow.of(load(best.proto)), self._samples, self._options.run.custom_ops
-        )
-        best = best if recipe.calibration.samples == count else self._try(recipe)
-        if errors:
-            best = self._better([self._try(replace(recipe, bias_errors=errors)), best])
-        others = (replace(best.recipe, method=method) for method in RANGE_METHODS if method != recipe.method)
-        return self._better(chain([best], map(self._try, others)))
+        if errors := self._bias_errors(recipe, best.proto, biases.layers_with_bias(recipe.prepared.flow)):
+            best = _best_of(best, self._try(replace(recipe, bias_errors=errors)))
+        # If narrower ranges are better, wider ones are not.
+        narrower = self._try(replace(best.recipe, method="average"))
+        best = _best_of(best, narrower)
+        if best is not narrower:
+            best = _best_of(best, self._try(replace(best.recipe, method="extremes")))
+        if best is first and recipe.calibration.samples > count:
+            self._tried.remove(first.choice)
+            best = self._try(recipe)
+        return self._with_eight_bits_if_worth_it(best)
 
     def choices(self, chosen: Candidate) -> tuple[Choice, ...]:
-        return tuple(replace(each, chosen=each is chosen.choice) for each in self._tried.values())
+        return tuple(replace(each, chosen=each is chosen.choice) for each in self._tried)
 
-    def _calibrated(self, prepared: Prepared) -> Recipe:
-        calibration = Calibration(prepared, self._folder, self._options.run.custom_ops)
+    def _first_quantized(self, prepared: Prepared) -> tuple[Recipe, ModelProto]:
+        calibration = Calibration(prepared, self._folder, self._custom_ops)
         for number, sample in enumerate(self._samples):
             name = "equalized" if prepared.is_equalized else "fused"
             self._progress(f"calibrating the {name} model", number / len(self._samples))
             calibration.add(sample)
-        return Recipe(prepared, calibration, self._options)
+        layers = [each for each in _first_convolutions(prepared.flow) if each.proto.name not in prepared.float_nodes]
+        recipe = Recipe(prepared, calibration, self._options, seven_bits=[each.reads[1] for each in layers])
+        scales = weight_scales(prepared.proto, proto := recipe.quantize())
+        return replace(recipe, scales={name: scales[name] for name in scales.keys() - recipe.seven_bits}), proto
 
-    def _try(self, recipe: Recipe) -> Candidate:
+    def _with_eight_bits_if_worth_it(self, best: Candidate) -> Candidate:
+        recipe, needed_db = best.recipe, best.choice.snr_db + _WORTH_OF_SEVEN_BITS_DB
+        if not recipe.seven_bits:
+            return best
+        # Float weights show the most that another bit could gain, without quantizing again.
+        roundings = roundings_of(best)
+        in_float = {each for each in roundings.all if each.tensor in recipe.seven_bits}
+        if self._snr_db(with_floats(recipe.prepared.flow, roundings, in_float)) < needed_db:
+            return best
+        layers = [each for each in _first_convolutions(recipe.prepared.flow) if each.proto.name in recipe.bias_errors]
+        wider = self._try(replace(recipe, seven_bits=()), again_for=layers)
+        return wider if wider.choice.snr_db >= needed_db else best
+
+    def _try(self, recipe: Recipe, again_for: Sequence[Step] = ()) -> Candidate:
+        """`again_for` are the layers whose weights round in another way now, and whose biases must follow."""
         self._progress(f"quantizing and measuring candidate {len(self._tried) + 1}")
-        proto, key = recipe.quantize(), (recipe.prepared.is_equalized, recipe.method, bool(recipe.bias_errors))
-        self._tried[key] = Choice(*key, worst_db(measure(proto, self._meter, self._options.run.custom_ops)))
-        return Candidate(recipe, proto, self._tried[key])
+        proto = recipe.quantize()
+        if again_for:
+            recipe = replace(recipe, bias_errors={**recipe.bias_errors, **self._bias_errors(recipe, proto, again_for)})
+            proto = recipe.quantize()
+        return self._measured(recipe, proto)
 
-    @staticmethod
-    def _better(candidates: Iterable[Candidate]) -> Candidate:
-        return reduce(lambda best, new: new if new.choice.snr_db >= best.choice.snr_db else best, candidates)
+    def _measured(self, recipe: Recipe, proto: ModelProto) -> Candidate:
+        traits = recipe.prepared.is_equalized, recipe.method, bool(recipe.bias_errors), bool(recipe.seven_bits)
+        self._tried.append(Choice(*traits, self._snr_db(proto)))
+        return Candidate(recipe, proto, self._tried[-1])
+
+    def _bias_errors(self, recipe: Recipe, proto: ModelProto, layers: Sequence[Step]) -> dict[str, Array]:
+        return biases.mean_errors(
+            recipe.prepared.flow, layers, Dataflow.of(load(proto)), self._samples, self._custom_ops
+        )
+
+    def _snr_db(self, proto: ModelProto) -> float:
+        return worst_db(measure(proto, self._meter, self._custom_ops))
+
+
+def _best_of(*candidates: Candidate) -> Candidate:
+    """The first wins a tie."""
+    return max(candidates, key=lambda each: each.choice.snr_db)
+
+
+def _first_convolutions(flow: Dataflow) -> list[Step]:
+    """Those that no other layer lies in front of."""
+    found, behind_a_layer = [], set[str]()
+    for step in flow.steps:
+        is_behind = not behind_a_layer.isdisjoint(step.reads)
+        if step.op == "Conv" and not is_behind and step.reads[1] in flow.stored:
+            found.append(step)
+        if is_behind or step.op in LINEAR:
+            behind_a_layer.update(step.outputs)
+    return found

@@ -1,12 +1,14 @@
 """Calls onnxruntime's calibration and its QDQ quantizer."""
 
-import logging
+import shutil
+import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import numpy_helper
 from onnxruntime.quantization import CalibrationMethod, QuantType
 from onnxruntime.quantization.calibrate import MinMaxCalibrater, TensorsData
 from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
@@ -34,13 +36,15 @@ class Calibration:
     """The range of each tensor, as the extremes of all pieces of data and as the average of each piece's extremes."""
 
     def __init__(self, prepared: Prepared, folder: Path, custom_ops: Sequence[Path]) -> None:
-        path, augmented = folder / "calibration.onnx", folder / "augmented.onnx"
+        folder = Path(tempfile.mkdtemp(dir=folder))
+        path, augmented = folder / "float.onnx", folder / "augmented.onnx"
         path.write_bytes(prepared.proto.SerializeToString())
         with _explained():
             self._calibrater = MinMaxCalibrater(path, _OPERATORS, str(augmented))
             self._calibrater.augment_graph()
             self._calibrater.infer_session = open_session(str(augmented), session_options(custom_ops, timed=True))
         self._calibrater.model = None
+        shutil.rmtree(folder, ignore_errors=True)
         self._prepared, self._names, self._pieces = prepared, list[str](), 0
         # Each tensor has a row, with minus its lowest value and its highest.
         self._extremes = self._sums = np.zeros((0, 2))
@@ -80,16 +84,27 @@ def quantized(
     calibration: Calibration,
     method: RangeMethod,
     options: QuantizeOptions,
-    in_int16: Collection[str] = (),
+    in_int16: Collection[str],
+    in_seven_bits: Collection[str],
+    known_scales: Mapping[str, Array],
 ) -> ModelProto:
-    """A copy of the model in QDQ form. `in_int16` names tensors of the float model."""
+    """A copy of the model in QDQ form. The last three arguments name tensors of the float model."""
     model, weights = ModelProto(), {each.name for each in proto.graph.initializer}
     model.CopyFrom(proto)
     add_infer_metadata(model)  # it has its types, so the quantizer need not save it and infer them again
     is_signed = options.activations == "int8"
-    ranges = {name: (ends[:1], ends[1:]) for name, ends in calibration.ranges(method).items()}
+    # 16 bits have steps to spare, so they need not clip any value.
+    widest = {name: ends for name, ends in calibration.ranges("extremes").items() if name in in_int16}
+    ranges = {name: (ends[:1], ends[1:]) for name, ends in (calibration.ranges(method) | widest).items()}
     axes = _weight_axes(proto) if not options.per_tensor else {}
-    overrides = {name: [_as_int16(name in weights or is_signed, axes.get(name))] for name in in_int16}
+    changes: dict[str, dict[str, Any]] = {name: {"reduce_range": True} for name in in_seven_bits}
+    for name in in_int16:
+        changes[name] = {"quant_type": QuantType.QInt16 if name in weights or is_signed else QuantType.QUInt16}
+    for name in changes.keys() & axes.keys():
+        changes[name]["axis"] = axes[name]
+    overrides = {name: [each] for name, each in changes.items()}
+    for name in known_scales.keys() & axes.keys() - changes.keys():
+        overrides[name] = [{"axis": axes[name], "scale": each, "zero_point": 0} for each in known_scales[name]]
     with _explained():
         quantizer = QDQQuantizer(
             model,
@@ -111,9 +126,11 @@ def quantized(
     return ModelProto.FromString(result.SerializeToString())
 
 
-def _as_int16(is_signed: bool, axis: int | None) -> dict[str, Any]:
-    override = {"quant_type": QuantType.QInt16 if is_signed else QuantType.QUInt16}
-    return override if axis is None else override | {"axis": axis, "symmetric": True}
+def weight_scales(source: ModelProto, result: ModelProto) -> dict[str, Array]:
+    """The scales that the quantizer gave each layer's channels. Finding them again would take half of its time."""
+    stored = {each.name: each for each in result.graph.initializer}
+    found = {name: stored.get(f"{name}_scale") for name in _weight_axes(source)}
+    return {name: numpy_helper.to_array(each) for name, each in found.items() if each is not None and each.dims}
 
 
 def _weight_axes(proto: ModelProto) -> dict[str, int]:
@@ -137,7 +154,6 @@ class _Reader:
 
 @contextmanager
 def _explained() -> Iterator[None]:
-    logging.disable(logging.WARNING)
     try:
         yield
     except MemoryError:
@@ -145,5 +161,3 @@ def _explained() -> Iterator[None]:
     except Exception as error:  # the quantizer's errors have no common base
         hint = "leave the node out with --keep-float NAME"
         raise InputError(f"onnxruntime's quantizer refuses the model ({brief(error)}); {hint}") from None
-    finally:
-        logging.disable(logging.NOTSET)

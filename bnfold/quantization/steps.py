@@ -1,5 +1,7 @@
 """The steps of `quantize`, in order. This runs in the child process. docs/int8.md explains the method."""
 
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,6 +39,8 @@ from bnfold.verification.steps import verify_files
 _MARGIN_DB = 0.5
 _LARGEST_BYTES = 1 << 30
 
+_Models = Sequence[Future[Prepared | None]]
+
 
 @np.errstate(all="ignore")
 def quantize_file(progress: Progress, path: Path, output: Path, options: QuantizeOptions) -> QuantizeResult:
@@ -45,9 +49,12 @@ def quantize_file(progress: Progress, path: Path, output: Path, options: Quantiz
     _require_quantizable(original)
     runner = runner_for([original], options.run)
     inputs = Inputs(original, options.run, BatchSizer(runner))
-    job = _Job(runner, inputs, options, output.parent, progress)
     try:
-        result, proto = job.best_attempt()
+        with ThreadPoolExecutor(1) as pool:
+            # Folding and equalizing go on while onnxruntime runs the original and calibrates.
+            pending = prepared_models(read_to_run(path), options)
+            models = [pool.submit(next, pending, None) for _ in ("fused", "equalized")]
+            result, proto = _Job(runner, inputs, options, output.parent, progress).best_attempt(models)
     except DoesNotRunError as error:
         return QuantizeResult("unverified", f"{error}; check --inputs, or give kernels with --custom-ops")
     if result.status == "ok":
@@ -83,7 +90,7 @@ class _Job:
         self._runner, self._inputs, self._options = runner, inputs, options
         self._original, self._folder, self._progress = runner.flow, folder, progress
 
-    def best_attempt(self) -> tuple[QuantizeResult, ModelProto]:
+    def best_attempt(self, models: _Models) -> tuple[QuantizeResult, ModelProto]:
         """If the held-out samples fall short, they join those that choose, and it all starts again with others."""
         margin_db = _MARGIN_DB
         for turn in range(GROUP - 1):
@@ -93,13 +100,13 @@ class _Job:
                     break
                 cause = "--inputs gives only one sample, or one batch of a fixed size, so none is left to judge on"
                 raise InputError(f"{cause}; give several, and at best 64 or more")
-            result, proto, missed_db = self._attempt(split, margin_db)
+            result, proto, missed_db = self._attempt(models, split, margin_db)
             if not missed_db:
                 break
             margin_db += missed_db
         return result, proto
 
-    def _attempt(self, split: Split, margin_db: float) -> tuple[QuantizeResult, ModelProto, float]:
+    def _attempt(self, models: _Models, split: Split, margin_db: float) -> tuple[QuantizeResult, ModelProto, float]:
         """Also returns by how much the held-out samples missed a target that the others reached."""
         options, progress = self._options, self._progress
         progress("running the original")
@@ -108,7 +115,7 @@ class _Job:
         progress("folding")
         search = PlainSearch(meter, options, self._folder, progress)
         others = (each for number, each in enumerate(split.calibration()) if number not in kept)
-        plain = search.best(prepared_models(self._original.model, options), map(_checked, others))
+        plain = search.best(filter(None, (each.result() for each in models)), map(_checked, others))
         prepared, first = plain.recipe.prepared, meter.references[0].sample
         verification = self._verified(prepared, first)
         if verification and verification.status == "mismatch":

@@ -101,7 +101,7 @@ def quantize_lines(result: QuantizeResult, *, verbose: bool) -> Iterator[Line]:
     if result.high_precision:
         names = [f"`{name}`" for name in result.nodes_to_exclude]
         names = names if verbose else limited(names, _MAX_NOISY, "node")
-        yield Line("Nodes", f"to get the same from another quantizer, exclude {', '.join(names)}")
+        yield Line("Nodes", f"in another quantizer, exclude {', '.join(names)}")
     yield from _output_lines(result.comparison, verbose)
     yield Line("Model", int8_figures(result))
     yield Line("Inputs", samples_used(result))

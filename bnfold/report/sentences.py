@@ -192,7 +192,7 @@ def choice(each: Choice) -> str:
             _RANGES[each.ranges],
             "biases corrected" if each.biases_corrected else "biases unchanged",
         ]
-    )
+    ) + (", 7-bit weights in the first layer" if each.seven_bit_input_layers else "")
 
 
 def int8_figures(result: QuantizeResult) -> str:
