@@ -21,6 +21,8 @@ from bnfold.runtime.process import Child
 from bnfold.verification.isolated import verify_in
 from bnfold.wording import counted
 
+_NOTABLE_GROWTH, _NOTABLE_BYTES = 1.25, 1 << 12
+
 
 def fuse_model(
     source: PathLike | ModelProto, output: PathLike | None, options: FuseOptions, child: Child, progress: Progress
@@ -74,6 +76,10 @@ def _with_bytes(result: FuseResult, bytes_before: int, layout: FileLayout, path:
     if layout.outgrew_one_file and path:
         warnings += ("the model is over 2 GB, too large for one file, so its weights are in external data",)
     after = replace(result.after, bytes=layout.nbytes(f"{path.name}.data" if path else ""))
+    if after.bytes > _NOTABLE_GROWTH * bytes_before + _NOTABLE_BYTES:
+        growth = f"the model grows from {bytes_before:,} to {after.bytes:,} bytes"
+        cause = "weights that were shared, computed or stored in fewer bits are now stored in full"
+        warnings += (f"{growth}, because {cause}; to prevent that, name their layers with --exclude",)
     return replace(result, before=replace(result.before, bytes=bytes_before), after=after, warnings=warnings)
 
 

@@ -21,6 +21,7 @@ from bnfold.wording import counted
 # A model with less of its work in int8 is not worth calling an int8 model.
 LEAST_SHARE = 0.5
 _MOST_MEASUREMENTS = 8
+_SHARES_ON_THE_WAY = (0.99, 0.9, 0.75)
 # The search ends at a selection that has no more than this to spare.
 _CLOSE_DB = 0.15
 
@@ -52,6 +53,11 @@ def mixed_precision(
         return measure(with_higher_precision(plain, roundings, selection.roundings), meter, custom_ops)
 
     levels = {0: plain.choice.snr_db} | _search(selections, measured, aim_db)
+    if max(levels.values()) < aim_db:
+        # The user must choose a lower target, and needs the figures on the way for that.
+        for share in _SHARES_ON_THE_WAY:
+            at = max((at for at, each in enumerate(selections) if each.int8_share >= share), default=0)
+            levels[at] = levels[at] if at in levels else worst_db(measured(selections[at]))
     reachable_db = aim_db if max(levels.values()) >= aim_db else max(levels.values()) - _CLOSE_DB
     best = min(at for at, level in levels.items() if level >= reachable_db)
     chosen, share_of = selections[best].roundings, shares(noise)

@@ -7,6 +7,7 @@ from pathlib import Path
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.operators import LINEAR
 from bnfold.comparison.sensitivity import NoiseMeter, worst_db
+from bnfold.comparison.steps import runner_for
 from bnfold.comparison.trials import in_threads
 from bnfold.inputs.data import Sample
 from bnfold.model.dtypes import Array
@@ -18,6 +19,7 @@ from bnfold.quantization.fallback import roundings_of, with_floats
 from bnfold.quantization.preparation import Prepared
 from bnfold.quantization.quantizer import Calibration, weight_scales
 from bnfold.quantization.recipe import Candidate, Recipe, measure
+from bnfold.quantization.work import shapes_in
 from bnfold.results import Choice
 
 # On x86 without VNNI, most saturation is in the first convolution: a picture's bright areas meet smooth filters there.
@@ -38,29 +40,32 @@ class PlainSearch:
         # The quantizer is Python code, so one model can be calibrated while the other is quantized.
         candidates = [self._measured(*each) for each in in_threads(self._first_quantized, models)]
         # The equalized model comes last, and wins a tie.
-        first = best = _best_of(*reversed(candidates))
+        first = _best_of(*reversed(candidates))
         del candidates
-        recipe, count = best.recipe, best.recipe.calibration.samples
+        recipe, count = first.recipe, first.recipe.calibration.samples
         for sample in other_samples:
             self._progress(f"calibrating: {sample.place}" if sample.place else "calibrating", sample.share_done)
             recipe.calibration.add(sample)
-        if errors := self._bias_errors(recipe, best.proto, biases.layers_with_bias(recipe.prepared.flow)):
-            best = _best_of(best, self._try(replace(recipe, bias_errors=errors)))
+        later = []
+        if errors := self._bias_errors(recipe, first.proto, biases.layers_with_bias(recipe.prepared.flow)):
+            later.append(self._try(replace(recipe, bias_errors=errors)))
+        recipe = _best_of(first, *later).recipe
+        later.append(self._try(replace(recipe, method="average")))
         # If narrower ranges are better, wider ones are not.
-        narrower = self._try(replace(best.recipe, method="average"))
-        best = _best_of(best, narrower)
-        if best is not narrower:
-            best = _best_of(best, self._try(replace(best.recipe, method="extremes")))
-        if best is first and recipe.calibration.samples > count:
+        if _best_of(first, *later) is not later[-1]:
+            later.append(self._try(replace(recipe, method="extremes")))
+        if _best_of(first, *later) is first and recipe.calibration.samples > count:
             self._tried.remove(first.choice)
-            best = self._try(recipe)
+            first = self._try(first.recipe)
+        best = _best_of(first, *later)
         return self._with_eight_bits_if_worth_it(best)
 
     def choices(self, chosen: Candidate) -> tuple[Choice, ...]:
         return tuple(replace(each, chosen=each is chosen.choice) for each in self._tried)
 
     def _first_quantized(self, prepared: Prepared) -> tuple[Recipe, ModelProto]:
-        calibration = Calibration(prepared, self._folder, self._custom_ops)
+        shapes = shapes_in(runner_for([prepared.flow], self._options.run), self._samples[0].feeds)
+        calibration = Calibration(prepared, shapes, self._folder, self._custom_ops)
         for number, sample in enumerate(self._samples):
             name = "equalized" if prepared.is_equalized else "fused"
             self._progress(f"calibrating the {name} model", number / len(self._samples))

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from onnxruntime.quantization.registry import QDQRegistry, QLinearOpsRegistry
 
 from bnfold.errors import InputError
 from bnfold.inputs.data import Sample
+from bnfold.inputs.generated import Shapes
 from bnfold.model.dtypes import Array
 from bnfold.model.order import in_order
 from bnfold.model.proto import ModelProto, attribute
@@ -29,13 +31,17 @@ from bnfold.runtime.sessions import brief, open_session, session_options
 _OPERATORS = sorted({*QLinearOpsRegistry, *QDQRegistry})
 # How far each method's range lies from the average of the samples' extremes towards the extremes of all.
 RANGE_METHODS: dict[RangeMethod, float] = {"extremes": 1, "halfway": 0.5, "average": 0}
+# Among fewer values than this, the extremes are no outliers. A tensor that has fewer in a piece, such as a classifier's
+# output, keeps its extremes. One that has fewer in all the data gets more room, since other data will pass them.
+_MANY_VALUES, _HEADROOM = 4096, 1.25
 _NOT_FINITE = "it reads or makes a tensor with infinite values"
 
 
 class Calibration:
     """The range of each tensor, as the extremes of all pieces of data and as the average of each piece's extremes."""
 
-    def __init__(self, prepared: Prepared, folder: Path, custom_ops: Sequence[Path]) -> None:
+    def __init__(self, prepared: Prepared, shapes: Shapes, folder: Path, custom_ops: Sequence[Path]) -> None:
+        """`shapes` are those that the tensors have on one piece."""
         folder = Path(tempfile.mkdtemp(dir=folder))
         path, augmented = folder / "float.onnx", folder / "augmented.onnx"
         path.write_bytes(prepared.proto.SerializeToString())
@@ -48,7 +54,7 @@ class Calibration:
         self._prepared, self._names, self._pieces = prepared, list[str](), 0
         # Each tensor has a row, with minus its lowest value and its highest.
         self._extremes = self._sums = np.zeros((0, 2))
-        self.samples = 0
+        self.shapes, self.samples = shapes, 0
 
     def add(self, sample: Sample) -> None:
         reader = _Reader([sample.feeds])
@@ -66,7 +72,12 @@ class Calibration:
 
     def ranges(self, method: RangeMethod) -> dict[str, Array]:
         average = self._sums / self._pieces
-        ends = (average + RANGE_METHODS[method] * (self._extremes - average)) * [-1, 1]
+        sizes = np.array([prod(self.shapes.get(name, ())) for name in self._names]).reshape(-1, 1)
+        ends = average + np.where(sizes < _MANY_VALUES, 1, RANGE_METHODS[method]) * (self._extremes - average)
+        # A Clip that the quantizer drops leaves its work to the range, which must stay within its bounds.
+        clipped = {step.outputs[0] for step in self._prepared.flow.steps if step.op == "Clip"}
+        is_open = np.array([name not in clipped for name in self._names]).reshape(-1, 1)
+        ends *= np.where(is_open & (sizes * self._pieces < _MANY_VALUES), _HEADROOM, 1) * [-1, 1]
         return dict(zip(self._names, np.nan_to_num(ends, posinf=0, neginf=0).astype(np.float32), strict=True))
 
     def float_nodes(self) -> dict[str, str]:

@@ -19,7 +19,6 @@ from bnfold.inputs.spool import spooled
 from bnfold.model.dtypes import FLOAT, FLOATS
 from bnfold.model.io.read import load
 from bnfold.model.proto import ModelProto, all_nodes, label, text
-from bnfold.model.signature import declared, fed_inputs
 from bnfold.options import CompareOptions, Progress, QuantizeOptions, RunOptions, VerifyOptions
 from bnfold.pairing.distance import is_float
 from bnfold.quantization.mixed import Mixed, mixed_precision
@@ -70,13 +69,8 @@ def _require_quantizable(flow: Dataflow) -> None:
     if found := next((each for each in nodes if each.op_type in LAYERS - LINEAR), None):
         cause = f"onnxruntime's quantizer refuses the {found.op_type} `{label(found)}`"
         raise InputError(f"{cause}; name the model as it was before --target onnxruntime or onnxruntime's optimizer")
-    weights = (
-        flow.stored_behind(step.reads[-1 if step.op == "MatMul" else 1]) for step in flow.steps if step.op in LINEAR
-    )
-    types = {declared(value)[0] for value in fed_inputs(flow.model.proto)} | {
-        each.data_type for each in weights if each
-    }
-    if (FLOAT not in types and not types.isdisjoint(FLOATS)) or not any(each.op_type in LINEAR for each in nodes):
+    types = {each.data_type for each in flow.stored.values() if len(each.dims) > 1 and each.data_type in FLOATS}
+    if (types and FLOAT not in types) or not any(each.op_type in LINEAR for each in nodes):
         raise InputError("the model has no Conv, Gemm or MatMul in float32 to quantize; export it in float32")
     if flow.model.file_bytes > _LARGEST_BYTES:
         cause = "the model is over 1 GiB, and quantizing holds it in memory several times"
@@ -121,7 +115,7 @@ class _Job:
         if verification and verification.status == "mismatch":
             message = f"the prepared float model differs from the original: {verification.message}"
             return QuantizeResult("mismatch", message, verification=verification), plain.proto, 0
-        work, mixed = shares_of_work(runner_for([prepared.flow], options.run), first.feeds), Mixed(plain.proto)
+        work, mixed = shares_of_work(prepared.flow, plain.recipe.calibration.shapes), Mixed(plain.proto)
         aim_db = -np.inf if options.min_snr is None else options.min_snr + margin_db
         if plain.choice.snr_db < aim_db:
             mixed = mixed_precision(plain, aim_db, meter, work, self._original, progress)

@@ -5,6 +5,7 @@ from math import prod
 
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.operators import LINEAR
+from bnfold.inputs.generated import Shapes
 from bnfold.model.proto import TensorProto, attribute, nested_nodes, subgraphs
 from bnfold.runtime.engine import Values
 from bnfold.runtime.runner import Runner
@@ -14,11 +15,14 @@ _UNCOUNTED = {"Attention", "DeformConv", "Einsum", "MultiHeadAttention"}
 _EIGHT_BITS = (TensorProto.INT8, TensorProto.UINT8)
 
 
-def shares_of_work(runner: Runner, feeds: Values) -> dict[str, float]:
+def shapes_in(runner: Runner, feeds: Values) -> Shapes:
+    """Of every tensor, constant or not."""
+    shapes = {name: tuple(tensor.dims) for name, tensor in runner.flow.stored.items()}
+    return shapes | {name: value.shape for name, value in runner.each_array(feeds)}
+
+
+def shares_of_work(flow: Dataflow, shapes: Shapes) -> dict[str, float]:
     """For each layer, by its name."""
-    flow = runner.flow
-    shapes = {name: tuple(tensor.dims) for name, tensor in flow.stored.items()}
-    shapes |= {name: value.shape for name, value in runner.each_array(feeds)}
     work = {}
     for step in flow.steps:
         if step.op in LINEAR | _RECURRENT and shapes.keys() >= {*step.proto.input[:2]}:
@@ -61,7 +65,7 @@ def int8_share(flow: Dataflow, work: Mapping[str, float]) -> float:
     return min(1.0, round(sum(work.get(step.proto.name, 0) for step in int8_layers(flow)), 9))
 
 
-def _multiply_adds(step: Step, shapes: Mapping[str, tuple[int, ...]]) -> int:
+def _multiply_adds(step: Step, shapes: Shapes) -> int:
     data, weights = (shapes[name] for name in step.proto.input[:2])
     if step.op in _RECURRENT:
         return prod(data[:2]) * (prod(weights) + prod(shapes.get(step.proto.input[2], ())))

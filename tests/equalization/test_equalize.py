@@ -340,3 +340,20 @@ def test_opset_7_has_no_min_that_broadcasts():
 def test_no_scale_crosses_a_relu6_that_will_be_merged():
     model = build(PASSES["a Relu6 that can't reach 6"][0])
     assert equalized(model, equalize_activations=True, target="onnxruntime").equalization.layers == 0
+
+
+def with_integer_weights(n):
+    integers = n.rng.integers(-127, 128, (64, 64, 1, 1)).astype(np.int8)
+    weights = n.Mul(n.Cast(integers, to=onnx.TensorProto.FLOAT), n.positive(64, 1, 1, 1) ** 8 / 127)
+    return n.Conv(n.input(1, 64, 4, 4), weights)
+
+
+def test_weights_that_are_stored_as_integers_stay_so():
+    model = build(lambda n: n.conv(n.Relu(with_integer_weights(n)), channels=(64, 4)))
+    result = bnfold.fuse(model, equalize=True)
+    assert result.equalization.layers == 0 and result.after.bytes == result.before.bytes
+
+
+def test_a_fold_that_makes_the_file_grow_says_so():
+    result = bnfold.fuse(build(lambda n: n.bn(with_integer_weights(n), 64)))
+    assert result.folded and any("stored in fewer bits" in each for each in result.warnings)

@@ -10,6 +10,8 @@ from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_
 
 from tests.helpers.nets import fed_inputs, run
 
+SIZES = np.float32([0.1, 1, 10, 100, 1000, 10000])
+
 
 def snr(expected, actual):
     expected, actual = np.float64(expected), np.float64(actual)
@@ -30,6 +32,34 @@ def quantized(model, x, **options):
         quantize_static(source, target, reader, **{"activation_type": QuantType.QUInt8} | options)
         logging.disable(logging.NOTSET)
         return onnx.load(target)
+
+
+def layers_in_int8(model):
+    """The names of the layers that read and write 8-bit tensors alone."""
+    narrow = {t.name for t in model.graph.initializer if t.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)}
+    nodes = [node for node in model.graph.node if narrow.intersection(node.input)]
+    read = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    written = {node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
+    layers = (node for node in model.graph.node if node.op_type in ("Conv", "Gemm", "MatMul"))
+    return {node.name for node in layers if read.issuperset(node.input[:2]) and node.output[0] in written}
+
+
+def standardizing(n, spelling="Sub"):
+    """Takes `raw_features`."""
+    x = n.input("batch", 6)
+    if spelling == "Sub":
+        x = n.Div(n.Sub(x, 3 * SIZES), SIZES)
+    else:
+        x = (
+            n.Add(n.Mul(x, 1 / SIZES), np.full(6, -3, np.float32))
+            if spelling == "Mul"
+            else n.bn(x, 6, 1, 0, 3 * SIZES, SIZES**2)
+        )
+    return n.Gemm(n.Relu(n.Gemm(x, n.normal(6, 16), n.normal(16))), n.normal(16, 4))
+
+
+def raw_features(count, seed=0):
+    return (normal(count, 6, seed=seed) + 3) * SIZES
 
 
 def normal(*shape, seed=0):

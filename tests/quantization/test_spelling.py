@@ -1,0 +1,45 @@
+"""Activations get their standard operators, and nothing else does."""
+
+import numpy as np
+import pytest
+
+from bnfold.model.io.read import load
+from bnfold.quantization.spelling import respell_activations
+from tests.helpers.nets import assert_close, build, feeds, operators, run
+
+
+def gate(n, x, shift=3.0):
+    return n.Clip(n.Add(x, shift), 0.0, 6.0)
+
+
+def read_twice(n, x):
+    low = n.Max(x, -1.0)
+    return n.Add(n.Min(low, 1.0), low)
+
+
+@pytest.mark.parametrize(
+    ("activation", "expected"),
+    [
+        (lambda n, x: n.Max(0.0, x), ["Relu"]),
+        (lambda n, x: n.Min(n.Max(x, 0.0), 6.0), ["Clip"]),
+        (lambda n, x: n.Max(n.Min(x, 1.0), -1.0), ["Clip"]),
+        (lambda n, x: n.Min(n.Relu(x), 6.0), ["Clip"]),
+        (lambda n, x: n.Where(n.Greater(x, 0.0), x, 0.0), ["Relu"]),
+        (lambda n, x: n.Div(n.Mul(x, gate(n, x)), 6.0), ["HardSigmoid", "Mul"]),
+        (lambda n, x: n.Mul(n.Mul(gate(n, x), 1 / 6), x), ["HardSigmoid", "Mul"]),
+        (read_twice, ["Add", "Clip", "Clip"]),
+        (lambda n, x: n.Min(n.Max(x, 2.0), 1.0), ["Clip", "Clip"]),
+        (lambda n, x: n.Max(x, n.normal(4)), ["Max"]),
+        (lambda n, x: n.Max(x, np.zeros((1, 1, 1), np.float32)), ["Max"]),
+        (lambda n, x: n.Where(n.Greater(x, 1.0), x, 0.0), ["Greater", "Where"]),
+        (lambda n, x: n.Div(n.Mul(x, gate(n, x, 2.0)), 6.0), ["Add", "Clip", "Div", "Mul"]),
+        (lambda n, x: n.Div(n.Mul(x, gate(n, x)), 5.0), ["Add", "Clip", "Div", "Mul"]),
+        (lambda n, x: n.Mul(x, gate(n, x)), ["Add", "Clip", "Mul"]),
+    ],
+)
+def test_respelling_keeps_the_values(activation, expected):
+    original = build(lambda n: activation(n, n.input(50, 4)))
+    respell_activations(model := load(original))
+    values = {name: 4 * each for name, each in feeds(original).items()}
+    assert sorted(operators(model.proto).elements()) == expected
+    assert_close(run(model.proto, values)[0], run(original, values)[0], 1e-6)
