@@ -38,6 +38,8 @@ class Comparison:
     allowance: float | None = None
     witness: str | None = None
     layer: str = ""
+    # What the original calls `node`.
+    original_node: str = ""
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,17 @@ class Consumers:
         ]
         return min(tables, default=None)
 
+    def axis_that_grows(self, name: str) -> int | None:
+        """For a cache: the axis along which a Concat appends a computed tensor to it."""
+        names = {
+            name,
+            *(step.outputs[0] for step in self._flow.consumers.get(name, ()) if step.op in ("Cast", "Identity")),
+        }
+        for step in (step for each in sorted(names) for step in self._flow.consumers.get(each, ())):
+            if step.op == "Concat" and step.reads[0] in names and step.reads[-1] in self._flow.producers:
+                return int(attribute(step.proto, "axis", 0))
+        return None
+
     def _downstream(self, name: str, passable: set[str]) -> list[Step]:
         found: list[Step] = []
         names = {name: None}

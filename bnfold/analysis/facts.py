@@ -9,6 +9,7 @@ from bnfold.analysis.operators import (
     CONTINUOUS_EXTENSIONS,
     DISCONTINUOUS,
     EXACT_INPUTS,
+    KEEPS_INDICES,
     RANDOM,
     READS_SHAPE_ONLY,
 )
@@ -17,9 +18,10 @@ from bnfold.model.dtypes import FLOATS
 from bnfold.model.graph import Graph, Index
 from bnfold.model.order import in_order, reads
 from bnfold.model.precision import float_types
-from bnfold.model.proto import NodeProto, all_nodes, attribute, operator, subgraphs
-from bnfold.model.signature import Shape
+from bnfold.model.proto import NodeProto, TensorProto, all_nodes, attribute, operator, subgraphs, text
+from bnfold.model.signature import Shape, declared, fed_inputs
 from bnfold.model.stored import Model
+from bnfold.model.tensors import Tensor
 
 
 class ModelFacts:
@@ -58,8 +60,35 @@ class ModelFacts:
             found.add(name)
         return found
 
+    @cached_property
+    def integer_inputs(self) -> dict[str, str]:
+        """For each tensor that only holds the values of one of the model's integer inputs, that input."""
+        found = {each.name: each.name for each in fed_inputs(self._proto) if declared(each)[0] not in FLOATS}
+        for node in in_order(self._proto.graph.node):
+            if node.op_type in KEEPS_INDICES and node.input[0] in found:
+                found[node.output[0]] = found[node.input[0]]
+        return found
+
+    @cached_property
+    def masks(self) -> set[str]:
+        """The tensors that depend on no floats but constants, and on no input but booleans and masks."""
+        inputs = fed_inputs(self._proto)
+        found = {
+            each.name for each in inputs if declared(each)[0] == TensorProto.BOOL or "mask" in text(each.name).lower()
+        }
+        known = found | self.shape_tensors
+        for node in in_order(self._proto.graph.node):
+            if not found.isdisjoint(read := reads(node)) and known.issuperset(read):
+                found.update(node.output)
+                known.update(node.output)
+        return found
+
     def bounds(self, flow: Dataflow, name: str) -> Bounds:
         return self._ranges.of(self._graphs[id(flow.graph)], name)
+
+    def constant(self, flow: Dataflow, name: str) -> Tensor | None:
+        found = self._constants.get(self._graphs[id(flow.graph)], name)
+        return found if isinstance(found, Tensor) else None
 
     def type_and_shape(self, flow: Dataflow, name: str) -> tuple[int, Shape | None]:
         graph, shapes = self._graphs[id(flow.graph)], self._constants.shapes

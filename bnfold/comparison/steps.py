@@ -11,6 +11,7 @@ from bnfold.comparison.blame import Blame
 from bnfold.comparison.deployed import DefaultSession
 from bnfold.comparison.gates import gated
 from bnfold.comparison.outputs import Reference
+from bnfold.comparison.readings import integer_readings
 from bnfold.comparison.tally import ModelTally, SavedTally, Tally
 from bnfold.errors import InputError
 from bnfold.inputs.data import Sample
@@ -24,6 +25,7 @@ from bnfold.model.stored import Model
 from bnfold.options import RUN_HINT, CompareOptions, Progress, RunOptions
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.pairs import pair_by_name
+from bnfold.pairing.values import diff_by_names_or_values
 from bnfold.results import CompareResult
 from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import DoesNotRunError, Engine
@@ -59,6 +61,9 @@ def compare_models(
     diff = Diff.of(models[0], models[1], pair_by_name(models[0].proto, models[1].proto))
     runner = runner_for(diff.flows, options.run)
     inputs = Inputs(diff.original, options.run, BatchSizer(runner))
+    if not integer_readings(diff.original, diff.other, diff.shared):
+        diff = diff_by_names_or_values(diff, models, runner, inputs, is_lossy=True)
+        runner = replace(runner, flow=diff.original)
     blame = Blame(diff.original, Dataflow.of(models[1]), versions) if options.sensitivity else None
     hint = "see the layers with the largest drops"
     if blame:

@@ -80,7 +80,7 @@ class ModelTally(Tally):
     def layer_results(self) -> list[LayerCloseness]:
         diff = self._diff
         level = sound_level(diff.other, diff.facts[1].float_types)
-        return self.layers.results(diff.other, self._originals, diff.pairing.names, level)
+        return self.layers.results(diff.other, self._originals, diff.written_names, level)
 
     def finish(self) -> list[str]:
         return self._default.warnings(list(self.outputs.results()), list(self._deployed.results()))

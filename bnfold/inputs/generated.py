@@ -26,6 +26,10 @@ MAX_GENERATED_BYTES = 1 << 29
 _SIZES = ((128, 64), (224, 16), (256, 512), (32, 1), (512, 16000), (640, 128))
 
 
+# The steps that a decoder's caches hold, and the new steps that it gets. A causal mask shows only on several.
+_PAST, _NEW_STEPS = 3, 5
+_LARGEST_OF_A_LENGTH = 1 << 24
+
 Shapes = dict[str, tuple[int, ...]]
 _Result = TypeVar("_Result")
 
@@ -103,7 +107,7 @@ class Inputs:
         """Shapes for every input, likeliest first."""
         if self._options.inputs:
             return [{}]
-        found = [self._shapes_for(1, side, length) for side, length in _SIZES]
+        found = [*self._with_a_past(), *(self._shapes_for(1, side, length) for side, length in _SIZES)]
         if (total := self._bytes(found[0])) > MAX_GENERATED_BYTES:
             raise NoInputsError(f"the inputs would take {total / 2**30:.3g} GiB, which is too large to generate")
         return [shapes for at, shapes in enumerate(found) if shapes not in found[:at] and self._can_generate(shapes)]
@@ -137,6 +141,10 @@ class Inputs:
         """Sizes that differ from `first`, the most different first. A model may run on only some of them."""
         if self._options.inputs:
             return []
+        if first in self._with_a_past():
+            return [
+                OtherSize(shapes, Aspect.BATCH | Aspect.SIDES) for shapes in self._with_a_past(batch=2, past=_PAST + 3)
+            ]
         side, length = next(size for size in _SIZES if self._shapes_for(1, *size) == first)
         # Of the form 2^k + 1, a length stays odd through k strides of 2. One side grows, and one shrinks.
         odd = {"side": side // 2 + 1, "length": 2 * length + 1, "wider_by": side * 3 // 2}
@@ -156,6 +164,16 @@ class Inputs:
             if shapes not in (first, *(size.shapes for size in sizes)) and self._can_generate(shapes):
                 sizes.append(OtherSize(shapes, aspects))
         return sizes
+
+    def of_length(self, first: Shapes, length: int) -> list[Shapes]:
+        """With the dynamic axes of this length: those behind the first one, or else the first."""
+        if self._options.inputs:
+            return []
+        found = (self._shapes_for(1, length, length), self._shapes_for(length, *_SIZES[3]))
+        limit = max(self._bytes(first), _LARGEST_OF_A_LENGTH)
+        return [
+            each for each in found if any(length in shape for shape in each.values()) and self._bytes(each) <= limit
+        ][:1]
 
     def other_values(self, shapes: Shapes) -> Iterator[Sample]:
         """Samples with the values that `random_sample` leaves out: false flags, and integers other than 1."""
@@ -214,6 +232,25 @@ class Inputs:
             return tuple(sizes)
 
         return {value.name: self._shapes.get(value.name) or shape_of(value) for value in self._values}
+
+    def _with_a_past(self, batch: int = 1, past: int = _PAST) -> list[Shapes]:
+        """For a decoder: its caches hold some steps, and its mask covers those and the new ones, or only the new."""
+        caches = {
+            value.name: axis % len(stated)
+            for value in self._values
+            if (stated := _element(value)[1]) and len(stated) > 2 and value.name not in self._shapes
+            if (axis := self._consumers.axis_that_grows(value.name)) and not isinstance(stated[axis], int)
+            if stated[axis] not in self._symbols
+        }
+        found: list[Shapes] = []
+        for steps in (_NEW_STEPS, 1) if caches else ():
+            shapes = self._shapes_for(batch, steps, steps)
+            for name, axis in caches.items():
+                shapes[name] = (*shapes[name][:axis], past, *shapes[name][axis + 1 :])
+            masks = [each for each in self._values if _is_mask(each) and each.name not in self._shapes]
+            free = [each.name for each in masks if not isinstance((_element(each)[1] or (0,))[-1], int)]
+            found += [shapes | {name: (*shapes[name][:-1], shapes[name][-1] + past) for name in free}, shapes]
+        return found
 
     def _bytes(self, shapes: Shapes) -> int:
         return sum(prod(shapes[value.name]) * BITS.get(_element(value)[0], 64) // 8 for value in self._values)

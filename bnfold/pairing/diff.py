@@ -17,7 +17,8 @@ from bnfold.analysis.operators import (
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import AttributeProto, ModelProto, NodeProto, TensorProto, domain_of, stored_tensors, text
 from bnfold.model.stored import Model
-from bnfold.pairing.pairs import Pairing, pair_equal_names, with_original_names
+from bnfold.pairing.pairs import Pairing, pair_equal_names
+from bnfold.pairing.renaming import AS_COMPUTED, with_original_names
 
 _DEEP = 4
 _PLAIN = {AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.STRING, AttributeProto.FLOATS, AttributeProto.INTS}
@@ -30,6 +31,10 @@ class Change:
     tensor: str
     original: Region
     other: Region
+    # Of the second model's layers, the first behind which no values were seen to agree.
+    suspect: Step | None = None
+    # If the regions have the same operators in the same order: the position of the only step that differs.
+    odd_step: int | None = None
 
     @cached_property
     def leaves(self) -> list[str]:
@@ -45,8 +50,19 @@ class Change:
 
     @property
     def named_step(self) -> Step:
-        """The step to name in a report: the region's only layer, or else its last step."""
-        return self.layers[0] if len(self.layers) == 1 else self.other.steps[-1]
+        """The step to name in a report: the only one that differs, the only layer, the suspect, or else the last."""
+        if self.odd_step is not None:
+            return self.other.steps[self.odd_step]
+        return self.layers[0] if len(self.layers) == 1 else self.suspect or _last_of_its_own(self.other.steps)
+
+    @property
+    def named_in_original(self) -> Step:
+        if self.odd_step is not None:
+            return self.original.steps[self.odd_step]
+        layers = [step for step in self.original.steps if step.proto.op_type in LAYERS]
+        if self.named_step in self.layers and len(layers) == len(self.layers):
+            return layers[self.layers.index(self.named_step)]
+        return self.original.steps[-1]
 
     @cached_property
     def is_deep(self) -> bool:
@@ -66,11 +82,13 @@ class Change:
 class Diff:
     """Two graphs side by side: the models' own, or a subgraph of each."""
 
-    def __init__(self, flows: list[Dataflow], facts: list[ModelFacts], pairing: Pairing) -> None:
-        """Both flows must call each paired tensor by the original's name."""
+    def __init__(
+        self, flows: list[Dataflow], facts: list[ModelFacts], pairing: Pairing, written: Mapping[str, str]
+    ) -> None:
+        """Both flows must call each paired tensor by the original's name. `written` gives the second file's names."""
         self.flows, self.facts, self.pairing = flows, facts, pairing
         self.original, self.other = flows
-        self._written = pairing.names
+        self.written_names = written
         self._opsets = [_opsets(flow) for flow in flows]
         self._same_static: set[str] = set()
         self._same_stored: dict[tuple[str, str], bool] = {}
@@ -84,9 +102,10 @@ class Diff:
 
     @classmethod
     def of(cls, original: Model, other: Model, pairing: Pairing) -> "Diff":
-        models = [original, with_original_names(other, pairing)]
+        renamed, written = with_original_names(other, pairing)
+        models = [original, renamed]
         flows = paired_flows(models, [model.proto.graph for model in models])
-        return cls(flows, [ModelFacts(model) for model in models], pairing)
+        return cls(flows, [ModelFacts(model) for model in models], pairing, written)
 
     def without(self, names: Set[str]) -> "Diff":
         """With these tensors unpaired. The changes that read them grow to include the steps that compute them."""
@@ -103,11 +122,31 @@ class Diff:
         return max(flow.model.file_bytes for flow in self.flows)
 
     def change_at(self, name: str) -> Change:
-        return Change(name, *(flow.region([name], self.shared) for flow in self.flows))
+        change = Change(name, self.original.region([name], self.shared), self.other.region([name], self.shared))
+        if (cleared := self.pairing.cleared) is not None:
+            change.suspect = next(
+                (each for each in change.layers if self.written(each.outputs[0]) not in cleared), None
+            )
+        return change
+
+    def _with_odd_step(self, change: Change) -> Change:
+        old, new = change.original.steps, change.other.steps
+        if len(new) > 1 and [step.op for step in old] == [step.op for step in new]:
+            odd = [at for at, pair in enumerate(zip(old, new, strict=True)) if not self._same_settings(*pair)]
+            change.odd_step = odd[0] if len(odd) == 1 else None
+        return change
+
+    def _same_settings(self, old: Step, new: Step) -> bool:
+        """Whether two steps have the same attributes and stored constants, whatever tensors they read."""
+        pairs = zip_longest(old.reads, new.reads, fillvalue="")
+        stored = (pair for pair in pairs if pair[0] in self.original.stored or pair[1] in self.other.stored)
+        return all(self._same_tensor(*pair) for pair in stored) and _definition(
+            self.original, old.proto
+        ) == _definition(self.other, new.proto)
 
     def written(self, name: str) -> str:
         """What the second file calls one of its tensors."""
-        return text(self._written.get(name, name))
+        return text(self.written_names.get(name, name))
 
     def label(self, step: Step) -> str:
         return text(step.proto.name) or self.written(step.outputs[0])
@@ -127,14 +166,14 @@ class Diff:
                 name: (graphs[0][name], graphs[1][name]) for name in sorted(graphs[0], reverse=True)
             }  # `then` first
             self._bodies[new] = [
-                (name, Diff(paired_flows(models, pair, self.flows), self.facts, pair_equal_names(*pair)))
+                (name, Diff(paired_flows(models, pair, self.flows), self.facts, pair_equal_names(*pair), {}))
                 for name, pair in pairs.items()
             ]
         return self._bodies[new]
 
     def _changes(self, known: Mapping[str, Change]) -> list[Change]:
         return [
-            known.get(name) or self.change_at(name)
+            known.get(name) or self._with_odd_step(self.change_at(name))
             for step in self.other.steps
             for name in step.outputs
             if name in self.shared and not self._same_step(self.original.producers[name], step, name)
@@ -187,6 +226,11 @@ class Diff:
             for step in (old, new)
         ]
         return outlines[0] == outlines[1]
+
+
+def _last_of_its_own(steps: list[Step]) -> Step:
+    """Not one of those that convert the layout."""
+    return next((step for step in reversed(steps) if step.outputs[0].endswith(AS_COMPUTED)), steps[-1])
 
 
 def _opsets(flow: Dataflow) -> dict[str, int]:

@@ -46,7 +46,7 @@ class Runner:
         return feeds | {
             name: value.astype(numpy_type(types[name]), copy=False)
             for name, value in feeds.items()
-            if isinstance(value, np.ndarray) and elem_type_of(value) in FLOATS and types[name] in FLOATS
+            if isinstance(value, np.ndarray) and elem_type_of(value) in FLOATS and types.get(name) in FLOATS
         }
 
     def _widened(self, feeds: Values) -> Values:

@@ -15,6 +15,8 @@ from bnfold.pairing.factors import Factors
 
 _LARGEST_PATCH = 33
 _MAX_DERIVED = 32
+_ORDERING = {"ArgMax", "ArgMin", "Hardmax", "TopK"}
+_SATURATING = {"Erf", "Exp", "LogSoftmax", "Sigmoid", "Softmax", "Softplus", "Tanh"}
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ def is_affine(diff: Diff, change: Change) -> bool:
         for flow, region in zip(diff.flows, (change.original, change.other), strict=True)
         for step in region.steps
     )
+
+
+def may_tie(change: Change) -> bool:
+    """Whether it orders what a function gave that rounds very large or very small inputs to one value."""
+    return not change.operators.isdisjoint(_ORDERING) and not change.operators.isdisjoint(_SATURATING)
 
 
 def patch_side(

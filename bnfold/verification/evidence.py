@@ -11,9 +11,10 @@ from bnfold.pairing.distance import is_float
 from bnfold.results import Comparison
 from bnfold.runtime.engine import Missing, Values
 from bnfold.verification.context import Context
-from bnfold.verification.entry import is_affine, patch_side
+from bnfold.verification.entry import is_affine, may_tie, patch_side
 from bnfold.verification.fitting import fit
 from bnfold.verification.judge import Batch, TestInput, Verdict, has_failed, has_passed, is_smooth, stronger
+from bnfold.verification.pointed import pointed_inputs
 from bnfold.verification.synthetic import LARGE, LARGE_FOR_AFFINE, SMALL, SyntheticInputs
 from bnfold.verification.tables import check_tables
 
@@ -62,6 +63,8 @@ class Evidence:
         for change in fresh:
             self._findings[change].is_tested = True
             if not has_failed(verdicts[change]):
+                verdicts[change] = self._with_pointed_values(change, real.values, verdicts[change])
+            if not has_failed(verdicts[change]):
                 self._findings[change].overruled = self._test_branches_and_tables(change, real.values)
         return {
             each: found if has_failed(found) else self._findings[each].overruled or found
@@ -89,7 +92,7 @@ class Evidence:
         for change in changes:
             if (entry := self._synthetic.entry_of(change)) and any(_can_be_replaced(real[name]) for name in entry.free):
                 side = patch_side(self._diff, change, entry, real, self._context.factors)
-                kind = (is_affine(self._diff, change), side is None, _has_few_values(change, real))
+                kind = (is_affine(self._diff, change), may_tie(change), side is None, _has_few_values(change, real))
                 # A change that derives its leaves runs alone, since another may replace those leaves.
                 groups[change if entry.steps or change.is_deep else kind].append((change, side))
         for members in groups.values():
@@ -125,6 +128,8 @@ class Evidence:
         # In an affine region, large values test the weights, and real values test the bias.
         if affine:
             amplitudes = [1.0, *[LARGE_FOR_AFFINE] * draws] if lacks_evidence else [LARGE_FOR_AFFINE] * draws
+        elif may_tie(first):
+            amplitudes = [1.0] * _ENOUGH_VALUES
         else:
             amplitudes = [*[1.0] * draws, LARGE, SMALL]
         for draw, amplitude in enumerate([*amplitudes, 0.0]):
@@ -132,6 +137,16 @@ class Evidence:
             # On zeros a layer gives only its bias. That can nearly cancel in a channel, so compare the whole tensor.
             only_bias = affine and not amplitude and not first.operators.isdisjoint(LAYERS)
             yield TestInput(values, _in_words(amplitude), synthetic=True, amplitude=amplitude, by_channel=not only_bias)
+
+    def _with_pointed_values(self, change: Change, real: Values, verdict: Verdict) -> Verdict:
+        # A fold moves no threshold, and a conversion to 16 bits moves them all.
+        if self._context.options.own_output or self._context.precision.saturates:
+            return verdict
+        batch = Batch(self._context, self._diff, [change])
+        for test_input in pointed_inputs(self._context, self._diff, self._synthetic, change, real):
+            if has_failed(verdict := stronger(verdict, batch.judge(test_input)[change])):
+                break
+        return verdict
 
     def _test_branches_and_tables(self, change: Change, real: Values) -> Verdict | None:
         """Test an If's other branch and a table's other rows. None if they agree."""

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from bnfold.analysis.dataflow import Step
 from bnfold.analysis.facts import is_discontinuous
 from bnfold.analysis.operators import (
     APPROXIMATED,
     CHANNELS_FIRST_LAYERS,
 )
 from bnfold.model.dtypes import FLOATS
+from bnfold.model.proto import label
 from bnfold.pairing.diff import Change, Diff
 from bnfold.pairing.distance import ChannelSlices, Distance, abs_max, as_array, distance, is_finite, is_float
 from bnfold.pairing.regions import RegionRunner
@@ -28,7 +30,8 @@ Verdict = Comparison | Unchecked
 
 WITHIN_ROUNDING = "rounding in the original explains it"
 _ON_SYNTHETIC = "measured on random values fed to this part of the model"
-_SOMEWHERE_BEFORE = "the cause may lie in any of the layers before it, back to the last name that both models have"
+_SOMEWHERE_BEFORE = "the cause may lie in any of the layers before it, back to the last tensor that both models have"
+_FROM_HERE_ON = "it is the first layer whose values have no partner, and the cause may also lie in one behind it"
 _OR_A_WRONG_SCALE = "a wrong scale in the layer before it would show here too"
 # These activations saturate below this input, which bounds their error in a product such as x * Sigmoid(x).
 _SATURATED = 16
@@ -85,7 +88,19 @@ class Batch:
         measure_rounding(self._context, self._diff, doubtful, partial(self._run_perturbed, test_input))
         for change, bound in bounds.items():
             verdicts[change] = self._verdict(change, test_input, bound, expected[change.tensor])
+            if has_passed(verdicts[change]) and (idle := self._selector_without_result(change, test_input)):
+                verdicts[change] = unchecked(self._diff, change, f"{idle} selects nothing on the inputs tried")
         return verdicts
+
+    def _selector_without_result(self, change: Change, test_input: TestInput) -> Step | None:
+        """Two regions that both found nothing may differ in what they would find."""
+        flow, precision = self._diff.original, self._context.precision
+        for step in (step for step in change.original.steps if step.op in ("NonMaxSuppression", "NonZero")):
+            steps = flow.region(step.outputs, self._diff.shared - {change.tensor}).steps
+            found = self._context.engine.evaluate(flow, steps, step.outputs, test_input.values, precision, True)
+            if getattr(found[step.outputs[0]], "size", 1) == 0:
+                return step
+        return None
 
     def _error_bound(self, change: Change, test_input: TestInput, expected: Any, actual: Any) -> ErrorBound:
         working_type, smooth = working_type_at(self._diff, change.tensor), cache(lambda: is_smooth(self._diff, change))
@@ -109,8 +124,13 @@ class Batch:
         self, test_input: TestInput, side: int, tensors: list[str], perturbation: Perturbation
     ) -> Values:
         runner = RegionRunner(
-            self._diff, side, [each for each in self.changes if each.tensor in tensors], test_input.invert_ifs
+            self._diff,
+            side,
+            [each for each in self.changes if each.tensor in tensors],
+            test_input.invert_ifs,
         )
+        regions = [(each.original, each.other)[side] for each in self.changes if each.tensor in tensors]
+        perturbation = perturbation.sparing(self._diff.flows[side], {step for each in regions for step in each.steps})
         values = {name: perturbation.value(name, test_input.values[name]) for name in runner.leaves}
         return self._context.run(runner, values, True, perturbation.precision(self._context.precision))
 
@@ -132,7 +152,9 @@ class Batch:
         if passed:
             note = (_ON_SYNTHETIC if test_input.synthetic else None) if within_tolerance else WITHIN_ROUNDING
         else:
-            before = _SOMEWHERE_BEFORE if len(change.layers) > 1 else None
+            before = None
+            if len(change.layers) > 1 and change.odd_step is None:
+                before = _FROM_HERE_ON if change.suspect else _SOMEWHERE_BEFORE
             rescaled = None if self._diff.pairing.rescaled.isdisjoint(change.leaves) else _OR_A_WRONG_SCALE
             note = "; ".join(filter(None, (found.note, place, before or rescaled))) or None
         return Comparison(
@@ -147,6 +169,7 @@ class Batch:
             note=note,
             channel_error=channel_error,
             allowance=None if tolerance.is_chosen else allowed,
+            original_node=label(change.named_in_original.proto),
             witness=None if passed else _counterexample(change, test_input),
         )
 

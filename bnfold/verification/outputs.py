@@ -12,7 +12,7 @@ import numpy as np
 
 from bnfold.analysis.dataflow import Step
 from bnfold.analysis.facts import is_discontinuous
-from bnfold.analysis.operators import READS_SHAPE_ONLY
+from bnfold.analysis.operators import RANDOM, READS_SHAPE_ONLY
 from bnfold.model.dtypes import BFLOAT16, FLOAT16
 from bnfold.model.precision import Precision
 from bnfold.model.proto import label, text
@@ -32,6 +32,8 @@ from bnfold.verification.tolerance import Tolerance
 # A larger file is run in stages, which don't hold all its weights in memory.
 _LARGEST_RUN_WHOLE = 1 << 28
 _MAX_DRAWS = 4
+# There, the response is zero until a draw happens to cross it.
+_MAX_DRAWS_AT_A_DISCONTINUITY = 16
 
 
 class OutputChecker:
@@ -51,7 +53,9 @@ class OutputChecker:
         actual = self._run_other(feeds, real.is_primary)
         results = [each for name in dict.fromkeys(diff.other.outputs) for each in self._measure(name, expected, actual)]
         if not all(each.passed for each in results):
-            results = self._excuse_discontinuities(results, actual)
+            results = self._excuse_discontinuities(
+                results, actual, real.is_primary and bool(context.options.run.inputs)
+            )
             if changes_passed:
                 results = self._excuse_rounding(results, feeds, (expected, actual), real.is_primary)
             if changes_passed and any(each.passed and each.error > each.tolerance for each in results):
@@ -117,8 +121,13 @@ class OutputChecker:
     def _tolerance(self, name: str) -> Tolerance:
         return Tolerance.at(self._diff, name, self._context.options.tolerance, deep=True)
 
-    def _excuse_discontinuities(self, results: list[Comparison], actual: Values) -> list[Comparison]:
+    def _excuse_discontinuities(
+        self, results: list[Comparison], actual: Values, on_users_data: bool
+    ) -> list[Comparison]:
+        """On the user's own data, only a random operator is an excuse. Any other needs a measurement."""
         behind = _behind_a_discontinuity(self._diff)
+        if on_users_data:
+            behind = {name: step for name, step in behind.items() if step.op in RANDOM}
         return [
             replace(
                 each,
@@ -136,16 +145,18 @@ class OutputChecker:
         """Pass the outputs that move as far when each model is given errors as large as its changes may have."""
 
         def run(side: int, _: list[str], perturbation: Perturbation) -> Values:
+            perturbation = perturbation.sparing(self._diff.flows[side], set(self._diff.flows[side].steps))
             perturbed = {name: perturbation.value(name, value) for name, value in feeds.items()}
             return run_to_outputs(
                 self._context.engine, self._diff.flows[side], perturbed, perturbation.precision(self._as_stored)
             )
 
+        behind = _behind_a_discontinuity(self._diff)
         estimates = {
-            each.tensor: _Amplification(each.error, plain[0][each.tensor], plain[1][each.tensor])
+            each.tensor: _Amplification(each.error, each.tensor in behind, plain[0][each.tensor], plain[1][each.tensor])
             for each in results
             if not each.passed
-            and each.error < np.inf
+            and (each.error < np.inf or (each.tensor in behind and not _is_fault(plain[1][each.tensor])))
             and self._tolerance(each.tensor).verdict(each.error, is_primary) is None
         }
         measure_rounding(self._context, self._diff, estimates, run, times=MARGIN)
@@ -158,11 +169,12 @@ class OutputChecker:
 class _Amplification:
     """Whether rounding errors grow, on their way to an output, into the difference between the two models."""
 
-    def __init__(self, error: float, *plain: Any) -> None:
+    def __init__(self, error: float, may_jump: bool, *plain: Any) -> None:
+        self._most_draws = _MAX_DRAWS_AT_A_DISCONTINUITY if may_jump else _MAX_DRAWS
         self._error, self._plain, self._draws, self.is_explained = error, plain, 0, False
 
     def needs_a_draw(self) -> bool:
-        return not self.is_explained and self._draws < _MAX_DRAWS
+        return not self.is_explained and self._draws < self._most_draws
 
     def add_draw(self, perturbed: tuple[Any, Any]) -> None:
         self._draws += 1

@@ -1,12 +1,16 @@
 """Measures how far rounding alone moves a result, by running both models with tiny random errors."""
 
-from collections.abc import Callable, Container, Mapping
+import copy
+from collections.abc import Callable, Container, Mapping, Set
 from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from bnfold.model.dtypes import FLOAT16, Array
+from bnfold.analysis.dataflow import Dataflow, Step
+from bnfold.analysis.facts import is_discontinuous
+from bnfold.analysis.operators import DISCONTINUOUS, RANDOM, REARRANGING
+from bnfold.model.dtypes import BFLOAT16, FLOAT16, Array
 from bnfold.model.precision import Precision
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import abs_max, is_float
@@ -16,12 +20,22 @@ from bnfold.verification.error_bounds import FLOAT16_STEP, ROUNDING
 from bnfold.verification.random_pool import RandomPool
 from bnfold.verification.tolerance import working_type_at
 
+_EXACT_DISCONTINUITIES = DISCONTINUOUS - RANDOM - {"DynamicQuantizeLinear", "QuantizeLinear"}
+_EXACT_MOVES = REARRANGING | {"Abs", "Concat", "Max", "Min", "Neg", "ReduceMax", "ReduceMin", "Relu", "Where"}
+
 
 class Perturbation:
     """Moves each float of a model's constants and inputs by `times` rounding errors, up or down at random."""
 
     def __init__(self, noise: RandomPool, working_type: int, exact: Container[str], times: float = 1) -> None:
         self._noise, self._working_type, self._exact, self._times = noise, working_type, exact, times
+        self._spared: Set[str] = frozenset()
+
+    def sparing(self, flow: Dataflow, steps: Set[Step]) -> "Perturbation":
+        """The same, but it leaves alone what these steps compare or order as it is, since nothing rounds there."""
+        spared = copy.copy(self)
+        spared._spared = _compared_as_given(flow, steps)
+        return spared
 
     def precision(self, plain: Precision) -> Precision:
         return replace(plain, adjust=self._constant)
@@ -32,7 +46,8 @@ class Perturbation:
         return self._constant(name, value, self._working_type) if is_float(value) else value
 
     def _constant(self, name: str, values: Array, stored_type: int) -> Array:
-        if name in self._exact:
+        # A 16-bit threshold was rounded when it was stored.
+        if name in self._exact or (name in self._spared and stored_type not in (FLOAT16, BFLOAT16)):
             return values
         moved = self._noise.take(values.shape).astype(np.promote_types(values.dtype, np.float32), copy=False)
         moved *= self._times * max(ROUNDING[stored_type], ROUNDING[self._working_type])
@@ -47,6 +62,23 @@ class Perturbation:
         moved += values
         result = moved.astype(values.dtype, copy=False)
         return result if np.isfinite(abs_max(result)) else np.where(np.isfinite(result), result, values)
+
+
+def _compared_as_given(flow: Dataflow, steps: Set[Step]) -> set[str]:
+    """The tensors that reach a discontinuous step unrounded, and no such step in any other way."""
+    unrounded, rounded = set[str](), set[str]()
+    for step in sorted(steps, key=lambda each: -each.position):
+        if step.op in _EXACT_DISCONTINUITIES or (step.op == "Cast" and is_discontinuous(flow, [step])):
+            unrounded.update(step.reads)
+        elif step.op not in _EXACT_MOVES:
+            if not all(each.isdisjoint(step.outputs) for each in (unrounded, rounded)) or is_discontinuous(
+                flow, [step]
+            ):
+                rounded.update(step.reads)
+        else:
+            for names in (each for each in (unrounded, rounded) if not each.isdisjoint(step.outputs)):
+                names.update(step.reads)
+    return unrounded - rounded
 
 
 class Estimate(Protocol):

@@ -15,9 +15,12 @@ from bnfold.options import Progress, RunOptions, VerifyOptions
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.interface import interface_changes, interface_warnings
 from bnfold.pairing.pairs import pair_by_name
+from bnfold.pairing.values import diff_by_names_or_values
 from bnfold.results import Comparison, Status, Unchecked, VerifyResult
+from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import DoesNotRunError, Engine
 from bnfold.runtime.limits import loop_seconds, memory_limit
+from bnfold.runtime.runner import Runner
 from bnfold.runtime.sessions import RunError
 from bnfold.runtime.whole import load_whole, read_to_run
 from bnfold.verification.context import Context
@@ -41,6 +44,11 @@ def verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, 
     # 2. Pair the tensors, and find the changes: those that the models compute differently.
     diff = Diff.of(models[0], models[1], pair_by_name(*protos))
     context = _context(diff, options, progress, use_runtime)
+    runner = Runner(context.engine, diff.original, context.precision)
+    inputs = Inputs(diff.original, options.run, BatchSizer(runner))
+    if not options.own_output:
+        context.tell("pairing tensors")
+        diff = diff_by_names_or_values(diff, models, runner, inputs, is_lossy=False)
 
     # 3. onnxruntime must load the second file if it loads the first.
     files = [WholeFile(context, model) for model in models]
@@ -48,7 +56,7 @@ def verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, 
         failure = load_failure(context, *files)
 
     # 4. On each input, compare every change against its error bound, and then the outputs.
-    trials = Trials(context, diff, files)
+    trials = Trials(context, diff, inputs, files)
     try:
         trials.run_first_inputs()
         trials.run_other_inputs()

@@ -30,5 +30,6 @@ def summary(
 
 def _difference(first: Comparison) -> str:
     channel = "" if first.channel is None else f", channel {first.channel}"
-    where = f"the {first.op_type} `{first.node}` (tensor `{first.tensor}`{channel})"
+    other_name = f"`{first.original_node}` in the original; " if first.original_node not in ("", first.node) else ""
+    where = f"the {first.op_type} `{first.node}` ({other_name}tensor `{first.tensor}`{channel})"
     return f"the models differ on {first.witness}, first at {where}: {error_in_words(first)}"

@@ -45,17 +45,38 @@ class SyntheticInputs:
         amplitude: float,
         draw: int,
         for_a_fit: bool = False,
+        given: Values | None = None,
     ) -> Values:
-        """For the leaves of changes that are of one kind."""
+        """For the leaves of changes that are of one kind. `given` has values that take the place of random ones."""
         context, affine = self._context, is_affine(self._diff, changes[0])
         entries = [entry for change in changes if (entry := self.entry_of(change))]
         values = {name: real[name] for entry in entries for name in entry.needs}
         for name in dict.fromkeys(name for entry in entries for name in entry.free):
             values[name] = self._value(name, real[name], amplitude, draw, side, any_range=affine or for_a_fit)
+            values[name] = (given or values).get(name, values[name])
             if self._diff.pairing.rescaled and is_float(values[name]):
                 values[name] = self._for_equalized(name, values[name], not affine, for_a_fit)
         derived = [name for name in changes[0].leaves if name not in entries[0].needs]
         return values | context.engine.evaluate(self._flow, entries[0].steps, derived, values, context.precision, True)
+
+    def possible(self, name: str, real: Any, numbers: Array) -> Array:
+        """Those of the numbers that a leaf could hold, in its type."""
+        if (
+            not isinstance(real, np.ndarray)
+            or not real.size
+            or name in self._facts.exact_tensors
+            or name in self._facts.masks
+        ):
+            return np.empty(0)
+        if is_float(real):
+            low, high = self._facts.bounds(self._flow, name)
+            is_whole = name not in self._flow.types and real.any() and (real == np.rint(real)).all()
+            numbers = numbers[numbers == np.rint(numbers)] if is_whole else numbers
+            return np.asarray(numbers[(numbers >= low.max()) & (numbers <= high.min())], real.dtype)
+        if real.dtype.kind not in "iu" or name not in self._facts.integer_inputs:
+            return np.empty(0)
+        limits, rows = np.iinfo(real.dtype), self._consumers.index_limit(self._facts.integer_inputs[name])
+        return numbers[(numbers >= limits.min) & (numbers < (rows or limits.max + 1))].astype(real.dtype)
 
     def _for_equalized(self, name: str, test_values: Array, bounded: bool, for_a_fit: bool) -> Array:
         """A scale crosses a Relu6 only for the values that the equalized model's own layers can give."""
@@ -81,7 +102,12 @@ class SyntheticInputs:
             return real
         sample = real.flat[:: max(1, real.size // _SAMPLED_VALUES) | 1]
         # Whole numbers are a mask, a count or a class, and a rewrite may rely on that.
-        if not any_range and sample.any() and np.isfinite(sample).all() and (real == np.rint(real)).all():
+        if (
+            not any_range
+            and (sample.any() or name in self._facts.masks)
+            and np.isfinite(sample).all()
+            and (real == np.rint(real)).all()
+        ):
             return real
         if amplitude > 1 and np.isfinite(typical := abs_max(sample) / 4):
             amplitude *= min(max(typical, 1), LARGE)

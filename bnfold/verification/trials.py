@@ -11,22 +11,22 @@ from bnfold.model.proto import GraphProto
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.pairs import pair_by_name
 from bnfold.results import Comparison
-from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import DoesNotRunError
 from bnfold.runtime.limits import memory_limit
-from bnfold.runtime.runner import Runner
 from bnfold.verification.changes import ChangeChecker, Verdicts, merged
 from bnfold.verification.context import Context
 from bnfold.verification.judge import TestInput, Verdict, described, has_failed
 from bnfold.verification.loading import WholeFile
 from bnfold.verification.outputs import OutputChecker
+from bnfold.verification.pointed import lengths_to_try
 from bnfold.wording import listed
+
+_MOST_LENGTHS = 4
 
 
 class Trials:
-    def __init__(self, context: Context, diff: Diff, files: list[WholeFile]) -> None:
-        sizer = BatchSizer(Runner(context.engine, diff.original, context.precision))
-        self._context, self._inputs = context, Inputs(diff.original, context.options.run, sizer)
+    def __init__(self, context: Context, diff: Diff, inputs: Inputs, files: list[WholeFile]) -> None:
+        self._context, self._inputs = context, inputs
         self._changes = ChangeChecker(context, diff)
         self._inlined = ChangeChecker(context, inlined) if diff.changes and (inlined := _inlined(diff)) else None
         self._output_checker = OutputChecker(context, diff, files)
@@ -84,6 +84,9 @@ class Trials:
                 covered |= size.differs_in
         for sample in self._inputs.other_values(self._first_size):
             self._try(sample)
+        for length in () if self._context.options.own_output else lengths_to_try(diff)[-_MOST_LENGTHS:]:
+            for shapes in self._inputs.of_length(self._first_size, length):
+                self._try(self._inputs.random_sample(shapes))
 
     def _try(self, sample: Sample) -> bool:
         """Whether the original ran on it. Once there is a counterexample, nothing more is tried."""

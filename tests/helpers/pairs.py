@@ -46,6 +46,14 @@ def anonymous(model):
     return renamed(model, {name: f"other/{name}" for node in model.graph.node for name in set(node.output) - outputs})
 
 
+def without_any_name(model):
+    """The nodes have other names too."""
+    model = anonymous(model)
+    for node in model.graph.node:
+        node.name = f"other/{node.name}"
+    return model
+
+
 def with_old_names(original, model):
     """Each layer that took a normalization has its old output name again, as onnxsim leaves it."""
     before = {node.name: node.output[0] for node in original.graph.node}

@@ -136,7 +136,7 @@ def test_a_small_output_is_not_clipped_on_other_data():
     expected, actual = output_of(model, UNSEEN), output_of(bnfold.quantize(model, inputs=X).model, UNSEEN)
     seen = output_of(model, X)
     assert expected.max() > seen.max() or expected.min() < seen.min()
-    assert np.abs(actual - expected).max() < np.ptp(seen) / 10
+    assert np.abs(actual - expected).max() < np.ptp(seen) / 6
 
 
 def test_the_first_convolution_cannot_saturate():

@@ -76,7 +76,7 @@ def test_the_same_results_give_the_same_file(command, sample):
         ("verify model.onnx nan.onnx", 1, "mismatch", "gives NaN"),
         ("verify model.onnx speech.onnx", 1, "mismatch", "is gone"),
         ("compare model.onnx wrong.onnx --min-snr 90", 1, "gate-failed", "The largest drops"),
-        ("compare model.onnx nan.onnx", 0, "ok", "-999.0 dB"),
+        ("compare model.onnx nan.onnx", 1, "mismatch", "NaN"),
         ("compare model.onnx model.onnx", 0, "ok", "random inputs"),
         ("fuse absent.onnx", 2, "error", "absent.onnx does not exist"),
         ("verify model.onnx --no-such-flag", 2, "error", "--no-such-flag"),

@@ -1,9 +1,11 @@
 """Verification on random graphs, both ways. Plain onnxruntime says which pairs really differ."""
 
+import numpy as np
 import pytest
 
 from tests.helpers.faults import faulty, largest_difference
-from tests.helpers.pairs import anonymous, fused, in_float16, optimized, verified, with_old_names
+from tests.helpers.nets import constants
+from tests.helpers.pairs import anonymous, fused, in_float16, optimized, verified, with_old_names, without_any_name
 from tests.helpers.random_graphs import SIZE, random_case
 
 REWRITES = {
@@ -44,3 +46,39 @@ def test_a_fault_that_shows_in_onnxruntime_is_caught(rewrite):
             result = checked(model, wrong, seed)
             assert (result.status, bool(result.first_difference.witness)) == ("mismatch", True), seed
     assert visible > len(SEEDS) / 2
+
+
+def nodes_that_may_be_named(model, wrong):
+    """The readers of the faulty constant, or the layer whose results they finish, such as a MatMul with its Add."""
+    before, after = constants(model), constants(wrong)
+    names = {name for name in before if not np.array_equal(before[name], after[name], equal_nan=True)}
+    producers = {name: node for node in model.graph.node for name in node.output}
+    for node in model.graph.node:
+        if all(name in names or name in before for name in node.input) and names.intersection(node.input):
+            names.update(node.output)
+    readers = [node for node in model.graph.node if names.intersection(node.input)]
+    neighbours = [producers[node.input[0]] for node in readers if node.op_type == "Add" and node.input[0] in producers]
+    return {node.name for node in (*readers, *neighbours)}
+
+
+def test_a_fault_is_located_though_every_name_changed():
+    located, visible = [], 0
+    for seed in range(60):
+        model = random_case(seed)[0]
+        right = without_any_name(model)
+        wrong = faulty(right, seed)
+        if largest_difference(model, wrong) > 1e-4:
+            visible += 1
+            found = checked(model, wrong, seed).first_difference
+            if found.node in nodes_that_may_be_named(right, wrong) and found.node == f"other/{found.original_node}":
+                located.append(seed)
+            else:
+                print(seed, found.node, found.original_node, found.note, nodes_that_may_be_named(right, wrong))
+    assert len(located) == visible > 30
+
+
+def test_an_equalized_model_passes_without_its_suffixes():
+    for seed in SEEDS:
+        model = random_case(seed)[0]
+        result = checked(model, anonymous(fused(model, equalize=True)), seed)
+        assert result.ok, (seed, result.message)

@@ -176,9 +176,7 @@ def test_models_from_other_tools(naming):
     node = with_fault(other)
     result = bnfold.verify(model, other)
     assert result.status == "mismatch"
-    assert (
-        "layers before it" in result.message if naming == "nothing in common" else result.first_difference.node == node
-    )
+    assert result.first_difference.node == node
 
 
 def test_no_evidence_is_no_pass():
