@@ -18,6 +18,7 @@ from bnfold.report.lines import bench_lines, compare_lines, fuse_lines, overview
 from bnfold.report.runs import Result, Run, worst
 from bnfold.report.sentences import tally
 from bnfold.results import FuseResult, QuantizeResult
+from bnfold.runtime.process import reusing_children
 from bnfold.wording import Line, counted
 
 
@@ -61,6 +62,7 @@ def _convert(command: _Conversion, models: list[Path], output: Path | None, disp
     return EXIT_CODES[run.status]
 
 
+@reusing_children()
 def _convert_several(command: _Conversion, paths: list[Path], folder: Path | None, display: Display) -> int:
     if folder and not os.path.isdir(folder):
         raise UsageError(f"there are several models, and -o {folder} is not a folder; name a folder that exists")
@@ -107,6 +109,7 @@ def _show(command: _Conversion, run: Run, display: Display, title: Line | None =
     terminal.show([title, *lines, Line("", "")] if title else lines)
 
 
+@reusing_children()
 def verify(original: Path, fused: Path | None, options: VerifyOptions, display: Display) -> int:
     check_reports(display.reports)
     in_folder = fused is None and os.path.isdir(original)

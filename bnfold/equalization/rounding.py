@@ -15,18 +15,22 @@ _ROUNDINGS, _FEWEST_TRIES, _MOST_TRIES = 1 << 23, 12, 256
 _BLOCK = 1 << 16
 
 
-def rounding_costs(weights: Array, shrink: float, mean: Array, variance: Array) -> Array:
-    """The noise in each output from rounding `weights`, which are counted in steps, after a shrink t.
+def rounding_costs(weights: Array, shrinks: Array, mean: Array, variance: Array) -> Array:
+    """The noise in each output from rounding `weights`, which are counted in steps, for each shrink t.
 
     e = round(t * W) / t - W,  cost = (e @ mean)^2 + (e summed over taps)^2 @ variance / 2 + e^2 @ variance / 2
 
     Neighbouring pixels are alike, so the summed error of a kernel counts as much as those of its single taps.
     """
-    shrunk = weights * np.float32(shrink)
+    groups, height = weights.shape[:2]
+    if len(shrinks) > 1:
+        weights = np.moveaxis(np.tile(np.moveaxis(weights, 3, 0), (1, 1, len(shrinks), 1)), 0, 3)
+    shrunk = weights * (shrinks.repeat(height)[:, None, None] if len(shrinks) > 1 else shrinks[0]).astype(np.float32)
     errors = np.rint(shrunk) - shrunk
     total = over_taps(np.add, errors)
     squares = np.square(total) + over_taps(np.add, np.square(errors))
-    return np.asarray((forward(total, mean) ** 2 + forward(squares, variance) / 2) / shrink**2)
+    costs = (forward(total, mean) ** 2 + forward(squares, variance) / 2).reshape(groups, len(shrinks), height)
+    return np.asarray(costs.transpose(1, 0, 2) / shrinks[:, None, None] ** 2)
 
 
 def with_best_rounding(
@@ -60,9 +64,11 @@ def _best_shrinks(layer: Layer, before: Array, after: Array, room: Array, statis
 
     shrinks = np.geomspace(1, _SMALLEST_SHRINK, np.clip(_ROUNDINGS // weights.size, _FEWEST_TRIES, _MOST_TRIES))
     costs, rows = np.empty((len(shrinks), groups, height)), max(1, _BLOCK // weights[:, 0].size)
+    # A small layer takes several tries at once, as further rows.
+    at_once = max(1, _BLOCK // weights.size)
     for block in (slice(start, start + rows) for start in range(0, height, rows)):
-        for number, shrink in enumerate(shrinks):
-            costs[number, :, block] = rounding_costs(weights[:, block], shrink, mean, variance).reshape(groups, -1)
+        for tries in (slice(start, start + at_once) for start in range(0, len(shrinks), at_once)):
+            costs[tries, :, block] = rounding_costs(weights[:, block], shrinks[tries], mean, variance)
     allowed = -np.log(shrinks)[:, None] <= room
     # Don't shrink the channel that sets the quantization scale.
     allowed[:, maxima.argmax()], allowed[0] = False, True

@@ -52,8 +52,8 @@ class ChannelSlices:
         if not self._starts:
             totals += squares.sum()
         for axis, start in self._starts.items():
-            others = tuple(each for each in range(block.ndim) if each != axis)
-            totals[start : start + self._shape[axis]][index[axis]] += squares.sum(others)
+            # einsum is several times as fast as `sum` over short axes.
+            totals[start : start + self._shape[axis]][index[axis]] += np.einsum(squares, range(block.ndim), [axis])
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The other end of `process.Child`. It calls the functions that it is sent, and ends when its parent does."""
 
+import gc
 import os
 import pickle
 import signal
@@ -28,6 +29,8 @@ def main() -> None:
 
     with suppress(Exception):  # the call imports it again, and reports the error
         import_module(sys.argv[1])
+    gc.freeze()
+    gc.set_threshold(10_000)
     pending: SimpleQueue[Any] = SimpleQueue()
 
     def listen() -> None:
@@ -44,6 +47,7 @@ def main() -> None:
             reply(Reply.RETURNED, function(lambda *step: reply(Reply.PROGRESS, step), *arguments, **keywords))
         except Exception as error:
             reply(Reply.RAISED, _for_the_parent(error))
+        gc.collect()  # frees the sessions, and the files that they map, before the next model
 
 
 def _for_the_parent(error: Exception) -> Exception:

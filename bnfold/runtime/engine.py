@@ -19,6 +19,8 @@ from bnfold.runtime.sessions import Cause, RunError, Session, operators, session
 _FEEDABLE = {*NATIVE, TensorProto.STRING}
 # One for each of the two models, which take turns on one input after another.
 _OPEN_SESSIONS = 2
+# On less than this, starting threads takes longer than they save.
+_SMALL_BYTES = 1 << 16
 _WORDS = {
     Cause.INVALID: "fails",
     Cause.NO_KERNEL: "has no kernel",
@@ -58,7 +60,8 @@ class Engine:
         self.most_sessions = _OPEN_SESSIONS
         # How many times as large as the inputs the largest tensor is, once that has been measured.
         self.growth: float | None = None
-        self._options = session_options(custom_ops)
+        self._options, self._on_one_thread = session_options(custom_ops), session_options(custom_ops)
+        self._on_one_thread.intra_op_num_threads = 1
         self._sessions: dict[Hashable, tuple[Session, dict[str, Array]]] = {}
 
     def evaluate(
@@ -124,7 +127,12 @@ class Engine:
             if len(self._sessions) == self.most_sessions:
                 del self._sessions[next(iter(self._sessions))]
             proto, weights = extract(job.flow, steps, feeds, outputs, job.precision)
-            session = Session(proto, self._options)
+            is_small = (
+                job.synthetic
+                and not weights
+                and sum(getattr(each, "nbytes", 0) for each in feeds.values()) < _SMALL_BYTES
+            )
+            session = Session(proto, self._on_one_thread if is_small else self._options)
         # Adjusted constants differ each time, and a second run would draw other random numbers than the first.
         if not (job.precision.adjust or session.is_random):
             self._sessions[key] = session, weights

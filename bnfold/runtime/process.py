@@ -5,8 +5,9 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from enum import Enum, auto
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar, cast
@@ -16,6 +17,9 @@ from bnfold.runtime.limits import STUCK
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+
+
+_SPARES: ContextVar["list[subprocess.Popen[bytes]] | None"] = ContextVar("spare processes", default=None)
 
 
 class Reply(Enum):
@@ -41,15 +45,21 @@ class Child:
     def __init__(self, progress: Progress, preload: str = "bnfold") -> None:
         self._preload, self._progress = preload, progress
         self._process: subprocess.Popen[bytes] | None = None
+        self._is_busy = False
 
     def __enter__(self) -> "Child":
         return self
 
     def __exit__(self, *_: object) -> None:
+        if (spares := _SPARES.get()) is not None and self._process and not self._is_busy:
+            spares.append(self._process)
+            self._process = None
         self._stop()
 
     def start(self) -> "subprocess.Popen[bytes]":
         """Call this early: the child then imports onnxruntime while the parent does other work."""
+        if self._process is None and (spares := _SPARES.get()):
+            self._process = spares.pop()
         if self._process is None:
             self._process = subprocess.Popen(
                 # -P keeps the current folder, where models lie, from supplying modules.
@@ -57,7 +67,7 @@ class Child:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())},
+                env={"OPENBLAS_NUM_THREADS": "1", **os.environ} | {"PYTHONPATH": os.pathsep.join(_import_path())},
             )
         return self._process
 
@@ -70,6 +80,7 @@ class Child:
         """Call a module-level function in the child. After a CrashError, the next call gets a new process."""
         process = self.start()
         assert process.stdin and process.stdout
+        self._is_busy = True
         with suppress(OSError):  # a child that has already ended may still have said why
             pickle.dump((function, arguments, keywords), process.stdin)
             process.stdin.flush()
@@ -81,14 +92,32 @@ class Child:
         if reply[0] is Reply.RAISED:
             self._stop()
             raise reply[1]
+        self._is_busy = False
         return cast(_Result, reply[1])
 
     def _stop(self) -> None:
         process, self._process = self._process, None
         if process:
-            process.kill()
-            with suppress(OSError), process:  # closes the pipes, and waits
-                pass
+            _end(process)
+
+
+@contextmanager
+def reusing_children() -> Iterator[None]:
+    """Within this, a Child takes over the process of the one before it, which saves its start-up."""
+    spares: list[subprocess.Popen[bytes]] = []
+    token = _SPARES.set(spares)
+    try:
+        yield
+    finally:
+        _SPARES.reset(token)
+        for process in spares:
+            _end(process)
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    process.kill()
+    with suppress(OSError), process:  # closes the pipes, and waits
+        pass
 
 
 def _crash(code: int) -> CrashError:

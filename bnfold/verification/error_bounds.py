@@ -54,7 +54,9 @@ class ErrorBound:
         working_type: int,
         floor: float,
         is_smooth: Callable[[], bool],
+        relative: float = 0,
     ) -> None:
+        """`relative` is a share of a channel's size that rounding is known to explain."""
         self.found, self._values, self._is_smooth = found, (expected, actual), is_smooth
         self._draws, self._responses = 0, np.zeros(1)
         # Whether rounding alone changes the original's shape, or where it gives NaN.
@@ -65,7 +67,9 @@ class ErrorBound:
             limits = FLOATS[working_type]
             # Values this small are subnormal at some step, and have no precision left.
             floor = max(floor, limits.smallest_normal / limits.epsilon**2)
-            self._fixed = RELATIVE[working_type] ** 2 * found.magnitudes + floor**2 * found.channels.sizes
+            self._fixed = (
+                max(RELATIVE[working_type], relative) ** 2 * found.magnitudes + floor**2 * found.channels.sizes
+            )
         self._clear()
 
     @property

@@ -13,7 +13,7 @@ from bnfold.analysis.operators import (
     APPROXIMATED,
     CHANNELS_FIRST_LAYERS,
 )
-from bnfold.model.dtypes import FLOATS
+from bnfold.model.dtypes import BFLOAT16, FLOAT16, FLOATS
 from bnfold.model.proto import label
 from bnfold.pairing.diff import Change, Diff
 from bnfold.pairing.distance import ChannelSlices, Distance, abs_max, as_array, distance, is_finite, is_float
@@ -21,6 +21,7 @@ from bnfold.pairing.regions import RegionRunner
 from bnfold.results import Comparison, Unchecked
 from bnfold.runtime.engine import Missing, Values
 from bnfold.verification.context import Context
+from bnfold.verification.entry import is_affine
 from bnfold.verification.error_bounds import MAX_NOISE, ROUNDING, ErrorBound
 from bnfold.verification.perturbation import Perturbation, measure_rounding
 from bnfold.verification.tolerance import Tolerance, working_type_at
@@ -118,7 +119,7 @@ class Batch:
         ]
         if kernels[0] != kernels[1] and is_float(expected) and np.isfinite(largest := abs_max(expected)):
             floor = max(floor, ROUNDING[working_type] / 4 * min(largest, _SATURATED * max(1, test_input.amplitude)))
-        return ErrorBound(expected, actual, found, working_type, floor, smooth)
+        return ErrorBound(expected, actual, found, working_type, floor, smooth, _rounding_of_all(self._diff, change))
 
     def _run_perturbed(
         self, test_input: TestInput, side: int, tensors: list[str], perturbation: Perturbation
@@ -200,6 +201,13 @@ def is_smooth(diff: Diff, change: Change) -> bool:
 
 def described(name: str, value: Any) -> str:
     return f"`{name}`" + (f" {list(value.shape)}" if isinstance(value, np.ndarray) else "")
+
+
+def _rounding_of_all(diff: Diff, change: Change) -> float:
+    """If an affine region has only 16-bit constants, their rounding can move a result by one rounding error."""
+    stored = diff.other.constants_of(name for step in change.other.steps for name in step.reads)[1]
+    types = {diff.other.stored[name].data_type for name in stored if name in diff.other.stored} & FLOATS.keys()
+    return ROUNDING[types.pop()] if types in ({FLOAT16}, {BFLOAT16}) and is_affine(diff, change) else 0
 
 
 def _why_incomparable(change: Change, test_input: TestInput, expected: Any, actual: Any) -> str | None:

@@ -31,9 +31,9 @@ from bnfold.verification.tolerance import Tolerance
 
 # A larger file is run in stages, which don't hold all its weights in memory.
 _LARGEST_RUN_WHOLE = 1 << 28
-_MAX_DRAWS = 4
+_MAX_DRAWS = 8
 # There, the response is zero until a draw happens to cross it.
-_MAX_DRAWS_AT_A_DISCONTINUITY = 16
+_MAX_DRAWS_AT_A_DISCONTINUITY = 32
 
 
 class OutputChecker:
@@ -159,7 +159,7 @@ class OutputChecker:
             and (each.error < np.inf or (each.tensor in behind and not _is_fault(plain[1][each.tensor])))
             and self._tolerance(each.tensor).verdict(each.error, is_primary) is None
         }
-        measure_rounding(self._context, self._diff, estimates, run, times=MARGIN)
+        measure_rounding(self._context, self._diff, estimates, run, times=MARGIN, in_turns=True)
         explained = {name for name, each in estimates.items() if each.is_explained}
         return [
             replace(each, passed=True, note=WITHIN_ROUNDING) if each.tensor in explained else each for each in results

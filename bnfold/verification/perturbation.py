@@ -14,12 +14,15 @@ from bnfold.model.dtypes import BFLOAT16, FLOAT16, Array
 from bnfold.model.precision import Precision
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import abs_max, is_float
-from bnfold.runtime.engine import Values
+from bnfold.runtime.engine import Missing, Values
 from bnfold.verification.context import Context
 from bnfold.verification.error_bounds import FLOAT16_STEP, ROUNDING
 from bnfold.verification.random_pool import RandomPool
 from bnfold.verification.tolerance import working_type_at
 
+_BLOCK = 1 << 15
+_DRAWS_OF_THE_NARROWER = 3
+_NOT_RUN = Missing("this model was not perturbed", is_models_fault=False)
 _EXACT_DISCONTINUITIES = DISCONTINUOUS - RANDOM - {"DynamicQuantizeLinear", "QuantizeLinear"}
 _EXACT_MOVES = REARRANGING | {"Abs", "Concat", "Max", "Min", "Neg", "ReduceMax", "ReduceMin", "Relu", "Where"}
 
@@ -49,19 +52,28 @@ class Perturbation:
         # A 16-bit threshold was rounded when it was stored.
         if name in self._exact or (name in self._spared and stored_type not in (FLOAT16, BFLOAT16)):
             return values
+        result, flat = np.empty(values.shape, values.dtype), values.reshape(-1)
+        together = np.float32(self._times * FLOAT16_STEP * self._noise.take(()))
+        # A block at a time, so that the several passes run in the processor's cache.
+        for start in range(0, flat.size, _BLOCK):
+            result.reshape(-1)[start : start + _BLOCK] = self._moved(
+                flat[start : start + _BLOCK], stored_type, together
+            )
+        return result if np.isfinite(abs_max(result)) else np.where(np.isfinite(result), result, values)
+
+    def _moved(self, values: Array, stored_type: int, together: np.float32) -> Array:
         moved = self._noise.take(values.shape).astype(np.promote_types(values.dtype, np.float32), copy=False)
         moved *= self._times * max(ROUNDING[stored_type], ROUNDING[self._working_type])
         if stored_type == FLOAT16:
             magnitudes = np.abs(values)
-            moved *= np.maximum(magnitudes, FLOAT16_STEP / ROUNDING[FLOAT16])
+            smallest = np.flatnonzero(magnitudes <= 2 * FLOAT16_STEP)
+            moved *= np.maximum(magnitudes, FLOAT16_STEP / ROUNDING[FLOAT16], out=magnitudes)
             # Converters raise all smaller values to the smallest, or lower them to zero, so these errors add up.
-            together = self._times * FLOAT16_STEP * self._noise.take(())
-            moved += np.where(magnitudes <= 2 * FLOAT16_STEP, np.copysign(np.float32(1), values) * together, 0)
+            moved[smallest] += np.copysign(np.float32(1), values[smallest]) * together
         else:
             moved *= values
         moved += values
-        result = moved.astype(values.dtype, copy=False)
-        return result if np.isfinite(abs_max(result)) else np.where(np.isfinite(result), result, values)
+        return moved
 
 
 def _compared_as_given(flow: Dataflow, steps: Set[Step]) -> set[str]:
@@ -95,14 +107,24 @@ def measure_rounding(
     estimates: Mapping[str, Estimate],
     run: Callable[[int, list[str], Perturbation], Values],
     times: float = 1,
+    in_turns: bool = False,
 ) -> None:
-    """Draw until each estimate is settled. `run` computes some tensors in one model: 0 is the original."""
+    """Draw until each estimate is settled. `run` computes some tensors in one model: 0 is the original.
+
+    With `in_turns`, a draw runs only one of the models.
+    """
+    # Beside a model of 16 bits, a wider one's rounding rarely counts, so it is left out at first.
+    narrower = [side for side in (0, 1) if not diff.facts[side].float_types.isdisjoint((FLOAT16, BFLOAT16))] or [0, 1]
     for working_type in sorted({working_type_at(diff, name) for name in estimates}):
-        names = [name for name in estimates if working_type_at(diff, name) == working_type]
+        names, draws = [name for name in estimates if working_type_at(diff, name) == working_type], 0
         while names := [name for name in names if estimates[name].needs_a_draw()]:
-            first, second = (
-                run(side, names, Perturbation(context.signs, working_type, diff.facts[side].exact_tensors, times))
-                for side in (0, 1)
-            )
+            draws += 1
+            sides = narrower if draws <= _DRAWS_OF_THE_NARROWER else [0, 1]
+            perturbations = {
+                side: Perturbation(context.signs, working_type, diff.facts[side].exact_tensors, times)
+                for side in ([sides[draws % len(sides)]] if in_turns else sides)
+            }
+            results = {side: run(side, names, each) for side, each in perturbations.items()}
             for name in names:
-                estimates[name].add_draw((first[name], second[name]))
+                first, second = (results[side][name] if side in results else _NOT_RUN for side in (0, 1))
+                estimates[name].add_draw((first, second))

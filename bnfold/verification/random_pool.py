@@ -14,7 +14,8 @@ class RandomPool:
     """Random values of any shape, cut from one pool: drawing each anew would take longer than running the models."""
 
     def __init__(self, pool: Array, rng: np.random.Generator) -> None:
-        self._pool, self._rng = pool.astype(np.float32), rng
+        # Twice in a row, so that a slice may start anywhere.
+        self._pool, self._rng = np.tile(pool.astype(np.float32), 2), rng
 
     @classmethod
     def normal(cls, rng: np.random.Generator) -> "RandomPool":
@@ -27,6 +28,6 @@ class RandomPool:
 
     def take(self, shape: tuple[int, ...], start: int | None = None) -> Array:
         start = int(self._rng.integers(_POOL_SIZE)) if start is None else start % _POOL_SIZE
-        if start + prod(shape) <= _POOL_SIZE:
+        if prod(shape) <= _POOL_SIZE:
             return self._pool[start : start + prod(shape)].reshape(shape).copy()
-        return np.resize(np.roll(self._pool, -start), shape)
+        return np.resize(self._pool[start : start + _POOL_SIZE], shape)

@@ -1,6 +1,7 @@
 """`fuse` and `inspect` on several files or a folder."""
 
 import os
+import subprocess
 
 import onnx
 import pytest
@@ -86,3 +87,14 @@ def test_an_unexpected_error_stops_one_model_alone(command, folder, monkeypatch)
 def test_verify_pairs_an_output_whose_suffix_has_another_case(command, save):
     save(FOLDS, "m.ONNX"), save(FOLDS, "m.FUSED.ONNX")
     assert [each["fused"] for each in command("verify", "--json").json["pairs"]] == ["m.FUSED.ONNX"]
+
+
+def test_one_child_process_serves_a_whole_folder(command, save, monkeypatch):
+    for number in range(3):
+        save(build(lambda n: n.bn(n.conv()), seed=number), f"models/{number}.onnx")
+    started, popen = [], subprocess.Popen
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *words, **keys: started.append(popen(*words, **keys)) or started[-1]
+    )
+    assert (command("fuse", "models").code, command("verify", "models").code) == (0, 0)
+    assert [each.poll() is not None for each in started] == [True, True]

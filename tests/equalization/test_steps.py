@@ -138,7 +138,9 @@ def test_the_cost_of_rounding_matches_samples():
     inputs = mean[:, None] + np.sqrt(variance[:, None] / 2) * (alike + own)
     errors = np.einsum("oik,nik->no", np.rint(weights[0] * 0.9) / 0.9 - weights[0], inputs)
     np.testing.assert_allclose(
-        rounding.rounding_costs(weights, 0.9, mean, variance), np.square(errors).mean(0), rtol=0.05
+        rounding.rounding_costs(weights, np.array([0.9, 0.8]), mean, variance)[0].ravel(),
+        np.square(errors).mean(0),
+        rtol=0.05,
     )
 
 
