@@ -34,6 +34,7 @@ bench: .venv-bench/installed
 bench-int8:
 	$(PYTHON) -m venv .venv-int8
 	.venv-int8/$(SCRIPTS)/python -m pip install -q -e . -r benchmarks/requirements-int8.txt
+	.venv-int8/$(SCRIPTS)/python benchmarks/quantizers.py build/int8 $(BENCH)
 	.venv-int8/$(SCRIPTS)/python benchmarks/int8.py build/int8 $(BENCH)
 
 $(VENV)/installed: pyproject.toml

@@ -35,4 +35,5 @@ runs:
         BNFOLD_FLAGS: ${{ inputs.flags }}
         BNFOLD_REPORT: ${{ inputs.report }}
         BNFOLD_PYTHON: ${{ inputs.python }}
-      run: '"$BNFOLD_PYTHON" -I "$GITHUB_ACTION_PATH/action/run.py"'
+      # With exec, a cancel reaches Python and not only the shell.
+      run: 'exec "$BNFOLD_PYTHON" -I "$GITHUB_ACTION_PATH/action/run.py"'

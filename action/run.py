@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,9 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 COMMANDS = ("fuse", "inspect", "verify", "compare", "quantize")
+
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class StepError(Exception):
@@ -31,13 +35,29 @@ def arguments(summary: Path) -> list[str]:
     return [command, "--json", *reports, *flags, "--", *models]
 
 
+def run(words: list[str | Path], capture: int | None = None) -> "subprocess.CompletedProcess[bytes]":
+    """The runner cancels a step by signalling this process alone, so pass that on, and wait for the clean-up."""
+    with subprocess.Popen(words, stdout=capture, stderr=capture) as process:
+        try:
+            output = process.communicate()
+        except KeyboardInterrupt:
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+            process.terminate()
+            output = process.communicate()
+            if not output[0]:
+                raise
+    return subprocess.CompletedProcess(words, process.returncode, *output)
+
+
 def installed(folder: Path) -> Path:
     """The Python of an environment with bnfold, which a second use of the action in the job finds again."""
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not python.exists():
-        venv.create(folder, with_pip=True)
+        # A copy of a relocatable Python can't find its library. Windows allows links only with a privilege.
+        venv.create(folder, with_pip=True, symlinks=os.name != "nt")
     requirement = f"{CHECKOUT}[report]" if os.environ["BNFOLD_REPORT"] else str(CHECKOUT)
-    if subprocess.run([python, "-I", "-m", "pip", "install", "-q", requirement]).returncode:
+    if run([python, "-I", "-m", "pip", "install", "-q", requirement]).returncode:
         raise StepError(
             "pip could not install bnfold; see the log, and check that the action's python is 3.11 or later"
         )
@@ -57,18 +77,22 @@ def main() -> int:
     token = secrets.token_hex(16)
     print(f"::stop-commands::{token}", flush=True)
     try:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.default_int_handler)
         words = arguments(summary)
-        ran = subprocess.run([installed(temporary / "bnfold"), "-I", "-m", "bnfold", *words], capture_output=True)
+        ran = run([installed(temporary / "bnfold"), "-I", "-m", "bnfold", *words], subprocess.PIPE)
         # On one stream with the two markers, so that it stays between them.
         sys.stdout.buffer.write(ran.stderr)
         if not (summary.exists() and ran.stdout.startswith(b"{")):
             raise StepError("bnfold ended without a result; see the log")
         document.write_bytes(ran.stdout)
         code = ran.returncode
-    except StepError as error:
-        summary.write_text(f"## bnfold: error\n\n**Verdict:** {error}.\n", encoding="utf-8")
-        document.write_text(json.dumps({"schema": 1, "status": "error", "message": str(error)}), encoding="utf-8")
-        code = 2
+    except (StepError, KeyboardInterrupt) as error:
+        status, message, code = (
+            ("error", str(error), 2) if isinstance(error, StepError) else ("interrupted", "interrupted", 130)
+        )
+        summary.write_text(f"## bnfold: {status}\n\n**Verdict:** {message}.\n", encoding="utf-8")
+        document.write_text(json.dumps({"schema": 1, "status": status, "message": message}), encoding="utf-8")
     sys.stdout.buffer.write(summary.read_bytes())
     print(f"::{token}::", flush=True)
     append("GITHUB_STEP_SUMMARY", summary.read_text(encoding="utf-8"))

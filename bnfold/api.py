@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from bnfold import jobs
-from bnfold.errors import BnfoldError
+from bnfold.collisions import require_no_collision
+from bnfold.errors import OutputError
 from bnfold.options import (
     ActivationType,
+    CommandOptions,
     CompareOptions,
     Fallback,
     FoldOptions,
@@ -24,10 +26,11 @@ from bnfold.options import (
     RunOptions,
     Target,
     VerifyOptions,
+    files_read_for,
 )
-from bnfold.paths import PathLike
+from bnfold.paths import FUSED_SUFFIX, INT8_SUFFIX, PathLike, default_output
 from bnfold.report.files import check_reports, write_failure, write_reports
-from bnfold.report.runs import Run
+from bnfold.report.runs import Invocation, Run
 from bnfold.results import CompareResult, FuseResult, QuantizeResult, VerifyResult
 
 if TYPE_CHECKING:
@@ -97,6 +100,7 @@ def fuse(
             inputs if verify else None, _images(resize, pixels, mean, std, bgr), shape, custom_ops, runs, seed
         ) as run:
             options = FuseOptions(fold, VerifyOptions(run, tolerance, own_output=True) if verify else None, dry_run)
+            reports.check(options, output, None if dry_run else FUSED_SUFFIX)
             return reports.written(jobs.fuse(model, output, options, _as_text(progress)))
 
 
@@ -126,7 +130,8 @@ def verify(
         _Reports(report, "verify", original, fused) as reports,
         _run_options(inputs, _images(resize, pixels, mean, std, bgr), shape, custom_ops, runs, seed) as run,
     ):
-        return reports.written(jobs.verify(original, fused, VerifyOptions(run, tolerance), _as_text(progress)))
+        reports.check(options := VerifyOptions(run, tolerance))
+        return reports.written(jobs.verify(original, fused, options, _as_text(progress)))
 
 
 def compare(
@@ -162,6 +167,7 @@ def compare(
         _as_path(outputs, "outputs") as saved,
     ):
         options = CompareOptions(run, min_snr, min_agreement, sensitivity, optimized, saved)
+        reports.check(options)
         return reports.written(jobs.compare(original, other, options, _as_text(progress)))
 
 
@@ -198,6 +204,7 @@ def quantize(
     ):
         globs = [keep_float] if isinstance(keep_float, str) else keep_float
         options = QuantizeOptions(run, min_snr, fallback, globs, per_tensor, activations)
+        reports.check(options, output, INT8_SUFFIX)
         return reports.written(jobs.quantize(model, output, options, _as_text(progress)))
 
 
@@ -205,25 +212,38 @@ class _Reports:
     """Writes the reports of one call, whether it returns a result or raises."""
 
     def __init__(self, report: PathLike | Sequence[PathLike], command: str, *models: object) -> None:
-        self._paths, self._command = _paths(report), command
+        self._paths, self._invocation = (
+            _paths(report),
+            Invocation(command, f"bnfold.{command.replace('inspect', 'fuse')}()"),
+        )
+        self._models = [Path(each) for each in models if isinstance(each, str | os.PathLike)]
         self._names = [
             each if isinstance(each, str | os.PathLike) else "a ModelProto" for each in models if each is not None
         ]
+        self._named, self._is_written = list(self._models), False
 
     def __enter__(self) -> "_Reports":
-        try:
-            check_reports(self._paths)
-        except BnfoldError as error:
-            self.__exit__(None, error, None)
-            raise
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if error:
-            write_failure(self._paths, self._command, Run.of(self._names, error))
+        if error and not self._is_written:
+            write_failure(self._paths, self._invocation, Run.of(self._names, error), self._named)
+
+    def check(self, options: CommandOptions, output: PathLike | None = None, suffix: str | None = None) -> None:
+        """Call this before any work. With `suffix`, the call writes a model."""
+        self._invocation = Invocation.of(self._invocation.command, self._invocation.line, options)
+        outputs, others = {}, files_read_for(options)
+        if suffix and (output is not None or self._models):
+            model = self._models[0] if self._models else Path(os.devnull)
+            outputs[model] = default_output(model, suffix) if output is None else Path(output)
+        self._named += [*outputs.values(), *others]
+        require_no_collision(self._models, outputs, self._paths, others)
+        check_reports(self._paths)
 
     def written(self, result: _Result) -> _Result:
-        write_reports(self._paths, self._command, [Run.of(self._names, result)])
+        self._is_written = True
+        if failures := write_reports(self._paths, self._invocation, [Run.of(self._names, result)]):
+            raise OutputError(failures[0])
         return result
 
 

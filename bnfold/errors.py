@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from bnfold.results import FuseResult, QuantizeResult
 
 # In order of precedence, when several models end differently.
-EXIT_CODES = {"mismatch": 1, "gate-failed": 1, "error": 2, "unverified": 3, "interrupted": 130, "ok": 0}
+EXIT_CODES = {"interrupted": 130, "mismatch": 1, "gate-failed": 1, "error": 2, "unverified": 3, "ok": 0}
 
 
 class BnfoldError(Exception):

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from bnfold.errors import InputError, RejectedError, UsageError
 from bnfold.options import (
-    RUN_HINT,
     CompareOptions,
     FoldOptions,
     FuseOptions,
@@ -58,7 +57,7 @@ def compare(original: Source, other: "Source | None", options: CompareOptions, p
         try:
             return child.call(_compare_files, paths, options)
         except CrashError as crash:
-            return CompareResult("unverified", f"{crash}; {RUN_HINT}")
+            return CompareResult("unverified", f"{crash}; {options.run.hint}")
 
 
 def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, progress: Progress) -> QuantizeResult:
@@ -78,7 +77,7 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
         try:
             result = child.call(_quantize_file, stack.enter_context(_as_file(source)), made, options)
         except CrashError as crash:
-            result = QuantizeResult("unverified", f"{crash}; check that the model runs on --inputs")
+            result = QuantizeResult("unverified", f"{crash}; {options.run.hint}")
         if result.status != "ok":
             raise RejectedError(result.message, result)
         quantized = load(made)
@@ -99,7 +98,7 @@ def bench(original: Path, fused: Path | None, options: RunOptions, progress: Pro
         try:
             return child.call(_bench_files, *paths, options)
         except CrashError as crash:
-            return BenchResult("unverified", f"{crash}; {RUN_HINT}")
+            return BenchResult("unverified", f"{crash}; {options.hint}")
 
 
 def _compare_files(progress: Progress, paths: list[Path], options: CompareOptions) -> CompareResult:

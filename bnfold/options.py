@@ -15,8 +15,6 @@ Fallback = Literal["float", "int16"]
 ActivationType = Literal["uint8", "int8"]
 Resize = Literal["stretch", "crop", "letterbox"]
 
-RUN_HINT = "give real data with --inputs, sizes with --shape or kernels with --custom-ops"
-
 
 class Progress(Protocol):
     def __call__(self, activity: str, share_done: float = 0, /) -> None: ...
@@ -92,6 +90,13 @@ class RunOptions:
             if not library.is_file():
                 raise UsageError(f"the --custom-ops library {library} does not exist; check the path")
 
+    @property
+    def hint(self) -> str:
+        """What to do when a model doesn't run."""
+        if self.inputs:
+            return "check --inputs, shrink large pictures with --shape, or give kernels with --custom-ops"
+        return "give real data with --inputs, sizes with --shape or kernels with --custom-ops"
+
 
 @dataclass(frozen=True)
 class VerifyOptions:
@@ -107,7 +112,7 @@ class VerifyOptions:
     @property
     def hint(self) -> str:
         """What to do when the models could not be checked."""
-        return f"{RUN_HINT}, or pass --no-verify" if self.own_output else RUN_HINT
+        return f"{self.run.hint}, or pass --no-verify" if self.own_output else self.run.hint
 
 
 @dataclass(frozen=True)
@@ -154,6 +159,21 @@ class QuantizeOptions:
         _require_decibels(self.min_snr)
         _require_choice("fallback", self.fallback, Fallback)
         _require_choice("activations", self.activations, ActivationType)
+
+
+CommandOptions = FuseOptions | VerifyOptions | CompareOptions | QuantizeOptions
+
+
+def run_options_in(options: CommandOptions) -> RunOptions:
+    running = options.verify if isinstance(options, FuseOptions) else options
+    return running.run if running else RunOptions()
+
+
+def files_read_for(options: CommandOptions) -> dict[Path, str]:
+    """The files and folders that the flags name, each with its flag."""
+    run = run_options_in(options)
+    named = {run.inputs: "--inputs", options.outputs if isinstance(options, CompareOptions) else None: "--outputs"}
+    return {path: flag for path, flag in named.items() if path} | dict.fromkeys(run.custom_ops, "--custom-ops")
 
 
 def _require_decibels(min_snr: float | None) -> None:

@@ -1,11 +1,14 @@
 """File and tensor naming: where a fused model goes, which models a folder holds, and the equalized suffix."""
 
+import glob
 import os
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from bnfold.errors import InputError
-from bnfold.wording import listed
 
 PathLike = str | os.PathLike[str]
 
@@ -33,36 +36,78 @@ def same_file(first: Path, second: Path) -> bool:
         return False
 
 
-def pairs_in(folder: Path) -> tuple[list[tuple[Path, Path]], list[Path]]:
+class Found(NamedTuple):
+    """The models of some files and folders."""
+
+    # Each model, with the path of its folder below the folder that was named.
+    models: dict[Path, Path]
+    # The subfolders that hold models too, and were left out.
+    left_out: list[Path]
+
+
+def expanded(paths: Sequence[Path]) -> list[Path]:
+    """Windows shells leave a pattern such as *.onnx to the program."""
+    found = ([] if os.path.lexists(path) else sorted(glob.glob(str(path))) for path in paths)
+    return [Path(each) for path, matches in zip(paths, found, strict=True) for each in matches or [str(path)]]
+
+
+def models_among(paths: Sequence[Path], recursive: bool) -> Found:
+    """Each model once."""
+    models, left_out = dict[str, tuple[Path, Path]](), list[Path]()
+    for path in paths:
+        if not os.path.isdir(path):
+            models.setdefault(os.path.abspath(path), (path, Path()))
+            continue
+        for model in _models_below(path) if recursive else _models_in(path):
+            models.setdefault(os.path.abspath(model), (model, model.parent.relative_to(path)))
+        if not recursive:
+            left_out += [each for each in _subfolders(path) if _holds_a_model(each)]
+    return Found(dict(models.values()), [each for each in left_out if not any(same_file(each, path) for path in paths)])
+
+
+def pairs_among(models: Sequence[Path]) -> tuple[list[tuple[Path, Path]], list[Path]]:
     """Each model with its fused model, and the models without a partner."""
-    models = _models_in(folder)
     by_spelling = {_with_plain_suffix(model): model for model in models} | {model: model for model in models}
     pairs = [(model, by_spelling[default_output(model)]) for model in models if default_output(model) in by_spelling]
     paired = {model for pair in pairs for model in pair}
-    alone = [model for model in models if model not in paired]
-    if not pairs:
-        found = f" (without a partner: {', '.join(path.name for path in alone)})" if alone else ""
-        raise InputError(f"{folder.resolve()} has no X.onnx and X.fused.onnx pair{found}; run `bnfold fuse` first")
-    return pairs, alone
+    return pairs, [model for model in models if model not in paired]
 
 
-def models_among(paths: Sequence[Path], suffix: str) -> tuple[list[Path], list[Path]]:
-    """The models that some files and folders hold, each once; and the earlier outputs among them, which are skipped."""
-    found = [model for path in paths for model in (_models_in(path) if os.path.isdir(path) else [path])]
-    distinct = {os.path.abspath(model): model for model in found}.values()
-    outputs = [model for model in distinct if model.name.lower().endswith((FUSED_SUFFIX, suffix))]
-    if len(outputs) == len(distinct):
-        besides = " besides earlier outputs" if outputs else ""
-        subject = f"{paths[0]} is a folder with" if len(paths) == 1 else f"{listed(map(str, paths))} hold"
-        raise InputError(f"{subject} no .onnx file{besides}; name a model")
-    return [model for model in distinct if model not in outputs], outputs
+def is_earlier_output(model: Path, suffix: str) -> bool:
+    return model.name.lower().endswith((FUSED_SUFFIX, suffix))
 
 
 def _models_in(folder: Path) -> list[Path]:
     """Without the `._model.onnx` in which macOS keeps a file's attributes."""
+    found = (path for path in _entries(folder) if path.suffix.lower() == _SUFFIX and not path.name.startswith("._"))
+    return [path for path in found if not os.path.isdir(path)]
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    """Without hidden folders and Python environments, which hold the models of onnx's own tests."""
+    found = (path for path in _entries(folder) if not path.name.startswith((".", "__MACOSX")) and os.path.isdir(path))
+    return [path for path in found if not os.path.exists(path / "pyvenv.cfg")]
+
+
+def _models_below(top: Path) -> Iterator[Path]:
+    """Links are followed, and each folder is visited once."""
+    pending, seen = deque([top]), set()
+    while pending:
+        if (real := os.path.realpath(folder := pending.popleft())) not in seen:
+            seen.add(real)
+            yield from _models_in(folder)
+            pending += _subfolders(folder)
+
+
+def _holds_a_model(folder: Path) -> bool:
+    with suppress(InputError):
+        return any(not is_earlier_output(model, INT8_SUFFIX) for model in _models_below(folder))
+    return False
+
+
+def _entries(folder: Path) -> list[Path]:
     try:
-        found = [path for path in folder.iterdir() if path.suffix.lower() == _SUFFIX and not path.name.startswith("._")]
-        return sorted(path for path in found if not path.is_dir())
+        return sorted(folder.iterdir())
     except OSError as error:
         raise InputError(f"cannot list {folder}: {error.strerror}; check its permissions") from None
 

@@ -63,6 +63,8 @@ class VerifyResult:
     input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # The assumptions made to fit the user's data to the model.
     assumed: tuple[str, ...] = ()
+    # How many of the user's samples, or else of the first random ones, the models ran on.
+    samples: int = 0
 
     @property
     def ok(self) -> bool:
@@ -144,6 +146,8 @@ class Equalization:
 
     layers: int
     nodes_added: int
+    # How many Relu6 and hard-swish activations only --equalize-activations could cross.
+    activations_not_crossed: int = 0
 
 
 @dataclass(frozen=True)
@@ -343,6 +347,8 @@ class QuantizeResult:
     float_nodes: tuple[FloatNode, ...] = ()
     nodes_to_exclude: tuple[str, ...] = ()
     calibration_samples: int = 0
+    # More than one if held-out samples fell short, and the choice was made again with others held out.
+    attempts: int = 1
     # What was done to the float model first, in words.
     preparation: tuple[str, ...] = ()
     choices: tuple[Choice, ...] = ()

@@ -1,6 +1,8 @@
 """The commands, and the handling of errors that end one. `commands` is imported late, so that `--help` is quick."""
 
 import errno
+import shlex
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise, takewhile
@@ -10,8 +12,8 @@ from typing import Annotated
 import typer
 
 from bnfold import __version__
-from bnfold.cli import terminal
-from bnfold.cli.flags import Display, JsonFlag, ToleranceFlag, running, with_flag_groups
+from bnfold.cli import signals, terminal
+from bnfold.cli.flags import COMMAND_LINE, Display, JsonFlag, RecursiveFlag, ToleranceFlag, running, with_flag_groups
 from bnfold.errors import EXIT_CODES, InputError, explained, wants_traceback
 from bnfold.options import (
     ActivationType,
@@ -61,21 +63,22 @@ def fuse(
     ] = None,
     tolerance: ToleranceFlag = None,
     no_verify: Annotated[bool, running("Write the result without running it.", "--no-verify")] = False,
+    recursive: RecursiveFlag = False,
 ) -> int:
     """Fold normalizations into weights, check the result, and write it."""
     from bnfold.cli import commands
 
     check = None if no_verify else VerifyOptions(run, tolerance, own_output=True)
-    return commands.fuse(models, output, FuseOptions(fold, check), display)
+    return commands.fuse(models, output, FuseOptions(fold, check), display, recursive)
 
 
 @app.command()
 @with_flag_groups
-def inspect(models: Models, fold: FoldOptions, display: Display) -> int:
+def inspect(models: Models, fold: FoldOptions, display: Display, recursive: RecursiveFlag = False) -> int:
     """Show what fuse would do, and write nothing."""
     from bnfold.cli import commands
 
-    return commands.fuse(models, None, FuseOptions(fold, dry_run=True), display)
+    return commands.fuse(models, None, FuseOptions(fold, dry_run=True), display, recursive)
 
 
 @app.command()
@@ -86,11 +89,12 @@ def verify(
     original: Annotated[Path, typer.Argument(help="A model, or a folder of pairs.", metavar="ORIGINAL")] = Path(),
     fused: Fused = None,
     tolerance: ToleranceFlag = None,
+    recursive: RecursiveFlag = False,
 ) -> int:
     """Check that two models, or each X.onnx and X.fused.onnx in a folder, compute the same."""
     from bnfold.cli import commands
 
-    return commands.verify(original, fused, VerifyOptions(run, tolerance), display)
+    return commands.verify(original, fused, VerifyOptions(run, tolerance), display, recursive)
 
 
 @app.command()
@@ -148,12 +152,13 @@ def quantize(
         bool, typer.Option("--per-tensor", help="One scale for a layer's weights, and not one for each channel.")
     ] = False,
     activations: Annotated[ActivationType, typer.Option(help="The type of the quantized activations.")] = "uint8",
+    recursive: RecursiveFlag = False,
 ) -> int:
     """Fuse, equalize and quantize to int8 on --inputs, measure the result, and write it."""
     from bnfold.cli import commands
 
     options = QuantizeOptions(run, min_snr, fallback, keep_float or (), per_tensor, activations)
-    return commands.quantize(models, output, options, display)
+    return commands.quantize(models, output, options, display, recursive)
 
 
 @app.command()
@@ -173,25 +178,33 @@ def bench(
 
 def run(arguments: list[str]) -> int:
     """Run a command line, and return its exit code. Every failure is one line, and JSON too if that was asked for."""
+    signals.start_interrupting()
+    COMMAND_LINE.set(shlex.join(["bnfold", *arguments]))
     try:
         if not terminal.reopen_closed_streams():
             raise terminal.StdoutError("stdout is closed; send it to a file or to /dev/null")
         code = app(arguments, prog_name="bnfold", standalone_mode=False) or 0
-        if code != EXIT_CODES["interrupted"]:  # typer's way to tell of Ctrl-C
-            return int(code)
-        status, message = "interrupted", "interrupted"
-    except (KeyboardInterrupt, typer.Abort):
-        status, message = "interrupted", "interrupted"
-    except terminal.StdoutError as error:
-        status, message = "error", str(error)
-    except Exception as error:
-        status, message = "error", _explain(error)
+        if code == EXIT_CODES["interrupted"] and not signals.has_stopped_interrupting():
+            raise KeyboardInterrupt  # typer turned it into this code before the command could say anything
+        signals.stop_interrupting()
+        return int(code)
+    except BaseException as error:
+        signals.stop_interrupting()
+        if signals.is_received() or isinstance(error, KeyboardInterrupt | typer.Abort):
+            status, message = "interrupted", "interrupted"
+        elif isinstance(error, Exception):
+            status, message = "error", _explain(error)
+        else:
+            raise
     if reports := _reports_in(arguments):
         from bnfold.report.files import write_failure
-        from bnfold.report.runs import Run
+        from bnfold.report.runs import Invocation, Run
 
         command = arguments[0] if arguments[0] in ("fuse", "inspect", "verify", "compare", "quantize") else ""
-        write_failure(reports, command, Run((), status, message))
+        named = Counter(Path(part) for word in arguments for part in {word, word.partition("=")[2] or word}) - Counter(
+            reports
+        )
+        write_failure(reports, Invocation(command, COMMAND_LINE.get()), Run((), status, message), list(named))
     if "--json" in arguments:
         with suppress(terminal.StdoutError):
             terminal.show_json(status=status, message=message)
@@ -210,6 +223,8 @@ def _reports_in(arguments: list[str]) -> list[Path]:
 
 
 def _explain(error: Exception) -> str:
+    if isinstance(error, terminal.StdoutError):
+        return str(error)
     # typer's usage errors have different classes from version to version, but all have this method.
     if hasattr(error, "format_message"):
         return f"{' '.join(error.format_message().split()).rstrip('.')}; see `bnfold --help`"

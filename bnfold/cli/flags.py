@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -10,6 +11,9 @@ import typer
 
 from bnfold.errors import UsageError
 from bnfold.options import FoldOptions, ImageOptions, Leftover, Pixels, Resize, RunOptions, Target
+
+# The command line as the user typed it, for the reports.
+COMMAND_LINE = ContextVar("command line", default="")
 
 
 class Display(NamedTuple):
@@ -33,6 +37,7 @@ def _images(description: str, *names: str, metavar: str | None = None) -> Any:
 
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
+RecursiveFlag = Annotated[bool, typer.Option("--recursive", help="Take the models in a folder's subfolders too.")]
 ToleranceFlag = Annotated[
     float | None,
     running(

@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
+from bnfold.comparison.steps import runner_for
 from bnfold.errors import InputError
 from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
 from bnfold.model.io.read import load
-from bnfold.options import RUN_HINT, Progress, RunOptions
+from bnfold.options import Progress, RunOptions
 from bnfold.pairing.interface import interface_changes
 from bnfold.results import BenchResult, Latency, Timing
+from bnfold.runtime.batching import BatchSizer
+from bnfold.runtime.engine import Values
 from bnfold.runtime.limits import LOOP_SECONDS
 from bnfold.runtime.sessions import RunError, Session, session_options
 
@@ -22,11 +25,19 @@ _WARM_UP_RUNS = 3
 _NOISE_FLOOR = 0.03
 
 
+class _AsSaved(BatchSizer):
+    """What is timed is the batch that the user gave."""
+
+    def samples_at_once(self, one: Values, two: Values) -> int | None:
+        return None
+
+
 def bench_files(progress: Progress, original: Path, fused: Path, options: RunOptions) -> BenchResult:
     models = [load(original), load(fused)]
     if changes := interface_changes(*(model.proto for model in models)):
         raise InputError(f"the models can't share inputs: {changes[0]}; name an original and its fused model")
-    inputs = Inputs(Dataflow.of(models[0]), options)
+    runner = runner_for([Dataflow.of(models[0])], options)
+    inputs = Inputs(runner.flow, options, _AsSaved(runner))
     timings = []
     try:
         for optimize in (False, True):
@@ -35,7 +46,7 @@ def bench_files(progress: Progress, original: Path, fused: Path, options: RunOpt
             feeds = _first_that_runs(sessions, inputs)
             timings.append(_time([each.native for each in sessions], feeds, options.runs, optimize, progress))
     except (NoInputsError, RunError) as error:
-        return BenchResult("unverified", f"the models can't be run: {error}; {RUN_HINT}")
+        return BenchResult("unverified", f"the models can't be run: {error}; {options.hint}")
     shapes = {name: np.shape(value) for name, value in feeds.items()}
     return BenchResult("ok", f"median of {options.runs} alternating rounds", tuple(timings), shapes, inputs.assumed)
 

@@ -22,7 +22,7 @@ from bnfold.model.precision import Precision, float_types
 from bnfold.model.proto import ModelProto, text
 from bnfold.model.signature import fed_inputs
 from bnfold.model.stored import Model
-from bnfold.options import RUN_HINT, CompareOptions, Progress, RunOptions
+from bnfold.options import CompareOptions, Progress, RunOptions
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.pairs import pair_by_name
 from bnfold.pairing.values import diff_by_names_or_values
@@ -86,7 +86,7 @@ def compare_models(
         session = DefaultSession(models[1], options.run.custom_ops, options.optimized)
         return inputs.at_first_size_that_runs(at_size, DoesNotRunError)
     except (NoInputsError, DoesNotRunError) as error:
-        return CompareResult("unverified", f"{error}; {RUN_HINT}")
+        return CompareResult("unverified", f"{error}; {options.run.hint}")
 
 
 @np.errstate(all="ignore")
@@ -100,7 +100,7 @@ def compare_saved(progress: Progress, original: Path, outputs: Path, options: Co
     try:
         result = measured(SavedTally(runner, saved), inputs.samples({}), options, hint, progress)
     except DoesNotRunError as error:
-        return CompareResult("unverified", f"{error}; {RUN_HINT}")
+        return CompareResult("unverified", f"{error}; {options.run.hint}")
     return replace(result, assumed=(*inputs.assumed, *saved.assumed))
 
 
@@ -142,7 +142,7 @@ def measured(
     if skipped := tally.outputs.skipped:
         lack = f"the output {_named(skipped)} holds no finite numbers on these inputs"
         if not outputs:
-            return CompareResult("unverified", f"{lack}; {RUN_HINT}")
+            return CompareResult("unverified", f"{lack}; {options.run.hint}")
         warnings.append(f"{lack}, and was not compared")
     message = f"measured on {'your data' if has_data else 'random inputs'}"
     if options.optimized:

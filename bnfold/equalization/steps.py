@@ -4,7 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from bnfold.analysis.ranges import clip_bounds
 from bnfold.equalization import limits
+from bnfold.equalization.hard_swish import hard_swishes
 from bnfold.equalization.network import Crossing
 from bnfold.equalization.rescale import plan_rescale
 from bnfold.equalization.rounding import with_best_rounding
@@ -12,7 +14,7 @@ from bnfold.equalization.sensitivity import sensitivities
 from bnfold.equalization.solver import Solver
 from bnfold.equalization.statistics import Normal, predict
 from bnfold.equalization.ties import find_network
-from bnfold.model.dtypes import DOUBLE
+from bnfold.model.dtypes import DOUBLE, FLOAT, FLOATS
 from bnfold.options import FoldOptions
 from bnfold.rewriting.plan import Rewrite
 from bnfold.rewriting.view import View
@@ -54,3 +56,12 @@ def plan_equalization(view: View, recorded: Mapping[str, Normal], options: FoldO
     logs = with_best_rounding(network, np.where(binary, exponents * log_2, solver.logs), allowed, statistics, binary)
     scales = np.where(binary, 2.0**exponents, np.exp(logs)).astype(np.float64 if types[DOUBLE].any() else np.float32)
     return plan_rescale(view, network, scales[network.scale_of], added_nodes)
+
+
+def activations_to_cross(view: View) -> int:
+    """How many activations a scale can always cross only with --equalize-activations."""
+    clips = (
+        clip_bounds(view.constants, node) for node in view.index.root.nodes if node.op == "Clip" and not node.removed
+    )
+    swishes = hard_swishes(view)
+    return max(len(swishes), sum(bool(each and each[0] == 0 < each[1] < FLOATS[FLOAT].largest) for each in clips))

@@ -45,21 +45,22 @@ def fold_model(model: Model, options: FoldOptions, always_advise: bool = False) 
 def _equalizer(view: View, options: FoldOptions, log: FoldLog) -> Callable[[], None]:
     """Reads the normalizations' statistics now, and returns the step that uses them after folding."""
     from bnfold.equalization.statistics import recorded_by_normalizations
-    from bnfold.equalization.steps import plan_equalization
+    from bnfold.equalization.steps import activations_to_cross, plan_equalization
 
     recorded = recorded_by_normalizations(view)
 
     def equalize() -> None:
+        not_crossed = 0 if options.equalize_activations else activations_to_cross(view)
         try:
             rewrite = plan_equalization(view, recorded, options)
         except CannotFold as obstacle:
-            return log.note_not_equalized(obstacle.reason)
+            return log.note_not_equalized(obstacle.reason, 0)
         if rewrite is None or not rewrite.plan.layers:
-            return log.note_not_equalized("no scale can pass from one float layer to another")
+            return log.note_not_equalized("no scale can pass from one float layer to another", not_crossed)
         count = len(view.index.root.nodes)
         rewrite.apply()
         view.index.root.sweep()
-        return log.note_equalized(rewrite.plan, len(view.index.root.nodes) - count)
+        return log.note_equalized(rewrite.plan, len(view.index.root.nodes) - count, not_crossed)
 
     return equalize
 

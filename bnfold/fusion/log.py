@@ -43,12 +43,12 @@ class FoldLog:
         self._folds += folds
         self._ranges_seen.note_folded(plan.maxima)
 
-    def note_equalized(self, plan: Plan, nodes_added: int) -> None:
-        self._equalization = Equalization(len(plan.layers), nodes_added)
+    def note_equalized(self, plan: Plan, nodes_added: int, not_crossed: int) -> None:
+        self._equalization = Equalization(len(plan.layers), nodes_added, not_crossed)
         self._ranges_seen.note_equalized(plan.maxima)
 
-    def note_not_equalized(self, reason: str) -> None:
-        self._equalization = Equalization(0, 0)
+    def note_not_equalized(self, reason: str, not_crossed: int) -> None:
+        self._equalization = Equalization(0, 0, not_crossed)
         self._warnings.append(f"nothing was equalized: {reason}")
 
     def result_nodes(self) -> list[Node]:

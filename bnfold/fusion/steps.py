@@ -86,10 +86,13 @@ def _with_bytes(result: FuseResult, bytes_before: int, layout: FileLayout, path:
 def _check_limits(options: FoldOptions, outcome: FoldOutcome, result: FuseResult) -> None:
     left = sum(kept.op_type == BATCH_NORM and kept.code != "excluded" for kept in result.kept)
     kept = result.after.normalizations - outcome.normalizations_excluded
+    hint = "see the reasons given"
+    if options.leftover == "mul-add" and not result.kept:
+        hint = "the Mul and Add that replace a normalization still count as one, so pass --leftover conv"
     for count, noun, flag, limit in (
         (left, "BatchNormalization node", "--max-left", options.max_left),
         (kept, "normalization", "--max-kept", options.max_kept),
     ):
         if limit is not None and count > limit:
-            message = f"{counted(count, noun)} would stay, which is more than {flag} {limit}; see the reasons given"
+            message = f"{counted(count, noun)} would stay, which is more than {flag} {limit}; {hint}"
             raise RejectedError(message, replace(result, status="gate-failed"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,10 +14,12 @@ from bnfold.inputs.listing import list_sources
 from bnfold.inputs.matching import ModelInput, by_name, in_batches, in_type
 from bnfold.model.dtypes import Array
 from bnfold.options import RunOptions
-from bnfold.wording import counted
+from bnfold.wording import counted, listed
 
 # The size of a batch when nothing is known of the tensors that the model makes from it.
 _BATCH_BYTES = 1 << 23
+
+_STRIDES, _PROBED_SIDE = (1, 2, 4, 8, 16, 32, 64, 128), 128
 
 Feeds = dict[str, Array]
 
@@ -55,6 +58,8 @@ class Sizer(Protocol):
 
     def samples_at_once(self, one: Feeds, two: Feeds) -> int | None: ...
 
+    def runs(self, feeds: Feeds) -> bool: ...
+
 
 class Data:
     def __init__(self, path: Path, inputs: list[ModelInput], options: RunOptions, sizer: Sizer | None) -> None:
@@ -70,8 +75,8 @@ class Data:
         if not listing.are_images:
             for flag in options.images.flags_given:
                 self._note(f"{flag} applies only to images, so the arrays are used unchanged")
-        if listing.skipped:
-            self._note(f"skipped {counted(listing.skipped, 'other file')} in the folder")
+        if names := listed(f"`{each.relative_to(path)}`" for each in listing.skipped):
+            self._note(f"skipped {counted(len(listing.skipped), 'other file')} in the folder: {names}")
 
     def samples(self) -> Iterator[Sample]:
         """Batches that are too short for the model wait for the next ones, which may fill them."""
@@ -109,6 +114,9 @@ class Data:
         for number, path in enumerate(sources, 1):
             source = f"item {number} of inputs" if in_memory else str(path)
             arrays = self._read(source, path)
+            if arrays and not any(each.size for each in arrays.values()):
+                shape = list(next(iter(arrays.values())).shape)
+                raise InputError(f"{source} holds an empty array, of the shape {shape}; save some samples in it")
             batches = self._batches(source, arrays)
             for count, feeds in enumerate(batches, 1):
                 places, kind = [], f"the data of {source if in_memory else path.name}"
@@ -130,7 +138,21 @@ class Data:
             return by_name(source, read_arrays(path, self._names), self._inputs, self._note)
         from bnfold.inputs.images import read_image
 
-        return {self._names[0]: read_image(path, self._inputs[0], self._options.images, self._note)}
+        return {self._names[0]: read_image(path, self._inputs[0], self._options.images, self._stride, self._note)}
+
+    @cached_property
+    def _stride(self) -> int:
+        """What a picture's sides must be multiples of: a network that halves and doubles them may run on no others."""
+        from bnfold.inputs.images import blank_image
+
+        sizer, wanted = self._sizer, self._inputs[0]
+        for stride in _STRIDES if sizer else ():
+            # Odd multiples, which no larger stride divides.
+            multiple = -(-_PROBED_SIDE // stride) | 1
+            blank = blank_image(wanted, multiple * stride, (multiple + 2) * stride)
+            if blank is None or (sizer and sizer.runs({wanted.name: blank})):
+                return stride
+        return 1
 
     def _batches(self, source: str, arrays: Feeds) -> list[Feeds]:
         parts = {each.name: in_batches(source, arrays[each.name], each, self._note_of_arrays) for each in self._inputs}

@@ -145,4 +145,6 @@ def explained_damage(path: Path, flag: str = "--inputs", formats: str = FORMATS)
     except _DAMAGE as error:
         is_pickle = "pickle" in str(error) or "Python objects" in str(error)
         cause = "it is not a NumPy file, or holds pickled objects" if is_pickle else error
+        if is_pickle and path.suffix.lower() not in (".npy", ".npz"):
+            raise InputError(f"{flag} {path} is of a kind that bnfold doesn't read; name {formats}") from None
         raise InputError(f"cannot read {flag} {path}: {cause}; save it again, or name {formats}") from None

@@ -1,15 +1,17 @@
 """Reads an image as one sample of a model's input."""
 
+import shlex
 import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from bnfold.errors import InputError
+from bnfold.inputs.listing import unreadable_image
 from bnfold.inputs.matching import ModelInput, Note
-from bnfold.model.dtypes import FLOATS, Array
+from bnfold.model.dtypes import FLOATS, Array, numpy_type
 from bnfold.model.proto import TensorProto, text
 from bnfold.options import ImageOptions, Resize
 
@@ -17,6 +19,18 @@ from bnfold.options import ImageOptions, Resize
 MAX_PIXELS = 1 << 27
 # Pillow knows others, and hands some of those to outside programs.
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_FORMS_BY_BRAND = {b"ftypheic": "HEIC", b"ftypheix": "HEIC", b"ftypmif1": "HEIF", b"ftypavif": "AVIF"}
+# By EXIF's orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_MANY_PIXELS, _USUAL_SIDE = 4_000_000, 640
 _MODES = {1: ("L", "grey"), 3: ("RGB", "RGB"), 4: ("RGBA", "RGBA")}
 _RESIZED = {"stretch": "resized", "crop": "cropped", "letterbox": "letterboxed"}
 _LETTERBOX_GREY = "rgb(114, 114, 114)"
@@ -43,21 +57,48 @@ class ImageLayout(NamedTuple):
     axis: int | None
 
 
-def read_image(path: Path, wanted: ModelInput, options: ImageOptions, note: Note) -> Array:
+def read_image(path: Path, wanted: ModelInput, options: ImageOptions, stride: int, note: Note) -> Array:
+    """A side that the model leaves free becomes the nearest multiple of `stride`."""
     layout = _layout(wanted)
     mode, colours = _MODES[layout.channels]
-    image = _decoded(path, mode)
-    image = _resized(image, (layout.width or image.width, layout.height or image.height), options.resize)
+    image = _decoded(path, mode, note)
+    width, height = (max(1, round(side / stride)) * stride for side in image.size)
+    image = _resized(image, (layout.width or width, layout.height or height), options.resize)
+    if not (layout.width and layout.height) and image.width * image.height > _MANY_PIXELS:
+        flag = shlex.quote(
+            f"{text(wanted.name)}={','.join(map(str, _shape(wanted, layout, _USUAL_SIDE, _USUAL_SIDE)))}"
+        )
+        note(
+            f"some pictures have over {_MANY_PIXELS:,} pixels, which takes much memory; shrink them with --shape {flag}"
+        )
     values, scaling = _scaled(np.atleast_3d(np.asarray(image)), wanted, options)
     if options.bgr and layout.channels > 1:
         values, colours = values[..., [2, 1, 0, 3][: layout.channels]], colours.replace("RGB", "BGR")
     size = "at their own size"
+    if stride > 1:
+        size = f"{_RESIZED[options.resize]} to the nearest multiples of {stride} pixels, which the model needs"
     if layout.width and layout.height:
         size = f"{_RESIZED[options.resize]} to {image.width} x {image.height}"
     order = {None: "", -3: ", channels first", -1: ", channels last"}[layout.axis]
     note(f"images are {colours}, {size}{order}, with pixels {scaling}")
     sample = values[..., 0] if layout.axis is None else np.moveaxis(values, -1, layout.axis)
     return sample[None] if sample.ndim < len(wanted.likely_shape or ()) else sample
+
+
+def blank_image(wanted: ModelInput, height: int, width: int) -> Array | None:
+    """One batch of that size. None if the model or --shape sets the size."""
+    layout = _layout(wanted)
+    return (
+        None
+        if layout.height and layout.width
+        else np.zeros(_shape(wanted, layout, height, width), numpy_type(wanted.elem_type))
+    )
+
+
+def _shape(wanted: ModelInput, layout: ImageLayout, height: int, width: int) -> tuple[int, ...]:
+    sides = [layout.height or height, layout.width or width]
+    sample = {None: sides, -3: [layout.channels, *sides], -1: [*sides, layout.channels]}[layout.axis]
+    return (wanted.fixed_batch or 1, *sample) if len(sample) < len(wanted.likely_shape or ()) else tuple(sample)
 
 
 def _resized(image: Image.Image, size: tuple[int, int], resize: Resize) -> Image.Image:
@@ -94,14 +135,16 @@ def _layout(wanted: ModelInput) -> ImageLayout:
     raise InputError(f"the input {wanted} is not known to be an image of 1, 3 or 4 channels; {hint}")
 
 
-def _decoded(path: Path, mode: str) -> Image.Image:
+def _decoded(path: Path, mode: str, note: Note) -> Image.Image:
     too_large = InputError(f"the image {path} has over {MAX_PIXELS:,} pixels, which is the limit; shrink it")
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as file:
+        # Given a name, Pillow maps a grey TIFF into memory, and then gets a rotated one's width wrong.
+        with warnings.catch_warnings(action="ignore"), open(path, "rb") as opened, _opened(path, opened) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise too_large
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I;16"):  # converting would cut it off at 255
+            image = _upright(file, note)
+            # Converting 16 bits would cut them off at 255. Pillow gives those of a PGM as 32.
+            if image.mode.startswith("I;16") or (image.mode, file.format) == ("I", "PPM"):
                 image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
             if image.mode in ("I", "F"):
                 raise InputError(f"the image {path} has 32-bit pixels, whose range is unknown; save it as an array")
@@ -111,6 +154,24 @@ def _decoded(path: Path, mode: str) -> Image.Image:
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, IndexError) as error:
         cause = "it is damaged, or is not an image" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(f"cannot read the image {path}: {cause}; save it again, or remove it") from None
+
+
+def _opened(path: Path, file: BinaryIO) -> Image.Image:
+    # Phones keep the suffix .jpg on such a photo when it is shared.
+    if form := _FORMS_BY_BRAND.get(file.read(12)[4:]):
+        raise unreadable_image(path, form)
+    return Image.open(file, formats=_FORMATS)
+
+
+def _upright(file: Image.Image, note: Note) -> Image.Image:
+    file.load()  # this turns a TIFF upright
+    try:
+        orientation = file.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # damaged tags raise whatever their parser happens to
+        note("some pictures have damaged EXIF data, and are used as they are stored")
+        return file
+    # ImageOps.exif_transpose would write the other tags again, and fail on a damaged one.
+    return file.transpose(_TURNS[orientation]) if isinstance(orientation, int) and orientation in _TURNS else file
 
 
 def _scaled(values: Array, wanted: ModelInput, options: ImageOptions) -> tuple[Array, str]:

@@ -55,7 +55,7 @@ def quantize_file(progress: Progress, path: Path, output: Path, options: Quantiz
             models = [pool.submit(next, pending, None) for _ in ("fused", "equalized")]
             result, proto = _Job(runner, inputs, options, output.parent, progress).best_attempt(models)
     except DoesNotRunError as error:
-        return QuantizeResult("unverified", f"{error}; check --inputs, or give kernels with --custom-ops")
+        return QuantizeResult("unverified", f"{error}; {options.run.hint}")
     if result.status == "ok":
         output.write_bytes(proto.SerializeToString())
     return replace(result, bytes_before=original.model.file_bytes, bytes_after=proto.ByteSize())
@@ -95,6 +95,7 @@ class _Job:
                 cause = "--inputs gives only one sample, or one batch of a fixed size, so none is left to judge on"
                 raise InputError(f"{cause}; give several, and at best 64 or more")
             result, proto, missed_db = self._attempt(models, split, margin_db)
+            result = replace(result, attempts=turn + 1)
             if not missed_db:
                 break
             margin_db += missed_db
@@ -125,16 +126,16 @@ class _Job:
             comparison.status,
             comparison.message,
             comparison,
-            share := int8_share(Dataflow.of(load(proto)), work),
-            options.fallback,
-            mixed.high_precision,
-            tuple(FloatNode(*each) for each in float_nodes.items()),
-            tuple(dict.fromkeys((*float_nodes, *mixed.nodes))),
-            plain.recipe.calibration.samples,
-            tuple(prepared.steps),
-            search.choices(plain),
-            mixed.trade_offs or (TradeOff(0, share, plain.choice.snr_db, True),),
-            verification,
+            int8_share=(share := int8_share(Dataflow.of(load(proto)), work)),
+            fallback=options.fallback,
+            high_precision=mixed.high_precision,
+            float_nodes=tuple(FloatNode(*each) for each in float_nodes.items()),
+            nodes_to_exclude=tuple(dict.fromkeys((*float_nodes, *mixed.nodes))),
+            calibration_samples=plain.recipe.calibration.samples,
+            preparation=tuple(prepared.steps),
+            choices=search.choices(plain),
+            trade_offs=mixed.trade_offs or (TradeOff(0, share, plain.choice.snr_db, True),),
+            verification=verification,
             warnings=tuple(prepared.warnings),
         )
         reached_db = next(each.snr_db for each in result.trade_offs if each.chosen)

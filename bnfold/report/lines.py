@@ -42,10 +42,11 @@ _SMALLEST_DROP_DB, _SMALLEST_SHARE = 0.05, 0.0005
 
 
 def fuse_lines(result: FuseResult, *, verbose: bool, dry_run: bool) -> Iterator[Line]:
+    dry_run = dry_run or result.status != "ok"
     yield from _titled("Would fold" if dry_run else "Folded", folded(result, verbose))
     yield from _titled("Would keep" if dry_run else "Kept", _kept(result.kept, verbose), "bold yellow")
     if result.equalization:
-        yield Line("Equalizes" if dry_run else "Equalized", equalized(result.equalization))
+        yield Line("Equalizes" if dry_run else "Equalized", equalized(result.equalization, result.ranges))
     before, after = result.before, result.after
     if all(size.normalizations == size.batch_normalizations for size in (before, after)):
         counts = f"{before.batch_normalizations} -> {after.batch_normalizations} BatchNormalization"

@@ -5,9 +5,30 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bnfold.errors import EXIT_CODES, RejectedError, explained
+from bnfold.options import CommandOptions, FuseOptions, run_options_in
 from bnfold.results import CompareResult, FuseResult, QuantizeResult, VerifyResult
 
+_GATES = ("max_left", "max_kept", "min_snr", "min_agreement", "tolerance")
+
 Result = FuseResult | VerifyResult | CompareResult | QuantizeResult
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """What was run. `data` is empty for random inputs, and `gates` is None if the flags could not be read."""
+
+    command: str
+    line: str
+    data: str = ""
+    gates: Sequence[str] | None = None
+
+    @classmethod
+    def of(cls, command: str, line: str, options: CommandOptions) -> "Invocation":
+        run, limits = run_options_in(options), dict[str, object]()
+        for each in (options.fold, options.verify) if isinstance(options, FuseOptions) else (options,):
+            limits |= {name: getattr(each, name, None) for name in _GATES if getattr(each, name, None) is not None}
+        data = "" if not run.inputs else "arrays from Python" if run.inputs_are_from_memory else f"`{run.inputs}`"
+        return cls(command, line, data, [f"--{name.replace('_', '-')} {limit:g}" for name, limit in limits.items()])
 
 
 @dataclass(frozen=True)

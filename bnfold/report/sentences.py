@@ -18,6 +18,7 @@ from bnfold.results import (
     OutputCloseness,
     PartCloseness,
     QuantizeResult,
+    Ranges,
     Sensitivity,
     Suggestion,
 )
@@ -59,8 +60,10 @@ def tally(runs: Sequence[Run]) -> str:
     )
 
 
-def equalized(done: Equalization) -> str:
-    return f"{counted(done.layers, 'layer')}, with {counted(done.nodes_added, 'node')} added"
+def equalized(done: Equalization, ranges: Sequence[Ranges]) -> str:
+    layers = sum(each.equalized is not None for each in ranges)
+    others = f" and {counted(done.layers - layers, 'other node')}" if done.layers > layers else ""
+    return f"{counted(layers, 'layer')}{others}, with {counted(done.nodes_added, 'node')} added"
 
 
 def decibels(snr_db: float) -> str:
@@ -202,7 +205,8 @@ def int8_figures(result: QuantizeResult) -> str:
 
 def samples_used(result: QuantizeResult) -> str:
     held_out = counted(result.comparison.samples if result.comparison is not None else 0, "other")
-    return f"{counted(result.calibration_samples, 'sample')} to calibrate and choose; the figures are from {held_out}"
+    used = f"{counted(result.calibration_samples, 'sample')} to calibrate and choose; the figures are from {held_out}"
+    return f"{used}, in attempt {result.attempts}, after others fell short" if result.attempts > 1 else used
 
 
 def high_precision(each: Sensitivity) -> str:

@@ -40,6 +40,14 @@ class BatchSizer:
         self._runner.engine.growth = self._growth
         return samples
 
+    def runs(self, feeds: Values) -> bool:
+        try:
+            with memory_limit(self._runner.flow.model.file_bytes, sum(each.nbytes for each in feeds.values())):
+                self._runner.outputs(feeds)
+        except DoesNotRunError:
+            return False
+        return True
+
     def _measure(self, one: Values, two: Values, input_bytes: int) -> None:
         largest, alone, outputs = input_bytes, {}, set(self._runner.flow.outputs)
         for name, value in self._runner.each_array(one):

@@ -131,4 +131,4 @@ def _crash(code: int) -> CrashError:
 def _import_path() -> list[str]:
     """Where this process finds its packages, less the current folder unless bnfold itself is there."""
     home, here = str(Path(__file__).parents[2]), os.getcwd()
-    return [*(entry for entry in sys.path if entry and entry != here), home]
+    return [*(entry for entry in sys.path if isinstance(entry, str) and entry not in ("", here)), home]

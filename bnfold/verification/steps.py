@@ -110,6 +110,7 @@ def _result(context: Context, diff: Diff, trials: Trials, status: Status, messag
         warnings=tuple(warnings),
         input_shapes=trials.input_shapes,
         assumed=trials.assumed,
+        samples=trials.samples,
     )
 
 

@@ -34,6 +34,7 @@ class Trials:
         self._outputs: dict[str, Comparison] = {}
         self._first_size: Shapes = {}
         self.input_shapes: Shapes = {}
+        self.samples = 0
 
     @property
     def verdicts(self) -> list[Verdict]:
@@ -114,7 +115,7 @@ class Trials:
                 if is_primary or not each.passed:
                     self._outputs[each.tensor] = max(known, each, key=lambda it: (not it.passed, it.error))
             if is_primary:
-                self.input_shapes = sample.shapes
+                self.input_shapes, self.samples = sample.shapes, self.samples + sample.count
 
 
 def _inlined(diff: Diff) -> Diff | None:

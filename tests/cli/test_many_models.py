@@ -60,10 +60,9 @@ def test_a_second_run_with_a_shell_s_glob_skips_the_outputs(command, save):
     assert "besides earlier outputs" in command("inspect", *outputs).err
 
 
-def test_outputs_go_to_a_folder_and_never_over_each_other(command, save, tmp_path):
+def test_outputs_go_to_a_folder_and_never_over_each_other(command, save):
     paths = save(FOLDS, "one/m.onnx"), save(STAYS, "two/m.onnx")
-    assert "is not a folder" in command("fuse", *paths, "-o", "out").err
-    (tmp_path / "out").mkdir()
+    assert "is not a folder" in command("fuse", *paths, "-o", "out.onnx").err
     ran = command("fuse", *paths, "-o", "out", "--no-verify")
     assert (ran.code, "another model's output" in ran.err) == (2, True)
     assert operators(onnx.load("out/m.fused.onnx")) == {"Conv": 1}

@@ -313,6 +313,7 @@ def test_the_command_reports_it_and_the_warning_names_it(command, save):
     assert command("inspect", path, "--equalize-activations", "--json").json["equalization"] == {
         "layers": 2,
         "nodes_added": 1,
+        "activations_not_crossed": 0,
     }
     assert command("inspect", path, "--json").json["equalization"] is None
 

@@ -89,7 +89,8 @@ def test_a_folder_reaches_the_models_without_its_other_files(tmp_path):
         (tmp_path / name).write_bytes(b"junk")
     ratio, result = noise_in(tmp_path, batch=2, pixels="raw")
     assert (
-        ratio == pytest.approx((10**2 + 20**2 + 70**2) / 3) and "skipped 2 other files in the folder" in result.assumed
+        ratio == pytest.approx((10**2 + 20**2 + 70**2) / 3)
+        and "skipped 2 other files in the folder" in result.assumed[0]
     )
 
 

@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import runpy
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -65,7 +67,7 @@ def test_the_action(tmp_path_factory):
         Path(name).write_text("open('ran', 'w')")
     code, outputs, summary, _ = run_action(temporary, **documented)
     assert (code, outputs["status"], summary.splitlines()[0]) == (0, "ok", "## bnfold fuse: ok")
-    assert Path("models/resnet.fused.onnx").exists() and "<img" in Path("bnfold-report.html").read_text(
+    assert Path("models/resnet.fused.onnx").exists() and "<svg" in Path("bnfold-report.html").read_text(
         encoding="utf-8"
     )
 
@@ -134,3 +136,20 @@ def test_the_hook():
         ("ok", "models/resnet.onnx"),
         ("gate-failed", "models/speech.ONNX"),
     ]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs signals")
+def test_the_action_passes_on_a_cancel_and_links_python(tmp_path, monkeypatch):
+    action = runpy.run_path(str(ROOT / "action" / "run.py"))
+    child = "import os, signal, time; signal.signal(15, lambda *_: exit(print('cleaned up')))"
+    child += "; time.sleep(0.2); os.kill(os.getppid(), 2); time.sleep(20)"
+    handlers = {number: signal.getsignal(number) for number in action["STOP_SIGNALS"]}
+    try:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        assert action["run"]([sys.executable, "-c", child], subprocess.PIPE).stdout == b"cleaned up\n"
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    monkeypatch.setenv("BNFOLD_REPORT", "")
+    monkeypatch.setitem(action["installed"].__globals__, "run", lambda words: subprocess.CompletedProcess(words, 0))
+    assert action["installed"](tmp_path / "environment").is_symlink()

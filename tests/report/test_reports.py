@@ -1,19 +1,22 @@
 """Report files: what they say, when they are written, and that a model's names stay text in them."""
 
-import base64
 import html
+import json
 import re
 import runpy
 import shutil
 import sys
+from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from markdown_it import MarkdownIt
 
 import bnfold
 from bnfold.fusion import steps
+from bnfold.rewriting.reasons import HINTS
 from tests.helpers.nets import ROOT, build
 from tests.helpers.pairs import fused, input_of, scaled
 
@@ -28,13 +31,23 @@ HOSTILE = [
 ]
 
 
+chromium = runpy.run_path(str(ROOT / "docs" / "picture.py"))["chromium"]
+
+
+class Tags(list):
+    def __init__(self, page):
+        parser = HTMLParser()
+        parser.handle_starttag = lambda tag, _: self.append(tag)
+        parser.feed(page)
+
+
 def markdown(name="r.md"):
     return MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(Path(name).read_text(encoding="utf-8"))
 
 
 def words(page):
     """What a reader sees."""
-    return html.unescape(re.sub(r"<style>.*</style>|<[^>]*>", "", page, flags=re.DOTALL))
+    return html.unescape(re.sub(r"<style>.*</style>|<script>.*</script>|<[^>]*>", "", page, flags=re.DOTALL))
 
 
 def pages():
@@ -42,10 +55,7 @@ def pages():
 
 
 def plots():
-    return [
-        base64.b64decode(each).decode()
-        for each in re.findall(r'base64,([^"]+)', Path("r.HTML").read_text(encoding="utf-8"))
-    ]
+    return re.findall(r"<figure.*?</figure>", Path("r.HTML").read_text(encoding="utf-8"), re.DOTALL)
 
 
 def test_a_report_has_the_verdict_first_and_the_json_s_figures(command, sample):
@@ -210,10 +220,100 @@ def test_names_stay_text_in_markdown(hostile):
 def test_names_stay_text_in_a_browser(hostile):
     """Without the page's own policy against scripts, which would hide a lapse in the escaping."""
     source, removed = re.subn(r"<meta http-equiv[^>]*>", "", Path("r.HTML").read_text(encoding="utf-8"))
-    probe = "<script>onload=()=>document.body.dataset.drawn=[...document.images].map(i => !!i.naturalWidth)</script>"
-    Path("open.html").write_text(source.replace("</head>", f"{probe}</head>"), encoding="utf-8")
-    page = runpy.run_path(str(ROOT / "docs" / "picture.py"))["chromium"]("open.html", "--dump-dom").decode()
-    assert removed == 1 and "<title>bnfold fuse: error</title>" in page and 'data-drawn="true,true"' in page
-    assert (page.count("<script"), page.count("<h6")) == (1, 0)
+    Path("open.html").write_text(source, encoding="utf-8")
+    page = chromium("open.html", "--dump-dom").decode()
+    assert removed == 1 and "<title>bnfold fuse: error</title>" in page and page.count("<figcaption>") == 2
+    tags = Tags(page)
+    assert (tags.count("script"), tags.count("h6"), tags.count("img")) == (1, 0, 0)
     assert all(f"{name}{end}" in words(page) for name in hostile for end in ("", " 1", " 2", " 3"))
-    assert set(re.findall(r'<[^>]*(?:src|href)="(.{5})', page)) == {"data:"}
+    assert set(re.findall(r'<a href="(.)', page)) == {"#"}
+
+
+def test_a_summary_puts_failures_first_and_links_to_each_model(command, sample, save):
+    for name in "abc":
+        save(model := build(lambda n: n.bn(n.conv())), f"{name}.onnx")
+        save(scaled(fused(model), input_of(fused(model), "Conv"), 0, 1 + (name == "b")), f"{name}.fused.onnx")
+    save(model, "lonely.onnx")
+    assert command("verify", "--tolerance", 0.001, *BOTH).code == 1
+    source = Path("r.HTML").read_text(encoding="utf-8")
+    rows = re.findall(r'<tr( class="failed")?><td><a href="#([\w-]+)"><code>(.*?)<', source)
+    assert [(bool(failed), name) for failed, _, name in rows] == [
+        (True, "b.onnx"),
+        (False, "a.onnx"),
+        (False, "c.onnx"),
+    ]
+    assert all(re.search(rf'id="{target}"[^>]*>\s*<summary><h2><code>{name}', source) for _, target, name in rows)
+    for page in pages():
+        assert page.index("lonely.onnx has no partner") < page.index("the models differ")
+        for fact in (
+            "bnfold verify --tolerance 0.001",
+            "random inputs: 2 samples",
+            "in 1 of 3 models",
+            onnx.__version__,
+        ):
+            assert fact in page
+
+
+def test_a_failed_fuse_claims_no_fold_and_gives_the_reason(command, sample):
+    ran = command("fuse", sample("speech"), "--leftover", "mul-add", "--max-kept", 0, *BOTH)
+    assert "Folded" not in ran.out and "--leftover conv" in ran.err
+    for page in pages():
+        assert "would fold" in page and "No model was written" in page and "After" not in page
+    assert command("fuse", "speech.onnx", "--leftover", "conv", "--max-kept", 0).code == 0
+
+
+def test_every_flag_in_a_message_exists_and_every_hint_runs(command, sample):
+    helps = "".join(command(name, "--help").out for name in ("fuse", "verify", "compare", "quantize"))
+    sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "bnfold").rglob("*.py"))
+    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", sources)) <= {*re.findall(r"--[a-z][a-z-]+", helps), "--version"}
+    for hint in set(HINTS.values()):
+        assert "--" not in re.sub(r"`[^`]*`", "", hint)
+        for flags in re.findall(r"[Aa]dd `(--[^`]*)`", hint):
+            assert command("inspect", sample(), *flags.split()).code == 0
+
+
+def test_a_value_that_is_not_finite_is_drawn_apart(command, save):
+    model = build(lambda n: n.Relu(n.bn(n.conv())))
+    save(model), save(scaled(fused(model), input_of(fused(model), "Conv"), 2, np.nan), "nan.onnx")
+    for name in ("verify", "compare"):
+        command(name, "model.onnx", "nan.onnx", *BOTH)
+        (plot,) = plots()
+        assert "inf, NaN" in words(plot) and "data-outside" in plot and "999" not in words(plot)
+
+
+def test_the_plots_say_what_they_show(command, sample):
+    np.save("x.npy", np.random.default_rng(0).standard_normal((8, 3, 32, 32), np.float32))
+    command("fuse", sample("mobilenet"), "--equalize", *BOTH)
+    assert all("equalizing took the median spread" in page and "try --equalize-activations" in page for page in pages())
+    command("fuse", "mobilenet.onnx", "--equalize-activations", *BOTH)
+    assert all("try --equalize-activations" not in page for page in pages())
+    command("quantize", "mobilenet.onnx", "--inputs", "x.npy", "--min-snr", 90, *BOTH)
+    assert "multiply-adds in int8" in plots()[0] and plots()[0].count("<circle") > 2
+
+
+PROBE = """<iframe src="r.HTML" width="390" height="800" style="border: 0"></iframe><script>onload = () => {
+  const page = frames[0].document, box = page.querySelector(".table.long");
+  const longest = (each) => Math.max(each.getBoundingClientRect().width, each.getBoundingClientRect().height);
+  const first = () => box.querySelector("td").textContent;
+  page.querySelectorAll("details").forEach((each) => (each.open = true));
+  const button = [...box.querySelectorAll("button")].pop(), input = box.previousElementSibling;
+  button.click(), button.click();
+  const deepest = first(), point = page.querySelector("circle");
+  input.value = deepest, input.oninput(), point.dispatchEvent(new Event("pointerover", { bubbles: true }));
+  document.title = JSON.stringify([
+    page.documentElement.scrollWidth,
+    Math.min(...[...page.querySelectorAll("svg text")].map(longest)),
+    deepest,
+    box.querySelectorAll("tbody tr:not([hidden])").length,
+    page.querySelector("figcaption").textContent === point.getAttribute("aria-label"),
+  ]);
+}</script>"""
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_page_fits_a_phone_and_its_tables_sort_and_filter(command, sample):
+    changes = command("fuse", sample("mobilenet"), "--json", *BOTH).json["verification"]["changes"]
+    Path("probe.html").write_text(PROBE)
+    page = chromium("probe.html", "--allow-file-access-from-files", "--dump-dom").decode()
+    width, smallest_text, *rest = json.loads(re.search("<title>(.*)</title>", page)[1])
+    assert width <= 390 and smallest_text >= 10 and rest == [changes[-1]["node"], 1, True]

@@ -34,11 +34,11 @@ Pieces = Sequence[bytes | Payload]
 
 
 def check_destination(path: Path) -> None:
+    """Makes its folder too."""
     with _explained(path):
         with suppress(FileNotFoundError, NotADirectoryError):
             path.stat()  # raises for a loop of symlinks, which the tests below would take for a missing file
-        if not path.parent.is_dir():
-            raise OutputError(f"the output folder {path.parent} does not exist; create it, or choose another with -o")
+        path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():
             raise OutputError(f"the output {path} is a folder or a device; name a file with -o")
 

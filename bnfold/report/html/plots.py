@@ -1,118 +1,94 @@
-"""The plots of an HTML report. They show positions and no names; the tables beside them have both."""
+"""Draws a plot as SVG that lies within the page, so that the page's style and script apply to it."""
 
-import base64
-import io
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from math import ceil, floor, isfinite, log10
+from xml.etree import ElementTree
 
-import numpy as np
-from matplotlib import style
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+import pygal
+from markupsafe import Markup
+from pygal.etree import etree
+from pygal.style import Style
 
-from bnfold.results import Comparison, LayerCloseness, Ranges
-from bnfold.wording import error_and_limit
+from bnfold.report.contents import Plot, Point
+from bnfold.wording import printable
 
-_BLUE, _RED, _GREY, _GREEN, _ORANGE = "#0969da", "#cf222e", "#6e7781", "#1a7f37", "#bc4c00"
-_STYLE = {
-    "axes.grid": True,
-    "axes.grid.axis": "y",
-    "axes.axisbelow": True,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "font.size": 9,
-    "grid.color": "#eaeef2",
-    "legend.frameon": False,
-    # So that the same results give the same file.
-    "svg.hashsalt": "bnfold",
-}
-# Past this many positions, the marks become one picture, whose size doesn't grow with them.
-_MOST_AS_SHAPES = 1000
-_INT8_STEP, _SMALLEST_RANGE = 1 / 127, 1e-3
-_DROPS_MARKED = 3
+# Narrow enough for a phone to show its text at about this size.
+_WIDTH, _HEIGHT, _FONT = 400, 250, 13
+# A series with more points keeps the highest and the lowest of each run of neighbours.
+_MOST_POINTS = 300
+_MOST_TICKS = 5
+_STYLE = Style(label_font_size=_FONT, major_label_font_size=_FONT, title_font_size=_FONT)
+
+# pygal would otherwise build its tree with lxml where that is installed.
+etree.to_etree()
 
 
-class Plot(NamedTuple):
-    address: str
-    caption: str
+def drawn(plot: Plot) -> Markup:
+    heights = [height for each in plot.series for point in each.points if isfinite(height := _height(plot, point))]
+    ticks = _ticks(min(heights, default=0), max(heights, default=1), whole=plot.is_logarithmic)
+    labels = {tick: plot.y_label(10.0**tick if plot.is_logarithmic else tick) for tick in ticks}
+    step = ticks[1] - ticks[0]
 
+    def placed(point: Point) -> dict[str, object]:
+        height, attributes = _height(plot, point), {"tabindex": "-1", "aria-label": printable(point.label)}
+        if not isfinite(height):
+            height, name = (ticks[0] - step, plot.below) if height < 0 else (ticks[-1] + step, plot.above)
+            labels[height], attributes["data-outside"] = name, "true"
+        return {"value": (point.x, height), "tooltip": printable(point.label), "node": attributes}
 
-def drawn(kind: str, items: Sequence[Any]) -> Plot:
-    draw, caption = _PLOTS[kind]
-    with style.context(["default", _STYLE]):
-        figure = Figure(figsize=(10, 2.7), layout="constrained")
-        for axes in draw(figure, items):
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-            axes.set(xlabel="depth", xlim=(-1, len(items)))
-            for marks in (*axes.lines, *axes.collections):
-                marks.set_rasterized(len(items) > _MOST_AS_SHAPES)
-        figure.legend(loc="outside upper right", ncols=5)
-        figure.savefig(content := io.BytesIO(), format="svg", dpi=150, metadata={"Date": None, "Creator": None})
-    return Plot(f"data:image/svg+xml;base64,{base64.b64encode(content.getvalue()).decode()}", caption)
-
-
-def _errors(figure: Figure, changes: Sequence[Comparison]) -> list[Axes]:
-    axes, values = figure.subplots(), np.array([error_and_limit(each) for each in changes]).T
-    shown = values[np.isfinite(values) & (values > 0)].clip(1e-18, 1e6)
-    low, high = (shown.min() / 3, shown.max() * 3) if shown.size else (1e-8, 1e-4)
-    (errors, allowed), passed = (
-        np.nan_to_num(values, nan=np.inf).clip(low, high),
-        np.array([each.passed for each in changes]),
+    series = [[*map(placed, _thinned(plot, each.points))] for each in plot.series]
+    places = [point.x for each in plot.series for point in each.points]
+    across = _ticks(min(places), max(places), whole=not plot.has_lines)
+    chart = pygal.XY(
+        width=_WIDTH,
+        height=_HEIGHT,
+        margin=8,
+        margin_right=20,
+        style=_STYLE,
+        css=[],
+        js=[],
+        show_legend=False,
+        truncate_label=-1,
+        dots_size=3,
+        stroke=plot.has_lines,
+        x_title=plot.x_title,
+        y_title=plot.y_title,
+        x_labels=[{"value": each, "label": f"{each:g}"} for each in across],
+        y_labels=[{"value": each, "label": label} for each, label in sorted(labels.items())],
+        xrange=(across[0], across[-1]),
+        range=(min(labels), max(labels)),
     )
-    depths = np.arange(len(changes))
-    axes.hlines(allowed, depths - 0.5, depths + 0.5, _GREY, label="allowed")
-    for chosen, marker, colour, label in ((passed, "o", _BLUE, "agrees"), (~passed, "X", _RED, "differs")):
-        if chosen.any():
-            size = 3.5 if marker == "o" else 9
-            axes.plot(depths[chosen], errors[chosen], marker, color=colour, markersize=size, label=label, clip_on=False)
-    axes.set(yscale="log", ylim=(low, high), ylabel="relative error")
-    return [axes]
+    for each, points in zip(plot.series, series, strict=True):
+        chart.add(each.name, points)
+    return _bare(chart.render_tree())
 
 
-def _ranges(figure: Figure, ranges: Sequence[Ranges]) -> list[Axes]:
-    stages = [("original", _GREY), ("folded", _ORANGE), ("equalized", _GREEN)][
-        : 2 + any(each.equalized for each in ranges)
-    ]
-    panels, depths = list(figure.subplots(1, len(stages), sharey=True)), np.arange(len(ranges))
-    for stage, (axes, (title, colour)) in enumerate(zip(panels, stages, strict=True)):
-        spans = [each.stages[stage] for each in ranges]
-        shares = np.array([[span.smallest, span.median] for span in spans]) / [[span.largest or 1] for span in spans]
-        smallest, median = shares.clip(_SMALLEST_RANGE, 1).T
-        axes.vlines(depths, smallest, 1, colour, alpha=0.35, linewidth=float(np.clip(120 / len(ranges), 0.5, 6)))
-        axes.plot(depths, median, "o", color=colour, markersize=3, clip_on=False)
-        axes.axhline(_INT8_STEP, color=_RED, linewidth=0.8, linestyle="--", label=None if stage else "one step of int8")
-        axes.set(title=title, yscale="log", ylim=(_SMALLEST_RANGE, 1.2))
-    panels[0].set_ylabel("share of the widest channel")
-    return panels
+def _height(plot: Plot, point: Point) -> float:
+    if plot.is_logarithmic and isfinite(point.y):
+        return log10(point.y) if point.y > 0 else -float("inf")
+    return point.y
 
 
-def _signal(figure: Figure, layers: Sequence[LayerCloseness]) -> list[Axes]:
-    axes, levels = figure.subplots(), np.array([each.snr_db for each in sorted(layers, key=lambda each: each.depth)])
-    is_equal = levels == np.inf
-    levels = np.where(is_equal, levels[~is_equal].max(initial=0) + 10, levels.clip(-20))
-    axes.plot(
-        np.where(is_equal, np.nan, levels),
-        "o-",
-        color=_BLUE,
-        markersize=3,
-        linewidth=1,
-        label="a tensor of both models",
-    )
-    if is_equal.any():
-        axes.plot(np.flatnonzero(is_equal), levels[is_equal], "^", color=_GREY, markersize=4, label="equal")
-    if drops := [each.depth for each in layers[:_DROPS_MARKED] if each.drop_db > 0]:
-        axes.plot(drops, levels[drops], "v", color=_RED, markersize=8, label="the largest drops")
-    axes.set_ylabel("signal to noise, dB")
-    return [axes]
+def _ticks(low: float, high: float, whole: bool) -> list[float]:
+    """Round numbers that enclose a range."""
+    least = max((high - low) / (_MOST_TICKS - 1), 1 if whole else 0.5)
+    step = next(each * 10 ** floor(log10(least)) for each in (1, 2, 5, 10) if each * 10 ** floor(log10(least)) >= least)
+    first = floor(low / step)
+    return [round(each * step, 6) for each in range(first, max(ceil(high / step), first + 1) + 1)]
 
 
-_PLOTS: dict[str, tuple[Callable[[Figure, Sequence[Any]], list[Axes]], str]] = {
-    "errors": (_errors, "Each change's error, against what rounding allows there. Zero lies on the lower edge."),
-    "ranges": (
-        _ranges,
-        "A channel's range is its largest weight. Each bar runs from a layer's widest channel down to its narrowest, "
-        "and the dot is its median. The lower they lie, the more one int8 scale for the whole layer loses.",
-    ),
-    "signal": (_signal, "Signal to noise at each tensor that the two models share, in running order."),
-}
+def _thinned(plot: Plot, points: Sequence[Point]) -> list[Point]:
+    ordered, size = sorted(points), ceil(2 * len(points) / _MOST_POINTS)
+    if len(points) <= _MOST_POINTS:
+        return ordered
+    runs = (ordered[start : start + size] for start in range(0, len(ordered), size))
+    return sorted({choose(run, key=lambda each: _height(plot, each)) for run in runs for choose in (min, max)})
+
+
+def _bare(svg: ElementTree.Element) -> Markup:
+    """Without pygal's own style, script, date and identifier, and the notes that only its script reads."""
+    for parent in list(svg.iter()):
+        parent[:] = [each for each in parent if each.tag not in (ElementTree.Comment, "defs", "desc", "rect")]
+    svg[:] = [each for each in svg if each.tag == "g"]
+    svg.attrib = {"viewBox": svg.attrib["viewBox"]}
+    return Markup(ElementTree.tostring(svg, "unicode"))
