@@ -5,9 +5,33 @@ import io
 import os
 import signal
 import sys
+from contextlib import ExitStack, suppress
 from typing import NoReturn
 
 from bnfold.cli import signals
+
+_PRELOADS = {
+    "fuse": "bnfold.verification.steps",
+    "verify": "bnfold.verification.steps",
+    "compare": "bnfold.comparison.steps",
+    "quantize": "bnfold.quantization.steps",
+}
+_RUNS_NOTHING = {"--no-verify", "--help", "-h"}
+
+
+def _run(arguments: list[str]) -> int:
+    with ExitStack() as stack:
+        # The child imports onnxruntime while this process imports the rest. Its pipes must not become a closed stdout.
+        preload = _PRELOADS.get(arguments[0]) if arguments else None
+        if preload and _RUNS_NOTHING.isdisjoint(arguments) and None not in (sys.stdin, sys.stdout, sys.stderr):
+            from bnfold.runtime.process import Child, reusing_children
+
+            stack.enter_context(reusing_children())
+            with suppress(OSError), Child(lambda *_: None, preload) as child:
+                child.start()
+        from bnfold.cli.app import run
+
+        return run(arguments)
 
 
 def main() -> NoReturn:
@@ -19,9 +43,7 @@ def main() -> NoReturn:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
-        from bnfold.cli.app import run
-
-        code = run(sys.argv[1:])
+        code = _run(sys.argv[1:])
     except BaseException:
         signals.stop_interrupting()
         if not signals.is_received():

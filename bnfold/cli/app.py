@@ -1,5 +1,6 @@
 """The commands, and the handling of errors that end one. `commands` is imported late, so that `--help` is quick."""
 
+import copy
 import errno
 import shlex
 from collections import Counter
@@ -183,7 +184,7 @@ def run(arguments: list[str]) -> int:
     try:
         if not terminal.reopen_closed_streams():
             raise terminal.StdoutError("stdout is closed; send it to a file or to /dev/null")
-        code = app(arguments, prog_name="bnfold", standalone_mode=False) or 0
+        code = _app_for(arguments)(arguments, prog_name="bnfold", standalone_mode=False) or 0
         if code == EXIT_CODES["interrupted"] and not signals.has_stopped_interrupting():
             raise KeyboardInterrupt  # typer turned it into this code before the command could say anything
         signals.stop_interrupting()
@@ -210,6 +211,15 @@ def run(arguments: list[str]) -> int:
             terminal.show_json(status=status, message=message)
     terminal.tell("error", message)
     return EXIT_CODES[status]
+
+
+def _app_for(arguments: list[str]) -> typer.Typer:
+    """Setting up the flags of every command takes longer than the rest of a short run, so the others get none."""
+    smaller = copy.copy(app)
+    smaller.registered_commands = []
+    for command in filter(None, (each.callback for each in app.registered_commands)):
+        smaller.command(command.__name__, help=command.__doc__)(command if command.__name__ in arguments else lambda: 0)
+    return smaller
 
 
 def _reports_in(arguments: list[str]) -> list[Path]:

@@ -24,7 +24,7 @@ from bnfold.results import Choice
 
 # On x86 without VNNI, most saturation is in the first convolution: a picture's bright areas meet smooth filters there.
 # 7-bit weights prevent it, and are worth this much.
-_WORTH_OF_SEVEN_BITS_DB = 1.0
+_WORTH_OF_SEVEN_BITS_DB = 3.0
 
 
 class PlainSearch:

@@ -104,6 +104,9 @@ class Child:
 @contextmanager
 def reusing_children() -> Iterator[None]:
     """Within this, a Child takes over the process of the one before it, which saves its start-up."""
+    if _SPARES.get() is not None:
+        yield
+        return
     spares: list[subprocess.Popen[bytes]] = []
     token = _SPARES.set(spares)
     try:
