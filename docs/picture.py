@@ -31,7 +31,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         model = shutil.copy(DOCS.parent / "sample_models" / "mobilenet.onnx", "mobilenet.onnx")
         bnfold.fuse(model, equalize=True, report="report.html")
-        chromium("report.html", "--hide-scrollbars", "--window-size=1040,745", f"--screenshot={DOCS / 'report.png'}")
+        chromium("report.html", "--hide-scrollbars", "--window-size=1040,1010", f"--screenshot={DOCS / 'report.png'}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The steps of equalization, in order. docs/int8.md explains the method."""
+"""The steps of equalization, in order. docs/equalizing.md explains the method."""
 
 from collections.abc import Mapping
 

@@ -53,7 +53,9 @@ def test_every_reason_code_is_listed():
 
 
 def test_every_flag_and_json_key_is_listed(command):
-    helps = "".join(command(name, "--help").out for name in ("fuse", "inspect", "verify", "compare", "bench"))
+    helps = "".join(
+        command(name, "--help").out for name in ("fuse", "inspect", "verify", "compare", "quantize", "bench")
+    )
     flags = set(re.findall(r"--[a-z][a-z-]+", helps)) - {"--help"}
     keys = {field.name for each in vars(results).values() if is_dataclass(each) for field in fields(each)} - {"model"}
     for names, path in ((flags, "docs/commands.md"), (keys, "docs/reference.md")):
