@@ -19,7 +19,7 @@ from bnfold.quantization.fallback import roundings_of, with_floats
 from bnfold.quantization.preparation import Prepared
 from bnfold.quantization.quantizer import Calibration, weight_scales
 from bnfold.quantization.recipe import Candidate, Recipe, measure
-from bnfold.quantization.work import shapes_in
+from bnfold.quantization.work import shapes_and_floats
 from bnfold.results import Choice
 
 # On x86 without VNNI, most saturation is in the first convolution: a picture's bright areas meet smooth filters there.
@@ -64,8 +64,8 @@ class PlainSearch:
         return tuple(replace(each, chosen=each is chosen.choice) for each in self._tried)
 
     def _first_quantized(self, prepared: Prepared) -> tuple[Recipe, ModelProto]:
-        shapes = shapes_in(runner_for([prepared.flow], self._options.run), self._samples[0].feeds)
-        calibration = Calibration(prepared, shapes, self._folder, self._custom_ops)
+        shapes, floats = shapes_and_floats(runner_for([prepared.flow], self._options.run), self._samples[0].feeds)
+        calibration = Calibration(prepared, shapes, floats, self._folder, self._custom_ops)
         for number, sample in enumerate(self._samples):
             name = "equalized" if prepared.is_equalized else "fused"
             self._progress(f"calibrating the {name} model", number / len(self._samples))

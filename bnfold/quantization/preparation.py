@@ -14,7 +14,7 @@ from bnfold.fusion.driver import fold_model
 from bnfold.fusion.standardization import uneven_standardizations
 from bnfold.model.graph import Index
 from bnfold.model.io.read import load
-from bnfold.model.proto import ModelProto, label, standard_opset
+from bnfold.model.proto import GraphProto, ModelProto, label, standard_opset
 from bnfold.model.signature import fed_inputs
 from bnfold.model.stored import Model
 from bnfold.model.tensors import Tensor
@@ -99,7 +99,7 @@ def _with_opset(proto: ModelProto, opset: int) -> ModelProto:
 
 
 def _with_plain_weights(model: Model) -> ModelProto:
-    """The quantizer takes only initializers for weights, knows nodes by their names, and needs the tensors' types."""
+    """The quantizer takes only initializers for weights, and knows nodes by their names."""
     index, flow = Index(model, freeze_initializers=True), Dataflow.of(model)
     constants, proto = Constants(index), ModelProto()
     proto.CopyFrom(model.proto)
@@ -119,14 +119,19 @@ def _with_plain_weights(model: Model) -> ModelProto:
         graph.initializer.append(flow.stored[name])
         graph.initializer[-1].name = name
     graph.node.extend(step.proto for step in (*static, *flow.steps) if computed.isdisjoint(step.outputs))
+    _flatten_biases(graph, flow)
     names = {node.name for node in graph.node}
     for node in graph.node:
         node.name = node.name or (index.unique(node.output[0]) if label(node) in names else label(node))
-    # Without the large weights, which shape inference would only copy.
-    inferred = onnx.shape_inference.infer_shapes(proto).graph.value_info
-    del graph.value_info[:]
-    graph.value_info.extend(inferred)
     return model.filled(proto)
+
+
+def _flatten_biases(graph: GraphProto, flow: Dataflow) -> None:
+    """Some exporters give a Gemm a bias of one row. Only with a vector does it get a scale for each channel."""
+    for tensor in (each for each in graph.initializer if len(each.dims) == 2 and each.dims[0] == 1):
+        readers = flow.consumers.get(tensor.name, ())
+        if all(step.op == "Gemm" and tensor.name not in step.proto.input[:2] for step in readers):
+            del tensor.dims[0]
 
 
 def _matching(proto: ModelProto, globs: Sequence[str]) -> tuple[dict[str, str], list[str]]:

@@ -19,7 +19,7 @@ from onnxruntime.quantization.registry import QDQRegistry, QLinearOpsRegistry
 from bnfold.errors import InputError
 from bnfold.inputs.data import Sample
 from bnfold.inputs.generated import Shapes
-from bnfold.model.dtypes import Array
+from bnfold.model.dtypes import FLOAT, Array
 from bnfold.model.order import in_order
 from bnfold.model.proto import ModelProto, attribute
 from bnfold.options import QuantizeOptions
@@ -40,11 +40,14 @@ _NOT_FINITE = "it reads or makes a tensor with infinite values"
 class Calibration:
     """The range of each tensor, as the extremes of all pieces of data and as the average of each piece's extremes."""
 
-    def __init__(self, prepared: Prepared, shapes: Shapes, folder: Path, custom_ops: Sequence[Path]) -> None:
-        """`shapes` are those that the tensors have on one piece."""
+    def __init__(
+        self, prepared: Prepared, shapes: Shapes, floats: list[str], folder: Path, custom_ops: Sequence[Path]
+    ) -> None:
+        """`shapes` are those that the tensors have on one piece, and `floats` the computed tensors in float32."""
+        self._floats = floats
         folder = Path(tempfile.mkdtemp(dir=folder))
         path, augmented = folder / "float.onnx", folder / "augmented.onnx"
-        path.write_bytes(prepared.proto.SerializeToString())
+        path.write_bytes(self.with_types(prepared.proto).SerializeToString())
         with _explained():
             self._calibrater = MinMaxCalibrater(path, _OPERATORS, str(augmented))
             self._calibrater.augment_graph()
@@ -55,6 +58,17 @@ class Calibration:
         # Each tensor has a row, with minus its lowest value and its highest.
         self._extremes = self._sums = np.zeros((0, 2))
         self.shapes, self.samples = shapes, 0
+
+    def with_types(self, proto: ModelProto) -> ModelProto:
+        """The quantizer skips a tensor of unknown type, and shape inference stops at an operator that it lacks."""
+        model = ModelProto()
+        model.CopyFrom(proto)
+        model.graph.ClearField("value_info")
+        outputs = {each.name: each for each in model.graph.output}
+        for name in self._floats:
+            (outputs.get(name) or model.graph.value_info.add(name=name)).type.tensor_type.elem_type = FLOAT
+        add_infer_metadata(model)  # or else the quantizer would save the model, and infer the types again
+        return model
 
     def add(self, sample: Sample) -> None:
         reader = _Reader([sample.feeds])
@@ -100,18 +114,20 @@ def quantized(
     known_scales: Mapping[str, Array],
 ) -> ModelProto:
     """A copy of the model in QDQ form. The last three arguments name tensors of the float model."""
-    model, weights = ModelProto(), {each.name for each in proto.graph.initializer}
-    model.CopyFrom(proto)
-    add_infer_metadata(model)  # it has its types, so the quantizer need not save it and infer them again
+    model, weights = calibration.with_types(proto), {each.name for each in proto.graph.initializer}
     is_signed = options.activations == "int8"
     # 16 bits have steps to spare, so they need not clip any value.
     widest = {name: ends for name, ends in calibration.ranges("extremes").items() if name in in_int16}
     ranges = {name: (ends[:1], ends[1:]) for name, ends in (calibration.ranges(method) | widest).items()}
     axes = _weight_axes(proto) if not options.per_tensor else {}
-    changes: dict[str, dict[str, Any]] = {name: {"reduce_range": True} for name in in_seven_bits}
+    # A change without an axis gives a weight one scale.
+    changes: dict[str, dict[str, Any]] = {
+        name: {"quant_type": QuantType.QInt8} for name, axis in axes.items() if axis is None
+    }
+    changes |= {name: {"reduce_range": True} for name in in_seven_bits}
     for name in in_int16:
         changes[name] = {"quant_type": QuantType.QInt16 if name in weights or is_signed else QuantType.QUInt16}
-    for name in changes.keys() & axes.keys():
+    for name in (name for name in changes if axes.get(name) is not None):
         changes[name]["axis"] = axes[name]
     overrides = {name: [each] for name, each in changes.items()}
     for name in known_scales.keys() & axes.keys() - changes.keys():
@@ -144,15 +160,20 @@ def weight_scales(source: ModelProto, result: ModelProto) -> dict[str, Array]:
     return {name: numpy_helper.to_array(each) for name, each in found.items() if each is not None and each.dims}
 
 
-def _weight_axes(proto: ModelProto) -> dict[str, int]:
-    """The axis of each convolution's and Gemm's output channels."""
-    weights = {each.name for each in proto.graph.initializer}
-    layers = (node for node in proto.graph.node if node.op_type in ("Conv", "ConvTranspose", "Gemm"))
-    return {
-        node.input[1]: 0 if node.op_type == "Conv" or attribute(node, "transB") else 1
-        for node in layers
-        if node.input[1] in weights
-    }
+def _weight_axes(proto: ModelProto) -> dict[str, int | None]:
+    """The axis of each convolution's and Gemm's output channels.
+
+    None where the bias doesn't have one value for each index of it, which the quantizer needs for a scale each.
+    """
+    shapes, axes = {each.name: tuple(each.dims) for each in proto.graph.initializer}, dict[str, int | None]()
+    for node in proto.graph.node:
+        if node.op_type in ("Conv", "ConvTranspose", "Gemm") and node.input[1] in shapes:
+            name, axis = node.input[1], 0 if node.op_type == "Conv" or attribute(node, "transB") else 1
+            channels = (shapes[name][axis],)
+            is_grouped = node.op_type == "ConvTranspose" and attribute(node, "group", 1) > 1
+            fits = not is_grouped and all(shapes.get(bias, channels) == channels for bias in node.input[2:])
+            axes[name] = axis if fits and axes.get(name, axis) == axis else None
+    return axes
 
 
 class _Reader:

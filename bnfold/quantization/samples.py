@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bnfold.inputs.data import Sample
+from bnfold.inputs.data import Sample, Sizer
 from bnfold.inputs.generated import Inputs
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import ModelProto
@@ -23,8 +23,9 @@ _MOST_KEPT, _KEPT_BYTES = 32, 1 << 26
 class Split:
     """Reads the data again each time, so that memory doesn't grow with it. Each `turn` holds out other samples."""
 
-    def __init__(self, inputs: Inputs, model: ModelProto, turn: int) -> None:
-        self._inputs, self._turn = inputs, turn
+    def __init__(self, inputs: Inputs, model: ModelProto, sizer: Sizer, turn: int) -> None:
+        self._inputs, self._sizer, self._turn = inputs, sizer, turn
+        self._runs_on_a_row: bool | None = None
         shapes = {value.name: declared(value)[1] for value in fed_inputs(model)}
         self._fixed = [name for name, shape in shapes.items() if shape and isinstance(shape[0], int)]
 
@@ -62,7 +63,11 @@ class Split:
     def _batched(self, sample: Sample) -> list[str]:
         """The inputs that hold a row for each sample. None, if the model takes no other number of rows."""
         found = [name for name, shape in sample.shapes.items() if shape[:1] == (sample.count,)]
-        return [] if sample.filled or set(found).intersection(self._fixed) else found
+        if sample.filled or sample.count == 1 or set(found).intersection(self._fixed):
+            return []
+        if self._runs_on_a_row is None:  # a model may declare a dynamic batch, and still have one size built in
+            self._runs_on_a_row = self._sizer.runs(sample.feeds | {name: sample.feeds[name][:1] for name in found})
+        return found if self._runs_on_a_row else []
 
     def _rows(self, sample: Sample, rows: Array) -> Sample:
         if len(rows) == sample.count:

@@ -88,7 +88,7 @@ class _Job:
         """If the held-out samples fall short, they join those that choose, and it all starts again with others."""
         margin_db = _MARGIN_DB
         for turn in range(GROUP - 1):
-            split = Split(self._inputs, self._original.model.proto, turn)
+            split = Split(self._inputs, self._original.model.proto, BatchSizer(self._runner), turn)
             if next(split.held_out(), None) is None:
                 if turn:
                     break

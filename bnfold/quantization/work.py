@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from math import prod
 
+import numpy as np
+
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.operators import LINEAR
 from bnfold.inputs.generated import Shapes
@@ -15,10 +17,14 @@ _UNCOUNTED = {"Attention", "DeformConv", "Einsum", "MultiHeadAttention"}
 _EIGHT_BITS = (TensorProto.INT8, TensorProto.UINT8)
 
 
-def shapes_in(runner: Runner, feeds: Values) -> Shapes:
-    """Of every tensor, constant or not."""
-    shapes = {name: tuple(tensor.dims) for name, tensor in runner.flow.stored.items()}
-    return shapes | {name: value.shape for name, value in runner.each_array(feeds)}
+def shapes_and_floats(runner: Runner, feeds: Values) -> tuple[Shapes, list[str]]:
+    """The shape of every tensor, constant or not, and the names of the computed ones that are float32."""
+    shapes, floats = {name: tuple(tensor.dims) for name, tensor in runner.flow.stored.items()}, []
+    for name, value in runner.each_array(feeds):
+        shapes[name] = value.shape
+        if value.dtype == np.float32 and name in runner.flow.producers:
+            floats.append(name)
+    return shapes, floats
 
 
 def shares_of_work(flow: Dataflow, shapes: Shapes) -> dict[str, float]:

@@ -220,3 +220,24 @@ def test_bad_input_gets_one_line_and_no_file(command, save, make, data, words):
     ran = command("quantize", save(make()), *([] if data is None else ["--inputs", "x.npy"]))
     assert (ran.code, ran.err.count("\n"), words in ran.err) == (2, 1, True), ran.err
     assert sorted(path.name for path in Path().iterdir()) == ["model.onnx", "x.npy"]
+
+
+def flat(n):
+    return n.Flatten(n.GlobalAveragePool(features(n)))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: n.ConvTranspose(features(n), n.normal(8, 2, 2, 2), n.normal(8), group=4),
+        lambda n: n.Gemm(flat(n), n.normal(8, 5), np.float32(0.5)),
+        lambda n: n.Gemm(flat(n), n.normal(8, 5), n.normal(1, 5)),
+        lambda n: n.conv(n.Relu(n.Gelu(features(n), domain="com.microsoft")), channels=(8, 4)),
+        lambda n: n.Gemm(n.Reshape(flat(n), [8, 8]), n.normal(8, 5)),
+    ],
+    ids=["grouped ConvTranspose", "scalar bias", "bias of one row", "no shape inference", "one batch size"],
+)
+def test_models_that_the_quantizer_alone_refuses(make):
+    model = build(make)
+    result = bnfold.quantize(model, inputs=np.split(X, 8))
+    assert result.int8_share == 1 and snr(output_of(model, UNSEEN[:8]), output_of(result.model, UNSEEN[:8])) > 25
