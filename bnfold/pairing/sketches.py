@@ -11,6 +11,8 @@ from bnfold.model.dtypes import Array
 
 # A sketch has this many values of each channel, and more where there are few channels.
 _PLACES, _VALUES = 32, 512
+# Of a squared relative distance, which float32's rounding stays below.
+_TIED = 1e-10
 _MOST_CHANNELS = 1 << 13
 # Fewer values than this don't tell a channel from the others.
 _FEWEST_PLACES = 8
@@ -108,7 +110,7 @@ def _nearest(first: Array, second: Array) -> Iterator[tuple[int, int]]:
             squares > 0, squares, np.inf
         )
         for column, row in enumerate(distances, start):
-            yield from ((int(at), column) for at in np.flatnonzero(row <= row.min() + 1e-12)[-_FEWEST_PLACES:])
+            yield from ((int(at), column) for at in np.flatnonzero(row <= row.min() + _TIED)[-_FEWEST_PLACES:])
 
 
 def _by_channel(first: Sketch, second: Sketch) -> Match | None:

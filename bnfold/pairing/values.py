@@ -76,6 +76,7 @@ class _Matcher:
         kept = by_name if self._agrees_with(by_name) else by_name.without(by_name.names.keys() - fixed)
         taken = set(kept.names.values())
         pairs = {old: new for old, new in pairs.items() if old not in kept.names and new not in taken}
+        pairs = self._without_crossed(pairs)
         matches = {old: found[new] for old, new in pairs.items() if new not in self._forced}
         # Fitting factors is worth it only where it parts two layers.
         exact = {*taken, *(new for old, new in pairs.items() if old not in matches or matches[old].kind == "equal")}
@@ -101,6 +102,16 @@ class _Matcher:
                 self._forced, self._matches = forced, matches
                 return True
         return False
+
+    def _without_crossed(self, pairs: Mapping[str, str]) -> dict[str, str]:
+        """If one model computes `b` from `a`, and the other `a` from `b`, they are alike and were mixed up."""
+        partners, crossed = set(pairs.values()), set[str]()
+        leaves = {new: set(self._other.region([new], partners).leaves) for new in partners}
+        for old, new in pairs.items():
+            for earlier in self._original.region([old], pairs.keys()).leaves:
+                if earlier in pairs and new in leaves[pairs[earlier]]:
+                    crossed |= {old, earlier}
+        return {old: new for old, new in pairs.items() if old not in crossed}
 
     def _agreeing(self, matches: Mapping[str, Match]) -> int:
         return sum(each.error <= _JUMP * self._rounding for each in matches.values())
@@ -132,7 +143,8 @@ class _Matcher:
         rows = [{each.name: each for each in reversed(side)} for side in (self._first, self._second)]
         contradicted = 0
         for old, new in by_name.names.items():
-            if (match := self._matches.get(new)) and match.first.name != old and old in rows[0]:
+            match = None if old in by_name.rescaled else self._matches.get(new)
+            if match and match.kind == "equal" and match.first.name != old and old in rows[0]:
                 errors = [each.error for each in equal_matches([rows[0][old]], [rows[1][new]])]
                 contradicted += min(errors, default=1) > _JUMP * self._rounding
         return contradicted < 2
@@ -174,7 +186,11 @@ class _Matcher:
         old, new = self._original.producers[match.first.name], self._other.producers[match.second.name]
         is_plain = match.kind == "equal" and not _layout(match)
         error = max(match.error * (1 if is_plain else 2), self._rounding)
-        return error, not is_plain, old.op != new.op, -new.position, -old.position
+        return error, not is_plain, is_plain and old.op != new.op, -new.position, -old.position
+
+    def _too_large_before(self, later_error: float) -> float:
+        """A small fault often shrinks on its way, but it doesn't vanish."""
+        return _JUMP * self._rounding if later_error < self._rounding / 10 else max(_JUMP * later_error, _SMALL_FAULT)
 
     def _without_undone(self, matches: dict[str, Match]) -> dict[str, Match]:
         """Two tensors are only alike, and not the same, if a later pair agrees far better."""
@@ -182,7 +198,7 @@ class _Matcher:
         for step in reversed(self._other.steps):
             for name in step.outputs:
                 later = least.get(name, np.inf)
-                if (name in matches and matches[name].error > max(_JUMP * later, _SMALL_FAULT)) or (
+                if (name in matches and matches[name].error > self._too_large_before(later)) or (
                     name in matches and matches[name].order and len(orders) == 1 and later > _SMALL_FAULT
                 ):
                     del matches[name]

@@ -77,8 +77,10 @@ def test_a_fault_is_located_though_every_name_changed():
     assert len(located) == visible > 30
 
 
-def test_an_equalized_model_passes_without_its_suffixes():
-    for seed in SEEDS:
+def test_an_equalized_model_passes_with_and_without_its_suffixes():
+    # In the last two, neighbouring tensors are rescaled copies of each other, and a rescaled channel is never read.
+    for seed in (*SEEDS, 136, 703):
         model = random_case(seed)[0]
-        result = checked(model, anonymous(fused(model, equalize=True)), seed)
-        assert result.ok, (seed, result.message)
+        for other in (equalized := fused(model, equalize=True), anonymous(equalized)):
+            result = checked(model, other, seed)
+            assert result.ok, (seed, result.message)
