@@ -179,7 +179,7 @@ class _Matcher:
             if each.second.name not in matches and each.first.name not in taken:
                 matches[each.second.name] = each
                 taken.add(each.first.name)
-        return self._without_undone(matches)
+        return self._without_unread_scales(self._without_undone(matches))
 
     def _preference(self, match: Match) -> tuple[object, ...]:
         """Among tensors with the same values: the same operator, the same layout, and the latest with the latest."""
@@ -188,22 +188,30 @@ class _Matcher:
         error = max(match.error * (1 if is_plain else 2), self._rounding)
         return error, not is_plain, is_plain and old.op != new.op, -new.position, -old.position
 
-    def _too_large_before(self, later_error: float) -> float:
-        """A small fault often shrinks on its way, but it doesn't vanish."""
-        return _JUMP * self._rounding if later_error < self._rounding / 10 else max(_JUMP * later_error, _SMALL_FAULT)
-
     def _without_undone(self, matches: dict[str, Match]) -> dict[str, Match]:
         """Two tensors are only alike, and not the same, if a later pair agrees far better."""
         least, orders = dict[str, float](), {each.order for each in matches.values() if each.order}
         for step in reversed(self._other.steps):
             for name in step.outputs:
                 later = least.get(name, np.inf)
-                if (name in matches and matches[name].error > self._too_large_before(later)) or (
+                if (name in matches and matches[name].error > max(_JUMP * later, _SMALL_FAULT)) or (
                     name in matches and matches[name].order and len(orders) == 1 and later > _SMALL_FAULT
                 ):
                     del matches[name]
                 for read in step.reads:
                     least[read] = min(least.get(read, np.inf), matches[name].error if name in matches else later)
+        return matches
+
+    def _without_unread_scales(self, matches: dict[str, Match]) -> dict[str, Match]:
+        """A channel's scale that none of the next pairs shows may be a choice, so it is judged together with them."""
+        largest = dict.fromkeys(self._other.outputs, np.inf)
+        for step in reversed(self._other.steps):
+            for name in step.outputs:
+                match, following = matches.get(name), largest.get(name, 0)
+                if match and following <= self._rounding < match.error / _JUMP and match.differs_only_in_scales:
+                    del matches[name]
+                for read in step.reads:
+                    largest[read] = max(largest.get(read, 0), matches[name].error if name in matches else following)
         return matches
 
 
