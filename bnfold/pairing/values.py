@@ -3,6 +3,8 @@
 import copy
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 
 import numpy as np
 
@@ -104,14 +106,17 @@ class _Matcher:
         return False
 
     def _without_crossed(self, pairs: Mapping[str, str]) -> dict[str, str]:
-        """If one model computes `b` from `a`, and the other `a` from `b`, they are alike and were mixed up."""
-        partners, crossed = set(pairs.values()), set[str]()
-        leaves = {new: set(self._other.region([new], partners).leaves) for new in partners}
-        for old, new in pairs.items():
-            for earlier in self._original.region([old], pairs.keys()).leaves:
-                if earlier in pairs and new in leaves[pairs[earlier]]:
-                    crossed |= {old, earlier}
-        return {old: new for old, new in pairs.items() if old not in crossed}
+        """If one model computes `b` from `a`, and the other `a` from `b`, the two were mixed up: unpair `b`."""
+        bits = {old: 1 << at for at, old in enumerate(pairs)}
+        before, after = dict[str, int](), dict[str, int]()
+        for step in self._original.steps:
+            reached = reduce(or_, (before.get(name, 0) | bits.get(name, 0) for name in step.reads), 0)
+            before |= dict.fromkeys(step.outputs, reached)
+        new_bits = {new: bits[old] for old, new in pairs.items()}
+        for step in reversed(self._other.steps):
+            reached = reduce(or_, (after.get(name, 0) | new_bits.get(name, 0) for name in step.outputs), 0)
+            after |= {name: after.get(name, 0) | reached for name in step.reads}
+        return {old: new for old, new in pairs.items() if not before[old] & after.get(new, 0)}
 
     def _agreeing(self, matches: Mapping[str, Match]) -> int:
         return sum(each.error <= _JUMP * self._rounding for each in matches.values())

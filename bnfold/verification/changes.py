@@ -1,7 +1,7 @@
 """Checks every change of two graphs on one input: the original runs once, and each change is judged on the way."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,8 +50,7 @@ class ChangeChecker:
         if moved := moved_names(self._context, self.diff, real.values, failed):
             before = set(self.diff.changes)
             self.diff, self._unpaired = self.diff.without(moved), self._unpaired | moved
-            joined = [change for change in self.diff.changes if change not in before]
-            outcome.verdicts.update(self._check(joined, real, must_run).verdicts)
+            outcome.verdicts.update(self._check(self._reopened(before), real, must_run).verdicts)
         return outcome
 
     def listed(self, verdicts: Verdicts) -> Iterator[Verdict]:
@@ -71,6 +70,18 @@ class ChangeChecker:
 
     def moved_names(self) -> set[str]:
         return self._unpaired.union(*(inner.moved_names() for inner in self._inner.values()))
+
+    def _reopened(self, before: Set[Change]) -> list[Change]:
+        """The changes that are new, and those judged with the factors of such a one, which are fitted again."""
+        reopened, refitted = [], set[str]()
+        for change in self.diff.changes:
+            if change not in before or not refitted.isdisjoint(change.other.leaves):
+                reopened.append(change)
+                self._findings.pop(change, None)
+                if change.tensor in self.diff.pairing.rescaled:
+                    refitted.add(change.tensor)
+                    self._context.factors.pop(change.tensor, None)
+        return reopened
 
     def _check(self, changes: list[Change], real: TestInput, must_run: bool) -> Checked:
         context, original = self._context, self.diff.original

@@ -78,8 +78,8 @@ def test_a_fault_is_located_though_every_name_changed():
 
 
 def test_an_equalized_model_passes_with_and_without_its_suffixes():
-    # In the last two, neighbouring tensors are rescaled copies of each other, and a rescaled channel is never read.
-    for seed in (*SEEDS, 136, 703):
+    # In 136 and 997, neighbouring tensors are copies of each other. In 703, a rescaled channel is never read.
+    for seed in (*SEEDS, 136, 703, 997):
         model = random_case(seed)[0]
         for other in (equalized := fused(model, equalize=True), anonymous(equalized)):
             result = checked(model, other, seed)
