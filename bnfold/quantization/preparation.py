@@ -8,7 +8,7 @@ from functools import cached_property
 import onnx
 
 from bnfold.analysis.constants import Constants
-from bnfold.analysis.dataflow import Dataflow
+from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.errors import InputError
 from bnfold.fusion.driver import fold_model
 from bnfold.fusion.standardization import uneven_standardizations
@@ -118,19 +118,21 @@ def _with_plain_weights(model: Model) -> ModelProto:
     for name in (name for name in stored if name in flow.stored):
         graph.initializer.append(flow.stored[name])
         graph.initializer[-1].name = name
-    graph.node.extend(step.proto for step in (*static, *flow.steps) if computed.isdisjoint(step.outputs))
-    _flatten_biases(graph, flow)
+    steps = [step for step in (*static, *flow.steps) if computed.isdisjoint(step.outputs)]
+    graph.node.extend(step.proto for step in steps)
+    _flatten_biases(graph, steps)
     names = {node.name for node in graph.node}
     for node in graph.node:
         node.name = node.name or (index.unique(node.output[0]) if label(node) in names else label(node))
     return model.filled(proto)
 
 
-def _flatten_biases(graph: GraphProto, flow: Dataflow) -> None:
+def _flatten_biases(graph: GraphProto, steps: Sequence[Step]) -> None:
     """Some exporters give a Gemm a bias of one row. Only with a vector does it get a scale for each channel."""
-    for tensor in (each for each in graph.initializer if len(each.dims) == 2 and each.dims[0] == 1):
-        readers = flow.consumers.get(tensor.name, ())
-        if all(step.op == "Gemm" and tensor.name not in step.proto.input[:2] for step in readers):
+    not_biases = {name for step in steps for name in (step.proto.input[:2] if step.op == "Gemm" else step.reads)}
+    not_biases.update(value.name for value in graph.output)
+    for tensor in graph.initializer:
+        if len(tensor.dims) == 2 and tensor.dims[0] == 1 and tensor.name not in not_biases:
             del tensor.dims[0]
 
 

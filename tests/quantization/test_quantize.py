@@ -241,3 +241,10 @@ def test_models_that_the_quantizer_alone_refuses(make):
     model = build(make)
     result = bnfold.quantize(model, inputs=np.split(X, 8))
     assert result.int8_share == 1 and snr(output_of(model, UNSEEN[:8]), output_of(result.model, UNSEEN[:8])) > 25
+
+
+def test_a_row_that_is_no_bias_keeps_its_shape():
+    # bnfold doesn't compute an Einsum of constants, so the node stays, and needs both axes of its row.
+    model = build(lambda n: n.Gemm(flat(n), n.normal(8, 5), n.Einsum(n.normal(1, 5), equation="ij->j")))
+    result = bnfold.quantize(model, inputs=X)
+    assert snr(output_of(model, UNSEEN), output_of(result.model, UNSEEN)) > 25
