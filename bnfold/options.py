@@ -143,6 +143,10 @@ class CompareOptions:
         if self.min_agreement is not None and not 0 <= self.min_agreement <= 1:
             raise UsageError(f"--min-agreement is {self.min_agreement:g}; give a share from 0 to 1, such as 0.98")
 
+    @property
+    def has_gate(self) -> bool:
+        return self.min_snr is not None or self.min_agreement is not None
+
 
 @dataclass(frozen=True)
 class QuantizeOptions:

@@ -286,6 +286,8 @@ class CompareResult:
     gates: tuple[Gate, ...] = ()
     sensitivity: tuple[Sensitivity, ...] = ()
     float_trials: tuple[FloatTrial, ...] = ()
+    # The quantized nodes whose noise `sensitivity` leaves out.
+    not_measured: tuple[str, ...] = ()
 
     @property
     def worst_snr_db(self) -> float:

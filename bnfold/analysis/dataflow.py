@@ -88,6 +88,15 @@ class Dataflow:
     def of(cls, model: Model) -> "Dataflow":
         return cls(model, model.proto.graph, [value.name for value in model.proto.graph.output])
 
+    @classmethod
+    def with_output_steps(cls, model: Model) -> "Dataflow":
+        """Each output has another name, and an Identity step that gives it."""
+        return cls(
+            model,
+            model.proto.graph,
+            [f"{value.name} (output {at})" for at, value in enumerate(model.proto.graph.output)],
+        )
+
     @cached_property
     def consumers(self) -> dict[str, list[Step]]:
         found: dict[str, list[Step]] = {}
@@ -95,6 +104,19 @@ class Dataflow:
             for name in step.reads:
                 found.setdefault(name, []).append(step)
         return found
+
+    @cached_property
+    def last_read(self) -> dict[str, int]:
+        """For each tensor, the position of its last consumer."""
+        return {name: step.position for step in self.steps for name in step.reads}
+
+    @cached_property
+    def weight_bytes(self) -> dict[Step, int]:
+        return {step: sum(map(self.stored_bytes, self.constants_of(step.reads)[1])) for step in self.steps}
+
+    def step_of(self, name: str) -> Step | None:
+        """The step that makes a tensor, constant or not."""
+        return self.producers.get(name) or self.static.get(name)
 
     def is_constant(self, name: str) -> bool:
         return name in self.stored or name in self.static or name in self.sparse

@@ -16,8 +16,6 @@ ARITHMETIC, SUMS = SCALING | SHIFTING, SHIFTING | {"Sum"}
 POOLS, GLOBAL_POOLS = {"AveragePool", "MaxPool"}, {"GlobalAveragePool", "GlobalMaxPool"}
 QUANTIZERS = {"DequantizeLinear", "QuantizeLinear", "com.microsoft::DequantizeLinear", "com.microsoft::QuantizeLinear"}
 
-# The name of every operator that computes on quantized values holds one of these.
-QUANTIZED_WORDS = ("uantize", "QLinear", "QGemm", "NBits", "Integer")
 RESHAPING = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 # Each value of the result is a value of the first input.
 REARRANGING = RESHAPING | {"DepthToSpace", "Expand", "Gather", "Slice", "SpaceToDepth", "Split", "Tile", "Transpose"}

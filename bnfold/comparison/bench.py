@@ -1,5 +1,6 @@
 """Times two models in onnxruntime, in alternating rounds. This runs in the child process."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -16,8 +17,8 @@ from bnfold.pairing.interface import interface_changes
 from bnfold.results import BenchResult, Latency, Timing
 from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import Values
-from bnfold.runtime.limits import LOOP_SECONDS
-from bnfold.runtime.sessions import RunError, Session, session_options
+from bnfold.runtime.runners import FileRunner, Runner
+from bnfold.runtime.sessions import RunError
 
 _ROUND_SECONDS = 0.02
 _WARM_UP_RUNS = 3
@@ -41,34 +42,33 @@ def bench_files(progress: Progress, original: Path, fused: Path, options: RunOpt
     timings = []
     try:
         for optimize in (False, True):
-            settings = session_options(options.custom_ops, timed=True, optimize=optimize)
-            sessions = [Session(model.proto, settings, str(model.path)) for model in models]
-            feeds = _first_that_runs(sessions, inputs)
-            timings.append(_time([each.native for each in sessions], feeds, options.runs, optimize, progress))
+            runners = [FileRunner(model, options.custom_ops, optimize=optimize, timed=True) for model in models]
+            feeds = _first_that_runs(runners, inputs)
+            timings.append(timed(runners, feeds, options.runs, optimize, progress))
     except (NoInputsError, RunError) as error:
         return BenchResult("unverified", f"the models can't be run: {error}; {options.hint}")
     shapes = {name: np.shape(value) for name, value in feeds.items()}
     return BenchResult("ok", f"median of {options.runs} alternating rounds", tuple(timings), shapes, inputs.assumed)
 
 
-def _first_that_runs(sessions: list[Session], inputs: Inputs) -> dict[str, Any]:
+def _first_that_runs(runners: Sequence[Runner], inputs: Inputs) -> dict[str, Any]:
     def tried(shapes: Shapes) -> dict[str, Any]:
         feeds = next(inputs.samples(shapes)).feeds
-        for session in sessions:
-            session.run([each.name for each in session.native.get_outputs()], feeds, LOOP_SECONDS)
+        for runner in runners:
+            runner.outputs(feeds)
         return feeds
 
     return inputs.at_first_size_that_runs(tried, RunError)
 
 
-def _time(sessions: list[Any], feeds: dict[str, Any], rounds: int, optimize: bool, progress: Progress) -> Timing:
-    def seconds(session: Any, repeats: int) -> float:
+def timed(runners: Sequence[Runner], feeds: dict[str, Any], rounds: int, optimize: bool, progress: Progress) -> Timing:
+    def seconds(runner: Runner, repeats: int) -> float:
         start = perf_counter()
         for _ in range(repeats):
-            session.run(None, feeds)
+            runner.outputs(feeds)
         return (perf_counter() - start) / repeats
 
-    repeats = max(1, round(_ROUND_SECONDS / min(seconds(session, _WARM_UP_RUNS) for session in sessions)))
+    repeats = max(1, round(_ROUND_SECONDS / min(seconds(runner, _WARM_UP_RUNS) for runner in runners)))
     times = np.empty((2, rounds))
     for number in range(rounds):
         progress(
@@ -76,7 +76,7 @@ def _time(sessions: list[Any], feeds: dict[str, Any], rounds: int, optimize: boo
             (optimize + number / rounds) / 2,
         )
         for side in (0, 1) if number % 2 else (1, 0):
-            times[side, number] = 1000 * seconds(sessions[side], repeats)
+            times[side, number] = 1000 * seconds(runners[side], repeats)
     low, ratio, high = np.percentile(times[1] / times[0], (25, 50, 75)).tolist()
     original, fused = (Latency(*np.percentile(side, (50, 25, 75)).tolist()) for side in times)
     return Timing(optimize, original, fused, ratio, rounds < 4 or low <= 1 <= high or abs(ratio - 1) < _NOISE_FLOOR)

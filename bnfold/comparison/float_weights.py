@@ -1,9 +1,8 @@
 """Finds the float values behind weights that a model stores only as integers."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -31,6 +30,10 @@ class QuantizedWeight:
         return cls(flow, dequantize)
 
     @property
+    def name(self) -> str:
+        return self.dequantize.reads[0]
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.flow.stored[self.dequantize.reads[0]].dims)
 
@@ -39,6 +42,8 @@ class QuantizedWeight:
         integers, scale, *zero_point = map(self._array, self.dequantize.reads)
         steps = self._spread(scale)
         values = (integers.astype(np.float32) - (self._spread(zero_point[0]) if zero_point else 0)) * steps
+        if integers.dtype.name.startswith("float"):  # the steps of an 8-bit float grow with its size
+            steps = steps * np.abs(np.spacing(integers).astype(np.float32))
         return np.asarray(values).astype(scale.dtype), np.broadcast_to(steps, self.shape)
 
     def estimated(self, rng: np.random.Generator) -> Array:
@@ -66,33 +71,43 @@ class QuantizedWeight:
         return parameter.reshape(-1, *[1] * (len(self.shape) - axis - 1))
 
 
-@dataclass(frozen=True)
-class FloatWeights:
-    """The weights of a float model, looked up by the values that they were rounded to."""
-
-    flow: Dataflow
-
-    def behind(self, weight: QuantizedWeight, name: str) -> tuple[str, Array] | None:
-        """The name and the values of the weight that rounds to this one. `name` is tried first."""
-        values, steps = weight.values_and_steps()
-        for own, candidate in self._candidates(weight.shape, name):
-            for end in (_FIRST_LOOK, None):
-                old, new, step = (each.reshape(-1)[:end] for each in (candidate, values, steps))
-                if old.size and np.mean(np.abs(old - new) <= _MOST_STEPS * step) < _SHARE_WITHIN:
-                    break
-            else:
-                return text(own), candidate.astype(values.dtype)
-        return None
-
-    def _candidates(self, shape: tuple[int, ...], name: str) -> Iterator[tuple[str, Array]]:
-        for own in sorted(self._by_shape.get(shape, ()), key=lambda each: each != name):
-            if tensor := self.flow.model.tensor(self.flow.stored[own]):
-                yield own, tensor.array()
-
-    @cached_property
-    def _by_shape(self) -> dict[tuple[int, ...], list[str]]:
-        found = defaultdict(list)
-        for name, tensor in self.flow.stored.items():
+def float_weights(
+    weights: Mapping[str, QuantizedWeight], float_models: Iterable[Dataflow]
+) -> tuple[dict[str, tuple[str, Array]], int]:
+    """Each weight's name and values before it was rounded, and how many of those had to be estimated."""
+    found: dict[str, tuple[str, Array]] = {}
+    models = iter(float_models)
+    while len(found) < len(weights) and (flow := next(models, None)):
+        by_size = defaultdict(list)
+        for name, tensor in flow.stored.items():
             if tensor.data_type in FLOATS:
-                found[tuple(tensor.dims)].append(name)
-        return found
+                by_size[tuple(sorted(tensor.dims))].append(name)
+        for key, weight in weights.items():
+            names = by_size.get(tuple(sorted(weight.shape)), []) if key not in found else []
+            # Its own name is the likeliest.
+            names = sorted(names, key=lambda name: not text(weight.name).startswith(text(name)))
+            if names and (source := _rounds_to(weight, _candidates(flow, names))):
+                found[key] = source
+    rng, missing = np.random.default_rng(0), [key for key in weights if key not in found]
+    return found | {key: (weights[key].name, weights[key].estimated(rng)) for key in missing}, len(missing)
+
+
+def _candidates(flow: Dataflow, names: Iterable[str]) -> Iterator[tuple[str, Array]]:
+    """A quantizer may store a matrix transposed."""
+    for name in names:
+        if tensor := flow.model.tensor(flow.stored[name]):
+            yield name, (values := tensor.array())
+            yield name, values.T
+
+
+def _rounds_to(weight: QuantizedWeight, candidates: Iterable[tuple[str, Array]]) -> tuple[str, Array] | None:
+    values, steps = weight.values_and_steps()
+
+    def is_within_a_step(candidate: Array, count: int | None) -> bool:
+        old, new, step = (array.flat[:count] for array in (candidate, values, steps))
+        return not old.size or np.mean(np.abs(old - new) <= _MOST_STEPS * step) >= _SHARE_WITHIN
+
+    for name, candidate in candidates:
+        if candidate.shape == values.shape and all(is_within_a_step(candidate, count) for count in (_FIRST_LOOK, None)):
+            return name, candidate.astype(values.dtype)
+    return None

@@ -1,18 +1,17 @@
 """Turns the figures of a comparison into its verdict."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from bnfold.errors import InputError
 from bnfold.options import CompareOptions
 from bnfold.results import CompareResult, Gate, OutputCloseness
 from bnfold.wording import listed, part_name
 
 
-def gated(result: CompareResult, limits: CompareOptions, hint: str, first_not_finite: str | None) -> CompareResult:
-    """`hint` says what to do about a failed gate."""
-    if not result.ok:
-        return result
-    broken = [f"`{each.tensor}` has {each.problem}" for each in result.outputs if each.problem in ("NaN", "infinity")]
+def gated(
+    result: CompareResult, limits: CompareOptions, unjudged: Sequence[str], hint: str, first_broken: str | None
+) -> CompareResult:
+    """`unjudged` says what could not be measured, which no gate passes. `hint` says what to do about a failed gate."""
     gates, failures = [], []
     for flag, limit, shortfalls in (
         ("--min-snr", limits.min_snr, _under_snr),
@@ -20,32 +19,45 @@ def gated(result: CompareResult, limits: CompareOptions, hint: str, first_not_fi
     ):
         if limit is not None:
             found = shortfalls(result.outputs, limit)
-            gates.append(Gate(flag, limit, not found))
-            failures += [f"{each}, under {flag} {limit:g}" for each in found]
+            gates.append(Gate(flag, limit, not (found or unjudged)))
+            failures += [f"{shortfall}, under {flag} {limit:g}" for shortfall in found]
     result = replace(result, gates=tuple(gates))
-    if broken:
-        where = f"; it first appears at `{first_not_finite}`" if first_not_finite else ""
-        message = f"{listed(broken)} where the original has a finite number{where}"
+    if broken := [f"`{output.tensor}` has {output.problem}" for output in result.outputs if output.problem]:
+        where = f"; it first appears at `{first_broken}`" if first_broken else ""
+        message = f"{listed(broken)} in the second model alone{where}"
         return replace(result, status="gate-failed" if failures else "mismatch", message=message)
     if failures:
         return replace(result, status="gate-failed", message=f"{listed(failures, '; ')}; {hint}")
-    return result
+    if unjudged and (gates or not result.outputs):
+        return replace(result, status="unverified", message=unjudged[0])
+    return replace(result, warnings=(*result.warnings, *unjudged))
 
 
-def _under_snr(outputs: tuple[OutputCloseness, ...], limit: float) -> list[str]:
+def lower_of(first: OutputCloseness, second: OutputCloseness) -> OutputCloseness:
+    """Each figure of one output, from whichever of two runs has the lower."""
+    levels = {(part.axis, part.start): part.snr_db for part in second.parts}
+    parts = [
+        replace(part, snr_db=min(part.snr_db, levels.get((part.axis, part.start), part.snr_db))) for part in first.parts
+    ]
+    return replace(
+        min(first, second, key=lambda output: output.snr_db),
+        parts=tuple(sorted(parts, key=lambda part: part.snr_db)),
+        agreement=min((run.agreement for run in (first, second) if run.agreement is not None), default=None),
+    )
+
+
+def _under_snr(outputs: Sequence[OutputCloseness], limit: float) -> list[str]:
     """The worst first."""
     found = []
-    for each in outputs:
-        parts = [(part.snr_db, part_name(each.tensor, part.axis, part.start, part.stop)) for part in each.parts]
+    for output in outputs:
+        parts = [(part.snr_db, part_name(output.tensor, part.axis, part.start, part.stop)) for part in output.parts]
         short = [part for part in parts if part[0] < limit]
-        if not short and each.snr_db < limit:
-            short = [(each.snr_db, f"`{each.tensor}`")]
-        found += [(snr_db, f"{name} has {each.problem or f'{snr_db:.2f} dB'}") for snr_db, name in short]
+        if not short and output.snr_db < limit:
+            short = [(output.snr_db, f"`{output.tensor}`")]
+        found += [(snr_db, f"{name} has {output.problem or f'{snr_db:.2f} dB'}") for snr_db, name in short]
     return [words for _, words in sorted(found)]
 
 
-def _under_agreement(outputs: tuple[OutputCloseness, ...], limit: float) -> list[str]:
-    shares = {each.tensor: each.agreement for each in outputs if each.agreement is not None}
-    if not shares:
-        raise InputError("no output holds class scores, so --min-agreement can't apply; use --min-snr")
+def _under_agreement(outputs: Sequence[OutputCloseness], limit: float) -> list[str]:
+    shares = {output.tensor: output.agreement for output in outputs if output.agreement is not None}
     return [f"`{name}` agrees on a share of {share:.4g}" for name, share in shares.items() if share < limit]

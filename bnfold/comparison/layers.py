@@ -5,55 +5,62 @@ from math import inf
 from typing import Any
 
 from bnfold.analysis.dataflow import Dataflow
-from bnfold.analysis.operators import QUANTIZED_WORDS
-from bnfold.comparison.readings import computing_step
+from bnfold.analysis.qdq import computing_step, quantized_nodes
 from bnfold.inputs.data import Sample
 from bnfold.model.dtypes import BFLOAT16, FLOAT16
 from bnfold.model.proto import TensorProto, text
-from bnfold.pairing.closeness import InnerCloseness, RescaledCloseness, numbers_in
+from bnfold.pairing.accumulators import ErrorAccumulator, numbers_in, rescaled_snr_db
 from bnfold.pairing.distance import is_float
 from bnfold.results import LayerCloseness
 
-# The signal to noise of a sound layer in each number format. Reaching it from an exact input is no drop.
+# The signal to noise to expect of a layer in each number format. Reaching it from an exact input is no drop.
 INT8_DB, _INT16_DB, _FLOAT16_DB, _BFLOAT16_DB, _FLOAT32_DB = 40.0, 88.0, 66.0, 48.0, 150.0
 _SIXTEEN_BITS = {TensorProto.INT16, TensorProto.UINT16}
 
 
-def sound_level(flow: Dataflow, float_types: Set[int]) -> float:
+def expected_snr_db(flow: Dataflow, float_types: Set[int]) -> float:
     """For the least precise format that a model uses."""
-    steps = (*flow.steps, *flow.static.values())
-    quantized = [step for step in steps if any(word in step.op for word in QUANTIZED_WORDS)]
-    if quantized:
-        types = {flow.stored[name].data_type for step in quantized for name in step.reads[2:] if name in flow.stored}
+    if quantized := quantized_nodes(flow.graph.node):
+        types = {flow.stored[name].data_type for node in quantized for name in node.input[2:] if name in flow.stored}
         return _INT16_DB if types & _SIXTEEN_BITS and not types & {TensorProto.INT8, TensorProto.UINT8} else INT8_DB
     return _BFLOAT16_DB if BFLOAT16 in float_types else _FLOAT16_DB if FLOAT16 in float_types else _FLOAT32_DB
 
 
-class LayerTally:
+class LayerErrors:
     def __init__(self, names: Set[str], rescaled: Set[str]) -> None:
-        self._closeness = {name: RescaledCloseness() if name in rescaled else InnerCloseness() for name in names}
+        self._rescaled = rescaled
+        # A rescaled tensor has an accumulator for each axis that its channels may lie on, and for each size of that.
+        self._errors: dict[str, dict[tuple[int | None, int], ErrorAccumulator]] = {name: {} for name in names}
 
     def add(self, name: str, expected: Any, actual: Any, sample: Sample) -> None:
         first, second = numbers_in(expected), numbers_in(actual)
-        if name not in self._closeness or first is None or second is None:
+        if name not in self._errors or first is None or second is None:
             return
         first, second = sample.without_repeats(first), sample.without_repeats(second)
         # A name that has another shape, or no floats, doesn't mean the same thing.
         if is_float(first) and is_float(second) and first.shape == second.shape:
-            self._closeness[name].add(first, second)
+            axes = {(axis, first.shape[axis]) for axis in (1 % first.ndim, first.ndim - 1)}
+            for axis, size in ({own for own in axes if own[1] > 1} or axes) if name in self._rescaled else [(None, 1)]:
+                errors = self._errors[name].setdefault(
+                    (axis, size), ErrorAccumulator(axis, size, in_float32=axis is None)
+                )
+                errors.add(first, second)
 
     @property
     def levels(self) -> dict[str, float]:
-        return {name: each.snr_db for name, each in self._closeness.items() if each.has_evidence}
+        found = {}
+        for name, by_axis in self._errors.items():
+            if errors := [accumulator for accumulator in by_axis.values() if accumulator.has_evidence]:
+                found[name] = rescaled_snr_db(errors) if name in self._rescaled else errors[0].snr_db()
+        return {name: level for name, level in found.items() if level is not None}
 
     def first_not_finite(self, flow: Dataflow) -> str | None:
         """The first of the original's tensors at which the second model has a NaN or an infinity."""
-        return next(
-            (name for name in flow.producers if name in self._closeness and self._closeness[name].problem), None
-        )
+        broken = {name for name, by_axis in self._errors.items() if any(errors.problem for errors in by_axis.values())}
+        return next((name for name in flow.producers if name in broken), None)
 
     def results(
-        self, flow: Dataflow, originals: Mapping[str, str], written: Mapping[str, str], sound_db: float
+        self, flow: Dataflow, originals: Mapping[str, str], written: Mapping[str, str], expected_db: float
     ) -> list[LayerCloseness]:
         """A layer's drop is from the noisiest of the measured tensors that lead to it.
 
@@ -63,11 +70,11 @@ class LayerTally:
         measured = {own: by_original[name] for own, name in originals.items() if name in by_original}
         levels = dict(measured)
         for step in flow.steps:
-            before = min([sound_db, *(levels.get(name, inf) for name in step.reads)])
+            before = min([expected_db, *(levels.get(name, inf) for name in step.reads)])
             for name in step.outputs:
                 levels[name] = measured.get(name, before)
                 if name in measured:
-                    producer, drop = computing_step(flow, step), before - min(measured[name], sound_db)
+                    producer, drop = computing_step(flow, name) or step, before - min(measured[name], expected_db)
                     layer = text(written.get(producer.outputs[0], producer.outputs[0]))
                     node, tensor = text(producer.proto.name) or layer, text(originals[name])
                     found.append(LayerCloseness(tensor, node, measured[name], drop, len(found), layer))

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.comparison.parts import ChannelSums, Cuts, Part, choose_parts, cuts_in_graph
+from bnfold.comparison.parts import ChannelErrors, Cuts, Part, choose_parts, cuts_in_graph
 from bnfold.comparison.rows import Pair, RowAxis, matched, row_axis, selectors_behind
 from bnfold.inputs.data import Sample
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import text
-from bnfold.pairing.closeness import Agreement, Closeness, decibels, numbers_in
+from bnfold.pairing.accumulators import Agreement, ErrorAccumulator, numbers_in
 from bnfold.pairing.distance import is_float
 from bnfold.results import OutputCloseness, PartCloseness
-from bnfold.runtime.runner import Runner
+from bnfold.runtime.runners import StagedRunner
 
 Parts = dict[str, list[Part]]
 
@@ -31,6 +31,22 @@ class Reference:
     def nbytes(self) -> int:
         return self.sample.nbytes + sum(each.nbytes for each in self.outputs.values())
 
+    @property
+    def samples_without_numbers(self) -> int:
+        """Those with an input or an output that holds no finite number, or with a NaN that went in and came out."""
+        count = self.sample.count
+        inputs, outputs = (
+            [
+                array.reshape(count if array.shape[:1] == (count,) else 1, -1)
+                for array in arrays
+                if is_float(array) and array.size
+            ]
+            for arrays in (map(self.sample.without_repeats, self.sample.feeds.values()), self.outputs.values())
+        )
+        lacking = sum((~np.isfinite(rows).any(1) for rows in (*inputs, *outputs)), np.zeros(count))
+        nan_in, nan_out = (sum(np.isnan(rows).any(1) for rows in side) for side in (inputs, outputs))
+        return int(np.count_nonzero(lacking + nan_in * nan_out))
+
     def beside(self, results: Mapping[str, Any]) -> dict[str, Pair]:
         """Each output with another model's result for it, row by row."""
         pairs = {}
@@ -43,13 +59,13 @@ class Reference:
 class OutputForms:
     """What the original's graph says of its outputs: which have parts, and which have rows in an arbitrary order."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: StagedRunner) -> None:
         self._runner, self._cuts = runner, dict[str, Cuts | None]()
         self.names = list(dict.fromkeys(runner.flow.outputs))
         self.selectors = selectors_behind(runner.flow)
         chosen = (step.outputs[0] for name in self.names for step in self.selectors.get(name, ()))
         # The tensors that `reference` needs.
-        self.watched = {name: name for name in (*self.names, *chosen)}
+        self.watched = {*self.names, *chosen}
 
     def reference(self, sample: Sample, values: Mapping[str, Any]) -> Reference:
         outputs, axes = {}, {}
@@ -61,8 +77,7 @@ class OutputForms:
         return Reference(sample, outputs, axes)
 
     def run(self, sample: Sample) -> Reference:
-        stages = self._runner.tensors(sample.feeds, self.watched)
-        return self.reference(sample, {name: value for stage in stages for name, value in stage.items()})
+        return self.reference(sample, self._runner.values_of(sample.feeds, self.watched))
 
     def cuts(self, name: str, sample: Sample) -> Cuts | None:
         """`sample` must give this output some values."""
@@ -73,7 +88,7 @@ class OutputForms:
         return self._cuts[name]
 
 
-class OutputTally:
+class OutputErrors:
     def __init__(self, forms: OutputForms) -> None:
         self._forms, self._outputs = forms, {name: _OneOutput() for name in forms.names}
 
@@ -100,6 +115,11 @@ class OutputTally:
     def skipped(self) -> list[str]:
         return [text(name) for name, each in self._outputs.items() if not each.has_evidence]
 
+    @property
+    def may_agree(self) -> bool:
+        """Whether an output may hold class scores or labels. One batch is enough to rule that out."""
+        return any(output.may_agree for output in self._outputs.values())
+
     def results(self) -> Iterator[OutputCloseness]:
         return (each.result(text(name)) for name, each in self._outputs.items() if each.has_evidence)
 
@@ -107,8 +127,8 @@ class OutputTally:
 class _OneOutput:
     def __init__(self) -> None:
         self.is_empty, self.has_rows, self._is_float = True, False, False
-        self._whole, self._agreement = Closeness(), Agreement()
-        self._sums: dict[int, ChannelSums] | None = None
+        self._whole, self._agreement = ErrorAccumulator(), Agreement()
+        self._sums: dict[int, ChannelErrors] | None = None
         self._cuts: Cuts | None = None
 
     def add(self, expected: Array, actual: Array, batch_sizes: set[int]) -> None:
@@ -119,7 +139,7 @@ class _OneOutput:
     def add_channels(self, expected: Array, actual: Array, cuts: Cuts | None, rows: RowAxis | None) -> None:
         if self._sums is None:
             axes = set() if cuts is None else {*cuts, 1, expected.ndim - 1} - {0, rows.axis if rows else 0}
-            self._sums = {axis: ChannelSums(axis, expected.shape[axis]) for axis in axes if axis < expected.ndim}
+            self._sums = {axis: ChannelErrors(axis, expected.shape[axis]) for axis in axes if axis < expected.ndim}
             self._cuts = cuts
         for axis, sums in list(self._sums.items()):
             if expected.shape[axis : axis + 1] == (sums.size,):
@@ -135,14 +155,15 @@ class _OneOutput:
     def parts(self) -> list[Part]:
         return choose_parts(self._sums or {}, self._cuts)
 
+    @property
+    def may_agree(self) -> bool:
+        """The largest of different quantities, or of sorted scores, is no class."""
+        return self._agreement.has_meaning and not (self._cuts or (self.has_rows and self._is_float))
+
     def result(self, name: str) -> OutputCloseness:
-        parts = []
-        for axis, start, stop in self.parts:
-            sums = (self._sums or {})[axis]
-            snr_db = decibels(float(sums.signal[start:stop].sum()), float(sums.noise[start:stop].sum()))
-            parts.append(PartCloseness(axis, start, stop, snr_db))
+        parts = [
+            PartCloseness(*part, (self._sums or {})[part.axis].snr_db(part.start, part.stop)) for part in self.parts
+        ]
         parts.sort(key=lambda part: part.snr_db)
-        # The largest of different quantities, or of sorted scores, is no class.
-        agreement = None if parts or (self.has_rows and self._is_float) else self._agreement.share
-        whole = self._whole
-        return OutputCloseness(name, whole.snr_db, whole.cosine, agreement, tuple(parts), whole.problem)
+        agreement, whole = self._agreement.share if self.may_agree and not parts else None, self._whole
+        return OutputCloseness(name, whole.snr_db(), whole.cosine, agreement, tuple(parts), whole.problem)

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.analysis.operators import QUANTIZERS, REARRANGING
+from bnfold.analysis.operators import REARRANGING
+from bnfold.analysis.qdq import computing_step
 from bnfold.model.dtypes import Array
+from bnfold.pairing.accumulators import ErrorAccumulator
 from bnfold.runtime.engine import Values
-from bnfold.runtime.runner import Runner
+from bnfold.runtime.runners import StagedRunner
 
 _MOVES = REARRANGING | {"Cast", "Compress", "Concat", "GatherElements", "GatherND"}
 _PROBABILITIES = {"LogSoftmax", "Sigmoid", "Softmax"}
@@ -38,21 +40,20 @@ class Part(NamedTuple):
         return *[slice(None)] * self.axis, slice(self.start, self.stop)
 
 
-class ChannelSums:
-    """For each index of one axis of an output, sums over all batches."""
+class ChannelErrors(ErrorAccumulator):
+    """For each index of one axis of an output."""
+
+    axis: int
 
     def __init__(self, axis: int, size: int) -> None:
-        self.axis, self.size = axis, size
-        self.signal, self.noise, self.nonzero, self.outside_unit = np.zeros((4, size))
+        super().__init__(axis, size)
+        self._is_probability = np.ones(size, bool)
 
-    def add(self, expected: Array, actual: Array) -> None:
+    def add(self, expected: Array, actual: Array) -> "ChannelErrors":
         others = tuple(axis for axis in range(expected.ndim) if axis != self.axis)
-        finite = np.isfinite(expected)
-        first, second = (np.where(finite, each, 0).astype(np.float64) for each in (expected, actual))
-        self.signal += np.square(first).sum(others)
-        self.noise += np.nan_to_num(np.square(second - first).sum(others), nan=np.inf, posinf=np.inf)
-        self.nonzero += np.count_nonzero(first, others)
-        self.outside_unit += np.count_nonzero((first < 0) | (first > 1), others)
+        self._is_probability &= ~((expected < 0) | (expected > 1)).any(others)
+        super().add(expected, actual)
+        return self
 
     def split_at(self, cuts: Sequence[int]) -> list[Part]:
         """A part that is always zero, such as a batch index, has no signal to measure against."""
@@ -68,15 +69,19 @@ class ChannelSums:
         known = np.flatnonzero(self.nonzero >= _FEWEST_VALUES)
         sizes = np.sqrt(self.signal[known] / self.nonzero[known])
         # Channels within 0 and 1 may be the probabilities of common and of rare classes, so they count as one size.
-        is_unit = self.outside_unit[known] == 0
+        is_unit = self._is_probability[known]
         sizes[is_unit] = sizes[is_unit].max(initial=0)
         ordered = np.sort(sizes)
         groups = np.searchsorted(ordered[1:][ordered[1:] > _GAP * ordered[:-1]], sizes, side="right")
+        # A few quiet channels among many, as in an embedding, are no quantity of their own.
+        for group in range(groups.max(initial=0)):
+            if np.count_nonzero(groups == group) * _MOST_PARTS < len(groups):
+                groups[groups == group] += 1
         cuts: list[int] = known[1:][np.diff(groups) != 0].tolist()
         return cuts if len(cuts) < _MOST_PARTS else []
 
 
-def choose_parts(sums: Mapping[int, ChannelSums], cuts: Cuts | None) -> list[Part]:
+def choose_parts(sums: Mapping[int, ChannelErrors], cuts: Cuts | None) -> list[Part]:
     """From the graph's cuts or else from the channels' sizes, on the axis whose parts differ most in size."""
     if cuts is None:
         return []
@@ -86,7 +91,7 @@ def choose_parts(sums: Mapping[int, ChannelSums], cuts: Cuts | None) -> list[Par
     return max(filter(None, choices), key=lambda parts: sums[parts[0].axis].spread(parts), default=[])
 
 
-def cuts_in_graph(runner: Runner, feeds: Values) -> dict[str, Cuts | None]:
+def cuts_in_graph(runner: StagedRunner, feeds: Values) -> dict[str, Cuts | None]:
     """For each output, where the inputs of a Concat meet in it. None if it holds the classes of a Softmax or Sigmoid.
 
     The tensors that are joined are replaced by marks, and the steps that only move values are run on those.
@@ -95,8 +100,7 @@ def cuts_in_graph(runner: Runner, feeds: Values) -> dict[str, Cuts | None]:
     tails = {name: _tail(flow, name) for name in flow.outputs}
     joined = {name: tail for name, tail in tails.items() if any(step.op == "Concat" for step in tail[0])}
     reads = {name for steps, _ in joined.values() for step in steps for name in step.reads}
-    wanted = {name: name for name in reads if not flow.is_constant(name)}
-    values = {name: value for stage in runner.tensors(feeds, wanted) for name, value in stage.items()} if reads else {}
+    values = runner.values_of(feeds, (name for name in reads if not flow.is_constant(name))) if reads else {}
     for name, (steps, sources) in tails.items():
         found[name] = {}
         if name in joined and all(isinstance(values[each], np.ndarray) for each in sources):
@@ -134,8 +138,7 @@ def _marks(flow: Dataflow, sources: Mapping[str, Array]) -> Values:
 
 
 def _operator(flow: Dataflow, name: str) -> str:
-    while (step := flow.producers.get(name)) and step.op in QUANTIZERS:
-        name = step.reads[0]
+    step = computing_step(flow, name)
     return step.op if step else ""
 
 

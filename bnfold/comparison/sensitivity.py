@@ -1,26 +1,54 @@
-"""Measures the noise that each rounding alone puts on each part of the outputs. Such noise nearly adds up."""
+"""Measures the noise that rounding some tensors of a float model puts on its outputs. Such noise nearly adds up.
 
-from collections.abc import Callable, Mapping, Sequence
+The model runs in stages, and a trial starts at the stage of its first rounded tensor. So only the tensors that cross
+one stage's border are held.
+"""
+
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, partial
 from math import inf
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
+from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.comparison.outputs import Parts, Reference
-from bnfold.comparison.roundings import Rounding
-from bnfold.comparison.trials import Trials, in_threads
 from bnfold.model.dtypes import Array
-from bnfold.options import Progress
-from bnfold.pairing.closeness import decibels, numbers_in
-from bnfold.runtime.engine import Values
+from bnfold.model.precision import Precision
+from bnfold.model.proto import NodeProto, with_inputs_renamed
+from bnfold.pairing.accumulators import ErrorAccumulator, decibels, numbers_in
+from bnfold.runtime.engine import Engine, Values
+from bnfold.runtime.limits import loop_seconds
+from bnfold.runtime.runners import StagedRunner
 
-# Every rounding is tried on the first batches, until the tensors between the stages, and an eighth of the weights
-# for each batch, add up to this. That bounds the memory and, roughly, the time.
-_FIRST_PASS_BYTES, _MOST_BATCHES = 1 << 24, 32
-# Those that cause this share of the noise, up to a number, are tried on several times as many batches.
-_REFINED_SHARE, _MOST_REFINED, _REFINED_TIMES = 0.9, 32, 5
+_STAGES = 8
+# For the tensors that cross a stage's border, in all batches together.
+_HELD_BYTES = 1 << 27
+# Sessions with one thread each, side by side, are faster than one session with all threads.
+THREADS = min(os.cpu_count() or 1, 8)
 # Stands for a NaN or another shape: noise this many times the signal.
 _RUINED = 1e3
+
+_Trial = TypeVar("_Trial")
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True, eq=False)
+class Rounding:
+    """`nodes` compute rounded copies of tensors, and `readers` read those in their place. `copies` has their names."""
+
+    nodes: Sequence[NodeProto]
+    copies: Mapping[str, str]
+    readers: Collection[Step]
+
+
+# Gives each part's noise over its signal, with these roundings and no others.
+Measure = Callable[[Collection[Rounding]], Array]
 
 
 class NoiseMeter:
@@ -31,93 +59,109 @@ class NoiseMeter:
         self._places = [
             (name, index) for name in references[0].outputs for index in [part.slices for part in parts[name]] or [()]
         ]
-        self._signal = sum(self.sums(each, each.outputs)[0] for each in references) / self.samples
+        self.signals = np.array([self._sums(reference, reference.outputs)[0] for reference in references])
 
-    @property
-    def samples(self) -> int:
-        return sum(each.sample.count for each in self.references)
-
-    def sums(self, reference: Reference, results: Mapping[str, Any]) -> Array:
-        """The signal and the noise of each part, in one batch."""
-        pairs, sums = reference.beside(results), np.zeros((2, len(self._places)))
-        with np.errstate(all="ignore"):  # each thread has its own setting
-            for at, (name, index) in enumerate(self._places):
-                expected, actual = pairs[name]
-                if expected.shape != actual.shape:
-                    sums[1, at] = inf
-                    continue
-                finite = np.isfinite(expected[index])
-                first, second = (each[index][finite].astype(np.float64) for each in (expected, actual))
-                sums[:, at] = np.square(first).sum(), np.square(second - first).sum()
-        return sums
-
-    def relative(self, noise: Array, samples: int) -> Array:
-        """Against the signal of all references, since a few samples may give a part almost none."""
-        ratios = noise / samples / np.where(self._signal > 0, self._signal, inf)
+    def noise(self, reference: Reference, results: Mapping[str, Any]) -> Array:
+        """For each sample of one batch, against the mean signal: a few samples may give a part almost none."""
+        signal = self.signals.sum(0) / sum(reference.sample.count for reference in self.references)
+        ratios = self._sums(reference, results)[1] / reference.sample.count / np.where(signal > 0, signal, inf)
         return np.asarray(np.nan_to_num(ratios, nan=_RUINED).clip(max=_RUINED))
 
-    def measure(self, run: Callable[[Values], Values]) -> Array:
-        """For a model, against the original."""
-        sums = in_threads(lambda each: self.sums(each, run(each.sample.feeds))[1], self.references)
-        return self.relative(np.sum(list(sums), 0), self.samples)
+    def _sums(self, reference: Reference, results: Mapping[str, Any]) -> Array:
+        pairs, sums = reference.beside(results), []
+        for name, index in self._places:
+            expected, actual = pairs[name]
+            index = index if expected.shape == actual.shape else ()
+            errors = ErrorAccumulator(in_float32=True).add(expected[index], actual[index])
+            sums.append((errors.signal[0], errors.noise[0]))
+        return np.transpose(sums)
 
 
 def worst_db(noise: Array) -> float:
     return decibels(1, float(noise.max(initial=0)))
 
 
-def noise_of_each(
-    trials: Trials, roundings: Sequence[Rounding], meter: NoiseMeter, progress: Progress
-) -> dict[Rounding, Array]:
-    baselines, held = list[tuple[Reference, Values]](), 0
-    for reference in meter.references[:_MOST_BATCHES]:
-        if held < _FIRST_PASS_BYTES:
-            baselines.append(_baseline(trials, reference))
-            held += sum(getattr(value, "nbytes", 0) for value in baselines[-1][1].values()) + trials.weight_bytes // 8
-    noise = _one_at_a_time(trials, roundings, baselines, meter, progress, "measuring")
-    ranked = sorted(roundings, key=lambda each: -noise[each].sum())
-    totals = np.cumsum([noise[each].sum() for each in ranked])
-    loudest = ranked[: min(_MOST_REFINED, 1 + int(np.searchsorted(totals, _REFINED_SHARE * totals[-1])))]
-    # Spread over the data, whose first samples may all be of one kind.
-    rest = meter.references[len(baselines) :]
-    more = [_baseline(trials, each) for each in rest[:: max(1, len(rest) // (_REFINED_TIMES * len(baselines)))]]
-    more = more[: _REFINED_TIMES * len(baselines)]
-    if more:
-        again = _one_at_a_time(trials, loudest, more, meter, progress, "measuring again")
-        weights = [sum(reference.sample.count for reference, _ in each) for each in (baselines, more)]
-        noise |= {each: np.average([noise[each], again[each]], 0, weights) for each in loudest}
-    return noise
+class Trials:
+    def __init__(self, flow: Dataflow, meter: NoiseMeter, custom_ops: Sequence[Path]) -> None:
+        """An output can be rounded only if a step of `flow` reads it: see `Dataflow.with_output_steps`."""
+        self._meter, self._outputs = (
+            meter,
+            dict(zip((value.name for value in flow.graph.output), flow.outputs, strict=True)),
+        )
+        engine = Engine(custom_ops, loop_seconds(flow.model.file_bytes), optimize=True)
+        engine.most_sessions = 4 * _STAGES + THREADS
+        self._runner = StagedRunner(
+            engine, flow, Precision(), "the model without its roundings", len(flow.steps) // _STAGES + 1
+        )
+        values = self._runner.typed(meter.references[0].sample.feeds)
+        sizes = [sum(getattr(value, "nbytes", 0) for value in values.values()) for _ in self._stages(values)]
+        self.most_batches = max(1, _HELD_BYTES // max(1, *sizes))
+        self._baseline = cache(self._unrounded)
+
+    def each(
+        self,
+        trials: Mapping[_Trial, Collection[Rounding]],
+        batches: Sequence[int],
+        work: Callable[[_Trial, Measure], _Result],
+    ) -> Iterator[tuple[_Trial, _Result]]:
+        """Call `work` for each trial. It may measure any roundings whose readers come no earlier than the trial's."""
+        values = [self._runner.typed(self._meter.references[batch].sample.feeds) for batch in batches]
+        firsts = {
+            trial: min(step.position for rounding in own for step in rounding.readers) for trial, own in trials.items()
+        }
+        pending, start, runs = deque(sorted(trials, key=firsts.__getitem__)), 0, [self._stages(own) for own in values]
+        with ThreadPoolExecutor(THREADS) as pool:
+            baselines = list(pool.map(self._baseline, batches))
+            while pending:
+                measure = partial(self._measure, baselines, [dict(own) for own in values], start)
+                steps, *_ = pool.map(next, runs)
+                due = [pending.popleft() for _ in range(sum(firsts[trial] <= steps[-1].position for trial in pending))]
+                yield from zip(due, pool.map(work, due, [measure] * len(due)), strict=True)
+                start += len(steps)
+
+    def against_the_original(self, roundings: Collection[Rounding]) -> Array:
+        """On all batches. Any other difference from the original counts too."""
+        references = self._meter.references
+        return self._measure(references, [self._runner.typed(own.sample.feeds) for own in references], 0, roundings)
+
+    def _stages(
+        self, values: Values, start: int = 0, edit: Callable[[tuple[Step, ...]], list[Step]] = list
+    ) -> Iterator[tuple[Step, ...]]:
+        return self._runner.stages(values, Counter(self._runner.flow.outputs), start, edit)
+
+    def _unrounded(self, batch: int) -> Reference:
+        """The model without roundings takes the original's place, so that no other difference counts as noise."""
+        reference = self._meter.references[batch]
+        values, sample = self._runner.outputs(reference.sample.feeds), reference.sample
+        arrays = {name: numbers_in(values[self._outputs[name]]) for name in reference.outputs}
+        outputs = {name: sample.without_repeats(array) for name, array in arrays.items() if array is not None}
+        return Reference(sample, outputs, reference.row_axes)
+
+    def _measure(
+        self, references: Sequence[Reference], given: Sequence[Values], start: int, roundings: Collection[Rounding]
+    ) -> Array:
+        edit, noise = cache(partial(_with_roundings, roundings)), []
+        for reference, values in zip(references, map(dict, given), strict=True):
+            deque(self._stages(values, start, edit), 0)
+            noise.append(self._meter.noise(reference, {name: values[own] for name, own in self._outputs.items()}))
+        return np.asarray(np.average(noise, 0, [reference.sample.count for reference in references]))
 
 
-def shares(noise: Mapping[Rounding, Array]) -> dict[Rounding, float]:
-    """The largest first."""
-    total = sum(float(each.sum()) for each in noise.values()) or 1
-    return {each: float(noise[each].sum()) / total for each in sorted(noise, key=lambda each: -noise[each].sum())}
+def _with_roundings(roundings: Collection[Rounding], steps: tuple[Step, ...]) -> list[Step]:
+    by_reader: dict[Step, list[Rounding]] = {}
+    for rounding in roundings:
+        for reader in rounding.readers:
+            by_reader.setdefault(reader, []).append(rounding)
+    edited, computed = list[Step](), set[Rounding]()
+    for step in steps:
+        own = by_reader.get(step, [])
+        edited += (Step(node, step.position) for rounding in own if rounding not in computed for node in rounding.nodes)
+        computed.update(own)
+        copies = {name: copy for rounding in own for name, copy in rounding.copies.items()}
+        edited.append(Step(with_inputs_renamed(step.proto, copies), step.position) if own else step)
+    return edited
 
 
-def _baseline(trials: Trials, reference: Reference) -> tuple[Reference, Values]:
-    """The unrounded model takes the original's place, so that no other difference counts as noise."""
-    values, sample = trials.unrounded(reference.sample.feeds), reference.sample
-    arrays = {name: numbers_in(values[name]) for name in reference.outputs}
-    outputs = {name: sample.without_repeats(each) for name, each in arrays.items() if each is not None}
-    return Reference(sample, outputs, reference.row_axes), values
-
-
-def _one_at_a_time(
-    trials: Trials,
-    roundings: Sequence[Rounding],
-    baselines: Sequence[tuple[Reference, Values]],
-    meter: NoiseMeter,
-    progress: Progress,
-    verb: str,
-) -> dict[Rounding, Array]:
-    def noise_of(rounding: Rounding) -> Array:
-        run = trials.with_only({rounding})
-        noise = np.sum([meter.sums(reference, run(values))[1] for reference, values in baselines], 0)
-        return meter.relative(noise, sum(reference.sample.count for reference, _ in baselines))
-
-    found = {}
-    for number, (rounding, noise) in enumerate(zip(roundings, in_threads(noise_of, roundings), strict=True), 1):
-        progress(f"{verb}: quantized tensor {number} of {len(roundings)}", number / len(roundings))
-        found[rounding] = noise
-    return found
+def spread_over(count: int, most: int) -> list[int]:
+    """Up to `most` of `count` positions, evenly spaced: the first samples of a user's data may all be of one kind."""
+    return [position * count // min(most, count) for position in range(min(most, count))]

@@ -7,17 +7,18 @@ from pathlib import Path
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
+from bnfold.analysis.qdq import is_dequantize
 from bnfold.comparison.blame import Blame
-from bnfold.comparison.deployed import DefaultSession
-from bnfold.comparison.gates import gated
+from bnfold.comparison.comparers import Comparer, ModelComparer, SavedComparer
+from bnfold.comparison.gates import gated, lower_of
+from bnfold.comparison.operator_form import integer_tensors
 from bnfold.comparison.outputs import Reference
-from bnfold.comparison.readings import integer_readings
-from bnfold.comparison.tally import ModelTally, SavedTally, Tally
 from bnfold.errors import InputError
 from bnfold.inputs.data import Sample
 from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
 from bnfold.inputs.saved_outputs import SavedOutputs
 from bnfold.model.dtypes import BFLOAT16
+from bnfold.model.io.read import load_to_run
 from bnfold.model.precision import Precision, float_types
 from bnfold.model.proto import ModelProto, text
 from bnfold.model.signature import fed_inputs
@@ -26,19 +27,22 @@ from bnfold.options import CompareOptions, Progress, RunOptions
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.pairs import pair_by_name
 from bnfold.pairing.values import diff_by_names_or_values
-from bnfold.results import CompareResult
+from bnfold.results import CompareResult, OutputCloseness
 from bnfold.runtime.batching import BatchSizer
-from bnfold.runtime.engine import DoesNotRunError, Engine
+from bnfold.runtime.engine import Engine
 from bnfold.runtime.limits import loop_seconds, memory_limit
-from bnfold.runtime.runner import Runner
-from bnfold.runtime.whole import read_to_run
-from bnfold.wording import listed
+from bnfold.runtime.runners import FileRunner, Runner, StagedRunner
+from bnfold.runtime.sessions import DoesNotRunError, RunError
+from bnfold.wording import counted, listed
 
 _RANDOM_INPUTS = "measured on random inputs; pass --inputs for figures that hold on your data"
 # Up to this size, a model's stages stay loaded from one batch to the next.
 _LARGEST_KEPT_OPEN, _OPEN_STAGES = 1 << 28, 64
 # --sensitivity uses the first batches, up to this many bytes of inputs and outputs.
 KEPT_BYTES = 1 << 26
+# Two runs count as equal within the first figure, and differ notably by the second. Above the third, only the order of
+# their float operations differs.
+_EQUAL_DB, _NOTABLE_DB, _NEARLY_EXACT_DB = 0.1, 3.0, 100.0
 
 
 @np.errstate(all="ignore")
@@ -46,7 +50,7 @@ def compare_files(
     progress: Progress, original: Path, other: Path, options: CompareOptions, versions: Iterable[Model] = ()
 ) -> CompareResult:
     """`versions` are folded forms of the original, in which --sensitivity may find a quantized weight's floats."""
-    return compare_models(progress, [read_to_run(original), read_to_run(other)], options, versions)
+    return compare_models(progress, [load_to_run(original), load_to_run(other)], options, versions)
 
 
 def compare_models(
@@ -61,29 +65,27 @@ def compare_models(
     diff = Diff.of(models[0], models[1], pair_by_name(models[0].proto, models[1].proto))
     runner = runner_for(diff.flows, options.run)
     inputs = Inputs(diff.original, options.run, BatchSizer(runner))
-    if not integer_readings(diff.original, diff.other, diff.shared):
+    if not integer_tensors(diff.original, diff.other, diff.shared):
         diff = diff_by_names_or_values(diff, models, runner, inputs, is_lossy=True)
         runner = replace(runner, flow=diff.original)
     blame = Blame(diff.original, Dataflow.of(models[1]), versions) if options.sensitivity else None
     hint = "see the layers with the largest drops"
     if blame:
         hint = "leave the most sensitive tensors in float"
-    elif any(step.proto.op_type == "DequantizeLinear" for step in diff.other.static.values()):
+    elif any(is_dequantize(step) for step in diff.other.static.values()):
         hint = "add --sensitivity to find the tensors that cause it"
 
     def at_size(shapes: Shapes) -> CompareResult:
-        session.forget_failed_runs()
-        tally, kept = ModelTally(runner, diff, session), list[Reference]()
-        result = measured(tally, samples or inputs.samples(shapes), options, hint, progress, kept if blame else None)
+        comparer, kept = ModelComparer(runner, diff, deployed), list[Reference]()
+        result = measured(comparer, samples or inputs.samples(shapes), options, hint, progress, kept if blame else None)
         if blame and result.outputs:
-            typed = Runner(runner.engine, diff.other, runner.precision).in_declared_types
-            kept = [replace(each, sample=replace(each.sample, feeds=typed(each.sample.feeds))) for each in kept]
-            result = blame.added_to(result, tally.outputs.parts, kept, options.run, progress)
+            runner.engine.close_sessions()
+            result = blame.added_to(result, comparer.outputs.parts, kept, options.run, progress)
         return replace(result, assumed=inputs.assumed)
 
     try:
         progress("loading the second model")
-        session = DefaultSession(models[1], options.run.custom_ops, options.optimized)
+        deployed = _default_session(models[1], options)
         return inputs.at_first_size_that_runs(at_size, DoesNotRunError)
     except (NoInputsError, DoesNotRunError) as error:
         return CompareResult("unverified", f"{error}; {options.run.hint}")
@@ -91,32 +93,32 @@ def compare_models(
 
 @np.errstate(all="ignore")
 def compare_saved(progress: Progress, original: Path, outputs: Path, options: CompareOptions) -> CompareResult:
-    model = read_to_run(original)
+    model = load_to_run(original)
     runner = runner_for([Dataflow.of(model)], options.run)
     inputs, saved = Inputs(runner.flow, options.run, BatchSizer(runner)), SavedOutputs(outputs, runner.flow)
     hint = "see the layers with the largest drops"
     if set(saved.tensors) <= set(runner.flow.outputs):
         hint = "save inner tensors too, under their names, to find the first bad layer"
     try:
-        result = measured(SavedTally(runner, saved), inputs.samples({}), options, hint, progress)
+        result = measured(SavedComparer(runner, saved), inputs.samples({}), options, hint, progress)
     except DoesNotRunError as error:
         return CompareResult("unverified", f"{error}; {options.run.hint}")
     return replace(result, assumed=(*inputs.assumed, *saved.assumed))
 
 
-def runner_for(flows: Sequence[Dataflow], options: RunOptions) -> Runner:
+def runner_for(flows: Sequence[Dataflow], options: RunOptions) -> StagedRunner:
     """Of the first graph, with an engine and a precision that suit them all."""
     weight_bytes = max(flow.model.file_bytes for flow in flows)
-    engine = Engine(options.custom_ops, loop_seconds(weight_bytes), use_runtime=True)
+    engine = Engine(options.custom_ops, loop_seconds(weight_bytes))
     if weight_bytes <= _LARGEST_KEPT_OPEN:
         engine.most_sessions = _OPEN_STAGES
     # onnxruntime can't compute in bfloat16.
     widened = {BFLOAT16}.intersection(each for flow in flows for each in float_types(flow.model.proto))
-    return Runner(engine, flows[0], Precision(frozenset(widened)))
+    return StagedRunner(engine, flows[0], Precision(frozenset(widened)))
 
 
 def measured(
-    tally: Tally,
+    comparer: Comparer,
     samples: Iterable[Sample],
     options: CompareOptions,
     hint: str,
@@ -124,32 +126,77 @@ def measured(
     kept: list[Reference] | None = None,
 ) -> CompareResult:
     """The figures and the verdict. The original's results for the first batches are added to `kept`."""
-    batches, count, held, shapes = 0, 0, 0, Shapes()
+    batches, count, lacking, held, shapes = 0, 0, 0, 0, Shapes()
     for sample in samples:
         progress(f"comparing: {sample.place}" if sample.place else "comparing", sample.share_done)
+        with memory_limit(comparer.weight_bytes, sample.nbytes):
+            reference = comparer.add(sample)
         batches, count, shapes = batches + 1, count + sample.count, shapes or sample.shapes
-        with memory_limit(tally.weight_bytes, sample.nbytes):
-            reference = tally.add(sample)
+        lacking += reference.samples_without_numbers
+        _require_classes(comparer.outputs.may_agree, options)
         if kept is not None and held < KEPT_BYTES:
             kept.append(reference)
             held += reference.nbytes
-    outputs, has_data = tuple(tally.outputs.results()), options.run.inputs is not None
-    warnings = [*([] if has_data else [_RANDOM_INPUTS]), *tally.finish()]
-    if operators := tally.original.engine.referenced_operators:
+    warnings, unjudged = [] if options.run.inputs else [_RANDOM_INPUTS], []
+    if operators := comparer.original.engine.referenced_operators:
         warnings.append(f"onnxruntime has no kernel for {listed(operators)}, so onnx's slow reference evaluator ran it")
-    if empty := tally.outputs.empty:
+    if empty := comparer.outputs.empty:
         warnings.append(f"nothing was detected: {_named(empty)} is empty in both; pass --inputs with something to find")
-    if skipped := tally.outputs.skipped:
-        lack = f"the output {_named(skipped)} holds no finite numbers on these inputs"
-        if not outputs:
-            return CompareResult("unverified", f"{lack}; {options.run.hint}")
-        warnings.append(f"{lack}, and was not compared")
-    message = f"measured on {'your data' if has_data else 'random inputs'}"
-    if options.optimized:
-        message += ", in a default onnxruntime session"
-    layers = tuple(tally.layer_results())
-    result = CompareResult("ok", message, outputs, layers, tuple(warnings), shapes, batches, samples=count)
-    return gated(result, options, hint, tally.layers.first_not_finite(tally.original.flow))
+    if skipped := comparer.outputs.skipped:
+        unjudged.append(f"the output {_named(skipped)} holds no finite numbers on these inputs; {options.run.hint}")
+    elif lacking:
+        cause = f"{lacking} of {counted(count, 'sample')} give the original NaN or infinity, and can't be judged"
+        unjudged.append(f"{cause}; prepare the data as the model expects it, or leave those out")
+    if comparer.deployed_failure:
+        unjudged.append(f"the second model runs only with onnxruntime's optimizations off: {comparer.deployed_failure}")
+    outputs, where = _judged_figures(comparer, options, warnings)
+    _require_classes(bool(unjudged) or any(output.agreement is not None for output in outputs), options)
+    message = f"measured on {'your data' if options.run.inputs else 'random inputs'}{where}"
+    layers = tuple(comparer.finish())
+    result = CompareResult("ok", message, outputs, layers, tuple(warnings), shapes, batches, samples=count - lacking)
+    hint = f"that is{where.removeprefix(',')}; {hint}" if where else hint
+    return gated(result, options, unjudged, hint, comparer.layers.first_not_finite(comparer.original.flow))
+
+
+def _judged_figures(
+    comparer: Comparer, options: CompareOptions, warnings: list[str]
+) -> tuple[tuple[OutputCloseness, ...], str]:
+    """A gate judges the lower figures of the two runs. Also returns where they were measured, if that matters."""
+    spelled, where = tuple(comparer.outputs.results()), ", in a default onnxruntime session"
+    deployed = () if comparer.deployed_failure else tuple(comparer.deployed.results())
+    if not deployed:
+        return () if options.optimized else spelled, ""
+    pairs = list(zip(spelled, deployed, strict=True))
+    lower, worse = (
+        [new for old, new in pairs if new.worst_snr_db < min(old.worst_snr_db - margin, _NEARLY_EXACT_DB)]
+        for margin in (_EQUAL_DB, _NOTABLE_DB)
+    )
+    if options.has_gate or any(output.problem for output in deployed):
+        judged = (lower_of(old, new) if new in lower or new.agreement != old.agreement else old for old, new in pairs)
+        return tuple(judged), where if worse or options.optimized else ""
+    if worse and not options.optimized:
+        figure = f"`{worse[0].tensor}` has only {worse[0].worst_snr_db:.1f} dB"
+        warnings.append(f"{figure}{where}; a gate judges that figure, and --optimized shows it")
+    return (deployed, where) if options.optimized else (spelled, "")
+
+
+def _default_session(model: Model, options: CompareOptions) -> Runner | DoesNotRunError | None:
+    """Raises DoesNotRunError if onnxruntime can't load the model with its optimizations off either."""
+    if BFLOAT16 in float_types(model.proto) and not options.optimized:
+        return None  # onnxruntime has no kernels for it, so such a model is measured in float32
+    try:
+        return FileRunner(model, options.run.custom_ops, optimize=True)
+    except RunError as error:
+        try:
+            FileRunner(model, options.run.custom_ops, optimize=False)
+        except RunError as plain:
+            raise DoesNotRunError(f"the second model can't be run: onnxruntime can't load it ({plain})") from None
+        return error
+
+
+def _require_classes(has_classes: bool, options: CompareOptions) -> None:
+    if options.min_agreement is not None and not has_classes:
+        raise InputError("no output holds class scores, so --min-agreement can't apply; use --min-snr")
 
 
 def _require_same_names(original: ModelProto, other: ModelProto) -> None:

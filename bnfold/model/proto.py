@@ -6,7 +6,7 @@ loaded by itself. protobuf keeps one class per message: they are the very classe
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module, util
 from pathlib import Path
 from types import ModuleType
@@ -120,6 +120,15 @@ def set_tensors(node: NodeProto, inputs: Sequence[str], outputs: Sequence[str]) 
         del configuration.sharding_spec[:]
         configuration.sharding_spec.extend(specs)
     node.input[:], node.output[:] = inputs, outputs
+
+
+def with_inputs_renamed(node: NodeProto, names: Mapping[str, str]) -> NodeProto:
+    """A copy of the node, which reads other tensors, in its subgraphs too."""
+    result = NodeProto()
+    result.CopyFrom(node)
+    for reader in (result, *(inner for graph in subgraphs(result) for inner in nested_nodes(graph))):
+        reader.input[:] = [names.get(name, name) for name in reader.input]
+    return result
 
 
 def standard_opset(model: ModelProto) -> int:

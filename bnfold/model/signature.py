@@ -1,6 +1,6 @@
 """The inputs and outputs that a model declares."""
 
-from bnfold.model.dtypes import type_name
+from bnfold.model.dtypes import FLOATS, DType, numpy_type, type_name
 from bnfold.model.proto import (
     ModelProto,
     ValueInfoProto,
@@ -15,6 +15,11 @@ def fed_inputs(model: ModelProto) -> list[ValueInfoProto]:
         each.values.name for each in model.graph.sparse_initializer
     }
     return [value for value in model.graph.input if value.name not in stored]
+
+
+def float_inputs(model: ModelProto) -> dict[str, DType]:
+    types = {value.name: value.type.tensor_type.elem_type for value in fed_inputs(model)}
+    return {name: numpy_type(elem_type) for name, elem_type in types.items() if elem_type in FLOATS}
 
 
 def describe(value: ValueInfoProto) -> str:

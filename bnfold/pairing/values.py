@@ -19,9 +19,10 @@ from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import is_float
 from bnfold.pairing.pairs import Layout, Pairing, names_seen_from_elsewhere
 from bnfold.pairing.sketches import Match, Sketch, channel_matches, equal_matches, sketches_of
-from bnfold.runtime.engine import DoesNotRunError, Values
+from bnfold.runtime.engine import Values
 from bnfold.runtime.limits import memory_limit
-from bnfold.runtime.runner import Runner
+from bnfold.runtime.runners import StagedRunner
+from bnfold.runtime.sessions import DoesNotRunError
 
 # How far rounding moves a sketch, in float32 and in the 16-bit types.
 _ROUNDING, _ROUNDING_IN_16_BITS = 3e-6, 1e-3
@@ -48,7 +49,7 @@ def names_suffice(diff: Diff, is_lossy: bool) -> bool:
     return all(first[name] == second[name] for name in diff.shared.difference(diff.other.outputs))
 
 
-def pair_by_values(runners: Sequence[Runner], feeds: Values, by_name: Pairing, is_lossy: bool = False) -> Pairing:
+def pair_by_values(runners: Sequence[StagedRunner], feeds: Values, by_name: Pairing, is_lossy: bool = False) -> Pairing:
     """The runners hold the two models under their own names. Unless `is_lossy`, faults are located and stepped over."""
     matcher = _Matcher(runners, feeds, is_lossy)
     for _ in range(0 if is_lossy else _MOST_FAULTS):
@@ -58,7 +59,7 @@ def pair_by_values(runners: Sequence[Runner], feeds: Values, by_name: Pairing, i
 
 
 class _Matcher:
-    def __init__(self, runners: Sequence[Runner], feeds: Values, is_lossy: bool) -> None:
+    def __init__(self, runners: Sequence[StagedRunner], feeds: Values, is_lossy: bool) -> None:
         self._runners, self._feeds, self._is_lossy = runners, feeds, is_lossy
         self._original, self._other = flows = [each.flow for each in runners]
         types = {each for flow in flows for each in float_types(flow.model.proto)}
@@ -98,8 +99,7 @@ class _Matcher:
         """
         before = self._agreeing(self._matches)
         for old, new in self._guesses()[:_MOST_GUESSES]:
-            stages = self._runners[0].tensors(self._feeds, {old: old})
-            forced = self._forced | {new: (old, next(stage[old] for stage in stages if old in stage))}
+            forced = self._forced | {new: (old, self._runners[0].values_of(self._feeds, [old])[old])}
             if self._agreeing(matches := self._matched(forced)) > before + self._pointwise_behind(new):
                 self._forced, self._matches = forced, matches
                 return True
@@ -154,7 +154,7 @@ class _Matcher:
                 contradicted += min(errors, default=1) > _JUMP * self._rounding
         return contradicted < 2
 
-    def _sketches(self, runner: Runner, forced: Values) -> list[Sketch]:
+    def _sketches(self, runner: StagedRunner, forced: Values) -> list[Sketch]:
         flow = copy.copy(runner.flow)
         flow.steps = [step for step in flow.steps if forced.keys().isdisjoint(step.outputs)]
         from_shapes = ModelFacts(flow.model).shape_tensors
@@ -250,7 +250,7 @@ def _one_layer_behind(flow: Dataflow, agreeing: Iterable[str]) -> list[str]:
 
 
 def diff_by_names_or_values(
-    diff: Diff, models: Sequence[Model], runner: Runner, inputs: Inputs, is_lossy: bool
+    diff: Diff, models: Sequence[Model], runner: StagedRunner, inputs: Inputs, is_lossy: bool
 ) -> Diff:
     """`diff` pairs by names, and `runner` runs its original. If the models don't run, the names have to do."""
     if names_suffice(diff, is_lossy):

@@ -7,11 +7,11 @@ import numpy as np
 from onnx import numpy_helper
 
 from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.comparison.float_weights import QuantizedWeight
-from bnfold.comparison.trials import in_threads
 from bnfold.inputs.data import Sample
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import ModelProto, NodeProto, ValueInfoProto, attribute
+from bnfold.quantization.float_weights import QuantizedWeight
+from bnfold.quantization.trials import in_threads
 from bnfold.runtime.limits import loop_seconds
 from bnfold.runtime.sessions import Session, spelled_options
 

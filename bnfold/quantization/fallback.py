@@ -5,12 +5,11 @@ from collections.abc import Collection
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
-from bnfold.comparison.blame import restore_weights
-from bnfold.comparison.roundings import Rounding, Roundings, activations_of
 from bnfold.model.io.read import load
 from bnfold.model.proto import ModelProto, set_tensors
 from bnfold.quantization import biases
 from bnfold.quantization.recipe import Candidate
+from bnfold.quantization.roundings import Rounding, Roundings, activations_of, restore_weights
 
 
 def roundings_of(plain: Candidate) -> Roundings:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.comparison.roundings import Rounding, Roundings
 from bnfold.model.dtypes import Array
+from bnfold.quantization.roundings import Rounding, Roundings
 from bnfold.quantization.work import int8_layers
 
 # Each tensor costs as much as this share of the multiply-adds, so that few are taken.

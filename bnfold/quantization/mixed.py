@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
-from bnfold.comparison.blame import name_in
-from bnfold.comparison.sensitivity import NoiseMeter, noise_of_each, shares, worst_db
-from bnfold.comparison.trials import Trials
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import ModelProto
 from bnfold.options import Progress
 from bnfold.quantization.fallback import roundings_of, with_higher_precision
 from bnfold.quantization.knapsack import Knapsack, Selection
 from bnfold.quantization.recipe import Candidate, measure
+from bnfold.quantization.roundings import name_in
+from bnfold.quantization.sensitivity import NoiseMeter, noise_of_each, shares, worst_db
+from bnfold.quantization.trials import Trials
 from bnfold.results import WORST_DB, Sensitivity, TradeOff
 from bnfold.wording import counted
 

@@ -6,9 +6,7 @@ from pathlib import Path
 
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.operators import LINEAR
-from bnfold.comparison.sensitivity import NoiseMeter, worst_db
 from bnfold.comparison.steps import runner_for
-from bnfold.comparison.trials import in_threads
 from bnfold.inputs.data import Sample
 from bnfold.model.dtypes import Array
 from bnfold.model.io.read import load
@@ -19,6 +17,8 @@ from bnfold.quantization.fallback import roundings_of, with_floats
 from bnfold.quantization.preparation import Prepared
 from bnfold.quantization.quantizer import Calibration, weight_scales
 from bnfold.quantization.recipe import Candidate, Recipe, measure
+from bnfold.quantization.sensitivity import NoiseMeter, worst_db
+from bnfold.quantization.trials import in_threads
 from bnfold.quantization.work import shapes_and_floats
 from bnfold.results import Choice
 

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bnfold.comparison.sensitivity import NoiseMeter
 from bnfold.errors import InputError
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import ModelProto
@@ -12,6 +11,7 @@ from bnfold.options import QuantizeOptions
 from bnfold.quantization import biases
 from bnfold.quantization.preparation import Prepared
 from bnfold.quantization.quantizer import Calibration, quantized
+from bnfold.quantization.sensitivity import NoiseMeter
 from bnfold.results import Choice, RangeMethod
 from bnfold.runtime.limits import loop_seconds
 from bnfold.runtime.sessions import RunError, Session, spelled_options

@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
-from bnfold.analysis.operators import LAYERS, LINEAR, QUANTIZED_WORDS
-from bnfold.comparison.outputs import OutputForms, OutputTally
-from bnfold.comparison.sensitivity import NoiseMeter
+from bnfold.analysis.operators import LAYERS, LINEAR
+from bnfold.analysis.qdq import quantized_nodes
+from bnfold.comparison.outputs import OutputErrors, OutputForms
 from bnfold.comparison.steps import compare_models, runner_for
 from bnfold.errors import InputError
 from bnfold.inputs.data import Sample
 from bnfold.inputs.generated import Inputs
 from bnfold.inputs.spool import spooled
 from bnfold.model.dtypes import FLOAT, FLOATS
-from bnfold.model.io.read import load
+from bnfold.model.io.read import load, load_to_run
 from bnfold.model.proto import ModelProto, all_nodes, label, text
 from bnfold.options import CompareOptions, Progress, QuantizeOptions, RunOptions, VerifyOptions
 from bnfold.pairing.distance import is_float
@@ -25,13 +25,13 @@ from bnfold.quantization.mixed import Mixed, mixed_precision
 from bnfold.quantization.plain import PlainSearch
 from bnfold.quantization.preparation import Prepared, prepared_models
 from bnfold.quantization.samples import GROUP, Split
+from bnfold.quantization.sensitivity import NoiseMeter
 from bnfold.quantization.verdict import with_verdict
 from bnfold.quantization.work import int8_share, shares_of_work
 from bnfold.results import CompareResult, FloatNode, QuantizeResult, TradeOff, VerifyResult
 from bnfold.runtime.batching import BatchSizer
-from bnfold.runtime.engine import DoesNotRunError
-from bnfold.runtime.runner import Runner
-from bnfold.runtime.whole import read_to_run
+from bnfold.runtime.runners import StagedRunner
+from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.steps import verify_files
 
 # Other samples give a figure that differs by about this much, so the choice aims higher than the target.
@@ -44,14 +44,14 @@ _Models = Sequence[Future[Prepared | None]]
 @np.errstate(all="ignore")
 def quantize_file(progress: Progress, path: Path, output: Path, options: QuantizeOptions) -> QuantizeResult:
     """Writes `output` only if the result is ok. Its folder also takes temporary files."""
-    original = Dataflow.of(read_to_run(path))
+    original = Dataflow.of(load_to_run(path))
     _require_quantizable(original)
     runner = runner_for([original], options.run)
     inputs = Inputs(original, options.run, BatchSizer(runner))
     try:
         with ThreadPoolExecutor(1) as pool:
             # Folding and equalizing go on while onnxruntime runs the original and calibrates.
-            pending = prepared_models(read_to_run(path), options)
+            pending = prepared_models(load_to_run(path), options)
             models = [pool.submit(next, pending, None) for _ in ("fused", "equalized")]
             result, proto = _Job(runner, inputs, options, output.parent, progress).best_attempt(models)
     except DoesNotRunError as error:
@@ -63,7 +63,7 @@ def quantize_file(progress: Progress, path: Path, output: Path, options: Quantiz
 
 def _require_quantizable(flow: Dataflow) -> None:
     nodes = list(all_nodes(flow.model.proto))
-    if found := next((each for each in nodes if any(word in each.op_type for word in QUANTIZED_WORDS)), None):
+    if found := next(iter(quantized_nodes(nodes)), None):
         cause = f"the model is quantized already: it has the {found.op_type} `{label(found)}`"
         raise InputError(f"{cause}; name its float original, or measure it with `bnfold compare`")
     if found := next((each for each in nodes if each.op_type in LAYERS - LINEAR), None):
@@ -79,7 +79,7 @@ def _require_quantizable(flow: Dataflow) -> None:
 
 class _Job:
     def __init__(
-        self, runner: Runner, inputs: Inputs, options: QuantizeOptions, folder: Path, progress: Progress
+        self, runner: StagedRunner, inputs: Inputs, options: QuantizeOptions, folder: Path, progress: Progress
     ) -> None:
         self._runner, self._inputs, self._options = runner, inputs, options
         self._original, self._folder, self._progress = runner.flow, folder, progress
@@ -145,7 +145,7 @@ class _Job:
 
     def _meter(self, samples: list[Sample]) -> NoiseMeter:
         forms = OutputForms(self._runner)
-        tally, references = OutputTally(forms), []
+        tally, references = OutputErrors(forms), []
         for sample in map(_checked, samples):
             references.append(reference := forms.run(sample))
             tally.add(reference, reference.outputs)
@@ -174,7 +174,7 @@ class _Job:
         path.write_bytes(proto.SerializeToString())
         options = CompareOptions(self._options.run, self._options.min_snr)
         samples = map(_checked, split.held_out())
-        result = compare_models(self._progress, [self._original.model, read_to_run(path)], options, samples=samples)
+        result = compare_models(self._progress, [self._original.model, load_to_run(path)], options, samples=samples)
         return replace(result, assumed=self._inputs.assumed)
 
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
-from bnfold.comparison.deployed import SATURATION
 from bnfold.model.dtypes import elem_type_of
 from bnfold.model.proto import ModelProto
 from bnfold.options import QuantizeOptions
@@ -17,6 +16,10 @@ from bnfold.runtime.sessions import Session, session_options
 from bnfold.wording import counted, listed
 
 _FEW_SAMPLES = 16
+SATURATION = (
+    "on x86 without VNNI, onnxruntime's uint8 x int8 products saturate unless the session has the entry "
+    "session.x64quantprecision=1"
+)
 # Under this, most models no longer do their job.
 _RUINED_DB = 10.0
 

@@ -10,14 +10,14 @@ from bnfold.analysis.operators import LINEAR
 from bnfold.inputs.generated import Shapes
 from bnfold.model.proto import TensorProto, attribute, nested_nodes, subgraphs
 from bnfold.runtime.engine import Values
-from bnfold.runtime.runner import Runner
+from bnfold.runtime.runners import StagedRunner
 
 _RECURRENT = {"GRU", "LSTM", "RNN"}
 _UNCOUNTED = {"Attention", "DeformConv", "Einsum", "MultiHeadAttention"}
 _EIGHT_BITS = (TensorProto.INT8, TensorProto.UINT8)
 
 
-def shapes_and_floats(runner: Runner, feeds: Values) -> tuple[Shapes, list[str]]:
+def shapes_and_floats(runner: StagedRunner, feeds: Values) -> tuple[Shapes, list[str]]:
     """The shape of every tensor, constant or not, and the names of the computed ones that are float32."""
     shapes, floats = {name: tuple(tensor.dims) for name, tensor in runner.flow.stored.items()}, []
     for name, value in runner.each_array(feeds):

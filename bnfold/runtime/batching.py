@@ -5,9 +5,10 @@ from contextlib import suppress
 import numpy as np
 
 from bnfold.model.dtypes import Array
-from bnfold.runtime.engine import DoesNotRunError, Values
+from bnfold.runtime.engine import Values
 from bnfold.runtime.limits import memory_limit
-from bnfold.runtime.runner import Runner
+from bnfold.runtime.runners import StagedRunner
+from bnfold.runtime.sessions import DoesNotRunError
 
 # The largest tensor of a batch. Larger batches are no faster.
 _TENSOR_BYTES = 1 << 22
@@ -17,7 +18,7 @@ _SAME = 1e-3
 
 
 class BatchSizer:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: StagedRunner) -> None:
         self._runner = runner
         # The largest tensor's size over the inputs' size. None if the model can't run on one sample.
         self._growth: float | None = None

@@ -4,6 +4,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from bnfold.model.precision import Precision
 from bnfold.model.proto import TensorProto
 from bnfold.runtime.extract import extract
 from bnfold.runtime.limits import BRIEF_LOOP_SECONDS, deadline
-from bnfold.runtime.sessions import Cause, RunError, Session, operators, session_options
+from bnfold.runtime.sessions import Cause, RunError, Session, operators, session_options, spelled_options
 
 _FEEDABLE = {*NATIVE, TensorProto.STRING}
 # One for each of the two models, which take turns on one input after another.
@@ -40,10 +41,6 @@ class Missing:
     is_models_fault: bool
 
 
-class DoesNotRunError(Exception):
-    """A model fails on an input, and the caller can't continue without its values."""
-
-
 @dataclass(frozen=True)
 class _Job:
     flow: Dataflow
@@ -52,7 +49,11 @@ class _Job:
 
 
 class Engine:
-    def __init__(self, custom_ops: Sequence[Path], loop_seconds: float, use_runtime: bool) -> None:
+    def __init__(
+        self, custom_ops: Sequence[Path], loop_seconds: float, use_runtime: bool = True, optimize: bool = False
+    ) -> None:
+        """With `optimize`, sessions are slow to open, quick to run, and on one thread, for many runs side by side."""
+        self._optimizes, self._lock = optimize, Lock()
         self.loop_seconds, self.use_runtime = loop_seconds, use_runtime
         self.referenced_operators: dict[str, None] = {}
         # Steps that hit a limit of time or memory, by graph and position. They are not tried again.
@@ -62,6 +63,8 @@ class Engine:
         self.growth: float | None = None
         self._options, self._on_one_thread = session_options(custom_ops), session_options(custom_ops)
         self._on_one_thread.intra_op_num_threads = 1
+        if optimize:
+            self._options = self._on_one_thread = spelled_options(custom_ops)
         self._sessions: dict[Hashable, tuple[Session, dict[str, Array]]] = {}
 
     def evaluate(
@@ -121,22 +124,27 @@ class Engine:
         if not {None, *_FEEDABLE}.issuperset(types):
             raise RunError(Cause.NO_KERNEL, "onnxruntime takes no array of this type")
         key = (job.flow, job.precision, tuple(steps), tuple(outputs), types)
-        if key in self._sessions:
-            session, weights = self._sessions.pop(key)
+        if opened := self._sessions.get(key):
+            session, weights = opened
         else:
-            if len(self._sessions) == self.most_sessions:
-                del self._sessions[next(iter(self._sessions))]
-            proto, weights = extract(job.flow, steps, feeds, outputs, job.precision)
-            is_small = (
-                job.synthetic
-                and not weights
-                and sum(getattr(each, "nbytes", 0) for each in feeds.values()) < _SMALL_BYTES
-            )
+            self._keep(key, None)
+            proto, weights = extract(job.flow, steps, feeds, outputs, job.precision, not self._optimizes)
+            fed_bytes = sum(getattr(each, "nbytes", 0) for each in feeds.values())
+            is_small = job.synthetic and not weights and fed_bytes < _SMALL_BYTES
             session = Session(proto, self._on_one_thread if is_small else self._options)
         # Adjusted constants differ each time, and a second run would draw other random numbers than the first.
         if not (job.precision.adjust or session.is_random):
-            self._sessions[key] = session, weights
+            self._keep(key, (session, weights))
         return session.run(outputs, feeds | weights, BRIEF_LOOP_SECONDS if job.synthetic else self.loop_seconds)
+
+    def _keep(self, key: Hashable, opened: tuple[Session, dict[str, Array]] | None) -> None:
+        """Make room for a session by closing those that were used longest ago."""
+        with self._lock:
+            self._sessions.pop(key, None)
+            while len(self._sessions) >= self.most_sessions:
+                del self._sessions[next(iter(self._sessions))]
+            if opened:
+                self._sessions[key] = opened
 
     def _run_another_way(self, job: _Job, step: Step, feeds: Values, outputs: list[str], error: RunError) -> Values:
         """Try other ways to run a step that onnxruntime can't run as it was given."""

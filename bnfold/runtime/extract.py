@@ -1,4 +1,4 @@
-"""Extracts some steps of a graph as a model that can be run."""
+"""Makes the models that onnxruntime is given: some steps of a graph, or a whole file."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,8 +9,18 @@ from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.operators import RANDOM
 from bnfold.model.dtypes import NATIVE, Array, elem_type_of
 from bnfold.model.precision import Precision
-from bnfold.model.proto import ModelProto, NodeProto, TensorProto, ValueInfoProto, all_nodes, attribute, set_attribute
-from bnfold.model.tensors import LARGE_BYTES
+from bnfold.model.proto import (
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    all_nodes,
+    attribute,
+    set_attribute,
+    stored_tensors,
+)
+from bnfold.model.stored import Model
+from bnfold.model.tensors import LARGE_BYTES, FileSpan
 
 # The oldest that allows initializers outside the inputs, and the newest that every supported onnxruntime reads.
 _IR_VERSIONS = (4, 10)
@@ -23,7 +33,12 @@ class Extracted(NamedTuple):
 
 
 def extract(
-    flow: Dataflow, steps: Sequence[Step], feeds: Mapping[str, Any], outputs: Sequence[str], precision: Precision
+    flow: Dataflow,
+    steps: Sequence[Step],
+    feeds: Mapping[str, Any],
+    outputs: Sequence[str],
+    precision: Precision,
+    feeds_weights: bool = True,
 ) -> Extracted:
     source = flow.model.proto
     model = ModelProto(ir_version=min(max(source.ir_version, _IR_VERSIONS[0]), _IR_VERSIONS[1]))
@@ -39,7 +54,9 @@ def extract(
         _correct_spatial(flow, node)
     weights = {}
     for name in stored:
-        tensor = flow.model.tensor(flow.stored[name]) if flow.stored_bytes(name) >= LARGE_BYTES else None
+        tensor = (
+            flow.model.tensor(flow.stored[name]) if feeds_weights and flow.stored_bytes(name) >= LARGE_BYTES else None
+        )
         if tensor and (tensor.elem_type in NATIVE or tensor.elem_type in precision.widened):
             weights[name] = np.require(precision.constant(name, tensor.array()), requirements=["A", "C"])
         elif name in flow.stored:
@@ -53,6 +70,21 @@ def extract(
     precision.rewrite(model)
     seed_random_nodes(model)
     return Extracted(model, weights)
+
+
+def with_weights_in_place(model: Model, file_name: str) -> ModelProto:
+    """The model, with its own file as the external data of its large tensors. onnxruntime maps those unread."""
+    proto = ModelProto()
+    proto.CopyFrom(model.proto)
+    for tensor in stored_tensors(proto):
+        if isinstance(span := model.payload(tensor.raw_data), FileSpan):
+            tensor.ClearField("raw_data")
+            if tensor.data_location != TensorProto.EXTERNAL:
+                tensor.data_location = TensorProto.EXTERNAL
+                for key, value in (("location", file_name), ("offset", span.offset), ("length", span.nbytes)):
+                    tensor.external_data.add(key=key, value=str(value))
+    seed_random_nodes(proto)
+    return proto
 
 
 def seed_random_nodes(model: ModelProto) -> None:

@@ -30,8 +30,12 @@ class Cause(Enum):
     TIMEOUT = auto()
 
 
-class RunError(Exception):
-    """A model could not be loaded or run."""
+class DoesNotRunError(Exception):
+    """A model fails on an input, and the caller can't continue without its values."""
+
+
+class RunError(DoesNotRunError):
+    """onnxruntime could not load or run a model."""
 
     def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(message)

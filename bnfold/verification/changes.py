@@ -10,8 +10,8 @@ from bnfold.analysis.dataflow import Step
 from bnfold.model.proto import GraphProto, NodeProto, attribute
 from bnfold.pairing.diff import Change, Diff
 from bnfold.results import Comparison, Unchecked
-from bnfold.runtime.engine import DoesNotRunError, Missing, Values
-from bnfold.runtime.stages import run_in_stages
+from bnfold.runtime.engine import Missing, Values
+from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.context import Context
 from bnfold.verification.evidence import Evidence, Findings
 from bnfold.verification.judge import TestInput, Verdict, has_failed, stronger
@@ -102,7 +102,7 @@ class ChangeChecker:
 
         verdicts: Verdicts = {}
         done, test_input = 0, TestInput(values, real.description, is_primary=real.is_primary)
-        for steps in run_in_stages(context.engine, original, values, watched, context.precision):
+        for steps in context.runner(original).stages(values, watched):
             if must_run:
                 _require_values(values.get(name) for step in steps for name in step.outputs)
             ready = [change for step in steps for change in due.get(step.position, ())]

@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from bnfold.analysis.dataflow import Dataflow
 from bnfold.inputs.data import Sample
 from bnfold.model.precision import Precision
 from bnfold.options import Progress, VerifyOptions
 from bnfold.pairing.factors import Factors
 from bnfold.pairing.regions import RegionRunner
 from bnfold.runtime.engine import Engine, Values
+from bnfold.runtime.runners import StagedRunner
 from bnfold.verification.random_pool import RandomPool
 
 
@@ -29,6 +31,9 @@ class Context:
     def __post_init__(self) -> None:
         rng = np.random.default_rng(self.options.run.seed)
         self.normal, self.signs = RandomPool.normal(rng), RandomPool.around_one(rng)
+
+    def runner(self, flow: Dataflow, precision: Precision | None = None) -> StagedRunner:
+        return StagedRunner(self.engine, flow, precision or self.precision)
 
     def run(self, runner: RegionRunner, values: Values, synthetic: bool, precision: Precision | None = None) -> Values:
         return runner.run(self.engine, values, self.factors, precision or self.precision, synthetic)

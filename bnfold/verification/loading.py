@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from bnfold.model.stored import Model
 from bnfold.results import Status
-from bnfold.runtime.sessions import Cause, RunError, Session, unknown_operators
-from bnfold.runtime.whole import load_whole
+from bnfold.runtime.runners import FileRunner
+from bnfold.runtime.sessions import Cause, RunError, unknown_operators
 from bnfold.verification.context import Context
 from bnfold.wording import listed
 
@@ -23,11 +23,11 @@ class WholeFile:
         self._context, self.model = context, model
 
     @cached_property
-    def loaded(self) -> Session | RunError:
+    def loaded(self) -> FileRunner | RunError:
         if not self._context.engine.use_runtime:
             return RunError(Cause.NO_KERNEL, "onnxruntime crashed")
         try:
-            return load_whole(self.model, self._context.options.run.custom_ops)
+            return FileRunner(self.model, self._context.options.run.custom_ops, optimize=False)
         except RunError as error:
             return error.with_traceback(None)
 

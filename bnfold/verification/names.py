@@ -16,7 +16,6 @@ from bnfold.pairing.diff import Change, Diff
 from bnfold.pairing.distance import distance, is_float, same_form
 from bnfold.pairing.regions import RegionRunner
 from bnfold.runtime.engine import Missing, Values
-from bnfold.runtime.stages import run_in_stages
 from bnfold.verification.context import Context
 from bnfold.verification.tolerance import Tolerance
 
@@ -88,7 +87,7 @@ def _follow(context: Context, diff: Diff, feeds: Values, changes: list[Change], 
     watched = Counter(name for change in changes for name in (change.tensor, *change.other.leaves))
     read_by_failures = {leaf for change in changes if change.tensor in failed for leaf in change.other.leaves}
     values, own_values, found = dict(feeds), Values(), _Followed(set(), set(), set())
-    for steps in run_in_stages(context.engine, diff.original, values, watched, context.precision):
+    for steps in context.runner(diff.original).stages(values, watched):
         for change in (change for step in steps for change in due[step.position]):
             name, leaves = change.tensor, change.other.leaves
             follows_a_failure = not found.differing.isdisjoint(leaves)

@@ -21,7 +21,6 @@ from bnfold.pairing.distance import Distance, distance, is_finite
 from bnfold.results import Comparison
 from bnfold.runtime.engine import Missing, Values
 from bnfold.runtime.sessions import Cause, RunError
-from bnfold.runtime.stages import run_to_outputs
 from bnfold.verification.context import Context
 from bnfold.verification.error_bounds import MARGIN
 from bnfold.verification.judge import WITHIN_ROUNDING, TestInput
@@ -79,22 +78,23 @@ class OutputChecker:
 
     def _run(self, side: int, feeds: Values, whole: bool) -> Values:
         engine, flow, file = self._context.engine, self._diff.flows[side], self._files[side]
-        session = file.loaded if whole and not engine.over_limit and not self._as_stored.widened else None
-        if session and not isinstance(session, RunError):
+        runner = file.loaded if whole and not engine.over_limit and not self._as_stored.widened else None
+        if runner and not isinstance(runner, RunError):
             names = {value.name: name for value, name in zip(flow.graph.output, flow.outputs, strict=True)}
+            runner.loop_seconds = engine.loop_seconds
             try:
-                return {names[name]: each for name, each in session.run([*names], feeds, engine.loop_seconds).items()}
+                return {names[name]: value for name, value in runner.outputs(feeds).items()}
             except RunError as error:
                 if error.cause == Cause.INVALID:
                     return dict.fromkeys(
                         flow.outputs, Missing(f"the model fails as a whole ({error})", is_models_fault=True)
                     )
             finally:
-                del session
+                del runner
                 file.close()
-        values = run_to_outputs(engine, flow, feeds, self._as_stored)
+        values = self._context.runner(flow, self._as_stored).outputs_or_missing(feeds)
         engine.close_sessions()
-        return {name: values[name] for name in flow.outputs}
+        return values
 
     def _measure(self, name: str, expected: Values, actual: Values) -> Iterator[Comparison]:
         want, got, warnings = expected[name], actual[name], self._context.warnings
@@ -147,9 +147,8 @@ class OutputChecker:
         def run(side: int, _: list[str], perturbation: Perturbation) -> Values:
             perturbation = perturbation.sparing(self._diff.flows[side], set(self._diff.flows[side].steps))
             perturbed = {name: perturbation.value(name, value) for name, value in feeds.items()}
-            return run_to_outputs(
-                self._context.engine, self._diff.flows[side], perturbed, perturbation.precision(self._as_stored)
-            )
+            runner = self._context.runner(self._diff.flows[side], perturbation.precision(self._as_stored))
+            return runner.outputs_or_missing(perturbed)
 
         behind = _behind_a_discontinuity(self._diff)
         estimates = {

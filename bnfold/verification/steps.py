@@ -1,16 +1,17 @@
 """Verifies two model files. This runs in the child process."""
 
-import re
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
+from bnfold.analysis.qdq import quantized_nodes
 from bnfold.inputs.generated import Inputs, NoInputsError
 from bnfold.model.dtypes import BFLOAT16, FLOAT16
+from bnfold.model.io.read import load_to_run
 from bnfold.model.precision import Precision
-from bnfold.model.proto import all_nodes, text
+from bnfold.model.proto import all_nodes
 from bnfold.options import Progress, RunOptions, VerifyOptions
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.interface import interface_changes, interface_warnings
@@ -18,11 +19,10 @@ from bnfold.pairing.pairs import pair_by_name
 from bnfold.pairing.values import diff_by_names_or_values
 from bnfold.results import Comparison, Status, Unchecked, VerifyResult
 from bnfold.runtime.batching import BatchSizer
-from bnfold.runtime.engine import DoesNotRunError, Engine
+from bnfold.runtime.engine import Engine
 from bnfold.runtime.limits import loop_seconds, memory_limit
-from bnfold.runtime.runner import Runner
-from bnfold.runtime.sessions import RunError
-from bnfold.runtime.whole import load_whole, read_to_run
+from bnfold.runtime.runners import FileRunner
+from bnfold.runtime.sessions import DoesNotRunError, RunError
 from bnfold.verification.context import Context
 from bnfold.verification.loading import WholeFile, load_failure
 from bnfold.verification.summary import summary
@@ -33,7 +33,7 @@ from bnfold.wording import listed
 @np.errstate(all="ignore")
 def verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, use_runtime: bool) -> VerifyResult:
     """The method, in order. docs/verification.md explains it."""
-    models = [read_to_run(path) for path in paths]
+    models = [load_to_run(path) for path in paths]
     protos = [model.proto for model in models]
 
     # 1. Both models must have the same inputs and outputs.
@@ -44,7 +44,7 @@ def verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, 
     # 2. Pair the tensors, and find the changes: those that the models compute differently.
     diff = Diff.of(models[0], models[1], pair_by_name(*protos))
     context = _context(diff, options, progress, use_runtime)
-    runner = Runner(context.engine, diff.original, context.precision)
+    runner = context.runner(diff.original)
     inputs = Inputs(diff.original, options.run, BatchSizer(runner))
     if not options.own_output:
         context.tell("pairing tensors")
@@ -72,13 +72,12 @@ def verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, 
 
 def run_alone(path: Path, options: RunOptions) -> bool:
     """Whether onnxruntime loads and runs one model. After a crash, this tells which of the two caused it."""
-    model = read_to_run(path)
+    model = load_to_run(path)
     inputs = Inputs(Dataflow.of(model), options)
     with suppress(RunError, NoInputsError):
         sample = next(inputs.samples(inputs.candidates()[0]))
         with memory_limit(model.file_bytes, sample.nbytes):
-            outputs = [value.name for value in model.proto.graph.output]
-            load_whole(model, options.custom_ops).run(outputs, sample.feeds, loop_seconds(model.file_bytes))
+            FileRunner(model, options.custom_ops, optimize=False).outputs(sample.feeds)
         return True
     return False
 
@@ -98,7 +97,8 @@ def _result(context: Context, diff: Diff, trials: Trials, status: Status, messag
         warnings.append(
             f"onnxruntime has no kernel for {listed(referenced)} here, so onnx's reference evaluator ran that"
         )
-    if status == "mismatch" and not context.options.own_output and _quantizers(diff.other) > _quantizers(diff.original):
+    before, after = (len(quantized_nodes(all_nodes(flow.model.proto))) for flow in diff.flows)
+    if status == "mismatch" and not context.options.own_output and before < after:
         message += "; the second model is quantized, so measure how close it is with `bnfold compare`"
     verdicts = trials.verdicts
     return VerifyResult(
@@ -111,11 +111,4 @@ def _result(context: Context, diff: Diff, trials: Trials, status: Status, messag
         input_shapes=trials.input_shapes,
         assumed=trials.assumed,
         samples=trials.samples,
-    )
-
-
-def _quantizers(flow: Dataflow) -> int:
-    """Counts Quantize and DequantizeLinear, and the operators that work on integers, such as QLinearConv."""
-    return sum(
-        bool(re.search("uantize|^QLinear|Integer|NBits", text(each.op_type))) for each in all_nodes(flow.model.proto)
     )

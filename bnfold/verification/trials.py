@@ -11,8 +11,8 @@ from bnfold.model.proto import GraphProto
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.pairs import pair_by_name
 from bnfold.results import Comparison
-from bnfold.runtime.engine import DoesNotRunError
 from bnfold.runtime.limits import memory_limit
+from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.changes import ChangeChecker, Verdicts, merged
 from bnfold.verification.context import Context
 from bnfold.verification.judge import TestInput, Verdict, described, has_failed

@@ -202,4 +202,71 @@ def test_there_is_a_warning_exactly_where_a_default_session_saturates():
     exact, spelled = (run(each, {"x1": x})[0] for each in (model, other))
     deployed = onnxruntime.InferenceSession(other.SerializeToString()).run(None, {"x1": x})[0]
     warnings = bnfold.compare(model, other, inputs=x).warnings
-    assert any("saturate" in each for each in warnings) == (snr(exact, deployed) < snr(exact, spelled) - 3)
+    assert any("default onnxruntime session" in each for each in warnings) == (
+        snr(exact, deployed) < snr(exact, spelled) - 3
+    )
+
+
+def dense(n):
+    return n.Gemm(n.Relu(n.Gemm(n.input("batch", 8), n.normal(8, 8))), n.normal(8, 5))
+
+
+@pytest.mark.parametrize("places", [np.s_[1:], np.s_[1:, 0]])
+def test_samples_of_nan_are_not_counted_and_pass_no_gate(places):
+    model, x = build(lambda n: n.Gemm(n.input("batch", 8), n.normal(8, 5))), normal(64, 8)
+    x[places] = np.nan
+    result = bnfold.compare(model, model, inputs=x)
+    assert (result.status, result.samples) == ("ok", 1) and "63 of 64 samples" in result.warnings[0]
+    for gate in ({"min_snr": 20}, {"min_agreement": 0.9}):
+        result = bnfold.compare(model, model, inputs=x, **gate)
+        assert (result.status, result.gates[0].passed) == ("unverified", False) and "63 of 64" in result.message
+
+
+def test_an_output_of_nan_passes_no_gate():
+    model = build(lambda n: [y := dense(n), n.Sqrt(n.Sub(-1.0, n.Abs(y)))])
+    result = bnfold.compare(model, model, inputs=normal(8, 8), min_snr=20)
+    assert result.status == "unverified" and model.graph.output[1].name in result.message
+
+
+def test_another_shape_fails_with_no_gate():
+    model, other = (build(lambda n, end=end: n.Slice(dense(n), [0], [end], [1])) for end in (5, 4))
+    result = bnfold.compare(model, other, inputs=normal(8, 8))
+    assert result.status == "mismatch" and "another shape" in result.message
+
+
+def test_labels_that_are_strings_are_judged():
+    def labelled(names):
+        return build(lambda n: n.Gather(np.array(list(names), object), n.ArgMax(dense(n), axis=1, keepdims=0)))
+
+    assert bnfold.compare(labelled("abcde"), labelled("abcde"), inputs=normal(32, 8), min_agreement=1).ok
+    assert bnfold.compare(labelled("abcde"), labelled("bcdea"), inputs=normal(32, 8)).outputs[0].agreement == 0
+
+
+def test_a_gate_judges_a_default_session_where_that_is_worse():
+    # A default session gives a float weight between quantized tensors one int8 scale, which loses the small weights.
+    def make(n, rounded=lambda n, x: x):
+        weights = n.normal(8, 5, scale=0.3)
+        weights[0, 0] = 300
+        return n.Identity(rounded(n, n.Gemm(rounded(n, n.input("batch", 8)), weights)))
+
+    def rounded(n, x):
+        return n.DequantizeLinear(n.QuantizeLinear(x, 0.03, np.uint8(128)), 0.03, np.uint8(128))
+
+    model, other, x = build(make), build(lambda n: make(n, rounded)), normal(64, 8).clip(-3, 3)
+    x[:, 0] = 0
+    other = renamed(other, {other.graph.output[0].name: model.graph.output[0].name})
+    other.graph.output[0].name = model.graph.output[0].name
+    exact, spelled = (run(each, {"x1": x})[0] for each in (model, other))
+    deployed = onnxruntime.InferenceSession(other.SerializeToString()).run(None, {"x1": x})[0]
+    assert snr(exact, spelled) > 30 > 10 > snr(exact, deployed)
+    assert bnfold.compare(model, other, inputs=x).outputs[0].snr_db == pytest.approx(snr(exact, spelled), abs=0.01)
+    result = bnfold.compare(model, other, inputs=x, min_snr=20)
+    assert result.status == "gate-failed" and "default onnxruntime session" in result.message
+    assert result.outputs[0].snr_db == pytest.approx(snr(exact, deployed), abs=0.01)
+
+
+def test_a_gate_on_classes_is_refused_after_one_batch():
+    model, steps = build(lambda n: n.conv(n.input(1, 4, 4, 4))), []
+    with pytest.raises(bnfold.InputError, match="no output holds class scores"):
+        bnfold.compare(model, model, inputs=normal(20, 4, 4, 4), min_agreement=0.9, progress=steps.append)
+    assert sum(step.startswith("comparing") for step in steps) == 1

@@ -84,3 +84,11 @@ def test_two_empty_results_agree_and_a_lost_detection_does_not():
     assert result.ok and "nothing was detected" in result.warnings[0]
     assert not bnfold.compare(detections(0.5), detections(99.0), inputs=x, min_snr=1)
     assert not bnfold.compare(detections(99.0), detections(0.5), inputs=x, min_snr=1)
+
+
+@pytest.mark.parametrize(("quiet", "parts"), [([17], 0), ([0, 40, 63], 0), (range(56, 64), 2)])
+def test_a_few_quiet_channels_among_many_are_no_part(quiet, parts):
+    factors = np.ones((64, 1, 1), np.float32)
+    factors[list(quiet)] = 1e-3
+    model = build(lambda n: n.Mul(n.Tanh(n.conv(n.input("batch", 3, 8, 8), channels=(3, 64))), factors))
+    assert len(spans(bnfold.compare(model, model, inputs=X))) == parts

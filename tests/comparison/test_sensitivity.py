@@ -1,5 +1,6 @@
 """--sensitivity, against models that were quantized with one tensor left out."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -71,3 +72,64 @@ def test_it_reports_progress_and_prints_the_nodes(command, save):
     bnfold.compare(*paths, inputs=X, sensitivity=True, progress=steps.append)
     assert any("quantized tensor 2 of" in each for each in steps)
     assert f"exclude the nodes `{model.graph.node[-1].name}`" in command("compare", *paths, "--sensitivity").out
+
+
+WEIGHTS, ROWS = normal(16, 8, seed=1), normal(64, 16, seed=2)
+
+
+def with_one_output(make, opset=21):
+    def named(n):
+        make(n, n.input("batch", 16))
+        n.nodes[-1].output[0] = "y"
+        return "y"
+
+    return build(named, opset=opset, ir=10)
+
+
+def fine(n, x):
+    return n.DequantizeLinear(n.QuantizeLinear(x, 0.001, np.int16(0)), 0.001, np.int16(0))
+
+
+def coarse_input(n, x, between=lambda n, integers: integers, zero=np.int8(0)):  # noqa: B008
+    return fine(n, n.MatMul(n.DequantizeLinear(between(n, n.QuantizeLinear(x, 0.5, zero)), 0.5, zero), WEIGHTS))
+
+
+def coarse_weights(n, x, dtype, step, transposed=False):
+    steps = WEIGHTS.T / step if transposed else WEIGHTS / step
+    weights = n.DequantizeLinear((steps if "float" in dtype.__name__ else np.rint(steps)).astype(dtype), step)
+    return fine(n, n.MatMul(x, n.Transpose(weights) if transposed else weights))
+
+
+FORMS = {
+    "the input": coarse_input,
+    "a Clip on the integers": lambda n, x: coarse_input(n, x, lambda n, q: n.Clip(q, np.int8(-4), np.int8(3))),
+    "float8 activations": lambda n, x: coarse_input(n, x, zero=np.zeros((), ml_dtypes.float8_e4m3fn)),
+    "int4 activations": lambda n, x: coarse_input(n, x, zero=np.zeros((), ml_dtypes.int4)),
+    "float8 weights": lambda n, x: coarse_weights(n, x, ml_dtypes.float8_e4m3fn, 0.01),
+    "int4 weights": lambda n, x: coarse_weights(n, x, ml_dtypes.int4, 0.5),
+    "transposed weights": lambda n, x: coarse_weights(n, x, np.int8, 0.5, transposed=True),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_rounding_is_measured(form):
+    model, other = with_one_output(lambda n, x: n.MatMul(x, WEIGHTS)), with_one_output(FORMS[form])
+    result = bnfold.compare(model, other, inputs=ROWS, sensitivity=True)
+    first = result.sensitivity[0]
+    assert first.tensor == (input_of(model, "MatMul") if "weights" in form else "x1") and first.share > 0.99
+    assert result.float_trials[0].snr_db == pytest.approx(snr(ROWS @ WEIGHTS, output_of(other, ROWS)), abs=0.1)
+    assert result.float_trials[1].snr_db > 70 and not result.not_measured
+    assert not any("estimates" in each for each in result.warnings)
+
+
+def test_what_it_cannot_measure_is_named():
+    def packed(n, x):
+        sizes = {"K": 16, "N": 8, "bits": 4, "block_size": 16}
+        integers = np.full((8, 1, 8), 0x79, np.uint8)
+        return fine(n, n.MatMulNBits(x, integers, n.positive(8), domain="com.microsoft", name="packed", **sizes))
+
+    model = with_one_output(lambda n, x: n.MatMul(x, WEIGHTS))
+    result = bnfold.compare(model, with_one_output(packed), inputs=ROWS, sensitivity=True)
+    assert result.not_measured == ("packed",) and any(
+        "MatMulNBits `packed` was not" in each for each in result.warnings
+    )

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from bnfold.errors import InputError
 from bnfold.model.dtypes import BITS, READABLE, type_name
+from bnfold.model.functions import Functions
 from bnfold.model.io import wire
 from bnfold.model.io.external import ExternalData
 from bnfold.model.order import MAX_NESTING
@@ -51,6 +52,13 @@ def load(source: str | os.PathLike[str] | ModelProto) -> Model:
         _check_size(model, tensor)
     model.data_files = set(external.sizes)
     model.file_bytes += sum(external.sizes.values())
+    return model
+
+
+def load_to_run(source: str | os.PathLike[str] | ModelProto) -> Model:
+    """A runtime expands every function call, so their number and depth must be within the limits."""
+    model = load(source)
+    Functions(model.proto).check_limits()
     return model
 
 

@@ -11,13 +11,15 @@ import numpy as np
 from bnfold.analysis.constants import Constants
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.operators import LAYERS, QUANTIZERS, REARRANGING, SUMS
+from bnfold.analysis.qdq import computing_step
 from bnfold.analysis.ranges import clip_bounds
-from bnfold.comparison.float_weights import QuantizedWeight
-from bnfold.comparison.readings import QUANTIZED, computing_step
+from bnfold.comparison.operator_form import QUANTIZED
 from bnfold.model.dtypes import FLOAT, FLOATS, Array, elem_type_of, numpy_type
 from bnfold.model.graph import Index
 from bnfold.model.order import reads
 from bnfold.model.proto import ModelProto, NodeProto, TensorProto, attribute, label, set_attribute, standard_opset, text
+from bnfold.paths import before_equalizing
+from bnfold.quantization.float_weights import FloatWeights, QuantizedWeight
 
 # Their results are values of their input, so rounding those again with the same scale changes nothing.
 _KEEP_VALUES = REARRANGING | {"GlobalMaxPool", "MaxPool", "Resize"}
@@ -78,8 +80,7 @@ class Roundings:
         return self._owners.get(name)
 
     def producer(self, rounding: Rounding) -> Step | None:
-        step = self.flow.producers.get(rounding.source)
-        return step and computing_step(self.flow, step)
+        return computing_step(self.flow, rounding.source)
 
     def readers(self, rounding: Rounding) -> list[Step]:
         found, pending = [], list(rounding.results)
@@ -218,3 +219,34 @@ def activations_of(flow: Dataflow) -> dict[str, tuple[float, float] | None]:
         elif node.op == "Clip":
             found[node.output] = clip_bounds(constants, node)
     return found
+
+
+def name_in(original: Dataflow, roundings: Roundings, rounding: Rounding) -> str:
+    """The original's name for a rounded tensor, or else its own."""
+    name = before_equalizing(rounding.tensor)
+    if rounding.tensor in original.producers or rounding.tensor in original.stored:
+        return text(rounding.tensor)
+    if rounding.kind == "weight" and name not in original.stored:
+        # A fold renames a weight, but not its layer.
+        for reader in roundings.readers(rounding)[:1]:
+            layer = next((step for step in original.steps if step.proto.name == reader.proto.name != ""), None)
+            at = next((at for at, each in enumerate(reader.reads) if each in rounding.results), len(reader.reads))
+            if layer and at < len(layer.reads) and original.is_constant(layer.reads[at]):
+                return text(layer.reads[at])
+    return text(name)
+
+
+def restore_weights(roundings: Roundings, float_models: Iterable[Dataflow]) -> int:
+    """Give each weight that is stored as integers its float values. Returns how many had to be estimated."""
+    pending = {each: each.stored for each in roundings.all if each.stored}
+    models = iter(float_models)
+    while pending and (flow := next(models, None)):
+        weights = FloatWeights(flow)
+        for rounding, stored in list(pending.items()):
+            if found := weights.behind(stored, rounding.tensor):
+                roundings.set_float_weight(rounding, *found)
+                del pending[rounding]
+    rng = np.random.default_rng(0)
+    for rounding, stored in pending.items():
+        roundings.set_float_weight(rounding, rounding.tensor, stored.estimated(rng))
+    return len(pending)

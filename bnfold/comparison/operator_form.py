@@ -1,12 +1,10 @@
-"""Where a second model holds each of the original's tensors, and how to read it as floats."""
+"""Finds the tensors that a model in operator form, with nodes such as QLinearConv, holds only as integers."""
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.analysis.operators import QUANTIZERS
+from bnfold.analysis.dataflow import Dataflow
 from bnfold.model.dtypes import FLOATS
 from bnfold.paths import before_equalizing
 
@@ -14,34 +12,20 @@ from bnfold.paths import before_equalizing
 QUANTIZED = "_quantized"
 
 
-class Reading(NamedTuple):
-    """A tensor of the model. One that holds integers has a scale and a zero point."""
-
-    tensor: str
-    scale: float | None = None
-    zero_point: int = 0
-    is_rescaled: bool = False
+class IntegerTensor(NamedTuple):
+    name: str
+    scale: float
+    zero_point: int
+    is_rescaled: bool
 
     def as_floats(self, value: Any) -> Any:
-        if self.scale is None or not isinstance(value, np.ndarray):
+        if not isinstance(value, np.ndarray):
             return value
         return (value.astype(np.float32) - np.float32(self.zero_point)) * np.float32(self.scale)
 
 
-def behind_rounding(flow: Dataflow, names: Iterable[str]) -> dict[str, str]:
-    """Each tensor as the next layers get it: behind its quantization, which may also do the work of its Relu."""
-
-    def behind(name: str, op_type: str) -> str:
-        steps = flow.consumers.get(name, ())
-        return next((each.outputs[0] for each in steps if each.proto.op_type == op_type and each.reads[0] == name), "")
-
-    rounded = {name: behind(behind(name, "QuantizeLinear"), "DequantizeLinear") for name in names}
-    outputs = set(flow.outputs)
-    return {name: own if own and own not in rounded and name not in outputs else name for name, own in rounded.items()}
-
-
-def integer_readings(original: Dataflow, other: Dataflow, paired: set[str]) -> dict[str, Reading]:
-    """For a model in operator form: the tensors that it holds only as integers, by the original's names."""
+def integer_tensors(original: Dataflow, other: Dataflow, paired: set[str]) -> dict[str, IntegerTensor]:
+    """By the original's names."""
     found = {}
     for name in other.producers:
         if not (isinstance(name, str) and name.endswith(QUANTIZED) and (parameters := _parameters(other, name))):
@@ -55,15 +39,8 @@ def integer_readings(original: Dataflow, other: Dataflow, paired: set[str]) -> d
         if activation and not _is_computed(other, activation):
             source = activation
         if source not in paired:
-            found[source] = Reading(name, *parameters, is_rescaled=own not in original.producers)
+            found[source] = IntegerTensor(name, *parameters, is_rescaled=own not in original.producers)
     return found
-
-
-def computing_step(flow: Dataflow, step: Step) -> Step:
-    """The step whose result a QuantizeLinear or a DequantizeLinear only converts."""
-    while step.op in QUANTIZERS and step.reads[0] in flow.producers:
-        step = flow.producers[step.reads[0]]
-    return step
 
 
 def _parameters(flow: Dataflow, name: str) -> tuple[float, int] | None:

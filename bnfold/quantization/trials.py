@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from bnfold.comparison.roundings import Rounding, Roundings
 from bnfold.model.order import reads
 from bnfold.model.proto import NodeProto, ValueInfoProto
-from bnfold.runtime.engine import DoesNotRunError, Values
+from bnfold.quantization.roundings import Rounding, Roundings
+from bnfold.runtime.engine import Values
 from bnfold.runtime.extract import input_for, seed_random_nodes
 from bnfold.runtime.limits import loop_seconds
-from bnfold.runtime.sessions import RunError, Session, spelled_options
+from bnfold.runtime.sessions import DoesNotRunError, RunError, Session, spelled_options
 
 _STAGES = 16
 # Each thread holds one run's tensors.

@@ -1,0 +1,195 @@
+"""Reads a model in QDQ form as a float model, and a list of the tensors that are rounded in it."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from math import inf, isclose
+from typing import Literal
+
+import numpy as np
+
+from bnfold.analysis.constants import Constants
+from bnfold.analysis.dataflow import Dataflow, Step
+from bnfold.analysis.operators import LAYERS, QUANTIZERS, REARRANGING, SUMS
+from bnfold.analysis.qdq import computing_step, is_dequantize, quantized_nodes, rounding_steps
+from bnfold.analysis.ranges import clip_bounds
+from bnfold.comparison.float_weights import QuantizedWeight, float_weights
+from bnfold.comparison.operator_form import QUANTIZED
+from bnfold.comparison.sensitivity import Rounding
+from bnfold.model.dtypes import NATIVE, Array, elem_type_of
+from bnfold.model.graph import Index
+from bnfold.model.order import in_order, reads
+from bnfold.model.proto import (
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    all_nodes,
+    attribute,
+    with_inputs_renamed,
+)
+from bnfold.model.tensors import InMemory
+
+# Their results are values of their input, so rounding those again with the same scale changes nothing.
+_KEEP_VALUES = REARRANGING | {"GlobalMaxPool", "MaxPool", "Resize"}
+_RELU6 = 6.0
+
+
+@dataclass(eq=False)
+class QuantizedTensor:
+    """`followers` are later tensors with the same values and scale, such as a MaxPool's."""
+
+    name: str
+    kind: Literal["weight", "activation"]
+    producer: Step | None
+    # Of the float model: one for each DequantizeLinear that gives the tensor back.
+    roundings: list[Rounding] = field(default_factory=list)
+    followers: list["QuantizedTensor"] = field(default_factory=list)
+
+    @property
+    def steps(self) -> list[Step]:
+        """Its producer and its consumers. A quantizer rounds it if it quantizes any of them."""
+        steps = (self.producer, *(step for rounding in self.roundings for step in rounding.readers))
+        return [step for step in steps if step and step.op not in (*QUANTIZERS, "Identity")]
+
+
+class QdqModel:
+    def __init__(self, flow: Dataflow, original: Dataflow, versions: Iterable[Dataflow]) -> None:
+        """`versions` are the float models in which the values of weights that are stored as integers may be found."""
+        self._flow = flow
+        self._constants = Constants(index := Index(original.model, freeze_initializers=True))
+        self._activations = {node.output: node for node in index.root.nodes}
+        self._model = copy.copy(flow.model)
+        self._model.proto = ModelProto()
+        self._model.proto.CopyFrom(flow.model.proto)
+        dequantizers = [step for step in (*flow.static.values(), *flow.steps) if is_dequantize(step)]
+        weights = {step.outputs[0]: weight for step in dequantizers if (weight := QuantizedWeight.of(flow, step))}
+        floats, self.estimated = float_weights(weights, versions)
+        chains = {step.outputs[0]: rounding_steps(flow, step.outputs[0]) or [step] for step in dequantizers}
+        # A scale that is found at run time can't be applied to a tensor of another run.
+        chains = {
+            name: steps
+            for name, steps in chains.items()
+            if (steps[1:] or name in weights)
+            and all(flow.is_constant(read) for step in steps for read in step.reads[1:])
+        }
+        self._take_out(chains, {name: values for name, (_, values) in floats.items()})
+        self.float_flow = Dataflow.with_output_steps(self._model)
+        self.tensors: list[QuantizedTensor] = []
+        by_source, leaders = dict[str, QuantizedTensor](), dict[str, QuantizedTensor]()
+        for result, steps in chains.items():
+            source, rounding = steps[0].reads[0], self._rounding(result, steps)
+            if rounding.readers and source not in by_source:
+                name = floats[result][0] if result in floats else result if result in flow.outputs else source
+                kind: Literal["weight", "activation"] = "weight" if flow.is_constant(source) else "activation"
+                by_source[source] = QuantizedTensor(name.removesuffix(QUANTIZED), kind, computing_step(flow, source))
+                leader = leaders.get(self._rounded_before(source, steps[-1]))
+                (leader.followers if leader else self.tensors).append(by_source[source])
+                leaders[source] = leader or by_source[source]
+            if rounding.readers:
+                by_source[source].roundings.append(rounding)
+                leaders[result] = leaders[source]
+        measured = {step.outputs[0] for steps in chains.values() for step in steps}
+        # A bias, whose 32 bits lose nothing.
+        measured |= {
+            step.outputs[0]
+            for step in dequantizers
+            if flow.stored.get(step.reads[0], TensorProto()).data_type == TensorProto.INT32
+        }
+        self.unmeasured = [
+            node for node in quantized_nodes(all_nodes(flow.model.proto)) if node.output[0] not in measured
+        ]
+
+    def _take_out(self, chains: dict[str, list[Step]], weights: dict[str, Array]) -> None:
+        """A quantizer may drop a Relu or a Clip, and let the range of the integers do its work. That work stays."""
+        graph, nodes = self._model.proto.graph, []
+        for node in graph.node:
+            if (result := node.output[0]) not in chains:
+                nodes.append(node)
+                continue
+            source = (
+                self._stored(f"{result} (float)", weights[result]) if result in weights else chains[result][0].reads[0]
+            )
+            low, high = (-inf, inf) if result in weights else self._dropped_activation(source, chains[result][-1])
+            for op_type, bound in (("Max", low), ("Min", high)):
+                if abs(bound) < inf:
+                    limit = self._stored(
+                        f"{result} ({op_type})", np.array(bound, self._parameters(chains[result][-1])[0].dtype)
+                    )
+                    inputs = [source] if (op_type, bound) == ("Max", 0) else [source, limit]
+                    nodes.append(
+                        NodeProto(
+                            op_type=op_type if inputs[1:] else "Relu",
+                            input=inputs,
+                            output=[source := f"{limit} applied"],
+                        )
+                    )
+            nodes.append(NodeProto(op_type="Identity", input=[source], output=[result]))
+        needed, kept = {value.name for value in graph.output}, []
+        for node in reversed(in_order(nodes)):
+            if not needed.isdisjoint(node.output):
+                kept.append(node)
+                needed.update(reads(node))
+        del graph.node[:]
+        graph.node.extend(reversed(kept))
+
+    def _stored(self, name: str, values: Array) -> str:
+        self._model.store(InMemory(values, elem_type_of(values)), self._model.proto.graph.initializer.add(name=name))
+        return name
+
+    def _rounding(self, result: str, steps: Sequence[Step]) -> Rounding:
+        """The file's own nodes, on the float model's `result`. A weight may be transposed before a layer reads it."""
+        flow = self.float_flow
+        # Its integers and scales may be computed from constants, by nodes that the float model has no use for.
+        static = self._flow.constants_of(read for step in steps for read in step.reads[1:])[0]
+        own = {name: f"{name} (for {result})" for step in (*static, *steps) for name in step.outputs}
+        start = {steps[0].reads[0]: result} if steps[1:] else {}
+        nodes = [with_inputs_renamed(step.proto, own | start) for step in (*static, *steps)]
+        copies = {result: own[result]}
+        for step in dict.fromkeys(flow.static.values()) if flow.is_constant(result) else ():
+            if not copies.keys().isdisjoint(step.reads):
+                copies |= {name: f"{name} (for {result})" for name in step.outputs}
+                nodes.append(with_inputs_renamed(step.proto, copies))
+        for node in nodes:
+            node.name, node.output[:] = "", [(own | copies).get(name, name) for name in node.output]
+        return Rounding(nodes, copies, dict.fromkeys(step for name in copies for step in flow.consumers.get(name, ())))
+
+    def _rounded_before(self, name: str, dequantize: Step) -> str:
+        """The result of an earlier rounding that gave these very values."""
+        while (step := self._flow.producers.get(name)) and step.op in _KEEP_VALUES:
+            if step.op == "Resize" and attribute(step.proto, "mode", "nearest") != "nearest":
+                return ""
+            name = step.reads[0]
+        return (
+            name if step and is_dequantize(step) and self._range(step) == self._range(dequantize) != (-inf, inf) else ""
+        )
+
+    def _parameters(self, dequantize: Step) -> list[Array]:
+        tensors = (
+            self._flow.model.tensor(self._flow.stored[name])
+            for name in dequantize.reads[1:3]
+            if name in self._flow.stored
+        )
+        return [tensor.array() for tensor in tensors if tensor] or [np.ones((), np.float32)]
+
+    def _range(self, dequantize: Step) -> tuple[float, float]:
+        """The lowest and the highest value of a tensor with one scale."""
+        scale, *zero_point = self._parameters(dequantize)
+        if scale.size != 1 or not zero_point or elem_type_of(zero_point[0]) not in NATIVE:
+            return -inf, inf
+        limits, zero = np.iinfo(zero_point[0].dtype), zero_point[0].item()
+        return float(scale.item()) * (limits.min - zero), float(scale.item()) * (limits.max - zero)
+
+    def _dropped_activation(self, source: str, dequantize: Step) -> tuple[float, float]:
+        producer, (low, high) = self._flow.producers.get(source), self._range(dequantize)
+        node = self._activations.get(source) or self._activations.get(dequantize.outputs[0])
+        if producer is None or producer.op in ("Clip", "Relu"):
+            return -inf, inf
+        if node:
+            return (
+                (0, inf)
+                if node.op == "Relu"
+                else (node.op == "Clip" and clip_bounds(self._constants, node)) or (-inf, inf)
+            )
+        if low == 0 and producer.op in LAYERS | SUMS | {"BatchNormalization", "Concat", "Mul"}:
+            return 0, _RELU6 if isclose(high, _RELU6, abs_tol=1e-3) else inf
+        return -inf, inf

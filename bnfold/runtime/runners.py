@@ -1,0 +1,141 @@
+"""A runner takes a model's inputs, and gives its tensors by name. Everything that runs a model uses one."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from bnfold.analysis.dataflow import Dataflow, Step
+from bnfold.model.dtypes import FLOATS, Array, DType, elem_type_of
+from bnfold.model.precision import Precision
+from bnfold.model.signature import float_inputs
+from bnfold.model.stored import Model
+from bnfold.runtime.engine import Engine, Missing, Values
+from bnfold.runtime.extract import with_weights_in_place
+from bnfold.runtime.limits import loop_seconds
+from bnfold.runtime.sessions import Cause, DoesNotRunError, RunError, Session, session_options
+
+# What one stage may read of the weights, and give of the watched tensors.
+_STAGE_BYTES = 1 << 26
+# A guess for the first stage: how much larger than the inputs a layer's output may be.
+_FIRST_GROWTH = 8
+
+
+class Runner(Protocol):
+    def outputs(self, feeds: Values) -> Values:
+        """Raises DoesNotRunError."""
+
+
+class FileRunner:
+    """Loads a model's file as a whole, as a user's program would. Raises RunError if onnxruntime refuses it."""
+
+    def __init__(self, model: Model, custom_ops: Sequence[Path], *, optimize: bool, timed: bool = False) -> None:
+        assert model.path
+        self.loop_seconds = loop_seconds(model.file_bytes)
+        self._float_inputs = float_inputs(model.proto)
+        self._outputs = list(dict.fromkeys(value.name for value in model.proto.graph.output))
+        plain, mapping = (session_options(custom_ops, timed=timed or optimize, optimize=optimize) for _ in range(2))
+        try:
+            folder = str(model.path.absolute().parent)
+            mapping.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+            self._session = Session(with_weights_in_place(model, model.path.name), mapping)
+        except (TypeError, ValueError):  # a path that is not UTF-8
+            self._session = Session(model.filled(model.proto), plain)
+        except RunError as error:
+            if error.cause != Cause.INVALID:
+                raise
+            self._session = Session(model.proto, plain, str(model.path))  # to rule out a fault in the mapping
+
+    def outputs(self, feeds: Values) -> Values:
+        return self._session.run(self._outputs, in_types(self._float_inputs, feeds), self.loop_seconds)
+
+
+@dataclass(frozen=True)
+class StagedRunner:
+    """Runs a graph as its file spells it, a few steps at a time, and can give any of its tensors.
+
+    So neither all its weights nor all its tensors are in memory at once. `title` is what messages call the model.
+    """
+
+    engine: Engine
+    flow: Dataflow
+    precision: Precision
+    title: str = "the original"
+    # onnxruntime takes more than linear time to load a long graph.
+    most_steps: int = 500
+
+    def outputs(self, feeds: Values) -> Values:
+        return self.values_of(feeds, self.flow.outputs)
+
+    def values_of(self, feeds: Values, names: Iterable[str]) -> Values:
+        return dict(self.each_value(feeds, names))
+
+    def each_array(self, feeds: Values) -> Iterator[tuple[str, Array]]:
+        """Every input and every computed tensor."""
+        found = self.each_value(feeds, (*feeds, *self.flow.producers))
+        return ((name, value) for name, value in found if isinstance(value, np.ndarray))
+
+    def each_value(self, feeds: Values, names: Iterable[str]) -> Iterator[tuple[str, Array | Missing]]:
+        """In running order. An inner tensor that can't be computed is a Missing."""
+        values, watched, outputs = self.typed(feeds), Counter(set(names)), set(self.flow.outputs)
+        yield from [(name, value) for name, value in values.items() if name in watched]
+        for steps in self.stages(values, watched):
+            for name in (name for step in steps for name in step.outputs if watched.pop(name, 0)):
+                if isinstance(values[name], Missing) and name in outputs:
+                    raise DoesNotRunError(f"{self.title} can't be run: {values[name].reason}")
+                yield name, values[name]
+
+    def typed(self, feeds: Values) -> Values:
+        typed = in_types(float_inputs(self.flow.model.proto), feeds)
+        return {name: self.precision.value(value) for name, value in typed.items()}
+
+    def stages(
+        self,
+        values: Values,
+        watched: Counter[str],
+        start: int = 0,
+        edit: Callable[[tuple[Step, ...]], Sequence[Step]] = list,
+    ) -> Iterator[tuple[Step, ...]]:
+        """From the step `start` on, run `edit` of each stage's steps, add the results to `values`, and yield the steps.
+
+        A tensor stays in `values` while a later step reads it or `watched` counts it; the caller may lower the counts.
+        """
+        flow, outputs, last_read = self.flow, set(self.flow.outputs), self.flow.last_read
+        # Outputs are never dropped, so they are not looked at again: a model may have thousands.
+        droppable = [name for name in values if name not in outputs]
+        sizes = [getattr(value, "nbytes", 0) for value in values.values()]
+        largest, measured = _FIRST_GROWTH * max(sizes, default=0), int((self.engine.growth or 0) * sum(sizes))
+        while start < len(flow.steps):
+            steps, weights, tensors = flow.steps[start : start + self.most_steps], 0, 0
+            for count, step in enumerate(steps, 1):
+                weights += flow.weight_bytes[step]
+                tensors += sum(watched[name] > 0 and name not in outputs for name in step.outputs)
+                if max(weights, (tensors + (tensors > 0)) * max(largest, measured)) >= _STAGE_BYTES:
+                    del steps[count:]
+            start, end = start + len(steps), steps[-1].position
+            made = (name for step in steps for name in step.outputs)
+            wanted = [name for name in made if watched[name] or last_read.get(name, end) > end]
+            values |= self.engine.evaluate(flow, edit(tuple(steps)), wanted, values, self.precision)
+            yield tuple(steps)
+            droppable += [name for name in wanted if name not in outputs]
+            largest = max((getattr(values[name], "nbytes", 0) for name in droppable), default=0)
+            for name in droppable:
+                if not watched[name] and last_read.get(name, end) <= end:
+                    del values[name]
+            droppable = [name for name in droppable if name in values]
+
+    def outputs_or_missing(self, feeds: Values) -> Values:
+        """`feeds` are used in the types that they have."""
+        values = dict(feeds)
+        for _ in self.stages(values, Counter(self.flow.outputs)):
+            pass
+        return {name: values[name] for name in self.flow.outputs}
+
+
+def in_types(types: Mapping[str, DType], feeds: Values) -> Values:
+    """A float16 version of a model is fed the original's data."""
+    floats = (name for name in types if isinstance(feeds.get(name), np.ndarray) and elem_type_of(feeds[name]) in FLOATS)
+    return feeds | {name: feeds[name].astype(types[name], copy=False) for name in floats}
