@@ -15,7 +15,7 @@ from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.context import Context
 from bnfold.verification.evidence import Evidence, Findings
 from bnfold.verification.judge import TestInput, Verdict, has_failed, stronger
-from bnfold.verification.names import moved_names
+from bnfold.verification.rejoining import moved_names
 
 Verdicts = dict[Change, Verdict]
 

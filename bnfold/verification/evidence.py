@@ -10,13 +10,13 @@ from bnfold.pairing.diff import Change, Diff
 from bnfold.pairing.distance import is_float
 from bnfold.results import Comparison
 from bnfold.runtime.engine import Missing, Values
+from bnfold.verification.boundary_inputs import is_affine, may_tie, patch_side
 from bnfold.verification.context import Context
-from bnfold.verification.entry import is_affine, may_tie, patch_side
 from bnfold.verification.fitting import fit
 from bnfold.verification.judge import Batch, TestInput, Verdict, has_failed, has_passed, is_smooth, stronger
-from bnfold.verification.pointed import pointed_inputs
 from bnfold.verification.synthetic import LARGE, LARGE_FOR_AFFINE, SMALL, SyntheticInputs
 from bnfold.verification.tables import check_tables
+from bnfold.verification.thresholds import inputs_around_thresholds
 
 # A single value can be near zero by chance and hide a wrong factor, so smaller channels get several draws.
 _ENOUGH_VALUES = 8
@@ -47,8 +47,8 @@ class Evidence:
 
     def needs(self, change: Change) -> set[str]:
         """The tensors whose real values `gather` must be given."""
-        entry = None if self._findings[change].is_tested else self._synthetic.entry_of(change)
-        return {change.tensor, *change.leaves, *(entry.needs if entry else ())}
+        boundary = None if self._findings[change].is_tested else self._synthetic.boundary_of(change)
+        return {change.tensor, *change.leaves, *(boundary.needs if boundary else ())}
 
     def gather(self, changes: Sequence[Change], real: TestInput) -> dict[Change, Verdict]:
         for change in changes:
@@ -63,7 +63,7 @@ class Evidence:
         for change in fresh:
             self._findings[change].is_tested = True
             if not has_failed(verdicts[change]):
-                verdicts[change] = self._with_pointed_values(change, real.values, verdicts[change])
+                verdicts[change] = self._with_threshold_values(change, real.values, verdicts[change])
             if not has_failed(verdicts[change]):
                 self._findings[change].overruled = self._test_branches_and_tables(change, real.values)
         return {
@@ -73,9 +73,11 @@ class Evidence:
 
     def _fit(self, change: Change, real: Values) -> None:
         """Fit on a small image if possible, then on synthetic values of the real size, and last on the real values."""
-        entry = None if self._findings[change].is_tested else self._synthetic.entry_of(change)
+        boundary = None if self._findings[change].is_tested else self._synthetic.boundary_of(change)
         sides = (
-            dict.fromkeys((patch_side(self._diff, change, entry, real, self._context.factors), None)) if entry else ()
+            dict.fromkeys((patch_side(self._diff, change, boundary, real, self._context.factors), None))
+            if boundary
+            else ()
         )
         sources: list[Callable[[float, int], Values]] = [
             partial(self._synthetic.values, [change], real, side, for_a_fit=True) for side in sides
@@ -90,11 +92,13 @@ class Evidence:
         """Changes that can share synthetic inputs, and the side of a small image that suits them all, if any."""
         groups: dict[object, list[tuple[Change, int | None]]] = defaultdict(list)
         for change in changes:
-            if (entry := self._synthetic.entry_of(change)) and any(_can_be_replaced(real[name]) for name in entry.free):
-                side = patch_side(self._diff, change, entry, real, self._context.factors)
+            if (boundary := self._synthetic.boundary_of(change)) and any(
+                _can_be_replaced(real[name]) for name in boundary.free
+            ):
+                side = patch_side(self._diff, change, boundary, real, self._context.factors)
                 kind = (is_affine(self._diff, change), may_tie(change), side is None, _has_few_values(change, real))
                 # A change that derives its leaves runs alone, since another may replace those leaves.
-                groups[change if entry.steps or change.is_deep else kind].append((change, side))
+                groups[change if boundary.steps or change.is_deep else kind].append((change, side))
         for members in groups.values():
             yield [change for change, _ in members], max(side or 0 for _, side in members) or None
 
@@ -138,12 +142,12 @@ class Evidence:
             only_bias = affine and not amplitude and not first.operators.isdisjoint(LAYERS)
             yield TestInput(values, _in_words(amplitude), synthetic=True, amplitude=amplitude, by_channel=not only_bias)
 
-    def _with_pointed_values(self, change: Change, real: Values, verdict: Verdict) -> Verdict:
+    def _with_threshold_values(self, change: Change, real: Values, verdict: Verdict) -> Verdict:
         # A fold moves no threshold, and a conversion to 16 bits moves them all.
         if self._context.options.own_output or self._context.precision.saturates:
             return verdict
         batch = Batch(self._context, self._diff, [change])
-        for test_input in pointed_inputs(self._context, self._diff, self._synthetic, change, real):
+        for test_input in inputs_around_thresholds(self._context, self._diff, self._synthetic, change, real):
             if has_failed(verdict := stronger(verdict, batch.judge(test_input)[change])):
                 break
         return verdict
@@ -157,7 +161,7 @@ class Evidence:
         inverted = TestInput(leaves, "each If's other branch, with real values", synthetic=True, invert_ifs=True)
         if ifs[0] == ifs[1] > 0 and has_failed(verdict := batch.judge(inverted)[change]):
             return verdict
-        return check_tables(self._diff, batch, leaves, self._synthetic.entry_of(change))
+        return check_tables(self._diff, batch, leaves, self._synthetic.boundary_of(change))
 
 
 def _can_be_replaced(real: object) -> bool:

@@ -10,8 +10,8 @@ from bnfold.pairing.distance import is_finite, is_float, same_form
 from bnfold.pairing.factors import Factors
 from bnfold.pairing.regions import RegionRunner
 from bnfold.runtime.engine import Values
+from bnfold.verification.boundary_inputs import is_affine
 from bnfold.verification.context import Context
-from bnfold.verification.entry import is_affine
 from bnfold.verification.error_bounds import FLOAT16_STEP
 from bnfold.verification.synthetic import LARGE_FOR_AFFINE
 

@@ -20,8 +20,8 @@ from bnfold.pairing.distance import ChannelSlices, Distance, abs_max, as_array, 
 from bnfold.pairing.regions import RegionRunner
 from bnfold.results import Comparison, Unchecked
 from bnfold.runtime.engine import Missing, Values
+from bnfold.verification.boundary_inputs import is_affine
 from bnfold.verification.context import Context
-from bnfold.verification.entry import is_affine
 from bnfold.verification.error_bounds import MAX_NOISE, ROUNDING, ErrorBound
 from bnfold.verification.perturbation import Perturbation, measure_rounding
 from bnfold.verification.tolerance import Tolerance, working_type_at

@@ -24,9 +24,9 @@ from bnfold.runtime.limits import loop_seconds, memory_limit
 from bnfold.runtime.runners import FileRunner
 from bnfold.runtime.sessions import DoesNotRunError, RunError
 from bnfold.verification.context import Context
+from bnfold.verification.input_loop import InputLoop
 from bnfold.verification.loading import WholeFile, load_failure
 from bnfold.verification.summary import summary
-from bnfold.verification.trials import Trials
 from bnfold.wording import listed
 
 
@@ -56,18 +56,18 @@ def verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, 
         failure = load_failure(context, *files)
 
     # 4. On each input, compare every change against its error bound, and then the outputs.
-    trials = Trials(context, diff, inputs, files)
+    loop = InputLoop(context, diff, inputs, files)
     try:
-        trials.run_first_inputs()
-        trials.run_other_inputs()
+        loop.run_first_inputs()
+        loop.run_other_inputs()
     except NoInputsError as error:
-        return _result(context, diff, trials, *failure or ("unverified", f"{error}; {options.hint}"))
+        return _result(context, diff, loop, *failure or ("unverified", f"{error}; {options.hint}"))
     except DoesNotRunError as error:
         message = f"the original does not run on the given inputs: {error}; change --inputs or --shape"
-        return _result(context, diff, trials, *failure or ("unverified", message))
+        return _result(context, diff, loop, *failure or ("unverified", message))
 
     # 5. A mismatch needs a counterexample, and a pass needs evidence.
-    return _result(context, diff, trials, *summary(trials.verdicts, trials.outputs, failure, options))
+    return _result(context, diff, loop, *summary(loop.verdicts, loop.outputs, failure, options))
 
 
 def run_alone(path: Path, options: RunOptions) -> bool:
@@ -89,9 +89,9 @@ def _context(diff: Diff, options: VerifyOptions, progress: Progress, use_runtime
     return Context(engine, options, precision, progress)
 
 
-def _result(context: Context, diff: Diff, trials: Trials, status: Status, message: str) -> VerifyResult:
+def _result(context: Context, diff: Diff, loop: InputLoop, status: Status, message: str) -> VerifyResult:
     warnings = [*interface_warnings(*(flow.model.proto for flow in diff.flows)), *context.warnings.values()]
-    if status == "ok" and (moved := trials.moved_names):
+    if status == "ok" and (moved := loop.moved_names):
         warnings.append(f"the two models use these names for different tensors: {listed(f'`{n}`' for n in moved)}")
     if referenced := context.engine.referenced_operators:
         warnings.append(
@@ -100,15 +100,15 @@ def _result(context: Context, diff: Diff, trials: Trials, status: Status, messag
     before, after = (len(quantized_nodes(all_nodes(flow.model.proto))) for flow in diff.flows)
     if status == "mismatch" and not context.options.own_output and before < after:
         message += "; the second model is quantized, so measure how close it is with `bnfold compare`"
-    verdicts = trials.verdicts
+    verdicts = loop.verdicts
     return VerifyResult(
         status,
         message,
         changes=tuple(each for each in verdicts if isinstance(each, Comparison)),
-        outputs=tuple(trials.outputs),
+        outputs=tuple(loop.outputs),
         unchecked=tuple(each for each in verdicts if isinstance(each, Unchecked)),
         warnings=tuple(warnings),
-        input_shapes=trials.input_shapes,
-        assumed=trials.assumed,
-        samples=trials.samples,
+        input_shapes=loop.input_shapes,
+        assumed=loop.assumed,
+        samples=loop.samples,
     )

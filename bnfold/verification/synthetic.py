@@ -15,8 +15,8 @@ from bnfold.pairing.diff import Change, Diff
 from bnfold.pairing.distance import abs_max, is_float
 from bnfold.pairing.factors import Factors
 from bnfold.runtime.engine import Missing, Values
+from bnfold.verification.boundary_inputs import boundary_of, is_affine
 from bnfold.verification.context import Context
-from bnfold.verification.entry import entry_of, is_affine
 
 # Exceeds a Clip's bounds, and is as large as unscaled pixels.
 LARGE = 2.0**8
@@ -35,7 +35,7 @@ class SyntheticInputs:
     def __init__(self, context: Context, diff: Diff) -> None:
         self._context, self._diff, self._flow, self._facts = context, diff, diff.original, diff.facts[0]
         self._consumers = Consumers(diff.original)
-        self.entry_of = cache(lambda change: entry_of(diff, change))
+        self.boundary_of = cache(lambda change: boundary_of(diff, change))
 
     def values(
         self,
@@ -49,15 +49,17 @@ class SyntheticInputs:
     ) -> Values:
         """For the leaves of changes that are of one kind. `given` has values that take the place of random ones."""
         context, affine = self._context, is_affine(self._diff, changes[0])
-        entries = [entry for change in changes if (entry := self.entry_of(change))]
-        values = {name: real[name] for entry in entries for name in entry.needs}
-        for name in dict.fromkeys(name for entry in entries for name in entry.free):
+        boundaries = [boundary for change in changes if (boundary := self.boundary_of(change))]
+        values = {name: real[name] for boundary in boundaries for name in boundary.needs}
+        for name in dict.fromkeys(name for boundary in boundaries for name in boundary.free):
             values[name] = self._value(name, real[name], amplitude, draw, side, any_range=affine or for_a_fit)
             values[name] = (given or values).get(name, values[name])
             if self._diff.pairing.rescaled and is_float(values[name]):
                 values[name] = self._for_equalized(name, values[name], not affine, for_a_fit)
-        derived = [name for name in changes[0].leaves if name not in entries[0].needs]
-        return values | context.engine.evaluate(self._flow, entries[0].steps, derived, values, context.precision, True)
+        derived = [name for name in changes[0].leaves if name not in boundaries[0].needs]
+        return values | context.engine.evaluate(
+            self._flow, boundaries[0].steps, derived, values, context.precision, True
+        )
 
     def possible(self, name: str, real: Any, numbers: Array) -> Array:
         """Those of the numbers that a leaf could hold, in its type."""

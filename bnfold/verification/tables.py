@@ -13,7 +13,7 @@ from bnfold.model.proto import attribute
 from bnfold.model.tensors import Tensor
 from bnfold.pairing.diff import Change, Diff
 from bnfold.runtime.engine import Values
-from bnfold.verification.entry import Entry
+from bnfold.verification.boundary_inputs import Boundary
 from bnfold.verification.error_bounds import FLOAT16_STEP, MARGIN, ROUNDING
 from bnfold.verification.judge import Batch, TestInput, Verdict, has_failed, has_passed, unchecked
 from bnfold.wording import counted
@@ -32,7 +32,7 @@ class Lookup(NamedTuple):
     is_plain: bool
 
 
-def check_tables(diff: Diff, batch: Batch, leaves: Values, entry: Entry | None) -> Verdict | None:
+def check_tables(diff: Diff, batch: Batch, leaves: Values, boundary: Boundary | None) -> Verdict | None:
     """For a batch of one change. None if the two regions agree on every row that differs."""
     (change,) = batch.changes
     if stray := _stray_rows(diff, change):
@@ -40,7 +40,7 @@ def check_tables(diff: Diff, batch: Batch, leaves: Values, entry: Entry | None) 
             diff, change, f"its table differs in {counted(stray, 'row')}, and no input is known to read those"
         )
     # Leaves that only one region reads may follow from the indices.
-    if entry and not entry.steps:
+    if boundary and not boundary.steps:
         for leaf, rows in _rows_to_read(diff, change, leaves).items():
             if found := _read_rows(diff, batch, leaves, leaf, rows):
                 return found

@@ -20,7 +20,7 @@ _SATURATING = {"Erf", "Exp", "LogSoftmax", "Sigmoid", "Softmax", "Softplus", "Ta
 
 
 @dataclass(frozen=True)
-class Entry:
+class Boundary:
     """Where synthetic values enter a change: the `free` tensors, and the original's steps from them to its leaves."""
 
     free: list[str]
@@ -29,7 +29,7 @@ class Entry:
     needs: list[str]
 
 
-def entry_of(diff: Diff, change: Change) -> Entry | None:
+def boundary_of(diff: Diff, change: Change) -> Boundary | None:
     """None if the leaves depend on each other through too many steps.
 
     Two regions with different leaves may rely on how those are related: one reads a tensor, and the other reads its
@@ -44,7 +44,7 @@ def entry_of(diff: Diff, change: Change) -> Entry | None:
         if not regions or (sides[0] == sides[1] and not entangled):
             starts = [*change.leaves, *(name for region in derived.values() for name in region.leaves)]
             steps = sorted({step for region in derived.values() for step in region.steps}, key=lambda s: s.position)
-            return Entry(sorted(sides[0] | sides[1]), steps, [name for name in starts if name not in derived])
+            return Boundary(sorted(sides[0] | sides[1]), steps, [name for name in starts if name not in derived])
         latest = max(entangled or regions, key=lambda name: (original.producers[name].position, name))
         derived[latest] = regions[latest]
         sides = [side - {latest} | _data_leaves(diff, regions[latest]) if latest in side else side for side in sides]
@@ -69,14 +69,14 @@ def may_tie(change: Change) -> bool:
 
 
 def patch_side(
-    diff: Diff, change: Change, entry: Entry, real: dict[str, Any], factors: Mapping[str, Factors]
+    diff: Diff, change: Change, boundary: Boundary, real: dict[str, Any], factors: Mapping[str, Factors]
 ) -> int | None:
     """The odd side length of a small image that is enough to test a change. None if it needs the real size."""
     steps = change.original.steps
     channels_first = {step.reads[0] for step in steps if step.proto.op_type in CHANNELS_FIRST_LAYERS | POOLS}
-    channels_first.update(name for name in entry.needs if name in factors and factors[name].has_channels_first)
-    extents = {np.shape(real[name])[2:] if is_float(real[name]) else () for name in entry.free}
-    if entry.steps or not change.operators <= LOCAL or not channels_first.issuperset(entry.needs):
+    channels_first.update(name for name in boundary.needs if name in factors and factors[name].has_channels_first)
+    extents = {np.shape(real[name])[2:] if is_float(real[name]) else () for name in boundary.free}
+    if boundary.steps or not change.operators <= LOCAL or not channels_first.issuperset(boundary.needs):
         return None
     if len(extents) != 1 or () in extents:
         return None

@@ -18,13 +18,13 @@ from bnfold.verification.context import Context
 from bnfold.verification.judge import TestInput, Verdict, described, has_failed
 from bnfold.verification.loading import WholeFile
 from bnfold.verification.outputs import OutputChecker
-from bnfold.verification.pointed import lengths_to_try
+from bnfold.verification.thresholds import lengths_to_try
 from bnfold.wording import listed
 
 _MOST_LENGTHS = 4
 
 
-class Trials:
+class InputLoop:
     def __init__(self, context: Context, diff: Diff, inputs: Inputs, files: list[WholeFile]) -> None:
         self._context, self._inputs = context, inputs
         self._changes = ChangeChecker(context, diff)

@@ -40,19 +40,19 @@ def lengths_to_try(diff: Diff) -> list[int]:
     return sorted({int(each) + 1 for each in found if 1 < each < _LONGEST and each == int(each)})
 
 
-def pointed_inputs(
+def inputs_around_thresholds(
     context: Context, diff: Diff, synthetic: SyntheticInputs, change: Change, real: Values
 ) -> Iterator[TestInput]:
     """Each leaf in turn takes values on, between and beside the changed constants."""
     constants = [each for each in changed_constants(diff, change, _THRESHOLDS) if abs(each) < _LARGEST_THRESHOLD]
-    if not constants or not (entry := synthetic.entry_of(change)):
+    if not constants or not (boundary := synthetic.boundary_of(change)):
         return
     ends = np.array(constants)
     beside = _BESIDE * np.maximum(np.abs(ends), _BESIDE)
     floats = np.concatenate([ends, ends - beside, ends + beside, (ends[1:] + ends[:-1]) / 2])
     whole = ends[ends == np.rint(ends)]
     integers = np.concatenate([whole, whole + 1, whole[whole > 0] - 1])
-    for name in entry.free[:_MOST_LEAVES]:
+    for name in boundary.free[:_MOST_LEAVES]:
         choices = synthetic.possible(name, real[name], floats if is_float(real[name]) else integers)
         if choices.size:
             # A tensor of few values gets each choice in turn.
