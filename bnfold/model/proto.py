@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module, util
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from bnfold.errors import InputError
 
@@ -41,6 +41,8 @@ else:
 __all__ = ["AttributeProto", "FunctionProto", "GraphProto", "ModelProto", "NodeProto", "TensorProto", "ValueInfoProto"]
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+
+_Message = TypeVar("_Message", ModelProto, NodeProto, TensorProto)
 
 _SCALARS: dict[int, str] = {AttributeProto.FLOAT: "f", AttributeProto.INT: "i", AttributeProto.TENSOR: "t"}
 _LISTS: dict[int, str] = {AttributeProto.FLOATS: "floats", AttributeProto.INTS: "ints"}
@@ -122,10 +124,15 @@ def set_tensors(node: NodeProto, inputs: Sequence[str], outputs: Sequence[str]) 
     node.input[:], node.output[:] = inputs, outputs
 
 
+def copied(message: _Message) -> _Message:
+    result = type(message)()
+    result.CopyFrom(message)
+    return result
+
+
 def with_inputs_renamed(node: NodeProto, names: Mapping[str, str]) -> NodeProto:
     """A copy of the node, which reads other tensors, in its subgraphs too."""
-    result = NodeProto()
-    result.CopyFrom(node)
+    result = copied(node)
     for reader in (result, *(inner for graph in subgraphs(result) for inner in nested_nodes(graph))):
         reader.input[:] = [names.get(name, name) for name in reader.input]
     return result

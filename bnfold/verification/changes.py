@@ -44,10 +44,10 @@ class ChangeChecker:
         """If the original fails on this input: raise DoesNotRunError if `must_run`, else use synthetic inputs."""
         changes = [each for each in self.diff.changes if real.is_primary or not self._findings[each].holds_at_any_size]
         outcome = self._check(changes, real, must_run)
-        failed = {change.tensor for change in self.diff.changes if has_failed(outcome.verdicts.get(change))}
-        if not failed or self._context.options.own_output:
-            return outcome
-        if moved := moved_names(self._context, self.diff, real.values, failed):
+        while not self._context.options.own_output:
+            failed = {change.tensor for change in self.diff.changes if has_failed(outcome.verdicts.get(change))}
+            if not (failed and (moved := moved_names(self._context, self.diff, real.values, failed))):
+                break
             before = set(self.diff.changes)
             self.diff, self._unpaired = self.diff.without(moved), self._unpaired | moved
             outcome.verdicts.update(self._check(self._reopened(before), real, must_run).verdicts)

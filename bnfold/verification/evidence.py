@@ -5,7 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
+from bnfold.analysis.dataflow import Step
 from bnfold.analysis.operators import LAYERS
+from bnfold.model.proto import NodeProto, copied
 from bnfold.pairing.diff import Change, Diff
 from bnfold.pairing.distance import is_float
 from bnfold.results import Comparison
@@ -13,7 +17,8 @@ from bnfold.runtime.engine import Missing, Values
 from bnfold.verification.boundary_inputs import is_affine, may_tie, patch_side
 from bnfold.verification.context import Context
 from bnfold.verification.fitting import fit
-from bnfold.verification.judge import Batch, TestInput, Verdict, has_failed, has_passed, is_smooth, stronger
+from bnfold.verification.inactive_units import SEARCHED_INPUTS, may_hide_units, sparse_versions, with_a_slope
+from bnfold.verification.judge import Batch, TestInput, Verdict, has_failed, has_passed, is_smooth, stronger, unchecked
 from bnfold.verification.synthetic import LARGE, LARGE_FOR_AFFINE, SMALL, SyntheticInputs
 from bnfold.verification.tables import check_tables
 from bnfold.verification.thresholds import inputs_around_thresholds
@@ -21,6 +26,8 @@ from bnfold.verification.thresholds import inputs_around_thresholds
 # A single value can be near zero by chance and hide a wrong factor, so smaller channels get several draws.
 _ENOUGH_VALUES = 8
 _DEEP_DRAWS = 2
+# A larger input, such as an image, tries each unit in many places, so fewer such inputs are needed.
+_FEW_BYTES = 1 << 17
 
 
 @dataclass
@@ -28,7 +35,8 @@ class Findings:
     """What is known about one change that holds beyond one input of the model."""
 
     is_tested: bool = False
-    # A fault or an untested case in an If's other branch or a table's other rows. Agreement elsewhere can't clear it.
+    # A fault or an untested case in an inactive unit, an If's other branch or a table's other rows.
+    # Agreement elsewhere can't clear it.
     overruled: Verdict | None = None
     # It agreed on synthetic values, so it doesn't depend on the model's inputs.
     holds_for_any_values: bool = False
@@ -60,11 +68,12 @@ class Evidence:
         for group, side in self._groups(fresh, real.values):
             batch = whole if group == changes else Batch(self._context, self._diff, group)
             self._test_synthetic(batch, side, real.values, verdicts)
+            self._test_inactive_units([own for own in group if has_passed(verdicts[own])], side, real.values)
         for change in fresh:
             self._findings[change].is_tested = True
             if not has_failed(verdicts[change]):
                 verdicts[change] = self._with_threshold_values(change, real.values, verdicts[change])
-            if not has_failed(verdicts[change]):
+            if not (has_failed(verdicts[change]) or self._findings[change].overruled):
                 self._findings[change].overruled = self._test_branches_and_tables(change, real.values)
         return {
             each: found if has_failed(found) else self._findings[each].overruled or found
@@ -122,6 +131,33 @@ class Evidence:
         for change in agreed if side else found:
             verdicts[change] = stronger(verdicts[change], found[change])
 
+    def _test_inactive_units(self, changes: list[Change], side: int | None, real: Values) -> None:
+        if changes := list(filter(may_hide_units, changes)):
+            batch, found = Batch(self._context, self._diff, changes), dict[Change, Verdict]()
+            for draw in range(_DEEP_DRAWS):
+                values = self._synthetic.values(changes, real, side, 1.0, draw)
+                verdicts = batch.judge(TestInput(values, _in_words(1), synthetic=True, edit=with_a_slope))
+                found |= {change: verdict for change, verdict in verdicts.items() if has_failed(verdict)}
+            for change in found:
+                self._findings[change].overruled = self._counterexample(change, real)
+
+    def _counterexample(self, change: Change, real: Values) -> Verdict:
+        """A unit with a positive weight is on if that weight's input is large, and the others are zero."""
+        batch, rng = Batch(self._context, self._diff, [change]), np.random.default_rng(self._context.options.run.seed)
+        zeros, boundary = self._synthetic.values([change], real, None, 0.0, 0), self._synthetic.boundary_of(change)
+        assert boundary
+        for draw in range(
+            SEARCHED_INPUTS // (1 + sum(getattr(own, "nbytes", 0) for own in zeros.values()) // _FEW_BYTES)
+        ):
+            dense = self._synthetic.values([change], real, None, amplitude := LARGE ** rng.random(), draw)
+            sparse = dict(sparse_versions({name: dense[name] for name in boundary.free}, zeros, rng))
+            values = self._synthetic.values([change], real, None, amplitude, draw, given=sparse)
+            if has_failed(
+                verdict := batch.judge(TestInput(values, "sparse random values", True, amplitude=amplitude))[change]
+            ):
+                return verdict
+        return unchecked(self._diff, change, "it differs in a unit that no input turned on")
+
     def _test_inputs(
         self, changes: Sequence[Change], side: int | None, real: Values, lacks_evidence: bool
     ) -> Iterator[TestInput]:
@@ -158,10 +194,20 @@ class Evidence:
             return None
         batch, leaves = Batch(self._context, self._diff, [change]), {name: real[name] for name in change.leaves}
         ifs = [sum(step.op == "If" for step in region.steps) for region in (change.original, change.other)]
-        inverted = TestInput(leaves, "each If's other branch, with real values", synthetic=True, invert_ifs=True)
+        inverted = TestInput(
+            leaves, "each If's other branch, with real values", synthetic=True, edit=_with_the_other_branch
+        )
         if ifs[0] == ifs[1] > 0 and has_failed(verdict := batch.judge(inverted)[change]):
             return verdict
         return check_tables(self._diff, batch, leaves, self._synthetic.boundary_of(change))
+
+
+def _with_the_other_branch(step: Step) -> list[NodeProto]:
+    if step.op != "If":
+        return [step.proto]
+    inverted = copied(step.proto)
+    inverted.input[0] = f"{step.outputs[0]} (inverted condition)"
+    return [NodeProto(op_type="Not", input=step.proto.input[:1], output=inverted.input[:1]), inverted]
 
 
 def _can_be_replaced(real: object) -> bool:

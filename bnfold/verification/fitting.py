@@ -13,6 +13,7 @@ from bnfold.runtime.engine import Values
 from bnfold.verification.boundary_inputs import is_affine
 from bnfold.verification.context import Context
 from bnfold.verification.error_bounds import FLOAT16_STEP
+from bnfold.verification.inactive_units import may_hide_units, with_a_slope
 from bnfold.verification.synthetic import LARGE_FOR_AFFINE
 
 # Values needed for each channel. Behind a Relu half are zero, and a few may all be near zero by chance.
@@ -32,7 +33,8 @@ def fit(context: Context, diff: Diff, change: Change, test_values: Callable[[flo
 
     Large inputs make the factors depend on the weights alone, so a bias that doesn't match them fails in this layer.
     """
-    runners, affine = [RegionRunner(diff, side, [change]) for side in (0, 1)], is_affine(diff, change)
+    edit = with_a_slope if may_hide_units(change) else None
+    runners, affine = [RegionRunner(diff, side, [change], edit) for side in (0, 1)], is_affine(diff, change)
     narrow = _narrow_constants(diff, change)
     # A product of two large inputs would hide that a channel is damped.
     amplitudes = (LARGE_FOR_AFFINE, 1.0) if affine or change.layers else (1.0,)

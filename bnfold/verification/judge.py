@@ -17,7 +17,7 @@ from bnfold.model.dtypes import BFLOAT16, FLOAT16, FLOATS
 from bnfold.model.proto import label
 from bnfold.pairing.diff import Change, Diff
 from bnfold.pairing.distance import ChannelSlices, Distance, abs_max, as_array, distance, is_finite, is_float
-from bnfold.pairing.regions import RegionRunner
+from bnfold.pairing.regions import Edit, RegionRunner
 from bnfold.results import Comparison, Unchecked
 from bnfold.runtime.engine import Missing, Values
 from bnfold.verification.boundary_inputs import is_affine
@@ -51,7 +51,8 @@ class TestInput:
     # The scale of synthetic values. Above 1, either model may overflow, which is then ignored.
     amplitude: float = 1.0
     by_channel: bool = True
-    invert_ifs: bool = False
+    # Applied to the steps of both regions.
+    edit: Edit | None = None
 
 
 class Batch:
@@ -59,12 +60,12 @@ class Batch:
 
     def __init__(self, context: Context, diff: Diff, changes: Sequence[Change]) -> None:
         self._context, self._diff, self.changes = context, diff, changes
-        self._runners = cache(lambda invert_ifs: [RegionRunner(diff, side, changes, invert_ifs) for side in (0, 1)])
+        self._runners = cache(lambda edit: [RegionRunner(diff, side, changes, edit) for side in (0, 1)])
 
     def judge(self, test_input: TestInput) -> dict[Change, Verdict]:
         if not self.changes:
             return {}
-        runners = self._runners(test_input.invert_ifs)
+        runners = self._runners(test_input.edit)
         expected = self._context.run(runners[0], test_input.values, True) if test_input.synthetic else test_input.values
         if all(isinstance(expected[change.tensor], Missing) for change in self.changes):
             return {change: unchecked(self._diff, change, expected[change.tensor].reason) for change in self.changes}
@@ -128,7 +129,7 @@ class Batch:
             self._diff,
             side,
             [each for each in self.changes if each.tensor in tensors],
-            test_input.invert_ifs,
+            test_input.edit,
         )
         regions = [(each.original, each.other)[side] for each in self.changes if each.tensor in tensors]
         perturbation = perturbation.sparing(self._diff.flows[side], {step for each in regions for step in each.steps})

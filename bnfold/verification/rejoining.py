@@ -29,8 +29,8 @@ _DELIBERATE = 0.1
 
 class _Followed(NamedTuple):
     differing: set[str]
-    # Those of them that differ in type.
-    retyped: set[str]
+    # Those of them that differ in type, and the leaves of a failure that are all zeros, which agree under any factor.
+    unproven: set[str]
     # The tensors at which a difference ends, though they would show any other of its size.
     ends: set[str]
 
@@ -110,13 +110,19 @@ def _follow(context: Context, diff: Diff, feeds: Values, changes: list[Change], 
                 ):
                     found.ends.add(name)
                 if isinstance(own, np.ndarray) and own.dtype != getattr(values[name], "dtype", own.dtype):
-                    found.retyped.add(name)
+                    found.unproven.add(name)
+                if name in failed:
+                    found.unproven.update(leaf for leaf in diff.shared.intersection(leaves) if _is_zero(expected[leaf]))
             watched.subtract((name, *leaves))
             own_values = {each: value for each, value in own_values.items() if watched[each]}
         context.tell("following the difference")
         if steps[-1].position >= max(due, default=0):
             break
     return found
+
+
+def _is_zero(value: Any) -> bool:
+    return is_float(value) and not value.any()
 
 
 def _shows_other_differences(context: Context, runner: RegionRunner, name: str, expected: Values, own: Values) -> bool:
