@@ -55,11 +55,6 @@ class Match:
     kind: Literal["equal", "rescaled", "partial"] = "equal"
     order: tuple[int, ...] | None = None
 
-    @property
-    def differs_only_in_scales(self) -> bool:
-        old, new = self.first.rows, self.second.rows
-        return old.shape == new.shape and bool(np.square(_unit(old) - _unit(new)).sum(1).max() < _TIED)
-
 
 def sketches_of(name: str, values: Array) -> Iterator[Sketch]:
     """One for each axis that the channels may lie on. A tensor whose values are all equal has none."""

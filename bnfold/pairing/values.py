@@ -70,7 +70,8 @@ class _Matcher:
         self._matches = self._matched(self._forced)
 
     def pairing(self, by_name: Pairing) -> Pairing:
-        found = {new: each for new, each in self._matches.items() if each.kind != "partial"}
+        lasting = self._without_differences_that_end(dict(self._matches))
+        found = {new: each for new, each in lasting.items() if each.kind != "partial"}
         fixed = set().union(*(names_seen_from_elsewhere(each.flow.model.proto) for each in self._runners))
         pairs = {each.first.name: new for new, each in found.items()} | {
             old: new for new, (old, _) in self._forced.items()
@@ -87,7 +88,7 @@ class _Matcher:
         pairs = {old: new for old, new in pairs.items() if new in exact or new in needed}
         rescaled = {old for old, new in pairs.items() if new not in exact}
         layouts = {old: layout for old, each in matches.items() if old in pairs and (layout := _layout(each))}
-        agreeing = [new for new, each in self._matches.items() if each.error <= _JUMP * self._rounding]
+        agreeing = [new for new, each in self._matches.items() if self._agrees(each)]
         steps = self._other.region(agreeing, self._matches.keys() - agreeing).steps
         cleared = frozenset(name for step in steps for name in step.outputs)
         return Pairing({**kept.names, **pairs}, kept.rescaled | rescaled, layouts, cleared)
@@ -119,7 +120,7 @@ class _Matcher:
         return {old: new for old, new in pairs.items() if not before[old] & after.get(new, 0)}
 
     def _agreeing(self, matches: Mapping[str, Match]) -> int:
-        return sum(each.error <= _JUMP * self._rounding for each in matches.values())
+        return sum(map(self._agrees, matches.values()))
 
     def _pointwise_behind(self, name: str) -> int:
         """These agree whatever the guess, since no layer lies between."""
@@ -128,7 +129,7 @@ class _Matcher:
 
     def _guesses(self) -> list[tuple[str, str]]:
         """Tensors of one shape that lie one layer behind those that agree, where several layers have no partner."""
-        good = {new: each.first.name for new, each in self._matches.items() if each.error <= _JUMP * self._rounding}
+        good = {new: each.first.name for new, each in self._matches.items() if self._agrees(each)}
         good |= {new: old for new, (old, _) in self._forced.items()}
         explained = set(self._other.region(good, ()).steps)
         if all(step in explained for step in self._deep_regions({*self._matches, *self._forced})):
@@ -172,7 +173,7 @@ class _Matcher:
         self._second = self._sketches(self._runners[1], {new: value for new, (_, value) in forced.items()})
         first = [each for each in self._first if each.name not in {old for old, _ in forced.values()}]
         found = list(equal_matches(first, self._second))
-        close = [each for each in found if each.error <= _JUMP * self._rounding]
+        close = [each for each in found if self._agrees(each)]
         settled = {each.first.name for each in close}, {each.second.name for each in close}
         rest = (
             [each for each in side if each.name not in names]
@@ -184,40 +185,29 @@ class _Matcher:
             if each.second.name not in matches and each.first.name not in taken:
                 matches[each.second.name] = each
                 taken.add(each.first.name)
-        return self._without_unread_scales(self._without_undone(matches))
+        return matches
 
     def _preference(self, match: Match) -> tuple[object, ...]:
         """Among tensors with the same values: the same operator, the same layout, and the latest with the latest."""
         old, new = self._original.producers[match.first.name], self._other.producers[match.second.name]
         is_plain = match.kind == "equal" and not _layout(match)
         error = max(match.error * (1 if is_plain else 2), self._rounding)
-        return error, not is_plain, is_plain and old.op != new.op, -new.position, -old.position
+        return error, not is_plain, old.op != new.op, -new.position, -old.position
 
-    def _without_undone(self, matches: dict[str, Match]) -> dict[str, Match]:
-        """Two tensors are only alike, and not the same, if a later pair agrees far better."""
-        least, orders = dict[str, float](), {each.order for each in matches.values() if each.order}
-        for step in reversed(self._other.steps):
-            for name in step.outputs:
-                later = least.get(name, np.inf)
-                if (name in matches and matches[name].error > max(_JUMP * later, _SMALL_FAULT)) or (
-                    name in matches and matches[name].order and len(orders) == 1 and later > _SMALL_FAULT
-                ):
-                    del matches[name]
-                for read in step.reads:
-                    least[read] = min(least.get(read, np.inf), matches[name].error if name in matches else later)
-        return matches
-
-    def _without_unread_scales(self, matches: dict[str, Match]) -> dict[str, Match]:
-        """A channel's scale that none of the next pairs shows may be a choice, so it is judged together with them."""
+    def _without_differences_that_end(self, matches: dict[str, Match]) -> dict[str, Match]:
+        """Tensors that are only alike show where a fault lies. If the next pairs agree far better, there is none."""
         largest = dict.fromkeys(self._other.outputs, np.inf)
         for step in reversed(self._other.steps):
             for name in step.outputs:
-                match, following = matches.get(name), largest.get(name, 0)
-                if match and following <= self._rounding < match.error / _JUMP and match.differs_only_in_scales:
+                following = largest.get(name, 0)
+                if name in matches and matches[name].error > _JUMP * max(following, self._rounding):
                     del matches[name]
                 for read in step.reads:
                     largest[read] = max(largest.get(read, 0), matches[name].error if name in matches else following)
         return matches
+
+    def _agrees(self, match: Match) -> bool:
+        return match.error <= _JUMP * self._rounding
 
 
 def _layout(match: Match) -> Layout | None:

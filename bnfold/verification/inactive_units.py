@@ -5,6 +5,7 @@ differ, inputs that turn rare units on are searched for a counterexample.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +53,7 @@ def with_a_slope(step: Step) -> list[NodeProto]:
     ]
 
 
-def sparse_versions(values: Values, zeros: Values, rng: np.random.Generator) -> Iterator[tuple[str, np.ndarray]]:
+def sparse_versions(values: Values, zeros: Values, rng: np.random.Generator) -> Iterator[tuple[str, Any]]:
     """Each tensor with a random share of its values kept, from all down to one, and the others as in `zeros`."""
     for name, value in values.items():
         if is_float(value) and value.size:

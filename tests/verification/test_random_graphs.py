@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.helpers.faults import faulty, largest_difference
-from tests.helpers.nets import constants
+from tests.helpers.nets import build, constants
 from tests.helpers.pairs import anonymous, fused, in_float16, optimized, verified, with_old_names, without_any_name
 from tests.helpers.random_graphs import SIZE, random_case
 
@@ -46,6 +46,15 @@ def test_a_fault_that_shows_in_onnxruntime_is_caught(rewrite):
             result = checked(model, wrong, seed)
             assert (result.status, bool(result.first_difference.witness)) == ("mismatch", True), seed
     assert visible > len(SEEDS) / 2
+
+
+def test_a_tensor_of_zeros_under_its_old_name_is_no_fault():
+    def make(n):
+        x = n.conv()
+        return n.bn(n.Add(n.Mul(n.Sub(x, x), n.positive(4, 1, 1)), n.conv(x)))
+
+    for model, seed in ((build(make), 1), (random_case(1167)[0], 1167)):
+        assert checked(model, with_old_names(model, fused(model, merge_branches=True)), seed).ok
 
 
 def nodes_that_may_be_named(model, wrong):
