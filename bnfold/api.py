@@ -58,6 +58,7 @@ def fuse(
     exclude: str | Sequence[str] = (),
     max_left: int | None = None,
     max_kept: int | None = None,
+    fold_input_scaling: bool = False,
     verify: bool = True,
     dry_run: bool = False,
     inputs: "Data | None" = None,
@@ -94,6 +95,7 @@ def fuse(
             globs,
             max_left,
             max_kept,
+            fold_input_scaling,
         )
         verify = verify and not dry_run
         with _run_options(
@@ -237,7 +239,7 @@ class _Reports:
             model = self._models[0] if self._models else Path(os.devnull)
             outputs[model] = default_output(model, suffix) if output is None else Path(output)
         self._named += [*outputs.values(), *others]
-        require_no_collision(self._models, outputs, self._paths, others)
+        require_no_collision(self._models, outputs, self._paths, others, isinstance(options, QuantizeOptions))
         check_reports(self._paths)
 
     def written(self, result: _Result) -> _Result:

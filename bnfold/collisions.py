@@ -13,9 +13,16 @@ _OURS = (".html", ".md", ".onnx")
 
 
 def require_no_collision(
-    models: Sequence[Path], outputs: Mapping[Path, Path], reports: Sequence[Path], others: Mapping[Path, str]
+    models: Sequence[Path],
+    outputs: Mapping[Path, Path],
+    reports: Sequence[Path],
+    others: Mapping[Path, str],
+    is_lossy: bool,
 ) -> None:
-    """`outputs` has the output of each model that gets one, which may be the model itself. `others` has their flags."""
+    """`outputs` has the output of each model that gets one. `others` has the other files to read, with their flags.
+
+    An output may be its own model, unless the step `is_lossy`.
+    """
     read = {_identity(path): f"the model {path}" for path in models}
     read |= {_identity(path): f"{flag} {path}" for path, flag in others.items()}
     within = cache(lambda: dict(_files_within(models, others)))
@@ -24,7 +31,7 @@ def require_no_collision(
     for role, path, own in (*targets, *(("--report", path, None) for path in reports)):
         identity = _identity(path)
         clash = written.get(identity) if own is None else None
-        if own is None or identity != _identity(own):
+        if own is None or is_lossy or identity != _identity(own):
             clash = clash or read.get(identity) or (within().get(identity) if _may_be_data(path) else None)
         # Writing a model has its own check of its own external data.
         if clash and clash != f"the external data of {own}":

@@ -5,8 +5,8 @@ Imports are late on purpose: the child process starts first, and this process ne
 
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -41,6 +41,18 @@ def fuse(model: Source, output: PathLike | None, options: FuseOptions, progress:
         from bnfold.fusion.steps import fuse_model
 
         return fuse_model(model, output, options, child, progress)
+
+
+def require_matches_in_any(flag: str, globs: Sequence[str], models: Iterable[Path]) -> None:
+    from bnfold.model.io.read import load
+    from bnfold.rewriting.view import require_matches
+
+    def readable() -> Iterator["Model"]:
+        for path in models:
+            with suppress(InputError):  # its own run reports it
+                yield load(path)
+
+    require_matches(flag, globs, readable())
 
 
 def verify(original: Source, fused: "Source | None", options: VerifyOptions, progress: Progress) -> VerifyResult:

@@ -34,6 +34,7 @@ class FoldOptions:
     exclude: Sequence[str] = ()
     max_left: int | None = None
     max_kept: int | None = None
+    fold_input_scaling: bool = False
 
     def __post_init__(self) -> None:
         _require_choice("target", self.target, Target)
@@ -121,6 +122,8 @@ class FuseOptions:
     # None skips verification.
     verify: VerifyOptions | None = None
     dry_run: bool = False
+    # Each --exclude must then match in one of the models, and not in all.
+    is_one_of_several: bool = False
 
 
 @dataclass(frozen=True)
@@ -156,6 +159,7 @@ class QuantizeOptions:
     keep_float: Sequence[str] = ()
     per_tensor: bool = False
     activations: ActivationType = "uint8"
+    is_one_of_several: bool = False
 
     def __post_init__(self) -> None:
         if self.run.inputs is None:

@@ -2,8 +2,9 @@
 
 import glob
 import os
+import stat
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +27,26 @@ def before_equalizing(name: str) -> str:
 def default_output(model: Path, suffix: str = FUSED_SUFFIX) -> Path:
     stem = model.name[: -len(_SUFFIX)] if model.name.lower().endswith(_SUFFIX) else model.name
     return model.parent / (stem + suffix)
+
+
+def shared_mode(sources: Iterable[PathLike]) -> int:
+    """The permissions for a file made from these: whoever may not read one of them may not read it either."""
+    mode = 0o666
+    for source in sources:
+        with suppress(OSError, ValueError):
+            readers = os.stat(source).st_mode & 0o044
+            mode &= 0o600 | readers | readers >> 1
+    return mode
+
+
+def create(path: Path, mode: int) -> None:
+    """An empty file that did not exist, with these permissions less the umask."""
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
+
+
+def keep_mode(replaced: Path, new: Path, mode: int) -> None:
+    """A file that replaces another keeps its permissions, as far as `mode` allows them."""
+    new.chmod(stat.S_IMODE(replaced.stat().st_mode) & (mode | 0o700))
 
 
 def same_file(first: Path, second: Path) -> bool:

@@ -7,6 +7,8 @@ from bnfold.analysis.operators import (
     CONVOLUTIONS,
     KEEPS_CHANNELS,
     KEEPS_INDICES,
+    KEEPS_SHAPE,
+    RECURRENT,
 )
 from bnfold.model.proto import attribute
 
@@ -68,6 +70,11 @@ class Consumers:
             if step.op == "Concat" and step.reads[0] in names and step.reads[-1] in self._flow.producers:
                 return int(attribute(step.proto, "axis", 0))
         return None
+
+    def has_time_first(self, name: str) -> bool:
+        """Whether a recurrent layer takes the tensor's second axis for the batch."""
+        steps = self._downstream(name, KEEPS_CHANNELS | KEEPS_SHAPE | {"Gather", "MatMul"})
+        return any(step.op in RECURRENT and not attribute(step.proto, "layout") for step in steps)
 
     def _downstream(self, name: str, passable: set[str]) -> list[Step]:
         found: list[Step] = []

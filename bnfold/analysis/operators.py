@@ -7,6 +7,7 @@ NORMALIZATIONS = {BATCH_NORM, "GroupNormalization", "InstanceNormalization", *LA
 
 CONVOLUTIONS, DENSE_LAYERS = {"Conv", "ConvTranspose"}, {"Gemm", "MatMul"}
 LINEAR = CONVOLUTIONS | DENSE_LAYERS
+RECURRENT = {"GRU", "LSTM", "RNN"}
 # By op_type alone, since onnxruntime's fused operators are in its own domain.
 LAYERS = LINEAR | {"FusedConv", "FusedGemm"}
 CHANNELS_FIRST_LAYERS = CONVOLUTIONS | {BATCH_NORM, "FusedConv"}

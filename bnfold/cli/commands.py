@@ -1,7 +1,7 @@
 """What each command does once its flags are parsed: run the job, show the results, and return the exit code."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,26 +38,30 @@ class _Conversion:
     """A command that makes one model from each model that it is given."""
 
     suffix: str
-    job: Callable[[Path, Path, Progress], Result]
+    job: Callable[[Path, Path, bool, Progress], Result]
+    # The flag that names nodes, and its patterns.
+    patterns: tuple[str, Sequence[str]]
     writes: bool = True
 
 
 def fuse(models: list[Path], output: Path | None, options: FuseOptions, display: Display, recursive: bool) -> int:
-    def job(model: Path, path: Path, progress: Progress) -> Result:
-        return jobs.fuse(model, path, options, progress)
+    def job(model: Path, path: Path, is_one_of_several: bool, progress: Progress) -> Result:
+        return jobs.fuse(model, path, replace(options, is_one_of_several=is_one_of_several), progress)
 
     session = Session("inspect" if options.dry_run else "fuse", options, display)
-    return _convert(session, _Conversion(FUSED_SUFFIX, job, not options.dry_run), expanded(models), output, recursive)
+    command = _Conversion(FUSED_SUFFIX, job, ("--exclude", options.fold.exclude), not options.dry_run)
+    return _convert(session, command, expanded(models), output, recursive)
 
 
 def quantize(
     models: list[Path], output: Path | None, options: QuantizeOptions, display: Display, recursive: bool
 ) -> int:
-    def job(model: Path, path: Path, progress: Progress) -> Result:
-        return jobs.quantize(model, path, options, progress)
+    def job(model: Path, path: Path, is_one_of_several: bool, progress: Progress) -> Result:
+        return jobs.quantize(model, path, replace(options, is_one_of_several=is_one_of_several), progress)
 
     session = Session("quantize", options, display)
-    return _convert(session, _Conversion(INT8_SUFFIX, job), expanded(models), output, recursive)
+    command = _Conversion(INT8_SUFFIX, job, ("--keep-float", options.keep_float))
+    return _convert(session, command, expanded(models), output, recursive)
 
 
 def _convert(session: Session, command: _Conversion, models: list[Path], output: Path | None, recursive: bool) -> int:
@@ -93,6 +97,7 @@ def _convert_several(
     if folder:
         outputs = {model: folder / found.models[model] / path.name for model, path in outputs.items()}
     session.check(list(outputs), outputs if command.writes else {})
+    jobs.require_matches_in_any(*command.patterns, outputs)
     session.note_left_out(found.left_out)
     notes = [f"{counted(len(skipped), 'earlier output')} skipped"] if skipped else []
     session.notes += notes
@@ -113,7 +118,7 @@ def _convert_several(
 def _convert_one(command: _Conversion, model: Path, output: Path, among: tuple[int, int] | None) -> Run:
     try:
         with terminal.progress(among) as progress:
-            return Run.of([model], command.job(model, output, progress))
+            return Run.of([model], command.job(model, output, among is not None, progress))
     except Exception as error:
         run = Run.of([model], _unless_fatal(error, among is not None or isinstance(error, BnfoldError)))
     return replace(run, message=f"{run.message}{_earlier_output(model, output)}") if command.writes else run

@@ -66,6 +66,9 @@ def _fold_flags(
     equalize_activations: Annotated[
         bool, _folding("Equalize across Relu6 and hard-swish too. Adds nodes.", "--equalize-activations")
     ] = False,
+    fold_input_scaling: Annotated[
+        bool, _folding("Also fold a standardization of the input that an int8 model needs.", "--fold-input-scaling")
+    ] = False,
     exclude: Annotated[list[str] | None, _folding("Leave these nodes unchanged. Repeatable.", metavar="GLOB")] = None,
     max_left: Annotated[
         int | None, _folding("Exit 1 if more than N BatchNormalization nodes would stay.", metavar="N")
@@ -85,6 +88,7 @@ def _fold_flags(
         exclude or (),
         max_left,
         max_kept,
+        fold_input_scaling,
     )
 
 

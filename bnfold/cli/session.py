@@ -25,7 +25,9 @@ class Session:
 
     def check(self, models: Sequence[Path], outputs: Mapping[Path, Path]) -> None:
         """Call this before any work."""
-        require_no_collision(models, outputs, self.display.reports, files_read_for(self._options))
+        require_no_collision(
+            models, outputs, self.display.reports, files_read_for(self._options), self.command == "quantize"
+        )
         check_reports(self.display.reports)
 
     def note_left_out(self, folders: Sequence[Path]) -> None:

@@ -25,13 +25,13 @@ from bnfold.equalization.matrices import Matrix
 from bnfold.equalization.network import UNTRACKED, Crossing, Layer, Network, Pointwise
 from bnfold.model.dtypes import FLOAT, FLOATS, Array, broadcasts
 from bnfold.model.graph import Node, Use
-from bnfold.model.tensors import Tensor
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.chain_values import batch_norm_transform, constant_operand, from_channel_axis, operand_values
 from bnfold.rewriting.plan import BIAS
 from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
 from bnfold.rules import layers
+from bnfold.rules.integer_weights import is_cast_from_integers
 from bnfold.rules.pass_through import PASS_THROUGH, follow_channels
 from bnfold.rules.targets import OUTPUT_SIDE, constant_input
 
@@ -50,18 +50,6 @@ def find_network(view: View, crosses_activations: bool) -> Network:
             with suppress(CannotFold):
                 builder.offer_crossings(node)
     return builder.finish()
-
-
-def _is_cast_from_integers(view: View, weights: str) -> bool:
-    graph, pending, seen = view.index.root, [weights], set()
-    while pending:
-        if (node := graph.producers.get(pending.pop())) and node not in seen:
-            seen.add(node)
-            source = view.constants.get(graph, node.input(0)) if node.op in ("Cast", "CastLike") else None
-            if isinstance(source, Tensor) and source.elem_type not in FLOATS and len(source.shape) > 1:
-                return True
-            pending += node.inputs
-    return False
 
 
 def connected(count: int, first: Array, second: Array) -> Array:
@@ -120,7 +108,7 @@ class _NetworkBuilder:
 
     def _linear(self, node: Node) -> None:
         view, layer = self._view, layers.linear(self._view, node)
-        if _is_cast_from_integers(view, node.input(layer.weight_position)):
+        if is_cast_from_integers(view, node, layer.weight_position):
             raise CannotFold("quantized", "its weights are stored as integers, and would become floats")
         matrix, position = Matrix.of(layer, view.parameter(node, layer.weight_position)), 1 - layer.weight_position
         bias = view.parameter(node, BIAS).wide() * node.attribute("beta", 1.0) if node.input(BIAS) else np.zeros(())

@@ -29,6 +29,7 @@ from bnfold.rewriting.chains import Chain, Chains, link_at
 from bnfold.rewriting.plan import BIAS, Fold, Plan, Rewrite
 from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
+from bnfold.rules.integer_weights import is_cast_from_integers
 
 
 @dataclass(eq=False)
@@ -148,6 +149,8 @@ def _tree(view: View, root: Node) -> Summand:
 
 
 def _merge(view: View, chains: Chains, tree: Summand, target: Summand, group: dict[Summand, Window]) -> Rewrite:
+    if any(term.conv and is_cast_from_integers(view, term.conv, 1) for term in group):
+        raise CannotFold("quantized", "a branch's weights are stored as integers, and would become floats")
     """The target Conv replaces the largest subtree around it whose leaves are all in the group. Other such subtrees
     are removed, and their weights are added to the Conv, divided by the factor that is still applied to it."""
     view.require_known_opsets()

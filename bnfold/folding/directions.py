@@ -8,6 +8,7 @@ from bnfold.folding.backward import BackwardWalk
 from bnfold.folding.failures import FailureCache
 from bnfold.folding.forward import plan_forward
 from bnfold.folding.leftover import replace_chain
+from bnfold.folding.standardization import require_harmless
 from bnfold.model.tensors import Tensor
 from bnfold.rewriting import numerics
 from bnfold.rewriting.affine import Affine
@@ -34,14 +35,22 @@ def plan_backward(view: View, chain: Chain, failures: FailureCache) -> Rewrite |
     return None
 
 
-def plan_forward_or_compensated(view: View, chain: Chain, failures: FailureCache) -> Rewrite:
+def plan_forward_or_compensated(view: View, chain: Chain, failures: FailureCache, may_hurt_int8: bool) -> Rewrite:
     affine = _checked_transform(view, chain)
+
+    def checked(rewrite: Rewrite, folded: Affine) -> Rewrite:
+        if not may_hurt_int8:
+            require_harmless(view, chain, folded)
+        return rewrite
+
     try:
-        return _forward(view, chain, affine, failures)
+        return checked(_forward(view, chain, affine, failures), affine)
     except CannotFold as after:
+        if after.code == "hurts-int8":
+            raise
         if chain.is_preprocessing and after.code in ("padding", "cancellation") and chain.nodes[1:]:
             with suppress(CannotFold):
-                return _scale_forward(view, chain, affine, failures)
+                return checked(_scale_forward(view, chain, affine, failures), affine.with_shift_times(0))
         try:
             return _backward(view, chain, affine, failures, compensate=True)
         except CannotFold as before:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from bnfold.analysis.operators import BATCH_NORM
 from bnfold.folding import activations, branches, layer_norm
-from bnfold.fusion import standardization
 from bnfold.fusion.neighbours import neighbours
 from bnfold.fusion.weight_ranges import WeightRanges, spread_warnings
 from bnfold.model.graph import Node
@@ -16,15 +15,14 @@ from bnfold.rewriting.chains import Chain, Chains
 from bnfold.rewriting.plan import Fold, Plan
 from bnfold.rewriting.reasons import HINTS, CannotFold
 from bnfold.rewriting.view import View
-from bnfold.wording import listed
 
 
 @dataclass(frozen=True)
 class FoldOutcome:
     # Its sizes in bytes are 0, since the model is not encoded yet.
     result: FuseResult
-    # How many of the normalizations that stay match --exclude.
-    normalizations_excluded: int
+    # How many of the normalizations that stay do so on purpose: they match --exclude, or int8 needs them.
+    kept_on_purpose: int
     # The flags that are off and have something to work on, each with the options that turn it on.
     promising_flags: dict[str, FoldOptions]
 
@@ -36,7 +34,6 @@ class FoldLog:
         self._before = self._size(chains)
         self._equalization: Equalization | None = None
         self._warnings: list[str] = []
-        self._standardizations = list(standardization.uneven_standardizations(view, chains))
         self.obstacles: dict[Node, CannotFold] = {}
 
     def note(self, folds: list[Fold], plan: Plan) -> None:
@@ -58,15 +55,16 @@ class FoldLog:
 
     def close(self, chains: Chains, options: FoldOptions, always_advise: bool) -> FoldOutcome:
         promising = self._promising_flags(chains, options) if always_advise or self.obstacles else {}
-        unmatched, ranges = self._view.unmatched_globs, self._ranges_seen.ranges()
-        warnings = [f"--exclude {listed(map(repr, unmatched))} matches no node"] if unmatched else []
-        warnings += self._warnings if options.equalizes else spread_warnings(ranges)
-        warnings += [standardization.warning_for(each) for each in self._standardizations if each.head.removed]
+        ranges = self._ranges_seen.ranges()
+        warnings = self._warnings if options.equalizes else spread_warnings(ranges)
         result = FuseResult(
             "ok", (*self._folded(),), (*self._kept(chains),), self._before, self._size(chains), (*warnings,)
         )
-        excluded = sum(chain.is_normalization and self._is_excluded(chain) for chain in chains.values())
-        return FoldOutcome(replace(result, equalization=self._equalization, ranges=tuple(ranges)), excluded, promising)
+        wanted = (chain for chain in chains.values() if self._is_excluded(chain) or self._hurts_int8(chain))
+        on_purpose = sum(chain.is_normalization for chain in wanted)
+        return FoldOutcome(
+            replace(result, equalization=self._equalization, ranges=tuple(ranges)), on_purpose, promising
+        )
 
     def _promising_flags(self, chains: Chains, options: FoldOptions) -> dict[str, FoldOptions]:
         """Also gives the reason `branches` to each node that --merge-branches would remove."""
@@ -119,8 +117,8 @@ class FoldLog:
         made = {node for fold in self._folds if fold.kind == "leftover" for node in fold.layers}
         for node in self._view.index.nodes():
             chain, obstacle = chains.get(node), self.obstacles.get(node)
-            # Preprocessing that stays is not reported, unless it is also a normalization.
-            if chain and (not chain.is_normalization or made.intersection(chain.nodes)):
+            # Preprocessing that stays is not reported, unless it is also a normalization, or a flag would fold it.
+            if chain and (not (chain.is_normalization or self._hurts_int8(chain)) or made.intersection(chain.nodes)):
                 continue
             if chain and self._is_excluded(chain):
                 obstacle = CannotFold("excluded", "it matches --exclude")
@@ -136,6 +134,9 @@ class FoldLog:
             for proto in nested_nodes(function):
                 if operator(proto) == BATCH_NORM:
                     yield Kept(label(proto), BATCH_NORM, "function", reason, None, (BATCH_NORM,), HINTS["function"])
+
+    def _hurts_int8(self, chain: Chain) -> bool:
+        return chain.head in self.obstacles and self.obstacles[chain.head].code == "hurts-int8"
 
     def _is_excluded(self, chain: Chain) -> bool:
         return not self._view.excluded.isdisjoint(chain.nodes)

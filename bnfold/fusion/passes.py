@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from bnfold.analysis.operators import SUMS
 from bnfold.folding import activations, branches, directions, layer_norm, leftover
 from bnfold.folding.failures import FailureCache
+from bnfold.folding.standardization import is_uneven_standardization
 from bnfold.fusion.log import FoldLog
 from bnfold.model.graph import Node
 from bnfold.options import FoldOptions
@@ -48,6 +49,12 @@ def _heads(now: Round, *, arithmetic: bool = False, preprocessing: bool = False)
             yield head
 
 
+def _leftover(now: Round, head: Node) -> Rewrite | None:
+    # A quantizer would round a Conv's input, the raw features.
+    is_needed = not now.options.fold_input_scaling and is_uneven_standardization(now.view, now.chains[head])
+    return leftover.plan_leftover(now.view, now.chains[head], as_conv=now.options.leftover == "conv" and not is_needed)
+
+
 BACKWARD = Pass(
     lambda now: _heads(now, arithmetic=True),
     lambda now, head: directions.plan_backward(now.view, now.chains[head], now.failures),
@@ -60,7 +67,9 @@ MERGE_BRANCHES = Pass(
 BACKWARD_INTO_MERGED = Pass(BACKWARD.candidates, BACKWARD.plan, MERGE_BRANCHES.is_on)
 FORWARD = Pass(
     lambda now: _heads(now, preprocessing=True),
-    lambda now, head: directions.plan_forward_or_compensated(now.view, now.chains[head], now.failures),
+    lambda now, head: directions.plan_forward_or_compensated(
+        now.view, now.chains[head], now.failures, now.options.fold_input_scaling
+    ),
 )
 LAYER_NORM = Pass(
     _nodes(*layer_norm.OPERATORS),
@@ -69,7 +78,7 @@ LAYER_NORM = Pass(
 )
 LEFTOVER = Pass(
     _heads,
-    lambda now, head: leftover.plan_leftover(now.view, now.chains[head], as_conv=now.options.leftover == "conv"),
+    _leftover,
     lambda options: options.leftover != "keep",
 )
 ACTIVATIONS = Pass(

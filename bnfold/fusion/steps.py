@@ -17,6 +17,7 @@ from bnfold.model.proto import ModelProto
 from bnfold.options import FoldOptions, FuseOptions, Progress
 from bnfold.paths import PathLike, default_output
 from bnfold.results import FuseResult
+from bnfold.rewriting.view import require_matches
 from bnfold.runtime.process import Child
 from bnfold.verification.isolated import verify_in
 from bnfold.wording import counted
@@ -30,6 +31,8 @@ def fuse_model(
     with ExitStack() as temporaries:
         progress("reading")
         model = load(source)
+        if not options.is_one_of_several:
+            require_matches("--exclude", options.fold.exclude, [model])
         path = Path(output) if output is not None else model.path and default_output(model.path)
         if path and not options.dry_run:
             check_destination(path)
@@ -78,14 +81,14 @@ def _with_bytes(result: FuseResult, bytes_before: int, layout: FileLayout, path:
     after = replace(result.after, bytes=layout.nbytes(f"{path.name}.data" if path else ""))
     if after.bytes > _NOTABLE_GROWTH * bytes_before + _NOTABLE_BYTES:
         growth = f"the model grows from {bytes_before:,} to {after.bytes:,} bytes"
-        cause = "weights that were shared, computed or stored in fewer bits are now stored in full"
+        cause = "weights that were shared, computed or cast from 16 bits are now stored in full"
         warnings += (f"{growth}, because {cause}; to prevent that, name their layers with --exclude",)
     return replace(result, before=replace(result.before, bytes=bytes_before), after=after, warnings=warnings)
 
 
 def _check_limits(options: FoldOptions, outcome: FoldOutcome, result: FuseResult) -> None:
-    left = sum(kept.op_type == BATCH_NORM and kept.code != "excluded" for kept in result.kept)
-    kept = result.after.normalizations - outcome.normalizations_excluded
+    left = sum(kept.op_type == BATCH_NORM and kept.code not in ("excluded", "hurts-int8") for kept in result.kept)
+    kept = result.after.normalizations - outcome.kept_on_purpose
     hint = "see the reasons given"
     if options.leftover == "mul-add" and not result.kept:
         hint = "the Mul and Add that replace a normalization still count as one, so pass --leftover conv"

@@ -1,8 +1,10 @@
 """The user's data as batches that a model takes, read one source at a time."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -37,6 +39,8 @@ class Sample:
     filled: tuple[int, int] | None = None
     # How many real samples it holds.
     count: int = 1
+    # The inputs whose samples lie along their second axis.
+    time_first: frozenset[str] = frozenset()
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -48,7 +52,10 @@ class Sample:
 
     def without_repeats(self, result: Array) -> Array:
         """A tensor that a model computed from these feeds, less the samples that only filled up the batch."""
-        return result[: self.filled[0]] if self.filled and result.shape[:1] == self.filled[1:] else result
+        for axis in (1, 0) if self.time_first else (0,):
+            if self.filled and result.shape[axis : axis + 1] == self.filled[1:]:
+                return result.take(range(self.filled[0]), axis)
+        return result
 
 
 class Sizer(Protocol):
@@ -60,25 +67,54 @@ class Sizer(Protocol):
 
     def runs(self, feeds: Feeds) -> bool: ...
 
+    def keeps_apart(self, two: Feeds, axis: int) -> bool | None: ...
+
 
 class Data:
     def __init__(self, path: Path, inputs: list[ModelInput], options: RunOptions, sizer: Sizer | None) -> None:
-        self._inputs, self._options, self._sizer = inputs, options, sizer
+        # Within this class, every array has its samples along the first axis.
+        self._inputs, self._options, self._sizer = [wanted.batch_first() for wanted in inputs], options, sizer
         self._names = [each.name for each in inputs]
-        self._listing = listing = list_sources(path, self._names)
+        self._listing = listing = list_sources(path, self._names, self._samples_in)
         # What was assumed so far, each line once.
         self.assumed: dict[str, None] = {}
         if listing.are_images and len(inputs) != 1:
             raise InputError(f"{path} holds images, but the model takes {len(inputs)} inputs; save them in a .npz file")
         if options.shape and not listing.are_images:
             raise InputError("arrays in --inputs fix the shapes, so --shape can't apply; give one of the two")
-        if not listing.are_images:
+        if listing.are_images:
+            from bnfold.inputs.images import require_known_depth
+
+            require_known_depth(listing.sources)
+        else:
             for flag in options.images.flags_given:
                 self._note(f"{flag} applies only to images, so the arrays are used unchanged")
         if names := listed(f"`{each.relative_to(path)}`" for each in listing.skipped):
             self._note(f"skipped {counted(len(listing.skipped), 'other file')} in the folder: {names}")
 
     def samples(self) -> Iterator[Sample]:
+        for sample in self._full_batches():
+            if time_first := frozenset(wanted.name for wanted in self._inputs if wanted.batch_axis):
+                self._note(
+                    f"the samples of {listed(f'`{name}`' for name in sorted(time_first))} lie along the second axis"
+                )
+            yield replace(sample, feeds=self._as_declared(sample.feeds), time_first=time_first)
+
+    def _as_declared(self, feeds: Feeds) -> Feeds:
+        return {
+            wanted.name: np.require(wanted.swapped(feeds[wanted.name]), requirements="C") for wanted in self._inputs
+        }
+
+    def _samples_in(self, path: Path) -> int:
+        with suppress(InputError):
+            (wanted,), source = self._inputs, str(path)
+            array = wanted.swapped(
+                by_name(source, read_arrays(path, self._names), [wanted], lambda _: None)[wanted.name]
+            )
+            return sum(batch_size({wanted.name: batch}) for batch in in_batches(source, array, wanted, lambda _: None))
+        return 0
+
+    def _full_batches(self) -> Iterator[Sample]:
         """Batches that are too short for the model wait for the next ones, which may fill them."""
         waiting: Sample | None = None
         for sample in self._batched_pictures() if self._listing.are_images else self._as_saved():
@@ -135,10 +171,35 @@ class Data:
 
     def _read(self, source: str, path: Path) -> Feeds:
         if not self._listing.are_images:
-            return by_name(source, read_arrays(path, self._names), self._inputs, self._note)
+            arrays = by_name(source, read_arrays(path, self._names), self._inputs, self._note)
+            self._inputs = (
+                [self._with_its_batch_axis(source, wanted, arrays) for wanted in self._inputs]
+                if path == self._listing.sources[0]
+                else self._inputs
+            )
+            return {wanted.name: wanted.swapped(arrays[wanted.name]) for wanted in self._inputs}
         from bnfold.inputs.images import read_image
 
         return {self._names[0]: read_image(path, self._inputs[0], self._options.images, self._stride, self._note)}
+
+    def _with_its_batch_axis(self, source: str, wanted: ModelInput, arrays: Feeds) -> ModelInput:
+        """Where nothing says so, a sequence has time first if its rows affect each other, and its columns don't."""
+        array, shape = arrays[wanted.name], wanted.shape or ()
+        if (
+            not self._sizer
+            or wanted.batch_axis
+            or len(arrays) > 1
+            or not array.ndim == len(shape) == 3
+            or not array.size
+        ):
+            return wanted
+        if isinstance(shape[0], int) or len(array) < 2 or (shape[1] not in (1, None) and not isinstance(shape[1], str)):
+            return wanted
+        corner = in_type(source, array[:2], wanted, lambda _: None)
+        if self._sizer.keeps_apart({wanted.name: corner}, 0) is not False:
+            return wanted
+        is_time_first = array.shape[1] == 1 or self._sizer.keeps_apart({wanted.name: corner[:, :2].copy()}, 1)
+        return replace(wanted, batch_axis=1).batch_first() if is_time_first else wanted
 
     @cached_property
     def _stride(self) -> int:
@@ -162,6 +223,9 @@ class Data:
         ]
         cut = next((each for each in parts.values() if len(each) > 1 and each[0].ndim), None)
         lengths = {len(parts[name][0]) for name in free}
+        self._require_as_many(
+            source, {name: sum(map(len, batches)) for name, batches in parts.items() if batches[0].ndim}, parts
+        )
         if cut:
             rows, step = sum(map(len, cut)), len(cut[0])
         else:
@@ -173,15 +237,28 @@ class Data:
                 if len(array := parts[name][0]) == rows:
                     parts[name] = [array[start : start + step] for start in range(0, rows, step)]
             if free and not (self._sizer and self._sizer.is_independent):
-                self._note(f"the samples lie along the first axis, and are fed {step} at a time")
+                axis = "second" if self._inputs[0].batch_axis else "first"
+                self._note(f"the samples lie along the {axis} axis, and are fed {step} at a time")
         counts = {len(each) for each in parts.values()} - {1}
         if len(counts) > 1:
-            raise InputError(f"{source} holds different numbers of samples for different inputs; save as many of each")
+            raise _unlike_numbers(source, {name: len(batches) for name, batches in parts.items()}, "batches")
+        for name in (name for name, batches in parts.items() if counts and len(batches) == 1):
+            self._note(f"`{name}` has one value, which serves for every batch")
         return [{name: each[at % len(each)] for name, each in parts.items()} for at in range(max(counts, default=1))]
+
+    def _require_as_many(self, source: str, rows: dict[str, int], parts: dict[str, list[Array]]) -> None:
+        """Two inputs may have first axes of their own, such as queries and documents. The model then runs on them."""
+        axes = {wanted.name: wanted.shape[0] for wanted in self._inputs if wanted.shape and not wanted.fixed_batch}
+        rows = {name: rows[name] for name in axes}
+        if len(set(rows.values())) > 1:
+            is_shared = any(axes[a] == axes[b] is not None and rows[a] != rows[b] for a, b in combinations(axes, 2))
+            first = self._as_declared(self._typed(source, {name: batches[0] for name, batches in parts.items()}))
+            if is_shared or (self._sizer and not self._sizer.runs(first)):
+                raise _unlike_numbers(source, rows, "samples")
 
     def _samples_at_once(self, source: str, arrays: Feeds, batched: list[str]) -> int:
         one, two = (self._typed(source, arrays | {name: arrays[name][start:2] for name in batched}) for start in (1, 0))
-        measured = self._sizer.samples_at_once(one, two) if self._sizer else None
+        measured = self._sizer.samples_at_once(self._as_declared(one), self._as_declared(two)) if self._sizer else None
         return measured or max(1, _BATCH_BYTES // max(1, sum(one[name].nbytes for name in batched)))
 
     def _shortfall(self, sample: Sample) -> tuple[int, int] | None:
@@ -213,6 +290,12 @@ class Data:
         """Users don't choose an image's type or shape, so converting those is not worth a note."""
         if not self._listing.are_images:
             self._note(line)
+
+
+def _unlike_numbers(source: str, counts: dict[str, int], noun: str) -> InputError:
+    found = listed(f"{count} for `{name}`" for name, count in counts.items())
+    cause = f"{source} holds different numbers of samples for different inputs ({noun}: {found})"
+    return InputError(f"{cause}; save as many of each")
 
 
 def batch_size(feeds: dict[str, Any]) -> int:

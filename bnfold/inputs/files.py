@@ -19,11 +19,12 @@ from numpy.lib import format as npy_format
 from numpy.lib.npyio import NpzFile
 
 from bnfold.errors import InputError
-from bnfold.inputs.listing import FORMATS, arrays_by_name, entries_of, numbered_tensors
+from bnfold.inputs.listing import FORMATS, arrays_by_name, entries_of, is_labels, numbered_tensors
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import TensorProto
 
 MAX_UNPACKED_BYTES = 1 << 31
+RAGGED = "rows of unlike lengths; pad them to one length, or give each sample as a file or an item of its own"
 _SMALLEST_MAPPED = 1 << 24
 # The start of a member of a zip file. It ends with the lengths of the name and of the extra field that follow it.
 _ZIP_HEADER = struct.Struct("<26xHH")
@@ -66,6 +67,9 @@ def _read_numpy(path: Path, input_names: Sequence[str]) -> Saved:
         with loaded:
             wanted = [name for name in loaded.files if name in input_names]
             unnamed = [] if len(wanted) == len(input_names) else unnamed_keys(loaded.files)
+            if len(input_names) == 1 and not (wanted or unnamed):
+                data = [name for name in loaded.files if not is_labels(name)]
+                unnamed = data if len(data) == 1 else []
             # The others stay unread. They may well hold objects, such as file names.
             others = tuple(name for name in loaded.files if name not in (*wanted, *unnamed))
             named = {name: member(path, loaded, name) for name in wanted}
@@ -143,7 +147,9 @@ def explained_damage(path: Path, flag: str = "--inputs", formats: str = FORMATS)
     try:
         yield
     except _DAMAGE as error:
-        is_pickle = "pickle" in str(error) or "Python objects" in str(error)
+        if "Object arrays" in str(error) or "Python objects" in str(error):
+            raise InputError(f"{flag} {path} holds pickled objects, as NumPy saves {RAGGED}") from None
+        is_pickle = "pickle" in str(error)
         cause = "it is not a NumPy file, or holds pickled objects" if is_pickle else error
         if is_pickle and path.suffix.lower() not in (".npy", ".npz"):
             raise InputError(f"{flag} {path} is of a kind that bnfold doesn't read; name {formats}") from None

@@ -1,5 +1,6 @@
 """Seeded inputs for a model, in sizes and ranges that it is likely to accept."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -29,6 +30,8 @@ _SIZES = ((128, 64), (224, 16), (256, 512), (32, 1), (512, 16000), (640, 128))
 # The steps that a decoder's caches hold, and the new steps that it gets. A causal mask shows only on several.
 _PAST, _NEW_STEPS = 3, 5
 _LARGEST_OF_A_LENGTH = 1 << 24
+_BATCH = re.compile(r"b|n|bs|.*batch.*", re.IGNORECASE)
+_TIME = re.compile(r"t|l|s|.*(time|seq|steps|frames|len).*", re.IGNORECASE)
 
 Shapes = dict[str, tuple[int, ...]]
 _Result = TypeVar("_Result")
@@ -199,8 +202,19 @@ class Inputs:
             size if isinstance(size, int) else self._symbols.get(size or "") or expected.size(axis, len(known))
             for axis, size in enumerate(known)
         )
+        likely_shape = self._shapes.get(value.name) or likely or None
         return ModelInput(
-            value.name, describe(value), elem_type, stated, self._shapes.get(value.name) or likely or None
+            value.name, describe(value), elem_type, stated, likely_shape, self._batch_axis(value.name, known)
+        )
+
+    def _batch_axis(self, name: str, shape: Shape) -> int:
+        named = [axis for axis, size in enumerate(shape[:2]) if isinstance(size, str) and _BATCH.fullmatch(size)]
+        is_time = bool(shape) and isinstance(shape[0], str) and _TIME.fullmatch(shape[0]) and len(shape) > 2
+        # [B, N, 3] is a batch of point clouds, and [1, N, 3] may be one.
+        if named[:1] == [0] or (named and (is_time or "batch" in str(shape[1]).lower())):
+            return named[0]
+        return int(
+            len(shape) > 1 and bool((is_time and not isinstance(shape[1], int)) or self._consumers.has_time_first(name))
         )
 
     def _sample(self, shapes: Shapes, run: int, integers: Integers, flags: dict[str, bool]) -> Sample:

@@ -2,11 +2,13 @@
 
 import shlex
 import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from bnfold.errors import InputError
 from bnfold.inputs.listing import unreadable_image
@@ -85,6 +87,22 @@ def read_image(path: Path, wanted: ModelInput, options: ImageOptions, stride: in
     return sample[None] if sample.ndim < len(wanted.likely_shape or ()) else sample
 
 
+def require_known_depth(paths: Sequence[Path]) -> None:
+    """Cameras store 10, 12 or 14 bits in a 16-bit file, which doesn't say so. Such pictures would be nearly black."""
+    peak = 0
+    for path in paths:
+        with _explained(path), open(path, "rb") as opened, _opened(path, opened) as file:
+            if not (file.mode.startswith("I;16") or ";16" in str(file.tile)) or file.format in ("BMP", "PPM"):
+                return
+            # Pillow keeps only the upper 8 bits of colours.
+            values = np.asarray(file) if file.mode.startswith("I") else 257 * np.asarray(file.convert("RGB"), int)
+        if (peak := max(peak, int(values.max()))) >= 1 << 14:
+            return
+    if peak:
+        cause = f"{paths[0]} and any other pictures have 16 bits, but no value over {peak}, so their range is unknown"
+        raise InputError(f"{cause}; scale them to 65535 or to 8 bits, or save the model's inputs as arrays")
+
+
 def blank_image(wanted: ModelInput, height: int, width: int) -> Array | None:
     """One batch of that size. None if the model or --shape sets the size."""
     layout = _layout(wanted)
@@ -136,31 +154,37 @@ def _layout(wanted: ModelInput) -> ImageLayout:
 
 
 def _decoded(path: Path, mode: str, note: Note) -> Image.Image:
-    too_large = InputError(f"the image {path} has over {MAX_PIXELS:,} pixels, which is the limit; shrink it")
+    # Given a name, Pillow maps a grey TIFF into memory, and then gets a rotated one's width wrong.
+    with _explained(path), open(path, "rb") as opened, _opened(path, opened) as file:
+        image = _upright(file, note)
+        # Converting 16 bits would cut them off at 255. Pillow gives those of a PGM as 32.
+        if image.mode.startswith("I;16") or (image.mode, file.format) == ("I", "PPM"):
+            image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+        if image.mode in ("I", "F"):
+            raise InputError(f"the image {path} has 32-bit pixels, whose range is unknown; save it as an array")
+        return image.convert(mode)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
     try:
-        # Given a name, Pillow maps a grey TIFF into memory, and then gets a rotated one's width wrong.
-        with warnings.catch_warnings(action="ignore"), open(path, "rb") as opened, _opened(path, opened) as file:
-            if file.width * file.height > MAX_PIXELS:
-                raise too_large
-            image = _upright(file, note)
-            # Converting 16 bits would cut them off at 255. Pillow gives those of a PGM as 32.
-            if image.mode.startswith("I;16") or (image.mode, file.format) == ("I", "PPM"):
-                image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
-            if image.mode in ("I", "F"):
-                raise InputError(f"the image {path} has 32-bit pixels, whose range is unknown; save it as an array")
-            return image.convert(mode)
+        with warnings.catch_warnings(action="ignore"):
+            yield
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise InputError(f"the image {path} has over {MAX_PIXELS:,} pixels, which is the limit; shrink it") from None
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, IndexError) as error:
         cause = "it is damaged, or is not an image" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(f"cannot read the image {path}: {cause}; save it again, or remove it") from None
 
 
-def _opened(path: Path, file: BinaryIO) -> Image.Image:
+def _opened(path: Path, file: BinaryIO) -> ImageFile.ImageFile:
     # Phones keep the suffix .jpg on such a photo when it is shared.
     if form := _FORMS_BY_BRAND.get(file.read(12)[4:]):
         raise unreadable_image(path, form)
-    return Image.open(file, formats=_FORMATS)
+    image = Image.open(file, formats=_FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return image
 
 
 def _upright(file: Image.Image, note: Note) -> Image.Image:

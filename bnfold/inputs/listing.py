@@ -1,11 +1,14 @@
 """Finds what --inputs names: the files, or the folders that each hold one set of inputs."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 from bnfold.errors import InputError
+from bnfold.wording import counted
 
 FORMATS = "a .npy, .npz or .pb file, an image, or a folder of them"
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
@@ -14,6 +17,18 @@ _UNREADABLE = (".avif", ".cr2", ".dng", ".heic", ".heif", ".jxl", ".nef")
 _LABELS = re.compile(r"(.*[\W_])?(labels?|targets?|classes)", re.IGNORECASE)
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _NUMBERED_TENSOR = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
+_MASKS = "masks?|labels?|annotations?|gt|ground_?truths?|depths?|seg|segmentations?|trimaps?"
+_MASK_FOLDER = re.compile(rf"(.*[\W_])?({_MASKS})([\W_].*|class|object)?", re.IGNORECASE)
+_MASK_SUFFIX = re.compile(rf"[\W_]({_MASKS})$", re.IGNORECASE)
+_PICTURE_FOLDER = re.compile(
+    r"(jpeg|(train|val|test)[\W_])?(images?|imgs?|photos|inputs?|rgb|frames)\d*", re.IGNORECASE
+)
+
+
+class _Found(NamedTuple):
+    images: list[Path]
+    arrays: list[Path]
+    files: list[Path]
 
 
 class Listing(NamedTuple):
@@ -23,26 +38,31 @@ class Listing(NamedTuple):
     skipped: Sequence[Path] = ()
 
 
-def list_sources(path: Path, input_names: Sequence[str]) -> Listing:
+def list_sources(path: Path, input_names: Sequence[str], samples_in: Callable[[Path], int]) -> Listing:
+    """`samples_in` counts the samples of a source of arrays. It gives 0 for one that the model doesn't take."""
     try:
         path.stat()
-        found, others = _walk(path, input_names) if path.is_dir() else ([path], [])
+        if not path.is_dir():
+            return Listing([path], _is_image(path))
+        images, arrays, files = _walk(path, input_names, {os.path.realpath(path)})
     except FileNotFoundError:
         raise InputError(f"--inputs {path} does not exist; name {FORMATS}") from None
     except OSError as error:
         raise InputError(f"cannot read --inputs {error.filename}: {error.strerror}; check its permissions") from None
-    if not found:
+    if not (images or arrays):
         raise InputError(f"the --inputs folder {path} holds no data; name {FORMATS}")
-    images = {
-        each: None for each in found if each.suffix.lower() in (*IMAGE_SUFFIXES, *_UNREADABLE) and not each.is_dir()
-    }
-    arrays = [each for each in found if each not in images]
-    # A folder of images may hold an array of labels, and a folder of arrays a preview image.
-    if not (images and (not arrays or (len(images) > len(arrays) and len(input_names) == 1))):
-        return Listing(arrays, False, [*others, *images])
-    if unreadable := next((each for each in images if each.suffix.lower() in _UNREADABLE), None):
+    # A folder of images may hold an array of labels, and a folder of arrays some plots.
+    if images and arrays and len(input_names) == 1:
+        samples = next((total for total in accumulate(map(samples_in, arrays)) if total >= len(images)), None)
+        if samples is None and (fitting := next(filter(samples_in, arrays), None)):
+            cause = f"holds {counted(len(images), 'image')}, and also arrays that the model takes, such as {fitting}"
+            raise InputError(f"the --inputs folder {path} {cause}; name the one or move the other away")
+        arrays = arrays if samples else []
+    sources = arrays or images
+    if unreadable := next((source for source in sources if source.suffix.lower() in _UNREADABLE), None):
         raise unreadable_image(unreadable, unreadable.suffix[1:].upper())
-    return Listing(list(images), True, [*others, *arrays])
+    taken = set(sources)
+    return Listing(sources, not arrays, [file for file in files if file not in taken])
 
 
 def unreadable_image(path: Path, form: str) -> InputError:
@@ -60,27 +80,65 @@ def arrays_by_name(entries: Sequence[Path], input_names: Sequence[str]) -> dict[
     return {name: found[name] for name in input_names} if input_names[1:] and found.keys() >= {*input_names} else {}
 
 
-def _walk(folder: Path, input_names: Sequence[str]) -> tuple[list[Path], list[Path]]:
-    """The sources, and the other files. Of a folder's own data and its subfolders', the larger amount counts."""
+def is_labels(name: str) -> bool:
+    return bool(_LABELS.fullmatch(name))
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in (*IMAGE_SUFFIXES, *_UNREADABLE)
+
+
+def _walk(folder: Path, input_names: Sequence[str], seen: set[str]) -> _Found:
+    """Of a folder's own data of each kind and its subfolders', the larger amount counts. Links are followed once."""
     entries = entries_of(folder)
-    if datasets := [each for each in entries if each.name.lower().startswith("test_data_set_") and each.is_dir()]:
-        return datasets, []
+    if datasets := [entry for entry in entries if entry.name.lower().startswith("test_data_set_") and entry.is_dir()]:
+        return _Found([], datasets, [])
     if numbered_tensors(entries) or arrays_by_name(entries, input_names):
-        return [folder], []
-    files = [each for each in entries if each.is_file() or not each.exists()]
-    own = [each for each in files if each.suffix.lower() in (*IMAGE_SUFFIXES, *_UNREADABLE, *_ARRAY_SUFFIXES)]
-    own = own or [each for each in files if each.suffix.lower() == ".pb" and not each.name.lower().startswith("output")]
-    below, others = list[Path](), list[Path]()
-    for each in entries:
-        if each.is_dir() and not each.is_symlink():
-            sources, rest = _walk(each, input_names)
-            below += sources
-            others += rest
-    data = [each for each in own if each.suffix.lower() not in _ARRAY_SUFFIXES or not _LABELS.fullmatch(each.stem)]
-    own = data if data or below else own
-    chosen = below if len(below) > len(own) else own
-    taken = set(chosen)
-    return chosen, [each for each in (*files, *below, *others) if each not in taken]
+        return _Found([], [folder], [])
+    files, below = [entry for entry in entries if entry.is_file() or not entry.exists()], dict[Path, _Found]()
+    if broken := next((file for file in files if not (file.exists() or file.suffix)), None):
+        raise InputError(f"{broken}, in --inputs, is a link to a folder that does not exist; mend or remove it")
+    for entry in entries:
+        if (
+            entry.is_dir()
+            and (real := os.path.realpath(entry)) not in seen
+            and not folder.resolve().is_relative_to(real)
+        ):
+            seen.add(real)
+            below[entry] = _walk(entry, input_names, seen)
+    images = _without_masks([file for file in files if _is_image(file)])
+    deeper_images = _pictures_among({entry: found.images for entry, found in below.items() if found.images})
+    deeper_arrays = [source for found in below.values() for source in found.arrays]
+    arrays = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
+    arrays = arrays or [
+        file for file in files if file.suffix.lower() == ".pb" and not file.name.lower().startswith("output")
+    ]
+    data = [file for file in arrays if not is_labels(file.stem)]
+    arrays = data if data or images or deeper_images or deeper_arrays else arrays
+    files += (file for found in below.values() for file in found.files)
+    return _Found(max(images, deeper_images, key=len), max(arrays, deeper_arrays, key=len), files)
+
+
+def _without_masks(images: list[Path]) -> list[Path]:
+    """Without `cat_mask.png`, if there is a `cat.jpg`."""
+    stems = {image.stem for image in images}
+    return [image for image in images if (stem := _MASK_SUFFIX.sub("", image.stem)) == image.stem or stem not in stems]
+
+
+def _pictures_among(folders: dict[Path, list[Path]]) -> list[Path]:
+    """Folders side by side are classes, unless some hold the masks or depth maps of another's pictures."""
+    masks = [folder for folder in folders if _MASK_FOLDER.fullmatch(folder.name)]
+    pictures = [folder for folder in folders if _PICTURE_FOLDER.fullmatch(folder.name) and folder not in masks]
+    stems = {folder: {_MASK_SUFFIX.sub("", image.stem) for image in images} for folder, images in folders.items()}
+    if pictures:
+        names = set[str]().union(*(stems[folder] for folder in pictures))
+        masks += [folder for folder in folders if folder not in pictures and stems[folder] <= names]
+    elif masks and (others := [folder for folder in folders if folder not in masks]):
+        if stems[masks[0]] <= set[str]().union(*(stems[folder] for folder in others)):
+            cause = f"{masks[0]} may hold the masks of the pictures in {others[0]}, or be a class"
+            raise InputError(f"{cause}; give --inputs the folder of the pictures, or rename the class")
+        masks = []
+    return [image for folder, images in folders.items() if not (pictures and folder in masks) for image in images]
 
 
 def entries_of(folder: Path) -> list[Path]:

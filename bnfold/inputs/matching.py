@@ -1,7 +1,7 @@
 """Matches a user's arrays to a model's inputs: by name, by shape and by type. What is ambiguous is refused."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,9 +26,22 @@ class ModelInput:
     shape: Shape | None
     # The same, with the sizes that --shape gives, and those that the layers behind it need.
     likely_shape: Shape | None
+    # 1 for a sequence with time first.
+    batch_axis: int = 0
 
     def __str__(self) -> str:
         return f"`{text(self.name)}` {self.description}"
+
+    def batch_first(self) -> "ModelInput":
+        shapes = [
+            shape and (shape[1], shape[0], *shape[2:]) for shape in (self.shape, self.likely_shape) if self.batch_axis
+        ]
+        return replace(self, shape=shapes[0], likely_shape=shapes[1]) if shapes else self
+
+    def swapped(self, array: Array) -> Array:
+        """With the batch axis first, or back in its place. An array may stack whole batches, or be one sample."""
+        stacked = array.ndim - len(self.likely_shape or ())
+        return array.swapaxes(stacked, stacked + 1) if self.batch_axis and stacked >= 0 else array
 
     @property
     def fixed_batch(self) -> int | None:
@@ -59,7 +72,7 @@ def by_name(source: str, saved: Saved, inputs: Sequence[ModelInput], note: Note)
 def in_batches(source: str, array: Array, wanted: ModelInput, note: Note) -> list[Array]:
     """Views of the array that suit the input, except that the last may have too few samples."""
     found, shape = _arranged(array, wanted.shape), wanted.likely_shape
-    said = f"{source}: `{text(wanted.name)}` is {array.dtype.name}{list(array.shape)}"
+    said = f"{source}: `{text(wanted.name)}` is {array.dtype.name}{list(wanted.swapped(array).shape)}"
     if shape and len(shape) > 2 and array.ndim >= len(shape) - 1 and not _arranged(array, shape):
         channels = 1 - len(shape)
         for start, end, has, takes in ((-1, channels, "last", "first"), (channels, -1, "first", "last")):

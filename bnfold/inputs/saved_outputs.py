@@ -188,7 +188,9 @@ def _pieces(path: Path) -> Iterator[_Piece]:
     with explained_damage(path, "--outputs", _FORMATS):
         if path.is_dir():
             for each in entries_of(path):
-                if each.suffix.lower() in (".npy", ".npz", ".pb") or (each.is_dir() and not each.is_symlink()):
+                if each.suffix.lower() in (".npy", ".npz", ".pb") or (
+                    each.is_dir() and not path.resolve().is_relative_to(each.resolve())
+                ):
                     yield from _pieces(each)
         elif suffix == ".pb":
             keys = tuple(filter(None, (text(read_tensor(path)[0]), path.stem)))

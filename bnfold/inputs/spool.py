@@ -10,6 +10,7 @@ from zipfile import ZipFile
 import numpy as np
 
 from bnfold.errors import InputError, OutputError
+from bnfold.inputs.files import RAGGED
 
 _FORMS = "pass a path, an array, a dict of arrays, or an iterable of those"
 
@@ -35,8 +36,12 @@ def _plain(value: Any, item: str) -> np.ndarray:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
+        if "inhomogeneous" in str(error):
+            raise InputError(f"{item} holds {RAGGED}") from None
         raise InputError(f"{item} is not an array ({error}); {_FORMS}") from None
     if array.dtype.kind == "O":
+        if any(isinstance(row, list | np.ndarray) for row in array.flat):
+            raise InputError(f"{item} holds {RAGGED}")
         if not all(isinstance(each, str | bytes) for each in array.flat):
             raise InputError(f"{item} holds other objects than numbers or strings; {_FORMS}")
         return np.array(array.tolist())

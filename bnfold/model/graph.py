@@ -226,6 +226,13 @@ class Graph:
         self.touch(node)
         return node
 
+    def insert_before(self, anchor: Node, proto: NodeProto) -> Node:
+        *outer, last = anchor.position
+        node = Node(proto, self, (*outer, last - 1, next(self.index.insertions)), anchor.call)
+        self._attach(node)
+        self.touch(node)
+        return node
+
     def append_node(self, anchor: Node, op_type: str, constant: str, result: str, suffix: str) -> Node:
         """Add `result = op_type(anchor's result, constant)`, named after the anchor if that has a name."""
         proto = NodeProto(op_type=op_type, input=[anchor.output, constant], output=[result])

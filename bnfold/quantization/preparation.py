@@ -3,6 +3,7 @@
 import glob
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 
 import onnx
@@ -10,8 +11,8 @@ import onnx
 from bnfold.analysis.constants import Constants
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.errors import InputError
+from bnfold.folding.standardization import is_uneven_standardization
 from bnfold.fusion.driver import fold_model
-from bnfold.fusion.standardization import uneven_standardizations
 from bnfold.model.graph import Index
 from bnfold.model.io.read import load
 from bnfold.model.proto import GraphProto, ModelProto, label, standard_opset
@@ -21,7 +22,7 @@ from bnfold.model.tensors import Tensor
 from bnfold.options import FoldOptions, QuantizeOptions
 from bnfold.quantization.spelling import respell_activations
 from bnfold.rewriting.chains import find_chains
-from bnfold.rewriting.view import View, matches
+from bnfold.rewriting.view import View
 from bnfold.runtime.sessions import brief
 from bnfold.wording import counted, listed
 
@@ -59,7 +60,12 @@ def prepared_models(original: Model, options: QuantizeOptions) -> Iterator[Prepa
     if count := respell_activations(model):
         steps.append(f"gave {counted(count, 'activation')} the standard operators")
     view = View(Index(model, freeze_initializers=True), ())
-    standardizing = [node.label for chain in uneven_standardizations(view, find_chains(view)) for node in chain.nodes]
+    standardizing = [
+        node.label
+        for chain in find_chains(view).values()
+        if is_uneven_standardization(view, chain)
+        for node in chain.nodes
+    ]
     start = model.filled(model.proto)
     for equalize in (False, True):
         folding = FoldOptions(freeze_initializers=True, equalize=equalize, exclude=[*map(glob.escape, standardizing)])
@@ -137,6 +143,9 @@ def _flatten_biases(graph: GraphProto, steps: Sequence[Step]) -> None:
 
 
 def _matching(proto: ModelProto, globs: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    found = {each: [node.name for node in proto.graph.node if matches(each, node)] for each in globs}
+    found = {
+        each: [node.name for node in proto.graph.node if fnmatchcase(node.name, each) or node.name == each]
+        for each in globs
+    }
     kept = {name: "it matches --keep-float" for names in found.values() for name in names}
     return kept, [each for each, names in found.items() if not names]

@@ -1,25 +1,35 @@
 """Writes the files that --report names. Each is complete or unchanged, and one that fails doesn't stop the others."""
 
 import os
-import shutil
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from bnfold.errors import BnfoldError, UsageError, explained, wants_traceback
-from bnfold.paths import same_file
+from bnfold.errors import EXIT_CODES, BnfoldError, UsageError, explained, wants_traceback
+from bnfold.paths import create, keep_mode, same_file, shared_mode
+from bnfold.report.contents import Page
 from bnfold.report.runs import Invocation, Run
 
 # Each module has a `render(page)`, and is imported only when it is asked for.
 _WRITERS = {".md": "bnfold.report.markdown", ".html": "bnfold.report.html.page"}
 
 
+# How each form of report begins, in this release and all earlier ones.
+_STATUS = rf"bnfold( \w+)?: ({'|'.join(EXIT_CODES)})"
+_OUR_START = re.compile(rf"## {_STATUS}\r?\n|<!DOCTYPE html>.*<title>{_STATUS}</title>".encode(), re.DOTALL)
+
+
 def check_reports(paths: Iterable[Path]) -> None:
-    """Refuse a report that can't be written, before the work starts."""
+    """Refuse a report that can't be written, or would replace a file of the user's, before the work starts."""
     for path in paths:
+        if _is_job_summary(path):
+            continue
         if path.suffix.lower() not in _WRITERS:
             raise UsageError(f"--report {path} has no known form; end its name in .md or .html")
+        if os.path.isfile(path) and not _is_ours_or_empty(path):
+            raise UsageError(f"--report {path} exists, and is no report of bnfold's; name another file, or delete it")
         if not os.path.isdir(path.parent) or os.path.isdir(path):
             raise UsageError(f"--report {path} is a folder, or lies in one that does not exist; name another file")
         try:
@@ -38,7 +48,12 @@ def write_reports(
         from bnfold.report.pages import page_of
 
         try:
-            _write(path, import_module(_WRITERS[path.suffix.lower()]).render(page_of(invocation, runs, notes, several)))
+            page = page_of(invocation, runs, notes, several)
+            if _is_job_summary(path):
+                _append_to_job_summary(path, page)
+            else:
+                mode = shared_mode(model for run in runs for model in run.models)
+                _write(path, import_module(_WRITERS[path.suffix.lower()]).render(page), mode)
         except OSError as error:
             failures.append(f"cannot write the report {path}: {error.strerror}; choose another --report")
         except Exception as error:
@@ -56,24 +71,42 @@ def write_failure(paths: Iterable[Path], invocation: Invocation, run: Run, named
     for path in paths:
         with suppress(BnfoldError, OSError):
             check_reports([path])
-            is_linked = os.path.isfile(path) and (
-                path.resolve().suffix.lower() not in _WRITERS or path.stat().st_nlink > 1
-            )
-            if not is_linked and not any(same_file(path, each) for each in named):
+            if not any(same_file(path, other) for other in named):
                 write_reports([path], invocation, [run])
 
 
-def _write(path: Path, pieces: Iterable[str]) -> None:
+def _is_job_summary(path: Path) -> bool:
+    """GitHub's file for a step's summary has no suffix, and may hold the step's own text already."""
+    return same_file(path, Path(os.environ.get("GITHUB_STEP_SUMMARY", ""))) and not os.path.isdir(path)
+
+
+def _append_to_job_summary(path: Path, page: Page) -> None:
+    from bnfold.report import markdown
+
+    with open(path, "a", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+        file.writelines(["\n" * bool(file.tell()), *markdown.render(page, bytes_used=file.tell())])
+
+
+def _is_ours_or_empty(path: Path) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        start = file.read(1024).lstrip()
+        return bool(_OUR_START.match(start)) or not (start or file.read(1))
+    return False
+
+
+def _write(path: Path, pieces: Iterable[str], mode: int) -> None:
     target = Path(os.path.realpath(path))
     # A pipe or a device can't be replaced.
     in_place = os.path.exists(path) and not os.path.isfile(path)
     temporary = path if in_place else target.with_name(f".bnfold-{os.urandom(6).hex()}.tmp")
     try:
+        if not in_place:
+            create(temporary, mode)
         with open(temporary, "w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             file.writelines(pieces)
         if not in_place:
             with suppress(FileNotFoundError):
-                shutil.copymode(target, temporary)
+                keep_mode(target, temporary, mode)
             os.replace(temporary, target)
     finally:
         if not in_place:

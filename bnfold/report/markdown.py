@@ -11,8 +11,18 @@ _NOT_FOR_A_SPAN = re.compile(r"[`|\\<>\[\]]")
 _SPECIAL = re.compile(r"[`|\\<\[*~&#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 
 
-def render(page: Page) -> Iterator[str]:
-    return (f"{block}\n\n" for block in _blocks(page) if block)
+# GitHub drops a job summary of over 1 MiB.
+_MOST_BYTES = 1_000_000
+_CUT = "\n\n**The report ends here, to fit a job summary.** --json and an .html report have the rest.\n"
+
+
+def render(page: Page, bytes_used: int = 0) -> Iterator[str]:
+    for line in (line for block in _blocks(page) if block for line in f"{block}\n\n".splitlines(keepends=True)):
+        bytes_used += len(line.encode(errors="backslashreplace"))
+        if bytes_used > _MOST_BYTES:
+            yield _CUT
+            return
+        yield line
 
 
 def _blocks(page: Page) -> Iterator[str]:

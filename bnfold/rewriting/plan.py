@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from math import prod
 
 import numpy as np
 
 from bnfold.model.dtypes import Array
 from bnfold.model.graph import Graph, Node, Use
-from bnfold.model.proto import set_attribute, set_tensors
+from bnfold.model.proto import NodeProto, set_attribute, set_tensors
 from bnfold.model.tensors import InMemory, Tensor
 from bnfold.results import FoldKind
 from bnfold.rewriting import numerics
@@ -28,6 +29,8 @@ class Plan:
     attributes: dict[tuple[Node, str], list[float] | None] = field(default_factory=dict)
     # For a consumer of a shared DequantizeLinear: a copy of that node for its own constants, not yet in the graph.
     copies: dict[Use, Node] = field(default_factory=dict)
+    # For weights that must stay stored as they are: what to multiply them by, in place of storing their `constants`.
+    factors: dict[Use, Array] = field(default_factory=dict)
     # Tensors whose values change, and which therefore need a fresh name.
     changed: dict[tuple[Graph, str], None] = field(default_factory=dict)
     # For each layer, the largest weight of each output channel, before and after.
@@ -35,7 +38,12 @@ class Plan:
 
     @property
     def added_nodes(self) -> int:
-        return len(self.copies) + sum(node.op == "MatMul" and position == BIAS for node, position in self.constants)
+        products = sum(self._own_factor(use) is None for use in self.factors)
+        return (
+            len(self.copies)
+            + products
+            + sum(node.op == "MatMul" and position == BIAS for node, position in self.constants)
+        )
 
     def get(self, node: Node, position: int) -> Tensor:
         """A constant input, with what this plan has done to it so far."""
@@ -61,6 +69,8 @@ class Plan:
                 copy.proto.name = self.view.index.unique(f"{copy.label}_bnfold")
             nodes[copy] = copy.graph.insert_after(original, copy.proto)
             consumer.graph.set_input(consumer, position, nodes[copy].output)
+        for use in self.factors:
+            self._multiply(use)
         names: dict[Tensor, str] = {}
         for (planned, position), tensor in self.constants.items():
             node = nodes.get(planned, planned)
@@ -79,6 +89,36 @@ class Plan:
             node.graph.touch(node)
         for graph, name in self.changed:
             graph.rename(name)
+
+    def _own_factor(self, use: Use) -> Use | None:
+        """The constant of a Mul that gives these weights to one layer, if it can take the factors and stay small."""
+        (layer, position), factors = use, self.factors[use]
+        product = layer.graph.producers.get(layer.input(position))
+        if (
+            product
+            and product.op == "Mul"
+            and layer.graph.sole_consumer(product.output)
+            and product not in self.view.excluded
+        ):
+            at = min((0, 1), key=lambda at: self.view.constant(product, at).size)
+            own = self.view.constant(product, at)
+            if prod(np.broadcast_shapes(own.shape, factors.shape)) == max(own.size, factors.size):
+                return product, at
+        return None
+
+    def _multiply(self, use: Use) -> None:
+        (layer, position), factors, elem_type = use, self.factors[use], self.constants.pop(use).elem_type
+        graph, weights = layer.graph, layer.input(position)
+        if own := self._own_factor(use):
+            self.constants[own] = InMemory(self.view.constant(*own).wide() * factors, elem_type)
+            self.changed[graph, weights] = None
+            return
+        scaled, factor = (
+            self.view.index.derived(weights, "bnfold"),
+            graph.add_constant(InMemory(factors, elem_type), weights, "scale"),
+        )
+        graph.insert_before(layer, NodeProto(op_type="Mul", input=[weights, factor], output=[scaled]))
+        graph.set_input(layer, position, scaled)
 
 
 # The part of a fold that reads weights. It runs only after the walk has succeeded on every path.

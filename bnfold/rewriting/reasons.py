@@ -12,6 +12,7 @@ Code = Literal[
     "excluded",
     "function",
     "graph-output",
+    "hurts-int8",
     "ill-conditioned",
     "invalid-parameters",
     "negative-scale",
@@ -42,6 +43,7 @@ HINTS: dict[Code, str] = {
     "excluded": "Change the `--exclude` pattern.",
     "function": "Inline the function with `onnx.inliner`.",
     "graph-output": "Remove that output, or add `--leftover conv`.",
+    "hurts-int8": "Add `--fold-input-scaling` if the model stays in float.",
     "ill-conditioned": _LEFTOVER,
     "invalid-parameters": "Fix the training or the export.",
     "negative-scale": _LEFTOVER,
@@ -62,7 +64,7 @@ HINTS: dict[Code, str] = {
     "underflow": "Fuse the model in a wider type, such as float32.",
     "unknown-shape": "Export with fixed sizes, or add `value_info`.",
 }
-_FLAGS = {"branches": "--merge-branches", "overridable": "--freeze-initializers"}
+_FLAGS = {"branches": "--merge-branches", "hurts-int8": "--fold-input-scaling", "overridable": "--freeze-initializers"}
 # Obstacles that stop every transform with a shift, whatever its values.
 _STOP_ANY_SHIFT = {"graph-output", "neighbour-excluded", "no-layer", "nonlinear", "padding", "quantized", "subgraph"}
 

@@ -1,6 +1,6 @@
 """What a rule may ask about the model. If the answer is unknown, the method raises CannotFold with the reason."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 
@@ -9,13 +9,16 @@ from bnfold.analysis.operators import (
     SHAPE_INPUTS,
 )
 from bnfold.analysis.sizes import known_sizes
+from bnfold.errors import UsageError
 from bnfold.model.dtypes import FLOATS, Array
 from bnfold.model.graph import Graph, Index, Node, Use
-from bnfold.model.proto import NodeProto, label
+from bnfold.model.proto import label
 from bnfold.model.signature import Shape
+from bnfold.model.stored import Model
 from bnfold.model.tensors import Tensor
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.reasons import CannotFold, Code
+from bnfold.wording import listed
 
 # The rules were checked against the operators' definitions in these opsets.
 FIRST_OPSET, LAST_OPSET = 7, 29
@@ -33,14 +36,9 @@ class View:
         imports = index.model.proto.opset_import
         self._ml_opset = max((each.version for each in imports if each.domain == "ai.onnx.ml"), default=0)
         self.excluded: set[Node] = set()
-        self.unmatched_globs = list(exclude)
-        if exclude:
-            for node in index.nodes():
-                protos = [node.proto, *(call.proto for call in (node.call.chain() if node.call else ()))]
-                matched = [glob for glob in exclude if any(matches(glob, proto) for proto in protos)]
-                if matched or node.graph.owner in self.excluded:
-                    self.excluded.add(node)
-                    self.unmatched_globs = [glob for glob in self.unmatched_globs if glob not in matched]
+        for node in index.nodes() if exclude else ():
+            if node.graph.owner in self.excluded or any(_matches(glob, node) for glob in exclude):
+                self.excluded.add(node)
 
     @property
     def is_too_old(self) -> bool:
@@ -156,6 +154,19 @@ def not_constant(view: View, variable: Variable, consumer: Node) -> CannotFold:
     return CannotFold(code, f"`{variable.name}`, which {consumer} depends on, {fact}", consumer, variable.name)
 
 
-def matches(glob: str, node: NodeProto) -> bool:
-    name = label(node)
-    return name == glob or fnmatchcase(name, glob)
+def require_matches(flag: str, globs: Sequence[str], models: Iterable[Model]) -> None:
+    """A pattern that matches nothing is a typing error, and would leave the node that it meant unprotected."""
+    unmatched = list(globs)
+    for model in models if globs else ():
+        nodes = list(Index(model).nodes())
+        if not (unmatched := [glob for glob in unmatched if not any(_matches(glob, node) for node in nodes)]):
+            return
+    if unmatched:
+        hint = "give a node's name, which `bnfold inspect -v` shows, or a pattern such as '*head*'"
+        raise UsageError(f"{flag} {listed(map(repr, unmatched))} matches no node; {hint}")
+
+
+def _matches(glob: str, node: Node) -> bool:
+    """By its own name, or by that of a function call around it."""
+    names = [node.label, *(label(call.proto) for call in (node.call.chain() if node.call else ()))]
+    return any(name == glob or fnmatchcase(name, glob) for name in names)

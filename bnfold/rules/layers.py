@@ -17,7 +17,7 @@ from bnfold.rewriting.plan import BIAS, Arithmetic, Plan
 from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
 from bnfold.rewriting.weights import ChannelLayout
-from bnfold.rules import quantized
+from bnfold.rules import integer_weights, quantized
 from bnfold.rules.single_input import pads
 
 
@@ -209,4 +209,6 @@ def _scale_weights(
     numerics.check_overflow(after, tensor.elem_type, node)
     numerics.check_underflow(before, after, gamma, tensor.elem_type, node)
     plan.constants[node, position] = weights.scaled(tensor, channels, gamma, std)
+    if integer_weights.is_cast_from_integers(plan.view, node, position):
+        integer_weights.scale(plan, node, position, channels, channel.scale)
     return before, after

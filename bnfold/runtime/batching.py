@@ -4,7 +4,6 @@ from contextlib import suppress
 
 import numpy as np
 
-from bnfold.model.dtypes import Array
 from bnfold.runtime.engine import Values
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.runners import StagedRunner
@@ -42,12 +41,25 @@ class BatchSizer:
         return samples
 
     def runs(self, feeds: Values) -> bool:
-        try:
-            with memory_limit(self._runner.flow.model.file_bytes, sum(each.nbytes for each in feeds.values())):
-                self._runner.outputs(feeds)
-        except DoesNotRunError:
-            return False
-        return True
+        return self._outputs(feeds) is not None
+
+    def keeps_apart(self, two: Values, axis: int) -> bool | None:
+        """Whether the second of two slices along an axis has the same results alone. None if the model doesn't run."""
+        alone, together = (
+            self._outputs({name: value.take([1], axis) for name, value in two.items()}),
+            self._outputs(two),
+        )
+        if alone is None or together is None:
+            return None
+        return all(_is_second_half(alone[name], value, (0, 1)) for name, value in together.items())
+
+    def _outputs(self, feeds: Values) -> Values | None:
+        with (
+            memory_limit(self._runner.flow.model.file_bytes, sum(value.nbytes for value in feeds.values())),
+            suppress(DoesNotRunError),
+        ):
+            return self._runner.outputs(feeds)
+        return None
 
     def _measure(self, one: Values, two: Values, input_bytes: int) -> None:
         largest, alone, outputs = input_bytes, {}, set(self._runner.flow.outputs)
@@ -57,15 +69,20 @@ class BatchSizer:
                 alone[name] = value
         self._growth = largest / input_bytes
         together = self._runner.outputs(two)
-        self.is_independent = all(_is_second_half(alone.get(name), value) for name, value in together.items())
+        self.is_independent = all(_is_second_half(alone.get(name), value, (0,)) for name, value in together.items())
 
 
-def _is_second_half(alone: Array | None, together: object) -> bool:
-    if alone is None or not isinstance(together, np.ndarray) or not (alone.ndim and alone.size):
+def _is_second_half(alone: object, together: object, axes: tuple[int, ...]) -> bool:
+    if not (
+        isinstance(alone, np.ndarray)
+        and isinstance(together, np.ndarray)
+        and alone.size
+        and alone.ndim == together.ndim
+    ):
         return False
-    if together.shape != (2 * len(alone), *alone.shape[1:]):
+    doubled = [axis for axis in axes[: alone.ndim] if together.shape[axis] == 2 * alone.shape[axis]]
+    if not doubled or (half := np.split(together, 2, doubled[0])[1]).shape != alone.shape:
         return False
-    half = together[len(alone) :]
     if alone.dtype.kind != "f":
         return np.array_equal(half, alone)
     return np.allclose(half, alone, 0, _SAME * np.abs(alone[np.isfinite(alone)]).max(initial=0), equal_nan=True)

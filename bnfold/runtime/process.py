@@ -18,7 +18,16 @@ from bnfold.runtime.limits import STUCK
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-
+# onnxruntime would otherwise keep a device id and a database of events in the home folder, and send them.
+_DEFAULT_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
+# Imports bnfold from where this process has it, and nothing else from there.
+_START = """
+import importlib.machinery, importlib.util, sys
+spec = importlib.machinery.PathFinder.find_spec("bnfold", [sys.argv.pop(1)])
+sys.modules["bnfold"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["bnfold"])
+importlib.import_module("bnfold.runtime.child").main()
+"""
 _SPARES: ContextVar["list[subprocess.Popen[bytes]] | None"] = ContextVar("spare processes", default=None)
 
 
@@ -63,11 +72,11 @@ class Child:
         if self._process is None:
             self._process = subprocess.Popen(
                 # -P keeps the current folder, where models lie, from supplying modules.
-                [sys.executable, "-P", "-m", "bnfold.runtime.child", self._preload],
+                [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2]), self._preload],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env={"OPENBLAS_NUM_THREADS": "1", **os.environ} | {"PYTHONPATH": os.pathsep.join(_import_path())},
+                env=_DEFAULT_ENVIRONMENT | os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())},
             )
         return self._process
 
@@ -132,6 +141,5 @@ def _crash(code: int) -> CrashError:
 
 
 def _import_path() -> list[str]:
-    """Where this process finds its packages, less the current folder unless bnfold itself is there."""
-    home, here = str(Path(__file__).parents[2]), os.getcwd()
-    return [*(entry for entry in sys.path if isinstance(entry, str) and entry not in ("", here)), home]
+    """Where this process finds its packages, less the current folder."""
+    return [entry for entry in sys.path if isinstance(entry, str) and entry not in ("", os.getcwd())]

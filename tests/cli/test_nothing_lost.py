@@ -1,6 +1,7 @@
 """No file is written over, no result is lost, and no model is skipped in silence."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -66,11 +67,11 @@ def test_a_report_that_fails_loses_nothing_else(command, save, monkeypatch, fact
 
     monkeypatch.setattr(page, "render", full_disk)
     save(MODEL), save(scaled(fused(MODEL), input_of(fused(MODEL), "Conv"), 0, factor), "model.fused.onnx")
-    Path("r.html").write_text("earlier")
+    Path("r.html").touch()
     ran = command("verify", "model.onnx", "--json", "--report", "r.html", "--report", "r.md")
     verdict = "ok" if factor == 1 else "mismatch"
     assert (ran.code, ran.json["status"], ran.json["pairs"][0]["status"]) == (code, status, verdict)
-    assert Path("r.html").read_text() == "earlier" and f"verify: {verdict}" in Path("r.md").read_text()
+    assert Path("r.html").read_text() == "" and f"verify: {verdict}" in Path("r.md").read_text()
     assert "No space left" in ran.err and not list(Path().glob(".bnfold*"))
 
 
@@ -147,3 +148,61 @@ def test_a_pattern_that_the_shell_left_is_expanded(command, save):
 def test_a_path_object_in_sys_path_does_no_harm(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
     assert bnfold.fuse(MODEL).verification.ok
+
+
+def test_quantize_does_not_replace_the_float_model(command, save):
+    path = save(MODEL)
+    np.save("x.npy", np.ones((16, 4, 4, 4), np.float32))
+    before, ran = contents(), command("quantize", "model.onnx", "-o", path, "--inputs", "x.npy")
+    assert (ran.code, contents(), "same file as the model" in ran.err) == (2, before, True)
+    with pytest.raises(bnfold.InputError, match="same file"):
+        bnfold.quantize(path, path, inputs="x.npy")
+
+
+@pytest.mark.parametrize("copy", ["v1.onnx", "v1.onnx.bak"])
+def test_a_copy_of_an_output_keeps_its_data(command, save, copy):
+    models = [build(lambda n: n.bn(n.conv(channels=(32, 32)), 32), seed=seed) for seed in (0, 1)]
+    save(models[0], external=True)
+    command("fuse", "model.onnx", "--no-verify")
+    shutil.copy("model.fused.onnx", copy)
+    weights = Path("model.fused.onnx.data").read_bytes()
+    save(models[1], "new.onnx", external=True)
+    for _ in range(2):
+        assert command("fuse", "new.onnx", "-o", "model.fused.onnx", "--no-verify").code == 0
+        assert Path("model.fused.onnx.data").read_bytes() == weights
+    Path("model.fused.onnx.data").unlink()
+    command("fuse", "new.onnx", "-o", "model.fused.onnx", "--no-verify")
+    assert not Path("model.fused.onnx.data").exists() and len(list(Path().glob("model.fused.onnx*.data"))) == 1
+
+
+@pytest.mark.parametrize("name", ["README.md", "index.html"])
+@pytest.mark.parametrize("flags", [[], ["--no-such-flag"]])
+def test_a_report_replaces_only_a_report_or_an_empty_file(command, save, name, flags):
+    save(MODEL), Path(name).write_text("## bnfold: my notes\n")
+    assert command("inspect", "model.onnx", "--report", name, *flags).code == 2
+    assert Path(name).read_text() == "## bnfold: my notes\n"
+    Path(name).write_text("")
+    assert [command("inspect", "model.onnx", "--report", name).code for _ in range(2)] == [0, 0]
+
+
+def test_a_job_summary_is_added_to_and_stays_within_its_limit(command, save, monkeypatch):
+    for number in range(40):
+        save(build(lambda n: [n.bn(n.opaque()) for _ in range(20)], prefix="long" * 150), f"{number}.onnx")
+    (summary := Path("step_summary_1")).write_text("Earlier text\n")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary.absolute()))
+    assert command("inspect", ".", "--report", summary).code == 0
+    assert summary.read_text().startswith("Earlier text\n\n## bnfold inspect: ok")
+    assert 900_000 < summary.stat().st_size < 1 << 20 and "The report ends here" in summary.read_text()
+
+
+@posix
+@pytest.mark.parametrize(("mode", "expected"), [(0o600, 0o600), (0o640, 0o640), (0o444, 0o644)])
+def test_outputs_are_no_more_readable_than_the_model(command, save, mode, expected):
+    save(MODEL, external=True).chmod(mode), Path("model.onnx.data").chmod(0o644), Path("old.md").touch(0o644)
+    umask = os.umask(0o022)
+    try:
+        command("fuse", "model.onnx", "--no-verify", "--report", "new.md", "--report", "old.md")
+    finally:
+        os.umask(umask)
+    written = ["model.fused.onnx", "model.fused.onnx.data", "new.md", "old.md"]
+    assert {Path(name).stat().st_mode & 0o777 for name in written} == {expected}

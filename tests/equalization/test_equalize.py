@@ -356,5 +356,9 @@ def test_weights_that_are_stored_as_integers_stay_so():
 
 
 def test_a_fold_that_makes_the_file_grow_says_so():
-    result = bnfold.fuse(build(lambda n: n.bn(with_integer_weights(n), 64)))
-    assert result.folded and any("stored in fewer bits" in each for each in result.warnings)
+    def shared(n):
+        x, weights = n.input(1, 64, 4, 4), n.const(n.normal(64, 64, 1, 1))
+        return [n.bn(n.Conv(x, weights), 64) for _ in range(2)]
+
+    result = bnfold.fuse(build(shared))
+    assert result.folded and any("the model grows" in each for each in result.warnings)

@@ -472,13 +472,12 @@ def test_shared_weights_are_copied():
 
 def test_exclude():
     model = build(lambda n: [n.bn(n.conv(name=f"conv[{i}]"), name=f"head/bn{i}") for i in range(3)])
-    result = fold(model, exclude=["*/bn0", "conv[1]", "typo*"])
+    result = fold(model, exclude=["*/bn0", "conv[1]"])
     assert [(kept.node, kept.code) for kept in result.kept] == [
         ("head/bn0", "excluded"),
         ("head/bn1", "neighbour-excluded"),
     ]
     assert list(result.model.graph.node)[:4] == list(model.graph.node)[:4]
-    assert result.warnings == ("--exclude 'typo*' matches no node",)
 
 
 def test_nothing_else_changes():

@@ -73,7 +73,7 @@ def test_the_action(tmp_path_factory):
 
     add_a_model_that_keeps_some(name := "$(touch ran); `touch ran` ##[error]'\".onnx")
     code, outputs, _, log = run_action(
-        temporary, models=f"models/{name}\n--help\n", flags="--max-kept 0 --exclude '$(touch ran) *'"
+        temporary, models=f"models/{name}\n--help\n", flags="--max-kept 0 --report '$(touch ran) *.md'"
     )
     statuses = {each["original"]: each["status"] for each in json.loads(Path(outputs["json"]).read_bytes())["models"]}
     assert (code, outputs["status"], statuses) == (

@@ -46,7 +46,7 @@ def test_python_examples(code):
 
 def test_every_reason_code_is_listed():
     table = page("docs/folds.md").partition("## Why a normalization stays")[2]
-    assert re.findall(r"^\| `([a-z-]+)` \|", table, re.MULTILINE) == list(get_args(Code))
+    assert re.findall(r"^\| `([a-z0-9-]+)` \|", table, re.MULTILINE) == list(get_args(Code))
     assert all(
         re.search(rf"^\| `{code}` .* \| {re.escape(HINTS[code])}", table, re.MULTILINE) for code in get_args(Code)
     )

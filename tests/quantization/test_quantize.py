@@ -1,6 +1,5 @@
 """`quantize`, judged by onnxruntime on data that it never saw."""
 
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -156,13 +155,6 @@ def test_standardization_stays_in_float(spelling):
     result = bnfold.quantize(model, inputs=raw_features(256))
     assert on_unseen(model, result, raw_features(64, seed=1)) > 25 and result.int8_share == 1
     assert "standardizes" in result.float_nodes[0].reason
-
-
-def test_fuse_warns_of_standardization_with_a_flag_that_keeps_it(command, save):
-    path = save(build(standardizing, prefix="a [b]/"))
-    flag = command("fuse", path).err.split("keep it with ")[1].split(", or run")[0]
-    ran = command("fuse", path, *shlex.split(flag))
-    assert ran.err == "" and operators(onnx.load("model.fused.onnx"))["Div"] == 1
 
 
 def test_fuse_does_not_warn_of_the_normalization_of_pictures():

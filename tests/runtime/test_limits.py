@@ -114,8 +114,8 @@ def test_a_model_on_which_onnxruntime_really_crashes(save):
         ("verify model.onnx wrong.onnx", ">&-", 2),
         ("--help", ">/dev/full", 2),
         ("verify model.onnx wrong.onnx", "2>&-", 1),
-        ("fuse model.onnx --exclude nothing", "2>&- <&-", 0),
-        ("fuse model.onnx --exclude nothing", "2>/dev/full", 0),
+        ("fuse model.onnx --equalize", "2>&- <&-", 0),
+        ("fuse model.onnx --equalize", "2>/dev/full", 0),
     ],
 )
 def test_streams_that_cannot_be_written(save, tmp_path, words, redirection, code):

@@ -291,8 +291,8 @@ def test_real_inputs(form, tmp_path):
     ("arrays", "said"),
     [
         (
-            {"image": np.zeros((2, 4, 4, 4), np.float32)},
-            r"holds `image`, but the model takes `x1` float32\[2, 4, 4, 4\]",
+            dict.fromkeys(["image", "depth"], np.zeros((2, 4, 4, 4), np.float32)),
+            r"holds `image`, `depth`, but the model takes `x1` float32\[2, 4, 4, 4\]",
         ),
         ({"x1": np.zeros((2, 4, 4), np.float32)}, r"is float32\[2, 4, 4\], but"),
         ({"x1": np.array([Net], object)}, "pickled"),

@@ -1,14 +1,37 @@
 """Finds a model's external data, and keeps the search inside the model's folder."""
 
+from functools import lru_cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
+from google.protobuf.message import DecodeError
+
 from bnfold.errors import InputError
-from bnfold.model.proto import TensorProto, text
+from bnfold.model.io import wire
+from bnfold.model.proto import ModelProto, TensorProto, stored_tensors, text
 from bnfold.model.tensors import FileSpan
 
 
 def entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: text(entry.value) for entry in tensor.external_data}
+
+
+def data_locations(path: Path) -> frozenset[str]:
+    """The external data that a file refers to. Empty if it is no model."""
+    try:
+        status = path.stat()
+        return _locations(path, status.st_size, status.st_ino, status.st_mtime_ns) if path.is_file() else frozenset()
+    except (OSError, DecodeError):
+        return frozenset()
+
+
+# A run on a folder asks about every file again for each model that it writes.
+@lru_cache(maxsize=1 << 16)
+def _locations(path: Path, size: int, *_version: int) -> frozenset[str]:
+    with open(path, "rb") as file:
+        if file.read(1) != b"\x08" or size > wire.PROTOBUF_LIMIT:  # the IR version, with which every ONNX file begins
+            return frozenset()
+        model = ModelProto.FromString(wire.read_skeleton(file, size, lambda *_: b""))
+    return frozenset(entries(tensor).get("location", "") for tensor in stored_tensors(model))
 
 
 class ExternalData:

@@ -7,24 +7,23 @@ never refers to another run's data.
 import errno
 import os
 import re
-import shutil
 import stat
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from itertools import accumulate, count
 from pathlib import Path
 
-from google.protobuf.message import DecodeError, EncodeError
+from google.protobuf.message import EncodeError
 
 from bnfold.errors import OutputError
 from bnfold.model.io import wire
-from bnfold.model.io.external import entries
+from bnfold.model.io.external import data_locations
 from bnfold.model.proto import ModelProto, TensorProto, stored_tensors
 from bnfold.model.stored import Model, Payload
 from bnfold.model.tensors import BLOCK_BYTES, LARGE_BYTES, FileSpan
-from bnfold.paths import same_file
+from bnfold.paths import create, keep_mode, same_file, shared_mode
 
 # Runtimes map large tensors into memory, which needs an offset that is a multiple of the page size.
 _PAGE_BYTES, _CACHE_LINE_BYTES = 4096, 64
@@ -107,6 +106,7 @@ class Output:
         self._data: Path | None = None
         self._committing = False
         self.nbytes = 0
+        self._mode = shared_mode(filter(None, (source.path, *source.data_files)))
         with _explained(path):
             if self._is_data_of_source(path):
                 raise OutputError(f"the output {path} is the model's own external data; name another file with -o")
@@ -136,15 +136,13 @@ class Output:
 
     def commit(self) -> None:
         with _explained(self._path):
-            replaced_data = self._data_of_replaced_model()
+            replaced_data = self._our_data_of([self._path])
             if self._path.is_file() and not self._path.is_symlink():
-                shutil.copymode(self._path, self.temporary)
+                keep_mode(self._path, self.temporary, self._mode)
             self._committing = True
             _replace(self.temporary, self._path)
-        # If the output was only a link to the input, the input still needs its data.
-        input_replaced = self._replaces_input and self._source.path and self._path.samefile(self._source.path)
-        for path in replaced_data:
-            if input_replaced or not self._is_data_of_source(path):
+        if replaced_data:
+            for path in replaced_data - self._our_data_in_use():
                 _remove(path)
 
     def _is_data_of_source(self, path: Path) -> bool:
@@ -154,8 +152,8 @@ class Output:
         return self._path.with_name(f".bnfold-{os.urandom(6).hex()}.tmp")
 
     def _claim_data_name(self) -> None:
-        # A name that the old model refers to is in use even if the file is gone.
-        referred = self._data_of_replaced_model()
+        # A name that a model refers to is in use even if the file is gone.
+        referred = self._our_data_in_use()
         for number in count():
             path = self._path.with_name(f"{self._path.name}{f'.{number}' if number else ''}.data")
             if path not in referred:
@@ -165,17 +163,14 @@ class Output:
                     os.replace(self._temporary_data, path)
                     return
 
-    def _data_of_replaced_model(self) -> set[Path]:
-        """The data files with bnfold's naming that the existing output refers to."""
-        try:
-            with open(self._path, "rb") as file:
-                skeleton = wire.read_skeleton(file, self._path.stat().st_size, lambda *_: b"")
-            ours = re.escape(self._path.name) + r"(\.\d+)?\.data"
-            if not re.search(ours.encode(errors="replace"), skeleton, re.IGNORECASE):
-                return set()
-            locations = {entries(each).get("location", "") for each in stored_tensors(ModelProto.FromString(skeleton))}
-        except (OSError, DecodeError):
-            return set()
+    def _our_data_in_use(self) -> set[Path]:
+        """By any model in the folder, whatever its name, or by the input, which may be a link from elsewhere."""
+        return self._our_data_of(filter(None, (*self._path.parent.iterdir(), self._source.path)))
+
+    def _our_data_of(self, models: Iterable[Path]) -> set[Path]:
+        """The data files that these refer to, and that are named as this output's are."""
+        ours = re.escape(self._path.name) + r"(\.\d+)?\.data"
+        locations = {os.path.normpath(location) for model in models for location in data_locations(model)}
         name = self._path.name
         spelled = {each: name + each[len(name) :] for each in locations if re.fullmatch(ours, each, re.IGNORECASE)}
         return {
@@ -185,6 +180,7 @@ class Output:
         }
 
     def _write_file(self, path: Path, pieces: Pieces) -> None:
+        create(path, self._mode)
         write_pieces(path, pieces)
         if self._replaces_input:
             # Any other output can be made again after a power cut; this one is about to be the only copy.
@@ -204,7 +200,7 @@ def on_disk(model: Model) -> Iterator[Path]:
 
 
 def write_pieces(path: Path, pieces: Pieces) -> None:
-    """Write a new file. Every offset is known, so two threads take pieces in turn: one computes while one writes."""
+    """Fill an empty file. Every offset is known, so two threads take pieces in turn: one computes while one writes."""
     work = list(zip(accumulate(map(wire.size_of, pieces), initial=0), pieces, strict=False))[::-1]
     failures: list[BaseException] = []
 
@@ -224,7 +220,6 @@ def write_pieces(path: Path, pieces: Pieces) -> None:
         except BaseException as error:
             failures.append(error)
 
-    open(path, "xb").close()
     with ThreadPoolExecutor(_WRITERS) as pool:
         try:
             wait([pool.submit(drain) for _ in range(_WRITERS)])

@@ -3,16 +3,13 @@
 The first layer would then read the raw features, and one int8 scale for all of them rounds the small ones away.
 """
 
-import glob
-import shlex
-from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
 
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.chain_values import transform_of
-from bnfold.rewriting.chains import Chain, Chains, is_graph_input
+from bnfold.rewriting.chains import Chain, is_graph_input
 from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
 
@@ -23,20 +20,20 @@ _HARMFUL = 4
 
 
 @np.errstate(all="ignore")
-def uneven_standardizations(view: View, chains: Chains) -> Iterator[Chain]:
-    for chain in chains.values():
-        if not chain.is_lone_arithmetic and is_graph_input(view, chain.graph, chain.data):
-            with suppress(CannotFold):
-                if _coarsening(transform_of(view, chain)) >= _HARMFUL:
-                    yield chain
+def is_uneven_standardization(view: View, chain: Chain) -> bool:
+    if not chain.is_lone_arithmetic and is_graph_input(view, chain.graph, chain.data):
+        with suppress(CannotFold):
+            return _coarsening(transform_of(view, chain)) >= _HARMFUL
+    return False
 
 
-def warning_for(chain: Chain) -> str:
-    flag = f"--exclude={shlex.quote(glob.escape(chain.head.label))}"
-    return (
-        f"`{chain.head.label}` standardized input features of very different sizes, and folding it would ruin an int8 "
-        f"model; if you quantize next, keep it with {flag}, or run `bnfold quantize` on the original"
-    )
+def require_harmless(view: View, chain: Chain, folded: Affine) -> None:
+    """`folded` is the part of the chain's transform that would move into the layers."""
+    if is_uneven_standardization(view, chain) and _coarsening(folded) >= _HARMFUL:
+        cause = "it standardizes input features of very different sizes"
+        raise CannotFold(
+            "hurts-int8", f"{cause}, and one int8 scale on the raw features would round the small ones away"
+        )
 
 
 def _coarsening(affine: Affine) -> float:
