@@ -28,7 +28,7 @@ from bnfold.runtime.runners import StagedRunner
 
 _STAGES = 8
 # For the tensors that cross a stage's border, in all batches together.
-_HELD_BYTES = 1 << 27
+_HELD_BYTES = 96 << 20
 # Sessions with one thread each, side by side, are faster than one session with all threads.
 THREADS = min(os.cpu_count() or 1, 8)
 # Stands for a NaN or another shape: noise this many times the signal.
@@ -88,11 +88,9 @@ class Trials:
             meter,
             dict(zip((value.name for value in flow.graph.output), flow.outputs, strict=True)),
         )
-        engine = Engine(custom_ops, loop_seconds(flow.model.file_bytes), optimize=True)
-        engine.most_sessions = 4 * _STAGES + THREADS
-        self._runner = StagedRunner(
-            engine, flow, Precision(), "the model without its roundings", len(flow.steps) // _STAGES + 1
-        )
+        engine = Engine(custom_ops, loop_seconds(flow.model.file_bytes), runs="in threads")
+        steps, weights = (total // _STAGES + 1 for total in (len(flow.steps), 2 * sum(flow.weight_bytes.values())))
+        self._runner = StagedRunner(engine, flow, Precision(), "the model without its roundings", steps, weights)
         values = self._runner.typed(meter.references[0].sample.feeds)
         sizes = [sum(getattr(value, "nbytes", 0) for value in values.values()) for _ in self._stages(values)]
         self.most_batches = max(1, _HELD_BYTES // max(1, *sizes))
@@ -140,10 +138,17 @@ class Trials:
     def _measure(
         self, references: Sequence[Reference], given: Sequence[Values], start: int, roundings: Collection[Rounding]
     ) -> Array:
-        edit, noise = cache(partial(_with_roundings, roundings)), []
+        edited, noise = set[Step](), []
+
+        @cache
+        def edit(steps: tuple[Step, ...]) -> list[Step]:
+            edited.update(set(result := _with_roundings(roundings, steps)).difference(steps))
+            return result
+
         for reference, values in zip(references, map(dict, given), strict=True):
             deque(self._stages(values, start, edit), 0)
             noise.append(self._meter.noise(reference, {name: values[own] for name, own in self._outputs.items()}))
+        self._runner.engine.close_sessions(edited)
         return np.asarray(np.average(noise, 0, [reference.sample.count for reference in references]))
 
 

@@ -37,7 +37,7 @@ from bnfold.wording import counted, listed
 
 _RANDOM_INPUTS = "measured on random inputs; pass --inputs for figures that hold on your data"
 # Up to this size, a model's stages stay loaded from one batch to the next.
-_LARGEST_KEPT_OPEN, _OPEN_STAGES = 1 << 28, 64
+_LARGEST_KEPT_OPEN = 1 << 28
 # --sensitivity uses the first batches, up to this many bytes of inputs and outputs.
 KEPT_BYTES = 1 << 26
 # Two runs count as equal within the first figure, and differ notably by the second. Above the third, only the order of
@@ -109,9 +109,9 @@ def compare_saved(progress: Progress, original: Path, outputs: Path, options: Co
 def runner_for(flows: Sequence[Dataflow], options: RunOptions) -> StagedRunner:
     """Of the first graph, with an engine and a precision that suit them all."""
     weight_bytes = max(flow.model.file_bytes for flow in flows)
-    engine = Engine(options.custom_ops, loop_seconds(weight_bytes))
-    if weight_bytes <= _LARGEST_KEPT_OPEN:
-        engine.most_sessions = _OPEN_STAGES
+    engine = Engine(
+        options.custom_ops, loop_seconds(weight_bytes), runs="many" if weight_bytes <= _LARGEST_KEPT_OPEN else "few"
+    )
     # onnxruntime can't compute in bfloat16.
     widened = {BFLOAT16}.intersection(each for flow in flows for each in float_types(flow.model.proto))
     return StagedRunner(engine, flows[0], Precision(frozenset(widened)))

@@ -13,7 +13,7 @@ from bnfold.model.proto import ModelProto, NodeProto, ValueInfoProto, attribute
 from bnfold.quantization.float_weights import QuantizedWeight
 from bnfold.quantization.trials import in_threads
 from bnfold.runtime.limits import loop_seconds
-from bnfold.runtime.sessions import Session, spelled_options
+from bnfold.runtime.sessions import Session, options_for_many_runs
 
 
 def layers_with_bias(flow: Dataflow) -> list[Step]:
@@ -57,7 +57,7 @@ def mean_errors(
         del model.graph.node[at]
     del model.graph.output[:]
     model.graph.output.extend(ValueInfoProto(name=name) for name in probes.values())
-    session, seconds = Session(model, spelled_options(custom_ops)), loop_seconds(model.ByteSize())
+    session, seconds = Session(model, options_for_many_runs(custom_ops, True)), loop_seconds(model.ByteSize())
     results = list(in_threads(lambda sample: session.run([*probes.values()], sample.feeds, seconds), samples))
     rows = {layer: np.concatenate([each[name] for each in results]) for layer, name in probes.items()}
     return {layer: np.nan_to_num(each.mean(0).reshape(-1)) for layer, each in rows.items() if each.size}

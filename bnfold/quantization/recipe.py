@@ -14,7 +14,7 @@ from bnfold.quantization.quantizer import Calibration, quantized
 from bnfold.quantization.sensitivity import NoiseMeter
 from bnfold.results import Choice, RangeMethod
 from bnfold.runtime.limits import loop_seconds
-from bnfold.runtime.sessions import RunError, Session, spelled_options
+from bnfold.runtime.sessions import RunError, Session, options_for_many_runs
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def measure(proto: ModelProto, meter: NoiseMeter, custom_ops: Sequence[Path]) ->
     """The noise in each part of the outputs."""
     outputs, seconds = list(meter.references[0].outputs), loop_seconds(proto.ByteSize())
     try:
-        session = Session(proto, spelled_options(custom_ops))
+        session = Session(proto, options_for_many_runs(custom_ops, True))
         return meter.measure(lambda feeds: session.run(outputs, feeds, seconds))
     except RunError as error:
         hint = "leave the node out with --keep-float NAME"

@@ -16,7 +16,7 @@ from bnfold.quantization.roundings import Rounding, Roundings
 from bnfold.runtime.engine import Values
 from bnfold.runtime.extract import input_for, seed_random_nodes
 from bnfold.runtime.limits import loop_seconds
-from bnfold.runtime.sessions import DoesNotRunError, RunError, Session, spelled_options
+from bnfold.runtime.sessions import DoesNotRunError, RunError, Session, options_for_many_runs
 
 _STAGES = 16
 # Each thread holds one run's tensors.
@@ -42,7 +42,7 @@ class _Stage:
 class Trials:
     def __init__(self, roundings: Roundings, custom_ops: Sequence[Path], feeds: Values) -> None:
         """`feeds` are any inputs that the model runs on."""
-        self._roundings, self._options = roundings, spelled_options(custom_ops)
+        self._roundings, self._options = roundings, options_for_many_runs(custom_ops, True)
         self._stages, self._outputs = _stages(roundings), roundings.flow.outputs
         self.weight_bytes = sum(map(roundings.flow.stored_bytes, roundings.flow.stored))
         self._types: dict[str, ValueInfoProto] = {}

@@ -1,11 +1,11 @@
 """Runs some steps of a graph: in onnxruntime or, where that has no kernel, in onnx's reference evaluator."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence, Set
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,11 +15,12 @@ from bnfold.model.precision import Precision
 from bnfold.model.proto import TensorProto
 from bnfold.runtime.extract import extract
 from bnfold.runtime.limits import BRIEF_LOOP_SECONDS, deadline
-from bnfold.runtime.sessions import Cause, RunError, Session, operators, session_options, spelled_options
+from bnfold.runtime.sessions import Cause, RunError, Session, operators, options_for_many_runs, session_options
 
 _FEEDABLE = {*NATIVE, TensorProto.STRING}
 # One for each of the two models, which take turns on one input after another.
 _OPEN_SESSIONS = 2
+_OPEN_FOR_MANY_RUNS = 256
 # On less than this, starting threads takes longer than they save.
 _SMALL_BYTES = 1 << 16
 _WORDS = {
@@ -30,6 +31,10 @@ _WORDS = {
 }
 
 Values = dict[str, Any]
+# For many runs, sessions stay open. For runs in threads, they are also optimized, and have one thread each.
+Runs = Literal["few", "many", "in threads"]
+_Key = tuple[tuple[Step, ...], Hashable]
+_Opened = tuple[Session, dict[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -50,22 +55,21 @@ class _Job:
 
 class Engine:
     def __init__(
-        self, custom_ops: Sequence[Path], loop_seconds: float, use_runtime: bool = True, optimize: bool = False
+        self, custom_ops: Sequence[Path], loop_seconds: float, use_runtime: bool = True, runs: Runs = "few"
     ) -> None:
-        """With `optimize`, sessions are slow to open, quick to run, and on one thread, for many runs side by side."""
-        self._optimizes, self._lock = optimize, Lock()
+        self._optimizes, self._lock = runs == "in threads", Lock()
         self.loop_seconds, self.use_runtime = loop_seconds, use_runtime
         self.referenced_operators: dict[str, None] = {}
         # Steps that hit a limit of time or memory, by graph and position. They are not tried again.
         self.over_limit: dict[tuple[Dataflow, int], Missing] = {}
-        self.most_sessions = _OPEN_SESSIONS
+        self._most_sessions = _OPEN_SESSIONS if runs == "few" else _OPEN_FOR_MANY_RUNS
         # How many times as large as the inputs the largest tensor is, once that has been measured.
         self.growth: float | None = None
         self._options, self._on_one_thread = session_options(custom_ops), session_options(custom_ops)
         self._on_one_thread.intra_op_num_threads = 1
-        if optimize:
-            self._options = self._on_one_thread = spelled_options(custom_ops)
-        self._sessions: dict[Hashable, tuple[Session, dict[str, Array]]] = {}
+        if runs != "few":
+            self._options = self._on_one_thread = options_for_many_runs(custom_ops, self._optimizes)
+        self._sessions: dict[_Key, _Opened] = {}
 
     def evaluate(
         self,
@@ -84,8 +88,12 @@ class Engine:
         self._evaluate(_Job(flow, precision, synthetic), steps, set(wanted), values)
         return {name: values[name] for name in wanted}
 
-    def close_sessions(self) -> None:
-        self._sessions.clear()
+    def close_sessions(self, having: Set[Step] | None = None) -> None:
+        """All of them, or those that have one of these steps."""
+        with self._lock:
+            self._sessions = {
+                key: own for key, own in self._sessions.items() if having is not None and having.isdisjoint(key[0])
+            }
 
     def _evaluate(self, job: _Job, steps: Sequence[Step], wanted: set[str], values: Values) -> None:
         """Run the steps together. If that fails, run them in halves until each failure is traced to one step."""
@@ -123,7 +131,7 @@ class Engine:
         types = tuple(elem_type_of(each) if isinstance(each, np.ndarray) else None for each in feeds.values())
         if not {None, *_FEEDABLE}.issuperset(types):
             raise RunError(Cause.NO_KERNEL, "onnxruntime takes no array of this type")
-        key = (job.flow, job.precision, tuple(steps), tuple(outputs), types)
+        key = tuple(steps), (job.flow, job.precision, tuple(outputs), types)
         if opened := self._sessions.get(key):
             session, weights = opened
         else:
@@ -137,11 +145,11 @@ class Engine:
             self._keep(key, (session, weights))
         return session.run(outputs, feeds | weights, BRIEF_LOOP_SECONDS if job.synthetic else self.loop_seconds)
 
-    def _keep(self, key: Hashable, opened: tuple[Session, dict[str, Array]] | None) -> None:
+    def _keep(self, key: _Key, opened: _Opened | None) -> None:
         """Make room for a session by closing those that were used longest ago."""
         with self._lock:
             self._sessions.pop(key, None)
-            while len(self._sessions) >= self.most_sessions:
+            while len(self._sessions) >= self._most_sessions:
                 del self._sessions[next(iter(self._sessions))]
             if opened:
                 self._sessions[key] = opened

@@ -63,13 +63,21 @@ def session_options(custom_ops: Sequence[Path], *, timed: bool = False, optimize
     return options
 
 
-def spelled_options(custom_ops: Sequence[Path]) -> Any:
-    """For a fast session on one thread, whose QuantizeLinear and DequantizeLinear nodes still compute as written."""
-    options = session_options(custom_ops, optimize=True)
-    options.intra_op_num_threads = 1
-    for entry in ("session.disable_quant_qdq", "session.disable_double_qdq_remover"):
+def options_for_many_runs(custom_ops: Sequence[Path], optimize: bool) -> Any:
+    """With `optimize`, for a fast session on one thread, whose quantizing nodes still compute as they are written."""
+    options = session_options(custom_ops, optimize=optimize)
+    options.intra_op_num_threads = int(optimize)
+    _share_one_arena()
+    for entry in ("session.disable_quant_qdq", "session.disable_double_qdq_remover", "session.use_env_allocators"):
         options.add_session_config_entry(entry, "1")
     return options
+
+
+@cache
+def _share_one_arena() -> None:
+    """The C library's heap fragments under many runs, and grows to several times what is in use."""
+    kinds = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", *kinds), None)
 
 
 def open_session(model: bytes | str, options: Any) -> Any:
