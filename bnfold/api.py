@@ -5,18 +5,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from bnfold import jobs
 from bnfold.collisions import require_no_collision
 from bnfold.errors import OutputError
 from bnfold.options import (
-    ActivationType,
     CommandOptions,
     CompareOptions,
-    Fallback,
     FoldOptions,
     FuseOptions,
+    Goals,
     ImageOptions,
     Leftover,
     Pixels,
@@ -32,6 +31,7 @@ from bnfold.paths import FUSED_SUFFIX, INT8_SUFFIX, PathLike, default_output
 from bnfold.report.files import check_reports, write_failure, write_reports
 from bnfold.report.runs import Invocation, Run
 from bnfold.results import CompareResult, FuseResult, QuantizeResult, VerifyResult
+from bnfold.targets import ActivationType, Fallback
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -168,7 +168,7 @@ def compare(
         _run_options(inputs, _images(resize, pixels, mean, std, bgr), shape, custom_ops, runs, seed) as run,
         _as_path(outputs, "outputs") as saved,
     ):
-        options = CompareOptions(run, min_snr, min_agreement, sensitivity, optimized, saved)
+        options = CompareOptions(run, Goals(min_snr, min_agreement), sensitivity, optimized, saved)
         reports.check(options)
         return reports.written(jobs.compare(original, other, options, _as_text(progress)))
 
@@ -178,11 +178,12 @@ def quantize(
     output: PathLike | None = None,
     *,
     inputs: "Data | None" = None,
-    min_snr: float | None = None,
-    fallback: Fallback = "float",
+    min_snr: float | Literal["none"] | None = None,
+    min_agreement: float | None = None,
+    fallback: Fallback | None = None,
     keep_float: str | Sequence[str] = (),
     per_tensor: bool = False,
-    activations: ActivationType = "uint8",
+    activations: ActivationType | None = None,
     resize: Resize = "stretch",
     pixels: Pixels = "unit",
     mean: float | Sequence[float] = (),
@@ -205,7 +206,8 @@ def quantize(
         _run_options(inputs, _images(resize, pixels, mean, std, bgr), shape, custom_ops, 1, 0) as run,
     ):
         globs = [keep_float] if isinstance(keep_float, str) else keep_float
-        options = QuantizeOptions(run, min_snr, fallback, globs, per_tensor, activations)
+        goals = Goals.for_quantizing(min_snr, Goals(None, min_agreement))
+        options = QuantizeOptions(run, goals, "onnxruntime", fallback, activations, globs, per_tensor)
         reports.check(options, output, INT8_SUFFIX)
         return reports.written(jobs.quantize(model, output, options, _as_text(progress)))
 

@@ -4,7 +4,7 @@ Imports are late on purpose: the child process starts first, and this process ne
 """
 
 import os
-import tempfile
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -16,12 +16,14 @@ from bnfold.options import (
     CompareOptions,
     FoldOptions,
     FuseOptions,
+    Goals,
     Progress,
     QuantizeOptions,
     RunOptions,
     VerifyOptions,
+    flag_words,
 )
-from bnfold.paths import INT8_SUFFIX, PathLike, default_output
+from bnfold.paths import INT8_SUFFIX, PathLike, default_output, temporary_folder
 from bnfold.results import BenchResult, CompareResult, FuseResult, QuantizeResult, VerifyResult
 from bnfold.runtime.process import Child, CrashError
 from bnfold.verification.isolated import verify_in, verifying_child
@@ -84,19 +86,30 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
         if path:
             check_destination(path)
         pending = stack.enter_context(Output(path, model)) if path else None
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="bnfold-", ignore_cleanup_errors=True))
-        made = Path(folder, "int8.onnx")
+        made = stack.enter_context(temporary_folder()) / "int8.onnx"
         try:
             result = child.call(_quantize_file, stack.enter_context(_as_file(source)), made, options)
         except CrashError as crash:
             result = QuantizeResult("unverified", f"{crash}; {options.run.hint}")
-        if result.status != "ok":
+        if result.accepts_min_snr is not None:
+            result = replace(
+                result, message=f"{result.message}; {_how_to_accept(model.path, path, options, result.accepts_min_snr)}"
+            )
+        if not result.ok:
             raise RejectedError(result.message, result)
         quantized = load(made)
         if pending:
             pending.write(FileLayout(quantized))
             pending.commit()
         return replace(result, output=path, model=None if model.path else quantized.filled(quantized.proto))
+
+
+def _how_to_accept(model: Path | None, output: Path | None, options: QuantizeOptions, min_snr: float) -> str:
+    if model is None or options.run.inputs_are_from_memory:
+        return f"to accept less, call it with min_snr={min_snr:g} as the only goal"
+    words = [f"./{model}" if str(model).startswith("-") else str(model), *replace(options, goals=Goals(min_snr)).flags]
+    words += [] if output == default_output(model, INT8_SUFFIX) else flag_words("--output", output)
+    return f"to accept less, run: {shlex.join(['bnfold', 'quantize', *words])}"
 
 
 def _quantize_file(progress: Progress, path: Path, output: Path, options: QuantizeOptions) -> QuantizeResult:

@@ -1,19 +1,20 @@
 """What a user asks for, checked. One of these objects goes from a command or a public function to the work itself."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from math import inf, isfinite
 from pathlib import Path
 from typing import Literal, Protocol, get_args
 
 from bnfold.errors import UsageError
+from bnfold.targets import TARGETS, ActivationType, Fallback, TargetName, TargetRules
 
 Target = Literal["onnx", "onnxruntime"]
 Leftover = Literal["keep", "conv", "mul-add"]
 Pixels = Literal["raw", "unit", "signed", "imagenet"]
-Fallback = Literal["float", "int16"]
-ActivationType = Literal["uint8", "int8"]
 Resize = Literal["stretch", "crop", "letterbox"]
+
+DEFAULT_MIN_SNR = 20.0
 
 
 class Progress(Protocol):
@@ -127,14 +128,43 @@ class FuseOptions:
 
 
 @dataclass(frozen=True)
-class CompareOptions:
-    run: RunOptions
+class Goals:
+    """How close a lossy model must be to its original. Every goal that is given must hold."""
+
     min_snr: float | None = None
     min_agreement: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.min_snr is not None and not isfinite(self.min_snr):
+            raise UsageError(f"--min-snr is {self.min_snr}; give a finite number of decibels")
+        if self.min_agreement is not None and not 0 <= self.min_agreement <= 1:
+            raise UsageError(f"--min-agreement is {self.min_agreement:g}; give a share from 0 to 1, such as 0.98")
+
+    @classmethod
+    def for_quantizing(cls, min_snr: float | str | None, others: "Goals") -> "Goals":
+        """With no goal given, it is DEFAULT_MIN_SNR. "none" asks for none."""
+        if min_snr is None:
+            return others if others.are_set else replace(others, min_snr=DEFAULT_MIN_SNR)
+        try:
+            return others if str(min_snr).lower() == "none" else replace(others, min_snr=float(min_snr))
+        except ValueError:
+            raise UsageError(f"--min-snr {min_snr} is not understood; give a number of decibels, or none") from None
+
+    @property
+    def are_set(self) -> bool:
+        return self.min_snr is not None or self.min_agreement is not None
+
+
+@dataclass(frozen=True)
+class CompareOptions:
+    run: RunOptions
+    goals: Goals = field(default_factory=Goals)
     sensitivity: bool = False
     optimized: bool = False
     # Results that another runtime saved, in place of a second model.
     outputs: Path | None = None
+    # Whether to give the lower figures of the two runs, though no goal is set.
+    as_deployed: bool = False
 
     def __post_init__(self) -> None:
         if self.outputs and not self.run.inputs:
@@ -142,31 +172,61 @@ class CompareOptions:
         if self.outputs and (self.sensitivity or self.optimized):
             flag = "--sensitivity" if self.sensitivity else "--optimized"
             raise UsageError(f"{flag} runs a second model, and --outputs gives none; leave one of the two out")
-        _require_decibels(self.min_snr)
-        if self.min_agreement is not None and not 0 <= self.min_agreement <= 1:
-            raise UsageError(f"--min-agreement is {self.min_agreement:g}; give a share from 0 to 1, such as 0.98")
-
-    @property
-    def has_gate(self) -> bool:
-        return self.min_snr is not None or self.min_agreement is not None
 
 
 @dataclass(frozen=True)
 class QuantizeOptions:
     run: RunOptions
-    min_snr: float | None = None
-    fallback: Fallback = "float"
+    goals: Goals = field(default_factory=Goals)
+    target: TargetName = "onnxruntime"
+    # None stands for the target's own.
+    fallback: Fallback | None = None
+    activations: ActivationType | None = None
     keep_float: Sequence[str] = ()
     per_tensor: bool = False
-    activations: ActivationType = "uint8"
     is_one_of_several: bool = False
 
     def __post_init__(self) -> None:
         if self.run.inputs is None:
             raise UsageError("quantize needs data to calibrate on; name some real samples, such as 64, with --inputs")
-        _require_decibels(self.min_snr)
-        _require_choice("fallback", self.fallback, Fallback)
-        _require_choice("activations", self.activations, ActivationType)
+        _require_choice("target", self.target, TargetName)
+        for flag, value, known, possible in (
+            ("fallback", self.fallback, Fallback, self.rules.fallbacks),
+            ("activations", self.activations, ActivationType, self.rules.activations),
+        ):
+            if value is not None:
+                _require_choice(flag, value, known)
+                if value not in possible:
+                    raise UsageError(
+                        f"--target {self.target} can't run --{flag} {value}; choose {' or '.join(possible)}"
+                    )
+
+    @property
+    def flags(self) -> list[str]:
+        """The words of a command line that gives these options."""
+        words = []
+        for group in (self.run, self.run.images, self.goals, self):
+            for own in fields(group):
+                value = getattr(group, own.name)
+                if own.name not in ("run", "images", "goals", "is_one_of_several") and value != own.default:
+                    words += flag_words(f"--{own.name.replace('_', '-')}", value)
+        return words
+
+    @property
+    def rules(self) -> TargetRules:
+        return TARGETS[self.target]
+
+    @property
+    def activation_type(self) -> ActivationType:
+        return self.activations or self.rules.activations[0]
+
+    @property
+    def higher_precision(self) -> Fallback:
+        return self.fallback or self.rules.fallbacks[0]
+
+    @property
+    def may_use_int16(self) -> bool:
+        return self.higher_precision == "int16" and self.goals.are_set
 
 
 CommandOptions = FuseOptions | VerifyOptions | CompareOptions | QuantizeOptions
@@ -184,9 +244,16 @@ def files_read_for(options: CommandOptions) -> dict[Path, str]:
     return {path: flag for path, flag in named.items() if path} | dict.fromkeys(run.custom_ops, "--custom-ops")
 
 
-def _require_decibels(min_snr: float | None) -> None:
-    if min_snr is not None and not isfinite(min_snr):
-        raise UsageError(f"--min-snr is {min_snr}; give a finite number of decibels")
+def flag_words(flag: str, value: object) -> list[str]:
+    if isinstance(value, Mapping):
+        value = [
+            f"{name}={','.join(map(str, sizes)) if isinstance(sizes, Sequence) else sizes}"
+            for name, sizes in value.items()
+        ]
+    if isinstance(value, list | tuple):
+        values = [",".join(map(str, value))] if value and isinstance(value[0], float) else value
+        return [word for own in values for word in flag_words(flag, own)]
+    return [flag] if value is True else [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
 
 
 def _require_choice(name: str, value: str, choices: object) -> None:

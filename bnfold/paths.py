@@ -5,11 +5,11 @@ import os
 import stat
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from bnfold.errors import InputError
+from bnfold.errors import InputError, OutputError
 
 PathLike = str | os.PathLike[str]
 
@@ -47,6 +47,18 @@ def create(path: Path, mode: int) -> None:
 def keep_mode(replaced: Path, new: Path, mode: int) -> None:
     """A file that replaces another keeps its permissions, as far as `mode` allows them."""
     new.chmod(stat.S_IMODE(replaced.stat().st_mode) & (mode | 0o700))
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    import tempfile
+
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="bnfold-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise OutputError(f"cannot make a temporary folder: {error.strerror}; free some space, or set TMPDIR") from None
+    with folder as path:
+        yield Path(path)
 
 
 def same_file(first: Path, second: Path) -> bool:

@@ -303,7 +303,7 @@ class CompareResult:
 
 @dataclass(frozen=True)
 class Choice:
-    """One way to quantize the whole model, and its worst part's signal to noise on the samples used for choosing."""
+    """The model with everything in int8, and its worst part's signal to noise on the samples used for choosing."""
 
     equalized: bool
     ranges: RangeMethod
@@ -326,7 +326,7 @@ class TradeOff:
 
 @dataclass(frozen=True)
 class FloatNode:
-    """A node that was left out of quantization before anything was measured."""
+    """A node that computes in float whatever the goals."""
 
     node: str
     reason: str
@@ -336,8 +336,8 @@ class FloatNode:
 class QuantizeResult:
     """`comparison` is on samples that took no part in calibrating or choosing.
 
-    `int8_share` is the share of the multiply-adds in layers that read and write 8 bits alone. `nodes_to_exclude` are
-    the nodes that touch the tensors of `high_precision`, and those of `float_nodes`.
+    `int8_share` is the share of the multiply-adds that the target runs in integer kernels. `nodes_to_exclude` are the
+    nodes that touch the tensors of `high_precision`, and those that `keep_float` names.
     """
 
     status: Status
@@ -349,8 +349,13 @@ class QuantizeResult:
     float_nodes: tuple[FloatNode, ...] = ()
     nodes_to_exclude: tuple[str, ...] = ()
     calibration_samples: int = 0
-    # More than one if held-out samples fell short, and the choice was made again with others held out.
+    # The held-out samples judge once.
     attempts: int = 1
+    target: str = "onnxruntime"
+    # How far the worst part's signal to noise may lie from that on all data of this kind: two standard errors.
+    uncertainty_db: float | None = None
+    # If a goal was missed: a `min_snr` with which the same call passes.
+    accepts_min_snr: float | None = None
     # What was done to the float model first, in words.
     preparation: tuple[str, ...] = ()
     choices: tuple[Choice, ...] = ()
@@ -361,6 +366,10 @@ class QuantizeResult:
     warnings: tuple[str, ...] = ()
     output: Path | None = None
     model: "ModelProto | None" = field(default=None, repr=False, compare=False)
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
 
 
 @dataclass(frozen=True)

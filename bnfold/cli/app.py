@@ -17,15 +17,15 @@ from bnfold.cli import signals, terminal
 from bnfold.cli.flags import COMMAND_LINE, Display, JsonFlag, RecursiveFlag, ToleranceFlag, running, with_flag_groups
 from bnfold.errors import EXIT_CODES, InputError, explained, wants_traceback
 from bnfold.options import (
-    ActivationType,
     CompareOptions,
-    Fallback,
     FoldOptions,
     FuseOptions,
+    Goals,
     QuantizeOptions,
     RunOptions,
     VerifyOptions,
 )
+from bnfold.targets import ActivationType, Fallback
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -127,7 +127,7 @@ def compare(
     """Measure how close a lossy model is to its original, at the outputs and layer by layer."""
     from bnfold.cli import commands
 
-    options = CompareOptions(run, min_snr, min_agreement, sensitivity, optimized, outputs)
+    options = CompareOptions(run, Goals(min_snr, min_agreement), sensitivity, optimized, outputs)
     return commands.compare(original, other, options, display)
 
 
@@ -142,23 +142,32 @@ def quantize(
         typer.Option("--output", "-o", metavar="OUT", help="By default, NAME.int8.onnx. For several models, a folder."),
     ] = None,
     min_snr: Annotated[
-        float | None,
-        typer.Option(metavar="DB", help="Keep the fewest tensors in higher precision that reach this, or else exit 1."),
+        str | None,
+        typer.Option(
+            metavar="DB|none",
+            help="The least signal to noise in any part of an output. 20, unless another goal is given.",
+        ),
     ] = None,
-    fallback: Annotated[Fallback, typer.Option(help="That higher precision.")] = "float",
+    min_agreement: Annotated[
+        float | None, typer.Option(metavar="SHARE", help="How often the top class must agree: 0 to 1.")
+    ] = None,
+    fallback: Annotated[
+        Fallback | None, typer.Option(help="The precision of the tensors that a goal keeps out of int8.")
+    ] = None,
     keep_float: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Leave these nodes unquantized. Repeatable.")
     ] = None,
     per_tensor: Annotated[
         bool, typer.Option("--per-tensor", help="One scale for a layer's weights, and not one for each channel.")
     ] = False,
-    activations: Annotated[ActivationType, typer.Option(help="The type of the quantized activations.")] = "uint8",
+    activations: Annotated[ActivationType | None, typer.Option(help="The type of the quantized activations.")] = None,
     recursive: RecursiveFlag = False,
 ) -> int:
     """Fuse, equalize and quantize to int8 on --inputs, measure the result, and write it."""
     from bnfold.cli import commands
 
-    options = QuantizeOptions(run, min_snr, fallback, keep_float or (), per_tensor, activations)
+    goals = Goals.for_quantizing(min_snr, Goals(None, min_agreement))
+    options = QuantizeOptions(run, goals, "onnxruntime", fallback, activations, keep_float or (), per_tensor)
     return commands.quantize(models, output, options, display, recursive)
 
 

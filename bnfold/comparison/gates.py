@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bnfold.options import CompareOptions
+from bnfold.options import Goals
 from bnfold.results import CompareResult, Gate, OutputCloseness
 from bnfold.wording import listed, part_name
 
 
 def gated(
-    result: CompareResult, limits: CompareOptions, unjudged: Sequence[str], hint: str, first_broken: str | None
+    result: CompareResult, limits: Goals, unjudged: Sequence[str], hint: str, first_broken: str | None
 ) -> CompareResult:
     """`unjudged` says what could not be measured, which no gate passes. `hint` says what to do about a failed gate."""
     gates, failures = [], []

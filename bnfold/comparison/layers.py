@@ -36,7 +36,7 @@ class LayerErrors:
         first, second = numbers_in(expected), numbers_in(actual)
         if name not in self._errors or first is None or second is None:
             return
-        first, second = sample.without_repeats(first), sample.without_repeats(second)
+        first, second = sample.real_part(first), sample.real_part(second)
         # A name that has another shape, or no floats, doesn't mean the same thing.
         if is_float(first) and is_float(second) and first.shape == second.shape:
             axes = {(axis, first.shape[axis]) for axis in (1 % first.ndim, first.ndim - 1)}

@@ -52,7 +52,7 @@ class Reference:
         pairs = {}
         for name, expected in self.outputs.items():
             actual = numbers_in(results[name])
-            pairs[name] = expected, np.empty(0) if actual is None else self.sample.without_repeats(actual)
+            pairs[name] = expected, np.empty(0) if actual is None else self.sample.real_part(actual)
         return matched(pairs, self.row_axes)
 
 
@@ -71,7 +71,7 @@ class OutputForms:
         outputs, axes = {}, {}
         for name in self.names:
             if (array := numbers_in(values[name])) is not None:
-                outputs[name] = sample.without_repeats(array)
+                outputs[name] = sample.real_part(array)
                 if name in self.selectors and (axis := row_axis(array, self.selectors[name], values)):
                     axes[name] = axis
         return Reference(sample, outputs, axes)

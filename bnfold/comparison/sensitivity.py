@@ -132,7 +132,7 @@ class Trials:
         reference = self._meter.references[batch]
         values, sample = self._runner.outputs(reference.sample.feeds), reference.sample
         arrays = {name: numbers_in(values[self._outputs[name]]) for name in reference.outputs}
-        outputs = {name: sample.without_repeats(array) for name, array in arrays.items() if array is not None}
+        outputs = {name: sample.real_part(array) for name, array in arrays.items() if array is not None}
         return Reference(sample, outputs, reference.row_axes)
 
     def _measure(

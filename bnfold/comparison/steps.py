@@ -155,7 +155,7 @@ def measured(
     layers = tuple(comparer.finish())
     result = CompareResult("ok", message, outputs, layers, tuple(warnings), shapes, batches, samples=count - lacking)
     hint = f"that is{where.removeprefix(',')}; {hint}" if where else hint
-    return gated(result, options, unjudged, hint, comparer.layers.first_not_finite(comparer.original.flow))
+    return gated(result, options.goals, unjudged, hint, comparer.layers.first_not_finite(comparer.original.flow))
 
 
 def _judged_figures(
@@ -171,7 +171,7 @@ def _judged_figures(
         [new for old, new in pairs if new.worst_snr_db < min(old.worst_snr_db - margin, _NEARLY_EXACT_DB)]
         for margin in (_EQUAL_DB, _NOTABLE_DB)
     )
-    if options.has_gate or any(output.problem for output in deployed):
+    if options.goals.are_set or options.as_deployed or any(output.problem for output in deployed):
         judged = (lower_of(old, new) if new in lower or new.agreement != old.agreement else old for old, new in pairs)
         return tuple(judged), where if worse or options.optimized else ""
     if worse and not options.optimized:
@@ -195,7 +195,7 @@ def _default_session(model: Model, options: CompareOptions) -> Runner | DoesNotR
 
 
 def _require_classes(has_classes: bool, options: CompareOptions) -> None:
-    if options.min_agreement is not None and not has_classes:
+    if options.goals.min_agreement is not None and not has_classes:
         raise InputError("no output holds class scores, so --min-agreement can't apply; use --min-snr")
 
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from bnfold.analysis.ranges import clip_bounds
 from bnfold.equalization import limits
-from bnfold.equalization.hard_swish import hard_swishes
 from bnfold.equalization.network import Crossing
 from bnfold.equalization.rescale import plan_rescale
 from bnfold.equalization.rounding import with_best_rounding
@@ -16,6 +15,7 @@ from bnfold.equalization.statistics import Normal, predict
 from bnfold.equalization.ties import find_network
 from bnfold.model.dtypes import DOUBLE, FLOAT, FLOATS
 from bnfold.options import FoldOptions
+from bnfold.rewriting.hard_swish import hard_swishes
 from bnfold.rewriting.plan import Rewrite
 from bnfold.rewriting.view import View
 

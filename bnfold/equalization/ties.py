@@ -20,13 +20,13 @@ from bnfold.analysis.operators import (
 )
 from bnfold.analysis.ranges import clip_bounds
 from bnfold.equalization.curves import curve_of
-from bnfold.equalization.hard_swish import hard_swishes
 from bnfold.equalization.matrices import Matrix
 from bnfold.equalization.network import UNTRACKED, Crossing, Layer, Network, Pointwise
 from bnfold.model.dtypes import FLOAT, FLOATS, Array, broadcasts
 from bnfold.model.graph import Node, Use
 from bnfold.rewriting.affine import Affine
 from bnfold.rewriting.chain_values import batch_norm_transform, constant_operand, from_channel_axis, operand_values
+from bnfold.rewriting.hard_swish import hard_swishes
 from bnfold.rewriting.plan import BIAS
 from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View

@@ -42,6 +42,16 @@ def fold_model(model: Model, options: FoldOptions, always_advise: bool = False) 
     return outcome
 
 
+@np.errstate(all="ignore")
+def apply_passes(model: Model, passes: Sequence[Pass]) -> int:
+    """Run each pass once, and change the model in place. Returns how many nodes were rewritten."""
+    view = View(Index(model), ())
+    now = Round(view, FoldOptions(), FoldLog(view, {}), {})
+    count = sum(_run(step, now) for step in passes)
+    view.index.commit()
+    return count
+
+
 def _equalizer(view: View, options: FoldOptions, log: FoldLog) -> Callable[[], None]:
     """Reads the normalizations' statistics now, and returns the step that uses them after folding."""
     from bnfold.equalization.statistics import recorded_by_normalizations

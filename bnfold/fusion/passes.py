@@ -37,7 +37,7 @@ class Pass:
     is_on: Callable[[FoldOptions], bool] = lambda _: True
 
 
-def _nodes(*operators: str) -> Callable[[Round], Iterable[Node]]:
+def nodes_of(*operators: str) -> Callable[[Round], Iterable[Node]]:
     return lambda now: [node for node in now.view.index.nodes() if node.op in operators]
 
 
@@ -60,7 +60,7 @@ BACKWARD = Pass(
     lambda now, head: directions.plan_backward(now.view, now.chains[head], now.failures),
 )
 MERGE_BRANCHES = Pass(
-    _nodes(*SUMS),
+    nodes_of(*SUMS),
     lambda now, node: branches.plan_merge(now.view, now.chains, node),
     lambda options: options.merge_branches,
 )
@@ -72,7 +72,7 @@ FORWARD = Pass(
     ),
 )
 LAYER_NORM = Pass(
-    _nodes(*layer_norm.OPERATORS),
+    nodes_of(*layer_norm.OPERATORS),
     lambda now, node: layer_norm.plan_move(now.view, node),
     lambda options: options.layer_norm,
 )

@@ -23,6 +23,8 @@ _BATCH_BYTES = 1 << 23
 
 _STRIDES, _PROBED_SIDE = (1, 2, 4, 8, 16, 32, 64, 128), 128
 
+_TOKEN_MASKS = ("attention_mask", "input_mask")
+
 Feeds = dict[str, Array]
 
 
@@ -41,6 +43,8 @@ class Sample:
     count: int = 1
     # The inputs whose samples lie along their second axis.
     time_first: frozenset[str] = frozenset()
+    # The place of each real sample in the user's data.
+    numbers: tuple[int, ...] = ()
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -56,6 +60,27 @@ class Sample:
             if self.filled and result.shape[axis : axis + 1] == self.filled[1:]:
                 return result.take(range(self.filled[0]), axis)
         return result
+
+    def real_part(self, result: Array) -> Array:
+        """The same, with zeros for the tokens that only pad a sentence."""
+        result = self.without_repeats(result)
+        if (real := self.real_tokens) is not None and result.shape[:2] == real.shape and result.ndim > 2:
+            return np.where(real.reshape(*real.shape, *[1] * (result.ndim - 2)), result, result.dtype.type(0))
+        return result
+
+    @property
+    def real_tokens(self) -> Array | None:
+        """Where an attention mask is set. None if it pads nothing."""
+        for name, mask in self.feeds.items():
+            if (
+                str(name).endswith(_TOKEN_MASKS)
+                and np.ndim(mask) == 2
+                and mask.any()
+                and not mask.all()
+                and mask.min() == 0
+            ):
+                return np.asarray(self.without_repeats(mask) != 0)
+        return None
 
 
 class Sizer(Protocol):
@@ -93,12 +118,14 @@ class Data:
             self._note(f"skipped {counted(len(listing.skipped), 'other file')} in the folder: {names}")
 
     def samples(self) -> Iterator[Sample]:
+        count = 0
         for sample in self._full_batches():
+            numbers, count = tuple(range(count, count + sample.count)), count + sample.count
             if time_first := frozenset(wanted.name for wanted in self._inputs if wanted.batch_axis):
                 self._note(
                     f"the samples of {listed(f'`{name}`' for name in sorted(time_first))} lie along the second axis"
                 )
-            yield replace(sample, feeds=self._as_declared(sample.feeds), time_first=time_first)
+            yield replace(sample, feeds=self._as_declared(sample.feeds), time_first=time_first, numbers=numbers)
 
     def _as_declared(self, feeds: Feeds) -> Feeds:
         return {

@@ -1,6 +1,5 @@
 """Writes data that a Python caller holds to temporary files, an item at a time, for the child process to read."""
 
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 
 from bnfold.errors import InputError, OutputError
 from bnfold.inputs.files import RAGGED
+from bnfold.paths import temporary_folder
 
 _FORMS = "pass a path, an array, a dict of arrays, or an iterable of those"
 
@@ -20,7 +20,7 @@ def spooled(inputs: Any, keyword: str) -> Iterator[Path]:
     is_single = isinstance(inputs, Mapping) or hasattr(inputs, "__array__")
     if not is_single and not isinstance(inputs, Iterable):
         raise InputError(f"{keyword} is of type {type(inputs).__name__}; {_FORMS}")
-    with tempfile.TemporaryDirectory(prefix="bnfold-", ignore_cleanup_errors=True) as folder:
+    with temporary_folder() as folder:
         number = 0
         for number, item in enumerate([inputs] if is_single else inputs, 1):
             named = item if isinstance(item, Mapping) else {"arr_0": item}
@@ -28,7 +28,7 @@ def spooled(inputs: Any, keyword: str) -> Iterator[Path]:
             _save(Path(folder, f"{number}.npz"), arrays)
         if not number:
             raise InputError(f"{keyword} is empty, or an iterator that was used up; {_FORMS}")
-        yield Path(folder)
+        yield folder
 
 
 def _plain(value: Any, item: str) -> np.ndarray:
@@ -58,5 +58,5 @@ def _save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
                     np.save(member, array, allow_pickle=False)
     except OSError as error:
         raise OutputError(
-            f"cannot write {path}: {error.strerror}; free some space, or pass the data as a path"
+            f"cannot write {path}: {error.strerror}; free some space, or set TMPDIR to another folder"
         ) from None

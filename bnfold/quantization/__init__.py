@@ -1,1 +1,1 @@
-"""Prepares a model for onnxruntime's quantizer, and chooses by measuring how to quantize it."""
+"""Turns a float model into an int8 one: a plan, the steps that improve it, and one writer."""

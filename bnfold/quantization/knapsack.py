@@ -1,83 +1,77 @@
-"""Orders the roundings by the noise that taking them out removes, for the multiply-adds that it takes out of int8."""
+"""Orders the quantized tensors by the noise that each removes in higher precision, for the time that it costs."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow, Step
+from bnfold.analysis.dataflow import Step
 from bnfold.model.dtypes import Array
-from bnfold.quantization.roundings import Rounding, Roundings
-from bnfold.quantization.work import int8_layers
+from bnfold.quantization.noise import Item
+from bnfold.quantization.plan import Plan
 
-# Each tensor costs as much as this share of the multiply-adds, so that few are taken.
-_TENSOR_COST = 0.001
-
-
-@dataclass(frozen=True)
-class Selection:
-    roundings: tuple[Rounding, ...]
-    # The sum of the noise that the other roundings cause, in each part.
-    noise: Array
-    int8_share: float
+# Besides its multiply-adds, a model spends about this share of its time moving and converting tensors.
+_MOVING = 0.1
 
 
-class Knapsack:
-    def __init__(self, roundings: Roundings, noise: Mapping[Rounding, Array], work: Mapping[str, float]) -> None:
-        self._noise, flow = noise, roundings.flow
-        self._work = {step: work.get(step.proto.name, 0) for step in int8_layers(flow)}
-        # The layers that leave int8 with each rounding, and the weights of the layers that read it.
-        self._layers, weights = defaultdict[Rounding, set[Step]](set), defaultdict[Rounding, set[Rounding]](set)
-        around = {}
-        for layer in self._work:
-            inputs = [each for name in layer.reads[:2] if (each := roundings.owner(name))]
-            around[layer] = [*inputs, *filter(None, [roundings.owner(_rounded(flow, layer.outputs[0]))])]
-            for each in around[layer]:
-                self._layers[each].add(layer)
-            for each in inputs:
-                weights[each].update(other for other in inputs if other.kind == "weight")
-        # A layer with a float input runs in float, so its weights go too. A weight can't go alone while its layer has
-        # int8 on both sides: onnxruntime would quantize it again.
-        self._moves = [{each, *weights[each]} for each in noise if each.kind == "activation" or not self._layers[each]]
-        self._moves += [
-            {weight, side, *weights[side]}
-            for members in around.values()
-            for weight in members
-            for side in members
-            if (weight.kind, side.kind) == ("weight", "activation") and weight not in weights[side]
+def items_of(plan: Plan) -> list[Item]:
+    """What may stay in higher precision. A layer's weights do so together with its input or its output."""
+    stored = (weight for weights in plan.weights_alone.values() for weight in weights)
+    return list(dict.fromkeys((*plan.full.sources.values(), *stored)))
+
+
+def in_order_of_gain(plan: Plan, noise: Mapping[Item, Array], allowed: float) -> Iterator[tuple[Item, float]]:
+    """Each item with its cost: the share that it takes of all that is quantized.
+
+    `noise` has a value for each part of the outputs. A part counts by how far it is over the `allowed` noise.
+    """
+    items, network = items_of(plan), plan.network
+    steps: dict[Item, set[Step]] = {item: set() for item in items}
+    for step, names in plan.full.inputs.items():
+        for name in (*names, *plan.full.absorbed.get(step, step).outputs):
+            if name in plan.full.sources and (name in names or name in plan.full.written):
+                steps[plan.full.sources[name]].add(step)
+    for step, weights in plan.weights_alone.items():
+        for weight in weights:
+            steps[weight].add(step)
+    sizes = np.array([prod(network.shapes[item if isinstance(item, str) else item.name]) for item in items], float)
+    zero = np.zeros_like(next(iter(noise.values())))
+    # What each step costs and gains in higher precision, and the items that take it there.
+    work = {
+        step: plan.work.get(step, 0.0) / max(1, len(plan.weights_alone.get(step, ())))
+        for own in steps.values()
+        for step in own
+    }
+    total = sum(plan.work.get(step, 0.0) for step in work) or 1
+    keeps_weights = plan.options.rules.quantizes == "everything"
+    layer_noise = {
+        step: noise.get(layer.weight, zero)
+        for step, layer in network.layers.items()
+        if step in plan.full.bits and not keeps_weights
+    }
+    touched: dict[Step, list[int]] = {}
+    for at, item in enumerate(items):
+        for step in steps[item] if isinstance(item, str) else ():
+            touched.setdefault(step, []).append(at)
+    gains = np.array(
+        [
+            noise.get(item, zero) + sum(layer_noise.get(step, zero) for step in sorted(steps[item], key=_position))
+            for item in items
         ]
-
-    def selections(self, budget: float, least_share: float) -> Iterator[Selection]:
-        """Ever larger selections, from the empty one. `budget` is the noise that each part may have."""
-        taken, lost = dict[Rounding, None](), set[Step]()
-        left, share = np.sum(list(self._noise.values()), 0), sum(self._work.values())
-        moves = [[each for each in self._noise if each in move] for move in self._moves]
-        while True:
-            yield Selection(tuple(taken), left, share)
-            # Parts that are within the budget count for nothing until all are.
-            counts = left > budget if (left > budget).any() else np.ones(len(left), bool)
-            gains = {each: float(noise[counts].sum()) for each, noise in self._noise.items()}
-            moves = [rest for move in moves if (rest := [each for each in move if each not in taken])]
-            costs = [sum(map(self._work.__getitem__, self._layers_of(move) - lost)) for move in moves]
-            values = [
-                sum(map(gains.__getitem__, move)) / (cost + _TENSOR_COST * len(move)) * (share - cost >= least_share)
-                for move, cost in zip(moves, costs, strict=True)
-            ]
-            if not any(values):
-                return
-            best = int(np.argmax(values))
-            left = (left - np.sum([self._noise[each] for each in moves[best]], 0)).clip(0)
-            taken |= dict.fromkeys(moves[best])
-            lost |= self._layers_of(moves[best])
-            share -= costs[best]
-
-    def _layers_of(self, roundings: list[Rounding]) -> set[Step]:
-        return {layer for each in roundings for layer in self._layers[each]}
+    )
+    costs = np.array([sum(work[step] for step in sorted(steps[item], key=_position)) / total for item in items])
+    left, is_taken = np.sum(list(noise.values()), 0), np.zeros(len(items), bool)
+    for _ in items:
+        excess = (left - allowed).clip(0) if (left > allowed).any() else left.clip(0)
+        ratios = np.minimum(gains, excess).clip(0) @ excess / (costs.clip(0) + _MOVING * sizes / sizes.sum() + 1e-9)
+        best = int(np.where(is_taken, -1, ratios).argmax())
+        yield items[best], max(0.0, float(costs[best]))
+        left, is_taken[best] = left - gains[best], True
+        for step in sorted(steps[items[best]] & touched.keys(), key=_position):
+            others = touched.pop(step)
+            gains[others] -= layer_noise.get(step, zero)
+            costs[others] -= work[step] / total
 
 
-def _rounded(flow: Dataflow, name: str) -> str:
-    """A layer's result behind its activation, its QuantizeLinear and its DequantizeLinear."""
-    for operators in (("Clip", "Relu"), ("QuantizeLinear",), ("DequantizeLinear",)):
-        name = next((step.outputs[0] for step in flow.consumers.get(name, ()) if step.op in operators), name)
-    return name
+def _position(step: Step) -> int:
+    return step.position

@@ -1,151 +1,163 @@
-"""Makes the float models that are worth quantizing: the fused one and, if it differs, the equalized one."""
+"""Makes the float model that is quantized: in float32, in canonical forms, and with its normalizations folded."""
 
-import glob
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from functools import cached_property
+import copy
+from collections.abc import Iterator
 
-import onnx
-
-from bnfold.analysis.constants import Constants
-from bnfold.analysis.dataflow import Dataflow, Step
+from bnfold.analysis.operators import LAYERS, LINEAR, RECURRENT
+from bnfold.analysis.qdq import quantized_nodes
 from bnfold.errors import InputError
-from bnfold.folding.standardization import is_uneven_standardization
-from bnfold.fusion.driver import fold_model
+from bnfold.fusion.driver import apply_passes, fold_model
+from bnfold.model.dtypes import FLOAT, FLOAT16
 from bnfold.model.graph import Index
 from bnfold.model.io.read import load
-from bnfold.model.proto import GraphProto, ModelProto, label, standard_opset
+from bnfold.model.order import in_order
+from bnfold.model.precision import Precision, float_types
+from bnfold.model.proto import (
+    ModelProto,
+    NodeProto,
+    all_nodes,
+    copied,
+    label,
+    set_attribute,
+    standard_opset,
+    with_inputs_renamed,
+)
 from bnfold.model.signature import fed_inputs
 from bnfold.model.stored import Model
-from bnfold.model.tensors import Tensor
-from bnfold.options import FoldOptions, QuantizeOptions
-from bnfold.quantization.spelling import respell_activations
-from bnfold.rewriting.chains import find_chains
-from bnfold.rewriting.view import View
+from bnfold.options import FoldOptions, Leftover, QuantizeOptions
+from bnfold.quantization.canonical_forms import CLAMPS, GEMMS, HARD_SWISHES, OLD_RESIZES, PADS, WEIGHTS
 from bnfold.runtime.sessions import brief
-from bnfold.wording import counted, listed
+from bnfold.wording import counted
 
 # A scale for each channel needs the first, and 16-bit integers the second.
 _INT8_OPSET, _INT16_OPSET = 13, 21
 # The oldest IR version that has each of those opsets.
 _IR_VERSIONS = {_INT8_OPSET: 7, _INT16_OPSET: 10}
-_STANDARDIZES = "it standardizes features of very different sizes, which one int8 scale can't hold"
+_FIRST_RESIZE_WITH_MODES = 11
+_LARGEST_BYTES = 1 << 30
 
 
-@dataclass
-class Prepared:
-    """A float model in the form that onnxruntime's quantizer needs."""
-
-    proto: ModelProto
-    is_equalized: bool
-    # What was done to it, in words.
-    steps: list[str]
-    # The nodes to leave unquantized, each with the reason.
-    float_nodes: dict[str, str]
-    warnings: list[str]
-
-    @cached_property
-    def flow(self) -> Dataflow:
-        return Dataflow.of(load(self.proto))
-
-
-def prepared_models(original: Model, options: QuantizeOptions) -> Iterator[Prepared]:
-    opset = _INT16_OPSET if options.fallback == "int16" and options.min_snr is not None else _INT8_OPSET
-    start, steps = original.filled(original.proto), []
-    if (old := standard_opset(start)) < opset:
-        start = _with_opset(start, opset)
-        steps.append(f"raised the opset from {old} to {opset}, which the quantizer needs")
-    model = load(start)
-    if count := respell_activations(model):
-        steps.append(f"gave {counted(count, 'activation')} the standard operators")
-    view = View(Index(model, freeze_initializers=True), ())
-    standardizing = [
-        node.label
-        for chain in find_chains(view).values()
-        if is_uneven_standardization(view, chain)
-        for node in chain.nodes
-    ]
-    start = model.filled(model.proto)
-    for equalize in (False, True):
-        folding = FoldOptions(freeze_initializers=True, equalize=equalize, exclude=[*map(glob.escape, standardizing)])
-        result, done = fold_model(model := load(start), folding).result, list(steps)
-        if folds := sum(each.is_normalization for each in result.folded):
-            done.append(f"folded {folds} of {counted(result.before.normalizations, 'normalization')}")
-        if result.equalization:
-            if not result.equalization.layers:
-                return
-            done.append(f"equalized {counted(result.equalization.layers, 'layer')}")
-        proto = _with_plain_weights(model)
-        kept, unmatched = _matching(proto, options.keep_float)
-        warnings = [f"--keep-float {listed(map(repr, unmatched))} matches no node of the fused model"]
-        yield Prepared(
-            proto, equalize, done, dict.fromkeys(standardizing, _STANDARDIZES) | kept, warnings if unmatched else []
+def require_quantizable(model: Model) -> None:
+    nodes = list(all_nodes(model.proto))
+    for node in quantized_nodes(nodes):
+        cause = f"the model is quantized already: it has the {node.op_type} `{label(node)}`"
+        raise InputError(f"{cause}; name its float original, or measure it with `bnfold compare`")
+    for node in (node for node in nodes if node.op_type in LAYERS - LINEAR):
+        cause = f"the {node.op_type} `{label(node)}` has no int8 form"
+        raise InputError(
+            f"{cause}; name the model as it was before `fuse --target onnxruntime` or onnxruntime's optimizer"
         )
+    if float_types(model.proto).isdisjoint((FLOAT, FLOAT16)) or not any(
+        node.op_type in LINEAR | RECURRENT for node in nodes
+    ):
+        raise no_layers()
+    if model.file_bytes > _LARGEST_BYTES:
+        cause = "the model is over 1 GiB, and quantizing holds it in memory several times"
+        raise InputError(f"{cause}; run `bnfold fuse`, and then onnxruntime's quantize_static")
 
 
-def _with_opset(proto: ModelProto, opset: int) -> ModelProto:
-    """The converter loses functions and metadata, so it gets none of the first and gives only the graph's body."""
-    model = load(proto)
-    index = Index(model)
-    index.inline_every_call()
-    index.commit()
-    result = _with_plain_weights(model)
-    try:
-        converted = onnx.version_converter.convert_version(result, opset)
-    except Exception as error:  # the converter's errors have no common base
-        cause = f"the quantizer needs opset {opset}, and onnx can't convert the model from {standard_opset(proto)}"
-        raise InputError(f"{cause} ({brief(error)}); export it again with opset {opset} or later") from None
-    del result.opset_import[:], result.graph.node[:], result.graph.initializer[:]
-    result.opset_import.extend(converted.opset_import)
-    result.graph.node.extend(converted.graph.node)
-    result.graph.initializer.extend(converted.graph.initializer)
-    result.ir_version = max(result.ir_version, _IR_VERSIONS[opset])
+def no_layers() -> InputError:
+    return InputError(
+        "the model has no Conv, Gemm or MatMul with stored float weights to quantize; export it in float32"
+    )
+
+
+def prepared(original: Model, options: QuantizeOptions) -> tuple[Model, list[str]]:
+    """Also returns what was done, in words."""
+    model, done = editable_copy(original), []
+    Index(model).inline_every_call()
+    _freeze_initializers(model.proto)
+    if FLOAT16 in float_types(model.proto):
+        model = load(_in_float32(model))
+        done.append("converted float16 to float32, except for the inputs and outputs")
+    opset = _INT16_OPSET if options.may_use_int16 else _INT8_OPSET
+    if (old := standard_opset(model.proto)) < opset:
+        model = load(_with_opset(model, opset))
+        apply_passes(model, [OLD_RESIZES] if old < _FIRST_RESIZE_WITH_MODES else [])
+        done.append(f"raised the opset from {old} to {opset}, which the quantized operators need")
+    if count := apply_passes(model, [CLAMPS, HARD_SWISHES]):
+        done.append(f"gave {counted(count, 'activation')} the standard operators")
+    leftover: Leftover = "conv" if options.rules.quantizes == "everything" else "keep"
+    result = fold_model(model, FoldOptions(leftover=leftover)).result
+    if folds := sum(fold.is_normalization for fold in result.folded):
+        done.append(f"folded {folds} of {counted(result.before.normalizations, 'normalization')}")
+    elif result.folded:
+        done.append(f"folded {counted(len(result.folded), 'scale or shift')} into the weights")
+    if count := apply_passes(model, [GEMMS]):
+        done.append(f"gave {counted(count, 'Gemm')} plain weights and a vector as its bias")
+    if count := apply_passes(model, [PADS]):
+        done.append(f"gave {counted(count, 'Pad')} an amount for every axis")
+    apply_passes(model, [WEIGHTS])
+    nodes = in_order(model.proto.graph.node)
+    del model.proto.graph.node[:]
+    model.proto.graph.node.extend(nodes)
+    return model, done
+
+
+def editable_copy(model: Model) -> Model:
+    """It shares the model's large tensors."""
+    result = copy.copy(model)
+    result.proto = copied(model.proto)
     return result
 
 
-def _with_plain_weights(model: Model) -> ModelProto:
-    """The quantizer takes only initializers for weights, and knows nodes by their names."""
-    index, flow = Index(model, freeze_initializers=True), Dataflow.of(model)
-    constants, proto = Constants(index), ModelProto()
-    proto.CopyFrom(model.proto)
-    proto.ir_version, graph = max(proto.ir_version, 4), proto.graph
-    for field in (graph.node, graph.initializer, graph.input):
+def _freeze_initializers(proto: ModelProto) -> None:
+    inputs = fed_inputs(proto)
+    del proto.graph.input[:]
+    proto.graph.input.extend(inputs)
+    proto.ir_version = max(proto.ir_version, 4)
+
+
+def _in_float32(model: Model) -> ModelProto:
+    """Integer kernels have float32 around them."""
+    proto = model.filled(model.proto)
+    Precision(frozenset({FLOAT16})).rewrite(proto)
+    graph, source = proto.graph, model.proto.graph
+    inputs, outputs = (
+        {value.name: f"{value.name}_float32" for value in values if value.type.tensor_type.elem_type == FLOAT16}
+        for values in (source.input, source.output)
+    )
+
+    def casts(names: dict[str, str], to: int) -> Iterator[NodeProto]:
+        for old, new in names.items():
+            set_attribute(cast := NodeProto(op_type="Cast", input=[old], output=[new]), "to", to)
+            yield cast
+
+    nodes = [with_inputs_renamed(node, inputs | outputs) for node in graph.node]
+    for node in nodes:
+        node.output[:] = [outputs.get(name, name) for name in node.output]
+    inner = [value for value in graph.value_info if value.name not in inputs | outputs]
+    for field, items in (
+        (
+            graph.node,
+            [
+                *casts(inputs, FLOAT),
+                *nodes,
+                *casts({new: old for old, new in outputs.items() if old not in inputs}, FLOAT16),
+            ],
+        ),
+        (graph.input, source.input),
+        (graph.output, source.output),
+        (graph.value_info, inner),
+    ):
         del field[:]
-    graph.input.extend(fed_inputs(model.proto))
-    others = []
-    for name in dict.fromkeys((*(name for step in flow.steps for name in step.reads), *flow.outputs)):
-        if name in flow.static and isinstance(tensor := constants.get(index.root, name), Tensor):
-            model.store(tensor, graph.initializer.add(name=name))
-        elif flow.is_constant(name):
-            others.append(name)
-    static, stored = flow.constants_of(others)
-    computed = {each.name for each in graph.initializer}
-    for name in (name for name in stored if name in flow.stored):
-        graph.initializer.append(flow.stored[name])
-        graph.initializer[-1].name = name
-    steps = [step for step in (*static, *flow.steps) if computed.isdisjoint(step.outputs)]
-    graph.node.extend(step.proto for step in steps)
-    _flatten_biases(graph, steps)
-    names = {node.name for node in graph.node}
-    for node in graph.node:
-        node.name = node.name or (index.unique(node.output[0]) if label(node) in names else label(node))
-    return model.filled(proto)
+        field.extend(items)  # type: ignore[arg-type]
+    return proto
 
 
-def _flatten_biases(graph: GraphProto, steps: Sequence[Step]) -> None:
-    """Some exporters give a Gemm a bias of one row. Only with a vector does it get a scale for each channel."""
-    not_biases = {name for step in steps for name in (step.proto.input[:2] if step.op == "Gemm" else step.reads)}
-    not_biases.update(value.name for value in graph.output)
-    for tensor in graph.initializer:
-        if len(tensor.dims) == 2 and tensor.dims[0] == 1 and tensor.name not in not_biases:
-            del tensor.dims[0]
+def _with_opset(model: Model, opset: int) -> ModelProto:
+    """The converter loses metadata, so only the graph's body is taken from it."""
+    from onnx import version_converter
 
-
-def _matching(proto: ModelProto, globs: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    found = {
-        each: [node.name for node in proto.graph.node if fnmatchcase(node.name, each) or node.name == each]
-        for each in globs
-    }
-    kept = {name: "it matches --keep-float" for names in found.values() for name in names}
-    return kept, [each for each, names in found.items() if not names]
+    proto = model.proto
+    try:
+        converted = version_converter.convert_version(model.filled(proto), opset)
+    except Exception as error:  # the converter's errors have no common base
+        cause = f"int8 needs opset {opset}, and onnx can't convert the model from {standard_opset(proto)}"
+        raise InputError(f"{cause} ({brief(error)}); export it again with opset {opset} or later") from None
+    del proto.opset_import[:], proto.graph.node[:], proto.graph.initializer[:]
+    proto.opset_import.extend(converted.opset_import)
+    proto.graph.node.extend(converted.graph.node)
+    proto.graph.initializer.extend(converted.graph.initializer)
+    proto.ir_version = max(proto.ir_version, _IR_VERSIONS[opset])
+    return proto

@@ -1,198 +1,133 @@
 """The steps of `quantize`, in order. This runs in the child process. docs/int8.md explains the method."""
 
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import replace
+from math import floor
 from pathlib import Path
 
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
-from bnfold.analysis.operators import LAYERS, LINEAR
-from bnfold.analysis.qdq import quantized_nodes
-from bnfold.comparison.outputs import OutputErrors, OutputForms
+from bnfold.comparison.outputs import OutputForms
 from bnfold.comparison.steps import compare_models, runner_for
-from bnfold.errors import InputError
 from bnfold.inputs.data import Sample
 from bnfold.inputs.generated import Inputs
 from bnfold.inputs.spool import spooled
-from bnfold.model.dtypes import FLOAT, FLOATS
-from bnfold.model.io.read import load, load_to_run
-from bnfold.model.proto import ModelProto, all_nodes, label, text
-from bnfold.options import CompareOptions, Progress, QuantizeOptions, RunOptions, VerifyOptions
-from bnfold.pairing.distance import is_float
-from bnfold.quantization.mixed import Mixed, mixed_precision
-from bnfold.quantization.plain import PlainSearch
-from bnfold.quantization.preparation import Prepared, prepared_models
-from bnfold.quantization.samples import GROUP, Split
-from bnfold.quantization.sensitivity import NoiseMeter
-from bnfold.quantization.verdict import with_verdict
-from bnfold.quantization.work import int8_share, shares_of_work
-from bnfold.results import CompareResult, FloatNode, QuantizeResult, TradeOff, VerifyResult
+from bnfold.model.io.read import load_to_run
+from bnfold.model.io.write import saved
+from bnfold.model.stored import Model
+from bnfold.options import CompareOptions, Goals, Progress, QuantizeOptions, RunOptions, VerifyOptions
+from bnfold.quantization.calibration import Calibration
+from bnfold.quantization.measuring import Measurer, meter_for, references_for
+from bnfold.quantization.network import Network
+from bnfold.quantization.plan import Plan
+from bnfold.quantization.preparation import no_layers, prepared, require_quantizable
+from bnfold.quantization.ranges import measure_ranges
+from bnfold.quantization.samples import Role, Split
+from bnfold.quantization.search import Search
+from bnfold.quantization.verdict import result_of
+from bnfold.quantization.weights import round_weights
+from bnfold.quantization.writer import written
+from bnfold.results import QuantizeResult, VerifyResult
+from bnfold.rewriting.view import require_matches
 from bnfold.runtime.batching import BatchSizer
-from bnfold.runtime.runners import StagedRunner
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.steps import verify_files
 
-# Other samples give a figure that differs by about this much, so the choice aims higher than the target.
-_MARGIN_DB = 0.5
-_LARGEST_BYTES = 1 << 30
-
-_Models = Sequence[Future[Prepared | None]]
+# The method. Each step reads a plan, and returns a better one.
+METHOD: list[tuple[str, Callable[[Plan, Calibration], Plan]]] = [
+    ("measuring ranges", measure_ranges),
+    ("rounding weights", round_weights),
+]
+_ROLES: list[Role] = ["calibrate", "judge", "calibrate", "calibrate"]
 
 
 @np.errstate(all="ignore")
 def quantize_file(progress: Progress, path: Path, output: Path, options: QuantizeOptions) -> QuantizeResult:
-    """Writes `output` only if the result is ok. Its folder also takes temporary files."""
-    original = Dataflow.of(load_to_run(path))
-    _require_quantizable(original)
-    runner = runner_for([original], options.run)
-    inputs = Inputs(original, options.run, BatchSizer(runner))
+    """Writes `output`, whatever the verdict. Its folder also takes temporary files."""
+    original = load_to_run(path)
+    require_quantizable(original)
+    if not options.is_one_of_several:
+        require_matches("--keep-float", options.keep_float, [original])
     try:
-        with ThreadPoolExecutor(1) as pool:
-            # Folding and equalizing go on while onnxruntime runs the original and calibrates.
-            pending = prepared_models(load_to_run(path), options)
-            models = [pool.submit(next, pending, None) for _ in ("fused", "equalized")]
-            result, proto = _Job(runner, inputs, options, output.parent, progress).best_attempt(models)
+        result = _quantized(_Steps(progress), original, output, options)
     except DoesNotRunError as error:
         return QuantizeResult("unverified", f"{error}; {options.run.hint}")
-    if result.status == "ok":
-        output.write_bytes(proto.SerializeToString())
-    return replace(result, bytes_before=original.model.file_bytes, bytes_after=proto.ByteSize())
+    return replace(result, bytes_before=original.file_bytes)
 
 
-def _require_quantizable(flow: Dataflow) -> None:
-    nodes = list(all_nodes(flow.model.proto))
-    if found := next(iter(quantized_nodes(nodes)), None):
-        cause = f"the model is quantized already: it has the {found.op_type} `{label(found)}`"
-        raise InputError(f"{cause}; name its float original, or measure it with `bnfold compare`")
-    if found := next((each for each in nodes if each.op_type in LAYERS - LINEAR), None):
-        cause = f"onnxruntime's quantizer refuses the {found.op_type} `{label(found)}`"
-        raise InputError(f"{cause}; name the model as it was before --target onnxruntime or onnxruntime's optimizer")
-    types = {each.data_type for each in flow.stored.values() if len(each.dims) > 1 and each.data_type in FLOATS}
-    if (types and FLOAT not in types) or not any(each.op_type in LINEAR for each in nodes):
-        raise InputError("the model has no Conv, Gemm or MatMul in float32 to quantize; export it in float32")
-    if flow.model.file_bytes > _LARGEST_BYTES:
-        cause = "the model is over 1 GiB, and quantizing holds it in memory several times"
-        raise InputError(f"{cause}; run `bnfold fuse`, and then onnxruntime's quantize_static")
+def _quantized(steps: "_Steps", original: Model, output: Path, options: QuantizeOptions) -> QuantizeResult:
+    # 1. Hold samples out, and run the original on some of the others.
+    steps.next("reading the data")
+    runner = runner_for([Dataflow.of(original)], options.run)
+    inputs, forms = Inputs(runner.flow, options.run, BatchSizer(runner)), OutputForms(runner)
+    split = Split(inputs, original.proto, BatchSizer(runner), _ROLES)
+    references, held_out = (references_for(forms, split.kept(role)) for role in ("calibrate", "judge"))
+    meter, first = meter_for(forms, references), references[0].sample
+    runner.engine.close_sessions()
+
+    # 2. Prepare the float model, and go on only if it is shown to compute the same.
+    steps.next("preparing the float model")
+    model, preparation = prepared(original, options)
+    verification = (
+        _verified(original, saved(model, output.with_name("prepared.onnx")), first, options) if preparation else None
+    )
+    if verification is not None and not verification.ok:
+        message = f"the prepared float model is not shown to equal the original: {verification.message}"
+        return QuantizeResult(verification.status, message, preparation=tuple(preparation), verification=verification)
+
+    # 3. Make the best plan that has everything in int8.
+    plan = Plan(Network(model, first.feeds, options.keep_float, options.run.custom_ops), options)
+    if not (plan.network.stored_weights or plan.network.kept_float):
+        raise no_layers()
+    for name, step in METHOD:
+        plan = step(plan, Calibration(split, meter, steps.next(name)))
+
+    # 4. Keep tensors in higher precision until the goals hold.
+    calibration = Calibration(split, meter, steps.next("meeting the goals"))
+    search = Search(plan, calibration, Measurer(forms, references, output.parent), split.counts["judge"])
+    plan = search.best(options.goals)
+
+    # 5. The held-out samples judge, once.
+    progress, judge = steps.next("judging"), Measurer(forms, held_out, output.parent)
+    quantized, gates = saved(written(plan), output), CompareOptions(options.run, options.goals, as_deployed=True)
+    comparison = compare_models(progress, [original, quantized], gates, samples=split.batches("judge"))
+    result = result_of(plan, search, replace(comparison, assumed=inputs.assumed), judge.figures(plan))
+    return replace(
+        result,
+        accepts_min_snr=_accepting_goal(plan, search, judge, comparison.worst_snr_db)
+        if result.status == "gate-failed"
+        else None,
+        calibration_samples=calibration.samples,
+        preparation=tuple(preparation),
+        verification=verification,
+        bytes_after=quantized.file_bytes,
+    )
 
 
-class _Job:
-    def __init__(
-        self, runner: StagedRunner, inputs: Inputs, options: QuantizeOptions, folder: Path, progress: Progress
-    ) -> None:
-        self._runner, self._inputs, self._options = runner, inputs, options
-        self._original, self._folder, self._progress = runner.flow, folder, progress
+class _Steps:
+    """Numbers the steps in the progress that they report."""
 
-    def best_attempt(self, models: _Models) -> tuple[QuantizeResult, ModelProto]:
-        """If the held-out samples fall short, they join those that choose, and it all starts again with others."""
-        margin_db = _MARGIN_DB
-        for turn in range(GROUP - 1):
-            split = Split(self._inputs, self._original.model.proto, BatchSizer(self._runner), turn)
-            if next(split.held_out(), None) is None:
-                if turn:
-                    break
-                cause = "--inputs gives only one sample, or one batch of a fixed size, so none is left to judge on"
-                raise InputError(f"{cause}; give several, and at best 64 or more")
-            result, proto, missed_db = self._attempt(models, split, margin_db)
-            result = replace(result, attempts=turn + 1)
-            if not missed_db:
-                break
-            margin_db += missed_db
-        return result, proto
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self._done, self._count = progress, 0, len(METHOD) + 4
 
-    def _attempt(self, models: _Models, split: Split, margin_db: float) -> tuple[QuantizeResult, ModelProto, float]:
-        """Also returns by how much the held-out samples missed a target that the others reached."""
-        options, progress = self._options, self._progress
-        progress("running the original")
-        kept = split.for_choosing()
-        meter = self._meter(list(kept.values()))
-        progress("folding")
-        search = PlainSearch(meter, options, self._folder, progress)
-        others = (each for number, each in enumerate(split.calibration()) if number not in kept)
-        plain = search.best(filter(None, (each.result() for each in models)), map(_checked, others))
-        prepared, first = plain.recipe.prepared, meter.references[0].sample
-        verification = self._verified(prepared, first)
-        if verification and verification.status == "mismatch":
-            message = f"the prepared float model differs from the original: {verification.message}"
-            return QuantizeResult("mismatch", message, verification=verification), plain.proto, 0
-        work, mixed = shares_of_work(prepared.flow, plain.recipe.calibration.shapes), Mixed(plain.proto)
-        aim_db = -np.inf if options.min_snr is None else options.min_snr + margin_db
-        if plain.choice.snr_db < aim_db:
-            mixed = mixed_precision(plain, aim_db, meter, work, self._original, progress)
-        proto = _with_metadata(mixed.proto, prepared.proto)
-        comparison, float_nodes = self._judged(proto, split), plain.recipe.calibration.float_nodes()
-        result = QuantizeResult(
-            comparison.status,
-            comparison.message,
-            comparison,
-            int8_share=(share := int8_share(Dataflow.of(load(proto)), work)),
-            fallback=options.fallback,
-            high_precision=mixed.high_precision,
-            float_nodes=tuple(FloatNode(*each) for each in float_nodes.items()),
-            nodes_to_exclude=tuple(dict.fromkeys((*float_nodes, *mixed.nodes))),
-            calibration_samples=plain.recipe.calibration.samples,
-            preparation=tuple(prepared.steps),
-            choices=search.choices(plain),
-            trade_offs=mixed.trade_offs or (TradeOff(0, share, plain.choice.snr_db, True),),
-            verification=verification,
-            warnings=tuple(prepared.warnings),
-        )
-        reached_db = next(each.snr_db for each in result.trade_offs if each.chosen)
-        is_retried = comparison.status == "gate-failed" and reached_db >= aim_db
-        missed_db = min(reached_db, aim_db + 3) - comparison.worst_snr_db - margin_db + _MARGIN_DB if is_retried else 0
-        return with_verdict(result, options, prepared.flow), proto, missed_db
-
-    def _meter(self, samples: list[Sample]) -> NoiseMeter:
-        forms = OutputForms(self._runner)
-        tally, references = OutputErrors(forms), []
-        for sample in map(_checked, samples):
-            references.append(reference := forms.run(sample))
-            tally.add(reference, reference.outputs)
-            for name, values in reference.outputs.items():
-                if is_float(values) and np.isnan(values).any():
-                    cause = f"the original gives NaN in `{text(name)}` on {sample.kind}"
-                    raise InputError(f"{cause}; prepare the data as the model expects it")
-        if not list(tally.results()):
-            raise InputError("no output holds finite numbers on --inputs, so nothing can be measured; give other data")
-        self._runner.engine.close_sessions()
-        return NoiseMeter(tally.parts, references)
-
-    def _verified(self, prepared: Prepared, sample: Sample) -> VerifyResult | None:
-        if not prepared.steps:
-            return None
-        self._progress("verifying the prepared float model")
-        path = self._folder / "prepared.onnx"
-        path.write_bytes(prepared.proto.SerializeToString())
-        assert self._original.model.path
-        with spooled(sample.feeds, "inputs") as data:
-            run = RunOptions(data, custom_ops=self._options.run.custom_ops, inputs_are_from_memory=True)
-            return verify_files(lambda *_: None, [self._original.model.path, path], VerifyOptions(run), True)
-
-    def _judged(self, proto: ModelProto, split: Split) -> CompareResult:
-        path = self._folder / "candidate.onnx"
-        path.write_bytes(proto.SerializeToString())
-        options = CompareOptions(self._options.run, self._options.min_snr)
-        samples = map(_checked, split.held_out())
-        result = compare_models(self._progress, [self._original.model, load_to_run(path)], options, samples=samples)
-        return replace(result, assumed=self._inputs.assumed)
+    def next(self, name: str) -> Progress:
+        done, self._done = self._done, self._done + 1
+        title = f"step {done + 1} of {self._count}, {name}"
+        self._progress(title, done / self._count)
+        return lambda activity, share=0: self._progress(f"{title}: {activity}", (done + share) / self._count)
 
 
-def _checked(sample: Sample) -> Sample:
-    for name, values in sample.feeds.items():
-        if is_float(values) and np.isnan(values).any():
-            raise InputError(f"the input `{text(name)}` has NaN in {sample.kind}; remove those samples from --inputs")
-    return sample
+def _verified(original: Model, model: Model, sample: Sample, options: QuantizeOptions) -> VerifyResult:
+    assert original.path and model.path
+    with spooled(sample.feeds, "inputs") as data:
+        run = RunOptions(data, custom_ops=options.run.custom_ops, inputs_are_from_memory=True)
+        return verify_files(lambda *_: None, [original.path, model.path], VerifyOptions(run), True)
 
 
-def _with_metadata(quantized: ModelProto, source: ModelProto) -> ModelProto:
-    """The quantizer names itself as the producer, and keeps the types of tensors that are gone."""
-    result = ModelProto()
-    result.CopyFrom(source)
-    for name in ("node", "initializer", "value_info"):
-        result.graph.ClearField(name)
-    result.graph.node.extend(quantized.graph.node)
-    result.graph.initializer.extend(quantized.graph.initializer)
-    made = {name for node in quantized.graph.node for name in node.output}
-    result.graph.value_info.extend(each for each in source.graph.value_info if each.name in made)
-    return result
+def _accepting_goal(plan: Plan, search: Search, judge: Measurer, reached_db: float) -> float:
+    """A --min-snr with which another run passes. A lower goal leads to another model, so that is measured too."""
+    goal = floor(min(reached_db, 99))
+    while (found := judge.figures(search.best(Goals(goal))).snr_db - 0.2) < goal:
+        goal = floor(found)
+    return goal

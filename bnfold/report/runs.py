@@ -25,7 +25,11 @@ class Invocation:
     @classmethod
     def of(cls, command: str, line: str, options: CommandOptions) -> "Invocation":
         run, limits = run_options_in(options), dict[str, object]()
-        for each in (options.fold, options.verify) if isinstance(options, FuseOptions) else (options,):
+        for each in (
+            (options.fold, options.verify)
+            if isinstance(options, FuseOptions)
+            else (getattr(options, "goals", options),)
+        ):
             limits |= {name: getattr(each, name, None) for name in _GATES if getattr(each, name, None) is not None}
         data = "" if not run.inputs else "arrays from Python" if run.inputs_are_from_memory else f"`{run.inputs}`"
         return cls(command, line, data, [f"--{name.replace('_', '-')} {limit:g}" for name, limit in limits.items()])

@@ -169,4 +169,8 @@ def require_matches(flag: str, globs: Sequence[str], models: Iterable[Model]) ->
 def _matches(glob: str, node: Node) -> bool:
     """By its own name, or by that of a function call around it."""
     names = [node.label, *(label(call.proto) for call in (node.call.chain() if node.call else ()))]
-    return any(name == glob or fnmatchcase(name, glob) for name in names)
+    return any(matches(glob, name) for name in names)
+
+
+def matches(glob: str, name: str) -> bool:
+    return name == glob or fnmatchcase(name, glob)

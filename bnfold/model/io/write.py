@@ -8,10 +8,10 @@ import errno
 import os
 import re
 import stat
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import accumulate, count
 from pathlib import Path
 
@@ -20,14 +20,16 @@ from google.protobuf.message import EncodeError
 from bnfold.errors import OutputError
 from bnfold.model.io import wire
 from bnfold.model.io.external import data_locations
+from bnfold.model.io.read import load
 from bnfold.model.proto import ModelProto, TensorProto, stored_tensors
 from bnfold.model.stored import Model, Payload
 from bnfold.model.tensors import BLOCK_BYTES, LARGE_BYTES, FileSpan
-from bnfold.paths import create, keep_mode, same_file, shared_mode
+from bnfold.paths import create, keep_mode, same_file, shared_mode, temporary_folder
 
 # Runtimes map large tensors into memory, which needs an offset that is a multiple of the page size.
 _PAGE_BYTES, _CACHE_LINE_BYTES = 4096, 64
 _WRITERS = 2
+_OTHER_OUTPUT = "choose another place with -o"
 
 Pieces = Sequence[bytes | Payload]
 
@@ -99,7 +101,8 @@ class FileLayout:
 class Output:
     """A model being written to `path`. Leaving the context without `commit` deletes its files."""
 
-    def __init__(self, path: Path, source: Model) -> None:
+    def __init__(self, path: Path, source: Model, cure: str = _OTHER_OUTPUT) -> None:
+        self._explained = partial(_explained, path, cure)
         self._path, self._source = path, source
         self.temporary = self._temporary_name()
         self._temporary_data = self._temporary_name()
@@ -123,7 +126,7 @@ class Output:
                 _remove(path)
 
     def write(self, layout: FileLayout) -> None:
-        with _explained(self._path):
+        with self._explained():
             if layout.has_data_file:
                 if _in_utf8(self._path.name) != self._path.name:
                     cause = "its name is not UTF-8, so the model couldn't refer to its external data"
@@ -135,7 +138,7 @@ class Output:
             self.nbytes = _size(pieces) + _size(layout.data)
 
     def commit(self) -> None:
-        with _explained(self._path):
+        with self._explained():
             replaced_data = self._our_data_of([self._path])
             if self._path.is_file() and not self._path.is_symlink():
                 keep_mode(self._path, self.temporary, self._mode)
@@ -191,12 +194,22 @@ class Output:
 @contextmanager
 def on_disk(model: Model) -> Iterator[Path]:
     """The model as a temporary file."""
-    with tempfile.TemporaryDirectory(prefix="bnfold-", ignore_cleanup_errors=True) as folder:
-        path = Path(folder) / "model.onnx"
-        with Output(path, model) as output:
-            output.write(FileLayout(model))
-            output.commit()
+    with temporary_folder() as folder:
+        path = folder / "model.onnx"
+        _write(model, path)
         yield path
+
+
+def saved(model: Model, path: Path) -> Model:
+    """Write a temporary file, and read the model from that."""
+    _write(model, path)
+    return load(path)
+
+
+def _write(model: Model, path: Path) -> None:
+    with Output(path, model, "set TMPDIR to another folder") as output:
+        output.write(FileLayout(model))
+        output.commit()
 
 
 def write_pieces(path: Path, pieces: Pieces) -> None:
@@ -263,10 +276,10 @@ def _size(pieces: Pieces) -> int:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explained(path: Path, cure: str = _OTHER_OUTPUT) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        hint = "free some space or use -o" if is_full else "choose another place with -o"
+        hint = f"free some space, or {cure}" if is_full else cure
         raise OutputError(f"cannot write {path}: {error.strerror or error}; {hint}") from None

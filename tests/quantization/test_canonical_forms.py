@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from bnfold.quantization.spelling import respell_activations
 
 from bnfold.model.io.read import load
-from bnfold.quantization.spelling import respell_activations
 from tests.helpers.nets import assert_close, build, feeds, operators, run
 
 

@@ -1,0 +1,66 @@
+"""Runs the float model on the calibration samples, and hands over a summary of each wanted tensor."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from bnfold.comparison.sensitivity import THREADS, NoiseMeter
+from bnfold.inputs.data import Sample
+from bnfold.model.dtypes import Array
+from bnfold.options import Progress
+from bnfold.quantization.network import Network
+from bnfold.quantization.samples import Split
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What the steps learn from. `meter` holds some of its samples, with the original's outputs for them."""
+
+    split: Split
+    meter: NoiseMeter
+    progress: Progress
+
+    @property
+    def samples(self) -> int:
+        return self.split.counts["calibrate"]
+
+    def observe(
+        self, network: Network, summaries: Mapping[str, Callable[[Array, Sample], _Result]]
+    ) -> Iterator[dict[str, _Result]]:
+        """For one piece of the data after another. A summary is made at once, so that its tensor can be dropped."""
+        runner, done = network.runner(), 0
+
+        def summarized(sample: Sample) -> tuple[Sample, dict[str, _Result]]:
+            values = (
+                (name, value)
+                for name, value in runner.each_value(sample.feeds, summaries)
+                if isinstance(value, np.ndarray)
+            )
+            with np.errstate(all="ignore"):
+                return sample, {
+                    name: summaries[name](sample.real_part(value), sample) for name, value in values if value.size
+                }
+
+        for sample, found in in_threads(summarized, self.split.pieces("calibrate")) if summaries else ():
+            done += sample.count
+            self.progress(f"sample {done} of {self.samples}", done / self.samples)
+            yield found
+
+
+def in_threads(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+    """In order, so that sums come out the same each time, and only a few items ahead, so that memory stays flat."""
+    pending: deque[Future[_Result]] = deque()
+    with ThreadPoolExecutor(THREADS) as pool:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > THREADS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

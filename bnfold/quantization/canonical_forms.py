@@ -1,0 +1,217 @@
+"""Passes that give a float model one spelling for each thing, so that placement has to know only that one."""
+
+from collections.abc import Callable, Sequence
+from math import inf, isclose
+
+import numpy as np
+
+from bnfold.analysis.operators import LINEAR, RECURRENT, SCALING
+from bnfold.analysis.ranges import clip_bounds
+from bnfold.fusion.passes import Pass, Round, nodes_of
+from bnfold.model.dtypes import FLOAT, Array
+from bnfold.model.graph import Node
+from bnfold.model.proto import NodeProto, TensorProto, set_attribute
+from bnfold.model.tensors import InMemory, Tensor
+from bnfold.rewriting.hard_swish import hard_swish_at
+from bnfold.rewriting.plan import BIAS, Fold, Plan, Rewrite
+from bnfold.rewriting.view import View
+
+# A tensor, and the bounds that it is limited to.
+_Clamp = tuple[str, float, float]
+
+
+def _as_clip(now: Round, node: Node) -> Rewrite | None:
+    """Max(x, 0) is a Relu, and Min(Max(x, a), b) is a Clip. Any other spelling would round each of its steps."""
+    if not (clamp := _clamp(now.view, node)):
+        return None
+    before = _own_producer(node, clamp[0])
+    if (inner := before and _clamp(now.view, before)) and max(inner[1], clamp[1]) <= min(inner[2], clamp[2]):
+        clamp = inner[0], max(inner[1], clamp[1]), min(inner[2], clamp[2])
+    data, *bounds = clamp
+
+    def rewire() -> None:
+        limits = [_stored(node, np.array(bound), "bound") if abs(bound) < inf else "" for bound in bounds]
+        _replace(node, *(("Relu", [data]) if bounds == [0, inf] else ("Clip", [data, *limits])))
+
+    return _rewrite(now.view, rewire)
+
+
+def _as_hard_sigmoid(now: Round, node: Node) -> Rewrite | None:
+    """x * Clip(x + 3, 0, 6) / 6 is x * HardSigmoid(x), wherever the division stands."""
+    view = now.view
+    product = _sixth_of(view, node) or node
+    found = hard_swish_at(view, product)
+    if (
+        not found
+        or len(found.gate) != 2 + (product is node)
+        or any(not _own_producer(node, own.output) for own in found.gate)
+    ):
+        return None
+    shift, clip, *division = found.gate
+    if _with_scalar(view, shift) != (found.data, 3) or _clamp(view, clip) != (shift.output, 0, 6):
+        return None
+    if division and _sixth_of(view, division[0]) is not clip:
+        return None
+
+    def rewire() -> None:
+        gate = NodeProto(
+            op_type="HardSigmoid",
+            name=shift.proto.name,
+            input=[found.data],
+            output=[view.index.derived(node.output, "gate")],
+        )
+        set_attribute(gate, "alpha", 1 / 6)
+        node.graph.insert_after(shift, gate)
+        _replace(node, "Mul", [found.data, gate.output[0]])
+
+    return _rewrite(view, rewire)
+
+
+def _as_plain_gemm(now: Round, node: Node) -> Rewrite | None:
+    """An integer kernel takes no `alpha` or `beta`, and only a vector as its bias."""
+    view, plan = now.view, Plan(now.view)
+    if not view.is_constant(node, 1) or (weights := view.constant(node, 1)).elem_type != FLOAT:
+        return None
+    if (alpha := node.attribute("alpha", 1.0)) != 1:
+        plan.put(node, 1, alpha * weights.wide(), weights)
+        plan.attributes[node, "alpha"] = None
+    if node.input(BIAS) and view.is_constant(node, BIAS):
+        bias, beta, channels = (
+            view.constant(node, BIAS),
+            node.attribute("beta", 1.0),
+            weights.shape[not node.attribute("transB")],
+        )
+        if bias.shape[-1:] in ((), (bias.size,)) and (beta != 1 or bias.shape != (channels,)):
+            plan.put(node, BIAS, np.broadcast_to(beta * bias.wide().ravel(), channels), bias)
+            plan.attributes[node, "beta"] = None
+    return Rewrite(plan, list) if plan.constants else None
+
+
+def _with_the_pixels_of_opset_10(now: Round, node: Node) -> Rewrite | None:
+    """onnx's converter loses how a Resize chose its pixels: down from the source position, and up where it shrinks."""
+    scales = now.view.constant(node, 2).array() if now.view.is_constant(node, 2) else np.ones(1, np.float32)
+    is_nearest = node.attribute("mode", "nearest") == "nearest"
+
+    def rewire() -> None:
+        set_attribute(node.proto, "coordinate_transformation_mode", "asymmetric")
+        set_attribute(node.proto, "nearest_mode", "ceil" if scales.max() <= 1 and scales.min() < 1 else "floor")
+        node.graph.touch(node)
+        if is_nearest and scales.min() < 1 < scales.max():
+            inputs = [node.input(0), "", _stored(node, np.minimum(scales, 1), "scales")]
+            shrink = NodeProto(
+                op_type="Resize",
+                input=inputs,
+                output=[now.view.index.derived(node.output, "shrunk")],
+                attribute=node.proto.attribute,
+            )
+            set_attribute(shrink, "nearest_mode", "ceil")
+            node.graph.insert_before(node, shrink)
+            node.graph.set_input(node, 0, shrink.output[0])
+            node.graph.set_input(node, 2, _stored(node, np.maximum(scales, 1), "scales"))
+
+    return _rewrite(now.view, rewire)
+
+
+def _without_axes(now: Round, node: Node) -> Rewrite | None:
+    """onnxruntime moves a transposition across a Pad between integer kernels, and fails if the Pad has `axes`."""
+    if not (node.input(3) and (amounts := now.view.optional(node, 1)) is not None):
+        return None
+    full = np.zeros((2, now.view.rank(node, node.input(0))), np.int64)
+    full[:, now.view.constant(node, 3).array()] = amounts.reshape(2, -1)
+
+    def rewire() -> None:
+        node.graph.set_input(
+            node, 1, node.graph.add_constant(InMemory(full.ravel(), TensorProto.INT64), node.output, "pads")
+        )
+        node.graph.set_input(node, 3, "")
+
+    return _rewrite(now.view, rewire)
+
+
+def _with_stored_constants(now: Round, node: Node) -> Rewrite | None:
+    """A layer's constants become initializers of the outermost graph, where each name means one tensor."""
+    view, root = now.view, now.view.index.root
+    computed = {
+        name: view.constant(node, at)
+        for at, name in enumerate(node.inputs)
+        if name and view.is_constant(node, at) and not view.is_constant_result(node)
+        if node.graph.scope(name) is not root or name in root.producers
+        if view.constant(node, at).elem_type == FLOAT
+    }
+
+    def rewire() -> None:
+        for name, tensor in computed.items():
+            node.graph.scope(name).redirect(name, root.add_constant(tensor, name, "bnfold"))
+
+    return _rewrite(view, rewire) if computed else None
+
+
+CLAMPS = Pass(lambda now: reversed([*nodes_of("Max", "Min", "Where")(now)]), _as_clip)
+HARD_SWISHES = Pass(lambda now: reversed([*nodes_of(*SCALING)(now)]), _as_hard_sigmoid)
+GEMMS = Pass(nodes_of("Gemm"), _as_plain_gemm)
+OLD_RESIZES = Pass(nodes_of("Resize"), _with_the_pixels_of_opset_10)
+PADS = Pass(nodes_of("Pad"), _without_axes)
+WEIGHTS = Pass(nodes_of(*LINEAR, *RECURRENT, "Einsum", "Gather"), _with_stored_constants)
+
+
+def _rewrite(view: View, rewire: Callable[[], None]) -> Rewrite:
+    def with_nothing_folded() -> list[Fold]:
+        rewire()
+        return []
+
+    return Rewrite(Plan(view), with_nothing_folded)
+
+
+def _clamp(view: View, node: Node) -> _Clamp | None:
+    if node.op == "Relu":
+        return node.input(0), 0, inf
+    if node.op == "Clip" and (bounds := clip_bounds(view.constants, node)):
+        return node.input(0), *bounds
+    if node.op in ("Max", "Min") and (found := _with_scalar(view, node)):
+        return (*found, inf) if node.op == "Max" else (found[0], -inf, found[1])
+    test = _own_producer(node, node.input(0)) if node.op == "Where" else None
+    if test and test.op in ("Greater", "GreaterOrEqual") and (data := test.input(0)) == node.input(1):
+        low = _scalar(view, node, test.input(1), data)
+        if low is not None and low == _scalar(view, node, node.input(2), data):
+            return data, low, inf
+    return None
+
+
+def _sixth_of(view: View, node: Node) -> Node | None:
+    found = _with_scalar(view, node) if node.op in SCALING else None
+    if found and (node.op == "Mul" or found[0] == node.input(0)):
+        return (
+            _own_producer(node, found[0]) if isclose(found[1], 6 if node.op == "Div" else 1 / 6, rel_tol=1e-7) else None
+        )
+    return None
+
+
+def _with_scalar(view: View, node: Node) -> tuple[str, float] | None:
+    for data, other in (node.inputs, node.inputs[::-1]) if len(node.inputs) == 2 else ():
+        if (value := _scalar(view, node, other, data)) is not None:
+            return data, value
+    return None
+
+
+def _scalar(view: View, node: Node, name: str, data: str) -> float | None:
+    """A float32 number that adds no axis to `data`."""
+    tensor = view.constants.get(node.graph, name)
+    if not isinstance(tensor, Tensor) or tensor.size != 1 or tensor.elem_type != FLOAT:
+        return None
+    if tensor.shape and len(tensor.shape) > len(view.shapes.any_shape(node.graph, data) or ()):
+        return None
+    return float(tensor.array().item())
+
+
+def _own_producer(node: Node, name: str) -> Node | None:
+    """The producer of a tensor that only one node reads."""
+    return node.graph.producers.get(name) if node.graph.sole_consumer(name) else None
+
+
+def _stored(node: Node, values: Array, suffix: str) -> str:
+    return node.graph.add_constant(InMemory(values, FLOAT), node.output, suffix)
+
+
+def _replace(node: Node, op_type: str, inputs: Sequence[str]) -> None:
+    node.graph.remove(node)
+    node.graph.insert_after(node, NodeProto(op_type=op_type, name=node.proto.name, input=inputs, output=[node.output]))

@@ -1,0 +1,151 @@
+"""A prepared float model, with what quantizing needs to know of its layers and tensors."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from bnfold.analysis.dataflow import Dataflow, Step
+from bnfold.analysis.facts import ModelFacts
+from bnfold.analysis.operators import CONVOLUTIONS, LINEAR, READS_SHAPE_ONLY, RECURRENT
+from bnfold.model.dtypes import FLOAT, Array
+from bnfold.model.precision import Precision
+from bnfold.model.proto import NodeProto, attribute, label, nested_nodes, subgraphs
+from bnfold.model.stored import Model
+from bnfold.rewriting.view import matches
+from bnfold.runtime.engine import Engine, Runs, Values
+from bnfold.runtime.limits import loop_seconds
+from bnfold.runtime.runners import StagedRunner
+
+# A table with shorter rows holds coordinates or the like, and its scales would take as much room as its integers.
+_SHORTEST_EMBEDDING = 8
+
+
+class Weight(NamedTuple):
+    """A stored tensor, and the axis whose indices each get a scale. Layers that share it share its integers."""
+
+    name: str
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A Conv, ConvTranspose, Gemm or MatMul of the outermost graph that multiplies an activation by stored weights."""
+
+    step: Step
+    data: str
+    weight: Weight
+    bias: str | None
+    is_depthwise: bool
+
+
+class Network:
+    def __init__(self, model: Model, feeds: Values, keep_float: Sequence[str], custom_ops: Sequence[Path]) -> None:
+        """It runs the model once, on `feeds`, to learn each tensor's type and shape."""
+        self.model, self.flow, self._facts = model, Dataflow.with_output_steps(model), ModelFacts(model)
+        self._feeds, self._keep_float, self.custom_ops = feeds, keep_float, custom_ops
+        self.shapes = {name: tuple(tensor.dims) for name, tensor in self.flow.stored.items()}
+        # Sizes and indices are no activations, whatever their type.
+        self.activations, exact = set[str](), self._facts.shape_tensors | self._facts.exact_tensors
+        self.not_finite = set[str]()
+        for name, value in self.runner("few").each_array(feeds):
+            self.shapes[name] = value.shape
+            if value.dtype == np.float32 and name not in exact:
+                (self.activations if np.isfinite(value).all() else self.not_finite).add(name)
+        self.kept_float = {step for step in self.flow.steps if self.is_kept_float(step.proto)}
+        self.layers = {step: layer for step in self.flow.steps if (layer := self._layer(step))}
+
+    def with_model(self, model: Model) -> "Network":
+        return Network(model, self._feeds, self._keep_float, self.custom_ops)
+
+    def runner(self, runs: Runs = "in threads") -> StagedRunner:
+        engine = Engine(self.custom_ops, loop_seconds(self.model.file_bytes), runs=runs)
+        return StagedRunner(engine, self.flow, Precision(), "the prepared float model")
+
+    def is_kept_float(self, node: NodeProto) -> bool:
+        return any(matches(glob, label(node)) for glob in self._keep_float)
+
+    def array(self, name: str) -> Array:
+        tensor = self._facts.constant(self.flow, name)
+        assert tensor
+        return tensor.array()
+
+    def is_float_constant(self, name: str) -> bool:
+        tensor = self.flow.is_constant(name) and self._facts.constant(self.flow, name)
+        return bool(tensor and tensor.elem_type == FLOAT)
+
+    def readers(self, name: str) -> list[Step]:
+        """The steps that read a tensor's values."""
+        return [step for step in dict.fromkeys(self.flow.consumers.get(name, ())) if step.op not in READS_SHAPE_ONLY]
+
+    def clamp_bounds(self, step: Step) -> tuple[float, float] | None:
+        """Of a Relu, or of a Clip with constant bounds."""
+        bounds = [*step.proto.input[1:], "", ""][:2]
+        if step.op == "Clip" and all(self.is_float_constant(name) for name in bounds if name):
+            low, high = (
+                self.array(name).item() if name else absent for name, absent in zip(bounds, (-inf, inf), strict=True)
+            )
+            return low, high
+        return (0, inf) if step.op == "Relu" else None
+
+    def weights_of(self, node: NodeProto) -> dict[int, Weight]:
+        """By the position of their input."""
+        found = {}
+        for position, name in enumerate(node.input):
+            tensor = self.flow.stored.get(name)
+            is_matrix = (
+                tensor is not None and tensor.data_type == FLOAT and len(tensor.dims) > 1 and 0 not in tensor.dims
+            )
+            if is_matrix and not node.domain and (axis := _channel_axis(node, position, self.shapes[name])) is not None:
+                found[position] = Weight(name, axis)
+        return found
+
+    @cached_property
+    def stored_weights(self) -> dict[Step, list[Weight]]:
+        """Of each step that has any, with those of its subgraphs."""
+        found = {
+            step: [weight for node in self.nodes_within(step.proto) for weight in self.weights_of(node).values()]
+            for step in self.flow.steps
+        }
+        return {step: weights for step, weights in found.items() if weights}
+
+    def nodes_within(self, node: NodeProto) -> Iterator[NodeProto]:
+        """The node and those of its subgraphs, less those that --keep-float names."""
+        if not self.is_kept_float(node):
+            yield node
+            yield from (
+                inner for graph in subgraphs(node) for inner in nested_nodes(graph) if not self.is_kept_float(inner)
+            )
+
+    def _layer(self, step: Step) -> Layer | None:
+        data, _, bias = (*step.proto.input, "")[:3] if step.op in LINEAR else ("", "", "")
+        weight = self.weights_of(step.proto).get(1) if data in self.activations else None
+        if (
+            weight is None
+            or step.outputs[0] not in self.activations
+            or (step.op == "MatMul" and len(self.shapes[weight.name]) > 2)
+        ):
+            return None
+        if bias and not (self.is_float_constant(bias) and self.array(bias).ndim == 1):
+            return None
+        shape = self.shapes[weight.name]
+        is_depthwise = step.op == "Conv" and shape[1] == 1 and 1 < attribute(step.proto, "group", 1) == shape[0]
+        return Layer(step, data, weight, bias or None, is_depthwise)
+
+
+def _channel_axis(node: NodeProto, position: int, shape: tuple[int, ...]) -> int | None:
+    """Where the outputs' channels, or a table's rows, lie in a node's constant. None if that is no weight."""
+    if node.op_type in CONVOLUTIONS and position == 1:
+        return int(node.op_type == "ConvTranspose")
+    if node.op_type == "Gemm" and position < 2:
+        return int(bool(attribute(node, ("transA", "transB")[position])) != bool(position))
+    if node.op_type in ("Einsum", "MatMul"):
+        return len(shape) - 2 + min(position, 1)
+    if node.op_type in RECURRENT and position in (1, 2):
+        return 1
+    is_lookup = node.op_type == "Gather" and position == 0 and len(shape) == 2 and attribute(node, "axis", 0) == 0
+    return 0 if is_lookup and shape[1] >= _SHORTEST_EMBEDDING else None

@@ -1,0 +1,153 @@
+"""A plan is all that is decided about an int8 model, as plain data. Each step reads one, and returns a better one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from bnfold.analysis.dataflow import Step
+from bnfold.model.dtypes import Array
+from bnfold.options import QuantizeOptions
+from bnfold.quantization.multiply_adds import shares_of_work
+from bnfold.quantization.network import Network, Weight
+from bnfold.quantization.placement import Placement, between_quantized_tensors, placed, with_higher_precision
+
+# A bias may take half of int32, which leaves the rest to the sum of the products.
+_LARGEST_BIAS = 2.0**30
+# The product of two scales must be a normal float32.
+SMALLEST_SCALE = 1e-15
+
+
+class Range(NamedTuple):
+    """It holds zero, and is never empty."""
+
+    low: float
+    high: float
+
+
+class Grid(NamedTuple):
+    """value = scale * (integer - zero_point). The zero point has the integers' type."""
+
+    scale: np.float32
+    zero_point: np.integer
+
+    @classmethod
+    def of(cls, extent: Range, type_name: str, is_symmetric: bool) -> "Grid":
+        limits = np.iinfo(type_name)
+        if is_symmetric:
+            return cls(
+                np.float32(max(max(-extent.low, extent.high) / limits.max, SMALLEST_SCALE)), limits.dtype.type(0)
+            )
+        scale = max((extent.high - extent.low) / (limits.max - limits.min), SMALLEST_SCALE)
+        return cls(np.float32(scale), limits.dtype.type(round(limits.min - extent.low / scale)))
+
+    def integers(self, values: Array) -> Array:
+        limits = np.iinfo(self.zero_point.dtype)
+        return np.asarray((np.rint(values / self.scale) + self.zero_point).clip(limits.min, limits.max), limits.dtype)
+
+
+class QuantizedWeight(NamedTuple):
+    """`scales` has one value, or one for each index of `axis`."""
+
+    integers: Array
+    scales: Array
+    axis: int
+
+    @classmethod
+    def nearest(cls, values: Array, scales: Array, axis: int, limit: int) -> "QuantizedWeight":
+        steps = values / cls(values, scales, axis).spread_scales
+        return cls(
+            np.rint(steps, out=steps).clip(-limit, limit).astype(np.int8 if limit < 128 else np.int16), scales, axis
+        )
+
+    @property
+    def spread_scales(self) -> Array:
+        return self.scales.reshape(-1, *[1] * (self.integers.ndim - 1 - self.axis))
+
+    @property
+    def values(self) -> Array:
+        return np.asarray(self.integers * self.spread_scales, np.float32)
+
+    def with_room_for(self, largest_biases: Array) -> "QuantizedWeight":
+        """A bias must fit int32, so a channel whose weights are almost zero gets a wider scale.
+
+        `largest_biases` are divided by the scale of the layer's input.
+        """
+        needed = (largest_biases if self.scales.size > 1 else largest_biases.max(keepdims=True)) / _LARGEST_BIAS
+        if (needed <= self.scales).all():
+            return self
+        scales = np.maximum(self.scales, needed).astype(np.float32)
+        return self.nearest(self.values, scales, self.axis, np.iinfo(self.integers.dtype).max)
+
+
+@dataclass(frozen=True)
+class Plan:
+    network: Network
+    options: QuantizeOptions
+    # By the tensor that others take their range from. `extremes` is for a tensor that is kept in 16 bits.
+    ranges: Mapping[str, Range] = field(default_factory=dict)
+    extremes: Mapping[str, Range] = field(default_factory=dict)
+    weights: Mapping[Weight, QuantizedWeight] = field(default_factory=dict)
+    # Of the layers whose bias was corrected.
+    biases: Mapping[Step, Array] = field(default_factory=dict)
+    # How many layers had their channels rescaled.
+    balanced: int = 0
+    # What stays in higher precision: activations, and weights that no integer kernel reads.
+    precise: frozenset[str | Weight] = frozenset()
+
+    @cached_property
+    def work(self) -> dict[Step, float]:
+        return shares_of_work(self.network)
+
+    @cached_property
+    def beside_kept_layers(self) -> set[str]:
+        """The activations that stay in float for the sake of --keep-float."""
+        everything = placed(self.network, self.options.rules)
+        sources = between_quantized_tensors(self.network, everything, self.work)
+        return {name for name, source in everything.sources.items() if source in sources}
+
+    @cached_property
+    def full(self) -> Placement:
+        """With everything in 8 bits that can be."""
+        return placed(self.network, self.options.rules, self.beside_kept_layers)
+
+    @cached_property
+    def placement(self) -> Placement:
+        names = {name for name, source in self.full.sources.items() if source in self.precise}
+        if not self.options.may_use_int16:
+            return placed(self.network, self.options.rules, names | self.beside_kept_layers)
+        return with_higher_precision(self.full, names)
+
+    @cached_property
+    def weights_alone(self) -> dict[Step, list[Weight]]:
+        """Those that are stored as integers only to make the file smaller, by the step that reads them as floats."""
+        has_kernel = {step for step in self.network.layers if step.op in self.options.rules.integer_layers}
+        return {
+            step: weights
+            for step, weights in self.network.stored_weights.items()
+            if step not in has_kernel and step not in self.full.bits
+        }
+
+    @property
+    def int8_share(self) -> float:
+        """The share of the multiply-adds that integer kernels do."""
+        widths = (8, 16) if self.options.rules.quantizes == "everything" else (8,)
+        return min(
+            1.0, round(sum(share for step, share in self.work.items() if self.placement.bits.get(step) in widths), 9)
+        )
+
+    def grid(self, name: str, bits: int) -> Grid:
+        source, options = self.full.sources.get(name), self.options
+        if source is None:
+            values = self.network.array(name)
+            extent = Range(float(values.min(initial=0)), float(values.max(initial=0)))
+        else:
+            extent = (self.extremes if source in self.precise else self.ranges)[source]
+        return Grid.of(extent, options.activation_type.replace("8", str(bits)), options.rules.is_symmetric)
+
+    def keeping(self, precise: frozenset[str | Weight]) -> "Plan":
+        result = replace(self, precise=precise)
+        vars(result).update(full=self.full, work=self.work, beside_kept_layers=self.beside_kept_layers)
+        return result

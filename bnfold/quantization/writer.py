@@ -1,0 +1,217 @@
+"""Writes a float model and a plan as a model in QDQ form. It decides nothing."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bnfold.analysis.dataflow import Step
+from bnfold.analysis.operators import RECURRENT
+from bnfold.model.dtypes import FLOAT, Array, elem_type_of
+from bnfold.model.graph import Index
+from bnfold.model.order import reads
+from bnfold.model.proto import NodeProto, set_attribute, with_inputs_renamed
+from bnfold.model.stored import Model
+from bnfold.model.tensors import InMemory
+from bnfold.quantization.network import Layer, Weight
+from bnfold.quantization.plan import Grid, Plan, QuantizedWeight
+from bnfold.quantization.preparation import editable_copy
+from bnfold.quantization.weights import rounded_to_nearest
+from bnfold.rewriting.plan import BIAS
+
+_INT16_LIMIT = 32767
+
+
+def written(plan: Plan) -> Model:
+    return _Writer(plan).model()
+
+
+class _Writer:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._placement, self._network = plan, plan.placement, plan.network
+        self._model, self._unique = editable_copy(plan.network.model), Index(plan.network.model).unique
+        self._nodes: list[NodeProto] = []
+        # The rounded copy of each activation, for each width; and the stored inputs of each weight's DequantizeLinear.
+        self._rounded: dict[tuple[str, int], str] = {}
+        self._stored: dict[int, tuple[QuantizedWeight, list[str]]] = {}
+        # For a tensor that is written quantized, every reader gets this copy.
+        self._only_copy: dict[str, str] = {}
+        self._outputs = {value.name for value in self._model.proto.graph.output}
+        self._weights = self._layer_weights()
+
+    def model(self) -> Model:
+        flow, absorbed = self._network.flow, set(self._placement.absorbed.values())
+        steps = {step.outputs[0]: step for step in flow.steps}
+        for node in self._network.model.proto.graph.node:
+            step = steps.get(next(filter(None, node.output), ""))
+            if step is None:
+                self._nodes.append(node)
+            elif step not in absorbed:
+                self._add(step)
+        graph, needed, kept = self._model.proto.graph, set(self._outputs), []
+        for node in reversed(self._nodes):
+            if not needed.isdisjoint(node.output):
+                kept.append(node)
+                needed.update(reads(node))
+        made = {name for node in kept for name in node.output}
+        tensors = [tensor for tensor in graph.initializer if tensor.name in needed]
+        values = [value for value in graph.value_info if value.name in made]
+        del graph.node[:], graph.initializer[:], graph.value_info[:], graph.quantization_annotation[:]
+        graph.node.extend(reversed(kept))
+        graph.initializer.extend(tensors)
+        graph.value_info.extend(values)
+        return self._model
+
+    def _add(self, step: Step) -> None:
+        placement, bits = self._placement, self._placement.bits.get(step, 0)
+        copies = {name: self._only_copy[name] for name in step.reads if name in self._only_copy}
+        copies |= {name: self._copy_of(name, bits) for name in placement.inputs.get(step, ())}
+        node = with_inputs_renamed(step.proto, copies)
+        if bits and step in self._network.layers:
+            self._quantize_constants(node, self._network.layers[step], bits)
+        if step in placement.absorbed:
+            node.output[0] = placement.absorbed[step].outputs[0]
+        results = {
+            name: self._unique(f"{name}_float") if name in self._outputs else name
+            for name in node.output
+            if name in placement.written
+        }
+        node.output[:] = [results.get(name, name) for name in node.output]
+        self._nodes += self._with_integer_weights(node) if step in self._plan.weights_alone else [node]
+        for name, unrounded in results.items():
+            self._only_copy[name] = self._round(name, unrounded, bits, None if name == unrounded else name)
+
+    def _copy_of(self, name: str, bits: int) -> str:
+        if (name, bits) in self._rounded:
+            return self._rounded[name, bits]
+        if not self._network.flow.is_constant(name):
+            return self._round(name, self._only_copy.get(name, name), bits)
+        grid = self._plan.grid(name, bits)
+        integers = self._constant(f"{name}_quantized", grid.integers(self._network.array(name)))
+        self._nodes.append(self._node("DequantizeLinear", [integers, *self._parameters(name, grid)], f"{name}_rounded"))
+        return self._rounded.setdefault((name, bits), self._nodes[-1].output[0])
+
+    def _round(self, name: str, source: str, bits: int, result: str | None = None) -> str:
+        parameters = self._parameters(name, self._plan.grid(name, bits))
+        quantize = self._node("QuantizeLinear", [source, *parameters], f"{name}_int{bits}")
+        dequantize = self._node("DequantizeLinear", [quantize.output[0], *parameters], f"{name}_rounded")
+        dequantize.output[0] = self._rounded[name, bits] = result or dequantize.output[0]
+        self._nodes += quantize, dequantize
+        return dequantize.output[0]
+
+    def _layer_weights(self) -> dict[tuple[Weight, int], QuantizedWeight]:
+        """With room for the bias of every layer that reads them."""
+        plan, found = self._plan, dict[tuple[Weight, int], QuantizedWeight]()
+        for step, layer in self._network.layers.items():
+            if bits := self._placement.bits.get(step):
+                key = layer.weight, self._weight_bits(bits)
+                if key not in found:
+                    found[key] = (
+                        plan.weights[layer.weight]
+                        if key[1] == 8
+                        else rounded_to_nearest(plan, layer.weight, _INT16_LIMIT, step)
+                    )
+                if (bias := self._bias(layer, key[1])) is not None:
+                    room = np.abs(bias).reshape(-1, self._network.shapes[layer.weight.name][layer.weight.axis]).max(0)
+                    found[key] = found[key].with_room_for(room / plan.grid(layer.data, bits).scale)
+        return found
+
+    def _weight_bits(self, bits: int) -> int:
+        return 8 if self._plan.options.rules.quantizes == "everything" else bits
+
+    def _bias(self, layer: Layer, weight_bits: int) -> Array | None:
+        if layer.step in self._plan.biases and weight_bits == 8:
+            return self._plan.biases[layer.step]
+        return self._network.array(layer.bias) if layer.bias else None
+
+    def _quantize_constants(self, node: NodeProto, layer: Layer, bits: int) -> None:
+        key = layer.weight, self._weight_bits(bits)
+        self._nodes.append(self._dequantized(layer.weight.name, self._weights[key]))
+        node.input[1] = self._nodes[-1].output[0]
+        if (bias := self._bias(layer, key[1])) is None:
+            return
+        name = layer.bias or f"{layer.weight.name}_bias"
+        if self._plan.options.rules.has_float_biases:
+            node.input[BIAS:] = [self._constant(name, bias)]
+            return
+        # A grouped ConvTranspose has one scale for the same channel of every group.
+        scales = self._weights[key].scales * self._plan.grid(layer.data, bits).scale
+        scales = np.resize(scales, bias.size) if scales.size > 1 else scales
+        integers = QuantizedWeight(np.rint(bias / scales.astype(np.float64)).astype(np.int32), scales, 0)
+        self._nodes.append(self._dequantized(name, integers))
+        node.input[BIAS:] = self._nodes[-1].output
+
+    def _with_integer_weights(self, node: NodeProto) -> Iterator[NodeProto]:
+        """For a node that computes in float."""
+        for reader in self._network.nodes_within(node):
+            for position, weight in self._network.weights_of(reader).items():
+                if weight in self._plan.precise:
+                    continue
+                is_for_onnxruntime = self._plan.options.rules.dequantizes_at_run_time
+                if is_for_onnxruntime and reader is node and node.op_type == "Gather":
+                    yield from self._looked_up(node, weight)
+                    return
+                if is_for_onnxruntime and (reader is not node or node.op_type in RECURRENT):
+                    yield from (nodes := self._folded_at_load(weight))
+                else:
+                    yield from (nodes := [self._dequantized(weight.name, self._plan.weights[weight])])
+                reader.input[position] = nodes[-1].output[0]
+        yield node
+
+    def _folded_at_load(self, weight: Weight) -> list[NodeProto]:
+        """onnxruntime computes a Cast and a Mul once, and a DequantizeLinear in every run, needed or not."""
+        stored = self._plan.weights[weight]
+        integers, scales, _ = self._dequantized(weight.name, stored).input
+        set_attribute(cast := self._node("Cast", [integers], f"{weight.name}_steps"), "to", FLOAT)
+        shape = self._constant(f"{weight.name}_shape", np.array(stored.spread_scales.shape, np.int64))
+        spread = self._node("Reshape", [scales, shape], f"{weight.name}_scales")
+        return [cast, spread, self._node("Mul", [*cast.output, *spread.output], f"{weight.name}_rounded")]
+
+    def _looked_up(self, gather: NodeProto, table: Weight) -> list[NodeProto]:
+        """Only the rows that are read are dequantized."""
+        integers, scales, _ = self._dequantized(table.name, self._plan.weights[table]).input
+        result, indices = gather.output[0], gather.input[1]
+        gather.input[0], gather.output[0] = integers, self._unique(f"{result}_int8")
+        if self._plan.weights[table].scales.size == 1:
+            return [gather, NodeProto(op_type="DequantizeLinear", input=[gather.output[0], scales], output=[result])]
+        steps = self._node(
+            "DequantizeLinear", [gather.output[0], self._constant("one", np.ones((), np.float32))], f"{result}_steps"
+        )
+        own = self._node("Gather", [scales, indices], f"{result}_scales")
+        column = self._node(
+            "Unsqueeze", [own.output[0], self._constant("last_axis", np.array([-1], np.int64))], f"{result}_scales"
+        )
+        return [
+            gather,
+            steps,
+            own,
+            column,
+            NodeProto(op_type="Mul", input=[*steps.output, *column.output], output=[result]),
+        ]
+
+    def _dequantized(self, name: str, weight: QuantizedWeight) -> NodeProto:
+        """Each reader gets a node of its own, as runtimes match them, and all share the stored integers."""
+        scales = weight.scales if weight.scales.size > 1 else weight.scales.reshape(())
+        if id(weight) not in self._stored:
+            parts = {
+                "quantized": weight.integers,
+                "scale": scales,
+                "zero_point": np.zeros(scales.shape, weight.integers.dtype),
+            }
+            self._stored[id(weight)] = (
+                weight,
+                [self._constant(f"{name}_{suffix}", values) for suffix, values in parts.items()],
+            )
+        node = self._node("DequantizeLinear", self._stored[id(weight)][1], f"{name}_rounded")
+        set_attribute(node, "axis", weight.axis if scales.ndim else None)
+        return node
+
+    def _parameters(self, name: str, grid: Grid) -> list[str]:
+        return [self._constant(f"{name}_{field}", np.asarray(value)) for field, value in grid._asdict().items()]
+
+    def _constant(self, name: str, values: Array) -> str:
+        tensor = self._model.proto.graph.initializer.add(name=self._unique(name))
+        self._model.store(InMemory(values, elem_type_of(values), bool(self._model.data_files)), tensor)
+        return tensor.name
+
+    def _node(self, op_type: str, inputs: list[str], result: str) -> NodeProto:
+        return NodeProto(op_type=op_type, input=inputs, output=[self._unique(result)])

@@ -1,0 +1,44 @@
+"""What each runtime needs of an int8 model. docs/targets.md gives the source of each rule."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+TargetName = Literal["onnxruntime"]
+Fallback = Literal["float", "int16", "none"]
+ActivationType = Literal["uint8", "int8"]
+
+
+@dataclass(frozen=True)
+class TargetRules:
+    """Of several choices, the first is the default."""
+
+    # What messages call the run that is judged.
+    runs_in: str
+    activations: tuple[ActivationType, ...]
+    fallbacks: tuple[Fallback, ...]
+    # The largest weight of a dense layer. Without VNNI, x86 adds two products in 16 bits, which 2 * 255 * 64 fits.
+    weight_limit: int
+    quantizes: Literal["layer inputs", "between layers", "everything"]
+    # The layers that have an integer kernel.
+    integer_layers: frozenset[str]
+    is_symmetric: bool = False
+    has_float_biases: bool = False
+    has_one_scale_for_matmul: bool = False
+    # The others dequantize a weight once, as they compile.
+    dequantizes_at_run_time: bool = False
+    needs_fixed_shapes: bool = False
+
+
+_DENSE = frozenset({"Conv", "Gemm", "MatMul"})
+
+TARGETS: dict[TargetName, TargetRules] = {
+    "onnxruntime": TargetRules(
+        "a default onnxruntime session",
+        ("uint8", "int8"),
+        ("float", "int16", "none"),
+        64,
+        "between layers",
+        _DENSE,
+        dequantizes_at_run_time=True,
+    ),
+}
