@@ -271,6 +271,18 @@ class FloatTrial:
 
 
 @dataclass(frozen=True)
+class MetricDrop:
+    """Both models' scores, from 0 to 1. `drop` and its 95% confidence interval are in points: hundredths."""
+
+    name: str
+    original: float
+    other: float
+    drop: float
+    drop_interval: tuple[float, float]
+    samples: int
+
+
+@dataclass(frozen=True)
 class CompareResult:
     """`layers` has the largest drop first, and `sensitivity` the largest share."""
 
@@ -288,6 +300,7 @@ class CompareResult:
     float_trials: tuple[FloatTrial, ...] = ()
     # The quantized nodes whose noise `sensitivity` leaves out.
     not_measured: tuple[str, ...] = ()
+    metric: MetricDrop | None = None
 
     @property
     def worst_snr_db(self) -> float:
@@ -333,6 +346,15 @@ class FloatNode:
 
 
 @dataclass(frozen=True)
+class LatencyRatio:
+    """The median time of one run in the target. `ratio` is the int8 model's over the original's."""
+
+    original_ms: float
+    quantized_ms: float
+    ratio: float
+
+
+@dataclass(frozen=True)
 class QuantizeResult:
     """`comparison` is on samples that took no part in calibrating or choosing.
 
@@ -352,6 +374,9 @@ class QuantizeResult:
     # The held-out samples judge once.
     attempts: int = 1
     target: str = "onnxruntime"
+    # Where the figures were measured, in words, and what could not be run.
+    judged_in: str = ""
+    latency: LatencyRatio | None = None
     # How far the worst part's signal to noise may lie from that on all data of this kind: two standard errors.
     uncertainty_db: float | None = None
     # If a goal was missed: a `min_snr` with which the same call passes.

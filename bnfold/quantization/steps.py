@@ -1,6 +1,5 @@
 """The steps of `quantize`, in order. This runs in the child process. docs/int8.md explains the method."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from math import floor
 from pathlib import Path
@@ -19,14 +18,13 @@ from bnfold.model.stored import Model
 from bnfold.options import CompareOptions, Goals, Progress, QuantizeOptions, RunOptions, VerifyOptions
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.measuring import Measurer, meter_for, references_for
+from bnfold.quantization.method import METHOD
 from bnfold.quantization.network import Network
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.preparation import no_layers, prepared, require_quantizable
-from bnfold.quantization.ranges import measure_ranges
 from bnfold.quantization.samples import Role, Split
 from bnfold.quantization.search import Search
 from bnfold.quantization.verdict import result_of
-from bnfold.quantization.weights import round_weights
 from bnfold.quantization.writer import written
 from bnfold.results import QuantizeResult, VerifyResult
 from bnfold.rewriting.view import require_matches
@@ -34,11 +32,6 @@ from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.steps import verify_files
 
-# The method. Each step reads a plan, and returns a better one.
-METHOD: list[tuple[str, Callable[[Plan, Calibration], Plan]]] = [
-    ("measuring ranges", measure_ranges),
-    ("rounding weights", round_weights),
-]
 _ROLES: list[Role] = ["calibrate", "judge", "calibrate", "calibrate"]
 
 
