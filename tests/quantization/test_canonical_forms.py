@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from bnfold.quantization.spelling import respell_activations
 
 from bnfold.model.io.read import load
 from tests.helpers.nets import assert_close, build, feeds, operators, run
