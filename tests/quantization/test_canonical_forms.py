@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from bnfold.fusion.driver import apply_passes
 from bnfold.model.io.read import load
+from bnfold.quantization.canonical_forms import CLAMPS, HARD_SWISHES
 from tests.helpers.nets import assert_close, build, feeds, operators, run
 
 
@@ -38,7 +40,7 @@ def read_twice(n, x):
 )
 def test_respelling_keeps_the_values(activation, expected):
     original = build(lambda n: activation(n, n.input(50, 4)))
-    respell_activations(model := load(original))
+    apply_passes(model := load(original), [CLAMPS, HARD_SWISHES])
     values = {name: 4 * each for name, each in feeds(original).items()}
     assert sorted(operators(model.proto).elements()) == expected
     assert_close(run(model.proto, values)[0], run(original, values)[0], 1e-6)
