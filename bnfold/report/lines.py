@@ -4,9 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from bnfold.report import int8_sentences
 from bnfold.report.runs import Run
 from bnfold.report.sentences import (
-    choice,
+    NEGLIGIBLE_DB,
+    NEGLIGIBLE_SHARE,
     decibels,
     drop,
     equalized,
@@ -14,14 +16,13 @@ from bnfold.report.sentences import (
     folded,
     gain,
     gates,
-    high_precision,
-    int8_figures,
     limited,
+    metric_drop,
+    milliseconds,
     named_parts,
     overview_cells,
     overview_titles,
     rounded_tensor,
-    samples_used,
     shapes,
     share_used,
     worst_first,
@@ -38,7 +39,6 @@ from bnfold.results import (
 from bnfold.wording import Line, counted, error_in_words
 
 _MAX_OUTPUTS, _MAX_REASONS, _MAX_DROPS, _MAX_NOISY = 9, 4, 5, 10
-_SMALLEST_DROP_DB, _SMALLEST_SHARE = 0.05, 0.0005
 
 
 def fuse_lines(result: FuseResult, *, verbose: bool, dry_run: bool) -> Iterator[Line]:
@@ -89,28 +89,42 @@ def quantize_lines(result: QuantizeResult, *, verbose: bool) -> Iterator[Line]:
     yield from _titled("Prepared", result.preparation)
     if result.verification is not None and result.verification.ok:
         yield Line("Verified", "the prepared float model computes the same as the original", "bold green")
-    if result.comparison is None or not result.comparison.outputs:
+    if (comparison := int8_sentences.measured(result)) is None:
         return
-    yield from (Line("Chose", choice(each)) for each in result.choices if each.chosen)
+    yield Line("Target", int8_sentences.target(result))
+    yield Line("Inputs", int8_sentences.samples_used(result, comparison))
+    yield from _titled("Assumed", comparison.assumed)
     if verbose:
-        yield from _titled("Tried", [f"{decibels(each.snr_db)}: {choice(each)}" for each in result.choices])
-    for heading, texts, noun in (
-        ("Left out", [f"`{each.node}`: {each.reason}" for each in result.float_nodes], "node"),
-        (f"In {result.fallback}", [*map(high_precision, result.high_precision)], "tensor"),
-    ):
-        yield from _titled(heading, texts if verbose else limited([*map(_shortened, texts)], _MAX_DROPS, noun))
-    if result.high_precision:
-        names = [f"`{name}`" for name in result.nodes_to_exclude]
-        names = names if verbose else limited(names, _MAX_NOISY, "node")
-        yield Line("Nodes", f"in another quantizer, exclude {', '.join(names)}")
-    yield from _output_lines(result.comparison, verbose)
-    yield Line("Model", int8_figures(result))
-    yield Line("Inputs", samples_used(result))
-    yield from _titled("Assumed", result.comparison.assumed)
-    if result.comparison.gates and result.status == "ok":
-        yield Line("Gates", gates(result.comparison), "bold green")
+        yield from _titled("Tried", [int8_sentences.trade_off(tried, result.fallback) for tried in result.trade_offs])
+    yield from _higher_precision_lines(result, verbose)
+    yield Line("Model" if result.ok else "Best found", int8_sentences.share_and_size(result))
+    if result.ok or result.latency:
+        style = "bold yellow" if int8_sentences.is_no_faster(result) else "bold"
+        yield from _titled("Latency", [*int8_sentences.latency(result)], style)
+    yield from _output_lines(comparison, verbose)
+    yield from _titled("", int8_sentences.uncertainty(result))
+    yield from _metric_lines(comparison)
+    style = "bold red" if not result.ok else "bold green" if comparison.gates else "bold yellow"
+    yield Line("Goals", int8_sentences.goals(comparison), style)
     if result.output:
         yield Line("Wrote", str(result.output))
+
+
+def _higher_precision_lines(result: QuantizeResult, verbose: bool) -> Iterator[Line]:
+    nodes = [f"`{entry.node}`: {entry.reason}" for entry in result.float_nodes]
+    yield from _titled("Left out", _brief(nodes, _MAX_DROPS, "node", verbose))
+    if result.high_precision:
+        tensors = [f"{rounded_tensor(entry)}: {int8_sentences.why_precise(entry)}" for entry in result.high_precision]
+        count = f"{counted(len(tensors), 'tensor')}, for the goals"
+        indented = (f"  {text}" for text in _brief(tensors, _MAX_DROPS, "tensor", verbose))
+        yield from _titled(f"In {result.fallback}", [count, *indented])
+        if names := _brief([f"`{name}`" for name in result.nodes_to_exclude], _MAX_DROPS, "node", verbose):
+            yield Line("Nodes", f"in another quantizer, exclude {', '.join(names)}")
+
+
+def _metric_lines(result: CompareResult) -> Iterator[Line]:
+    if result.metric:
+        yield Line("Metric", metric_drop(result.metric))
 
 
 def _output_lines(result: CompareResult, verbose: bool) -> Iterator[Line]:
@@ -126,12 +140,13 @@ def _output_lines(result: CompareResult, verbose: bool) -> Iterator[Line]:
 
 def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
     yield from _output_lines(result, verbose)
+    yield from _metric_lines(result)
     layers = [
         f"{drop(each)} at `{each.node}`, to {decibels(each.snr_db)}"
         for each in result.layers
-        if verbose or each.drop_db >= _SMALLEST_DROP_DB
+        if verbose or each.drop_db >= NEGLIGIBLE_DB
     ]
-    yield from _titled("Loses", layers if verbose else limited(list(map(_shortened, layers)), _MAX_DROPS, "layer"))
+    yield from _titled("Loses", _brief(layers, _MAX_DROPS, "layer", verbose))
     if result.batches:
         batches = "one batch" if result.batches == 1 else f"{result.batches} batches, the first"
         fed = ", ".join(shapes(result.input_shapes)) or "no input"
@@ -139,9 +154,9 @@ def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
     yield from _titled("Assumed", result.assumed)
     if result.outputs:
         yield Line("Gates", gates(result), "bold green" if result.ok and result.gates else "bold yellow")
-    shown = [each for each in result.sensitivity if verbose or each.share >= _SMALLEST_SHARE]
+    shown = [each for each in result.sensitivity if verbose or each.share >= NEGLIGIBLE_SHARE]
     noise = [f"{each.share:5.1%} from the {rounded_tensor(each)}" for each in shown]
-    yield from _titled("Noise", noise if verbose else limited(list(map(_shortened, noise)), _MAX_NOISY, "tensor"))
+    yield from _titled("Noise", _brief(noise, _MAX_NOISY, "tensor", verbose))
     yield from _titled("In float", float_trials(result))
 
 
@@ -155,10 +170,10 @@ def overview_lines(command: str, runs: Sequence[Run]) -> Iterator[Line]:
 
 def bench_lines(result: BenchResult) -> Iterator[Line]:
     def shown(latency: Latency) -> str:
-        return f"{latency.median_ms:.3g} ms ({latency.lower_quartile_ms:.3g}-{latency.upper_quartile_ms:.3g})"
+        return f"{milliseconds(latency.median_ms)} ({latency.lower_quartile_ms:.3g}-{latency.upper_quartile_ms:.3g})"
 
     if result.timings:
-        yield Line("Optimizer", f"{'original':26}{'fused':26}fused / original")
+        yield Line("Optimizer", f"{'original':26}{'other':26}other / original")
         for each in result.timings:
             verdict = "within the noise" if each.within_noise else "faster" if each.ratio < 1 else "slower"
             text = f"{shown(each.original):26}{shown(each.fused):26}{each.ratio:.2f}, {verdict}"
@@ -169,6 +184,10 @@ def bench_lines(result: BenchResult) -> Iterator[Line]:
 
 def _titled(heading: str, texts: Sequence[str], style: str = "bold") -> Iterator[Line]:
     return (Line("" if position else heading, text, style) for position, text in enumerate(texts))
+
+
+def _brief(texts: list[str], most: int, noun: str, verbose: bool) -> list[str]:
+    return texts if verbose else limited([*map(_shortened, texts)], most, noun)
 
 
 def _kept(kept: Sequence[Kept], verbose: bool) -> list[str]:

@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from bnfold import __version__
 from bnfold.errors import EXIT_CODES
-from bnfold.report import sentences
+from bnfold.report import int8_sentences, sentences
 from bnfold.report.contents import ModelPart, Name, Numeric, Page, Table
 from bnfold.report.runs import Invocation, Run, worst
 from bnfold.report.sections import sections_of
@@ -37,8 +37,10 @@ def _verdict(run: Run, command: str) -> str:
     result = run.result
     if run.status == "ok" and isinstance(result, CompareResult):
         return f"At worst, the output {sentences.worst_part(result)}, {run.message}."
-    if run.status == "ok" and isinstance(result, QuantizeResult):
-        return f"The quantized model has {run.message}."
+    if isinstance(result, QuantizeResult) and (comparison := int8_sentences.measured(result)) is not None:
+        if result.ok:
+            return int8_sentences.verdict(result, comparison)
+        return f"No model was written for {result.target}: {int8_sentences.cause_and_command(result)[0]}."
     if run.message or not isinstance(result, FuseResult):
         is_unwritten = command in ("fuse", "quantize") and result is not None and "written" not in str(run.message)
         return f"{run.message}.{' No model was written.' if is_unwritten else ''}"

@@ -8,7 +8,7 @@ from bnfold.errors import EXIT_CODES, RejectedError, explained
 from bnfold.options import CommandOptions, FuseOptions, run_options_in
 from bnfold.results import CompareResult, FuseResult, QuantizeResult, VerifyResult
 
-_GATES = ("max_left", "max_kept", "min_snr", "min_agreement", "tolerance")
+_GATES = ("max_left", "max_kept", "min_snr", "min_agreement", "max_drop", "tolerance")
 
 Result = FuseResult | VerifyResult | CompareResult | QuantizeResult
 

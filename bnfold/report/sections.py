@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from bnfold.report import charts, sentences
+from bnfold.report import charts, int8_sentences, sentences
 from bnfold.report.contents import Name, Numeric, Section, Table
 from bnfold.report.runs import Run
 from bnfold.results import CompareResult, Comparison, FuseResult, QuantizeResult, Sensitivity, VerifyResult
@@ -20,8 +20,8 @@ def sections_of(run: Run, command: str) -> Iterator[Section]:
         yield Section("Warnings", run.warnings)
     if isinstance(result, FuseResult):
         yield from _folding(result, is_written=command != "inspect" and run.status == "ok")
-    if isinstance(result, QuantizeResult) and result.choices:
-        yield from _quantizing(result)
+    if isinstance(result, QuantizeResult) and (comparison := int8_sentences.measured(result)) is not None:
+        yield from _quantizing(result, comparison)
     if run.status not in ("mismatch", "unverified"):
         yield from checked
     if isinstance(check, CompareResult) and check.outputs:
@@ -53,30 +53,30 @@ def _folding(result: FuseResult, is_written: bool) -> Iterator[Section]:
     yield Section("What changed" if is_written else "What would change", points, Table(columns, rows))
 
 
-def _quantizing(result: QuantizeResult) -> Iterator[Section]:
-    points = [sentences.int8_figures(result), *result.preparation, sentences.samples_used(result)]
+def _quantizing(result: QuantizeResult, comparison: CompareResult) -> Iterator[Section]:
+    if command := int8_sentences.cause_and_command(result)[1]:
+        yield Section("To accept a lower goal, run", [Name(command)])
+    points = [
+        f"target: {int8_sentences.target(result)}",
+        f"goals: {int8_sentences.goals(comparison)}",
+        *int8_sentences.uncertainty(result),
+        *int8_sentences.latency(result),
+        int8_sentences.share_and_size(result),
+        *result.preparation,
+        int8_sentences.samples_used(result, comparison),
+    ]
     points += [f"wrote `{result.output}`"] if result.output else []
-    tried = [
-        (sentences.choice(each) + (" (chosen)" if each.chosen else ""), sentences.decibels(each.snr_db))
-        for each in sorted(result.choices, key=lambda each: not each.chosen)
+    yield Section("The int8 model" if result.ok else "The best model found", points)
+    rows = [(Name(entry.node), "", "float", entry.reason) for entry in result.float_nodes]
+    rows += [
+        (Name(entry.node), Name(entry.tensor), result.fallback, int8_sentences.why_precise(entry))
+        for entry in result.high_precision
     ]
-    table = Table(("Tried with everything in int8", Numeric("Signal to noise")), tried)
-    yield Section("The int8 model" if result.status == "ok" else "The best model found", points, table)
-    rows = [
-        (
-            f"{each.int8_share:.1%}",
-            sentences.decibels(each.snr_db),
-            f"{each.tensors}{' (chosen)' if each.chosen else ''}",
-        )
-        for each in result.trade_offs
-    ]
-    table = Table([*map(Numeric, ("Int8 share", "Signal to noise", f"Tensors in {result.fallback}"))], rows)
-    conclusion, plot = charts.trade_offs(result)
-    yield Section("Accuracy against the int8 share", [conclusion], table, plot)
-    if result.nodes_to_exclude:
-        points = [f"in another quantizer, exclude {', '.join(f'`{name}`' for name in result.nodes_to_exclude)}"]
-        points += [f"`{each.node}` is in float: {each.reason}" for each in result.float_nodes]
-        yield Section("What stays in higher precision", points, _shares(result.high_precision))
+    if rows:
+        yield Section("What stays in higher precision", table=Table(("Node", "Tensor", "Precision", "Reason"), rows))
+    if result.trade_offs[1:]:
+        conclusion, plot = charts.trade_offs(result)
+        yield Section("Accuracy against the int8 share", [conclusion], plot=plot)
 
 
 def _verification(result: VerifyResult) -> Iterator[Section]:
@@ -121,7 +121,8 @@ def _closeness(result: CompareResult) -> Iterator[Section]:
             (Name(each.tensor), each.problem or sentences.decibels(each.snr_db), f"{each.cosine:.4f}", agreement)
         )
     table = Table(("Output", Numeric("Signal to noise"), Numeric("Cosine"), Numeric("Top class agrees")), rows)
-    yield Section("Outputs", [f"Gates: {sentences.gates(result)}"], table)
+    metric = [sentences.metric_drop(result.metric)] if result.metric else []
+    yield Section("Outputs", [f"Gates: {sentences.gates(result)}", *metric], table)
     if result.sensitivity:
         points = [f"in float, {text}" for text in sentences.float_trials(result)]
         yield Section("The most sensitive tensors", points, _shares(result.sensitivity))

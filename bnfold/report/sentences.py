@@ -8,13 +8,14 @@ from itertools import pairwise
 from bnfold.report.runs import Run
 from bnfold.results import (
     WORST_DB,
-    Choice,
     CompareResult,
     Comparison,
     Equalization,
     Folded,
     FuseResult,
+    Gate,
     LayerCloseness,
+    MetricDrop,
     OutputCloseness,
     PartCloseness,
     QuantizeResult,
@@ -34,12 +35,14 @@ _VERBS = {
     "constant": "of constant weights, precomputed for",
 }
 _MAX_KINDS = 7
+# Less than these round to 0.0 dB and 0.0%.
+NEGLIGIBLE_DB, NEGLIGIBLE_SHARE = 0.05, 0.0005
 
 
 def overview_titles(command: str) -> tuple[str, ...]:
     """The columns of figures in the table of several models."""
     if command == "quantize":
-        return "Signal to noise", "Int8 share"
+        return "Signal to noise", "Int8 share", "Time ratio"
     return ("Normalizations", "Nodes") if command in ("fuse", "inspect") else ()
 
 
@@ -49,7 +52,8 @@ def overview_cells(command: str, run: Run) -> tuple[str, ...]:
         before, after = result.before, result.after
         return f"{before.normalizations} -> {after.normalizations}", f"{before.nodes} -> {after.nodes}"
     if isinstance(result, QuantizeResult) and result.comparison is not None and result.comparison.outputs:
-        return decibels(result.comparison.worst_snr_db), f"{result.int8_share:.1%}"
+        ratio = f"{result.latency.ratio:.2f}" if result.latency else ""
+        return decibels(result.comparison.worst_snr_db), percent(result.int8_share), ratio
     return ("",) * len(overview_titles(command))
 
 
@@ -70,6 +74,14 @@ def decibels(snr_db: float) -> str:
     if snr_db == WORST_DB:
         return "no valid result"
     return "equal" if snr_db == math.inf else f"{snr_db:z.1f} dB"
+
+
+def percent(share: float) -> str:
+    return f"{share:z.1%}"
+
+
+def milliseconds(time_ms: float) -> str:
+    return f"{time_ms:.3g} ms" if time_ms < 100 else f"{time_ms:,.0f} ms"
 
 
 def drop(each: LayerCloseness) -> str:
@@ -159,9 +171,19 @@ def worst_part(result: CompareResult) -> str:
     return f"{name} is equal" if output.worst_snr_db == math.inf else f"{name} has {decibels(output.worst_snr_db)}"
 
 
+def gate_flag(gate: Gate) -> str:
+    return f"{gate.flag} {gate.limit:g}"
+
+
 def gates(result: CompareResult) -> str:
-    outcomes = [f"{each.flag} {each.limit:g} {'passed' if each.passed else 'failed'}" for each in result.gates]
-    return ", ".join(outcomes) or "none was set, so no figure was judged; set one with --min-snr or --min-agreement"
+    outcomes = [f"{gate_flag(gate)} {'passed' if gate.passed else 'failed'}" for gate in result.gates]
+    return ", ".join(outcomes) or "none was set, so no figure was judged; set one, such as --min-snr 20"
+
+
+def metric_drop(metric: MetricDrop) -> str:
+    low, high = metric.drop_interval
+    scores = f"{metric.original:.2%} -> {metric.other:.2%} on {counted(metric.samples, 'sample')}"
+    return f"{metric.name} {scores}: a drop of {metric.drop:z.2f} points (95% confidence: {low:z.2f} to {high:z.2f})"
 
 
 def rounded_tensor(each: Sensitivity) -> str:
@@ -179,36 +201,3 @@ def float_trials(result: CompareResult) -> list[str]:
         if nodes := [f"`{name}`" for name in trial.nodes if name not in before.nodes]:
             texts[-1] += f"; {'also ' if before.nodes else ''}exclude the nodes {', '.join(nodes)}"
     return texts
-
-
-_RANGES = {
-    "extremes": "ranges from the extremes of all samples",
-    "average": "ranges from the average of each sample's extremes",
-    "halfway": "ranges halfway between the samples' extremes and their average",
-}
-
-
-def choice(each: Choice) -> str:
-    return ", ".join(
-        [
-            "equalized" if each.equalized else "not equalized",
-            _RANGES[each.ranges],
-            "biases corrected" if each.biases_corrected else "biases unchanged",
-        ]
-    ) + (", 7-bit weights in the first layer" if each.seven_bit_input_layers else "")
-
-
-def int8_figures(result: QuantizeResult) -> str:
-    sizes = f"{result.bytes_before:,} -> {result.bytes_after:,} bytes"
-    return f"{result.int8_share:.1%} of the multiply-adds in int8, {sizes}"
-
-
-def samples_used(result: QuantizeResult) -> str:
-    held_out = counted(result.comparison.samples if result.comparison is not None else 0, "other")
-    used = f"{counted(result.calibration_samples, 'sample')} to calibrate and choose; the figures are from {held_out}"
-    return f"{used}, in attempt {result.attempts}, after others fell short" if result.attempts > 1 else used
-
-
-def high_precision(each: Sensitivity) -> str:
-    cause = f"caused {each.share:.1%} of the noise" if each.share >= 0.0005 else "goes with its neighbours"
-    return f"the {rounded_tensor(each)}, which {cause}"

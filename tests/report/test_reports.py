@@ -1,6 +1,5 @@
 """Report files: what they say, when they are written, and that a model's names stay text in them."""
 
-import html
 import json
 import re
 import runpy
@@ -12,15 +11,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from markdown_it import MarkdownIt
 
 import bnfold
 from bnfold.fusion import steps
 from bnfold.rewriting.reasons import HINTS
 from tests.helpers.nets import ROOT, build
 from tests.helpers.pairs import fused, input_of, scaled
+from tests.helpers.reports import BOTH, html_source, markdown, pages, words
 
-BOTH = ("--report", "r.md", "--report=r.HTML")
 HOSTILE = [
     "<script>document.title = 'ran'</script>",
     '"><img src=x onerror="document.title = \'ran\'">',
@@ -41,21 +39,8 @@ class Tags(list):
         parser.feed(page)
 
 
-def markdown(name="r.md"):
-    return MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(Path(name).read_text(encoding="utf-8"))
-
-
-def words(page):
-    """What a reader sees."""
-    return html.unescape(re.sub(r"<style>.*</style>|<script>.*</script>|<[^>]*>", "", page, flags=re.DOTALL))
-
-
-def pages():
-    return words(markdown()), words(Path("r.HTML").read_text(encoding="utf-8"))
-
-
 def plots():
-    return re.findall(r"<figure.*?</figure>", Path("r.HTML").read_text(encoding="utf-8"), re.DOTALL)
+    return re.findall(r"<figure.*?</figure>", html_source(), re.DOTALL)
 
 
 def test_a_report_has_the_verdict_first_and_the_json_s_figures(command, sample):
@@ -158,7 +143,7 @@ def test_a_survivor_s_neighbours_and_its_obstacle(command, save, make, around):
         for each in kept["neighbours"]
     ]
     assert " ".join(shown).replace("BatchNormalization", "BN") == around
-    assert Path("r.HTML").read_text(encoding="utf-8").count("<mark>") == around.count("!")
+    assert html_source().count("<mark>") == around.count("!")
 
 
 @pytest.mark.parametrize("options", [{}, {"equalize": True}, {"target": "onnxruntime"}], ids=str)
@@ -219,7 +204,7 @@ def test_names_stay_text_in_markdown(hostile):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_names_stay_text_in_a_browser(hostile):
     """Without the page's own policy against scripts, which would hide a lapse in the escaping."""
-    source, removed = re.subn(r"<meta http-equiv[^>]*>", "", Path("r.HTML").read_text(encoding="utf-8"))
+    source, removed = re.subn(r"<meta http-equiv[^>]*>", "", html_source())
     Path("open.html").write_text(source, encoding="utf-8")
     page = chromium("open.html", "--dump-dom").decode()
     assert removed == 1 and "<title>bnfold fuse: error</title>" in page and page.count("<figcaption>") == 2
@@ -235,7 +220,7 @@ def test_a_summary_puts_failures_first_and_links_to_each_model(command, sample, 
         save(scaled(fused(model), input_of(fused(model), "Conv"), 0, 1 + (name == "b")), f"{name}.fused.onnx")
     save(model, "lonely.onnx")
     assert command("verify", "--tolerance", 0.001, *BOTH).code == 1
-    source = Path("r.HTML").read_text(encoding="utf-8")
+    source = html_source()
     rows = re.findall(r'<tr( class="failed")?><td><a href="#([\w-]+)"><code>(.*?)<', source)
     assert [(bool(failed), name) for failed, _, name in rows] == [
         (True, "b.onnx"),

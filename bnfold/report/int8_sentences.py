@@ -1,0 +1,110 @@
+"""Words the result of `quantize` once, for the terminal and the reports alike."""
+
+from collections.abc import Iterator
+
+from bnfold.report.sentences import NEGLIGIBLE_SHARE, decibels, gate_flag, milliseconds, percent
+from bnfold.results import CompareResult, QuantizeResult, Sensitivity, TradeOff
+from bnfold.wording import counted, listed
+
+# A ratio of two times that is this close to 1 lies within the noise of timing.
+_NO_FASTER = 0.95
+# A run this short is mostly the fixed cost of calling each kernel.
+_TOO_SHORT_MS = 1.0
+# Even at four times the float kernels' speed, the integer ones then save less than a third of the layers' time.
+_LOW_INT8_SHARE = 0.4
+
+
+def measured(result: QuantizeResult) -> CompareResult | None:
+    """The int8 model's figures, if the run got that far."""
+    return result.comparison if result.comparison is not None and result.comparison.outputs else None
+
+
+def target(result: QuantizeResult) -> str:
+    return result.target + (f"; judged in {result.judged_in.removeprefix('in ')}" if result.judged_in else "")
+
+
+def samples_used(result: QuantizeResult, comparison: CompareResult) -> str:
+    held_out = counted(comparison.samples, "other")
+    return f"{counted(result.calibration_samples, 'sample')} to calibrate and choose; the figures are from {held_out}"
+
+
+def uncertainty(result: QuantizeResult) -> list[str]:
+    if not result.uncertainty_db:
+        return []
+    margin = decibels(max(result.uncertainty_db, 0.1))
+    return [f"on other data of this kind, the lowest figure may differ by {margin} (two standard errors)"]
+
+
+def goals(comparison: CompareResult) -> str:
+    outcomes = [f"{gate_flag(gate)} {'met' if gate.passed else 'missed'}" for gate in comparison.gates]
+    return ", ".join(outcomes) or "none was set, so the accuracy was not judged"
+
+
+def share_and_size(result: QuantizeResult) -> str:
+    # Some targets run 16 bits in integer kernels too.
+    kernels = "integer kernels" if result.fallback == "int16" and result.high_precision else "int8"
+    sizes = f"{result.bytes_before:,} -> {result.bytes_after:,} bytes"
+    return f"{percent(result.int8_share)} of the multiply-adds in {kernels}, {sizes}"
+
+
+def is_no_faster(result: QuantizeResult) -> bool:
+    return result.latency is not None and result.latency.ratio >= _NO_FASTER
+
+
+def relative_time(ratio: float) -> str:
+    return f"{ratio:.2f} times the original's time"
+
+
+def latency(result: QuantizeResult) -> Iterator[str]:
+    if (timed := result.latency) is None:
+        yield f"not measured for {result.target}; time the model on the device that will run it"
+        return
+    times = f"{milliseconds(timed.original_ms)} -> {milliseconds(timed.quantized_ms)}"
+    yield f"{times} in {result.target} on this machine: {relative_time(timed.ratio)}"
+    if is_no_faster(result):
+        yield f"int8 is no faster here: {_why_no_faster(result, timed.original_ms)}"
+
+
+def _why_no_faster(result: QuantizeResult, original_ms: float) -> str:
+    causes, is_short = [], original_ms < _TOO_SHORT_MS
+    if is_short:
+        causes.append("the model is too small to gain, since converting to and from int8 costs as much as it saves")
+    in_float = [*(entry.node for entry in result.float_nodes), *result.nodes_to_exclude]
+    if result.int8_share < _LOW_INT8_SHARE or (in_float and round(result.int8_share, 3) < 1):
+        where = f", at {listed(f'`{node}`' for node in in_float)}" if in_float else ""
+        causes.append(f"{percent(1 - result.int8_share)} of the multiply-adds run in float{where}")
+    if not is_short and result.int8_share >= _LOW_INT8_SHARE:
+        causes.append("on this processor, the integer kernels save no more time than converting to and from int8 costs")
+    return "; ".join(causes)
+
+
+def why_precise(tensor: Sensitivity) -> str:
+    """Why the search kept a tensor in higher precision."""
+    if tensor.share < NEGLIGIBLE_SHARE:
+        return "it adds little noise itself, but keeps the nodes next to it out of int8"
+    return f"in int8 it causes {percent(tensor.share)} of the noise"
+
+
+def trade_off(tried: TradeOff, fallback: str) -> str:
+    kept = f"{counted(tried.tensors, 'tensor')} in {fallback}" if tried.tensors else f"no tensor kept in {fallback}"
+    return f"{decibels(tried.snr_db)} with {percent(tried.int8_share)} in int8 and {kept}"
+
+
+def verdict(result: QuantizeResult, comparison: CompareResult) -> str:
+    """For a model that was written."""
+    if comparison.gates:
+        judged = f"meets {' and '.join(map(gate_flag, comparison.gates))} for {result.target}, with"
+    else:
+        judged = f"for {result.target} was not judged, since no goal was set. It has"
+    figure = f"{decibels(comparison.worst_snr_db)} on {counted(comparison.samples, 'held-out sample')}"
+    if result.latency is None:
+        speed = "Its speed was not measured"
+    else:
+        speed = f"It {'is no faster here, and ' * is_no_faster(result)}takes {relative_time(result.latency.ratio)}"
+    return f"The int8 model {judged} {figure}. {speed}."
+
+
+def cause_and_command(result: QuantizeResult) -> tuple[str, str]:
+    """The two halves of the message of a missed goal. The command accepts the best found; it may be empty."""
+    cause, found, command = result.message.rpartition("; to accept less, run: ")
+    return (cause, command) if found and result.accepts_min_snr is not None else (result.message, "")

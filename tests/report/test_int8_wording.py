@@ -1,0 +1,113 @@
+"""What the terminal, the JSON and the reports say of `quantize`, of a metric, and of `bench`."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bnfold import jobs
+from bnfold.errors import RejectedError
+from bnfold.results import FloatNode, Gate, LatencyRatio, MetricDrop
+from tests.helpers.reports import BOTH, QUANTIZED, markdown, pages, words
+
+METRIC = MetricDrop("top-1 accuracy", 0.85, 0.846, 0.4, (-0.12, 0.92), 500)
+FLOAT_LAYER = (FloatNode("upsample", "onnxruntime has no integer kernel for it"),)
+
+
+@pytest.fixture
+def shown(command, sample, monkeypatch):
+    """What each form says of a result that is made by hand, without the backticks around names."""
+
+    def forms(*flags, **fields):
+        result = replace(QUANTIZED, **fields)
+
+        def quantize(*_):
+            if result.ok:
+                return result
+            raise RejectedError(result.message, result)
+
+        monkeypatch.setattr(jobs, "quantize", quantize)
+        np.save("x.npy", np.zeros(1))
+        ran = command("quantize", sample(), "--inputs", "x.npy", *BOTH, *flags)
+        return ran.json if "--json" in flags else [(ran.out + ran.err).replace("`", ""), *pages()]
+
+    return forms
+
+
+def test_every_form_has_the_verdict_the_target_and_the_figures(shown):
+    comparison = replace(QUANTIZED.comparison, metric=METRIC)
+    for text in shown(comparison=comparison, float_nodes=FLOAT_LAYER):
+        for fact in (
+            "--min-snr 20 met",
+            "judged in a default onnxruntime session",
+            "93.0% of the multiply-adds in int8",
+            "may differ by 1.3 dB",
+            "20 ms -> 8 ms",
+            "0.40 times the original's time",
+            "85.00% -> 84.60% on 500 samples: a drop of 0.40 points (95% confidence: -0.12 to 0.92)",
+            "no integer kernel for it",
+            "in int8 it causes 61.0% of the noise",
+            "keeps the nodes next to it out of int8",
+        ):
+            assert fact in text
+        assert "no faster" not in text and "VNNI" not in text
+    document = shown("--json", comparison=comparison)
+    assert document["latency"] == {"original_ms": 20, "quantized_ms": 8, "ratio": 0.4}
+    assert (document["target"], document["comparison"]["metric"]["drop_interval"]) == ("onnxruntime", [-0.12, 0.92])
+
+
+@pytest.mark.parametrize(
+    ("original_ms", "int8_share", "float_nodes", "causes"),
+    [
+        (0.2, 1, (), {"too small to gain"}),
+        (20, 0.3, FLOAT_LAYER, {"run in float, at upsample"}),
+        (0.2, 0.3, FLOAT_LAYER, {"too small to gain", "run in float, at upsample"}),
+        (20, 0.9, FLOAT_LAYER, {"run in float, at upsample", "on this processor"}),
+        (20, 1, (), {"on this processor"}),
+    ],
+)
+def test_it_says_why_int8_is_no_faster(shown, original_ms, int8_share, float_nodes, causes):
+    latency = LatencyRatio(original_ms, 0.99 * original_ms, 0.99)
+    for text in shown(latency=latency, int8_share=int8_share, float_nodes=float_nodes):
+        known = ("too small to gain", "run in float, at upsample", "on this processor")
+        assert "int8 is no faster here" in text and {cause for cause in known if cause in text} == causes
+
+
+def test_a_target_that_was_not_timed_gets_no_ratio(shown):
+    for text in shown(target="tensorrt", latency=None):
+        assert "not measured for tensorrt" in text and "original's time" not in text
+    assert shown("--json", latency=None)["latency"] is None
+
+
+def test_no_goal_is_not_called_met(shown):
+    for text in shown(comparison=replace(QUANTIZED.comparison, gates=())):
+        assert "not judged" in text and "meets" not in text
+
+
+def test_a_missed_goal_is_named_beside_one_that_was_met(shown):
+    gates = (Gate("--min-snr", 20, True), Gate("--max-drop", 0.5, False))
+    comparison = replace(QUANTIZED.comparison, status="gate-failed", gates=gates)
+    for text in shown(status="gate-failed", comparison=comparison, output=None):
+        assert "--min-snr 20 met, --max-drop 0.5 missed" in text and "best" in text.lower() and "meets" not in text
+
+
+def test_the_command_that_a_report_suggests_runs_as_typed(command, sample):
+    model = Path(sample("mobilenet")).rename("it's `a` *model*.onnx")
+    np.save("x.npy", np.random.default_rng(0).standard_normal((16, 3, 32, 32), np.float32))
+    assert command("quantize", model, "--inputs", "x.npy", "--min-snr", 90, *BOTH).code == 1
+    suggested = {page.partition("To accept a lower goal, run")[2].strip().splitlines()[0] for page in pages()}
+    assert len(suggested) == 1 and "No model was written" in words(markdown())
+    assert command(*shlex.split(suggested.pop())[1:]).code == 0
+
+
+def test_compare_gives_a_metric_s_drop(command, sample, monkeypatch):
+    monkeypatch.setattr(jobs, "compare", lambda *_: replace(QUANTIZED.comparison, metric=METRIC))
+    for text in (command("compare", sample(), "resnet.onnx", *BOTH).out, *pages()):
+        assert "top-1 accuracy 85.00% -> 84.60%" in text and "-0.12 to 0.92" in text
+
+
+def test_bench_does_not_call_the_second_model_fused(command, sample):
+    text = command("bench", sample(), "resnet.onnx", "--runs", 1).out
+    assert "other / original" in text and "fused" not in text
