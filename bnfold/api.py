@@ -1,11 +1,11 @@
-"""The public functions. Each turns its keywords into one options object, runs a job, and writes the reports."""
+"""The public functions. Each fills one options object from its keywords, runs a job, and writes the reports."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from bnfold import jobs
 from bnfold.collisions import require_no_collision
@@ -14,24 +14,24 @@ from bnfold.options import (
     CommandOptions,
     CompareOptions,
     FoldOptions,
+    FoldTarget,
     FuseOptions,
-    Goals,
-    ImageOptions,
     Leftover,
     Pixels,
     Progress,
     QuantizeOptions,
     Resize,
-    RunOptions,
-    Target,
+    ShapeRequests,
     VerifyOptions,
+    as_paths,
     files_read_for,
+    from_keywords,
 )
 from bnfold.paths import FUSED_SUFFIX, INT8_SUFFIX, PathLike, default_output
 from bnfold.report.files import check_reports, write_failure, write_reports
 from bnfold.report.runs import Invocation, Run
 from bnfold.results import CompareResult, FuseResult, QuantizeResult, VerifyResult
-from bnfold.targets import ActivationType, Fallback
+from bnfold.targets import ActivationType, Fallback, TargetName
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -41,14 +41,13 @@ if TYPE_CHECKING:
     Data = str | os.PathLike[str] | Arrays | Iterable[Arrays]
 
 _Result = TypeVar("_Result", FuseResult, VerifyResult, CompareResult, QuantizeResult)
-ShapeRequests = Mapping[str, int | Sequence[int]]
 
 
 def fuse(
     model: "PathLike | ModelProto",
     output: PathLike | None = None,
     *,
-    target: Target = "onnx",
+    target: FoldTarget = "onnx",
     leftover: Leftover = "keep",
     merge_branches: bool = False,
     layer_norm: bool = False,
@@ -63,7 +62,7 @@ def fuse(
     dry_run: bool = False,
     inputs: "Data | None" = None,
     resize: Resize = "stretch",
-    pixels: Pixels = "unit",
+    pixels: Pixels | None = None,
     mean: float | Sequence[float] = (),
     std: float | Sequence[float] = (),
     bgr: bool = False,
@@ -82,28 +81,15 @@ def fuse(
 
     Raises InputError or OutputError, or RejectedError if the result differs, can't be verified or fails a gate.
     """
-    with _Reports(report, "inspect" if dry_run else "fuse", model) as reports:
-        globs = [exclude] if isinstance(exclude, str) else exclude
-        fold = FoldOptions(
-            target,
-            leftover,
-            merge_branches,
-            layer_norm,
-            freeze_initializers,
-            equalize,
-            equalize_activations,
-            globs,
-            max_left,
-            max_kept,
-            fold_input_scaling,
-        )
-        verify = verify and not dry_run
-        with _run_options(
-            inputs if verify else None, _images(resize, pixels, mean, std, bgr), shape, custom_ops, runs, seed
-        ) as run:
-            options = FuseOptions(fold, VerifyOptions(run, tolerance, own_output=True) if verify else None, dry_run)
-            reports.check(options, output, None if dry_run else FUSED_SUFFIX)
-            return reports.written(jobs.fuse(model, output, options, _as_text(progress)))
+    given, verifies = dict(locals()), verify and not dry_run
+    with (
+        _Reports(report, "inspect" if dry_run else "fuse", model) as reports,
+        _with_data_in_files(given if verifies else given | {"inputs": None}) as keywords,
+    ):
+        check = replace(from_keywords(VerifyOptions, keywords), own_output=True)
+        options = FuseOptions(from_keywords(FoldOptions, keywords), check if verifies else None, dry_run)
+        reports.check(options, output, None if dry_run else FUSED_SUFFIX)
+        return reports.written(jobs.fuse(model, output, options, _as_text(progress)))
 
 
 def verify(
@@ -112,7 +98,7 @@ def verify(
     *,
     inputs: "Data | None" = None,
     resize: Resize = "stretch",
-    pixels: Pixels = "unit",
+    pixels: Pixels | None = None,
     mean: float | Sequence[float] = (),
     std: float | Sequence[float] = (),
     bgr: bool = False,
@@ -128,11 +114,9 @@ def verify(
 
     A difference is a result whose `ok` is false, not an error. Raises InputError for an unusable model or option.
     """
-    with (
-        _Reports(report, "verify", original, fused) as reports,
-        _run_options(inputs, _images(resize, pixels, mean, std, bgr), shape, custom_ops, runs, seed) as run,
-    ):
-        reports.check(options := VerifyOptions(run, tolerance))
+    given = dict(locals())
+    with _Reports(report, "verify", original, fused) as reports, _with_data_in_files(given) as keywords:
+        reports.check(options := from_keywords(VerifyOptions, keywords))
         return reports.written(jobs.verify(original, fused, options, _as_text(progress)))
 
 
@@ -142,12 +126,13 @@ def compare(
     *,
     min_snr: float | None = None,
     min_agreement: float | None = None,
+    target: TargetName = "onnxruntime",
     sensitivity: bool = False,
     optimized: bool = False,
     outputs: "Data | None" = None,
     inputs: "Data | None" = None,
     resize: Resize = "stretch",
-    pixels: Pixels = "unit",
+    pixels: Pixels | None = None,
     mean: float | Sequence[float] = (),
     std: float | Sequence[float] = (),
     bgr: bool = False,
@@ -163,13 +148,9 @@ def compare(
     In place of `other`, `outputs` gives the results that another runtime computed from `inputs`.
     An output below a minimum is a result whose `ok` is false. Raises InputError for an unusable model or option.
     """
-    with (
-        _Reports(report, "compare", original, other) as reports,
-        _run_options(inputs, _images(resize, pixels, mean, std, bgr), shape, custom_ops, runs, seed) as run,
-        _as_path(outputs, "outputs") as saved,
-    ):
-        options = CompareOptions(run, Goals(min_snr, min_agreement), sensitivity, optimized, saved)
-        reports.check(options)
+    given = dict(locals())
+    with _Reports(report, "compare", original, other) as reports, _with_data_in_files(given) as keywords:
+        reports.check(options := from_keywords(CompareOptions, keywords))
         return reports.written(jobs.compare(original, other, options, _as_text(progress)))
 
 
@@ -180,12 +161,13 @@ def quantize(
     inputs: "Data | None" = None,
     min_snr: float | Literal["none"] | None = None,
     min_agreement: float | None = None,
+    target: TargetName = "onnxruntime",
     fallback: Fallback | None = None,
     keep_float: str | Sequence[str] = (),
     per_tensor: bool = False,
     activations: ActivationType | None = None,
     resize: Resize = "stretch",
-    pixels: Pixels = "unit",
+    pixels: Pixels | None = None,
     mean: float | Sequence[float] = (),
     std: float | Sequence[float] = (),
     bgr: bool = False,
@@ -194,20 +176,16 @@ def quantize(
     report: PathLike | Sequence[PathLike] = (),
     progress: Callable[[str], None] | None = None,
 ) -> QuantizeResult:
-    """Fuse, equalize and quantize to int8 on `inputs`, measure and write, as `bnfold quantize` does.
+    """Make the fastest int8 model that meets the goals on `inputs`, in the target, as `bnfold quantize` does.
 
     A path is written to `output`, by default `NAME.int8.onnx` beside it. A ModelProto is left unchanged: the
     quantized one is the result's `model`, and is written only if `output` is given.
 
-    Raises InputError or OutputError, or RejectedError if `min_snr` can't be met or the result can't be measured.
+    Raises InputError or OutputError, or RejectedError if a goal can't be met or the result can't be measured.
     """
-    with (
-        _Reports(report, "quantize", model) as reports,
-        _run_options(inputs, _images(resize, pixels, mean, std, bgr), shape, custom_ops, 1, 0) as run,
-    ):
-        globs = [keep_float] if isinstance(keep_float, str) else keep_float
-        goals = Goals.for_quantizing(min_snr, Goals(None, min_agreement))
-        options = QuantizeOptions(run, goals, "onnxruntime", fallback, activations, globs, per_tensor)
+    given = dict(locals(), min_snr=None)
+    with _Reports(report, "quantize", model) as reports, _with_data_in_files(given) as keywords:
+        options = from_keywords(QuantizeOptions, keywords).with_min_snr(min_snr)
         reports.check(options, output, INT8_SUFFIX)
         return reports.written(jobs.quantize(model, output, options, _as_text(progress)))
 
@@ -216,14 +194,11 @@ class _Reports:
     """Writes the reports of one call, whether it returns a result or raises."""
 
     def __init__(self, report: PathLike | Sequence[PathLike], command: str, *models: object) -> None:
-        self._paths, self._invocation = (
-            _paths(report),
-            Invocation(command, f"bnfold.{command.replace('inspect', 'fuse')}()"),
-        )
-        self._models = [Path(each) for each in models if isinstance(each, str | os.PathLike)]
-        self._names = [
-            each if isinstance(each, str | os.PathLike) else "a ModelProto" for each in models if each is not None
-        ]
+        self._paths = as_paths(report)
+        self._invocation = Invocation(command, f"bnfold.{command.replace('inspect', 'fuse')}()")
+        self._models = [Path(model) for model in models if isinstance(model, str | os.PathLike)]
+        given = (model for model in models if model is not None)
+        self._names = [model if isinstance(model, str | os.PathLike) else "a ModelProto" for model in given]
         self._named, self._is_written = list(self._models), False
 
     def __enter__(self) -> "_Reports":
@@ -252,39 +227,18 @@ class _Reports:
 
 
 @contextmanager
-def _run_options(
-    inputs: "Data | None",
-    images: ImageOptions,
-    shape: ShapeRequests | None,
-    custom_ops: PathLike | Sequence[PathLike],
-    runs: int,
-    seed: int,
-) -> Iterator[RunOptions]:
-    options = RunOptions(None, images, dict(shape or {}), _paths(custom_ops), runs, seed)
-    with _as_path(inputs, "inputs") as path:
-        yield replace(options, inputs=path, inputs_are_from_memory=not isinstance(inputs, str | os.PathLike | None))
+def _with_data_in_files(keywords: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The child process reads files, so arrays wait in temporary ones."""
+    with ExitStack() as stack:
+        changed = dict(keywords)
+        for name in ("inputs", "outputs"):
+            if isinstance(data := keywords.get(name), str | os.PathLike):
+                changed[name] = Path(data)
+            elif data is not None:
+                from bnfold.inputs.spool import spooled
 
-
-@contextmanager
-def _as_path(data: "Data | None", keyword: str) -> Iterator[Path | None]:
-    if data is None or isinstance(data, str | os.PathLike):
-        yield None if data is None else Path(data)
-        return
-    from bnfold.inputs.spool import spooled
-
-    with spooled(data, keyword) as folder:
-        yield folder
-
-
-def _images(
-    resize: Resize, pixels: Pixels, mean: float | Sequence[float], std: float | Sequence[float], bgr: bool
-) -> ImageOptions:
-    means, deviations = ([*map(float, each)] if isinstance(each, Iterable) else [float(each)] for each in (mean, std))
-    return ImageOptions(resize, pixels, means, deviations, bgr)
-
-
-def _paths(paths: PathLike | Sequence[PathLike]) -> list[Path]:
-    return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(each) for each in paths]
+                changed |= {name: stack.enter_context(spooled(data, name)), f"{name}_are_from_memory": True}
+        yield changed
 
 
 def _as_text(progress: Callable[[str], None] | None) -> Progress:

@@ -22,6 +22,7 @@ from bnfold.options import (
     RunOptions,
     VerifyOptions,
     flag_words,
+    flags_given,
 )
 from bnfold.paths import INT8_SUFFIX, PathLike, default_output, temporary_folder
 from bnfold.results import BenchResult, CompareResult, FuseResult, QuantizeResult, VerifyResult
@@ -107,8 +108,10 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
 def _how_to_accept(model: Path | None, output: Path | None, options: QuantizeOptions, min_snr: float) -> str:
     if model is None or options.run.inputs_are_from_memory:
         return f"to accept less, call it with min_snr={min_snr:g} as the only goal"
-    words = [f"./{model}" if str(model).startswith("-") else str(model), *replace(options, goals=Goals(min_snr)).flags]
-    words += [] if output == default_output(model, INT8_SUFFIX) else flag_words("--output", output)
+    flags = flags_given(replace(options, goals=Goals(min_snr)))
+    flags |= {} if output == default_output(model, INT8_SUFFIX) else {"--output": output}
+    words = [f"./{model}" if str(model).startswith("-") else str(model)]
+    words += (word for flag, value in flags.items() for word in flag_words(flag, value))
     return f"to accept less, run: {shlex.join(['bnfold', 'quantize', *words])}"
 
 

@@ -1,44 +1,93 @@
-"""What a user asks for, checked. One of these objects goes from a command or a public function to the work itself."""
+"""What a user asks for, checked. One of these objects goes from a command or a public function to the work itself.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+Each option is declared once, as a field made by `_option`. The command line gets its flag and its help from that.
+"""
+
+# ruff: noqa: RUF009 (`_option` returns a field)
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields, is_dataclass, replace
+from functools import partial
 from math import inf, isfinite
 from pathlib import Path
-from typing import Literal, Protocol, get_args
+from typing import Any, Literal, Protocol, TypeVar, get_args
 
 from bnfold.errors import UsageError
 from bnfold.targets import TARGETS, ActivationType, Fallback, TargetName, TargetRules
 
-Target = Literal["onnx", "onnxruntime"]
+FoldTarget = Literal["onnx", "onnxruntime"]
 Leftover = Literal["keep", "conv", "mul-add"]
 Pixels = Literal["raw", "unit", "signed", "imagenet"]
 Resize = Literal["stretch", "crop", "letterbox"]
+ShapeRequests = Mapping[str, int | Sequence[int]]
 
 DEFAULT_MIN_SNR = 20.0
+
+_Options = TypeVar("_Options")
 
 
 class Progress(Protocol):
     def __call__(self, activity: str, share_done: float = 0, /) -> None: ...
 
 
+def _option(
+    default: object, description: str, metavar: str | None = None, read: Callable[[Any], object] | None = None
+) -> Any:
+    """`read` takes what a flag or a keyword gave, and returns the field's value."""
+    metadata = {"help": description, "metavar": metavar, "read": read}
+    return (
+        field(default_factory=dict, metadata=metadata) if default == {} else field(default=default, metadata=metadata)
+    )
+
+
+def as_paths(given: Any) -> tuple[Path, ...]:
+    return (Path(given),) if isinstance(given, str | os.PathLike) else tuple(map(Path, given))
+
+
+def _as_globs(given: str | Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def _as_numbers(flag: str, given: Any) -> tuple[float, ...]:
+    parts = given.strip("[]()").split(",") if isinstance(given, str) else given
+    try:
+        return tuple(map(float, parts)) if isinstance(parts, Iterable) else (float(parts),)
+    except ValueError:
+        raise UsageError(f"{flag} {given} is not understood; write three numbers, as in 0.5,0.5,0.5") from None
+
+
+def _as_shapes(given: ShapeRequests | Iterable[str]) -> ShapeRequests:
+    if isinstance(given, Mapping):
+        return dict(given)
+    shapes = {}
+    for request in given:
+        name, _, sizes = request.rpartition("=")
+        parts = [part.strip() for part in sizes.strip("[]()").replace("x", ",").split(",")]
+        if not name or not all(part.isascii() and part.isdigit() for part in parts):
+            raise UsageError(f"--shape {request} is not understood; write NAME=1,3,224,224 or DIMENSION=8")
+        shapes[name] = [int(part) for part in parts]
+    return shapes
+
+
 @dataclass(frozen=True)
 class FoldOptions:
     """What to fold, and how many normalizations may stay."""
 
-    target: Target = "onnx"
-    leftover: Leftover = "keep"
-    merge_branches: bool = False
-    layer_norm: bool = False
-    freeze_initializers: bool = False
-    equalize: bool = False
-    equalize_activations: bool = False
-    exclude: Sequence[str] = ()
-    max_left: int | None = None
-    max_kept: int | None = None
-    fold_input_scaling: bool = False
+    target: FoldTarget = _option("onnx", "onnxruntime also merges each activation into a FusedConv or FusedGemm.")
+    leftover: Leftover = _option("keep", "Replace the normalizations that can't fold with these operators.")
+    merge_branches: bool = _option(False, "Merge parallel Convs that are summed.")
+    layer_norm: bool = _option(False, "Fold the scale and shift of layer and RMS normalizations too.")
+    freeze_initializers: bool = _option(False, "Treat initializers that are also graph inputs as constants.")
+    equalize: bool = _option(False, "Rescale channels so that int8 loses less. Adds no nodes.")
+    equalize_activations: bool = _option(False, "Equalize across Relu6 and hard-swish too. Adds nodes.")
+    exclude: Sequence[str] = _option((), "Leave these nodes unchanged. Repeatable.", "GLOB", _as_globs)
+    max_left: int | None = _option(None, "Exit 1 if more than N BatchNormalization nodes would stay.", "N")
+    max_kept: int | None = _option(None, "As --max-left, but also counts normalizations written as Mul and Add.", "N")
+    fold_input_scaling: bool = _option(False, "Also fold a standardization of the input that an int8 model needs.")
 
     def __post_init__(self) -> None:
-        _require_choice("target", self.target, Target)
+        _require_choice("target", self.target, FoldTarget)
         _require_choice("leftover", self.leftover, Leftover)
         _require_at_least("--max-left", self.max_left, 0)
         _require_at_least("--max-kept", self.max_kept, 0)
@@ -52,11 +101,15 @@ class FoldOptions:
 class ImageOptions:
     """How a picture becomes an input, in the order of these fields. `mean` and `std` are in RGB order."""
 
-    resize: Resize = "stretch"
-    pixels: Pixels = "unit"
-    mean: Sequence[float] = ()
-    std: Sequence[float] = ()
-    bgr: bool = False
+    resize: Resize = _option("stretch", "Stretch a picture to the input's size, crop its centre, or centre it on grey.")
+    pixels: Pixels | None = _option(
+        None,
+        "The range of its values: 0 to 255, 0 to 1, -1 to 1, or ImageNet's. "
+        "quantize needs this, --mean or --std. Otherwise it is unit.",
+    )
+    mean: Sequence[float] = _option((), "Subtract this after --pixels.", "R,G,B", partial(_as_numbers, "--mean"))
+    std: Sequence[float] = _option((), "Then divide by this.", "R,G,B", partial(_as_numbers, "--std"))
+    bgr: bool = _option(False, "Last, put the channels in the order blue, green, red.")
 
     def __post_init__(self) -> None:
         _require_choice("resize", self.resize, Resize)
@@ -64,24 +117,26 @@ class ImageOptions:
         for flag, values in (("--mean", self.mean), ("--std", self.std)):
             if len(values) not in (0, 1, 3) or not all(map(isfinite, values)):
                 raise UsageError(f"{flag} is {list(values)}; give three finite numbers as R,G,B, or one for all")
-        if any(each <= 0 for each in self.std):
+        if any(deviation <= 0 for deviation in self.std):
             raise UsageError(f"--std is {list(self.std)}; pixels are divided by it, so give positive numbers")
 
     @property
-    def flags_given(self) -> list[str]:
-        return [f"--{name}" for name, value in vars(self).items() if value and value != getattr(ImageOptions, name)]
+    def states_scaling(self) -> bool:
+        return bool(self.pixels or self.mean or self.std)
 
 
 @dataclass(frozen=True)
 class RunOptions:
     """What to feed a model, and what onnxruntime needs to run it."""
 
-    inputs: Path | None = None
+    inputs: Path | None = _option(None, "Your data: a .npy, .npz or .pb file, an image, or a folder of them.", "PATH")
     images: ImageOptions = field(default_factory=ImageOptions)
-    shape: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
-    custom_ops: Sequence[Path] = ()
-    runs: int = 1
-    seed: int = 0
+    shape: ShapeRequests = _option(
+        {}, "An input's shape, or NAME=8 for a named dimension. Repeatable.", "NAME=1,3,224,224", _as_shapes
+    )
+    custom_ops: Sequence[Path] = _option((), "A library of onnxruntime custom operators. Repeatable.", "LIB", as_paths)
+    runs: int = _option(1, "How many sets of random inputs to try.", "N")
+    seed: int = _option(0, "The seed of the random inputs.", "N")
     # Whether `inputs` is a temporary folder of the arrays that a Python caller gave.
     inputs_are_from_memory: bool = False
 
@@ -103,7 +158,9 @@ class RunOptions:
 @dataclass(frozen=True)
 class VerifyOptions:
     run: RunOptions = field(default_factory=RunOptions)
-    tolerance: float | None = None
+    tolerance: float | None = _option(
+        None, "The largest relative error to accept at a changed tensor. By default, only rounding errors pass.", "X"
+    )
     # Whether `fuse` has just made the second model. Every tensor that keeps its name must then keep its value.
     own_output: bool = False
 
@@ -131,8 +188,8 @@ class FuseOptions:
 class Goals:
     """How close a lossy model must be to its original. Every goal that is given must hold."""
 
-    min_snr: float | None = None
-    min_agreement: float | None = None
+    min_snr: float | None = _option(None, "The least signal to noise in any output, or part of one.", "DB")
+    min_agreement: float | None = _option(None, "How often the top class must be the original's: 0 to 1.", "SHARE")
 
     def __post_init__(self) -> None:
         if self.min_snr is not None and not isfinite(self.min_snr):
@@ -140,81 +197,78 @@ class Goals:
         if self.min_agreement is not None and not 0 <= self.min_agreement <= 1:
             raise UsageError(f"--min-agreement is {self.min_agreement:g}; give a share from 0 to 1, such as 0.98")
 
-    @classmethod
-    def for_quantizing(cls, min_snr: float | str | None, others: "Goals") -> "Goals":
-        """With no goal given, it is DEFAULT_MIN_SNR. "none" asks for none."""
-        if min_snr is None:
-            return others if others.are_set else replace(others, min_snr=DEFAULT_MIN_SNR)
-        try:
-            return others if str(min_snr).lower() == "none" else replace(others, min_snr=float(min_snr))
-        except ValueError:
-            raise UsageError(f"--min-snr {min_snr} is not understood; give a number of decibels, or none") from None
-
     @property
     def are_set(self) -> bool:
         return self.min_snr is not None or self.min_agreement is not None
 
 
 @dataclass(frozen=True)
-class CompareOptions:
+class LossyOptions:
+    """What `compare` and `quantize` share."""
+
     run: RunOptions
     goals: Goals = field(default_factory=Goals)
-    sensitivity: bool = False
-    optimized: bool = False
-    # Results that another runtime saved, in place of a second model.
-    outputs: Path | None = None
-    # Whether to give the lower figures of the two runs, though no goal is set.
-    as_deployed: bool = False
+    target: TargetName = _option("onnxruntime", "The runtime that the model is deployed in, and judged in.")
 
     def __post_init__(self) -> None:
-        if self.outputs and not self.run.inputs:
-            raise UsageError("--outputs needs the data that gave those results; name it with --inputs")
-        if self.outputs and (self.sensitivity or self.optimized):
-            flag = "--sensitivity" if self.sensitivity else "--optimized"
-            raise UsageError(f"{flag} runs a second model, and --outputs gives none; leave one of the two out")
-
-
-@dataclass(frozen=True)
-class QuantizeOptions:
-    run: RunOptions
-    goals: Goals = field(default_factory=Goals)
-    target: TargetName = "onnxruntime"
-    # None stands for the target's own.
-    fallback: Fallback | None = None
-    activations: ActivationType | None = None
-    keep_float: Sequence[str] = ()
-    per_tensor: bool = False
-    is_one_of_several: bool = False
-
-    def __post_init__(self) -> None:
-        if self.run.inputs is None:
-            raise UsageError("quantize needs data to calibrate on; name some real samples, such as 64, with --inputs")
         _require_choice("target", self.target, TargetName)
-        for flag, value, known, possible in (
-            ("fallback", self.fallback, Fallback, self.rules.fallbacks),
-            ("activations", self.activations, ActivationType, self.rules.activations),
-        ):
-            if value is not None:
-                _require_choice(flag, value, known)
-                if value not in possible:
-                    raise UsageError(
-                        f"--target {self.target} can't run --{flag} {value}; choose {' or '.join(possible)}"
-                    )
-
-    @property
-    def flags(self) -> list[str]:
-        """The words of a command line that gives these options."""
-        words = []
-        for group in (self.run, self.run.images, self.goals, self):
-            for own in fields(group):
-                value = getattr(group, own.name)
-                if own.name not in ("run", "images", "goals", "is_one_of_several") and value != own.default:
-                    words += flag_words(f"--{own.name.replace('_', '-')}", value)
-        return words
 
     @property
     def rules(self) -> TargetRules:
         return TARGETS[self.target]
+
+
+@dataclass(frozen=True)
+class CompareOptions(LossyOptions):
+    sensitivity: bool = _option(False, "Measure how much of the noise each quantized tensor causes.")
+    optimized: bool = _option(False, "Show the figures of OTHER as the target runs it, and not node by node.")
+    outputs: Path | None = _option(None, "In place of OTHER: results that another runtime saved.", "PATH")
+    # Whether to give the lower figures of the two runs, though no goal is set.
+    as_deployed: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.outputs and not self.run.inputs:
+            raise UsageError("--outputs needs the data that gave those results; name it with --inputs")
+        for flag in ("--sensitivity", "--optimized", "--target"):
+            if self.outputs and flag in flags_given(self):
+                raise UsageError(f"{flag} runs a second model, and --outputs gives none; leave one of the two out")
+
+
+@dataclass(frozen=True)
+class QuantizeOptions(LossyOptions):
+    fallback: Fallback | None = _option(
+        None, "The precision of the tensors that a goal keeps out of int8. By default, the target's usual one."
+    )
+    activations: ActivationType | None = _option(
+        None, "The type of the quantized activations. By default, the target's usual one."
+    )
+    keep_float: Sequence[str] = _option((), "Leave these nodes unquantized. Repeatable.", "GLOB", _as_globs)
+    per_tensor: bool = _option(False, "One scale for a layer's weights, and not one for each channel.")
+    is_one_of_several: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.run.inputs is None:
+            raise UsageError("quantize needs data to calibrate on; name some real samples, such as 64, with --inputs")
+        for flag, value, known, possible in (
+            ("fallback", self.fallback, Fallback, self.rules.fallbacks),
+            ("activations", self.activations, ActivationType, self.rules.activations),
+        ):
+            _require_choice(flag, value, known)
+            if value is not None and value not in possible:
+                raise UsageError(f"--target {self.target} can't run --{flag} {value}; choose {' or '.join(possible)}")
+
+    def with_min_snr(self, min_snr: float | str | None) -> "QuantizeOptions":
+        """With no goal given, it is DEFAULT_MIN_SNR. "none" asks for none."""
+        is_unwanted = self.goals.are_set if min_snr is None else str(min_snr).lower() == "none"
+        if is_unwanted:
+            return self
+        try:
+            decibels = DEFAULT_MIN_SNR if min_snr is None else float(min_snr)
+        except ValueError:
+            raise UsageError(f"--min-snr {min_snr} is not understood; give a number of decibels, or none") from None
+        return replace(self, goals=replace(self.goals, min_snr=decibels))
 
     @property
     def activation_type(self) -> ActivationType:
@@ -232,6 +286,56 @@ class QuantizeOptions:
 CommandOptions = FuseOptions | VerifyOptions | CompareOptions | QuantizeOptions
 
 
+def declared_options(group: Any) -> Iterator[tuple[type, "Field[Any]"]]:
+    """The options of one of these classes and of those that it holds, each with its class."""
+    for option in fields(group):
+        if is_dataclass(option.type):
+            yield from declared_options(option.type)
+        elif option.metadata:
+            yield group, option
+
+
+def from_keywords(group: type[_Options], keywords: Mapping[str, Any]) -> _Options:
+    """Takes each field from the keyword of its name. One that is absent or None keeps its default."""
+    values: dict[str, object] = {}
+    for option in fields(group):  # type: ignore[arg-type]
+        if isinstance(option.type, type) and is_dataclass(option.type):
+            values[option.name] = from_keywords(option.type, keywords)
+        elif (given := keywords.get(option.name)) is not None:
+            read = option.metadata.get("read")
+            values[option.name] = read(given) if read else given
+    return group(**values)
+
+
+def flag_of(option: "Field[Any]") -> str:
+    return f"--{'no-' if option.default is True else ''}{option.name.replace('_', '-')}"
+
+
+def flags_given(options: Any) -> dict[str, object]:
+    """The flags that give these options, with their values."""
+    given: dict[str, object] = {}
+    for option in fields(options):
+        value = getattr(options, option.name)
+        if is_dataclass(option.type):
+            given |= flags_given(value)
+        elif option.metadata and value not in (option.default, {}):
+            given[flag_of(option)] = value
+    return given
+
+
+def flag_words(flag: str, value: object) -> list[str]:
+    """As a user would type it."""
+    if isinstance(value, bool):
+        return [flag]
+    if isinstance(value, Mapping):
+        value = [f"{name}={_with_commas(sizes)}" for name, sizes in value.items()]
+    if isinstance(value, list | tuple):
+        values = [_with_commas(value)] if value and isinstance(value[0], float) else value
+        return [word for repeated in values for word in flag_words(flag, repeated)]
+    written = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+    return [f"{flag}={written}"] if written.startswith("-") else [flag, written]
+
+
 def run_options_in(options: CommandOptions) -> RunOptions:
     running = options.verify if isinstance(options, FuseOptions) else options
     return running.run if running else RunOptions()
@@ -244,20 +348,12 @@ def files_read_for(options: CommandOptions) -> dict[Path, str]:
     return {path: flag for path, flag in named.items() if path} | dict.fromkeys(run.custom_ops, "--custom-ops")
 
 
-def flag_words(flag: str, value: object) -> list[str]:
-    if isinstance(value, Mapping):
-        value = [
-            f"{name}={','.join(map(str, sizes)) if isinstance(sizes, Sequence) else sizes}"
-            for name, sizes in value.items()
-        ]
-    if isinstance(value, list | tuple):
-        values = [",".join(map(str, value))] if value and isinstance(value[0], float) else value
-        return [word for own in values for word in flag_words(flag, own)]
-    return [flag] if value is True else [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+def _with_commas(numbers: object) -> str:
+    return ",".join(map(str, numbers)) if isinstance(numbers, Iterable) else str(numbers)
 
 
-def _require_choice(name: str, value: str, choices: object) -> None:
-    if value not in get_args(choices):
+def _require_choice(name: str, value: str | None, choices: object) -> None:
+    if value is not None and value not in get_args(choices):
         raise UsageError(f"{name} is {value!r}; choose one of {', '.join(get_args(choices))}")
 
 

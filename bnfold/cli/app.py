@@ -8,15 +8,16 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise, takewhile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from bnfold import __version__
 from bnfold.cli import signals, terminal
-from bnfold.cli.flags import COMMAND_LINE, Display, JsonFlag, RecursiveFlag, ToleranceFlag, running, with_flag_groups
+from bnfold.cli.flags import COMMAND_LINE, PANELS, Display, HelpFlag, JsonFlag, RecursiveFlag, switch, with_flags
 from bnfold.errors import EXIT_CODES, InputError, explained, wants_traceback
 from bnfold.options import (
+    DEFAULT_MIN_SNR,
     CompareOptions,
     FoldOptions,
     FuseOptions,
@@ -25,23 +26,28 @@ from bnfold.options import (
     RunOptions,
     VerifyOptions,
 )
-from bnfold.targets import ActivationType, Fallback
 
-app = typer.Typer(
-    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
-)
-
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 Models = Annotated[list[Path], typer.Argument(help="ONNX models, or folders of them.", metavar="MODEL")]
 Original = Annotated[Path, typer.Argument(help="An ONNX model.", metavar="ORIGINAL")]
-Fused = Annotated[Path | None, typer.Argument(help="By default, ORIGINAL's name with .fused.onnx.", metavar="FUSED")]
+_BESIDE_THE_ORIGINAL = "By default, ORIGINAL's name with .fused.onnx."
+
+
+def _output_flag(default: str) -> Any:
+    return typer.Option("--output", "-o", metavar="OUT", help=f"By default, {default}. For several models, a folder.")
 
 
 @app.callback(invoke_without_command=True)
 def _root(
-    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
+    context: typer.Context,
+    version: Annotated[bool, switch("Show the version.", "--version")] = False,
+    _help: HelpFlag = False,
 ) -> None:
-    """Fold BatchNormalization into the weights of an ONNX model, and check that it still computes the same."""
+    """Fold BatchNormalization in ONNX models and verify the result. Quantize to int8, and measure accuracy and speed.
+
+    Start with `bnfold fuse MODEL`. `bnfold COMMAND --help` lists a command's flags.
+    """
     if version:
         terminal.show_text(f"bnfold {__version__}\n")
         raise typer.Exit
@@ -50,140 +56,103 @@ def _root(
 
 
 @app.command()
-@with_flag_groups
+@with_flags()
 def fuse(
     models: Models,
     fold: FoldOptions,
-    run: RunOptions,
+    check: VerifyOptions,
     display: Display,
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output", "-o", metavar="OUT", help="By default, NAME.fused.onnx. For several models, a folder."
-        ),
-    ] = None,
-    tolerance: ToleranceFlag = None,
-    no_verify: Annotated[bool, running("Write the result without running it.", "--no-verify")] = False,
+    output: Annotated[Path | None, _output_flag("NAME.fused.onnx")] = None,
+    no_verify: Annotated[bool, switch("Write the result without running it.", "--no-verify")] = False,
     recursive: RecursiveFlag = False,
 ) -> int:
-    """Fold normalizations into weights, check the result, and write it."""
+    """Fold normalizations into weights, verify the result, and write it."""
     from bnfold.cli import commands
 
-    check = None if no_verify else VerifyOptions(run, tolerance, own_output=True)
-    return commands.fuse(models, output, FuseOptions(fold, check), display, recursive)
+    options = FuseOptions(fold, None if no_verify else replace(check, own_output=True))
+    return commands.fuse(models, output, options, display, recursive)
 
 
 @app.command()
-@with_flag_groups
+@with_flags()
 def inspect(models: Models, fold: FoldOptions, display: Display, recursive: RecursiveFlag = False) -> int:
-    """Show what fuse would do, and write nothing."""
+    """Show what fuse would do, and why a normalization would stay. Writes nothing."""
     from bnfold.cli import commands
 
     return commands.fuse(models, None, FuseOptions(fold, dry_run=True), display, recursive)
 
 
 @app.command()
-@with_flag_groups
+@with_flags()
 def verify(
-    run: RunOptions,
+    options: VerifyOptions,
     display: Display,
     original: Annotated[Path, typer.Argument(help="A model, or a folder of pairs.", metavar="ORIGINAL")] = Path(),
-    fused: Fused = None,
-    tolerance: ToleranceFlag = None,
+    fused: Annotated[Path | None, typer.Argument(help=_BESIDE_THE_ORIGINAL, metavar="FUSED")] = None,
     recursive: RecursiveFlag = False,
 ) -> int:
     """Check that two models, or each X.onnx and X.fused.onnx in a folder, compute the same."""
     from bnfold.cli import commands
 
-    return commands.verify(original, fused, VerifyOptions(run, tolerance), display, recursive)
+    return commands.verify(original, fused, options, display, recursive)
 
 
 @app.command()
-@with_flag_groups
-def compare(
-    original: Original,
-    run: RunOptions,
-    display: Display,
-    other: Annotated[
-        Path | None, typer.Argument(help="A lossy version of it, such as a quantized one.", metavar="OTHER")
-    ] = None,
-    outputs: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="In place of OTHER: results that another runtime saved.")
-    ] = None,
-    sensitivity: Annotated[
-        bool, typer.Option("--sensitivity", help="Measure how much of the noise each quantized tensor causes.")
-    ] = False,
-    optimized: Annotated[
-        bool, typer.Option("--optimized", help="Run OTHER as a default onnxruntime session does.")
-    ] = False,
-    min_snr: Annotated[
-        float | None,
-        typer.Option(metavar="DB", help="Exit 1 if an output, or a part of one, has less signal to noise."),
-    ] = None,
-    min_agreement: Annotated[
-        float | None, typer.Option(metavar="SHARE", help="Exit 1 if the top class agrees less often: 0 to 1.")
-    ] = None,
-) -> int:
-    """Measure how close a lossy model is to its original, at the outputs and layer by layer."""
-    from bnfold.cli import commands
-
-    options = CompareOptions(run, Goals(min_snr, min_agreement), sensitivity, optimized, outputs)
-    return commands.compare(original, other, options, display)
-
-
-@app.command()
-@with_flag_groups
+@with_flags(without=("runs", "seed"))
 def quantize(
     models: Models,
-    run: RunOptions,
-    display: Display,
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="OUT", help="By default, NAME.int8.onnx. For several models, a folder."),
-    ] = None,
     min_snr: Annotated[
         str | None,
         typer.Option(
             metavar="DB|none",
-            help="The least signal to noise in any part of an output. 20, unless another goal is given.",
+            help=f"The least signal to noise in any output, or part of one. {DEFAULT_MIN_SNR:g}, unless another goal "
+            "is given.",
+            rich_help_panel=PANELS[Goals],
         ),
     ] = None,
-    min_agreement: Annotated[
-        float | None, typer.Option(metavar="SHARE", help="How often the top class must agree: 0 to 1.")
-    ] = None,
-    fallback: Annotated[
-        Fallback | None, typer.Option(help="The precision of the tensors that a goal keeps out of int8.")
-    ] = None,
-    keep_float: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Leave these nodes unquantized. Repeatable.")
-    ] = None,
-    per_tensor: Annotated[
-        bool, typer.Option("--per-tensor", help="One scale for a layer's weights, and not one for each channel.")
-    ] = False,
-    activations: Annotated[ActivationType | None, typer.Option(help="The type of the quantized activations.")] = None,
+    *,
+    options: QuantizeOptions,
+    display: Display,
+    output: Annotated[Path | None, _output_flag("NAME.int8.onnx")] = None,
     recursive: RecursiveFlag = False,
 ) -> int:
-    """Fuse, equalize and quantize to int8 on --inputs, measure the result, and write it."""
+    """Write the fastest int8 model that meets your accuracy goals on --inputs, in your target runtime."""
     from bnfold.cli import commands
 
-    goals = Goals.for_quantizing(min_snr, Goals(None, min_agreement))
-    options = QuantizeOptions(run, goals, "onnxruntime", fallback, activations, keep_float or (), per_tensor)
-    return commands.quantize(models, output, options, display, recursive)
+    return commands.quantize(models, output, options.with_min_snr(min_snr), display, recursive)
 
 
 @app.command()
-@with_flag_groups
+@with_flags()
+def compare(
+    original: Original,
+    options: CompareOptions,
+    display: Display,
+    other: Annotated[
+        Path | None, typer.Argument(help="A lossy version of it, such as a quantized one.", metavar="OTHER")
+    ] = None,
+) -> int:
+    """Measure how much accuracy an int8 or float16 model has lost, and at which layers."""
+    from bnfold.cli import commands
+
+    return commands.compare(original, other, options, display)
+
+
+@app.command()
+@with_flags()
 def bench(
     original: Original,
     run: RunOptions,
-    fused: Fused = None,
-    runs: Annotated[int, running("How many alternating rounds to time.", metavar="N")] = 30,
+    other: Annotated[
+        Path | None, typer.Argument(help=f"A fused or quantized version. {_BESIDE_THE_ORIGINAL}", metavar="OTHER")
+    ] = None,
+    runs: Annotated[int, typer.Option(metavar="N", help="How many alternating rounds to time.")] = 30,
     json: JsonFlag = False,
 ) -> int:
-    """Time both models in onnxruntime, with its optimizations off and on."""
+    """Time two models in onnxruntime, with its optimizations off and on."""
     from bnfold.cli import commands
 
-    return commands.bench(original, fused, replace(run, runs=runs), Display(json))
+    return commands.bench(original, other, replace(run, runs=runs), Display(json))
 
 
 def run(arguments: list[str]) -> int:
@@ -226,7 +195,7 @@ def _app_for(arguments: list[str]) -> typer.Typer:
     """Setting up the flags of every command takes longer than the rest of a short run, so the others get none."""
     smaller = copy.copy(app)
     smaller.registered_commands = []
-    for command in filter(None, (each.callback for each in app.registered_commands)):
+    for command in filter(None, (registered.callback for registered in app.registered_commands)):
         smaller.command(command.__name__, help=command.__doc__)(command if command.__name__ in arguments else lambda: 0)
     return smaller
 

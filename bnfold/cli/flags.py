@@ -1,19 +1,47 @@
-"""The flags that several commands share. Each group is a function that turns its flags into one options object."""
+"""Turns the options that `bnfold.options` declares into typer's flags, and their values back into options."""
 
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import Field, is_dataclass
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from bnfold.errors import UsageError
-from bnfold.options import FoldOptions, ImageOptions, Leftover, Pixels, Resize, RunOptions, Target
+from bnfold.options import (
+    FoldOptions,
+    Goals,
+    ImageOptions,
+    RunOptions,
+    ShapeRequests,
+    VerifyOptions,
+    declared_options,
+    flag_of,
+    from_keywords,
+)
 
 # The command line as the user typed it, for the reports.
 COMMAND_LINE = ContextVar("command line", default="")
+
+# The help's heading for each class of options.
+PANELS = {
+    FoldOptions: "Folding",
+    Goals: "Goals: exit 1 unless all hold",
+    RunOptions: "Running the models",
+    VerifyOptions: "Running the models",
+    ImageOptions: "Pictures in --inputs",
+}
+# What typer parses for an option of such a type. The option's `read` does the rest.
+_PARSED_AS: dict[object, object] = {
+    Sequence[str]: list[str] | None,
+    Sequence[Path]: list[Path] | None,
+    Sequence[float]: str | None,
+    ShapeRequests: list[str] | None,
+}
+
+Command = Callable[..., int]
 
 
 class Display(NamedTuple):
@@ -24,97 +52,21 @@ class Display(NamedTuple):
     reports: Sequence[Path] = ()
 
 
-def _folding(description: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=description, metavar=metavar, rich_help_panel="Folding")
+def switch(description: str, *names: str, **settings: Any) -> Any:
+    """A flag that takes no value."""
+    return typer.Option(*names, help=description, metavar="", show_default=False, **settings)
 
 
-def running(description: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=description, metavar=metavar, rich_help_panel="Running the models")
+def _show_help(context: typer.Context, is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(context.get_help())
+        raise typer.Exit
 
 
-def _images(description: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=description, metavar=metavar, rich_help_panel="Pictures in --inputs")
-
-
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
-RecursiveFlag = Annotated[bool, typer.Option("--recursive", help="Take the models in a folder's subfolders too.")]
-ToleranceFlag = Annotated[
-    float | None,
-    running(
-        "The largest relative error to accept at a changed tensor. By default, only rounding errors pass.", metavar="X"
-    ),
-]
-
-
-def _fold_flags(
-    target: Annotated[
-        Target, _folding("onnxruntime also merges each activation into a FusedConv or FusedGemm.")
-    ] = "onnx",
-    leftover: Annotated[
-        Leftover, _folding("Replace the normalizations that can't fold with these operators.")
-    ] = "keep",
-    merge_branches: Annotated[bool, _folding("Merge parallel Convs that are summed.", "--merge-branches")] = False,
-    layer_norm: Annotated[
-        bool, _folding("Fold the scale and shift of layer and RMS normalizations too.", "--layer-norm")
-    ] = False,
-    freeze_initializers: Annotated[
-        bool, _folding("Treat initializers that are also graph inputs as constants.", "--freeze-initializers")
-    ] = False,
-    equalize: Annotated[
-        bool, _folding("Rescale channels so that int8 loses less. Adds no nodes.", "--equalize")
-    ] = False,
-    equalize_activations: Annotated[
-        bool, _folding("Equalize across Relu6 and hard-swish too. Adds nodes.", "--equalize-activations")
-    ] = False,
-    fold_input_scaling: Annotated[
-        bool, _folding("Also fold a standardization of the input that an int8 model needs.", "--fold-input-scaling")
-    ] = False,
-    exclude: Annotated[list[str] | None, _folding("Leave these nodes unchanged. Repeatable.", metavar="GLOB")] = None,
-    max_left: Annotated[
-        int | None, _folding("Exit 1 if more than N BatchNormalization nodes would stay.", metavar="N")
-    ] = None,
-    max_kept: Annotated[
-        int | None, _folding("As --max-left, but also counts normalizations written as Mul and Add.", metavar="N")
-    ] = None,
-) -> FoldOptions:
-    return FoldOptions(
-        target,
-        leftover,
-        merge_branches,
-        layer_norm,
-        freeze_initializers,
-        equalize,
-        equalize_activations,
-        exclude or (),
-        max_left,
-        max_kept,
-        fold_input_scaling,
-    )
-
-
-def _run_flags(
-    inputs: Annotated[
-        Path | None, running("Your data: a .npy, .npz or .pb file, an image, or a folder of them.", metavar="PATH")
-    ] = None,
-    resize: Annotated[
-        Resize, _images("Fit a picture by stretching it, by cropping its centre, or by centring it on grey.")
-    ] = "stretch",
-    pixels: Annotated[Pixels, _images("The range of its values: 0 to 255, 0 to 1, -1 to 1, or ImageNet's.")] = "unit",
-    mean: Annotated[str | None, _images("Subtract this after --pixels.", metavar="R,G,B")] = None,
-    std: Annotated[str | None, _images("Then divide by this.", metavar="R,G,B")] = None,
-    bgr: Annotated[bool, _images("Last, put the channels in the order blue, green, red.", "--bgr")] = False,
-    shape: Annotated[
-        list[str] | None,
-        running("An input's shape, or NAME=8 for a named dimension. Repeatable.", metavar="NAME=1,3,224,224"),
-    ] = None,
-    custom_ops: Annotated[
-        list[Path] | None, running("A library of onnxruntime custom operators.", metavar="LIB")
-    ] = None,
-    runs: Annotated[int, running("How many sets of random inputs to try.", metavar="N")] = 1,
-    seed: Annotated[int, running("The seed of the random inputs.", metavar="N")] = 0,
-) -> RunOptions:
-    images = ImageOptions(resize, pixels, _numbers("--mean", mean), _numbers("--std", std), bgr)
-    return RunOptions(inputs, images, dict(map(_sizes, shape or ())), custom_ops or (), runs, seed)
+# typer's own is listed as taking a <bool>.
+HelpFlag = Annotated[bool, switch("Show this help.", "--help", "-h", is_eager=True, callback=_show_help)]
+JsonFlag = Annotated[bool, switch("Print the result as one JSON document.", "--json")]
+RecursiveFlag = Annotated[bool, switch("Take the models in a folder's subfolders too.", "--recursive")]
 
 
 def _display_flags(
@@ -122,52 +74,60 @@ def _display_flags(
         list[Path] | None, typer.Option(metavar="FILE", help="Write a report: FILE.md or FILE.html. Repeatable.")
     ] = None,
     json: JsonFlag = False,
-    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="List every node.")] = False,
+    verbose: Annotated[bool, switch("List every node.", "--verbose", "-v")] = False,
 ) -> Display:
     return Display(json, verbose, report or ())
 
 
-_GROUPS: dict[object, Callable[..., object]] = {
-    FoldOptions: _fold_flags,
-    RunOptions: _run_flags,
-    Display: _display_flags,
-}
+def with_flags(*, without: Sequence[str] = ()) -> Callable[[Command], Command]:
+    """Show typer a flag for each option, in place of a command's parameter whose type is a class of options.
 
-
-def with_flag_groups(command: Callable[..., int]) -> Callable[..., int]:
-    """Show typer each group's flags in place of the command's parameter of that group's type.
-
-    A flag that the command declares itself replaces the group's.
+    `without` names the options that mean nothing to the command. A flag that it declares itself replaces the option's.
     """
-    own = inspect.signature(command).parameters
-    groups = {name: _GROUPS[each.annotation] for name, each in own.items() if each.annotation in _GROUPS}
-    flags = {
-        name: [each for each in inspect.signature(group).parameters.values() if each.name not in own]
-        for name, group in groups.items()
-    }
 
-    @wraps(command)
-    def expanded(**values: Any) -> int:
-        for name, group in groups.items():
-            values[name] = group(**{each.name: values.pop(each.name) for each in flags[name]})
-        return command(**values)
+    def decorated(command: Command) -> Command:
+        own, listed = inspect.signature(command).parameters, list[inspect.Parameter]()
+        negated = set[str]()
+        for parameter in own.values():
+            if parameter.annotation is Display:
+                listed += inspect.signature(_display_flags).parameters.values()
+            elif is_dataclass(parameter.annotation):
+                for group, option in declared_options(parameter.annotation):
+                    if option.name not in (*own, *without):
+                        listed.append(_parameter_for(option, PANELS.get(group)))
+                        negated |= {option.name} if option.default is True else set()
+            else:
+                listed.append(parameter)
+        listed.append(inspect.Parameter("_help", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=HelpFlag))
 
-    listed = [each.replace(kind=each.KEYWORD_ONLY) for name in own for each in flags.get(name, [own[name]])]
-    expanded.__signature__ = inspect.Signature(listed)  # type: ignore[attr-defined]
-    expanded.__annotations__ = {each.name: each.annotation for each in listed}
-    return expanded
+        @wraps(command)
+        def expanded(**values: Any) -> int:
+            keywords = {name: not value if name in negated else value for name, value in values.items()}
+            arguments = {name: keywords.pop(name) for name in own if name in keywords}
+            for name, parameter in own.items():
+                if parameter.annotation is Display:
+                    arguments[name] = _display_flags(values["report"], values["json"], values["verbose"])
+                elif name not in arguments:
+                    arguments[name] = from_keywords(parameter.annotation, keywords)
+            return command(**arguments)
+
+        listed = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in listed]
+        expanded.__signature__ = inspect.Signature(listed)  # type: ignore[attr-defined]
+        expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in listed}
+        return expanded
+
+    return decorated
 
 
-def _sizes(request: str) -> tuple[str, list[int]]:
-    name, _, listed = request.rpartition("=")
-    parts = [part.strip() for part in listed.strip("[]()").replace("x", ",").split(",")]
-    if not name or not all(part.isascii() and part.isdigit() for part in parts):
-        raise UsageError(f"--shape {request} is not understood; write NAME=1,3,224,224 or DIMENSION=8")
-    return name, [int(part) for part in parts]
-
-
-def _numbers(flag: str, written: str | None) -> list[float]:
-    try:
-        return [] if written is None else [float(part) for part in written.strip("[]()").split(",")]
-    except ValueError:
-        raise UsageError(f"{flag} {written} is not understood; write three numbers, as in 0.5,0.5,0.5") from None
+def _parameter_for(option: "Field[Any]", panel: str | None) -> inspect.Parameter:
+    description, parsed = option.metadata["help"], _PARSED_AS.get(option.type, option.type)
+    if option.type is bool:
+        default, flag = False, switch(description, flag_of(option), rich_help_panel=panel)
+    else:
+        default = None if option.type in _PARSED_AS else option.default  # type: ignore[assignment]
+        flag = typer.Option(
+            flag_of(option), help=description, metavar=option.metadata["metavar"], rich_help_panel=panel
+        )
+    return inspect.Parameter(
+        option.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[parsed, flag]
+    )

@@ -15,7 +15,7 @@ from bnfold.inputs.files import read_arrays, release_pages
 from bnfold.inputs.listing import list_sources
 from bnfold.inputs.matching import ModelInput, by_name, in_batches, in_type
 from bnfold.model.dtypes import Array
-from bnfold.options import RunOptions
+from bnfold.options import RunOptions, flags_given
 from bnfold.wording import counted, listed
 
 # The size of a batch when nothing is known of the tensors that the model makes from it.
@@ -112,7 +112,7 @@ class Data:
 
             require_known_depth(listing.sources)
         else:
-            for flag in options.images.flags_given:
+            for flag in flags_given(options.images):
                 self._note(f"{flag} applies only to images, so the arrays are used unchanged")
         if names := listed(f"`{each.relative_to(path)}`" for each in listing.skipped):
             self._note(f"skipped {counted(len(listing.skipped), 'other file')} in the folder: {names}")

@@ -200,7 +200,7 @@ def _upright(file: Image.Image, note: Note) -> Image.Image:
 
 def _scaled(values: Array, wanted: ModelInput, options: ImageOptions) -> tuple[Array, str]:
     """The values, with the channels last, and their range in words."""
-    pixels = options.pixels
+    pixels = options.pixels or "unit"
     if wanted.elem_type not in FLOATS:
         if options.mean or options.std:
             raise InputError(f"the input {wanted} takes integers, so --mean and --std can't apply; leave them out")
