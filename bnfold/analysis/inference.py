@@ -22,6 +22,10 @@ Tables = dict[str, dict[str, tuple[int, Shape | None]]]
 # Inference reads the values of shapes, axes and pads, which are never longer than this.
 _LARGEST_READ = 64
 _LONGEST_FOLLOWED = 1 << 20
+# In these, inference learns nothing from a Reshape to a computed shape, not even the rank. Opset 14's Reshape computes
+# the same, so the copy calls that one, through a function in a domain of its own.
+_OPSETS_WITH_OLD_RESHAPE = range(5, 14)
+_NEWER_RESHAPE = "bnfold.opset14"
 
 
 def free_dimensions(graph: GraphProto) -> int:
@@ -66,6 +70,8 @@ def weightless_copy(index: Index, is_constant_initializer: Callable[[Graph, str]
                     dim.Clear()
         for node in graph.original_nodes:
             target.node.append(node.proto)
+            if node.op == "Reshape" and index.opset in _OPSETS_WITH_OLD_RESHAPE:
+                target.node[-1].domain = _NEWER_RESHAPE
             if node.subgraphs:
                 for inner, inner_target in zip(node.subgraphs, subgraphs(target.node[-1]), strict=True):
                     copy(inner, inner_target)
@@ -73,6 +79,7 @@ def weightless_copy(index: Index, is_constant_initializer: Callable[[Graph, str]
     original = index.model.proto
     model = ModelProto(ir_version=max(4, original.ir_version), opset_import=original.opset_import)
     model.functions.extend(index.functions.never_expanded())
+    _define_newer_reshape(model)
     copy(index.root, model.graph)
     for tensor in stored_tensors(model):
         if prod(tensor.dims) > _LARGEST_READ:
@@ -88,6 +95,13 @@ def weightless_copy(index: Index, is_constant_initializer: Callable[[Graph, str]
             imported.add(each.domain)
             model.opset_import.append(each)
     return model
+
+
+def _define_newer_reshape(model: ModelProto) -> None:
+    model.opset_import.add(domain=_NEWER_RESHAPE, version=1)
+    function = model.functions.add(domain=_NEWER_RESHAPE, name="Reshape", input=["data", "shape"], output=["reshaped"])
+    function.opset_import.add(version=_OPSETS_WITH_OLD_RESHAPE.stop)
+    function.node.add(op_type="Reshape", input=function.input, output=function.output)
 
 
 def infer(model: ModelProto) -> Tables:

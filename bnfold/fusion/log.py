@@ -13,7 +13,7 @@ from bnfold.options import FoldOptions
 from bnfold.results import Equalization, Folded, FuseResult, Kept, Size
 from bnfold.rewriting.chains import Chain, Chains
 from bnfold.rewriting.plan import Fold, Plan
-from bnfold.rewriting.reasons import HINTS, CannotFold
+from bnfold.rewriting.reasons import HINTS, CannotFold, hint_for
 from bnfold.rewriting.view import View
 
 
@@ -126,9 +126,8 @@ class FoldLog:
                 nodes, code = chain.nodes if chain else [node], obstacle.code
                 spelling = tuple(each.proto.op_type for each in nodes)
                 around = neighbours(self._view, nodes, chain.position if chain else 0, obstacle.blockers)
-                yield Kept(
-                    node.label, node.proto.op_type, code, obstacle.reason, obstacle.flag, spelling, HINTS[code], around
-                )
+                cure = hint_for(code, is_layer_norm=not chain and node.op in layer_norm.OPERATORS)
+                yield Kept(node.label, node.proto.op_type, code, obstacle.reason, obstacle.flag, spelling, cure, around)
         for function in self._view.index.functions.never_expanded():
             reason = f"the function `{text(function.name)}` is never called, or has other opsets than the model"
             for proto in nested_nodes(function):

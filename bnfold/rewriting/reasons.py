@@ -64,9 +64,22 @@ HINTS: dict[Code, str] = {
     "underflow": "Fuse the model in a wider type, such as float32.",
     "unknown-shape": "Export with fixed sizes, or add `value_info`.",
 }
+# --leftover doesn't replace a layer normalization.
+_LAYER_NORM_HINTS: dict[Code, str] = {
+    **dict.fromkeys(
+        (code for code, hint in HINTS.items() if hint == _LEFTOVER),
+        "No flag helps: a layer normalization's scale and shift move only if MatMuls or Gemms alone read them.",
+    ),
+    "cost": "Give the layers biases.",
+    "graph-output": "Remove that output, if you don't need it.",
+}
 _FLAGS = {"branches": "--merge-branches", "hurts-int8": "--fold-input-scaling", "overridable": "--freeze-initializers"}
 # Obstacles that stop every transform with a shift, whatever its values.
 _STOP_ANY_SHIFT = {"graph-output", "neighbour-excluded", "no-layer", "nonlinear", "padding", "quantized", "subgraph"}
+
+
+def hint_for(code: Code, is_layer_norm: bool) -> str:
+    return (HINTS | _LAYER_NORM_HINTS if is_layer_norm else HINTS)[code]
 
 
 class CannotFold(Exception):

@@ -192,6 +192,23 @@ def test_layer_norm_stays(make, code):
     model = build(make)
     result = bnfold.fuse(model, layer_norm=True)
     assert (result.model, [kept.code for kept in result.kept]) == (model, [code])
+    assert bnfold.fuse(model, layer_norm=True, leftover="conv").model == model
+    assert "--leftover" not in result.kept[0].cure
+
+
+def after_a_computed_reshape(n):
+    """As attention joins its heads."""
+    x = n.input("batch", "tokens", 2, 2)
+    shape = n.Concat(n.Gather(n.Shape(x), [0, 1]), [4], axis=0)
+    return decomposed_norm(n, x=n.Reshape(x, shape))
+
+
+@pytest.mark.parametrize("opset", [11, 13, 17])
+def test_layer_norm_after_a_reshape_to_a_computed_shape(opset):
+    pre_norm = build(lambda n: dense(n, after_a_computed_reshape(n)), opset=opset)
+    assert [folded.kind for folded in fold(pre_norm, layer_norm=True).folded] == ["layer-norm"]
+    post_norm = build(lambda n: n.Add(dense(n, y := after_a_computed_reshape(n)), y), opset=opset)
+    assert [kept.code for kept in bnfold.fuse(post_norm, layer_norm=True).kept] == ["no-layer"]
 
 
 def quantized_weights(n, low=-127, zero=(0, 0, 0, 0), dtype=np.int8, axis=0):

@@ -42,8 +42,8 @@ def repvgg(n, group=1):
     return n.Relu(n.Add(n.Add(*branches), n.bn(x)))
 
 
-def decomposed_norm(n, rms=False):
-    x = n.input(4, 4, 4)
+def decomposed_norm(n, rms=False, x=None):
+    x = x or n.input(4, 4, 4)
     centred = x if rms else n.Sub(x, n.ReduceMean(x, axes=[-1]))
     std = n.Sqrt(n.Add(n.ReduceMean(n.Pow(centred, 2.0), axes=[-1]), 1e-5))
     if rms:
