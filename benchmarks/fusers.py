@@ -1,9 +1,10 @@
 """Times bnfold, its peers and cp as whole processes, in alternating rounds. Needs Linux or macOS, and 8 GB of disk.
 
-python benchmarks/fusers.py [--rounds N] [--real MODEL.onnx] [GROUP ...]
+python benchmarks/fusers.py [--rounds N] [--real MODEL.onnx] [--peer NAME] [GROUP ...]
 """
 
 import argparse
+import compileall
 import os
 import shutil
 import signal
@@ -14,6 +15,7 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
+from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
@@ -28,6 +30,7 @@ SAMPLE = str(Path(__file__).parents[1] / "sample_models" / "mobilenet.onnx")
 START_UP = "tiny_1"
 # Each group's runs alternate with each other and with START_UP, so that a drift of the machine hits them all alike.
 GROUPS = {
+    "sample": [(SAMPLE, tool) for tool in EVERY_TOOL if tool != "cp"],
     "half_gb": [("half_gb", tool) for tool in EVERY_TOOL],
     "three_gb": [("three_gb", tool) for tool in ("bnfold", "cp", VERIFIED)],
     "resnet50_seeded": [("resnet50_seeded", tool) for tool in EVERY_TOOL],
@@ -100,15 +103,15 @@ def run_group(entries, rounds, helper):
                     runs[name, tool].append(measure(tool, paths[name], Path(scratch), helper))
     return {
         (paths[name].stem, tool): Run(
-            median(run.seconds for run in each), max(run.mebibytes for run in each), each[-1].left
+            median(run.seconds for run in repeats), max(run.mebibytes for run in repeats), repeats[-1].left
         )
-        for (name, tool), each in runs.items()
+        for (name, tool), repeats in runs.items()
     }
 
 
 def ratios(results, start_up):
     name, subject = next(iter(results))
-    (_, ours), *larger = [(each, run.seconds) for (each, tool), run in results.items() if tool == subject]
+    (_, ours), *larger = [(model, run.seconds) for (model, tool), run in results.items() if tool == subject]
     ran = {tool: run.seconds for (_, tool), run in results.items() if run.left != "failed"}
     yield f"{name}: start-up takes {start_up:.2f} s"
     for title, tools in (("the fastest peer", PEERS), ("the fastest simplifier", SIMPLIFIERS)):
@@ -127,15 +130,19 @@ def ratios(results, start_up):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("groups", nargs="*", help=f"{', '.join(GROUPS)}; by default all, and a sample model")
+    parser.add_argument("groups", nargs="*", help=f"{', '.join(GROUPS)}; by default all")
     parser.add_argument("--real", action="append", default=[], help="an exported .onnx model to add; repeatable")
+    parser.add_argument("--peer", action="append", choices=PEERS, help="leave out the other peers; repeatable")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    real = arguments.real if arguments.groups else [SAMPLE, *arguments.real]
-    groups = [[(path, tool) for tool in EVERY_TOOL] for path in real] + [
-        GROUPS[name] for name in arguments.groups or GROUPS
-    ]
-    print(", ".join(f"{name} {version(name)}" for name in ("onnx", "ml_dtypes", "numpy", *PEERS)))
+    peers = arguments.peer or PEERS
+    groups = [[(path, tool) for tool in EVERY_TOOL] for path in arguments.real]
+    groups += [GROUPS[name] for name in arguments.groups or GROUPS]
+    groups = [[(name, tool) for name, tool in group if tool in peers or tool not in PEERS] for group in groups]
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    # pip compiled the peers when it installed them, but `-m bnfold` may find a checkout.
+    compileall.compile_dir(Path(find_spec("bnfold").origin).parent, quiet=1)
+    print(", ".join(f"{name} {version(name)}" for name in ("onnx", "ml_dtypes", "numpy", "typer", *peers)))
     print("\n| Model | Tool | Seconds | Peak MiB | Normalizations left |\n|---|---|--:|--:|--:|")
     lines = []
     # A child's peak memory starts from its parent's, so everything large happens in a helper process.

@@ -37,8 +37,8 @@ def _run(arguments: list[str]) -> int:
 def main() -> NoReturn:
     try:
         signals.install()
-        # A model's index is needed until the end, so collecting old objects only costs time.
-        gc.set_threshold(10_000, 1 << 20)
+        # Modules and a model's index are needed until the end, so collecting old objects only costs time.
+        gc.set_threshold(100_000, 1 << 20)
         # NumPy's BLAS threads would only spin, and take the processor from onnxruntime's.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -49,8 +49,11 @@ def main() -> NoReturn:
         if not signals.is_received():
             raise
     signals.ignore()
-    gc.freeze()  # skip the interpreter's last collection
-    sys.exit(128 + signal.SIGINT if signals.is_received() else code)
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError):
+            stream.flush()
+    # Every file is closed by now, and the interpreter's own shutdown would be a tenth of a short run.
+    os._exit(128 + signal.SIGINT if signals.is_received() else code)
 
 
 if __name__ == "__main__":

@@ -4,17 +4,16 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from bnfold.analysis.dataflow import Dataflow
 from bnfold.analysis.operators import BATCH_NORM
 from bnfold.errors import RejectedError
 from bnfold.fusion.driver import fold_model
 from bnfold.fusion.log import FoldOutcome
 from bnfold.fusion.suggestions import suggestions
-from bnfold.inputs.generated import Inputs, requested_sizes
 from bnfold.model.io.read import load
 from bnfold.model.io.write import FileLayout, Output, check_destination, on_disk
 from bnfold.model.proto import ModelProto
-from bnfold.options import FoldOptions, FuseOptions, Progress
+from bnfold.model.stored import Model
+from bnfold.options import FoldOptions, FuseOptions, Progress, RunOptions
 from bnfold.paths import PathLike, default_output
 from bnfold.results import FuseResult
 from bnfold.rewriting.view import require_matches
@@ -37,10 +36,7 @@ def fuse_model(
         if path and not options.dry_run:
             check_destination(path)
         if options.verify:
-            # Refuse a wrong --shape or --inputs before the long work.
-            requested_sizes(model.proto, options.verify.run.shape)
-            if options.verify.run.inputs:
-                next(Inputs(Dataflow.of(model), options.verify.run).samples({}))
+            _check_inputs(model, options.verify.run)
             # Verification reads files, so it needs the original on disk before the folds change it.
             original = model.path or temporaries.enter_context(on_disk(model))
 
@@ -72,6 +68,17 @@ def fuse_model(
         if pending:
             pending.commit()
         return replace(result, output=path, model=None if model.path else model.filled(model.proto))
+
+
+def _check_inputs(model: Model, options: RunOptions) -> None:
+    """Refuse a wrong --shape or --inputs before the long work."""
+    if options.shape or options.inputs:
+        from bnfold.analysis.dataflow import Dataflow
+        from bnfold.inputs.generated import Inputs, requested_sizes  # slow to import
+
+        requested_sizes(model.proto, options.shape)
+        if options.inputs:
+            next(Inputs(Dataflow.of(model), options).samples({}))
 
 
 def _with_bytes(result: FuseResult, bytes_before: int, layout: FileLayout, path: Path | None) -> FuseResult:

@@ -27,10 +27,13 @@ def main() -> None:
         replies.write(pickle.dumps((kind, content)))
         replies.flush()
 
+    gc.disable()  # imports leave no garbage
     with suppress(Exception):  # the call imports it again, and reports the error
         import_module(sys.argv[1])
+        import_module("bnfold.runtime.sessions").warm_up()
     gc.freeze()
     gc.set_threshold(10_000)
+    gc.enable()
     pending: SimpleQueue[Any] = SimpleQueue()
 
     def listen() -> None:
@@ -60,7 +63,3 @@ def _for_the_parent(error: Exception) -> Exception:
     internal = InternalError.of(error)
     internal.add_note(f"In the child process:\n{traceback.format_exc()}")
     return internal
-
-
-if __name__ == "__main__":
-    main()

@@ -10,10 +10,12 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from enum import Enum, auto
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
 
-from bnfold.options import Progress
 from bnfold.runtime.limits import STUCK
+
+if TYPE_CHECKING:  # the child is started before the slower imports
+    from bnfold.options import Progress
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -51,7 +53,7 @@ class CrashError(Exception):
 class Child:
     """A process that lives as long as this context. It imports the module `preload` while it waits for a call."""
 
-    def __init__(self, progress: Progress, preload: str = "bnfold") -> None:
+    def __init__(self, progress: "Progress", preload: str = "bnfold") -> None:
         self._preload, self._progress = preload, progress
         self._process: subprocess.Popen[bytes] | None = None
         self._is_busy = False
@@ -82,7 +84,7 @@ class Child:
 
     def call(
         self,
-        function: Callable[Concatenate[Progress, _Arguments], _Result],
+        function: "Callable[Concatenate[Progress, _Arguments], _Result]",
         *arguments: _Arguments.args,
         **keywords: _Arguments.kwargs,
     ) -> _Result:

@@ -18,8 +18,6 @@ from bnfold.runtime.extract import with_weights_in_place
 from bnfold.runtime.limits import loop_seconds
 from bnfold.runtime.sessions import Cause, DoesNotRunError, RunError, Session, session_options
 
-# What one stage may give of the watched tensors.
-_STAGE_BYTES = 1 << 26
 # A guess for the first stage: how much larger than the inputs a layer's output may be.
 _FIRST_GROWTH = 8
 
@@ -67,6 +65,8 @@ class StagedRunner:
     # onnxruntime takes more than linear time to load a long graph.
     most_steps: int = 500
     most_weight_bytes: int = 1 << 26
+    # Of the watched tensors that one stage gives.
+    most_tensor_bytes: int = 1 << 26
 
     def outputs(self, feeds: Values) -> Values:
         return self.values_of(feeds, self.flow.outputs)
@@ -114,7 +114,7 @@ class StagedRunner:
             for count, step in enumerate(steps, 1):
                 weights += flow.weight_bytes[step]
                 tensors += sum(watched[name] > 0 and name not in outputs for name in step.outputs)
-                if weights >= self.most_weight_bytes or tensors * max(largest, measured) >= _STAGE_BYTES:
+                if weights >= self.most_weight_bytes or tensors * max(largest, measured) >= self.most_tensor_bytes:
                     del steps[count:]
             start, end = start + len(steps), steps[-1].position
             made = (name for step in steps for name in step.outputs)

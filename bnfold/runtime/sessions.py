@@ -84,6 +84,11 @@ def open_session(model: bytes | str, options: Any) -> Any:
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
+def warm_up() -> None:
+    """A process's first session registers every operator. A child does that while it waits for its first call."""
+    _knows_versions(ModelProto(ir_version=7, opset_import=[{"version": 13}]))
+
+
 def brief(error: BaseException) -> str:
     """The end of a runtime's message, where the cause is, without source paths."""
     message = " ".join(str(error).split()).rpartition("Status Message: ")[2].rpartition("was false. ")[2]

@@ -14,6 +14,9 @@ from bnfold.runtime.engine import Engine, Values
 from bnfold.runtime.runners import StagedRunner
 from bnfold.verification.random_pool import RandomPool
 
+# About the size of a processor's last cache. Each stage then reuses the memory of the one before it.
+_STAGE_BYTES = 1 << 24
+
 
 @dataclass
 class Context:
@@ -33,7 +36,13 @@ class Context:
         self.normal, self.signs = RandomPool.normal(rng), RandomPool.around_one(rng)
 
     def runner(self, flow: Dataflow, precision: Precision | None = None) -> StagedRunner:
-        return StagedRunner(self.engine, flow, precision or self.precision)
+        return StagedRunner(
+            self.engine,
+            flow,
+            precision or self.precision,
+            most_weight_bytes=_STAGE_BYTES,
+            most_tensor_bytes=_STAGE_BYTES,
+        )
 
     def run(self, runner: RegionRunner, values: Values, synthetic: bool, precision: Precision | None = None) -> Values:
         return runner.run(self.engine, values, self.factors, precision or self.precision, synthetic)

@@ -9,11 +9,11 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import accumulate, count
 from pathlib import Path
+from threading import Thread
 
 from google.protobuf.message import EncodeError
 
@@ -28,7 +28,6 @@ from bnfold.paths import create, keep_mode, same_file, shared_mode, temporary_fo
 
 # Runtimes map large tensors into memory, which needs an offset that is a multiple of the page size.
 _PAGE_BYTES, _CACHE_LINE_BYTES = 4096, 64
-_WRITERS = 2
 _OTHER_OUTPUT = "choose another place with -o"
 
 Pieces = Sequence[bytes | Payload]
@@ -233,11 +232,12 @@ def write_pieces(path: Path, pieces: Pieces) -> None:
         except BaseException as error:
             failures.append(error)
 
-    with ThreadPoolExecutor(_WRITERS) as pool:
-        try:
-            wait([pool.submit(drain) for _ in range(_WRITERS)])
-        except BaseException as interrupt:
-            failures.append(interrupt)
+    helper = Thread(target=drain)
+    helper.start()
+    try:
+        drain()
+    finally:
+        helper.join()
     if failures:
         raise failures[0]
 
