@@ -17,21 +17,19 @@ DOCS = Path(__file__).resolve().parent
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 
 
-def chromium(page, *flags):
-    """Opens a file in a headless Chromium, and returns what that prints."""
+def screenshot(page, picture):
     as_root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
-        words = ["chromium", "--headless", "--disable-gpu", f"--user-data-dir={profile}", *OFFLINE, *as_root, *flags]
-        return subprocess.run(
-            [*words, Path(page).resolve().as_uri()], capture_output=True, check=True, timeout=120
-        ).stdout
+        words = ["chromium", "--headless", "--disable-gpu", f"--user-data-dir={profile}", *OFFLINE, *as_root]
+        words += ["--hide-scrollbars", "--window-size=1040,1120", f"--screenshot={picture}"]
+        subprocess.run([*words, Path(page).resolve().as_uri()], capture_output=True, check=True, timeout=120)
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         model = shutil.copy(DOCS.parent / "sample_models" / "mobilenet.onnx", "mobilenet.onnx")
         bnfold.fuse(model, equalize=True, report="report.html")
-        chromium("report.html", "--hide-scrollbars", "--window-size=1040,1010", f"--screenshot={DOCS / 'report.png'}")
+        screenshot("report.html", DOCS / "report.png")
 
 
 if __name__ == "__main__":

@@ -1,97 +1,128 @@
 """What each plot shows, and the one sentence that it comes to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from math import inf
 from statistics import median
 
-from bnfold.report import sentences
+from bnfold.report import int8_sentences
+from bnfold.report.changed_nodes import ChangedNode
 from bnfold.report.contents import Plot, Point, Series
-from bnfold.results import WORST_DB, Comparison, FuseResult, LayerCloseness, QuantizeResult, Ranges, TradeOff
+from bnfold.report.sentences import NEGLIGIBLE_DB, decibels, loss, percent
+from bnfold.results import WORST_DB, CompareResult, FuseResult, LayerCloseness, QuantizeResult, Ranges
 from bnfold.wording import counted, error_and_limit, error_in_words, listed
 
-_NAMED = 3
+_CALLOUTS = 3
 # From this spread on, a typical channel has at most 32 of int8's 127 steps.
 _WIDE = 4
+# Layers in float lie above this. Beside lossy ones they share one row, which leaves the plot's height to those.
+_NEARLY_EXACT_DB = 100
+STAGES = ("original", "folded", "equalized")
 
 
-def errors(changes: Sequence[Comparison]) -> tuple[str, Plot]:
-    def points(passed: bool) -> list[Point]:
-        chosen = ((depth, each) for depth, each in enumerate(changes) if each.passed == passed)
-        return [
-            Point(depth, error_and_limit(each)[0], f"{each.node}: {error_in_words(each)}") for depth, each in chosen
-        ]
-
-    limits = [(depth, each.node, error_and_limit(each)[1]) for depth, each in enumerate(changes)]
-    allowed = [Point(depth, limit, f"{node}: {limit:.1e} is allowed") for depth, node, limit in limits]
+def errors(nodes: Sequence[ChangedNode]) -> tuple[str, Plot]:
+    """`nodes` has the worst first."""
+    failed = [node for node in nodes if node.failures]
+    named = (failed or nodes)[:_CALLOUTS]
+    limits, agreeing, differing = list[Point](), list[Point](), list[Point]()
+    for node in nodes:
+        worst = node.worst
+        among = f", the worst of {len(node.tensors)}" if node.tensors[1:] else ""
+        label = f"{worst.node} (tensor {worst.tensor}{among}): {error_in_words(worst)}"
+        error, limit = error_and_limit(worst)
+        limits.append(Point(node.depth, limit, label))
+        point = Point(node.depth, error, label, worst.node if node in named else "")
+        (differing if node.failures else agreeing).append(point)
     series = [
-        Series("allowed", "faint", allowed),
-        Series("agrees", "plain", points(True)),
-        Series("differs", "bad", points(False)),
+        Series("allowed", "faint", "dash", limits),
+        Series("agrees", "plain", "dot", agreeing),
+        Series("differs", "bad", "square", differing),
     ]
-    plot = Plot("depth", "relative error", series, "{:.0e}".format, is_logarithmic=True, above="inf, NaN")
-    count = counted(len(changes), "changed tensor")
-    if failed := [each for each in changes if not each.passed]:
-        return f"{len(failed)} of {count} {'differ' if failed[1:] else 'differs'}: {_names(failed)}", plot
-    nearest = sorted(changes, key=sentences.share_used, reverse=True)[:_NAMED]
-    return f"none of {count} differs; nearest to the limit: {_names(nearest)}", plot
+    plot = Plot("depth", "relative error", series, _with_exponent, is_logarithmic=True, above="inf, NaN")
+    tensors = counted(sum(len(node.tensors) for node in nodes), "changed tensor")
+    names = _names(node.worst.node for node in failed or named)
+    if failures := sum(node.failures for node in failed):
+        verb = "differs" if failures == 1 else "differ"
+        return f"{failures} of {tensors} {verb}, because of {counted(len(failed), 'node')}: {names}", plot
+    return f"none of {tensors} differs; nearest to the limit: {names}", plot
 
 
 def signal(layers: Sequence[LayerCloseness]) -> tuple[str, Plot]:
-    def points(chosen: Sequence[LayerCloseness]) -> list[Point]:
-        return [
-            Point(
-                each.depth,
-                _level(each.snr_db),
-                f"{each.node}: loses {sentences.drop(each)}, to {sentences.decibels(each.snr_db)}",
-            )
-            for each in chosen
-        ]
+    """`layers` has the largest drop first."""
+    is_lossy = any(WORST_DB < layer.snr_db < _NEARLY_EXACT_DB for layer in layers)
 
-    worst = [each for each in layers[:_NAMED] if each.drop_db > 0]
+    def point(layer: LayerCloseness, callout: str = "") -> Point:
+        label = f"{layer.node} (tensor {layer.tensor}): loses {loss(layer)}, leaving {decibels(layer.snr_db)}"
+        level = inf if is_lossy and layer.snr_db > _NEARLY_EXACT_DB else _level(layer.snr_db)
+        return Point(layer.depth, level, label, callout)
+
+    worst = [layer for layer in layers[:_CALLOUTS] if layer.drop_db >= NEGLIGIBLE_DB]
     series = [
-        Series("a layer", "plain", points(layers[len(worst) :])),
-        Series("the largest drops", "bad", points(worst)),
+        Series("a layer", "plain", "dot", [point(layer) for layer in layers[len(worst) :]]),
+        Series("the largest drops", "bad", "square", [point(layer, layer.node) for layer in worst]),
     ]
-    drops = ", ".join(f"`{each.node}` ({sentences.drop(each)})" for each in worst)
+    drops = ", ".join(f"`{layer.node}` ({loss(layer)})" for layer in worst)
     conclusion = f"the signal to noise drops most at {drops}" if worst else "no layer loses anything"
-    return conclusion, _in_decibels("depth", series)
+    plot = _in_decibels("depth", series)
+    return conclusion, replace(plot, above=f"> {_NEARLY_EXACT_DB}") if is_lossy else plot
 
 
-def trade_offs(result: QuantizeResult) -> tuple[str, Plot]:
-    def point(each: TradeOff) -> Point:
-        kept = f"{counted(each.tensors, 'tensor')} in {result.fallback}"
-        return Point(
-            100 * each.int8_share,
-            _level(each.snr_db),
-            f"{sentences.decibels(each.snr_db)} at {each.int8_share:.1%}, {kept}",
-        )
-
-    first, chosen = result.trade_offs[0], next(each for each in result.trade_offs if each.chosen)
-    series = [Series("tried", "plain", [*map(point, result.trade_offs)]), Series("chosen", "good", [point(chosen)])]
-    conclusion = (
-        f"on the samples used for choosing, {first.int8_share:.1%} in int8 gives {sentences.decibels(first.snr_db)}"
+def trade_offs(result: QuantizeResult, comparison: CompareResult) -> tuple[str, Plot]:
+    """The search's figures are on other samples than the result's, so the two are told apart in every word."""
+    tried, held_out_db = list[Point](), comparison.worst_snr_db
+    for trial in result.trade_offs:
+        label = f"tried: {int8_sentences.trade_off(trial, result.fallback)}"
+        tried.append(Point(100 * trial.int8_share, _level(trial.snr_db), label))
+    name = "the model written" if result.ok else "the best found"
+    figures = f"{decibels(held_out_db)} with {percent(result.int8_share)} in int8"
+    judged = Point(
+        100 * result.int8_share, _level(held_out_db), f"{name}: {figures}", f"{name}: {decibels(held_out_db)}"
     )
-    if chosen is not first:
-        kept = f"{counted(chosen.tensors, 'tensor')} in {result.fallback}"
-        conclusion += f", and {kept} raise that to {sentences.decibels(chosen.snr_db)} at {chosen.int8_share:.1%}"
-    return conclusion, _in_decibels("% of the multiply-adds in int8", series, has_lines=True)
+    series = [
+        Series("tried, on the samples used for choosing", "plain", "ring", tried),
+        Series(f"{name}, on the held-out samples", "good" if result.ok else "bad", "square", [judged]),
+    ]
+    plot = _in_decibels("% of the multiply-adds in int8", series)
+    goal = next((gate.limit for gate in comparison.gates if gate.flag == "--min-snr"), None)
+    conclusion = (
+        f"{name} has {figures}, on the held-out samples; "
+        f"the search began at {int8_sentences.trade_off(result.trade_offs[0], result.fallback)}"
+    )
+    return conclusion, replace(plot, lines=[sorted(tried)], goal=goal)
+
+
+def stages_of(result: FuseResult) -> Sequence[str]:
+    return STAGES if any(layer.equalized for layer in result.ranges) else STAGES[:-1]
 
 
 def spreads(result: FuseResult) -> tuple[list[str], Plot]:
-    ranges, is_equalized = result.ranges, any(each.equalized for each in result.ranges)
+    stages = stages_of(result)
+    # The stages before and after the last step.
+    old, new = len(stages) - 2, len(stages) - 1
 
-    def points(stage: int) -> list[Point]:
-        found = enumerate((each.node, each.stages[stage].spread) for each in ranges)
-        return [Point(depth, spread, f"{node}: {spread:.1f}x") for depth, (node, spread) in found]
+    def widest(stage: int) -> list[Ranges]:
+        return sorted(result.ranges, key=lambda layer: -layer.stages[stage].spread)[:_CALLOUTS]
 
-    series = [Series("original", "faint", points(0)), Series("folded", "other", points(1))]
-    series += [Series("equalized", "good", points(2))] if is_equalized else []
-    before, after = ([point.y for point in each.points] for each in series[-2:])
-    worst = sorted(ranges, key=lambda each: -each.stages[-1].spread)[:_NAMED]
+    named = widest(new) + (widest(old) if stages[2:] else [])
+    by_layer = []
+    for depth, layer in enumerate(result.ranges):
+        values = [span.spread for span in layer.stages[: len(stages)]]
+        figures = ", ".join(f"{stage} {value:.1f}x" for stage, value in zip(stages, values, strict=True))
+        points = [Point(depth, value, f"{layer.node}: {figures}") for value in values]
+        if layer in named:
+            highest = values.index(max(values))
+            points[highest] = points[highest]._replace(callout=f"{layer.node} {values[old]:.1f}x -> {values[new]:.1f}x")
+        by_layer.append(points)
+    series = [
+        Series(stages[0], "faint", "ring", [points[0] for points in by_layer]),
+        Series(stages[1], "other", "square", [points[1] for points in by_layer]),
+        Series(STAGES[2], "plain", "dot", [point for points in by_layer for point in points[2:]]),
+    ]
+    before, after = ([points[stage].y for points in by_layer] for stage in (old, new))
     texts = [
-        f"{'equalizing' if is_equalized else 'folding'} took the median spread from {median(before):.1f}x to "
+        f"{'equalizing' if stages[2:] else 'folding'} took the median spread from {median(before):.1f}x to "
         f"{median(after):.1f}x, and the largest from {max(before):.1f}x to {max(after):.1f}x; "
-        f"the widest are now {_names(worst)}",
+        f"the widest are now {_names(layer.node for layer in widest(new))}",
         "a layer's spread is the largest weight of its widest channel over that of its median one; with one int8 scale "
         "for the layer, each doubling costs a bit",
     ]
@@ -100,18 +131,20 @@ def spreads(result: FuseResult) -> tuple[list[str], Plot]:
         texts.append(f"with one int8 scale for a layer, try --equalize-activations, which also crosses {activations}")
     elif not result.equalization and max(after) >= _WIDE:
         texts.append("if you quantize with one scale for a layer, try --equalize")
-    return texts, Plot("depth", "spread", series, "{:g}x".format, is_logarithmic=True)
+    return texts, Plot("depth", "spread (lower is better)", series, "{:g}x".format, is_logarithmic=True, lines=by_layer)
 
 
-def _in_decibels(x_title: str, series: Sequence[Series], has_lines: bool = False) -> Plot:
-    return Plot(
-        x_title, "signal to noise", series, "{:g} dB".format, above="equal", below="inf, NaN", has_lines=has_lines
-    )
+def _in_decibels(x_title: str, series: Sequence[Series]) -> Plot:
+    return Plot(x_title, "signal to noise", series, "{:g} dB".format, above="equal", below="inf, NaN")
 
 
 def _level(snr_db: float) -> float:
     return -inf if snr_db == WORST_DB else snr_db
 
 
-def _names(items: Sequence[Comparison] | Sequence[Ranges]) -> str:
-    return listed(f"`{each.node}`" for each in items)
+def _with_exponent(value: float) -> str:
+    return f"{value:.1e}".replace(".0e", "e")
+
+
+def _names(names: Iterable[str]) -> str:
+    return listed(f"`{name}`" for name in names)

@@ -1,11 +1,11 @@
 """The parts of a report, whatever its form. In a text, backticks enclose the names from a model."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from bnfold.results import Kept
+from bnfold.results import Neighbour
 from bnfold.wording import printable
 
 
@@ -17,27 +17,53 @@ class Numeric(str):
     """The title of a column of numbers."""
 
 
+class Names(tuple[str, ...]):
+    """A cell with several names. It shows the first, and HTML has the others behind it."""
+
+
+class Obstacle(NamedTuple):
+    """A cell with why a normalization stays. HTML has the operators around the node behind it."""
+
+    reason: str
+    neighbours: Sequence[Neighbour]
+
+
+Cell = str | Names | Obstacle
+
+
 @dataclass(frozen=True)
 class Table:
     columns: Sequence[str]
     # The most important first.
-    rows: Sequence[Sequence[str]]
-    # How many rows Markdown shows.
-    most: int = 25
-    # How many of the first rows are failures.
-    failures: int = 0
+    rows: Sequence[Sequence[Cell]]
+    markdown_rows: int = 25
+    # HTML shows the other rows on request, and its style sheet has a rule for each number. None shows them all.
+    html_rows: Literal[0, 3, 8] | None = 8
+    # The positions of the rows that are failures.
+    failed: Collection[int] = ()
+    caption: str = ""
+
+    def without_empty_columns(self) -> "Table":
+        filled = [at for at in range(len(self.columns)) if any(row[at] for row in self.rows)]
+        rows = [[row[at] for at in filled] for row in self.rows]
+        return replace(self, columns=[self.columns[at] for at in filled], rows=rows)
 
 
 class Point(NamedTuple):
     x: float
     y: float
-    # Its name and its values, in words.
+    # What the point stands for and its values, in words.
     label: str
+    # Written in the plot, so that the points that matter most can be read without pointing at them.
+    callout: str = ""
 
 
 class Series(NamedTuple):
+    """The series of a plot differ in their markers, for readers who can't tell their colours apart."""
+
     name: str
     colour: Literal["plain", "good", "bad", "faint", "other"]
+    marker: Literal["dot", "ring", "square", "dash"]
     points: Sequence[Point]
 
 
@@ -52,19 +78,20 @@ class Plot:
     is_logarithmic: bool = False
     above: str = "infinite"
     below: str = "0"
-    has_lines: bool = False
+    # Each runs through its points.
+    lines: Sequence[Sequence[Point]] = ()
+    # A level, drawn across the plot.
+    goal: float | None = None
 
 
 @dataclass(frozen=True)
 class Section:
-    """The first of its points is the conclusion. Markdown leaves out the plot and the nodes' surroundings."""
+    """With a plot, the first of the points is its conclusion. Markdown leaves out the plot."""
 
     title: str
     points: Sequence[str] = ()
-    table: Table | None = None
+    tables: Sequence[Table] = ()
     plot: Plot | None = None
-    # For each row of the table, the normalization that it is about.
-    kept_nodes: Sequence[Kept] = ()
 
 
 @dataclass(frozen=True)

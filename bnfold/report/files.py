@@ -36,7 +36,7 @@ def check_reports(paths: Iterable[Path]) -> None:
             import_module(_WRITERS[path.suffix.lower()])
         except ImportError as error:
             hint = "install bnfold with its extra, as in pip install '.[report]', or ask for a .md report"
-            raise UsageError(f"--report {path} needs Jinja2 and pygal ({error}); {hint}") from None
+            raise UsageError(f"--report {path} needs Jinja2 ({error}); {hint}") from None
 
 
 def write_reports(

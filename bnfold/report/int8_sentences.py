@@ -57,7 +57,7 @@ def relative_time(ratio: float) -> str:
 
 def latency(result: QuantizeResult) -> Iterator[str]:
     if (timed := result.latency) is None:
-        yield f"not measured for {result.target}; time the model on the device that will run it"
+        yield f"the model was not timed in {result.target}; time it on the device that will run it"
         return
     times = f"{milliseconds(timed.original_ms)} -> {milliseconds(timed.quantized_ms)}"
     yield f"{times} in {result.target} on this machine: {relative_time(timed.ratio)}"
@@ -76,6 +76,11 @@ def _why_no_faster(result: QuantizeResult, original_ms: float) -> str:
     if not is_short and result.int8_share >= _LOW_INT8_SHARE:
         causes.append("on this processor, the integer kernels save no more time than converting to and from int8 costs")
     return "; ".join(causes)
+
+
+def kept_for_goals(result: QuantizeResult) -> str:
+    tensors = counted(len(result.high_precision), "tensor")
+    return f"{tensors} and the nodes next to {'them' if result.high_precision[1:] else 'it'}, for the goals"
 
 
 def why_precise(tensor: Sensitivity) -> str:

@@ -1,7 +1,6 @@
 """Turns results into lines for a terminal."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from bnfold.report import int8_sentences
@@ -9,22 +8,25 @@ from bnfold.report.runs import Run
 from bnfold.report.sentences import (
     NEGLIGIBLE_DB,
     NEGLIGIBLE_SHARE,
+    by_reason,
+    counts_by_reason,
     decibels,
-    drop,
     equalized,
     float_trials,
     folded,
     gain,
     gates,
     limited,
+    loss,
     metric_drop,
     milliseconds,
     named_parts,
     overview_cells,
     overview_titles,
+    reason_and_cure,
     rounded_tensor,
+    severity,
     shapes,
-    share_used,
     worst_first,
 )
 from bnfold.results import (
@@ -72,7 +74,7 @@ def verify_lines(result: VerifyResult, *, verbose: bool, with_message: bool = Tr
         texts.append(f"{counted(len(result.unchecked), 'changed tensor')} could not be checked")
     for noun, comparisons in (("changed tensor", result.changes), ("output", result.outputs)):
         if comparisons:
-            worst = max(comparisons, key=lambda each: (not each.passed, share_used(each)))
+            worst = max(comparisons, key=severity)
             failed = sum(not each.passed for each in comparisons)
             count = counted(len(comparisons), noun) + (f", {failed} too far apart" if failed else "")
             texts.append(f"{count}, at worst: {error_in_words(worst)}")
@@ -103,7 +105,7 @@ def quantize_lines(result: QuantizeResult, *, verbose: bool) -> Iterator[Line]:
         yield from _titled("Latency", [*int8_sentences.latency(result)], style)
     yield from _output_lines(comparison, verbose)
     yield from _titled("", int8_sentences.uncertainty(result))
-    yield from _metric_lines(comparison)
+    yield from _titled("Metric", metric_drop(comparison))
     style = "bold red" if not result.ok else "bold green" if comparison.gates else "bold yellow"
     yield Line("Goals", int8_sentences.goals(comparison), style)
     if result.output:
@@ -115,16 +117,10 @@ def _higher_precision_lines(result: QuantizeResult, verbose: bool) -> Iterator[L
     yield from _titled("Left out", _brief(nodes, _MAX_DROPS, "node", verbose))
     if result.high_precision:
         tensors = [f"{rounded_tensor(entry)}: {int8_sentences.why_precise(entry)}" for entry in result.high_precision]
-        count = f"{counted(len(tensors), 'tensor')}, for the goals"
         indented = (f"  {text}" for text in _brief(tensors, _MAX_DROPS, "tensor", verbose))
-        yield from _titled(f"In {result.fallback}", [count, *indented])
+        yield from _titled(f"In {result.fallback}", [int8_sentences.kept_for_goals(result), *indented])
         if names := _brief([f"`{name}`" for name in result.nodes_to_exclude], _MAX_DROPS, "node", verbose):
             yield Line("Nodes", f"in another quantizer, exclude {', '.join(names)}")
-
-
-def _metric_lines(result: CompareResult) -> Iterator[Line]:
-    if result.metric:
-        yield Line("Metric", metric_drop(result.metric))
 
 
 def _output_lines(result: CompareResult, verbose: bool) -> Iterator[Line]:
@@ -140,9 +136,9 @@ def _output_lines(result: CompareResult, verbose: bool) -> Iterator[Line]:
 
 def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
     yield from _output_lines(result, verbose)
-    yield from _metric_lines(result)
+    yield from _titled("Metric", metric_drop(result))
     layers = [
-        f"{drop(each)} at `{each.node}`, to {decibels(each.snr_db)}"
+        f"{loss(each)} at `{each.node}`, leaving {decibels(each.snr_db)}"
         for each in result.layers
         if verbose or each.drop_db >= NEGLIGIBLE_DB
     ]
@@ -191,20 +187,17 @@ def _brief(texts: list[str], most: int, noun: str, verbose: bool) -> list[str]:
 
 
 def _kept(kept: Sequence[Kept], verbose: bool) -> list[str]:
-    reasons: dict[str, list[Kept]] = defaultdict(list)
-    for each in kept:
-        reasons[each.code].append(each)
-    groups = sorted(reasons.values(), key=lambda group: (not group[0].flag, -len(group)))
+    groups = by_reason(kept)
     texts = []
     for group in groups if verbose else groups[:_MAX_REASONS]:
         first = group[0]
-        texts.append(f"{counted(len(group), 'normalization')}, reason `{first.code}`. {first.cure}")
+        texts.append(reason_and_cure(group))
         if verbose:
             texts += [f"  {_named(each)}: {each.reason}" for each in group]
         else:
             texts.append(_shortened(f"  {'such as ' if group[1:] else ''}{_named(first)}: {first.reason}"))
     if rest := [] if verbose else groups[_MAX_REASONS:]:
-        texts.append(", ".join(f"{len(group)} for `{group[0].code}`" for group in rest) + "; -v lists every node")
+        texts.append(f"{counts_by_reason(rest)}; -v lists every node")
     return texts
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from bnfold.report.contents import Numeric, Page, Table, pieces
+from bnfold.report.contents import Cell, Name, Names, Numeric, Obstacle, Page, Table, pieces
 
 # In a code span, these could end it or its table cell, or be markup to a reader that is less strict.
 _NOT_FOR_A_SPAN = re.compile(r"[`|\\<>\[\]]")
@@ -43,7 +43,9 @@ def _blocks(page: Page) -> Iterator[str]:
         for section in part.sections():
             yield f"{'####' if page.overview else '###'} {section.title}"
             yield _points(section.points)
-            yield _table(section.table) if section.table and section.table.most else ""
+            for table in section.tables:
+                if table.markdown_rows:
+                    yield from (_text(table.caption), _table(table))
 
 
 def _points(points: Iterable[str]) -> str:
@@ -51,11 +53,17 @@ def _points(points: Iterable[str]) -> str:
 
 
 def _table(table: Table) -> str:
-    most = table.most
+    most = table.markdown_rows
     rules = ["--:" if isinstance(title, Numeric) else "---" for title in table.columns]
-    rows = [table.columns, rules, *([*map(_text, row)] for row in table.rows[:most])]
+    rows = [table.columns, rules, *([*map(_cell, row)] for row in table.rows[:most])]
     more = f"\n\nAnd {len(table.rows) - most} more, which --json lists." if table.rows[most:] else ""
     return "\n".join(f"| {' | '.join(row)} |" for row in rows) + more
+
+
+def _cell(cell: Cell) -> str:
+    if isinstance(cell, Names):
+        return _text(Name(cell[0])) + (f" and {len(cell) - 1} more" if cell[1:] else "") if cell else ""
+    return _text(cell.reason if isinstance(cell, Obstacle) else cell)
 
 
 def _text(text: str) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
+from math import log2
+from statistics import fmean
 
 from bnfold import __version__
 from bnfold.errors import EXIT_CODES
@@ -12,7 +14,7 @@ from bnfold.report import int8_sentences, sentences
 from bnfold.report.contents import ModelPart, Name, Numeric, Page, Table
 from bnfold.report.runs import Invocation, Run, worst
 from bnfold.report.sections import sections_of
-from bnfold.results import CompareResult, FuseResult, QuantizeResult, VerifyResult
+from bnfold.results import CompareResult, FuseResult, QuantizeResult, Ranges, VerifyResult
 from bnfold.wording import counted
 
 _PACKAGES = ("onnx", "onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "numpy")
@@ -29,7 +31,8 @@ def page_of(invocation: Invocation, runs: Sequence[Run], notes: Sequence[str], i
         return Page(title, status, parts, facts, notes)
     rows = [(Name(run.models[0]), run.status, *sentences.overview_cells(command, run)) for run in runs]
     titles = ("Model", "Status", *map(Numeric, sentences.overview_titles(command)))
-    overview = Table(titles, rows, len(rows), sum(run.status != "ok" for run in runs))
+    failed = range(sum(run.status != "ok" for run in runs))
+    overview = Table(titles, rows, markdown_rows=len(rows), html_rows=None, failed=failed).without_empty_columns()
     return Page(title, status, parts, facts, notes, f"{sentences.tally(runs)}.", overview)
 
 
@@ -46,12 +49,26 @@ def _verdict(run: Run, command: str) -> str:
         return f"{run.message}.{' No model was written.' if is_unwritten else ''}"
     stay = f"{result.after.normalizations} of {counted(result.before.normalizations, 'normalization')}"
     if command == "inspect":
-        return f"{stay} would stay. Nothing was run or written."
-    if result.verification is not None:
-        return f"The fused model computes the same as the original. {stay} stay."
-    return (
-        f"Not verified, because of --no-verify. {stay} stay." if result.is_changed else "There was nothing to change."
-    )
+        folding = f"{stay} would stay. Nothing was run or written."
+    elif result.verification is not None:
+        folding = f"The fused model computes the same as the original. {stay} stay."
+    elif result.is_changed:
+        folding = f"Not verified, because of --no-verify. {stay} stay."
+    else:
+        folding = "There was nothing to change."
+    return f"{folding} {_equalizing_verdict(result.ranges, command)}" if result.equalization else folding
+
+
+def _equalizing_verdict(ranges: Sequence[Ranges], command: str) -> str:
+    """With one int8 scale for a layer, each doubling of its spread costs its typical channel a bit."""
+    gains = [log2(layer.folded.spread / layer.equalized.spread) for layer in ranges if layer.equalized]
+    helped, did_not_help = ("would help", "would not help") if command == "inspect" else ("helped", "did not help")
+    if not gains:
+        return f"Equalizing {did_not_help}: it found no layer to rescale."
+    bits, layers = round(fmean(gains), 1), counted(len(gains), "rescaled layer")
+    change = f"{'gain' if bits > 0 else 'lose'} {abs(bits)} bits" if bits else "gain nothing"
+    effect = f"with one int8 scale for a layer, the weights of {layers} {change} on average"
+    return f"Equalizing {helped if bits > 0 else did_not_help}: {effect}."
 
 
 def _facts(invocation: Invocation, runs: Sequence[Run]) -> Iterator[tuple[str, str]]:

@@ -14,8 +14,8 @@ from bnfold.results import (
     Folded,
     FuseResult,
     Gate,
+    Kept,
     LayerCloseness,
-    MetricDrop,
     OutputCloseness,
     PartCloseness,
     QuantizeResult,
@@ -84,8 +84,31 @@ def milliseconds(time_ms: float) -> str:
     return f"{time_ms:.3g} ms" if time_ms < 100 else f"{time_ms:,.0f} ms"
 
 
-def drop(each: LayerCloseness) -> str:
-    return "everything" if each.snr_db == WORST_DB and each.drop_db else f"{each.drop_db:z.1f} dB"
+def loss(layer: LayerCloseness) -> str:
+    """What a layer loses. One whose result is cleaner than its inputs loses nothing."""
+    if layer.drop_db < NEGLIGIBLE_DB:
+        return "nothing"
+    return "everything" if layer.snr_db == WORST_DB else decibels(layer.drop_db)
+
+
+def fate(fold: Folded) -> str:
+    return f"{_VERBS[fold.kind]} {', '.join(dict.fromkeys(fold.into_ops))}"
+
+
+def by_reason(kept: Sequence[Kept]) -> list[list[Kept]]:
+    """First those that a flag would fold, and the largest groups."""
+    groups: dict[str, list[Kept]] = defaultdict(list)
+    for normalization in kept:
+        groups[normalization.code].append(normalization)
+    return sorted(groups.values(), key=lambda group: (not group[0].flag, -len(group)))
+
+
+def counts_by_reason(groups: Sequence[Sequence[Kept]]) -> str:
+    return ", ".join(f"{len(group)} for `{group[0].code}`" for group in groups)
+
+
+def reason_and_cure(group: Sequence[Kept]) -> str:
+    return f"{counted(len(group), 'normalization')}, reason `{group[0].code}`. {group[0].cure}"
 
 
 def folded(result: FuseResult, verbose: bool) -> list[str]:
@@ -97,10 +120,10 @@ def folded(result: FuseResult, verbose: bool) -> list[str]:
         return ["nothing: the model has no normalization to fold (exporters often fold them by default)"]
     kinds: dict[tuple[str, str], list[Folded]] = defaultdict(list)
     for each in result.folded:
-        kinds[_subject(each, 1), f"{_VERBS[each.kind]} {', '.join(dict.fromkeys(each.into_ops))}"].append(each)
+        kinds[_subject(each, 1), fate(each)].append(each)
     texts = []
-    for (_, fate), folds in sorted(kinds.items(), key=lambda item: -len(item[1])):
-        texts.append(f"{_subject(folds[0], len(folds))} {fate}{_activations(folds)}")
+    for (_, shared_fate), folds in sorted(kinds.items(), key=lambda item: -len(item[1])):
+        texts.append(f"{_subject(folds[0], len(folds))} {shared_fate}{_activations(folds)}")
         if verbose:
             texts += [f"  `{each.node}` -> {', '.join(f'`{name}`' for name in each.into)}" for each in folds]
     return texts if verbose else limited(texts, _MAX_KINDS, "kind")
@@ -147,9 +170,10 @@ def limited(texts: list[str], most: int, noun: str) -> list[str]:
     )
 
 
-def share_used(each: Comparison) -> float:
-    error, limit = error_and_limit(each)
-    return error / (limit or 1)
+def severity(tensor: Comparison) -> tuple[bool, float]:
+    """Sorts a failure above any pass, and then by the share of its limit that the error takes."""
+    error, limit = error_and_limit(tensor)
+    return not tensor.passed, error / (limit or 1)
 
 
 def shapes(by_input: dict[str, tuple[int, ...]]) -> list[str]:
@@ -180,10 +204,12 @@ def gates(result: CompareResult) -> str:
     return ", ".join(outcomes) or "none was set, so no figure was judged; set one, such as --min-snr 20"
 
 
-def metric_drop(metric: MetricDrop) -> str:
+def metric_drop(result: CompareResult) -> list[str]:
+    if (metric := result.metric) is None:
+        return []
     low, high = metric.drop_interval
     scores = f"{metric.original:.2%} -> {metric.other:.2%} on {counted(metric.samples, 'sample')}"
-    return f"{metric.name} {scores}: a drop of {metric.drop:z.2f} points (95% confidence: {low:z.2f} to {high:z.2f})"
+    return [f"{metric.name} {scores}: a drop of {metric.drop:z.2f} points (95% confidence: {low:z.2f} to {high:z.2f})"]
 
 
 def rounded_tensor(each: Sensitivity) -> str:

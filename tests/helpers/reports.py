@@ -1,4 +1,4 @@
-"""Reads the reports that a command wrote, and has results made by hand."""
+"""Reads the reports that a command wrote, and has models and results to report on."""
 
 import html
 import re
@@ -7,8 +7,18 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 from bnfold.results import CompareResult, Gate, LatencyRatio, OutputCloseness, QuantizeResult, Sensitivity, TradeOff
+from tests.helpers.nets import build
 
 BOTH = ("--report", "r.md", "--report=r.HTML")
+HOSTILE = [
+    "<script>document.title = 'ran'</script>",
+    '"><img src=x onerror="document.title = \'ran\'">',
+    "</code></li></table><h6>x",
+    "a | b\n# c ![d](https://example.com/d) *e* &amp; $f$ @g www.example.com",
+    "`<b>`{{ 7 * 7 }} \\",
+    "_one_ **two**",
+    "</title></svg><h6> --flag 1 {0}",
+]
 QUANTIZED = QuantizeResult(
     "ok",
     "24.5 dB with 93% of the multiply-adds in int8, on 16 held-out samples",
@@ -27,6 +37,39 @@ QUANTIZED = QuantizeResult(
     bytes_after=1100,
     output=Path("resnet.int8.onnx"),
 )
+
+
+def with_hostile_names():
+    """Each name is that of a normalization that stays, an obstacle, a layer and a tensor."""
+
+    def make(n):
+        return [n.bn(n.Relu(n.bn(n.conv(name=f"{name} 1")), name=f"{name} 2"), name=name) for name in HOSTILE]
+
+    model = build(make)
+    for name, value in zip(HOSTILE, model.graph.output, strict=True):
+        next(node for node in model.graph.node if node.output[0] == value.name).output[0] = value.name = f"{name} 3"
+    return model
+
+
+def dense_net(blocks, layers):
+    """As in a DenseNet, each layer has a normalization that folds and one that stays, and reads all before it."""
+
+    def make(n):
+        x, count = n.opaque(), 0
+        for block in range(blocks):
+            features = [x]
+            for layer in range(layers):
+                width, path = 4 * len(features), f"/features/denseblock{block}/denselayer{layer}"
+                x = n.Concat(*features, axis=1)
+                x = n.Relu(n.bn(x, width, name=f"{path}/norm1/BatchNormalization"))
+                x = n.bn(n.conv(x, (width, 4), name=f"Conv_{count}"), name=f"{path}/norm2/BatchNormalization")
+                features.append(n.Tanh(x))
+                count += 1
+            x = n.Relu(n.bn(n.Concat(*features, axis=1), 4 * len(features)))
+            x = n.conv(x, (4 * len(features), 4), name=f"transition_{block}")
+        return x
+
+    return build(make)
 
 
 def markdown(name="r.md"):

@@ -1,5 +1,6 @@
 """What the terminal, the JSON and the reports say of `quantize`, of a metric, and of `bench`."""
 
+import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from bnfold import jobs
 from bnfold.errors import RejectedError
 from bnfold.results import FloatNode, Gate, LatencyRatio, MetricDrop
-from tests.helpers.reports import BOTH, QUANTIZED, markdown, pages, words
+from tests.helpers.reports import BOTH, QUANTIZED, html_source, markdown, pages, words
 
 METRIC = MetricDrop("top-1 accuracy", 0.85, 0.846, 0.4, (-0.12, 0.92), 500)
 FLOAT_LAYER = (FloatNode("upsample", "onnxruntime has no integer kernel for it"),)
@@ -77,7 +78,7 @@ def test_it_says_why_int8_is_no_faster(shown, original_ms, int8_share, float_nod
 
 def test_a_target_that_was_not_timed_gets_no_ratio(shown):
     for text in shown(target="tensorrt", latency=None):
-        assert "not measured for tensorrt" in text and "original's time" not in text
+        assert "not timed in tensorrt" in text and "original's time" not in text
     assert shown("--json", latency=None)["latency"] is None
 
 
@@ -111,3 +112,13 @@ def test_compare_gives_a_metric_s_drop(command, sample, monkeypatch):
 def test_bench_does_not_call_the_second_model_fused(command, sample):
     text = command("bench", sample(), "resnet.onnx", "--runs", 1).out
     assert "other / original" in text and "fused" not in text
+
+
+def test_the_plot_has_the_goal_and_tells_the_result_from_the_search_s_figures(shown):
+    page = shown()[2]
+    heights = {
+        label: float(y) for y, label in re.findall(r'<rect [^>]* y="([\d.]+)"[^>]*><title>(.*?) with', html_source())
+    }
+    goal = float(re.search(r'class="goal"><line [^>]*y1="([\d.]+)"', html_source())[1])
+    assert heights["the model written: 24.5 dB"] < heights["tried: 23.2 dB"] < goal < heights["tried: 9.1 dB"]
+    assert "goal: 20 dB" in page and "chosen" not in page

@@ -1,10 +1,8 @@
 """Report files: what they say, when they are written, and that a model's names stay text in them."""
 
-import json
 import re
-import runpy
-import shutil
 import sys
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -13,23 +11,23 @@ import onnx
 import pytest
 
 import bnfold
+from bnfold import jobs
 from bnfold.fusion import steps
+from bnfold.results import Gate, LayerCloseness, OutputCloseness, PartCloseness, Ranges, Span
 from bnfold.rewriting.reasons import HINTS
 from tests.helpers.nets import ROOT, build
 from tests.helpers.pairs import fused, input_of, scaled
-from tests.helpers.reports import BOTH, html_source, markdown, pages, words
-
-HOSTILE = [
-    "<script>document.title = 'ran'</script>",
-    '"><img src=x onerror="document.title = \'ran\'">',
-    "</code></li></table><h6>x",
-    "a | b\n# c ![d](https://example.com/d) *e* &amp; $f$ @g www.example.com",
-    "`<b>`{{ 7 * 7 }} \\",
-    "_one_ **two**",
-]
-
-
-chromium = runpy.run_path(str(ROOT / "docs" / "picture.py"))["chromium"]
+from tests.helpers.reports import (
+    BOTH,
+    HOSTILE,
+    QUANTIZED,
+    dense_net,
+    html_source,
+    markdown,
+    pages,
+    with_hostile_names,
+    words,
+)
 
 
 class Tags(list):
@@ -51,7 +49,9 @@ def test_a_report_has_the_verdict_first_and_the_json_s_figures(command, sample):
         assert page.index("computes the same") < page.index(f"{result['after']['bytes']:,}")
         assert all(each[key] in page for each in result["kept"] for key in ("node", "code"))
         assert all(each[key].replace("`", "") in page for each in result["kept"] for key in ("reason", "cure"))
-        assert re.search(rf"{re.escape(worst['node'])}\s*{worst['op_type']}\s*{worst['channel_error']:.1e}", page)
+        assert re.search(
+            rf"{re.escape(worst['node'])}\s*{worst['op_type']}\s*agrees\s*{worst['channel_error']:.1e}", page
+        )
     errors, ranges = plots()
     assert "allowed" in errors and all(stage in ranges for stage in ("original", "folded", "equalized"))
 
@@ -167,15 +167,7 @@ def test_ranges_are_those_of_the_weights():
 
 @pytest.fixture
 def hostile(command, save):
-    """Each name is that of a survivor, an obstacle, a layer and a tensor, and one is in the path."""
-
-    def make(n):
-        return [n.bn(n.Relu(n.bn(n.conv(name=f"{name} 1")), name=f"{name} 2"), name=name) for name in HOSTILE]
-
-    model = build(make)
-    for name, value in zip(HOSTILE, model.graph.output, strict=True):
-        next(node for node in model.graph.node if node.output[0] == value.name).output[0] = value.name = f"{name} 3"
-    assert command("fuse", save(model, "<h6>[a](b).onnx"), "absent <h6>.onnx", *BOTH).code == 2
+    assert command("fuse", save(with_hostile_names(), "<h6>[a](b).onnx"), "absent <h6>.onnx", *BOTH).code == 2
     return [name.replace("\n", "\\n") for name in HOSTILE]
 
 
@@ -201,17 +193,11 @@ def test_names_stay_text_in_markdown(hostile):
     assert set(re.findall(r"<strong>(.*?)<", page)) == {"Verdict:"}
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_names_stay_text_in_a_browser(hostile):
-    """Without the page's own policy against scripts, which would hide a lapse in the escaping."""
-    source, removed = re.subn(r"<meta http-equiv[^>]*>", "", html_source())
-    Path("open.html").write_text(source, encoding="utf-8")
-    page = chromium("open.html", "--dump-dom").decode()
-    assert removed == 1 and "<title>bnfold fuse: error</title>" in page and page.count("<figcaption>") == 2
-    tags = Tags(page)
+def test_names_stay_text_in_html(hostile):
+    tags = Tags(html_source())
     assert (tags.count("script"), tags.count("h6"), tags.count("img")) == (1, 0, 0)
-    assert all(f"{name}{end}" in words(page) for name in hostile for end in ("", " 1", " 2", " 3"))
-    assert set(re.findall(r'<a href="(.)', page)) == {"#"}
+    assert all(f"{name}{end}" in pages()[1] for name in hostile for end in ("", " 1", " 2", " 3"))
+    assert set(re.findall(r'<a href="(.)', html_source())) == {"#"}
 
 
 def test_a_summary_puts_failures_first_and_links_to_each_model(command, sample, save):
@@ -221,13 +207,13 @@ def test_a_summary_puts_failures_first_and_links_to_each_model(command, sample, 
     save(model, "lonely.onnx")
     assert command("verify", "--tolerance", 0.001, *BOTH).code == 1
     source = html_source()
-    rows = re.findall(r'<tr( class="failed")?><td><a href="#([\w-]+)"><code>(.*?)<', source)
+    rows = re.findall(r'<tr( class="failed")?><td[^>]*><a href="#([\w-]+)"><code>(.*?)<', source)
     assert [(bool(failed), name) for failed, _, name in rows] == [
         (True, "b.onnx"),
         (False, "a.onnx"),
         (False, "c.onnx"),
     ]
-    assert all(re.search(rf'id="{target}"[^>]*>\s*<summary><h2><code>{name}', source) for _, target, name in rows)
+    assert all(re.search(rf'<summary><h2><code>{name}.*\s*<p [^>]*id="{target}"', source) for _, target, name in rows)
     for page in pages():
         assert page.index("lonely.onnx has no partner") < page.index("the models differ")
         for fact in (
@@ -263,42 +249,91 @@ def test_a_value_that_is_not_finite_is_drawn_apart(command, save):
     for name in ("verify", "compare"):
         command(name, "model.onnx", "nan.onnx", *BOTH)
         (plot,) = plots()
-        assert "inf, NaN" in words(plot) and "data-outside" in plot and "999" not in words(plot)
+        row = re.search(r'y="([\d.]+)" dy="4">inf, NaN<', plot)[1]
+        assert re.search(rf'<rect [^>]* y="{row}"', plot) and "999" not in words(plot)
 
 
 def test_the_plots_say_what_they_show(command, sample):
-    np.save("x.npy", np.random.default_rng(0).standard_normal((8, 3, 32, 32), np.float32))
     command("fuse", sample("mobilenet"), "--equalize", *BOTH)
     assert all("equalizing took the median spread" in page and "try --equalize-activations" in page for page in pages())
     command("fuse", "mobilenet.onnx", "--equalize-activations", *BOTH)
     assert all("try --equalize-activations" not in page for page in pages())
-    command("quantize", "mobilenet.onnx", "--inputs", "x.npy", "--min-snr", 90, *BOTH)
-    assert "multiply-adds in int8" in plots()[0] and plots()[0].count("<circle") > 2
 
 
-PROBE = """<iframe src="r.HTML" width="390" height="800" style="border: 0"></iframe><script>onload = () => {
-  const page = frames[0].document, box = page.querySelector(".table.long");
-  const longest = (each) => Math.max(each.getBoundingClientRect().width, each.getBoundingClientRect().height);
-  const first = () => box.querySelector("td").textContent;
-  page.querySelectorAll("details").forEach((each) => (each.open = true));
-  const button = [...box.querySelectorAll("button")].pop(), input = box.previousElementSibling;
-  button.click(), button.click();
-  const deepest = first(), point = page.querySelector("circle");
-  input.value = deepest, input.oninput(), point.dispatchEvent(new Event("pointerover", { bubbles: true }));
-  document.title = JSON.stringify([
-    page.documentElement.scrollWidth,
-    Math.min(...[...page.querySelectorAll("svg text")].map(longest)),
-    deepest,
-    box.querySelectorAll("tbody tr:not([hidden])").length,
-    page.querySelector("figcaption").textContent === point.getAttribute("aria-label"),
-  ]);
-}</script>"""
+@pytest.mark.parametrize(
+    ("make", "verdict"),
+    [
+        (lambda n: n.conv(n.Relu(n.bn(n.conv(), gamma=[50, 1, 1, 0.1]))), "Equalizing helped"),
+        (lambda n: n.conv(n.Tanh(n.bn(n.conv(), gamma=[50, 1, 1, 0.1]))), "Equalizing did not help"),
+    ],
+)
+def test_the_verdict_says_whether_equalizing_helped(command, save, make, verdict):
+    command("fuse", save(build(make)), "--equalize", *BOTH)
+    assert all(page.index(verdict) < page.index("Command") for page in pages())
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_page_fits_a_phone_and_its_tables_sort_and_filter(command, sample):
-    changes = command("fuse", sample("mobilenet"), "--json", *BOTH).json["verification"]["changes"]
-    Path("probe.html").write_text(PROBE)
-    page = chromium("probe.html", "--allow-file-access-from-files", "--dump-dom").decode()
-    width, smallest_text, *rest = json.loads(re.search("<title>(.*)</title>", page)[1])
-    assert width <= 390 and smallest_text >= 10 and rest == [changes[-1]["node"], 1, True]
+def test_equalizing_that_widens_the_spread_is_not_called_a_help(command, save, monkeypatch):
+    result = bnfold.fuse(model := build(lambda n: n.conv(n.Relu(n.bn(n.conv())))), equalize=True)
+    wider = Ranges("y", "conv", Span(1, 1, 2), Span(1, 1, 2), equalized=Span(1, 1, 8))
+    monkeypatch.setattr(jobs, "fuse", lambda *_: replace(result, ranges=(wider,)))
+    command("fuse", save(model), "--equalize", *BOTH)
+    assert all("did not help" in page and "lose 2.0 bits" in page for page in pages())
+
+
+def test_the_equalizing_plot_reads_without_a_pointer_or_colours(command, sample):
+    ranges = command("fuse", sample("mobilenet"), "--equalize", "--json", *BOTH).json["ranges"]
+    plot = plots()[-1]
+    widest = max(ranges, key=lambda layer: layer["folded"]["largest"] / layer["folded"]["median"])
+    assert any(widest["node"] in text for text in re.findall(r'class="callout".*?>(.*?)<', plot))
+    assert len(re.findall(r">[\d.]+x</text>", plot)) >= 4
+    assert len(set(re.findall(r"<rect [^>]*(width=[^>]*)><title>", plot))) == 3
+
+
+def test_one_wrong_layer_is_one_row_and_one_marker(command, save):
+    model = dense_net(blocks=2, layers=5)
+    wrong = fused(model)
+    weights = next(node.input[1] for node in wrong.graph.node if node.name == "transition_0")
+    result = command("verify", save(model), save(scaled(wrong, weights, 1, 1.1), "wrong.onnx"), "--json", *BOTH).json
+    failed = [change for change in result["pairs"][0]["changes"] if not change["passed"]]
+    assert len(failed) >= 5 and {change["node"] for change in failed} == {"transition_0"}
+    assert (
+        re.search(r'<g class="bad".*?</g>', plots()[0].partition('class="plot"')[2], re.DOTALL)[0].count("<rect") == 1
+    )
+    for page in pages():
+        assert "because of 1 node: transition_0" in page and f"and {len(failed) - 1} more" in page
+        assert len(re.findall(r"transition_0\s*Conv\s*differs", page)) == 1
+    assert all(change["tensor"] in pages()[1] for change in failed)
+
+
+def compared(command, sample, monkeypatch, **fields):
+    monkeypatch.setattr(jobs, "compare", lambda *_: replace(QUANTIZED.comparison, **fields))
+    return command("compare", sample(), "resnet.onnx", "-v", *BOTH)
+
+
+def test_the_signal_plot_has_every_layer_and_no_negative_loss(command, sample, monkeypatch):
+    layers = [LayerCloseness(f"t{at}", f"n{at}", 20 + at % 7, 3.5 - at / 100, at, f"t{at}") for at in range(701)]
+    layers[-1] = replace(layers[-1], snr_db=140)
+    ran = compared(command, sample, monkeypatch, layers=tuple(layers))
+    (plot,) = plots()
+    assert sorted(re.findall(r"<title>(n\d+) ", plot)) == sorted(layer.node for layer in layers)
+    assert not any("-3.5" in text for text in (ran.out, words(plot), *pages())) and "nothing at `n700`" in ran.out
+    # The layer in float doesn't squeeze the others into a corner.
+    assert max(map(int, re.findall(r">(\d+) dB</text>", plot))) < 30
+
+
+def test_the_outputs_that_fail_a_gate_are_marked(command, sample, monkeypatch):
+    outputs = (
+        OutputCloseness("fine", 30, 1, None),
+        OutputCloseness("noisy", 10, 0.9, None),
+        OutputCloseness("joined", 30, 1, None, (PartCloseness(1, 4, 8, 5), PartCloseness(1, 0, 4, 31))),
+    )
+
+    def marked():
+        return [words(cell) for cell in re.findall(r'<tr class="failed">(.*?)</td>', html_source(), re.DOTALL)]
+
+    compared(command, sample, monkeypatch, outputs=outputs)
+    assert [name.strip() for name in marked()] == ["joined[:, 4:8]", "noisy"]
+    assert all(page.count("under --min-snr 20") == 2 and "Top class" not in page for page in pages())
+    classes = (OutputCloseness("agrees", 30, 1, 0.99), OutputCloseness("disagrees", 30, 1, 0.5), *outputs)
+    compared(command, sample, monkeypatch, outputs=classes, gates=(Gate("--min-agreement", 0.9, False),))
+    assert [name.strip() for name in marked()] == ["disagrees"] and all("Top class" in page for page in pages())

@@ -1,64 +1,122 @@
 "use strict";
 
-// These words stand where a number would, and sort as the highest or the lowest.
-const EXTREMES = { inf: Infinity, nan: Infinity, equal: Infinity, everything: Infinity, "no valid result": -Infinity };
+const all = (selector, within = document) => [...within.querySelectorAll(selector)];
+
+// These words stand where a number would, and sort as the highest. Other words sort as the lowest.
+const HIGHEST = ["inf", "nan", "equal", "everything"];
 
 function sortKey(cell) {
   const text = cell.textContent.trim();
   if (!cell.classList.contains("number")) return text;
   const number = parseFloat(text.split("->").pop().replaceAll(",", ""));
-  return Number.isNaN(number) ? EXTREMES[text] ?? -Infinity : number;
+  if (!Number.isNaN(number)) return number;
+  return HIGHEST.includes(text) ? Infinity : -Infinity;
 }
 
+const collator = new Intl.Collator("en", { numeric: true });
+const compare = (a, b) => (typeof a === "string" ? collator.compare(a, b) : (a > b) - (a < b));
+
 function makeSortable(table) {
-  const titles = [...table.tHead.rows[0].cells];
+  const titles = all("th", table), body = table.tBodies[0];
+  table.classList.add("sortable");
   titles.forEach((title, column) => {
     const button = document.createElement("button");
     button.append(...title.childNodes);
     title.append(button);
     button.onclick = () => {
       const sign = title.getAttribute("aria-sort") === "ascending" ? -1 : 1;
-      titles.forEach((each) => each.removeAttribute("aria-sort"));
+      titles.forEach((other) => other.removeAttribute("aria-sort"));
       title.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
-      const keyed = [...table.tBodies[0].rows].map((row) => [sortKey(row.cells[column]), row]);
-      keyed.sort(([a], [b]) => sign * (typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : (a > b) - (a < b)));
-      keyed.forEach(([, row]) => table.tBodies[0].append(row));
+      const keyed = [...body.rows].map((row) => [sortKey(row.cells[column]), row]);
+      keyed.sort(([a], [b]) => sign * compare(a, b));
+      body.replaceChildren(...keyed.map(([, row]) => row));
     };
   });
 }
 
-function addFilter(box) {
-  const rows = [...box.querySelector("tbody").rows];
-  const input = Object.assign(document.createElement("input"), { type: "search", placeholder: `Filter ${rows.length} rows` });
-  input.setAttribute("aria-label", input.placeholder);
-  input.oninput = () => rows.forEach((row) => (row.hidden = !row.textContent.toLowerCase().includes(input.value.toLowerCase())));
-  box.before(input);
-}
-
-// One stop of the Tab key for each plot; the arrow keys go from point to point.
-function showValues(figure) {
-  const points = [...figure.querySelectorAll("circle")].sort((a, b) => a.getAttribute("cx") - b.getAttribute("cx"));
-  const caption = figure.appendChild(document.createElement("figcaption"));
-  caption.textContent = "Point at a dot, or focus the plot and use the arrow keys, for its name and value.";
-  points[0]?.setAttribute("tabindex", "0");
-  for (const kind of ["pointerover", "focusin"]) {
-    figure.addEventListener(kind, ({ target }) => {
-      if (points.includes(target)) caption.textContent = target.getAttribute("aria-label");
-    });
-  }
-  figure.addEventListener("keydown", (event) => {
-    const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-    if (step) points[points.indexOf(event.target) + step]?.focus();
+// Leaves only the rows that hold the text. Returns a function that ends the search.
+function addSearch(bar) {
+  const input = bar.querySelector("input"), message = document.getElementById("matches");
+  const textOf = (element) => element?.textContent.toLowerCase() ?? "";
+  const rows = all(".table").flatMap((table) => {
+    const caption = textOf(table.querySelector(".caption"));
+    return all("tbody tr", table).map((row) => ({ row, texts: [caption, ...all("td", row).map(textOf)] }));
   });
+  // What the search opened, to close it again.
+  let opened = [];
+
+  function search() {
+    const query = input.value.trim().toLowerCase();
+    document.body.classList.toggle("searching", query !== "");
+    for (const { row, texts } of rows) row.hidden = !texts.some((text) => text.includes(query));
+    for (const box of all(".table, section, .model")) box.hidden = query !== "" && !box.querySelector("tbody tr:not([hidden])");
+    opened.forEach((details) => (details.open = false));
+    const holdsMatch = (details) => (details.matches(".model") ? !details.hidden : textOf(details.lastElementChild).includes(query));
+    opened = query ? all("details:not([open])").filter(holdsMatch) : [];
+    opened.forEach((details) => (details.open = true));
+    const count = rows.filter(({ row }) => !row.hidden).length;
+    const outcome = count
+      ? `${count} ${count === 1 ? "row holds" : "rows hold"} “${input.value.trim()}”.`
+      : `No row holds “${input.value.trim()}”. The report names only the nodes that were changed, measured or kept.`;
+    message.textContent = query && outcome;
+  }
+
+  input.oninput = () => {
+    search();
+    message.scrollIntoView({ block: "nearest" });
+  };
+  bar.hidden = rows.length === 0;
+  return () => {
+    input.value = "";
+    search();
+  };
 }
 
-function openLinkedModel() {
-  const model = document.getElementById(location.hash.slice(1));
-  if (model) model.open = true;
+// Names the marker that is nearest to the pointer. A plot is one stop of the Tab key, and the arrow keys move within it.
+function showValues(figure) {
+  const plot = figure.querySelector(".plot"), caption = figure.appendChild(document.createElement("figcaption"));
+  const markers = all("rect", plot), labels = new Map(markers.map((marker) => [marker, marker.textContent]));
+  // A tooltip would name the topmost marker, which need not be the nearest.
+  markers.forEach((marker) => marker.replaceChildren());
+  // The markers of one layer share a label and a place, and are one stop.
+  const place = (marker) => parseFloat(marker.getAttribute("x")), stopOf = (marker) => place(marker) + labels.get(marker);
+  const stops = [...new Map(markers.map((marker) => [stopOf(marker), marker])).values()].sort((a, b) => place(a) - place(b));
+  let current;
+
+  function show(marker) {
+    current?.classList.remove("current");
+    current = marker;
+    current.classList.add("current");
+    caption.textContent = labels.get(current);
+  }
+
+  caption.textContent = "Point at the plot, or focus it and use the arrow keys, for a name and its values.";
+  caption.setAttribute("aria-live", "polite");
+  plot.setAttribute("tabindex", "0");
+  plot.onpointermove = plot.onpointerdown = ({ clientX, clientY }) => {
+    const distances = markers.map((marker) => {
+      const { x, y, width, height } = marker.getBoundingClientRect();
+      return Math.hypot(x + width / 2 - clientX, y + height / 2 - clientY);
+    });
+    show(markers[distances.reduce((nearest, distance, at) => (distance < distances[nearest] ? at : nearest), 0)]);
+  };
+  plot.onkeydown = (event) => {
+    const at = current ? stops.findIndex((stop) => stopOf(stop) === stopOf(current)) : -1;
+    const next = stops[{ ArrowLeft: Math.max(at - 1, 0), ArrowRight: at + 1, Home: 0, End: stops.length - 1 }[event.key]];
+    if (!next) return;
+    event.preventDefault();
+    show(next);
+    figure.scrollIntoView({ block: "nearest" });
+  };
 }
 
-document.querySelectorAll(".table:has(tbody tr:nth-child(5)) table").forEach(makeSortable);
-document.querySelectorAll(".table.long").forEach(addFilter);
-document.querySelectorAll("figure").forEach(showValues);
-addEventListener("hashchange", openLinkedModel);
-openLinkedModel();
+all("table:has(tbody tr:nth-child(5))").forEach(makeSortable);
+all("figure").forEach(showValues);
+const endSearch = addSearch(document.getElementById("search"));
+for (const link of all("a")) {
+  link.onclick = () => {
+    endSearch();
+    // Not every browser opens the details around a link's target.
+    document.querySelector(link.hash).closest("details")?.setAttribute("open", "");
+  };
+}

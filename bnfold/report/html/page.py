@@ -1,15 +1,24 @@
-"""A report as one HTML file that loads nothing. It can be read without its script, which sorts and filters."""
+"""A report as one HTML file that loads nothing. It can be read without its script, which searches and sorts."""
 
 import base64
 import hashlib
+import re
 from collections.abc import Iterator
 from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from bnfold.report.contents import Name, Numeric, Page, pieces
-from bnfold.report.html.plots import drawn
+from bnfold.report.contents import Name, Names, Numeric, Obstacle, Page, pieces
+from bnfold.report.html.plots import Layout
+from bnfold.wording import printable
+
+# A browser may break a line at a hyphen or a space. It must not within a flag, or a number with its exponent or unit.
+# A name may break anywhere, since it can be longer than a line, but one that is a command has flags too.
+_NUMBER = r"-?[\d.,]{0,12}\d"
+_FLAG = rf"--[a-z][a-z-]{{1,22}}(?: {_NUMBER})?"
+_UNBROKEN_IN_NAMES = re.compile(rf"(?<!\S)({_FLAG})(?!\S)")
+_UNBROKEN = re.compile(rf"({_FLAG}|{_NUMBER}(?:e[-+]\d\d| dB| ms))")
 
 
 def render(page: Page) -> Iterator[str]:
@@ -20,9 +29,32 @@ def render(page: Page) -> Iterator[str]:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.tests["numeric"] = lambda title: isinstance(title, Numeric)
+    environment.tests |= {
+        "numeric": lambda title: isinstance(title, Numeric),
+        "names": lambda cell: isinstance(cell, Names),
+        "obstacle": lambda cell: isinstance(cell, Obstacle),
+    }
+    environment.filters |= {"text": _text, "name": lambda name: _text(Name(name)), "printable": printable}
+    environment.globals |= {"layout_of": Layout}
     style, script = (files("bnfold.report.html").joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
     # The page's policy lets this one script run, and no other.
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     assets = {"style": Markup(style), "script": Markup(script), "digest": Markup(digest)}
-    return environment.get_template("page.html").generate(page=page, pieces=pieces, as_name=Name, drawn=drawn, **assets)
+    return environment.get_template("page.html").generate(page=page, **assets)
+
+
+def _text(text: str) -> Markup:
+    """Escapes the text. Markup's `format` and `join` escape whatever is not markup already."""
+    return Markup().join(
+        Markup("<code>{}</code>").format(_with_unbroken(piece, _UNBROKEN_IN_NAMES))
+        if is_name
+        else _with_unbroken(piece, _UNBROKEN)
+        for piece, is_name in pieces(text)
+    )
+
+
+def _with_unbroken(text: str, pattern: re.Pattern[str]) -> Markup:
+    return Markup().join(
+        Markup('<span class="unbroken">{}</span>').format(part) if position % 2 else part
+        for position, part in enumerate(pattern.split(text))
+    )

@@ -1,94 +1,88 @@
-"""Draws a plot as SVG that lies within the page, so that the page's style and script apply to it."""
+"""Lays a plot out for `plot.html`.
 
-from collections.abc import Sequence
-from math import ceil, floor, isfinite, log10
-from xml.etree import ElementTree
+Across, positions are percentages, and downward they are pixels. So a plot fills any width with its text and its markers
+at one size, and needs no script.
+"""
 
-import pygal
-from markupsafe import Markup
-from pygal.etree import etree
-from pygal.style import Style
+from math import ceil, floor, inf, isfinite, log10
 
-from bnfold.report.contents import Plot, Point
-from bnfold.wording import printable
+from bnfold.report.contents import Plot
 
-# Narrow enough for a phone to show its text at about this size.
-_WIDTH, _HEIGHT, _FONT = 400, 250, 13
-# A series with more points keeps the highest and the lowest of each run of neighbours.
-_MOST_POINTS = 300
-_MOST_TICKS = 5
-_STYLE = Style(label_font_size=_FONT, major_label_font_size=_FONT, title_font_size=_FONT)
-
-# pygal would otherwise build its tree with lxml where that is installed.
-etree.to_etree()
+# In pixels.
+_AREA_HEIGHT, _LINE_HEIGHT = 220, 19
+# In percent, on both sides, so that no marker lies on a tick's label.
+_MARGIN = 2
+_MOST_TICKS = 8
+# The ticks within one power of ten, from fine to coarse.
+_LOGARITHMIC_TICKS = ((1, 1.2, 1.5, 2, 3, 5, 7), (1, 2, 5))
+# As many characters as a phone has room for.
+_LONGEST_CALLOUT = 42
 
 
-def drawn(plot: Plot) -> Markup:
-    heights = [height for each in plot.series for point in each.points if isfinite(height := _height(plot, point))]
-    ticks = _ticks(min(heights, default=0), max(heights, default=1), whole=plot.is_logarithmic)
-    labels = {tick: plot.y_label(10.0**tick if plot.is_logarithmic else tick) for tick in ticks}
-    step = ticks[1] - ticks[0]
+class Layout:
+    def __init__(self, plot: Plot) -> None:
+        self._plot = plot
+        points = [point for series in plot.series for point in series.points]
+        places = [point.x for point in points]
+        self._left, self._right = floor(min(places)), max(ceil(max(places)), floor(min(places)) + 1)
+        self.x_ticks = [tick for tick in _round_numbers(self._left, self._right) if self._left <= tick <= self._right]
 
-    def placed(point: Point) -> dict[str, object]:
-        height, attributes = _height(plot, point), {"tabindex": "-1", "aria-label": printable(point.label)}
-        if not isfinite(height):
-            height, name = (ticks[0] - step, plot.below) if height < 0 else (ticks[-1] + step, plot.above)
-            labels[height], attributes["data-outside"] = name, "true"
-        return {"value": (point.x, height), "tooltip": printable(point.label), "node": attributes}
+        levels = {self._level(value) for value in (*(point.y for point in points), plot.goal) if value is not None}
+        finite = [*filter(isfinite, levels)] or [0.0]
+        ticks = (_logarithmic_ticks if plot.is_logarithmic else _round_numbers)(min(finite), max(finite))
+        # The points that the axis can't hold lie one step beyond it.
+        step = (ticks[-1] - ticks[0]) / (len(ticks) - 1)
+        self._lowest, self._highest = ticks[0] - step * (-inf in levels), ticks[-1] + step * (inf in levels)
+        labels = {tick: plot.y_label(10.0**tick if plot.is_logarithmic else tick) for tick in ticks}
+        labels |= {level: name for level, name in ((-inf, plot.below), (inf, plot.above)) if level in levels}
 
-    series = [[*map(placed, _thinned(plot, each.points))] for each in plot.series]
-    places = [point.x for each in plot.series for point in each.points]
-    across = _ticks(min(places), max(places), whole=not plot.has_lines)
-    chart = pygal.XY(
-        width=_WIDTH,
-        height=_HEIGHT,
-        margin=8,
-        margin_right=20,
-        style=_STYLE,
-        css=[],
-        js=[],
-        show_legend=False,
-        truncate_label=-1,
-        dots_size=3,
-        stroke=plot.has_lines,
-        x_title=plot.x_title,
-        y_title=plot.y_title,
-        x_labels=[{"value": each, "label": f"{each:g}"} for each in across],
-        y_labels=[{"value": each, "label": label} for each, label in sorted(labels.items())],
-        xrange=(across[0], across[-1]),
-        range=(min(labels), max(labels)),
-    )
-    for each, points in zip(plot.series, series, strict=True):
-        chart.add(each.name, points)
-    return _bare(chart.render_tree())
+        # Each callout has a line of its own above the plot's area.
+        named = sorted(point for point in points if point.callout)
+        self.callouts = [(point, _cut(point.callout), _LINE_HEIGHT * row) for row, point in enumerate(named, 1)]
+        self._top = _LINE_HEIGHT * (len(named) + 1)
+        self.bottom = self._top + _AREA_HEIGHT
+        self.y_ticks = [(self._pixels(level), label) for level, label in labels.items()]
 
+    def x(self, place: float) -> str:
+        share = (place - self._left) / (self._right - self._left)
+        return f"{_MARGIN + share * (100 - 2 * _MARGIN):.2f}%"
 
-def _height(plot: Plot, point: Point) -> float:
-    if plot.is_logarithmic and isfinite(point.y):
-        return log10(point.y) if point.y > 0 else -float("inf")
-    return point.y
+    def y(self, value: float) -> float:
+        return self._pixels(self._level(value))
+
+    def _level(self, value: float) -> float:
+        """On the axis's own scale. NaN counts as infinite."""
+        if self._plot.is_logarithmic and value <= 0:
+            return -inf
+        if isfinite(value):
+            return log10(value) if self._plot.is_logarithmic else value
+        return -inf if value < 0 else inf
+
+    def _pixels(self, level: float) -> float:
+        share = (self._highest - level) / (self._highest - self._lowest)
+        return round(self._top + _AREA_HEIGHT * min(max(share, 0), 1), 1)
 
 
-def _ticks(low: float, high: float, whole: bool) -> list[float]:
-    """Round numbers that enclose a range."""
-    least = max((high - low) / (_MOST_TICKS - 1), 1 if whole else 0.5)
-    step = next(each * 10 ** floor(log10(least)) for each in (1, 2, 5, 10) if each * 10 ** floor(log10(least)) >= least)
+def _round_numbers(low: float, high: float) -> list[float]:
+    """Evenly spaced whole numbers that enclose a range."""
+    least = max((high - low) / (_MOST_TICKS - 2), 1)
+    power = 10 ** floor(log10(least))
+    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)
     first = floor(low / step)
-    return [round(each * step, 6) for each in range(first, max(ceil(high / step), first + 1) + 1)]
+    return [count * step for count in range(first, max(ceil(high / step), first + 1) + 1)]
 
 
-def _thinned(plot: Plot, points: Sequence[Point]) -> list[Point]:
-    ordered, size = sorted(points), ceil(2 * len(points) / _MOST_POINTS)
-    if len(points) <= _MOST_POINTS:
-        return ordered
-    runs = (ordered[start : start + size] for start in range(0, len(ordered), size))
-    return sorted({choose(run, key=lambda each: _height(plot, each)) for run in runs for choose in (min, max)})
+def _logarithmic_ticks(low: float, high: float) -> list[float]:
+    """The logarithms of round numbers that enclose a range of logarithms, and at least a factor of two."""
+    high = max(high, low + log10(2))
+    for factors in _LOGARITHMIC_TICKS:
+        ticks = [power + log10(factor) for power in range(floor(low), ceil(high) + 1) for factor in factors]
+        first, last = max(tick for tick in ticks if tick <= low), min(tick for tick in ticks if tick >= high)
+        if len(enclosing := [tick for tick in ticks if first <= tick <= last]) <= _MOST_TICKS:
+            return enclosing
+    return _round_numbers(low, high)
 
 
-def _bare(svg: ElementTree.Element) -> Markup:
-    """Without pygal's own style, script, date and identifier, and the notes that only its script reads."""
-    for parent in list(svg.iter()):
-        parent[:] = [each for each in parent if each.tag not in (ElementTree.Comment, "defs", "desc", "rect")]
-    svg[:] = [each for each in svg if each.tag == "g"]
-    svg.attrib = {"viewBox": svg.attrib["viewBox"]}
-    return Markup(ElementTree.tostring(svg, "unicode"))
+def _cut(text: str) -> str:
+    """The end of a name is its most specific part."""
+    return text if len(text) <= _LONGEST_CALLOUT else f"…{text[1 - _LONGEST_CALLOUT :]}"
