@@ -17,6 +17,7 @@ from bnfold.options import (
     FoldTarget,
     FuseOptions,
     Leftover,
+    Metric,
     Pixels,
     Progress,
     QuantizeOptions,
@@ -126,7 +127,10 @@ def compare(
     *,
     min_snr: float | None = None,
     min_agreement: float | None = None,
+    max_drop: float | None = None,
+    metric: Metric | str | None = None,
     target: TargetName = "onnxruntime",
+    input_check: bool = True,
     sensitivity: bool = False,
     optimized: bool = False,
     outputs: "Data | None" = None,
@@ -146,7 +150,7 @@ def compare(
     """Measure how close a model that is meant to be lossy, such as a quantized one, is to its original.
 
     In place of `other`, `outputs` gives the results that another runtime computed from `inputs`.
-    An output below a minimum is a result whose `ok` is false. Raises InputError for an unusable model or option.
+    A missed goal is a result whose `ok` is false. Raises InputError for an unusable model or option.
     """
     given = dict(locals())
     with _Reports(report, "compare", original, other) as reports, _with_data_in_files(given) as keywords:
@@ -161,7 +165,10 @@ def quantize(
     inputs: "Data | None" = None,
     min_snr: float | Literal["none"] | None = None,
     min_agreement: float | None = None,
+    max_drop: float | None = None,
+    metric: Metric | str | None = None,
     target: TargetName = "onnxruntime",
+    input_check: bool = True,
     fallback: Fallback | None = None,
     keep_float: str | Sequence[str] = (),
     per_tensor: bool = False,

@@ -67,10 +67,13 @@ def compare(original: Source, other: "Source | None", options: CompareOptions, p
     if (other is None) == (options.outputs is None):
         raise UsageError("compare needs a second model or else --outputs; name exactly one of the two")
     with ExitStack() as stack:
-        child = stack.enter_context(Child(progress))
+        child = stack.enter_context(Child(progress, "bnfold.comparison.steps"))
+        child.start()
+        from bnfold.comparison.user_metric import call_with_metric
+
         paths = [stack.enter_context(_as_file(each)) for each in (original, other) if each is not None]
         try:
-            return child.call(_compare_files, paths, options)
+            return call_with_metric(child, _compare_files, paths, options=options)
         except CrashError as crash:
             return CompareResult("unverified", f"{crash}; {options.run.hint}")
 
@@ -79,6 +82,7 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
     with ExitStack() as stack:
         child = stack.enter_context(Child(progress, "bnfold.quantization.steps"))
         child.start()
+        from bnfold.comparison.user_metric import call_with_metric
         from bnfold.model.io.read import load
         from bnfold.model.io.write import FileLayout, Output, check_destination
 
@@ -89,7 +93,9 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
         pending = stack.enter_context(Output(path, model)) if path else None
         made = stack.enter_context(temporary_folder()) / "int8.onnx"
         try:
-            result = child.call(_quantize_file, stack.enter_context(_as_file(source)), made, options)
+            result = call_with_metric(
+                child, _quantize_file, stack.enter_context(_as_file(source)), made, options=options
+            )
         except CrashError as crash:
             result = QuantizeResult("unverified", f"{crash}; {options.run.hint}")
         if result.accepts_min_snr is not None:

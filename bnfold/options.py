@@ -21,6 +21,8 @@ Leftover = Literal["keep", "conv", "mul-add"]
 Pixels = Literal["raw", "unit", "signed", "imagenet"]
 Resize = Literal["stretch", "crop", "letterbox"]
 ShapeRequests = Mapping[str, int | Sequence[int]]
+# Takes the other model's outputs, the original's, and the labels or None. Each list has an entry for each sample.
+Metric = Callable[[list[dict[str, Any]], list[dict[str, Any]], list[Any] | None], float]
 
 DEFAULT_MIN_SNR = 20.0
 
@@ -190,16 +192,27 @@ class Goals:
 
     min_snr: float | None = _option(None, "The least signal to noise in any output, or part of one.", "DB")
     min_agreement: float | None = _option(None, "How often the top class must be the original's: 0 to 1.", "SHARE")
+    max_drop: float | None = _option(
+        None, "The most that top-1 accuracy on your labels, or --metric, may fall: 1 is one hundredth.", "POINTS"
+    )
+    metric: Metric | str | None = _option(
+        None, "Your own measure: NAME(outputs, reference, labels) gives a score from 0 to 1.", "FILE.py:NAME"
+    )
 
     def __post_init__(self) -> None:
         if self.min_snr is not None and not isfinite(self.min_snr):
             raise UsageError(f"--min-snr is {self.min_snr}; give a finite number of decibels")
         if self.min_agreement is not None and not 0 <= self.min_agreement <= 1:
             raise UsageError(f"--min-agreement is {self.min_agreement:g}; give a share from 0 to 1, such as 0.98")
+        if self.max_drop is not None and not 0 < self.max_drop <= 100:
+            cure = "give a number of points over 0, which no samples could show, and up to 100"
+            raise UsageError(f"--max-drop is {self.max_drop:g}; {cure}")
+        if not (self.metric is None or isinstance(self.metric, str) or callable(self.metric)):
+            raise UsageError(f"metric is of type {type(self.metric).__name__}; pass a function")
 
     @property
     def are_set(self) -> bool:
-        return self.min_snr is not None or self.min_agreement is not None
+        return any(goal is not None for goal in (self.min_snr, self.min_agreement, self.max_drop))
 
 
 @dataclass(frozen=True)
@@ -209,6 +222,7 @@ class LossyOptions:
     run: RunOptions
     goals: Goals = field(default_factory=Goals)
     target: TargetName = _option("onnxruntime", "The runtime that the model is deployed in, and judged in.")
+    input_check: bool = _option(True, "Take data that doesn't fit the statistics that the model has stored.")
 
     def __post_init__(self) -> None:
         _require_choice("target", self.target, TargetName)
@@ -279,6 +293,11 @@ class QuantizeOptions(LossyOptions):
         return self.fallback or self.rules.fallbacks[0]
 
     @property
+    def searches(self) -> bool:
+        """Whether any tensor may be kept in higher precision."""
+        return self.goals.are_set and self.higher_precision != "none"
+
+    @property
     def may_use_int16(self) -> bool:
         return self.higher_precision == "int16" and self.goals.are_set
 
@@ -345,7 +364,20 @@ def files_read_for(options: CommandOptions) -> dict[Path, str]:
     """The files and folders that the flags name, each with its flag."""
     run = run_options_in(options)
     named = {run.inputs: "--inputs", options.outputs if isinstance(options, CompareOptions) else None: "--outputs"}
+    if isinstance(options, LossyOptions) and isinstance(options.goals.metric, str):
+        named[metric_file_and_name(options.goals.metric)[0]] = "--metric"
     return {path: flag for path, flag in named.items() if path} | dict.fromkeys(run.custom_ops, "--custom-ops")
+
+
+def metric_file_and_name(metric: str) -> tuple[Path, str]:
+    file, _, name = metric.rpartition(":")
+    if not (file and name.isidentifier()):
+        raise UsageError(
+            f"--metric {metric} is not understood; name a file and a function in it, as in score.py:recall"
+        )
+    if not os.path.isfile(file):
+        raise UsageError(f"the --metric file {file} does not exist; check the path")
+    return Path(file), name
 
 
 def _with_commas(numbers: object) -> str:

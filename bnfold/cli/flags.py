@@ -14,6 +14,7 @@ from bnfold.options import (
     FoldOptions,
     Goals,
     ImageOptions,
+    Metric,
     RunOptions,
     ShapeRequests,
     VerifyOptions,
@@ -38,6 +39,7 @@ _PARSED_AS: dict[object, object] = {
     Sequence[str]: list[str] | None,
     Sequence[Path]: list[Path] | None,
     Sequence[float]: str | None,
+    Metric | str | None: str | None,
     ShapeRequests: list[str] | None,
 }
 

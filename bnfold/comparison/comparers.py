@@ -1,7 +1,7 @@
 """Runs the original on batch after batch, beside a second model or its saved results, and sums the errors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from math import inf
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from bnfold.analysis.qdq import after_rounding
 from bnfold.comparison.layers import INT8_DB, LayerErrors, expected_snr_db
 from bnfold.comparison.operator_form import integer_tensors
-from bnfold.comparison.outputs import OutputErrors, OutputForms, Reference
+from bnfold.comparison.outputs import OutputErrors, OutputForms, Reference, Scorer
 from bnfold.inputs.data import Sample
 from bnfold.inputs.saved_outputs import SavedOutputs
 from bnfold.model.signature import fed_inputs
@@ -32,10 +32,10 @@ class Comparer(ABC):
 
     layers: LayerErrors
 
-    def __init__(self, original: StagedRunner) -> None:
+    def __init__(self, original: StagedRunner, new_scorer: Callable[[], Scorer | None]) -> None:
         self.original, self.forms = original, OutputForms(original)
         # Of the second model as its file spells it, and as its runtime runs it.
-        self.outputs, self.deployed = OutputErrors(self.forms), OutputErrors(self.forms)
+        self.outputs, self.deployed = (OutputErrors(self.forms, new_scorer()) for _ in range(2))
         self.deployed_failure: DoesNotRunError | None = None
         self.weight_bytes = original.flow.model.file_bytes
 
@@ -50,8 +50,14 @@ class Comparer(ABC):
 class ModelComparer(Comparer):
     """Runs the two models side by side, so that a tensor is dropped as soon as both have made it."""
 
-    def __init__(self, original: StagedRunner, diff: Diff, deployed: Runner | DoesNotRunError | None) -> None:
-        super().__init__(original)
+    def __init__(
+        self,
+        original: StagedRunner,
+        new_scorer: Callable[[], Scorer | None],
+        diff: Diff,
+        deployed: Runner | DoesNotRunError | None,
+    ) -> None:
+        super().__init__(original, new_scorer)
         self._diff, self._deployed, self.weight_bytes = diff, deployed, 2 * diff.weight_bytes
         self.deployed_failure = deployed if isinstance(deployed, DoesNotRunError) else None
         self._other = replace(original, flow=diff.other, title="the second model")
@@ -87,8 +93,8 @@ class ModelComparer(Comparer):
 
 
 class SavedComparer(Comparer):
-    def __init__(self, original: StagedRunner, saved: SavedOutputs) -> None:
-        super().__init__(original)
+    def __init__(self, original: StagedRunner, new_scorer: Callable[[], Scorer | None], saved: SavedOutputs) -> None:
+        super().__init__(original, new_scorer)
         self._saved, measured = saved, set(saved.tensors) - self.forms.selectors.keys()
         self._inner, self.layers = measured.difference(self.forms.names), LayerErrors(measured, set())
 

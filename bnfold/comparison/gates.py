@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from bnfold.errors import InputError
 from bnfold.options import Goals
-from bnfold.results import CompareResult, Gate, OutputCloseness
+from bnfold.results import CompareResult, Gate, MetricDrop, OutputCloseness
 from bnfold.wording import listed, part_name
 
 
@@ -16,11 +17,13 @@ def gated(
     for flag, limit, shortfalls in (
         ("--min-snr", limits.min_snr, _under_snr),
         ("--min-agreement", limits.min_agreement, _under_agreement),
+        ("--max-drop", limits.max_drop, _over_drop),
     ):
         if limit is not None:
-            found = shortfalls(result.outputs, limit)
-            gates.append(Gate(flag, limit, not (found or unjudged)))
-            failures += [f"{shortfall}, under {flag} {limit:g}" for shortfall in found]
+            found = shortfalls(result, limit)
+            is_unscored = flag == "--max-drop" and result.metric is None
+            gates.append(Gate(flag, limit, not (found or unjudged or is_unscored)))
+            failures += [f"{shortfall} {flag} {limit:g}" for shortfall in found]
     result = replace(result, gates=tuple(gates))
     if broken := [f"`{output.tensor}` has {output.problem}" for output in result.outputs if output.problem]:
         where = f"; it first appears at `{first_broken}`" if first_broken else ""
@@ -30,7 +33,11 @@ def gated(
         return replace(result, status="gate-failed", message=f"{listed(failures, '; ')}; {hint}")
     if unjudged and (gates or not result.outputs):
         return replace(result, status="unverified", message=unjudged[0])
-    return replace(result, warnings=(*result.warnings, *unjudged))
+    return replace(result, warnings=(*result.warnings, *unjudged, *_doubts(result.metric, limits.max_drop)))
+
+
+def no_classes() -> InputError:
+    return InputError("no output holds class scores, so --min-agreement can't apply; use --min-snr or --metric")
 
 
 def lower_of(first: OutputCloseness, second: OutputCloseness) -> OutputCloseness:
@@ -46,18 +53,35 @@ def lower_of(first: OutputCloseness, second: OutputCloseness) -> OutputCloseness
     )
 
 
-def _under_snr(outputs: Sequence[OutputCloseness], limit: float) -> list[str]:
+def _under_snr(result: CompareResult, limit: float) -> list[str]:
     """The worst first."""
     found = []
-    for output in outputs:
+    for output in result.outputs:
         parts = [(part.snr_db, part_name(output.tensor, part.axis, part.start, part.stop)) for part in output.parts]
         short = [part for part in parts if part[0] < limit]
         if not short and output.snr_db < limit:
             short = [(output.snr_db, f"`{output.tensor}`")]
-        found += [(snr_db, f"{name} has {output.problem or f'{snr_db:.2f} dB'}") for snr_db, name in short]
+        found += [(snr_db, f"{name} has {output.problem or f'{snr_db:.2f} dB'}, under") for snr_db, name in short]
     return [words for _, words in sorted(found)]
 
 
-def _under_agreement(outputs: Sequence[OutputCloseness], limit: float) -> list[str]:
-    shares = {output.tensor: output.agreement for output in outputs if output.agreement is not None}
-    return [f"`{name}` agrees on a share of {share:.4g}" for name, share in shares.items() if share < limit]
+def _under_agreement(result: CompareResult, limit: float) -> list[str]:
+    shares = {output.tensor: output.agreement for output in result.outputs if output.agreement is not None}
+    return [f"`{name}` agrees on a share of {share:.4g}, under" for name, share in shares.items() if share < limit]
+
+
+def _over_drop(result: CompareResult, limit: float) -> list[str]:
+    metric = result.metric
+    # Rounding keeps 0.86 - 0.85 from counting as more than a point.
+    if metric is None or round(metric.drop, 9) <= limit:
+        return []
+    return [f"{metric.name} falls by {metric.drop:.2f} points, over"]
+
+
+def _doubts(metric: MetricDrop | None, limit: float | None) -> list[str]:
+    if metric is None or limit is None or metric.drop_interval[1] <= limit:
+        return []
+    cause = (
+        f"--max-drop {limit:g} holds on these samples, but on others the drop may reach {metric.drop_interval[1]:.2f}"
+    )
+    return [f"{cause} points; four times as many samples halve that doubt"]

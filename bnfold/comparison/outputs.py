@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from bnfold.model.dtypes import Array
 from bnfold.model.proto import text
 from bnfold.pairing.accumulators import Agreement, ErrorAccumulator, numbers_in
 from bnfold.pairing.distance import is_float
-from bnfold.results import OutputCloseness, PartCloseness
+from bnfold.results import MetricDrop, OutputCloseness, PartCloseness
 from bnfold.runtime.runners import StagedRunner
 
 Parts = dict[str, list[Part]]
@@ -88,11 +88,22 @@ class OutputForms:
         return self._cuts[name]
 
 
+class Scorer(Protocol):
+    """Scores both models by the user's measure. `scores` has the implementations."""
+
+    def add(self, reference: Reference, results: Mapping[str, Any]) -> None: ...
+
+    def drop(self) -> MetricDrop:
+        """Call this once the data has been read through."""
+
+
 class OutputErrors:
-    def __init__(self, forms: OutputForms) -> None:
-        self._forms, self._outputs = forms, {name: _OneOutput() for name in forms.names}
+    def __init__(self, forms: OutputForms, scorer: Scorer | None = None) -> None:
+        self._forms, self._outputs, self.scorer = forms, {name: _OneOutput() for name in forms.names}, scorer
 
     def add(self, reference: Reference, results: Mapping[str, Any]) -> None:
+        if self.scorer:
+            self.scorer.add(reference, results)
         batch_sizes = {shape[0] for shape in reference.sample.shapes.values() if shape}
         for name, (expected, actual) in reference.beside(results).items():
             output, rows = self._outputs[name], reference.row_axes.get(name)

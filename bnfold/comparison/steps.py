@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,11 @@ from bnfold.analysis.dataflow import Dataflow
 from bnfold.analysis.qdq import is_dequantize
 from bnfold.comparison.blame import Blame
 from bnfold.comparison.comparers import Comparer, ModelComparer, SavedComparer
-from bnfold.comparison.gates import gated, lower_of
+from bnfold.comparison.gates import gated, lower_of, no_classes
+from bnfold.comparison.input_check import InputCheck
 from bnfold.comparison.operator_form import integer_tensors
 from bnfold.comparison.outputs import Reference
+from bnfold.comparison.scores import require_telling, scorer_for
 from bnfold.errors import InputError
 from bnfold.inputs.data import Sample
 from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
@@ -27,7 +30,7 @@ from bnfold.options import CompareOptions, Progress, RunOptions
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.pairs import pair_by_name
 from bnfold.pairing.values import diff_by_names_or_values
-from bnfold.results import CompareResult, OutputCloseness
+from bnfold.results import CompareResult, MetricDrop, OutputCloseness
 from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import Engine
 from bnfold.runtime.limits import loop_seconds, memory_limit
@@ -50,7 +53,9 @@ def compare_files(
     progress: Progress, original: Path, other: Path, options: CompareOptions, versions: Iterable[Model] = ()
 ) -> CompareResult:
     """`versions` are folded forms of the original, in which --sensitivity may find a quantized weight's floats."""
-    return compare_models(progress, [load_to_run(original), load_to_run(other)], options, versions)
+    result = compare_models(progress, [load_to_run(original), load_to_run(other)], options, versions)
+    require_telling(result, options.goals)
+    return result
 
 
 def compare_models(
@@ -58,13 +63,13 @@ def compare_models(
     models: Sequence[Model],
     options: CompareOptions,
     versions: Iterable[Model] = (),
-    samples: Iterable[Sample] | None = None,
+    held_out: tuple[Inputs, Iterable[Sample]] | None = None,
 ) -> CompareResult:
-    """`samples` are a part of the user's data, to be used in place of all of it."""
+    """`held_out` has data that was read and checked before, and the samples to use in place of all of it."""
     _require_same_names(*(model.proto for model in models))
     diff = Diff.of(models[0], models[1], pair_by_name(models[0].proto, models[1].proto))
     runner = runner_for(diff.flows, options.run)
-    inputs = Inputs(diff.original, options.run, BatchSizer(runner))
+    inputs, samples = held_out or (_checked_inputs(runner, options), None)
     if not integer_tensors(diff.original, diff.other, diff.shared):
         diff = diff_by_names_or_values(diff, models, runner, inputs, is_lossy=True)
         runner = replace(runner, flow=diff.original)
@@ -76,7 +81,10 @@ def compare_models(
         hint = "add --sensitivity to find the tensors that cause it"
 
     def at_size(shapes: Shapes) -> CompareResult:
-        comparer, kept = ModelComparer(runner, diff, deployed), list[Reference]()
+        comparer, kept = (
+            ModelComparer(runner, partial(scorer_for, options.goals, inputs), diff, deployed),
+            list[Reference](),
+        )
         result = measured(comparer, samples or inputs.samples(shapes), options, hint, progress, kept if blame else None)
         if blame and result.outputs:
             runner.engine.close_sessions()
@@ -95,15 +103,24 @@ def compare_models(
 def compare_saved(progress: Progress, original: Path, outputs: Path, options: CompareOptions) -> CompareResult:
     model = load_to_run(original)
     runner = runner_for([Dataflow.of(model)], options.run)
-    inputs, saved = Inputs(runner.flow, options.run, BatchSizer(runner)), SavedOutputs(outputs, runner.flow)
+    inputs, saved = _checked_inputs(runner, options), SavedOutputs(outputs, runner.flow)
     hint = "see the layers with the largest drops"
     if set(saved.tensors) <= set(runner.flow.outputs):
         hint = "save inner tensors too, under their names, to find the first bad layer"
+    comparer = SavedComparer(runner, partial(scorer_for, options.goals, inputs), saved)
     try:
-        result = measured(SavedComparer(runner, saved), inputs.samples({}), options, hint, progress)
+        result = measured(comparer, inputs.samples({}), options, hint, progress)
     except DoesNotRunError as error:
         return CompareResult("unverified", f"{error}; {options.run.hint}")
+    require_telling(result, options.goals)
     return replace(result, assumed=(*inputs.assumed, *saved.assumed))
+
+
+def _checked_inputs(runner: StagedRunner, options: CompareOptions) -> Inputs:
+    inputs = Inputs(runner.flow, options.run, BatchSizer(runner))
+    if options.input_check and options.goals.are_set and options.run.inputs:
+        InputCheck(runner, inputs, options.run).require_fitting_data()
+    return inputs
 
 
 def runner_for(flows: Sequence[Dataflow], options: RunOptions) -> StagedRunner:
@@ -154,6 +171,8 @@ def measured(
     message = f"measured on {'your data' if options.run.inputs else 'random inputs'}{where}"
     layers = tuple(comparer.finish())
     result = CompareResult("ok", message, outputs, layers, tuple(warnings), shapes, batches, samples=count - lacking)
+    if not (unjudged or any(output.problem for output in outputs)):
+        result = replace(result, metric=_judged_drop(comparer, options))
     hint = f"that is{where.removeprefix(',')}; {hint}" if where else hint
     return gated(result, options.goals, unjudged, hint, comparer.layers.first_not_finite(comparer.original.flow))
 
@@ -180,6 +199,17 @@ def _judged_figures(
     return (deployed, where) if options.optimized else (spelled, "")
 
 
+def _judged_drop(comparer: Comparer, options: CompareOptions) -> MetricDrop | None:
+    """From the same runs as `_judged_figures`."""
+    runs = [comparer.outputs]
+    if not comparer.deployed_failure and any(comparer.deployed.results()):
+        if options.goals.are_set or options.as_deployed:
+            runs.append(comparer.deployed)
+        elif options.optimized:
+            runs = [comparer.deployed]
+    return max((run.scorer.drop() for run in runs if run.scorer), key=lambda metric: metric.drop, default=None)
+
+
 def _default_session(model: Model, options: CompareOptions) -> Runner | DoesNotRunError | None:
     """Raises DoesNotRunError if onnxruntime can't load the model with its optimizations off either."""
     if BFLOAT16 in float_types(model.proto) and not options.optimized:
@@ -196,7 +226,7 @@ def _default_session(model: Model, options: CompareOptions) -> Runner | DoesNotR
 
 def _require_classes(has_classes: bool, options: CompareOptions) -> None:
     if options.goals.min_agreement is not None and not has_classes:
-        raise InputError("no output holds class scores, so --min-agreement can't apply; use --min-snr")
+        raise no_classes()
 
 
 def _require_same_names(original: ModelProto, other: ModelProto) -> None:

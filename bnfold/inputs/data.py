@@ -1,5 +1,6 @@
 """The user's data as batches that a model takes, read one source at a time."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,16 +13,20 @@ import numpy as np
 
 from bnfold.errors import InputError
 from bnfold.inputs.files import read_arrays, release_pages
+from bnfold.inputs.labels import Labels
 from bnfold.inputs.listing import list_sources
 from bnfold.inputs.matching import ModelInput, by_name, in_batches, in_type
-from bnfold.model.dtypes import Array
-from bnfold.options import RunOptions, flags_given
+from bnfold.model.dtypes import FLOATS, Array
+from bnfold.options import ImageOptions, RunOptions, flags_given
 from bnfold.wording import counted, listed
 
 # The size of a batch when nothing is known of the tensors that the model makes from it.
 _BATCH_BYTES = 1 << 23
 
 _STRIDES, _PROBED_SIDE = (1, 2, 4, 8, 16, 32, 64, 128), 128
+
+# Enough to measure the deviation of the data within a tenth.
+_SOME_FILES = 128
 
 _TOKEN_MASKS = ("attention_mask", "input_mask")
 
@@ -103,6 +108,8 @@ class Data:
         self._listing = listing = list_sources(path, self._names, self._samples_in)
         # What was assumed so far, each line once.
         self.assumed: dict[str, None] = {}
+        # How many samples each source held, of those that were read.
+        self._counts: dict[Path, int] = {}
         if listing.are_images and len(inputs) != 1:
             raise InputError(f"{path} holds images, but the model takes {len(inputs)} inputs; save them in a .npz file")
         if options.shape and not listing.are_images:
@@ -126,6 +133,26 @@ class Data:
                     f"the samples of {listed(f'`{name}`' for name in sorted(time_first))} lie along the second axis"
                 )
             yield replace(sample, feeds=self._as_declared(sample.feeds), time_first=time_first, numbers=numbers)
+
+    def some_samples(self, images: ImageOptions) -> Iterator[Sample]:
+        """From a limited number of files, spread evenly. What is assumed for them is not noted."""
+        some, sources = copy.copy(self), self._listing.sources
+        some._listing = self._listing._replace(sources=sources[:: -(-len(sources) // _SOME_FILES)])
+        some._options, some.assumed, some._counts = replace(self._options, images=images), {}, {}
+        return some.samples()
+
+    @property
+    def are_scaled_pictures(self) -> bool:
+        """Whether --pixels, --mean and --std apply."""
+        return self._listing.are_images and self._inputs[0].elem_type in FLOATS
+
+    @cached_property
+    def labels(self) -> Labels | None:
+        labels = Labels(self._listing, self._names, self._counts)
+        if labels.origin is None:
+            return None
+        self._note(f"the labels are {labels.origin}")
+        return labels
 
     def _as_declared(self, feeds: Feeds) -> Feeds:
         return {
@@ -181,6 +208,8 @@ class Data:
                 shape = list(next(iter(arrays.values())).shape)
                 raise InputError(f"{source} holds an empty array, of the shape {shape}; save some samples in it")
             batches = self._batches(source, arrays)
+            held = [1 if self._listing.are_images else batch_size(feeds) for feeds in batches]
+            self._counts[path] = sum(held)
             for count, feeds in enumerate(batches, 1):
                 places, kind = [], f"the data of {source if in_memory else path.name}"
                 if len(sources) > 1:
@@ -190,8 +219,7 @@ class Data:
                     kind += f", batch {count}"
                 typed, share_done = self._typed(source, feeds), (number - 1 + count / len(batches)) / len(sources)
                 release_pages(arrays.values())
-                held = 1 if self._listing.are_images else batch_size(typed)
-                yield Sample(typed, kind, ", ".join(places), share_done, count=held)
+                yield Sample(typed, kind, ", ".join(places), share_done, count=held[count - 1])
 
     def _typed(self, source: str, feeds: Feeds) -> Feeds:
         return {each.name: in_type(source, feeds[each.name], each, self._note_of_arrays) for each in self._inputs}

@@ -15,11 +15,12 @@ from bnfold.analysis.consumers import Consumers
 from bnfold.analysis.dataflow import Dataflow
 from bnfold.errors import InputError
 from bnfold.inputs.data import Data, Sample, Sizer, batch_size
-from bnfold.inputs.matching import ModelInput
+from bnfold.inputs.labels import Labels
+from bnfold.inputs.matching import ModelInput, usual_image_size
 from bnfold.model.dtypes import BITS, FLOATS, READABLE, Array, numpy_type
 from bnfold.model.proto import ModelProto, TensorProto, ValueInfoProto, text
 from bnfold.model.signature import Shape, declared, describe, fed_inputs, fits
-from bnfold.options import RunOptions
+from bnfold.options import ImageOptions, RunOptions
 from bnfold.wording import listed
 
 MAX_GENERATED_BYTES = 1 << 29
@@ -97,7 +98,7 @@ def requested_sizes(model: ModelProto, requests: Mapping[str, int | Sequence[int
 class Inputs:
     def __init__(self, flow: Dataflow, options: RunOptions, sizer: Sizer | None = None) -> None:
         self._options, self._consumers = options, Consumers(flow)
-        self._values = fed_inputs(flow.model.proto)
+        self._values, self._usual_size = fed_inputs(flow.model.proto), usual_image_size(flow.model.proto)
         self._shapes, self._symbols = requested_sizes(flow.model.proto, options.shape)
         self._data = options.inputs and Data(options.inputs, list(map(self._wanted, self._values)), options, sizer)
 
@@ -105,6 +106,17 @@ class Inputs:
     def assumed(self) -> tuple[str, ...]:
         """The assumptions made to fit the user's data to the model."""
         return tuple(self._data.assumed) if self._data else ()
+
+    @property
+    def labels(self) -> Labels | None:
+        return self._data.labels if self._data else None
+
+    @property
+    def are_scaled_pictures(self) -> bool:
+        return bool(self._data and self._data.are_scaled_pictures)
+
+    def some_samples(self, images: ImageOptions) -> Iterator[Sample]:
+        return self._data.some_samples(images) if self._data else iter(())
 
     def candidates(self) -> list[Shapes]:
         """Shapes for every input, likeliest first."""
@@ -203,9 +215,8 @@ class Inputs:
             for axis, size in enumerate(known)
         )
         likely_shape = self._shapes.get(value.name) or likely or None
-        return ModelInput(
-            value.name, describe(value), elem_type, stated, likely_shape, self._batch_axis(value.name, known)
-        )
+        batch_axis = self._batch_axis(value.name, known)
+        return ModelInput(value.name, describe(value), elem_type, stated, likely_shape, batch_axis, self._usual_size)
 
     def _batch_axis(self, name: str, shape: Shape) -> int:
         named = [axis for axis, size in enumerate(shape[:2]) if isinstance(size, str) and _BATCH.fullmatch(size)]

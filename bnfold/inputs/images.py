@@ -81,6 +81,7 @@ def read_image(path: Path, wanted: ModelInput, options: ImageOptions, stride: in
         size = f"{_RESIZED[options.resize]} to the nearest multiples of {stride} pixels, which the model needs"
     if layout.width and layout.height:
         size = f"{_RESIZED[options.resize]} to {image.width} x {image.height}"
+        size += " (the model's imgsz)" if layout != _declared_layout(wanted) else ""
     order = {None: "", -3: ", channels first", -1: ", channels last"}[layout.axis]
     note(f"images are {colours}, {size}{order}, with pixels {scaling}")
     sample = values[..., 0] if layout.axis is None else np.moveaxis(values, -1, layout.axis)
@@ -135,6 +136,13 @@ def _resized(image: Image.Image, size: tuple[int, int], resize: Resize) -> Image
 
 
 def _layout(wanted: ModelInput) -> ImageLayout:
+    layout = _declared_layout(wanted)
+    if wanted.usual_size and not (layout.height or layout.width):
+        return layout._replace(height=wanted.usual_size[0], width=wanted.usual_size[1])
+    return layout
+
+
+def _declared_layout(wanted: ModelInput) -> ImageLayout:
     sizes = [size if isinstance(size, int) else None for size in wanted.likely_shape or ()]
     if len(sizes) in (3, 4):
         first, middle, last = sizes[-3:]

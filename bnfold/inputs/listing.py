@@ -15,7 +15,7 @@ IMAGE_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".pp
 # Pictures that would otherwise be skipped in silence, or taken for damaged arrays.
 _UNREADABLE = (".avif", ".cr2", ".dng", ".heic", ".heif", ".jxl", ".nef")
 _LABELS = re.compile(r"(.*[\W_])?(labels?|targets?|classes)", re.IGNORECASE)
-_ARRAY_SUFFIXES = (".npy", ".npz")
+ARRAY_SUFFIXES = (".npy", ".npz")
 _NUMBERED_TENSOR = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
 _MASKS = "masks?|labels?|annotations?|gt|ground_?truths?|depths?|seg|segmentations?|trimaps?"
 _MASK_FOLDER = re.compile(rf"(.*[\W_])?({_MASKS})([\W_].*|class|object)?", re.IGNORECASE)
@@ -109,7 +109,7 @@ def _walk(folder: Path, input_names: Sequence[str], seen: set[str]) -> _Found:
     images = _without_masks([file for file in files if _is_image(file)])
     deeper_images = _pictures_among({entry: found.images for entry, found in below.items() if found.images})
     deeper_arrays = [source for found in below.values() for source in found.arrays]
-    arrays = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
+    arrays = [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES]
     arrays = arrays or [
         file for file in files if file.suffix.lower() == ".pb" and not file.name.lower().startswith("output")
     ]

@@ -1,5 +1,6 @@
 """Matches a user's arrays to a model's inputs: by name, by shape and by type. What is ambiguous is refused."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,7 @@ import numpy as np
 from bnfold.errors import InputError
 from bnfold.inputs.files import Saved
 from bnfold.model.dtypes import FLOATS, NATIVE, READABLE, Array, DType, elem_type_of, numpy_type
-from bnfold.model.proto import TensorProto, text
+from bnfold.model.proto import ModelProto, TensorProto, text
 from bnfold.model.signature import Shape, fits
 from bnfold.wording import counted, listed
 
@@ -28,6 +29,8 @@ class ModelInput:
     likely_shape: Shape | None
     # 1 for a sequence with time first.
     batch_axis: int = 0
+    # The height and width that the model's metadata gives.
+    usual_size: tuple[int, int] | None = None
 
     def __str__(self) -> str:
         return f"`{text(self.name)}` {self.description}"
@@ -46,6 +49,13 @@ class ModelInput:
     @property
     def fixed_batch(self) -> int | None:
         return self.shape[0] if self.shape and isinstance(self.shape[0], int) else None
+
+
+def usual_image_size(model: ModelProto) -> tuple[int, int] | None:
+    """The height and width that Ultralytics records as `imgsz`, as in "[640, 640]" or "640"."""
+    recorded = next((text(entry.value) for entry in model.metadata_props if entry.key == "imgsz"), "")
+    match = re.fullmatch(r"[\[(]?([1-9][0-9]{0,3})(?:, ?([1-9][0-9]{0,3}))?[\])]?", recorded.strip())
+    return (int(match[1]), int(match[2] or match[1])) if match else None
 
 
 def by_name(source: str, saved: Saved, inputs: Sequence[ModelInput], note: Note) -> dict[str, Array]:

@@ -1,26 +1,32 @@
-"""Measures a plan's model in its target, on samples that are in memory, and how far other samples may differ."""
+"""Measures a plan's model in its target, and how far other samples may differ."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import log10
+from itertools import chain
+from math import log10, sqrt
 from pathlib import Path
 
 import numpy as np
 
+from bnfold.comparison.gates import no_classes
 from bnfold.comparison.outputs import OutputErrors, OutputForms, Reference
+from bnfold.comparison.scores import DEVIATIONS, scorer_for
 from bnfold.comparison.sensitivity import NoiseMeter, worst_db
 from bnfold.errors import InputError
 from bnfold.inputs.data import Sample
 from bnfold.model.dtypes import Array
 from bnfold.model.io.write import saved
 from bnfold.model.proto import text
+from bnfold.options import Goals
 from bnfold.pairing.distance import is_float
 from bnfold.quantization.plan import Plan
+from bnfold.quantization.samples import Role, Split
 from bnfold.quantization.writer import written
+from bnfold.results import WORST_DB, MetricDrop
 from bnfold.runtime.runners import FileRunner
 
-# Standard errors. A figure falls short by more about once in 40 times.
-_DEVIATIONS = 2
+# Stands for 0 as a divisor.
+_NOTHING = 1e-200
 
 
 @dataclass(frozen=True)
@@ -30,25 +36,44 @@ class Figures:
     samples: int
     noise: Array
     errors: Array
-    agreement: float
     # The share of the worst part's noise that the worst eighth of the samples causes.
     concentration: float
+    # These are measured only for a goal, and then on `counted` samples.
+    counted: int
+    agreement: float | None
+    metric: MetricDrop | None
 
     @property
     def snr_db(self) -> float:
         return worst_db(self.noise)
 
-    @property
-    def uncertainty_db(self) -> float:
-        return 10 * log10(1 + _DEVIATIONS * self.errors[self.noise.argmax()])
+    def uncertainty_db(self, samples: int) -> float:
+        """Of the figure of that many such samples."""
+        return 10 * log10(1 + DEVIATIONS * self.errors[self.noise.argmax()] * sqrt(self.samples / samples))
 
-    def assured_db(self, others: int) -> float:
-        """What that many other samples will reach too."""
-        return worst_db(self.noise * (1 + _DEVIATIONS * self.errors * (1 + self.samples / others) ** 0.5))
+    def strain(self, goals: Goals, others: int) -> float:
+        """The loss to expect at worst on that many other samples, over the loss that the tightest goal allows."""
 
-    def assured_agreement(self, others: int) -> float:
-        share = self.agreement
-        return float(share - _DEVIATIONS * (share * (1 - share) * (1 / self.samples + 1 / others)) ** 0.5)
+        def with_margin(loss: Array | float, error: Array | float, samples: int, allowed: float) -> float:
+            # Half of what a goal allows is margin enough. With more, a few unlucky samples would cost all the speed.
+            margin = np.minimum(DEVIATIONS * error * sqrt(1 + samples / others), allowed / 2)
+            return float(np.max(loss + margin)) / max(allowed, _NOTHING)
+
+        strains = [0.0]
+        if goals.min_snr is not None:
+            strains.append(with_margin(self.noise, self.noise * self.errors, self.samples, allowed_noise(goals)))
+        if goals.min_agreement is not None and self.agreement is not None:
+            error = sqrt(self.agreement * (1 - self.agreement) / self.counted)
+            strains.append(with_margin(1 - self.agreement, error, self.counted, 1 - goals.min_agreement))
+        if goals.max_drop is not None and self.metric:
+            low, high = self.metric.drop_interval
+            strains.append(with_margin(self.metric.drop, (high - low) / 2 / DEVIATIONS, self.counted, goals.max_drop))
+        return max(strains)
+
+
+def allowed_noise(goals: Goals) -> float:
+    """As a share of the signal. It is 0 if no goal is in decibels."""
+    return 0 if goals.min_snr is None else 10 ** (-float(np.clip(goals.min_snr, WORST_DB, -WORST_DB)) / 10)
 
 
 def references_for(forms: OutputForms, samples: Sequence[Sample]) -> list[Reference]:
@@ -71,20 +96,58 @@ def meter_for(forms: OutputForms, references: Sequence[Reference]) -> NoiseMeter
 
 
 class Measurer:
-    def __init__(self, forms: OutputForms, references: Sequence[Reference], folder: Path) -> None:
-        self._forms, self._meter, self._path = forms, meter_for(forms, references), folder / "candidate.onnx"
+    """On the samples of one role. Noise shows on those that stay in memory. Counting changed answers takes them all."""
 
-    def figures(self, plan: Plan) -> Figures:
+    def __init__(self, forms: OutputForms, split: Split, role: Role, folder: Path) -> None:
+        self._forms, self._split, self._role, self._path = forms, split, role, folder / "candidate.onnx"
+        self._meter = meter_for(forms, references_for(forms, split.kept(role)))
+
+    def require_measurable(self, goals: Goals) -> None:
+        """Scores the original against itself, so that bad labels or a bad metric show before any work."""
+        if (errors := self._errors_for(goals)) is None:
+            return
+        for reference in chain(self._meter.references, self._other_references()):
+            errors.add(reference, reference.outputs)
+        if errors.scorer:
+            errors.scorer.drop()
+        if goals.min_agreement is not None and _lowest_agreement(errors) is None:
+            raise no_classes()
+
+    def figures(self, plan: Plan, goals: Goals) -> Figures:
         runner = FileRunner(saved(written(plan), self._path), plan.network.custom_ops, optimize=True)
-        references, errors, by_piece = self._meter.references, OutputErrors(self._forms), []
+        references, errors, by_piece = self._meter.references, self._errors_for(goals), []
         for reference in references:
             results = runner.outputs(reference.sample.feeds)
             by_piece.append(self._meter.noise(reference, results) * reference.sample.count)
-            if plan.options.goals.min_agreement is not None:
+            if errors:
                 errors.add(reference, results)
+        if errors:
+            for reference in self._other_references():
+                errors.add(reference, runner.outputs(reference.sample.feeds))
         noise, samples = np.array(by_piece), sum(reference.sample.count for reference in references)
-        shares, signals = (values / values.sum(0).clip(np.finfo(float).tiny) for values in (noise, self._meter.signals))
+        shares, signals = (values / values.sum(0).clip(_NOTHING) for values in (noise, self._meter.signals))
         spread = np.sqrt(np.square(shares - signals).sum(0) * len(noise) / max(1, len(noise) - 1))
         loudest = np.sort(shares[:, noise.sum(0).argmax()])[::-1][: max(1, len(noise) // 8)]
-        agreement = min((output.agreement for output in errors.results() if output.agreement is not None), default=1.0)
-        return Figures(samples, noise.sum(0) / samples, spread, agreement, float(loudest.sum()))
+        return Figures(
+            samples,
+            noise.sum(0) / samples,
+            spread,
+            float(loudest.sum()),
+            self._split.counts[self._role],
+            _lowest_agreement(errors) if errors else None,
+            errors.scorer.drop() if errors and errors.scorer else None,
+        )
+
+    def _errors_for(self, goals: Goals) -> OutputErrors | None:
+        if goals.min_agreement is None and goals.max_drop is None and goals.metric is None:
+            return None
+        return OutputErrors(self._forms, scorer_for(goals, self._split.inputs))
+
+    def _other_references(self) -> Iterator[Reference]:
+        kept = {reference.sample.numbers for reference in self._meter.references}
+        if sum(map(len, kept)) < self._split.counts[self._role]:
+            yield from (self._forms.run(piece) for piece in self._split.pieces(self._role) if piece.numbers not in kept)
+
+
+def _lowest_agreement(errors: OutputErrors) -> float | None:
+    return min((output.agreement for output in errors.results() if output.agreement is not None), default=None)

@@ -1,6 +1,8 @@
 """Splits the user's data into the samples that calibrate, those that choose, and those that are held out to judge."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal
 
@@ -17,48 +19,56 @@ from bnfold.pairing.distance import is_float
 Role = Literal["calibrate", "choose", "judge"]
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+# More samples than these hardly change the ranges and the weights, or the search's choice, and they take time.
+_MOST_TO_CALIBRATE, _MOST_TO_CHOOSE = 256, 2048
 # The samples are fed in about this many pieces, which show how much samples differ.
 _PIECES = 64
 # How many bytes of inputs stay in memory for the steps that run them again and again.
 _KEPT_BYTES = 1 << 26
 
 
+def counts_by_role(samples: int, chooses: bool) -> dict[Role, int]:
+    """A quarter judges, and another chooses if there is anything to choose. Of many samples, those get the rest too."""
+    quarter = max(1, samples // 4)
+    choose = quarter if chooses and samples > 3 else 0
+    calibrate = min(samples - quarter - choose, _MOST_TO_CALIBRATE)
+    choose = min((samples - calibrate) // 2, _MOST_TO_CHOOSE) if choose else 0
+    return {"calibrate": calibrate, "choose": choose, "judge": samples - calibrate - choose}
+
+
+def samples_to_give(judged: int, chooses: bool) -> int:
+    return bisect_left(range(4 * judged + 1), judged, 1, key=lambda given: counts_by_role(given, chooses)["judge"])
+
+
 class Split:
     """Reads the data again each time, so that memory doesn't grow with it."""
 
-    def __init__(self, inputs: Inputs, model: ModelProto, sizer: Sizer, roles: list[Role]) -> None:
-        """Each run of as many samples as there are `roles` has those roles."""
-        self._inputs, self._sizer, self._roles = inputs, sizer, np.array(roles)
+    def __init__(self, inputs: Inputs, model: ModelProto, sizer: Sizer, chooses: bool) -> None:
+        self.inputs, self._sizer = inputs, sizer
         self._runs_on_a_row: bool | None = None
         self._declared = {value.name: declared(value)[1] for value in fed_inputs(model)}
-        self.counts = dict.fromkeys(roles, 0)
-        first, all_alike = None, True
-        for role, sample in self._parts():
-            self.counts[role] += sample.count
-            for name, values in sample.feeds.items():
-                if (
-                    is_float(values)
-                    and not np.isfinite(values).all()
-                    and (np.isnan(values).any() or np.isposinf(values).any())
-                ):
-                    raise InputError(
-                        f"the input `{text(name)}` has NaN or infinity in {sample.kind}; leave those samples out"
-                    )
-            first = first or self._rows(sample, np.arange(1))
-            all_alike = all_alike and all(_repeats(first.feeds[name], values) for name, values in sample.feeds.items())
-        if not self.counts["judge"]:
+        # For each input, the shapes of its samples, with 1 for the size of the batch.
+        self.shapes: dict[str, set[tuple[int, ...]]] = {name: set() for name in self._declared}
+        # A unit has one role. It is a sample, or a batch that the model takes only as a whole.
+        units = list[int]()
+        for sample in _checked(inputs.samples({})):
+            units += [1] * sample.count if self._batched(sample) else [sample.count]
+            for name, shape in sample.shapes.items():
+                axis = int(name in sample.time_first)
+                self.shapes[name].add((*shape[:axis], 1, *shape[axis + 1 :]) if shape[1:] else ())
+        if len(units) < 2:
             cause = "--inputs gives only one sample, or one batch of a fixed size, so none is left to judge on"
             raise InputError(f"{cause}; give several, and at best 64 or more")
-        if all_alike:
-            raise InputError(
-                "the samples of --inputs are all alike, so they show no ranges; give 64 or more different ones"
-            )
+        self._roles = _roles_of(len(units), counts_by_role(sum(units), chooses))
+        self.counts = Counter[Role]()
+        for role, count in zip(self._roles.tolist(), units, strict=True):
+            self.counts[role] += count
 
     def batches(self, *roles: Role) -> Iterator[Sample]:
         return (sample for role, sample in self._parts() if role in roles)
 
     def pieces(self, *roles: Role) -> Iterator[Sample]:
-        size = max(1, sum(self.counts.get(role, 0) for role in roles) // _PIECES)
+        size = max(1, sum(self.counts[role] for role in roles) // _PIECES)
         for sample in self.batches(*roles):
             pieces = -(-sample.count // size) if self._batched(sample) else 1
             yield from (self._rows(sample, rows) for rows in np.array_split(np.arange(sample.count), pieces))
@@ -76,12 +86,10 @@ class Split:
         return list(kept.values())
 
     def _parts(self) -> Iterator[tuple[Role, Sample]]:
-        start, group = 0, len(self._roles)
-        for sample in self._inputs.samples({}):
-            numbers = start + np.arange(sample.count if self._batched(sample) else 1)
-            start += len(numbers)
-            # The roles turn from group to group, since data often repeats its kinds with a period.
-            roles = self._roles[(numbers - (numbers // group * _GOLDEN_RATIO % 1 * group).astype(int)) % group]
+        start = 0
+        for sample in self.inputs.samples({}):
+            roles = self._roles[start : start + (sample.count if self._batched(sample) else 1)]
+            start += len(roles)
             for role in dict.fromkeys(roles.tolist()):
                 yield role, self._rows(sample, np.flatnonzero(roles == role))
 
@@ -108,8 +116,31 @@ class Split:
         return replace(sample, feeds=feeds, count=len(rows), numbers=tuple(sample.numbers[row] for row in rows))
 
 
-def _repeats(first: Array, values: Array) -> bool:
-    is_alike = first.ndim == values.ndim and all(
-        own in (1, size) for own, size in zip(first.shape, values.shape, strict=True)
-    )
-    return is_alike and bool((values == first).all())
+def _roles_of(units: int, counts: dict[Role, int]) -> Array:
+    """Multiples of the golden ratio spread each role evenly, also over data whose kinds repeat with some period."""
+    share = units / sum(counts.values())
+    choose, judge = int(counts["choose"] * share + 1e-9), max(1, round(counts["judge"] * share))
+    judge = min(judge, units - choose - 1)
+    ranks = (np.arange(units) * _GOLDEN_RATIO % 1).argsort().argsort()
+    return np.repeat(list(counts), [units - choose - judge, choose, judge])[ranks]
+
+
+def _checked(samples: Iterable[Sample]) -> Iterator[Sample]:
+    first, count, all_alike = dict[str, Array](), 0, True
+    for sample in samples:
+        for name, values in sample.feeds.items():
+            # Minus infinity is a usual value of a mask.
+            if is_float(values) and (np.isnan(values).any() or np.isposinf(values).any()):
+                cause = f"the input `{text(name)}` has NaN or infinity in {sample.kind}"
+                raise InputError(f"{cause}; leave those samples out")
+            axis = int(name in sample.time_first)
+            is_batch = values.shape[axis : axis + 1] == (sample.filled or (0, sample.count))[1:]
+            rows = np.moveaxis(values, axis, 0) if is_batch else values[None]
+            expected = first.setdefault(name, rows[0].copy())
+            all_alike = all_alike and rows.shape[1:] == expected.shape and bool((rows == expected).all())
+        count += sample.count
+        yield sample
+    if all_alike and count > 1:
+        raise InputError(
+            "the samples of --inputs are all alike, so they show no ranges; give 64 or more different ones"
+        )

@@ -1,13 +1,14 @@
 """Finds the fewest tensors to keep in higher precision so that the goals hold. It never sees the held-out samples."""
 
 from bisect import bisect_left
+from dataclasses import replace
 from functools import cached_property
 
 from bnfold.model.dtypes import Array
 from bnfold.options import Goals
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.knapsack import in_order_of_gain, items_of
-from bnfold.quantization.measuring import Figures, Measurer
+from bnfold.quantization.measuring import Figures, Measurer, allowed_noise
 from bnfold.quantization.noise import Item, PlanTrials
 from bnfold.quantization.plan import Plan
 
@@ -18,9 +19,9 @@ _TRIED_AGAIN = 4
 
 
 class Search:
-    def __init__(self, plan: Plan, calibration: Calibration, measurer: Measurer, held_out: int) -> None:
-        """`held_out` is how many samples will judge the result, which sets the margin."""
-        self._plan, self._calibration, self._measurer, self._held_out = plan, calibration, measurer, held_out
+    def __init__(self, plan: Plan, calibration: Calibration, measurer: Measurer) -> None:
+        """`measurer` has samples that didn't calibrate: the plan was fitted to those, and does too well on them."""
+        self._plan, self._calibration, self._measurer = plan, calibration, measurer
         self.tried: dict[frozenset[Item], Figures] = {}
 
     @cached_property
@@ -30,12 +31,11 @@ class Search:
 
     def best(self, goals: Goals) -> Plan:
         """The fastest plan that meets the goals with a margin or, if none does, the most accurate one."""
-        if self.meets(frozenset(), goals) or self._plan.options.higher_precision == "none":
+        if self._plan.options.higher_precision == "none" or self.meets(frozenset(), goals):
             return self._plan
-        allowed = 0 if goals.min_snr is None else 10 ** (-goals.min_snr / 10) / 2
         costs: dict[Item, float] = {}
         spent = 0.0
-        for item, cost in in_order_of_gain(self._plan, self.noise, allowed):
+        for item, cost in in_order_of_gain(self._plan, self.noise, allowed_noise(goals) / 2):
             spent += cost
             if spent > self.most_cost:
                 break
@@ -43,7 +43,7 @@ class Search:
         order = list(costs)
         if not self.meets(frozenset(order), goals):
             return self._plan.keeping(
-                max(frozenset(), frozenset(order), key=lambda own: self.tried[own].assured_db(self._held_out))
+                min(frozenset(), frozenset(order), key=lambda precise: self._strain(precise, goals))
             )
         count = bisect_left(range(len(order)), True, 1, key=lambda count: self.meets(frozenset(order[:count]), goals))
         chosen = frozenset(order[:count])
@@ -58,10 +58,11 @@ class Search:
         return 2.0 if self._plan.options.rules.quantizes == "everything" else MOST_IN_HIGHER_PRECISION
 
     def meets(self, precise: frozenset[Item], goals: Goals) -> bool:
+        return not goals.are_set or self._strain(precise, goals) <= 1
+
+    def _strain(self, precise: frozenset[Item], goals: Goals) -> float:
         if precise not in self.tried:
             self._calibration.progress(f"trying {len(precise)} tensors in higher precision", 1 - 0.8 ** len(self.tried))
-            self.tried[precise] = self._measurer.figures(self._plan.keeping(precise))
-        figures = self.tried[precise]
-        return (goals.min_snr is None or figures.assured_db(self._held_out) >= goals.min_snr) and (
-            goals.min_agreement is None or figures.assured_agreement(self._held_out) >= goals.min_agreement
-        )
+            wanted = goals if goals.max_drop is not None else replace(goals, metric=None)
+            self.tried[precise] = self._measurer.figures(self._plan.keeping(precise), wanted)
+        return self.tried[precise].strain(goals, self._calibration.split.counts["judge"])

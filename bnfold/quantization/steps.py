@@ -1,18 +1,22 @@
 """The steps of `quantize`, in order. This runs in the child process. docs/int8.md explains the method."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from math import floor
 from pathlib import Path
 
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
+from bnfold.comparison.input_check import InputCheck
 from bnfold.comparison.outputs import OutputForms
+from bnfold.comparison.scores import fewest_samples, require_telling, scorer_for, too_few_samples
 from bnfold.comparison.steps import compare_models, runner_for
 from bnfold.inputs.data import Sample
 from bnfold.inputs.generated import Inputs
 from bnfold.inputs.spool import spooled
-from bnfold.model.io.read import load_to_run
+from bnfold.model.io.read import load, load_to_run
 from bnfold.model.io.write import saved
 from bnfold.model.stored import Model
 from bnfold.options import CompareOptions, Goals, Progress, QuantizeOptions, RunOptions, VerifyOptions
@@ -20,19 +24,18 @@ from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.measuring import Measurer, meter_for, references_for
 from bnfold.quantization.method import METHOD
 from bnfold.quantization.network import Network
+from bnfold.quantization.noise import Item
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.preparation import no_layers, prepared, require_quantizable
-from bnfold.quantization.samples import Role, Split
+from bnfold.quantization.samples import Split, samples_to_give
 from bnfold.quantization.search import Search
-from bnfold.quantization.verdict import result_of
+from bnfold.quantization.verdict import calibration_sizes, result_of
 from bnfold.quantization.writer import written
-from bnfold.results import QuantizeResult, VerifyResult
+from bnfold.results import WORST_DB, CompareResult, QuantizeResult, VerifyResult
 from bnfold.rewriting.view import require_matches
 from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.steps import verify_files
-
-_ROLES: list[Role] = ["calibrate", "judge", "calibrate", "calibrate"]
 
 
 @np.errstate(all="ignore")
@@ -50,13 +53,22 @@ def quantize_file(progress: Progress, path: Path, output: Path, options: Quantiz
 
 
 def _quantized(steps: "_Steps", original: Model, output: Path, options: QuantizeOptions) -> QuantizeResult:
-    # 1. Hold samples out, and run the original on some of the others.
+    # 1. Check the data, give each sample its role, and run the original on them.
     steps.next("reading the data")
     runner = runner_for([Dataflow.of(original)], options.run)
-    inputs, forms = Inputs(runner.flow, options.run, BatchSizer(runner)), OutputForms(runner)
-    split = Split(inputs, original.proto, BatchSizer(runner), _ROLES)
-    references, held_out = (references_for(forms, split.kept(role)) for role in ("calibrate", "judge"))
-    meter, first = meter_for(forms, references), references[0].sample
+    sizer, forms, goals = BatchSizer(runner), OutputForms(runner), options.goals
+    inputs = Inputs(runner.flow, options.run, sizer)
+    check = InputCheck(runner, inputs, options.run)
+    check.require_stated_scaling()
+    split = Split(inputs, original.proto, sizer, options.searches)
+    if options.input_check:
+        check.require_fitting_data()
+    meter = meter_for(forms, references_for(forms, split.kept("calibrate")))
+    judge = Measurer(forms, split, "judge", output.parent)
+    chooser = Measurer(forms, split, "choose" if split.counts["choose"] else "calibrate", output.parent)
+    _require_enough_samples(split, options)
+    judge.require_measurable(goals)
+    first = meter.references[0].sample
     runner.engine.close_sessions()
 
     # 2. Prepare the float model, and go on only if it is shown to compute the same.
@@ -78,24 +90,42 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
 
     # 4. Keep tensors in higher precision until the goals hold.
     calibration = Calibration(split, meter, steps.next("meeting the goals"))
-    search = Search(plan, calibration, Measurer(forms, references, output.parent), split.counts["judge"])
-    plan = search.best(options.goals)
+    search = Search(plan, calibration, chooser)
+    plan = search.best(goals)
 
     # 5. The held-out samples judge, once.
-    progress, judge = steps.next("judging"), Measurer(forms, held_out, output.parent)
-    quantized, gates = saved(written(plan), output), CompareOptions(options.run, options.goals, as_deployed=True)
-    comparison = compare_models(progress, [original, quantized], gates, samples=split.batches("judge"))
-    result = result_of(plan, search, replace(comparison, assumed=inputs.assumed), judge.figures(plan))
+    progress = steps.next("judging")
+
+    def judged(plan: Plan, goals: Goals, path: Path) -> CompareResult:
+        gates = CompareOptions(options.run, goals, options.target, as_deployed=True)
+        models = [original, saved(written(plan), path)]
+        return compare_models(progress, models, gates, held_out=(inputs, split.batches("judge")))
+
+    comparison = judged(plan, goals, output)
+    require_telling(comparison, goals, partial(samples_to_give, chooses=options.searches))
+    sizes, size_warnings = calibration_sizes(split, original.proto)
+    comparison = replace(comparison, assumed=(*comparison.assumed, *sizes))
+    result = result_of(plan, search, comparison, judge.figures(plan, Goals()))
+    if result.status == "gate-failed":
+        reached = {plan.precise: comparison}
+        other = output.with_name("other.onnx")
+        goal = _accepting_goal(search, reached, lambda plan: judged(plan, Goals(), other))
+        result = replace(result, accepts_min_snr=goal)
     return replace(
         result,
-        accepts_min_snr=_accepting_goal(plan, search, judge, comparison.worst_snr_db)
-        if result.status == "gate-failed"
-        else None,
-        calibration_samples=calibration.samples,
+        calibration_samples=split.counts["calibrate"] + split.counts["choose"],
         preparation=tuple(preparation),
         verification=verification,
-        bytes_after=quantized.file_bytes,
+        bytes_after=load(output).file_bytes,
+        warnings=(*(check.warnings() if options.input_check else ()), *size_warnings, *result.warnings),
     )
+
+
+def _require_enough_samples(split: Split, options: QuantizeOptions) -> None:
+    scorer_for(options.goals, split.inputs)  # lacking labels is the first thing to mend
+    if split.counts["judge"] < (fewest := fewest_samples(options.goals)):
+        judged = f"{split.counts['judge']} of the {split.counts.total()} samples are held out to judge, and so few"
+        raise too_few_samples(options.goals, judged, samples_to_give(fewest, options.searches))
 
 
 class _Steps:
@@ -118,9 +148,17 @@ def _verified(original: Model, model: Model, sample: Sample, options: QuantizeOp
         return verify_files(lambda *_: None, [original.path, model.path], VerifyOptions(run), True)
 
 
-def _accepting_goal(plan: Plan, search: Search, judge: Measurer, reached_db: float) -> float:
-    """A --min-snr with which another run passes. A lower goal leads to another model, so that is measured too."""
-    goal = floor(min(reached_db, 99))
-    while (found := judge.figures(search.best(Goals(goal))).snr_db - 0.2) < goal:
-        goal = floor(found)
-    return goal
+def _accepting_goal(
+    search: Search, reached: dict[frozenset[Item], CompareResult], judged: Callable[[Plan], CompareResult]
+) -> float | None:
+    """A --min-snr with which another run passes. A lower goal leads to another model, so that is judged too."""
+    (comparison,), goal = reached.values(), None
+    while comparison.outputs and not any(output.problem for output in comparison.outputs):
+        if goal is not None and comparison.worst_snr_db >= goal:
+            return goal
+        goal = floor(min(comparison.worst_snr_db, -WORST_DB))
+        plan = search.best(Goals(goal))
+        if plan.precise not in reached:
+            reached[plan.precise] = judged(plan)
+        comparison = reached[plan.precise]
+    return None

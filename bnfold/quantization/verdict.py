@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from bnfold.model.proto import label, text
+from bnfold.inputs.matching import usual_image_size
+from bnfold.model.proto import ModelProto, label, text
+from bnfold.model.signature import declared, fed_inputs
 from bnfold.paths import before_equalizing
 from bnfold.quantization.measuring import Figures
 from bnfold.quantization.noise import Item
 from bnfold.quantization.plan import Plan
+from bnfold.quantization.samples import Split
 from bnfold.quantization.search import Search
 from bnfold.results import Choice, CompareResult, FloatNode, QuantizeResult, Sensitivity, TradeOff
 from bnfold.wording import counted, listed
@@ -24,6 +27,8 @@ def result_of(plan: Plan, search: Search, comparison: CompareResult, held_out: F
     changed = (label(step.proto) for step, bits in plan.full.bits.items() if plan.placement.bits.get(step) != bits)
     tried = sorted(search.tried.items(), key=lambda item: len(item[0]))
     figures = f"{comparison.worst_snr_db:.1f} dB with {plan.int8_share:.0%} of the multiply-adds in int8"
+    if metric := comparison.metric:
+        figures = f"a drop of {metric.drop:z.2f} points in {metric.name} and {figures}"
     result = QuantizeResult(
         comparison.status,
         f"{figures}, on {counted(comparison.samples, 'held-out sample')}",
@@ -44,7 +49,7 @@ def result_of(plan: Plan, search: Search, comparison: CompareResult, held_out: F
                 "extremes",
                 bool(plan.biases),
                 options.rules.weight_limit < 127,
-                tried[0][1].snr_db,
+                tried[0][1].snr_db if tried else comparison.worst_snr_db,
                 True,
             ),
         ),
@@ -52,17 +57,17 @@ def result_of(plan: Plan, search: Search, comparison: CompareResult, held_out: F
             TradeOff(len(precise), plan.keeping(precise).int8_share, figures.snr_db, precise == plan.precise)
             for precise, figures in tried
         ),
-        uncertainty_db=held_out.uncertainty_db,
+        uncertainty_db=held_out.uncertainty_db(comparison.samples),
         warnings=tuple(_warnings(comparison, held_out)),
     )
     if comparison.ok:
         return result
     culprits = [entry for item, entry in blamed.items() if item not in plan.precise][:3]
     missed = listed(f"{gate.flag} {gate.limit:g}" for gate in comparison.gates if not gate.passed)
-    if search.meets(plan.precise, options.goals):
-        cause = f"{missed} held on the other samples, but not on those held out, so give more samples"
-    elif options.higher_precision == "none":
+    if options.higher_precision == "none":
         cause = f"{missed} can't be met with everything in int8"
+    elif search.meets(plan.precise, options.goals):
+        cause = f"{missed} held on the other samples, but not on those held out, so give more samples"
     else:
         cause = f"{missed} can't be met" + (" with at least half of the work in int8" if search.most_cost < 1 else "")
     blame = (
@@ -71,6 +76,24 @@ def result_of(plan: Plan, search: Search, comparison: CompareResult, held_out: F
         else ""
     )
     return replace(result, message=f"{cause}; the best found has {result.message}{blame}")
+
+
+def calibration_sizes(split: Split, model: ModelProto) -> tuple[list[str], list[str]]:
+    """Notes and warnings for the inputs that have dynamic sizes: ranges such as a box's hold only up to those seen."""
+    notes, warnings, usual = [], [], usual_image_size(model)
+    for value in fed_inputs(model):
+        shapes, stated = split.shapes[value.name], declared(value)[1] or ()
+        if len({len(shape) for shape in shapes}) > 1 or all(isinstance(size, int) for size in stated[1:]):
+            continue
+        spans = [(min(sizes), max(sizes)) for sizes in zip(*shapes, strict=True)]
+        sizes = ", ".join(f"{low} to {high}" if low < high else str(low) for low, high in spans)
+        notes.append(f"`{text(value.name)}` was calibrated at the size [{sizes}], and other sizes may lose more")
+        if usual and len(spans) == 4 and usual not in (tuple(high for _, high in spans[at : at + 2]) for at in (1, 2)):
+            cause = (
+                f"the model's metadata has imgsz {list(usual)}, but `{text(value.name)}` was calibrated at [{sizes}]"
+            )
+            warnings.append(f"{cause}; a larger input's values are cut off, so calibrate at the size that you deploy")
+    return notes, warnings
 
 
 def _with_shares(plan: Plan, search: Search) -> dict[Item, Sensitivity]:
@@ -115,4 +138,5 @@ def _warnings(comparison: CompareResult, held_out: Figures) -> Iterator[str]:
         yield f"{few}, which is too few to trust; give 64 samples or more with --inputs"
     elif held_out.concentration > 0.5:
         cause = "a few of the held-out samples cause most of the noise"
-        yield f"{cause}, so the figure is uncertain by {held_out.uncertainty_db:.1f} dB or more; give more samples"
+        uncertainty = held_out.uncertainty_db(comparison.samples)
+        yield f"{cause}, so the figure is uncertain by {uncertainty:.1f} dB or more; give more samples"

@@ -1,0 +1,177 @@
+"""Checks the user's data against the model's training data, whose statistics a BatchNormalization has stored.
+
+Wrongly prepared data gives an int8 model the wrong ranges, and then a good figure on that same data.
+"""
+
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from math import inf, log
+from typing import get_args
+
+import numpy as np
+
+from bnfold.analysis.dataflow import Step
+from bnfold.analysis.facts import ModelFacts
+from bnfold.analysis.operators import BATCH_NORM
+from bnfold.errors import InputError
+from bnfold.inputs.data import Sample
+from bnfold.inputs.generated import Inputs
+from bnfold.model.dtypes import Array
+from bnfold.model.proto import text
+from bnfold.model.signature import float_inputs
+from bnfold.options import ImageOptions, Pixels, RunOptions, flag_words, flags_given
+from bnfold.runtime.limits import memory_limit
+from bnfold.runtime.runners import StagedRunner
+
+# Rightly prepared data was at most 1.6 times off on the networks that were tried, and --pixels unit in place of a
+# standardization at least 2.8 times.
+_MOST_OFF = 2.5
+# From this many values of a channel, its deviation is that far off by chance less than once in 100 times.
+_FEWEST_VALUES = 8
+_SAY_HOW = "say how it was trained to get them, with --pixels raw|unit|signed|imagenet or with --mean and --std"
+
+
+class _Moments:
+    """The mean and the deviation of each index of the second axis, over batch after batch."""
+
+    def __init__(self) -> None:
+        self.count, self._sums = 0, np.zeros((2, 1))
+
+    def add(self, values: Array) -> None:
+        channels = np.moveaxis(values, 1, 0).reshape(values.shape[1], -1).astype(np.float64)
+        channels = channels[:, np.isfinite(channels).all(0)]
+        self.count += channels.shape[1]
+        self._sums = self._sums + np.array([channels.sum(1), np.square(channels).sum(1)])
+
+    @property
+    def mean(self) -> Array:
+        return np.asarray(self._sums[0] / self.count)
+
+    @property
+    def deviation(self) -> Array:
+        return np.asarray(np.sqrt((self._sums[1] / self.count - np.square(self.mean)).clip(0)))
+
+
+@dataclass(frozen=True)
+class _Fit:
+    # The median over the channels of the measured deviation over the stored one.
+    ratio: float
+    # How far the channels' means lie from the stored ones, in stored deviations.
+    shift: float
+
+    @property
+    def is_good(self) -> bool:
+        return 1 / _MOST_OFF < self.ratio < _MOST_OFF
+
+    @property
+    def distance(self) -> float:
+        return abs(log(self.ratio)) + self.shift if self.is_good else inf
+
+
+class InputCheck:
+    def __init__(self, runner: StagedRunner, inputs: Inputs, run: RunOptions) -> None:
+        self._runner, self._inputs, self._images = runner, inputs, run.images
+        self._floats = float_inputs(runner.flow.model.proto)
+        self._first = next(self._trained_normalizations(), None)
+
+    def require_stated_scaling(self) -> None:
+        if self._inputs.are_scaled_pictures and not self._images.states_scaling:
+            unknown = "the model has no BatchNormalization left whose statistics would show it"
+            cause = "quantize doesn't guess how the model expects the pixels of pictures"
+            raise InputError(f"{cause}; {_SAY_HOW}; {self._best_scaling() if self._first else unknown}")
+
+    def require_fitting_data(self) -> None:
+        fit = self._fit(self._inputs.some_samples(self._images))
+        if self._first is None or fit is None or fit.is_good:
+            return
+        measured = f"at {self._first[0]}, its deviation is {fit.ratio:.3g} times the training data's"
+        cause = f"--inputs doesn't fit the model: {measured}; {self._cause_and_cure(self._first[0])}"
+        raise InputError(f"{cause}; if the data is right as it is, add --no-input-check")
+
+    def warnings(self) -> Iterator[str]:
+        """Where the model has no statistics, bytes may still be what it expects."""
+        for name in () if self._first or self._inputs.are_scaled_pictures else self._floats:
+            low, high, are_bytes = self._extent(name)
+            if are_bytes:
+                cause = f"`{text(name)}` holds whole numbers from {low:g} to {high:g}"
+                unknown = "no BatchNormalization is left to show whether the model expects unscaled bytes"
+                yield f"{cause}, and {unknown}; if it doesn't, these figures mean nothing, so scale them as in training"
+
+    def _cause_and_cure(self, normalization: Step) -> str:
+        if self._inputs.are_scaled_pictures:
+            return f"the model probably expects other pixel values, so {_SAY_HOW}; {self._best_scaling()}"
+        name = next(name for name in self._region_inputs(normalization) if name in self._floats)
+        low, high, are_bytes = self._extent(name)
+        likely = "are probably unscaled bytes" if are_bytes else "probably have another scale"
+        values = f"the values of `{text(name)}` run from {low:.3g} to {high:.3g}"
+        return f"{values} and {likely}, so prepare them as in training"
+
+    def _trained_normalizations(self) -> Iterator[tuple[Step, Array, Array]]:
+        """Each with its stored mean and deviation. A mean of 0 and a variance of 1 are where training starts."""
+        flow = self._runner.flow
+        steps = [step for step in flow.steps if step.op == BATCH_NORM and len(step.proto.input) == 5]
+        facts = ModelFacts(flow.model)
+        for step in steps if self._floats else ():
+            stored = [facts.constant(flow, name) for name in step.proto.input[3:]]
+            if stored[0] and stored[1] and not self._floats.keys().isdisjoint(self._region_inputs(step)):
+                mean, variance = (tensor.array().astype(np.float64) for tensor in (stored[0], stored[1]))
+                if mean.ndim == 1 and (variance > 0).any() and (mean.any() or np.ptp(variance)):
+                    yield step, mean, np.sqrt(variance.clip(0))
+
+    def _region_inputs(self, step: Step) -> list[str]:
+        return self._runner.flow.region(step.outputs[:1], ()).leaves
+
+    def _fit(self, samples: Iterable[Sample]) -> _Fit | None:
+        """None if it can't be measured."""
+        if self._first is None:
+            return None
+        (step, mean, deviation), runner, moments = self._first, self._runner, _Moments()
+        name, before = step.proto.input[0], runner.flow.region(step.outputs[:1], ()).steps[:-1]
+        for sample in samples:
+            found = runner.typed(sample.feeds)
+            if name not in found:
+                with memory_limit(runner.flow.model.file_bytes, sample.nbytes):
+                    found = runner.engine.evaluate(runner.flow, before, [name], found, runner.precision)
+            if not isinstance(values := found[name], np.ndarray) or values.shape[1:2] != mean.shape:
+                return None
+            moments.add(sample.without_repeats(values))
+        if moments.count < _FEWEST_VALUES:
+            return None
+        live = deviation > 0
+        ratio = np.median(moments.deviation[live] / deviation[live])
+        return _Fit(float(ratio), float(np.mean(np.abs(moments.mean - mean)[live] / deviation[live])))
+
+    def _best_scaling(self) -> str:
+        fits = {}
+        for scaling in self._usual_scalings():
+            if fit := self._fit(
+                self._inputs.some_samples(replace(scaling, resize=self._images.resize, bgr=self._images.bgr))
+            ):
+                words = (word for flag, value in flags_given(scaling).items() for word in flag_words(flag, value))
+                fits[shlex.join(words)] = fit
+        best = min(fits, key=lambda flags: fits[flags].distance, default=None)
+        if best is None or not fits[best].is_good:
+            return "no choice of --pixels fits its statistics"
+        return f"{best} fits its statistics best"
+
+    def _usual_scalings(self) -> Iterator[ImageOptions]:
+        """Where ImageNet's mean and deviation don't apply, training usually takes those of its own pictures."""
+        yield from (ImageOptions(pixels=pixels) for pixels in get_args(Pixels) if pixels != "imagenet")
+        with suppress(InputError):
+            next(self._inputs.some_samples(imagenet := ImageOptions(pixels="imagenet")))
+            yield imagenet
+            return
+        moments = _Moments()
+        for sample in self._inputs.some_samples(ImageOptions(self._images.resize, "unit")):
+            for values in sample.feeds.values():
+                moments.add(sample.without_repeats(values).reshape(-1, 1))
+        if deviation := round(moments.deviation.item(), 2):
+            yield ImageOptions(mean=(round(moments.mean.item(), 2),), std=(deviation,))
+
+    def _extent(self, name: str) -> tuple[float, float, bool]:
+        """An input's lowest and highest value in the first batch, and whether it seems to hold a picture's bytes."""
+        values = next(self._inputs.some_samples(self._images)).feeds[name].astype(np.float32)
+        low, high = (float(np.nan_to_num(end(values))) for end in (np.min, np.max))
+        return low, high, values.ndim > 2 and low >= 0 and 127 < high <= 255 and bool((values == np.rint(values)).all())

@@ -1,0 +1,194 @@
+"""Scores both models by the user's measure, top-1 accuracy or --metric, and tells how far the drop can be trusted."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from math import ceil, sqrt
+from typing import Any
+
+import numpy as np
+
+from bnfold.comparison.outputs import Reference, Scorer
+from bnfold.comparison.user_metric import Outputs, Question, ask
+from bnfold.errors import InputError
+from bnfold.inputs.generated import Inputs
+from bnfold.inputs.labels import WHERE_LABELS_GO, Labels
+from bnfold.model.dtypes import Array
+from bnfold.model.proto import text
+from bnfold.options import Goals
+from bnfold.pairing.accumulators import numbers_in, top_classes
+from bnfold.pairing.distance import is_float
+from bnfold.results import CompareResult, MetricDrop
+from bnfold.wording import counted, listed
+
+TOP_1 = "top-1 accuracy"
+# The standard errors on each side of a 95% interval.
+DEVIATIONS = 1.96
+# Near chance is within this share of the way from guessing to being always right, or within the noise of guessing.
+_NEAR_CHANCE = 0.1
+# A class with fewer samples may be taken for another by chance.
+_FEWEST_OF_A_CLASS = 5
+
+
+def scorer_for(goals: Goals, inputs: Inputs) -> Scorer | None:
+    if goals.metric is None and goals.max_drop is None:
+        return None
+    labels = inputs.labels
+    if goals.metric is not None:
+        return _ByUserMetric(str(goals.metric), labels)
+    if labels is None:
+        cause = "--max-drop measures top-1 accuracy, and --inputs has no labels"
+        raise InputError(f"{cause}; {WHERE_LABELS_GO}. Without labels, use --min-agreement or --metric")
+    return _ByTopClass(labels)
+
+
+def fewest_samples(goals: Goals) -> int:
+    """With fewer, the interval of top-1 accuracy passes --max-drop even if no answer changes."""
+    if goals.max_drop is None:
+        return 0
+    return 2 if goals.metric is not None else ceil(100 * DEVIATIONS / goals.max_drop) - 2
+
+
+def too_few_samples(goals: Goals, judged: str, needed: int) -> InputError:
+    cause = f"{judged} can't tell whether --max-drop {goals.max_drop:g} holds"
+    return InputError(f"{cause}; give at least {needed} samples with --inputs, or allow a larger drop")
+
+
+def require_telling(result: CompareResult, goals: Goals, to_give: Callable[[int], int] = int) -> None:
+    """The samples are too few if their interval holds the limit, and a standard error alone exceeds it.
+
+    `to_give` tells how many samples the user must give for a number of them to be judged.
+    """
+    metric, limit = result.metric, goals.max_drop
+    if metric is None or limit is None or not all(gate.passed for gate in result.gates if gate.flag != "--max-drop"):
+        return
+    low, high = metric.drop_interval
+    reach = (high - low) / 2
+    if low <= limit < high and (reach > DEVIATIONS * limit or metric.samples < fewest_samples(goals)):
+        # An interval shrinks with the root of the samples. What top-1's has with no changed answer shrinks faster.
+        unchanged = 100 * DEVIATIONS / (metric.samples + 2) if goals.metric is None else 0
+        needed = ceil(metric.samples * max(0, reach**2 - unchanged**2) / limit**2)
+        judged = f"with {counted(metric.samples, 'sample')} to judge, the drop lies between {low:.2f} and {high:.2f}"
+        needed = max(needed, fewest_samples(goals), metric.samples + 1)
+        raise too_few_samples(goals, f"{judged} points, which", to_give(needed))
+
+
+class _ByTopClass:
+    def __init__(self, labels: Labels) -> None:
+        self._labels, self._numbers = labels, list[int]()
+        # For each output that may hold classes: both models' answers, and how many classes it has scores for.
+        self._answers: dict[str, list[Array]] = {}
+        self._classes: dict[str, int | None] = {}
+
+    def add(self, reference: Reference, results: Mapping[str, Any]) -> None:
+        count, answers = reference.sample.count, {}
+        for name, (expected, actual) in reference.beside(results).items():
+            old, new = (top_classes(values, {count}) for values in (expected, actual))
+            if old is not None and old.size == count and (name in self._answers or not self._numbers):
+                new = new if new is not None and actual.shape == expected.shape else np.full(count, -1)
+                answers[name] = [*self._answers.get(name, ()), np.stack([old.ravel(), new.ravel()])]
+                self._classes[name] = _classes_in(expected, count)
+        if not answers:
+            raise InputError("no output holds a class for each sample, so --max-drop needs --metric to measure by")
+        self._answers = answers
+        self._numbers += reference.sample.numbers
+
+    def drop(self) -> MetricDrop:
+        """By the output on which the original is right most often. The interval is Agresti and Min's, for pairs."""
+        labels = {name: _as_classes(self._labels.of(self._numbers, self._classes[name])) for name in self._answers}
+        answers = {name: np.concatenate(batches, 1) for name, batches in self._answers.items()}
+        name = max(answers, key=lambda name: np.count_nonzero(answers[name][0] == labels[name]))
+        _require_fitting_labels(name, answers[name][0], labels[name], self._classes[name])
+        before, after = answers[name] == labels[name]
+        lost, gained, samples = int((before & ~after).sum()), int((after & ~before).sum()), len(before)
+        # Half a sample is added to each of the four outcomes.
+        centre = 100 * (lost - gained) / (samples + 2)
+        reach = 100 * DEVIATIONS * sqrt(lost + gained + 1 - (lost - gained) ** 2 / (samples + 2)) / (samples + 2)
+        interval = max(-100.0, centre - reach), min(100.0, centre + reach)
+        drop = 100 * (lost - gained) / samples
+        return MetricDrop(TOP_1, float(before.mean()), float(after.mean()), drop, interval, samples)
+
+
+def _classes_in(values: Array, samples: int) -> int | None:
+    return values.size // samples if is_float(values) and top_classes(values, {samples}) is not None else None
+
+
+def _as_classes(labels: list[Any]) -> Array:
+    """From numbers, or from one-hot rows."""
+    if len({np.shape(label) for label in labels}) == 1:
+        rows = np.array(labels).reshape(len(labels), -1)
+        if (
+            rows.dtype.kind in "biuf"
+            and rows.shape[1] > 1
+            and ((rows == 1).sum(1) == 1).all()
+            and rows.sum() == len(rows)
+        ):
+            return np.asarray(rows.argmax(1))
+        if rows.dtype.kind in "biuf" and rows.shape[1] == 1 and (rows == np.rint(rows)).all():
+            return rows[:, 0].astype(np.int64)
+    raise InputError("the labels are no class numbers; save one whole number for each sample, or measure by --metric")
+
+
+def _require_fitting_labels(output: str, answers: Array, labels: Array, classes: int | None) -> None:
+    """A drop from a score that means nothing would pass any model."""
+    order = "number the classes as the model does, with a number at the start of each folder's name or in the labels"
+    if classes and not 0 <= labels.min() <= labels.max() < classes:
+        cause = f"the labels run from {labels.min()} to {labels.max()}, but `{text(output)}` has {classes} classes"
+        raise InputError(f"{cause}, from 0; {order}")
+    accuracy, chance = float(np.mean(answers == labels)), 1 / (classes or max(2, len({*labels, *answers})))
+    scored = f"the original is right on only {accuracy:.1%} of {counted(len(labels), 'sample')}"
+    noise = DEVIATIONS * sqrt(chance * (1 - chance) / len(labels))
+    if accuracy < chance + np.clip(noise / (1 - chance), _NEAR_CHANCE, 0.5) * (1 - chance):
+        cause = f"{scored}, which is near chance ({chance:.1%}), so the data or the labels' order is wrong"
+        raise InputError(f"{cause}; prepare the data as in training (--pixels, --mean, --std), and {order}")
+    # Labels in another order leave some classes in their places, and so may score well above chance.
+    sizes = Counter(labels.tolist())
+    taken_for = {
+        label: answer
+        for (label, answer), count in Counter(zip(labels.tolist(), answers.tolist(), strict=True)).items()
+        if label != answer and _FEWEST_OF_A_CLASS <= sizes[label] < 2 * count
+    }
+    swapped = sorted(label for label, answer in taken_for.items() if answer in taken_for)
+    if sum(sizes[label] for label in swapped) > _NEAR_CHANCE * len(labels):
+        pairs = listed(f"{label} for {taken_for[label]}" for label in swapped)
+        raise InputError(f"{scored}, and mostly takes class {pairs}, so the labels' order is wrong; {order}")
+
+
+class _ByUserMetric:
+    def __init__(self, name: str, labels: Labels | None) -> None:
+        self._name, self._labels, self._numbers = name, labels, list[int]()
+        self._outputs: Outputs = []
+        self._reference: Outputs = []
+        self._classes: int | None = None
+        self._has_new_nan = False
+
+    def add(self, reference: Reference, results: Mapping[str, Any]) -> None:
+        sample, arrays = reference.sample, {name: numbers_in(results[name]) for name in reference.outputs}
+        outputs = {name: sample.real_part(array) for name, array in arrays.items() if array is not None}
+        for name, values in outputs.items():
+            self._classes = self._classes or _classes_in(reference.outputs[name], sample.count)
+            self._has_new_nan |= bool(np.isnan(values).any() and not np.isnan(reference.outputs[name]).any())
+        self._outputs += _by_sample(outputs, reference)
+        self._reference += _by_sample(reference.outputs, reference)
+        self._numbers += sample.numbers
+
+    def drop(self) -> MetricDrop:
+        if self._has_new_nan:
+            return MetricDrop(self._name, 1, 0, 100, (100, 100), len(self._outputs))
+        labels = self._labels.of(self._numbers, self._classes) if self._labels else None
+        return ask(Question(self._outputs, self._reference, labels))
+
+
+def _by_sample(outputs: Mapping[str, Array], reference: Reference) -> Outputs:
+    """Without the batch axis. An output that has none goes whole to each sample."""
+    sample = reference.sample
+    entries: Outputs = [{} for _ in range(sample.count)]
+    for name, values in outputs.items():
+        rows = reference.row_axes.get(name)
+        axes = [axis for axis in ((1, 0) if sample.time_first else (0,)) if not rows or axis != rows.axis]
+        axis = next((axis for axis in axes if values.shape[axis : axis + 1] == (sample.count,)), None)
+        if axis is None and rows and sample.count > 1:
+            cause = f"the rows of `{text(name)}` belong to a whole batch, and a metric needs each sample's"
+            raise InputError(f"{cause}; give each sample as a file or an item of its own")
+        for number, entry in enumerate(entries):
+            entry[text(name)] = values if axis is None else np.asarray(values.take(number, axis))
+    return entries
