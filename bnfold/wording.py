@@ -19,7 +19,9 @@ class Line(NamedTuple):
 
 def printable(text: str) -> str:
     """Names come from the model, and must not move the cursor or start a new line."""
-    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def listed(items: Iterable[str], separator: str = ", ") -> str:
@@ -32,18 +34,18 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def error_and_limit(each: "Comparison") -> tuple[float, float]:
+def error_and_limit(tensor: "Comparison") -> tuple[float, float]:
     """The error and its limit, by the measure that decided the verdict."""
-    if each.channel_error is not None and each.allowance is not None:
-        return each.channel_error, each.allowance
-    return each.error, each.tolerance
+    if tensor.channel_error is not None and tensor.allowance is not None:
+        return tensor.channel_error, tensor.allowance
+    return tensor.error, tensor.tolerance
 
 
-def error_in_words(each: "Comparison") -> str:
-    error, limit = error_and_limit(each)
-    by_channel = each.channel_error is not None and each.allowance is not None
+def error_in_words(tensor: "Comparison") -> str:
+    error, limit = error_and_limit(tensor)
+    by_channel = tensor.channel_error is not None and tensor.allowance is not None
     words = "in a channel, where rounding allows" if by_channel else "against a tolerance of"
-    return f"relative error {error:.1e} {words} {limit:.1e}" + (f"; {each.note}" if each.note else "")
+    return f"relative error {error:.1e} {words} {limit:.1e}" + (f"; {tensor.note}" if tensor.note else "")
 
 
 def part_name(tensor: str, axis: int, start: int, stop: int) -> str:

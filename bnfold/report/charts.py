@@ -1,6 +1,6 @@
 """What each plot shows, and the one sentence that it comes to."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
 from statistics import median
@@ -8,7 +8,7 @@ from statistics import median
 from bnfold.report import int8_sentences
 from bnfold.report.changed_nodes import ChangedNode
 from bnfold.report.contents import Plot, Point, Series
-from bnfold.report.sentences import NEGLIGIBLE_DB, decibels, loss, percent
+from bnfold.report.sentences import NEGLIGIBLE_DB, decibels, loss, percent, quoted
 from bnfold.results import WORST_DB, CompareResult, FuseResult, LayerCloseness, QuantizeResult, Ranges
 from bnfold.wording import counted, error_and_limit, error_in_words, listed
 
@@ -17,7 +17,7 @@ _CALLOUTS = 3
 _WIDE = 4
 # Layers in float lie above this. Beside lossy ones they share one row, which leaves the plot's height to those.
 _NEARLY_EXACT_DB = 100
-STAGES = ("original", "folded", "equalized")
+_STAGES = ("original", "folded", "equalized")
 
 
 def errors(nodes: Sequence[ChangedNode]) -> tuple[str, Plot]:
@@ -40,7 +40,7 @@ def errors(nodes: Sequence[ChangedNode]) -> tuple[str, Plot]:
     ]
     plot = Plot("depth", "relative error", series, _with_exponent, is_logarithmic=True, above="inf, NaN")
     tensors = counted(sum(len(node.tensors) for node in nodes), "changed tensor")
-    names = _names(node.worst.node for node in failed or named)
+    names = listed(quoted(node.worst.node for node in failed or named))
     if failures := sum(node.failures for node in failed):
         verb = "differs" if failures == 1 else "differ"
         return f"{failures} of {tensors} {verb}, because of {counted(len(failed), 'node')}: {names}", plot
@@ -92,7 +92,7 @@ def trade_offs(result: QuantizeResult, comparison: CompareResult) -> tuple[str, 
 
 
 def stages_of(result: FuseResult) -> Sequence[str]:
-    return STAGES if any(layer.equalized for layer in result.ranges) else STAGES[:-1]
+    return _STAGES if any(layer.equalized for layer in result.ranges) else _STAGES[:-1]
 
 
 def spreads(result: FuseResult) -> tuple[list[str], Plot]:
@@ -116,13 +116,13 @@ def spreads(result: FuseResult) -> tuple[list[str], Plot]:
     series = [
         Series(stages[0], "faint", "ring", [points[0] for points in by_layer]),
         Series(stages[1], "other", "square", [points[1] for points in by_layer]),
-        Series(STAGES[2], "plain", "dot", [point for points in by_layer for point in points[2:]]),
+        Series(_STAGES[2], "plain", "dot", [point for points in by_layer for point in points[2:]]),
     ]
     before, after = ([points[stage].y for points in by_layer] for stage in (old, new))
     texts = [
         f"{'equalizing' if stages[2:] else 'folding'} took the median spread from {median(before):.1f}x to "
         f"{median(after):.1f}x, and the largest from {max(before):.1f}x to {max(after):.1f}x; "
-        f"the widest are now {_names(layer.node for layer in widest(new))}",
+        f"the widest are now {listed(quoted(layer.node for layer in widest(new)))}",
         "a layer's spread is the largest weight of its widest channel over that of its median one; with one int8 scale "
         "for the layer, each doubling costs a bit",
     ]
@@ -144,7 +144,3 @@ def _level(snr_db: float) -> float:
 
 def _with_exponent(value: float) -> str:
     return f"{value:.1e}".replace(".0e", "e")
-
-
-def _names(names: Iterable[str]) -> str:
-    return listed(f"`{name}`" for name in names)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from bnfold.report.sentences import NEGLIGIBLE_SHARE, decibels, gate_flag, milliseconds, percent
+from bnfold.report.sentences import NEGLIGIBLE_SHARE, decibels, gate_flag, milliseconds, percent, quoted
 from bnfold.results import CompareResult, QuantizeResult, Sensitivity, TradeOff
 from bnfold.wording import counted, listed
 
@@ -71,7 +71,7 @@ def _why_no_faster(result: QuantizeResult, original_ms: float) -> str:
         causes.append("the model is too small to gain, since converting to and from int8 costs as much as it saves")
     in_float = [*(entry.node for entry in result.float_nodes), *result.nodes_to_exclude]
     if result.int8_share < _LOW_INT8_SHARE or (in_float and round(result.int8_share, 3) < 1):
-        where = f", at {listed(f'`{node}`' for node in in_float)}" if in_float else ""
+        where = f", at {listed(quoted(in_float))}" if in_float else ""
         causes.append(f"{percent(1 - result.int8_share)} of the multiply-adds run in float{where}")
     if not is_short and result.int8_share >= _LOW_INT8_SHARE:
         causes.append("on this processor, the integer kernels save no more time than converting to and from int8 costs")
@@ -93,20 +93,6 @@ def why_precise(tensor: Sensitivity) -> str:
 def trade_off(tried: TradeOff, fallback: str) -> str:
     kept = f"{counted(tried.tensors, 'tensor')} in {fallback}" if tried.tensors else f"no tensor kept in {fallback}"
     return f"{decibels(tried.snr_db)} with {percent(tried.int8_share)} in int8 and {kept}"
-
-
-def verdict(result: QuantizeResult, comparison: CompareResult) -> str:
-    """For a model that was written."""
-    if comparison.gates:
-        judged = f"meets {' and '.join(map(gate_flag, comparison.gates))} for {result.target}, with"
-    else:
-        judged = f"for {result.target} was not judged, since no goal was set. It has"
-    figure = f"{decibels(comparison.worst_snr_db)} on {counted(comparison.samples, 'held-out sample')}"
-    if result.latency is None:
-        speed = "Its speed was not measured"
-    else:
-        speed = f"It {'is no faster here, and ' * is_no_faster(result)}takes {relative_time(result.latency.ratio)}"
-    return f"The int8 model {judged} {figure}. {speed}."
 
 
 def cause_and_command(result: QuantizeResult) -> tuple[str, str]:

@@ -23,6 +23,8 @@ from bnfold.report.sentences import (
     named_parts,
     overview_cells,
     overview_titles,
+    percent,
+    quoted,
     reason_and_cure,
     rounded_tensor,
     severity,
@@ -40,13 +42,14 @@ from bnfold.results import (
 )
 from bnfold.wording import Line, counted, error_in_words
 
-_MAX_OUTPUTS, _MAX_REASONS, _MAX_DROPS, _MAX_NOISY = 9, 4, 5, 10
+# How much is listed without -v.
+_MOST_OUTPUTS, _MOST_REASONS, _MOST_ENTRIES, _MOST_NOISE_SOURCES = 9, 4, 5, 10
 
 
 def fuse_lines(result: FuseResult, *, verbose: bool, dry_run: bool) -> Iterator[Line]:
     dry_run = dry_run or result.status != "ok"
     yield from _titled("Would fold" if dry_run else "Folded", folded(result, verbose))
-    yield from _titled("Would keep" if dry_run else "Kept", _kept(result.kept, verbose), "bold yellow")
+    yield from _titled("Would keep" if dry_run else "Kept", _kept_texts(result.kept, verbose), "bold yellow")
     if result.equalization:
         yield Line("Equalizes" if dry_run else "Equalized", equalized(result.equalization, result.ranges))
     before, after = result.before, result.after
@@ -75,13 +78,13 @@ def verify_lines(result: VerifyResult, *, verbose: bool, with_message: bool = Tr
     for noun, comparisons in (("changed tensor", result.changes), ("output", result.outputs)):
         if comparisons:
             worst = max(comparisons, key=severity)
-            failed = sum(not each.passed for each in comparisons)
+            failed = sum(not tensor.passed for tensor in comparisons)
             count = counted(len(comparisons), noun) + (f", {failed} too far apart" if failed else "")
             texts.append(f"{count}, at worst: {error_in_words(worst)}")
         if verbose:
-            texts += [f"  {each.op_type} `{each.node}`: {error_in_words(each)}" for each in comparisons]
+            texts += [f"  {tensor.op_type} `{tensor.node}`: {error_in_words(tensor)}" for tensor in comparisons]
     if verbose:
-        texts += [f"unchecked `{each.node}`: {each.reason}" for each in result.unchecked]
+        texts += [f"unchecked `{change.node}`: {change.reason}" for change in result.unchecked]
         texts += shapes(result.input_shapes)
     yield from _titled(heading, texts, style)
     yield from _titled("Assumed", result.assumed)
@@ -114,35 +117,35 @@ def quantize_lines(result: QuantizeResult, *, verbose: bool) -> Iterator[Line]:
 
 def _higher_precision_lines(result: QuantizeResult, verbose: bool) -> Iterator[Line]:
     nodes = [f"`{entry.node}`: {entry.reason}" for entry in result.float_nodes]
-    yield from _titled("Left out", _brief(nodes, _MAX_DROPS, "node", verbose))
+    yield from _titled("Left out", _brief(nodes, _MOST_ENTRIES, "node", verbose))
     if result.high_precision:
         tensors = [f"{rounded_tensor(entry)}: {int8_sentences.why_precise(entry)}" for entry in result.high_precision]
-        indented = (f"  {text}" for text in _brief(tensors, _MAX_DROPS, "tensor", verbose))
+        indented = (f"  {text}" for text in _brief(tensors, _MOST_ENTRIES, "tensor", verbose))
         yield from _titled(f"In {result.fallback}", [int8_sentences.kept_for_goals(result), *indented])
-        if names := _brief([f"`{name}`" for name in result.nodes_to_exclude], _MAX_DROPS, "node", verbose):
+        if names := _brief(quoted(result.nodes_to_exclude), _MOST_ENTRIES, "node", verbose):
             yield Line("Nodes", f"in another quantizer, exclude {', '.join(names)}")
 
 
 def _output_lines(result: CompareResult, verbose: bool) -> Iterator[Line]:
-    outputs = []
-    for each in worst_first(result.outputs):
-        whole = each.problem or f"{decibels(each.snr_db)}, cosine {each.cosine:.4f}"
-        if each.agreement is not None:
-            whole += f", top class agrees {each.agreement:.1%}"
-        outputs += [f"{name}: {decibels(part.snr_db)}" for name, part in named_parts(each)]
-        outputs.append(f"`{each.tensor}`{' as a whole' if each.parts else ''}: {whole}")
-    return _titled("Output", outputs if verbose else limited(outputs, _MAX_OUTPUTS, "line"))
+    texts = []
+    for output in worst_first(result.outputs):
+        whole = output.problem or f"{decibels(output.snr_db)}, cosine {output.cosine:.4f}"
+        if output.agreement is not None:
+            whole += f", top class agrees {percent(output.agreement)}"
+        texts += [f"{name}: {decibels(part.snr_db)}" for name, part in named_parts(output)]
+        texts.append(f"`{output.tensor}`{' as a whole' if output.parts else ''}: {whole}")
+    return _titled("Output", texts if verbose else limited(texts, _MOST_OUTPUTS, "line"))
 
 
 def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
     yield from _output_lines(result, verbose)
     yield from _titled("Metric", metric_drop(result))
     layers = [
-        f"{loss(each)} at `{each.node}`, leaving {decibels(each.snr_db)}"
-        for each in result.layers
-        if verbose or each.drop_db >= NEGLIGIBLE_DB
+        f"{loss(layer)} at `{layer.node}`, leaving {decibels(layer.snr_db)}"
+        for layer in result.layers
+        if verbose or layer.drop_db >= NEGLIGIBLE_DB
     ]
-    yield from _titled("Loses", _brief(layers, _MAX_DROPS, "layer", verbose))
+    yield from _titled("Loses", _brief(layers, _MOST_ENTRIES, "layer", verbose))
     if result.batches:
         batches = "one batch" if result.batches == 1 else f"{result.batches} batches, the first"
         fed = ", ".join(shapes(result.input_shapes)) or "no input"
@@ -150,9 +153,9 @@ def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
     yield from _titled("Assumed", result.assumed)
     if result.outputs:
         yield Line("Gates", gates(result), "bold green" if result.ok and result.gates else "bold yellow")
-    shown = [each for each in result.sensitivity if verbose or each.share >= NEGLIGIBLE_SHARE]
-    noise = [f"{each.share:5.1%} from the {rounded_tensor(each)}" for each in shown]
-    yield from _titled("Noise", _brief(noise, _MAX_NOISY, "tensor", verbose))
+    shown = [entry for entry in result.sensitivity if verbose or entry.share >= NEGLIGIBLE_SHARE]
+    noise = [f"{entry.share:5.1%} from the {rounded_tensor(entry)}" for entry in shown]
+    yield from _titled("Noise", _brief(noise, _MOST_NOISE_SOURCES, "tensor", verbose))
     yield from _titled("In float", float_trials(result))
 
 
@@ -170,10 +173,10 @@ def bench_lines(result: BenchResult) -> Iterator[Line]:
 
     if result.timings:
         yield Line("Optimizer", f"{'original':26}{'other':26}other / original")
-        for each in result.timings:
-            verdict = "within the noise" if each.within_noise else "faster" if each.ratio < 1 else "slower"
-            text = f"{shown(each.original):26}{shown(each.fused):26}{each.ratio:.2f}, {verdict}"
-            yield Line("on" if each.optimized else "off", text)
+        for timing in result.timings:
+            verdict = "within the noise" if timing.within_noise else "faster" if timing.ratio < 1 else "slower"
+            text = f"{shown(timing.original):26}{shown(timing.fused):26}{timing.ratio:.2f}, {verdict}"
+            yield Line("on" if timing.optimized else "off", text)
         yield from _titled("Method", [f"{result.message}, with quartiles", *shapes(result.input_shapes)])
         yield from _titled("Assumed", result.assumed)
 
@@ -186,23 +189,23 @@ def _brief(texts: list[str], most: int, noun: str, verbose: bool) -> list[str]:
     return texts if verbose else limited([*map(_shortened, texts)], most, noun)
 
 
-def _kept(kept: Sequence[Kept], verbose: bool) -> list[str]:
+def _kept_texts(kept: Sequence[Kept], verbose: bool) -> list[str]:
     groups = by_reason(kept)
     texts = []
-    for group in groups if verbose else groups[:_MAX_REASONS]:
+    for group in groups if verbose else groups[:_MOST_REASONS]:
         first = group[0]
         texts.append(reason_and_cure(group))
         if verbose:
-            texts += [f"  {_named(each)}: {each.reason}" for each in group]
+            texts += [f"  {_node_and_spelling(entry)}: {entry.reason}" for entry in group]
         else:
-            texts.append(_shortened(f"  {'such as ' if group[1:] else ''}{_named(first)}: {first.reason}"))
-    if rest := [] if verbose else groups[_MAX_REASONS:]:
+            texts.append(_shortened(f"  {'such as ' if group[1:] else ''}{_node_and_spelling(first)}: {first.reason}"))
+    if rest := [] if verbose else groups[_MOST_REASONS:]:
         texts.append(f"{counts_by_reason(rest)}; -v lists every node")
     return texts
 
 
-def _named(each: Kept) -> str:
-    return f"`{each.node}`" + (f" ({' + '.join(each.spelling)})" if each.spelling[1:] else "")
+def _node_and_spelling(kept: Kept) -> str:
+    return f"`{kept.node}`" + (f" ({' + '.join(kept.spelling)})" if kept.spelling[1:] else "")
 
 
 def _shortened(text: str) -> str:

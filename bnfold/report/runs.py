@@ -1,7 +1,8 @@
 """How a command ended for each of its models."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from bnfold.errors import EXIT_CODES, RejectedError, explained
@@ -24,15 +25,18 @@ class Invocation:
 
     @classmethod
     def of(cls, command: str, line: str, options: CommandOptions) -> "Invocation":
-        run, limits = run_options_in(options), dict[str, object]()
-        for each in (
-            (options.fold, options.verify)
-            if isinstance(options, FuseOptions)
-            else (getattr(options, "goals", options),)
-        ):
-            limits |= {name: getattr(each, name, None) for name in _GATES if getattr(each, name, None) is not None}
+        run = run_options_in(options)
         data = "" if not run.inputs else "arrays from Python" if run.inputs_are_from_memory else f"`{run.inputs}`"
-        return cls(command, line, data, [f"--{name.replace('_', '-')} {limit:g}" for name, limit in limits.items()])
+        return cls(command, line, data, [*_gates_in(options)])
+
+
+def _gates_in(options: CommandOptions) -> Iterator[str]:
+    groups = (
+        (options.fold, options.verify) if isinstance(options, FuseOptions) else (getattr(options, "goals", options),)
+    )
+    for group, name in product(groups, _GATES):
+        if (limit := getattr(group, name, None)) is not None:
+            yield f"--{name.replace('_', '-')} {limit:g}"
 
 
 @dataclass(frozen=True)
@@ -68,9 +72,13 @@ class Run:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        results = (each for each in (self.result, self.check) if each is not None)
-        return tuple(dict.fromkeys(warning for each in results for warning in each.warnings))
+        results = (result for result in (self.result, self.check) if result is not None)
+        return tuple(dict.fromkeys(warning for result in results for warning in result.warnings))
 
 
 def worst(runs: Sequence[Run]) -> Run:
-    return min(runs, key=lambda run: list(EXIT_CODES).index(run.status))
+    return failures_first(runs)[0]
+
+
+def failures_first(runs: Sequence[Run]) -> list[Run]:
+    return sorted(runs, key=lambda run: list(EXIT_CODES).index(run.status))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from bnfold.report.runs import Run
@@ -25,7 +25,7 @@ from bnfold.results import (
 )
 from bnfold.wording import counted, error_and_limit, part_name
 
-_VERBS = {
+_FATES = {
     "backward": "into",
     "forward": "into the following",
     "compensated": "with compensation into",
@@ -34,7 +34,7 @@ _VERBS = {
     "leftover": "replaced by",
     "constant": "of constant weights, precomputed for",
 }
-_MAX_KINDS = 7
+_MOST_KINDS = 7
 # Less than these round to 0.0 dB and 0.0%.
 NEGLIGIBLE_DB, NEGLIGIBLE_SHARE = 0.05, 0.0005
 
@@ -65,9 +65,13 @@ def tally(runs: Sequence[Run]) -> str:
 
 
 def equalized(done: Equalization, ranges: Sequence[Ranges]) -> str:
-    layers = sum(each.equalized is not None for each in ranges)
+    layers = sum(layer.equalized is not None for layer in ranges)
     others = f" and {counted(done.layers - layers, 'other node')}" if done.layers > layers else ""
     return f"{counted(layers, 'layer')}{others}, with {counted(done.nodes_added, 'node')} added"
+
+
+def quoted(names: Iterable[str]) -> list[str]:
+    return [f"`{name}`" for name in names]
 
 
 def decibels(snr_db: float) -> str:
@@ -92,7 +96,7 @@ def loss(layer: LayerCloseness) -> str:
 
 
 def fate(fold: Folded) -> str:
-    return f"{_VERBS[fold.kind]} {', '.join(dict.fromkeys(fold.into_ops))}"
+    return f"{_FATES[fold.kind]} {', '.join(dict.fromkeys(fold.into_ops))}"
 
 
 def by_reason(kept: Sequence[Kept]) -> list[list[Kept]]:
@@ -113,35 +117,35 @@ def reason_and_cure(group: Sequence[Kept]) -> str:
 
 def folded(result: FuseResult, verbose: bool) -> list[str]:
     if not result.folded:
-        if stay := len(result.kept):
-            return [f"none of {counted(stay, 'normalization')}"]
-        if any(each.normalizations for each in result.suggestions):
+        if result.kept:
+            return [f"none of {counted(len(result.kept), 'normalization')}"]
+        if any(suggestion.normalizations for suggestion in result.suggestions):
             return ["nothing with these flags"]
         return ["nothing: the model has no normalization to fold (exporters often fold them by default)"]
     kinds: dict[tuple[str, str], list[Folded]] = defaultdict(list)
-    for each in result.folded:
-        kinds[_subject(each, 1), fate(each)].append(each)
+    for fold in result.folded:
+        kinds[_subject(fold, 1), fate(fold)].append(fold)
     texts = []
     for (_, shared_fate), folds in sorted(kinds.items(), key=lambda item: -len(item[1])):
         texts.append(f"{_subject(folds[0], len(folds))} {shared_fate}{_activations(folds)}")
         if verbose:
-            texts += [f"  `{each.node}` -> {', '.join(f'`{name}`' for name in each.into)}" for each in folds]
-    return texts if verbose else limited(texts, _MAX_KINDS, "kind")
+            texts += [f"  `{fold.node}` -> {', '.join(quoted(fold.into))}" for fold in folds]
+    return texts if verbose else limited(texts, _MOST_KINDS, "kind")
 
 
-def _subject(each: Folded, count: int) -> str:
-    if each.op_type == "BatchNormalization" or len(each.spelling) < 2:
-        return counted(count, f"{each.op_type} node")
-    noun = "decomposed normalization" if each.is_normalization else "preprocessing step"
-    return f"{counted(count, noun)} ({' + '.join(each.spelling)})"
+def _subject(fold: Folded, count: int) -> str:
+    if fold.op_type == "BatchNormalization" or len(fold.spelling) < 2:
+        return counted(count, f"{fold.op_type} node")
+    noun = "decomposed normalization" if fold.is_normalization else "preprocessing step"
+    return f"{counted(count, noun)} ({' + '.join(fold.spelling)})"
 
 
 def _activations(folds: list[Folded]) -> str:
     # The JSON has Arm's names for a Clip, such as "bounded Relu".
     found = Counter(
-        ("Clip" if each.activation.endswith("bounded Relu") else each.activation, each.activation_merged)
-        for each in folds
-        if each.activation and each.kind != "branches"
+        ("Clip" if fold.activation.endswith("bounded Relu") else fold.activation, fold.activation_merged)
+        for fold in folds
+        if fold.activation and fold.kind != "branches"
     )
     parts = [
         f"{counted(count, f'{name} activation')} {'merged' if merged else 'kept'}"
@@ -150,24 +154,19 @@ def _activations(folds: list[Folded]) -> str:
     return f" ({', '.join(parts)})" if parts else ""
 
 
-def gain(each: Suggestion) -> str:
-    folds, saves = f"fold {counted(each.normalizations, 'more normalization')}", f"save {counted(each.nodes, 'node')}"
-    gains = (
-        f"{folds} and {saves}"
-        if each.normalizations > 0 and each.nodes > 0
-        else folds
-        if each.normalizations > 0
-        else saves
-    )
-    return f"{each.flag} would {gains}"
+def gain(suggestion: Suggestion) -> str:
+    gains = []
+    if suggestion.normalizations > 0:
+        gains.append(f"fold {counted(suggestion.normalizations, 'more normalization')}")
+    if suggestion.nodes > 0 or not gains:
+        gains.append(f"save {counted(suggestion.nodes, 'node')}")
+    return f"{suggestion.flag} would {' and '.join(gains)}"
 
 
 def limited(texts: list[str], most: int, noun: str) -> list[str]:
-    return (
-        texts
-        if len(texts) <= most
-        else [*texts[:most], f"and {counted(len(texts) - most, f'more {noun}')}, which -v lists"]
-    )
+    if len(texts) <= most:
+        return texts
+    return [*texts[:most], f"and {counted(len(texts) - most, f'more {noun}')}, which -v lists"]
 
 
 def severity(tensor: Comparison) -> tuple[bool, float]:
@@ -181,18 +180,11 @@ def shapes(by_input: dict[str, tuple[int, ...]]) -> list[str]:
 
 
 def worst_first(outputs: Sequence[OutputCloseness]) -> list[OutputCloseness]:
-    return sorted(outputs, key=lambda each: each.worst_snr_db)
+    return sorted(outputs, key=lambda output: output.worst_snr_db)
 
 
 def named_parts(output: OutputCloseness) -> list[tuple[str, PartCloseness]]:
     return [(part_name(output.tensor, part.axis, part.start, part.stop), part) for part in output.parts]
-
-
-def worst_part(result: CompareResult) -> str:
-    """Such as "`y`[:, 4:84] has 1.6 dB"."""
-    output = worst_first(result.outputs)[0]
-    name = named_parts(output)[0][0] if output.parts else f"`{output.tensor}`"
-    return f"{name} is equal" if output.worst_snr_db == math.inf else f"{name} has {decibels(output.worst_snr_db)}"
 
 
 def gate_flag(gate: Gate) -> str:
@@ -212,8 +204,8 @@ def metric_drop(result: CompareResult) -> list[str]:
     return [f"{metric.name} {scores}: a drop of {metric.drop:z.2f} points (95% confidence: {low:z.2f} to {high:z.2f})"]
 
 
-def rounded_tensor(each: Sensitivity) -> str:
-    return f"{each.kind} `{each.tensor}`" + ("" if each.node == each.tensor else f", at `{each.node}`")
+def rounded_tensor(entry: Sensitivity) -> str:
+    return f"{entry.kind} `{entry.tensor}`" + ("" if entry.node == entry.tensor else f", at `{entry.node}`")
 
 
 def float_trials(result: CompareResult) -> list[str]:
@@ -224,6 +216,6 @@ def float_trials(result: CompareResult) -> list[str]:
         texts.append(f"{subject} {decibels(trial.snr_db)}")
         if before is result.float_trials[0]:
             texts[-1] += f", up from {decibels(before.snr_db)}, on {counted(trial.samples, 'sample')}"
-        if nodes := [f"`{name}`" for name in trial.nodes if name not in before.nodes]:
+        if nodes := quoted(name for name in trial.nodes if name not in before.nodes):
             texts[-1] += f"; {'also ' if before.nodes else ''}exclude the nodes {', '.join(nodes)}"
     return texts
