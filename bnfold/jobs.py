@@ -21,7 +21,7 @@ from bnfold.options import (
     QuantizeOptions,
     RunOptions,
     VerifyOptions,
-    flag_words,
+    command_words,
     flags_given,
 )
 from bnfold.paths import INT8_SUFFIX, PathLike, default_output, temporary_folder
@@ -117,7 +117,7 @@ def _how_to_accept(model: Path | None, output: Path | None, options: QuantizeOpt
     flags = flags_given(replace(options, goals=Goals(min_snr)))
     flags |= {} if output == default_output(model, INT8_SUFFIX) else {"--output": output}
     words = [f"./{model}" if str(model).startswith("-") else str(model)]
-    words += (word for flag, value in flags.items() for word in flag_words(flag, value))
+    words += command_words(flags)
     return f"to accept less, run: {shlex.join(['bnfold', 'quantize', *words])}"
 
 

@@ -342,17 +342,20 @@ def flags_given(options: Any) -> dict[str, object]:
     return given
 
 
-def flag_words(flag: str, value: object) -> list[str]:
-    """As a user would type it."""
-    if isinstance(value, bool):
-        return [flag]
-    if isinstance(value, Mapping):
-        value = [f"{name}={_with_commas(sizes)}" for name, sizes in value.items()]
-    if isinstance(value, list | tuple):
-        values = [_with_commas(value)] if value and isinstance(value[0], float) else value
-        return [word for repeated in values for word in flag_words(flag, repeated)]
-    written = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
-    return [f"{flag}={written}"] if written.startswith("-") else [flag, written]
+def command_words(flags: Mapping[str, object]) -> Iterator[str]:
+    """As a user would type these flags and their values."""
+    for flag, value in flags.items():
+        if isinstance(value, bool):
+            yield flag
+            continue
+        if isinstance(value, Mapping):
+            texts = [f"{name}={_as_typed(sizes)}" for name, sizes in value.items()]
+        elif isinstance(value, list | tuple) and not all(isinstance(part, float) for part in value):
+            texts = list(map(str, value))
+        else:
+            texts = [_as_typed(value)]
+        for text in texts:
+            yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]
 
 
 def run_options_in(options: CommandOptions) -> RunOptions:
@@ -380,8 +383,10 @@ def metric_file_and_name(metric: str) -> tuple[Path, str]:
     return Path(file), name
 
 
-def _with_commas(numbers: object) -> str:
-    return ",".join(map(str, numbers)) if isinstance(numbers, Iterable) else str(numbers)
+def _as_typed(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(_as_typed, value))
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def _require_choice(name: str, value: str | None, choices: object) -> None:

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import inf, log
 from typing import get_args
 
@@ -21,7 +22,7 @@ from bnfold.inputs.generated import Inputs
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import text
 from bnfold.model.signature import float_inputs
-from bnfold.options import ImageOptions, Pixels, RunOptions, flag_words, flags_given
+from bnfold.options import ImageOptions, Pixels, RunOptions, command_words, flags_given
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.runners import StagedRunner
 
@@ -30,6 +31,8 @@ from bnfold.runtime.runners import StagedRunner
 _MOST_OFF = 2.5
 # From this many values of a channel, its deviation is that far off by chance less than once in 100 times.
 _FEWEST_VALUES = 8
+# In the units of `_Fit.distance`. On those networks, no wrong scaling was nearer than the right one by half of this.
+_NOTABLY_NEARER = log(1.5)
 _SAY_HOW = "say how it was trained to get them, with --pixels raw|unit|signed|imagenet or with --mean and --std"
 
 
@@ -58,7 +61,7 @@ class _Moments:
 class _Fit:
     # The median over the channels of the measured deviation over the stored one.
     ratio: float
-    # How far the channels' means lie from the stored ones, in stored deviations.
+    # The median of how far the channels' means lie from the stored ones, in stored deviations.
     shift: float
 
     @property
@@ -83,7 +86,7 @@ class InputCheck:
             raise InputError(f"{cause}; {_SAY_HOW}; {self._best_scaling() if self._first else unknown}")
 
     def require_fitting_data(self) -> None:
-        fit = self._fit(self._inputs.some_samples(self._images))
+        fit = self._fit_as_given
         if self._first is None or fit is None or fit.is_good:
             return
         measured = f"at {self._first[0]}, its deviation is {fit.ratio:.3g} times the training data's"
@@ -91,7 +94,11 @@ class InputCheck:
         raise InputError(f"{cause}; if the data is right as it is, add --no-input-check")
 
     def warnings(self) -> Iterator[str]:
-        """Where the model has no statistics, bytes may still be what it expects."""
+        """Of doubts that don't suffice to refuse the data."""
+        fit = self._fit_as_given if self._inputs.are_scaled_pictures else None
+        if fit and fit.distance > _NOTABLY_NEARER and fit.distance > _NOTABLY_NEARER + self._nearest_scaling[0]:
+            cause = f"{self._nearest_scaling[1]} fits the model's statistics better than the scaling that was given"
+            yield f"{cause}; check how it was trained, since these figures hold only for pixels scaled as in training"
         for name in () if self._first or self._inputs.are_scaled_pictures else self._floats:
             low, high, are_bytes = self._extent(name)
             if are_bytes:
@@ -140,21 +147,26 @@ class InputCheck:
         if moments.count < _FEWEST_VALUES:
             return None
         live = deviation > 0
-        ratio = np.median(moments.deviation[live] / deviation[live])
-        return _Fit(float(ratio), float(np.mean(np.abs(moments.mean - mean)[live] / deviation[live])))
+        ratio, shift = (np.median(own[live] / deviation[live]) for own in (moments.deviation, abs(moments.mean - mean)))
+        return _Fit(float(ratio), float(shift))
 
     def _best_scaling(self) -> str:
-        fits = {}
+        distance, flags = self._nearest_scaling
+        return f"{flags} fits its statistics best" if distance < inf else "no choice of --pixels fits its statistics"
+
+    @cached_property
+    def _nearest_scaling(self) -> tuple[float, str]:
+        """Its distance, and its flags."""
+        found = [(inf, "")]
         for scaling in self._usual_scalings():
-            if fit := self._fit(
-                self._inputs.some_samples(replace(scaling, resize=self._images.resize, bgr=self._images.bgr))
-            ):
-                words = (word for flag, value in flags_given(scaling).items() for word in flag_words(flag, value))
-                fits[shlex.join(words)] = fit
-        best = min(fits, key=lambda flags: fits[flags].distance, default=None)
-        if best is None or not fits[best].is_good:
-            return "no choice of --pixels fits its statistics"
-        return f"{best} fits its statistics best"
+            images = replace(scaling, resize=self._images.resize, bgr=self._images.bgr)
+            if fit := self._fit(self._inputs.some_samples(images)):
+                found.append((fit.distance, shlex.join(command_words(flags_given(scaling)))))
+        return min(found)
+
+    @cached_property
+    def _fit_as_given(self) -> _Fit | None:
+        return self._fit(self._inputs.some_samples(self._images))
 
     def _usual_scalings(self) -> Iterator[ImageOptions]:
         """Where ImageNet's mean and deviation don't apply, training usually takes those of its own pictures."""

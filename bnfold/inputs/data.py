@@ -26,7 +26,7 @@ _BATCH_BYTES = 1 << 23
 _STRIDES, _PROBED_SIDE = (1, 2, 4, 8, 16, 32, 64, 128), 128
 
 # Enough to measure the deviation of the data within a tenth.
-_SOME_FILES = 128
+_SOME_FILES = 64
 
 _TOKEN_MASKS = ("attention_mask", "input_mask")
 

@@ -105,7 +105,7 @@ class Finder:
                 os.kill(os.getpid(), signal.SIGINT)
                 if name == "typer":
                     raise RuntimeError("as an extension module does") from None
-                if name == "pygal":
+                if name == "markupsafe":
                     raise ImportError("as another does") from None
             time.sleep(5)
 
@@ -115,7 +115,7 @@ main()
 
 
 @posix
-@pytest.mark.parametrize("module", ["typer", "pygal", "jinja2"])
+@pytest.mark.parametrize("module", ["typer", "markupsafe", "jinja2"])
 def test_signals_that_an_import_converts_or_swallows_still_give_130(save, tmp_path, module):
     words = [sys.executable, "-c", SIGNALLED_IMPORT, "fuse", save(MODEL), "--report", f"{module}.html"]
     ran = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
