@@ -87,6 +87,7 @@ def test_one_search_finds_any_node_and_never_across_cells(browser, reports):
     # The next cell of `Conv_9` is its operator in one table, and its spread in the other.
     assert found("Conv_9Conv") == [] and "No row holds" in browser.texts("#matches")[0]
     assert {name for name in found("Conv_91 ") if name.startswith("Conv")} == {"Conv_91"}
+    assert len(found("n")) == 300 and "The first 300" in browser.texts("#matches")[0]
     assert found(" ") == at_first and browser.texts("#matches") == [""]
     browser.value("scrollTo(0, 2000)")
     assert 0 <= browser.value(f"box(all('{SEARCH}')[0]).top") < 20

@@ -34,7 +34,16 @@ function makeSortable(table) {
   });
 }
 
-// Leaves only the rows that hold the text. Returns a function that ends the search.
+// A first letter can match thousands of rows, and showing them all would hold up the typing.
+const MOST_MATCHES = 300;
+
+function describeMatches(count, query) {
+  if (count === 0) return `No row holds “${query}”. The report names only the nodes that were changed, measured or kept.`;
+  const rest = count > MOST_MATCHES ? ` The first ${MOST_MATCHES} are shown.` : "";
+  return `${count} ${count === 1 ? "row holds" : "rows hold"} “${query}”.${rest}`;
+}
+
+// Leaves only the rows that hold the text in one of their cells. Returns a function that ends the search.
 function addSearch(bar) {
   const input = bar.querySelector("input"), message = document.getElementById("matches");
   const textOf = (element) => element?.textContent.toLowerCase() ?? "";
@@ -46,19 +55,20 @@ function addSearch(bar) {
   let opened = [];
 
   function search() {
-    const query = input.value.trim().toLowerCase();
-    document.body.classList.toggle("searching", query !== "");
-    for (const { row, texts } of rows) row.hidden = !texts.some((text) => text.includes(query));
-    for (const box of all(".table, section, .model")) box.hidden = query !== "" && !box.querySelector("tbody tr:not([hidden])");
+    const query = input.value.trim().toLowerCase(), isSearching = query !== "";
+    const matches = rows.filter(({ texts }) => texts.some((text) => text.includes(query))).map(({ row }) => row);
+    const shown = new Set(isSearching ? matches.slice(0, MOST_MATCHES) : matches);
+    document.body.classList.toggle("searching", isSearching);
+    for (const { row } of rows) row.hidden = !shown.has(row);
+    for (const box of all(".table, section, .model")) box.hidden = isSearching && !box.querySelector("tbody tr:not([hidden])");
+    message.textContent = isSearching ? describeMatches(matches.length, input.value.trim()) : "";
+
+    // A list in a row opens if it holds the match, unless the row's own name does.
+    const hidesMatch = (list) => textOf(list.lastElementChild).includes(query) && !textOf(list.closest("tr").cells[0]).includes(query);
     opened.forEach((details) => (details.open = false));
-    const holdsMatch = (details) => (details.matches(".model") ? !details.hidden : textOf(details.lastElementChild).includes(query));
-    opened = query ? all("details:not([open])").filter(holdsMatch) : [];
+    opened = isSearching ? [...all(".model:not([hidden])"), ...all("tr:not([hidden]) details").filter(hidesMatch)] : [];
+    opened = opened.filter((details) => !details.open);
     opened.forEach((details) => (details.open = true));
-    const count = rows.filter(({ row }) => !row.hidden).length;
-    const outcome = count
-      ? `${count} ${count === 1 ? "row holds" : "rows hold"} “${input.value.trim()}”.`
-      : `No row holds “${input.value.trim()}”. The report names only the nodes that were changed, measured or kept.`;
-    message.textContent = query && outcome;
   }
 
   input.oninput = () => {
