@@ -79,9 +79,10 @@ def _over_drop(result: CompareResult, limit: float) -> list[str]:
 
 
 def _doubts(metric: MetricDrop | None, limit: float | None) -> list[str]:
-    if metric is None or limit is None or metric.drop_interval[1] <= limit:
+    if metric is None or limit is None:
         return []
-    cause = (
-        f"--max-drop {limit:g} holds on these samples, but on others the drop may reach {metric.drop_interval[1]:.2f}"
-    )
-    return [f"{cause} points; four times as many samples halve that doubt"]
+    low, high = metric.drop_interval
+    # What none of n samples shows may still happen to 3 in n, with 95% confidence.
+    high = high if low < high else min(100, high + 300 / metric.samples)
+    cause = f"--max-drop {limit:g} holds on these samples, but on others the drop may reach {high:.2f} points"
+    return [f"{cause}; give more samples to be sure"] if high > limit else []

@@ -26,12 +26,12 @@ from bnfold.options import ImageOptions, Pixels, RunOptions, command_words, flag
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.runners import StagedRunner
 
-# Rightly prepared data was at most 1.6 times off on the networks that were tried, and --pixels unit in place of a
-# standardization at least 2.8 times.
+# Rightly prepared data was at most 2.1 times off on seven trained networks, and --pixels unit in place of a
+# standardization at least 2.7 times.
 _MOST_OFF = 2.5
 # From this many values of a channel, its deviation is that far off by chance less than once in 100 times.
 _FEWEST_VALUES = 8
-# In the units of `_Fit.distance`. On those networks, no wrong scaling was nearer than the right one by half of this.
+# In the units of `_Fit.distance`. On those networks, the right scaling was always the nearest.
 _NOTABLY_NEARER = log(1.5)
 _SAY_HOW = "say how it was trained to get them, with --pixels raw|unit|signed|imagenet or with --mean and --std"
 

@@ -80,19 +80,22 @@ def result_of(plan: Plan, search: Search, comparison: CompareResult, held_out: F
 
 def calibration_sizes(split: Split, model: ModelProto) -> tuple[list[str], list[str]]:
     """Notes and warnings for the inputs that have dynamic sizes: ranges such as a box's hold only up to those seen."""
-    notes, warnings, usual = [], [], usual_image_size(model)
+    names, warnings, usual = dict[str, list[str]](), [], usual_image_size(model)
     for value in fed_inputs(model):
         shapes, stated = split.shapes[value.name], declared(value)[1] or ()
         if len({len(shape) for shape in shapes}) > 1 or all(isinstance(size, int) for size in stated[1:]):
             continue
         spans = [(min(sizes), max(sizes)) for sizes in zip(*shapes, strict=True)]
         sizes = ", ".join(f"{low} to {high}" if low < high else str(low) for low, high in spans)
-        notes.append(f"`{text(value.name)}` was calibrated at the size [{sizes}], and other sizes may lose more")
+        names.setdefault(sizes, []).append(f"`{text(value.name)}`")
         if usual and len(spans) == 4 and usual not in (tuple(high for _, high in spans[at : at + 2]) for at in (1, 2)):
             cause = (
                 f"the model's metadata has imgsz {list(usual)}, but `{text(value.name)}` was calibrated at [{sizes}]"
             )
             warnings.append(f"{cause}; a larger input's values are cut off, so calibrate at the size that you deploy")
+    notes = [
+        f"{listed(own)}: calibrated at the size [{sizes}]; other sizes may lose more" for sizes, own in names.items()
+    ]
     return notes, warnings
 
 
