@@ -16,6 +16,7 @@ from bnfold.results import (
     Gate,
     Kept,
     LayerCloseness,
+    MetricDrop,
     OutputCloseness,
     PartCloseness,
     QuantizeResult,
@@ -199,9 +200,13 @@ def gates(result: CompareResult) -> str:
 def metric_drop(result: CompareResult) -> list[str]:
     if (metric := result.metric) is None:
         return []
-    low, high = metric.drop_interval
     scores = f"{metric.original:.2%} -> {metric.other:.2%} on {counted(metric.samples, 'sample')}"
-    return [f"{metric.name} {scores}: a drop of {metric.drop:z.2f} points (95% confidence: {low:z.2f} to {high:z.2f})"]
+    return [f"{metric.name} {scores}: {points_dropped(metric)}"]
+
+
+def points_dropped(metric: MetricDrop) -> str:
+    low, high = metric.drop_interval
+    return f"a drop of {metric.drop:z.2f} points (95% confidence: {low:z.2f} to {high:z.2f})"
 
 
 def rounded_tensor(entry: Sensitivity) -> str:

@@ -15,7 +15,7 @@ def verdict_of(run: Run, command: str) -> str:
     if isinstance(result, QuantizeResult) and (comparison := int8_sentences.measured(result)) is not None:
         return _quantizing(result, comparison)
     if isinstance(result, CompareResult) and result.ok:
-        return f"At worst, the output {_worst_part(result)}, {run.message}."
+        return f"At worst, the output {_worst_part(result)}, {run.message}.{_metric(result)}"
     if isinstance(result, FuseResult) and not run.message:
         equalizing = f" {_equalizing(result.ranges, command)}" if result.equalization else ""
         return _folding(result, command) + equalizing
@@ -59,7 +59,12 @@ def _quantizing(result: QuantizeResult, comparison: CompareResult) -> str:
     else:
         no_faster = "is no faster here, and " if int8_sentences.is_no_faster(result) else ""
         speed = f"It {no_faster}takes {int8_sentences.relative_time(result.latency.ratio)}"
-    return f"The int8 model {judged} {figure}. {speed}."
+    return f"The int8 model {judged} {figure}.{_metric(comparison)} {speed}."
+
+
+def _metric(result: CompareResult) -> str:
+    metric = result.metric
+    return f" In {metric.name}, it has {sentences.points_dropped(metric)}." if metric else ""
 
 
 def _worst_part(result: CompareResult) -> str:

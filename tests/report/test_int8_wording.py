@@ -54,6 +54,7 @@ def test_every_form_has_the_verdict_the_target_and_the_figures(shown):
         ):
             assert fact in text
         assert "no faster" not in text and "VNNI" not in text
+    assert all(page.index("-0.12 to 0.92") < page.index("Command") for page in pages())
     document = shown("--json", comparison=comparison)
     assert document["latency"] == {"original_ms": 20, "quantized_ms": 8, "ratio": 0.4}
     assert (document["target"], document["comparison"]["metric"]["drop_interval"]) == ("onnxruntime", [-0.12, 0.92])
