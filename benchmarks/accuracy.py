@@ -90,7 +90,7 @@ def main():
         for name, model in forms(path):
             result = bnfold.fuse(model)
             parts = (result.verification.changes, result.verification.outputs)
-            figures = [max((each.error for each in part), default=0) for part in parts]
+            figures = [max((found.error for found in part), default=0) for part in parts]
             convs = folded_convs(result)
             figures.append(max(smallest_caught(model, result.model, conv) for conv in (convs[0], convs[-1])))
             print(f"| {path} | {name} | {' | '.join(f'{each:.1e}' for each in figures)} |", flush=True)

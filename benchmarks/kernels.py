@@ -18,8 +18,8 @@ def normal(*shape):
 
 
 def operator(op_type, x, *parameters, outputs=1, **attributes):
-    tensors = [numpy_helper.from_array(each, f"p{number}") for number, each in enumerate(parameters)]
-    node = helper.make_node(op_type, ["x", *(each.name for each in tensors)], list("yab")[:outputs], **attributes)
+    tensors = [numpy_helper.from_array(values, f"p{number}") for number, values in enumerate(parameters)]
+    node = helper.make_node(op_type, ["x", *(tensor.name for tensor in tensors)], list("yab")[:outputs], **attributes)
     x_info, y_info = (helper.make_tensor_value_info(name, TensorProto.FLOAT, x.shape) for name in "xy")
     graph = helper.make_graph([node], op_type, [x_info], [y_info], tensors)
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
@@ -44,7 +44,7 @@ def batch_cases():
     x, dy, out = (normal(16, 256, 56, 56) for _ in range(3))
     axes = (0, 2, 3)
     gamma, beta, mean, var = parameters = normal(256), normal(256), x.mean(axes), x.var(axes)
-    g, b, m, v = (each.reshape(-1, 1, 1) for each in parameters)
+    g, b, m, v = (values.reshape(-1, 1, 1) for values in parameters)
     affine = {"gamma": gamma, "beta": beta, "out": out}
     yield (
         "batch_norm",
@@ -110,12 +110,12 @@ def main():
     )
     for cases in (fuse_cases, batch_cases, layer_cases):
         for name, *functions in cases():
-            functions = [each for each in functions if each]
+            functions = [function for function in functions if function]
             for other in functions[1:]:
                 np.testing.assert_allclose(first(functions[0]()), first(other()), rtol=1e-3, atol=1e-3)
-            rounds = [[milliseconds(each) for each in functions] for _ in range(ROUNDS)]
+            rounds = [[milliseconds(function) for function in functions] for _ in range(ROUNDS)]
             ours, textbook, *runtime = map(median, zip(*rounds, strict=True))
-            cells = [f"{each:.1f}" for each in (ours, textbook, textbook / ours, *runtime)]
+            cells = [f"{figure:.1f}" for figure in (ours, textbook, textbook / ours, *runtime)]
             print(f"| `{name}` | {' | '.join(cells)} |{' |' * (not runtime)}")
 
 

@@ -46,7 +46,7 @@ class Builder:
     def bn(self, x, channels):
         ranges = ((0.5, 1.5), (-0.5, 0.5), (-0.5, 0.5), (0.5, 1.5))
         return self.node(
-            "BatchNormalization", x, *(self.constant(self.rng.uniform(*each, channels)) for each in ranges)
+            "BatchNormalization", x, *(self.constant(self.rng.uniform(*ends, channels)) for ends in ranges)
         )
 
     def conv_bn(self, x, inputs, outputs, kernel=3, stride=1, relu=True):

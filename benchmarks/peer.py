@@ -44,7 +44,7 @@ def plain_run(source, _):
     import onnxruntime
 
     session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
-    session.run(None, {each.name: np.ones(each.shape, np.float32) for each in session.get_inputs()})
+    session.run(None, {value.name: np.ones(value.shape, np.float32) for value in session.get_inputs()})
 
 
 SIMPLIFIERS = {tool.__name__: tool for tool in (onnxslim, onnxsim, onnxoptimizer, onnxscript)}

@@ -50,8 +50,9 @@ class Constants:
                 # Not cached: a stored tensor is cheap to read, and a replaced one must be freed.
                 return self._stored(graph, name)
             if key not in self._known:
-                needed = [(graph.scope(each), each) for each in self._value_inputs(node)]
-                if missing := [each for each in needed if each[1] in each[0].producers and each not in self._known]:
+                needed = [(graph.scope(read), read) for read in self._value_inputs(node)]
+                computed = [(scope, read) for scope, read in needed if read in scope.producers]
+                if missing := [key for key in computed if key not in self._known]:
                     pending += missing
                     continue
                 self._known[key] = self._computed(node, name)
@@ -81,10 +82,10 @@ class Constants:
         names = self._value_inputs(node)
         if not names or name != node.output:
             return Variable("quantized" if node.op == "DequantizeLinear" else "computed", name)
-        found = {each: self.get(node.graph, each) for each in names}
-        if variables := [each for each in found.values() if isinstance(each, Variable)]:
-            return min(variables, key=lambda each: each.cause != "computed")
-        inputs = [each if isinstance(each := found.get(name), Tensor) else None for name in node.inputs]
+        found = {name: self.get(node.graph, name) for name in names}
+        if variables := [value for value in found.values() if isinstance(value, Variable)]:
+            return min(variables, key=lambda variable: variable.cause != "computed")
+        inputs = [value if isinstance(value, Tensor) else None for value in map(found.get, node.inputs)]
         if node.op == "Identity" and inputs[0]:
             return inputs[0]
         if node.op == "Shape" and inputs[0]:
@@ -107,9 +108,9 @@ class Constants:
         return None
 
     def _evaluated(self, node: Node, inputs: list[Tensor | None]) -> Tensor:
-        given = [each for each in inputs if each]
-        steps = 1 + sum(self._steps.get(each, 0) for each in given)
-        if sum(each.size for each in given) > MAX_RESULT or steps > _MAX_RECOMPUTED_STEPS:
+        given = [tensor for tensor in inputs if tensor]
+        steps = 1 + sum(self._steps.get(tensor, 0) for tensor in given)
+        if sum(tensor.size for tensor in given) > MAX_RESULT or steps > _MAX_RECOMPUTED_STEPS:
             raise _TooLargeError
         if node.op == "ConstantOfShape":
             fill = node.attribute("value")
@@ -117,14 +118,14 @@ class Constants:
         like = self.shapes.elem_type(node.graph, node.inputs[1]) if node.op == "CastLike" else None
 
         def compute() -> Array:
-            arrays = [each.array() if each else None for each in inputs]
+            arrays = [tensor.array() if tensor else None for tensor in inputs]
             return evaluate(node, arrays) if like is None else np.asarray(arrays[0]).astype(numpy_type(like))
 
         values = compute()
-        _check_growth(values.shape, sum(each.size for each in given))
+        _check_growth(values.shape, sum(tensor.size for tensor in given))
         if elem_type_of(values) not in READABLE:
             raise TypeError
-        result = InMemory(values, elem_type_of(values), any(each.external for each in given))
+        result = InMemory(values, elem_type_of(values), any(tensor.external for tensor in given))
         if values.nbytes <= _MAX_KEPT_BYTES:
             return InMemory(values.copy(), result.elem_type, result.external)
         recomputed = Recomputed(compute, result)
@@ -154,7 +155,9 @@ def _check_growth(shape: tuple[int, ...], input_elements: int) -> None:
 
 def _elementwise(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
     def apply(_: Node, *operands: Array) -> Array:
-        _check_growth(np.broadcast_shapes(*(each.shape for each in operands)), sum(each.size for each in operands))
+        _check_growth(
+            np.broadcast_shapes(*(operand.shape for operand in operands)), sum(operand.size for operand in operands)
+        )
         return np.asarray(reduce(function, operands)).astype(operands[0].dtype, copy=False)
 
     return apply
@@ -197,7 +200,7 @@ def _gather(node: Node, values: Array, indices: Array) -> Array:
 
 
 def _slice(node: Node, values: Array, *bounds: Array | None) -> Array:
-    listed = [None if each is None else each.tolist() for each in bounds]
+    listed = [None if bound is None else bound.tolist() for bound in bounds]
     starts, ends, axes, steps = (*(listed or map(node.attribute, ("starts", "ends", "axes"))), None, None)[:4]
     for position, (start, end) in enumerate(zip(starts or (), ends or (), strict=True)):
         axis = axes[position] if axes else position
@@ -209,7 +212,7 @@ def _slice(node: Node, values: Array, *bounds: Array | None) -> Array:
 
 
 def _batch_norm(node: Node, x: Array, *parameters: Array) -> Array:
-    gamma, beta, mean, var = (each.astype(np.float64).reshape(-1, *[1] * (x.ndim - 2)) for each in parameters)
+    gamma, beta, mean, var = (parameter.astype(np.float64).reshape(-1, *[1] * (x.ndim - 2)) for parameter in parameters)
     wide = x.astype(np.float64)
     if node.attribute("training_mode") or any(node.outputs[1:]):
         axes = (0, *range(2, x.ndim))

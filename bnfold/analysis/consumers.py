@@ -33,7 +33,7 @@ class Consumers:
     def shape(self, name: str) -> ExpectedShape:
         expected = ExpectedShape()
         for step in self._downstream(name, KEEPS_CHANNELS):
-            weights = self._flow.stored_behind(step.proto.input[1]) if len(step.proto.input) > 1 else None
+            weights = self._flow.initializer_of(step.proto.input[1]) if len(step.proto.input) > 1 else None
             if weights is None or not weights.dims:
                 continue
             dims, op = weights.dims, step.proto.op_type.removeprefix("Fused")
@@ -55,7 +55,7 @@ class Consumers:
             table.dims[attribute(step.proto, "axis", 0)]
             for step in self._downstream(name, KEEPS_INDICES)
             if step.op == "Gather"
-            and (table := self._flow.stored_behind(step.proto.input[0])) is not None
+            and (table := self._flow.initializer_of(step.proto.input[0])) is not None
             and table.dims
         ]
         return min(tables, default=None)
@@ -66,7 +66,7 @@ class Consumers:
             name,
             *(step.outputs[0] for step in self._flow.consumers.get(name, ()) if step.op in ("Cast", "Identity")),
         }
-        for step in (step for each in sorted(names) for step in self._flow.consumers.get(each, ())):
+        for step in (step for alias in sorted(names) for step in self._flow.consumers.get(alias, ())):
             if step.op == "Concat" and step.reads[0] in names and step.reads[-1] in self._flow.producers:
                 return int(attribute(step.proto, "axis", 0))
         return None
@@ -80,7 +80,7 @@ class Consumers:
         found: list[Step] = []
         names = {name: None}
         for _ in range(_LOOK_AHEAD):
-            steps = [step for each in names for step in self._flow.consumers.get(each, ())]
+            steps = [step for alias in names for step in self._flow.consumers.get(alias, ())]
             names = {step.outputs[0]: None for step in steps if step.op in passable}
             found += steps
         return found

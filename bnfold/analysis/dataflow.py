@@ -58,18 +58,18 @@ class Dataflow:
         )
         self._output_set = set(outputs)
         self.stored: dict[str, TensorProto] = {}
-        self.sparse = {each.values.name: each for each in graph.sparse_initializer}
+        self.sparse = {sparse.values.name: sparse for sparse in graph.sparse_initializer}
         self.static: dict[str, Step] = {}
         if outer:
-            captured = [name for node in graph.node for name in reads(node)] + [each.name for each in graph.output]
+            captured = [name for node in graph.node for name in reads(node)] + [value.name for value in graph.output]
             own = given_names(graph)
             closure, stored = outer.constants_of(name for name in captured if name not in own)
             for step in closure:
                 self.static |= dict.fromkeys(step.outputs, Step(step.proto, step.position - len(outer.graph.node)))
             self.stored = {name: outer.stored[name] for name in stored if name in outer.stored}
             self.sparse = outer.sparse | self.sparse
-        self.stored |= {each.name: each for each in graph.initializer}
-        self.types = {each.name: each.type for each in (*graph.value_info, *graph.output, *graph.input)}
+        self.stored |= {tensor.name: tensor for tensor in graph.initializer}
+        self.types = {value.name: value.type for value in (*graph.value_info, *graph.output, *graph.input)}
         self.steps: list[Step] = []
         self.producers: dict[str, Step] = {}
 
@@ -125,8 +125,8 @@ class Dataflow:
         tensor = self.stored.get(name)
         return 0 if tensor is None else prod(tensor.dims) * BITS.get(tensor.data_type, 8) // 8
 
-    def stored_behind(self, name: str) -> TensorProto | None:
-        """The initializer behind a constant, looking through Cast, Identity and DequantizeLinear."""
+    def initializer_of(self, name: str) -> TensorProto | None:
+        """The initializer that a constant comes from, looking through Cast, Identity and DequantizeLinear."""
         while (step := self.static.get(name)) and step.op in ("Cast", "Identity", "DequantizeLinear"):
             name = step.reads[0]
         return self.stored.get(name)
@@ -205,5 +205,5 @@ def _sorted(steps: Iterable[Step]) -> list[Step]:
 
 
 def _is_random(node: NodeProto) -> bool:
-    inner = [each for graph in subgraphs(node) for each in nested_nodes(graph)]
-    return any(each.op_type in RANDOM for each in (node, *inner))
+    inner = [inner_node for graph in subgraphs(node) for inner_node in nested_nodes(graph)]
+    return any(candidate.op_type in RANDOM for candidate in (node, *inner))

@@ -63,7 +63,7 @@ class ModelFacts:
     @cached_property
     def integer_inputs(self) -> dict[str, str]:
         """For each tensor that only holds the values of one of the model's integer inputs, that input."""
-        found = {each.name: each.name for each in fed_inputs(self._proto) if declared(each)[0] not in FLOATS}
+        found = {value.name: value.name for value in fed_inputs(self._proto) if declared(value)[0] not in FLOATS}
         for node in in_order(self._proto.graph.node):
             if node.op_type in KEEPS_INDICES and node.input[0] in found:
                 found[node.output[0]] = found[node.input[0]]
@@ -74,7 +74,9 @@ class ModelFacts:
         """The tensors that depend on no floats but constants, and on no input but booleans and masks."""
         inputs = fed_inputs(self._proto)
         found = {
-            each.name for each in inputs if declared(each)[0] == TensorProto.BOOL or "mask" in text(each.name).lower()
+            value.name
+            for value in inputs
+            if declared(value)[0] == TensorProto.BOOL or "mask" in text(value.name).lower()
         }
         known = found | self.shape_tensors
         for node in in_order(self._proto.graph.node):
@@ -120,7 +122,8 @@ class ModelFacts:
 
 
 def narrowest(types: Iterable[int | None]) -> int | None:
-    return max((each for each in types if each in FLOATS), key=lambda each: FLOATS[each].epsilon, default=None)
+    floats = (elem_type for elem_type in types if elem_type in FLOATS)
+    return max(floats, key=lambda elem_type: FLOATS[elem_type].epsilon, default=None)
 
 
 def is_discontinuous(flow: Dataflow, steps: Iterable[Step]) -> bool:
@@ -153,7 +156,7 @@ def _narrowest_types(flow: Dataflow) -> dict[str, int | None]:
         found = [types.get(name) for name in step.reads]
         for node in flow.nodes_within([step.proto]):
             found += [tensor.data_type for graph in subgraphs(node) for tensor in graph.initializer]
-            found += [each.t.data_type for each in node.attribute if each.HasField("t")]
+            found += [setting.t.data_type for setting in node.attribute if setting.HasField("t")]
             found += [attribute(node, "to")] if node.op_type == "Cast" else []
         types |= dict.fromkeys(step.outputs, narrowest(found))
     return types

@@ -59,7 +59,9 @@ def weightless_copy(index: Index, is_constant_initializer: Callable[[Graph, str]
         target.input.extend(source.input)
         target.output.extend(source.output)
         target.value_info.extend(source.value_info)
-        target.initializer.extend(each for each in source.initializer if is_constant_initializer(graph, each.name))
+        target.initializer.extend(
+            tensor for tensor in source.initializer if is_constant_initializer(graph, tensor.name)
+        )
         # No runtime enforces that two dimensions of one name are equal, so only derived equalities count.
         for dim in (dim for value in target.input for dim in value.type.tensor_type.shape.dim if dim.dim_value <= 0):
             dim.Clear()
@@ -89,11 +91,11 @@ def weightless_copy(index: Index, is_constant_initializer: Callable[[Graph, str]
         elif tensor.HasField("raw_data"):
             tensor.raw_data = b"".join(chunk.tobytes() for chunk in index.model.payload(tensor.raw_data).chunks())
             tensor.ClearField("data_location")
-    imported = {each.domain for each in model.opset_import}
-    for each in (each for function in original.functions for each in function.opset_import):
-        if each.domain not in imported:
-            imported.add(each.domain)
-            model.opset_import.append(each)
+    imported = {opset.domain for opset in model.opset_import}
+    for opset in (opset for function in original.functions for opset in function.opset_import):
+        if opset.domain not in imported:
+            imported.add(opset.domain)
+            model.opset_import.append(opset)
     return model
 
 

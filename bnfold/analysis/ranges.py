@@ -141,11 +141,11 @@ def _scalar(constants: Constants, node: Node, position: int, default: float) -> 
 
 def _hull(*bounds: Bounds) -> Bounds:
     """One interval that holds them all."""
-    return Bounds(np.min([each.low.min() for each in bounds]), np.max([each.high.max() for each in bounds]))
+    return Bounds(np.min([operand.low.min() for operand in bounds]), np.max([operand.high.max() for operand in bounds]))
 
 
 def _transposed(data: Bounds, order: list[int]) -> Bounds:
-    return Bounds(*(each.reshape((1,) * (len(order) - each.ndim) + each.shape).transpose(order) for each in data))
+    return Bounds(*(bound.reshape((1,) * (len(order) - bound.ndim) + bound.shape).transpose(order) for bound in data))
 
 
 def _product(first: Bounds, second: Bounds) -> Bounds:
@@ -170,7 +170,7 @@ def _pooled(node: Node, data: Bounds) -> Bounds:
 def _convolved(node: Node, data: Bounds, weights: Array, bias: Array | float) -> Bounds:
     """centre = bias + W @ centre,  radius = |W| @ radius. Padding adds zeros to the input's values."""
     groups, data = node.attribute("group", 1), _per_channel(data, weights.ndim)
-    low, high = (np.broadcast_to(each.ravel(), groups * weights.shape[1]).astype(np.float64) for each in data)
+    low, high = (np.broadcast_to(bound.ravel(), groups * weights.shape[1]).astype(np.float64) for bound in data)
     if any(node.attribute("pads", ())) or node.attribute("auto_pad", "NOTSET").startswith("SAME"):
         low, high = np.minimum(low, 0), np.maximum(high, 0)
     grouped = weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)

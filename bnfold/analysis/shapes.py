@@ -1,6 +1,6 @@
 """The types and shapes of a model's tensors.
 
-One quick sweep knows the rank, type and channel count behind the common layers, which is all that most folds ask.
+One quick sweep knows the rank, type and channel count after the common layers, which is all that most folds ask.
 onnx's shape inference, which is slow to import, runs only when a question needs more.
 """
 
@@ -86,8 +86,8 @@ class Shapes:
         if self._inferred is None:
             tables = infer(weightless_copy(self._index, self._is_constant_initializer))
             self._inferred = {
-                each: {name: TensorInfo(*info) for name, info in tables.get(str(number), {}).items()}
-                for number, each in enumerate(self._index.graphs)
+                owner: {name: TensorInfo(*info) for name, info in tables.get(str(number), {}).items()}
+                for number, owner in enumerate(self._index.graphs)
             }
         return self._inferred[graph.scope(name)].get(self._index.origins.get(name, name), _UNKNOWN)
 

@@ -38,13 +38,13 @@ def known_sizes(constants: Constants, graph: Graph, name: str) -> Array | None:
             return numbers, np.array([isinstance(size, int) for size in dims], bool)
         if node is None or node.op not in (*_MOVING, *_ELEMENTWISE) or depth == _MAX_DEPTH or not all(node.inputs):
             return None
-        inputs = [found for each in node.inputs if (found := partly(each, depth + 1))]
+        inputs = [found for read in node.inputs if (found := partly(read, depth + 1))]
         if len(inputs) < len(node.inputs) or sum(values.size for values, _ in inputs) > _MAX_VALUES:
             return None
         values, known = zip(*inputs, strict=True)
         if node.op in _ELEMENTWISE:
             return evaluate(node, values), np.logical_and.reduce(np.broadcast_arrays(*known))
-        if node.op != "Concat" and not all(each.all() for each in known[1:]):
+        if node.op != "Concat" and not all(mask.all() for mask in known[1:]):
             return None
         return evaluate(node, values), evaluate(node, known if node.op == "Concat" else (known[0], *values[1:]))
 

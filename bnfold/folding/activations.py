@@ -47,7 +47,7 @@ def plan_activation(view: View, layer: Node) -> Rewrite | None:
         return None
     if activation.output in graph.names_in_subgraphs:
         return None
-    # Quantizers and runtimes look for a standard Conv behind a DequantizeLinear.
+    # Quantizers and runtimes look for a standard Conv after a DequantizeLinear.
     if layer.op not in ("Conv", "Gemm") or not view.is_constant(layer, 1) or view.constant(layer, 1).elem_type != FLOAT:
         return None
     if activation.op in _ACTIVATIONS:
@@ -71,7 +71,7 @@ def plan_activation(view: View, layer: Node) -> Rewrite | None:
         graph.remove(activation)
         graph.set_output(layer, activation.output)
         opsets = view.index.model.proto.opset_import
-        if all(each.domain != _RUNTIME_DOMAIN for each in opsets):
+        if all(opset.domain != _RUNTIME_DOMAIN for opset in opsets):
             opsets.add(domain=_RUNTIME_DOMAIN, version=1)
         return []
 

@@ -81,7 +81,7 @@ class BackwardWalk:
         arithmetic = OUTPUT_SIDE[node.op](view, node, affine) if node.op in OUTPUT_SIDE else None
         # A node with several results is crossed once, for all of them.
         crosses = not arithmetic and node not in self._crossed
-        wanted = [self._wanted.get(each) for each in node.outputs]
+        wanted = [self._wanted.get(output) for output in node.outputs]
         demands = pass_backward(view, node, wanted, self._shift_operand) if crosses else []
         self._compensate_other_consumers(name, affine)
         self._plan.changed[self._graph, name] = None

@@ -158,7 +158,9 @@ def _merge(view: View, chains: Chains, tree: Summand, target: Summand, group: di
     assert conv
     only_group: dict[Summand, bool] = {}
     for term in reversed(terms):
-        only_group[term] = all(only_group[each] for each in term.children.values()) if term.children else term in group
+        only_group[term] = (
+            all(only_group[child] for child in term.children.values()) if term.children else term in group
+        )
     subtrees = [term for term in terms if only_group[term] and not (term.parent and only_group[term.parent])]
     kept = next(term for term in (target, *target.above()) if term in subtrees)
     for term in (kept, *kept.above()):

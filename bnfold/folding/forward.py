@@ -60,7 +60,7 @@ class ForwardWalk:
         """Fail early if one of the consumers is sure to."""
         for node, _ in uses:
             if node.op in PASS_THROUGH and node.op != "Concat" and not self._absorbs(node):
-                pass_forward(self._view, node, [affine if each == name else None for each in node.inputs])
+                pass_forward(self._view, node, [affine if read == name else None for read in node.inputs])
 
     def run(self, off_limits: Container[Node] = ()) -> list[Arithmetic]:
         """The weight updates of the layers that absorb the transform."""

@@ -53,8 +53,8 @@ def plan_move(view: View, node: Node) -> Rewrite | None:
         plan.changed[node.graph, result] = None
 
     def rewire() -> list[Fold]:
-        for each in arithmetic:
-            node.graph.remove(each)
+        for removed in arithmetic:
+            node.graph.remove(removed)
         if arithmetic:
             node.graph.redirect(result, data)
         else:

@@ -38,7 +38,7 @@ def plan_leftover(view: View, chain: Chain, as_conv: bool) -> Rewrite | None:
         numerics.check_offset(affine, DOUBLE if elem_type == DOUBLE else FLOAT)
     steps = _steps(affine, elem_type, as_conv)
     for _, constants in steps:
-        numerics.check_overflow(np.array([np.abs(each).max() for each in constants]), elem_type, head)
+        numerics.check_overflow(np.array([np.abs(values).max() for values in constants]), elem_type, head)
     if without_rank:
         # Reversing the axes puts the channels second to last, whatever the rank.
         steps = [("Transpose", []), *steps, ("Transpose", [])]
@@ -62,7 +62,8 @@ def replace_chain(view: View, chain: Chain, steps: list[NewNode], elem_type: int
         is_last = len(nodes) == len(steps) - 1
         output = result if is_last else view.index.derived(result, op_type.lower())
         names = [
-            graph.add_constant(InMemory(each, elem_type, external), parameter or result, "bnfold") for each in constants
+            graph.add_constant(InMemory(values, elem_type, external), parameter or result, "bnfold")
+            for values in constants
         ]
         proto = NodeProto(op_type=op_type, input=[data, *names], output=[output])
         if head.proto.name:

@@ -38,7 +38,7 @@ def require_harmless(view: View, chain: Chain, folded: Affine) -> None:
 
 def _coarsening(affine: Affine) -> float:
     """How many times as coarse int8's steps are on the raw features as on the standardized ones."""
-    scale, shift = (each.reshape(-1) for each in np.broadcast_arrays(affine.scale, affine.shift))
+    scale, shift = (term.reshape(-1) for term in np.broadcast_arrays(affine.scale, affine.shift))
     used = scale != 0
     mean, reach = -shift[used] / scale[used], _DEVIATIONS / np.abs(scale[used])
     # A quantized range always includes zero.

@@ -124,7 +124,7 @@ class FoldLog:
                 obstacle = CannotFold("excluded", "it matches --exclude")
             if obstacle:
                 nodes, code = chain.nodes if chain else [node], obstacle.code
-                spelling = tuple(each.proto.op_type for each in nodes)
+                spelling = tuple(member.proto.op_type for member in nodes)
                 around = neighbours(self._view, nodes, chain.position if chain else 0, obstacle.blockers)
                 cure = hint_for(code, is_layer_norm=not chain and node.op in layer_norm.OPERATORS)
                 yield Kept(node.label, node.proto.op_type, code, obstacle.reason, obstacle.flag, spelling, cure, around)

@@ -33,13 +33,17 @@ def neighbours(
 
     before = list(_path([nodes[0].input(position)], producers, data_inputs, blockers))[::-1]
     after = list(_path([nodes[-1].output], consumers, lambda node: node.outputs, blockers))
-    far = [each for each in dict.fromkeys(blockers) if isinstance(each, Node) and each not in (*before, *nodes, *after)]
-    blocks_itself = not any(each in blockers for each in (*before, *after, *far))
+    far = [
+        blocker
+        for blocker in dict.fromkeys(blockers)
+        if isinstance(blocker, Node) and blocker not in (*before, *nodes, *after)
+    ]
+    blocks_itself = not any(neighbour in blockers for neighbour in (*before, *after, *far))
     return (
-        *(entry(each, "before") for each in before),
+        *(entry(producer, "before") for producer in before),
         *(Neighbour(node.label, text(node.op), "itself", blocks_itself) for node in nodes),
-        *(entry(each, "after") for each in after),
-        *(entry(each, "elsewhere") for each in far),
+        *(entry(consumer, "after") for consumer in after),
+        *(entry(blocker, "elsewhere") for blocker in far),
     )
 
 

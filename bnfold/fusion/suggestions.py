@@ -24,4 +24,4 @@ def suggestions(read_again: Callable[[], Model], outcome: FoldOutcome) -> Iterat
 
 
 def _folded(result: FuseResult) -> int:
-    return sum(each.is_normalization and each.kind != "leftover" for each in result.folded)
+    return sum(fold.is_normalization and fold.kind != "leftover" for fold in result.folded)

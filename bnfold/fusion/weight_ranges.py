@@ -42,7 +42,7 @@ class WeightRanges:
 
 
 def spread_warnings(ranges: list[Ranges]) -> list[str]:
-    spreads = ((each.folded.spread, each.original.spread, each.node) for each in ranges)
+    spreads = ((layer.folded.spread, layer.original.spread, layer.node) for layer in ranges)
     wide = [(after, before, name) for after, before, name in spreads if after >= max(_WIDE, _WIDENED * before)]
     if not wide:
         return []

@@ -45,7 +45,7 @@ class Functions:
     def __init__(self, model: ModelProto) -> None:
         self._model = model
         self._by_key = {_key(function): function for function in model.functions}
-        self._opsets = {domain_of(each.domain): each.version for each in model.opset_import} | {
+        self._opsets = {domain_of(opset.domain): opset.version for opset in model.opset_import} | {
             "": standard_opset(model)
         }
         self._measures: dict[Key, tuple[int, int] | None] = {}
@@ -65,11 +65,11 @@ class Functions:
         """The node itself or, for a call, its function's body."""
         function = self.callee(node)
         if function is None or any(
-            self._opsets.get(domain_of(each.domain), each.version) != each.version for each in function.opset_import
+            self._opsets.get(domain_of(opset.domain), opset.version) != opset.version for opset in function.opset_import
         ):
             yield node, outer
             return
-        self._opsets |= {domain_of(each.domain): each.version for each in function.opset_import}
+        self._opsets |= {domain_of(opset.domain): opset.version for opset in function.opset_import}
         self.expanded.add(_key(function))
         call = Call(node, function, outer)
         for inner in in_order(_instantiate(node, function, fresh)):
@@ -82,9 +82,9 @@ class Functions:
         """Import the domains that inlined bodies use, and drop the functions that inlining left uncalled."""
         model = self._model
         for function in inlined:
-            for each in function.opset_import:
-                if all(domain_of(each.domain) != domain_of(own.domain) for own in model.opset_import):
-                    model.opset_import.append(each)
+            for opset in function.opset_import:
+                if all(domain_of(opset.domain) != domain_of(own.domain) for own in model.opset_import):
+                    model.opset_import.append(opset)
         bodies: list[GraphProto | FunctionProto] = [model.graph, *self.never_expanded()]
         kept = {_key(function) for function in self.never_expanded()}
         while bodies:
@@ -136,8 +136,8 @@ def _instantiate(call: NodeProto, function: FunctionProto, fresh: Callable[[str]
             forwarded.append(NodeProto(op_type="Identity", input=[names[formal]], output=[actual]))
         elif actual:
             names[formal] = actual
-    arguments = {each.name: each for each in call.attribute}
-    defaults = {each.name: each for each in function.attribute_proto if each.name not in arguments}
+    arguments = {setting.name: setting for setting in call.attribute}
+    defaults = {default.name: default for default in function.attribute_proto if default.name not in arguments}
 
     def renamed(name: str) -> str:
         if name not in names:
@@ -152,7 +152,7 @@ def _instantiate(call: NodeProto, function: FunctionProto, fresh: Callable[[str]
         if node.name:
             node.name = fresh(f"{prefix}/{text(node.name)}")
         for graph in subgraphs(node):
-            sparse = (each.values for each in graph.sparse_initializer)
+            sparse = (sparse.values for sparse in graph.sparse_initializer)
             for named in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
                 named.name = renamed(named.name)  # type: ignore[attr-defined]
             for inner in graph.node:
@@ -169,8 +169,8 @@ def _instantiate(call: NodeProto, function: FunctionProto, fresh: Callable[[str]
 
 
 def _bind_attributes(node: NodeProto, arguments: dict[str, AttributeProto]) -> None:
-    for each in node.attribute:
-        if each.ref_attr_name in arguments:
-            name = each.name
-            each.CopyFrom(arguments[each.ref_attr_name])
-            each.name = name
+    for setting in node.attribute:
+        if setting.ref_attr_name in arguments:
+            name = setting.name
+            setting.CopyFrom(arguments[setting.ref_attr_name])
+            setting.name = name

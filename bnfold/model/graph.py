@@ -81,11 +81,15 @@ class Index:
         self.root = Graph(self, model.proto.graph, None)
         for training in model.proto.training_info:
             self._names.update(_all_names(training.algorithm))
-            self.root.trained |= {each.key for each in (*training.initialization_binding, *training.update_binding)}
+            self.root.trained |= {
+                binding.key for binding in (*training.initialization_binding, *training.update_binding)
+            }
             self.root.pinned |= self.root.trained.union(*(node.input for node in training.algorithm.node))
         for node in (node for node in self.nodes() if node.op == "ai.onnx.preview.training::Gradient"):
             # Its attributes name the tensors that it differentiates between, and those must keep their values.
-            for name in (text(name) for each in node.proto.attribute for name in (each.s, *each.strings) if name):
+            for name in (
+                text(name) for setting in node.proto.attribute for name in (setting.s, *setting.strings) if name
+            ):
                 node.graph.scope(name).pinned.add(name)
                 node.graph.scope(name).trained.add(name)
 
@@ -159,7 +163,7 @@ class Graph:
         for value in proto.output:
             self.scope(value.name).pinned.add(value.name)
         self._annotating = {
-            each.value for note in proto.quantization_annotation for each in note.quant_parameter_tensor_names
+            entry.value for note in proto.quantization_annotation for entry in note.quant_parameter_tensor_names
         }
 
     def scope(self, name: str) -> "Graph":
@@ -180,7 +184,7 @@ class Graph:
         """The names that subgraphs define for themselves. No tensor that is visible to them may have one."""
         inner = [graph for node in self.original_nodes for graph in node.subgraphs]
         return set[str]().union(
-            *(each.names_in_subgraphs | {*each.producers, *given_names(each.proto)} for each in inner)
+            *(subgraph.names_in_subgraphs | {*subgraph.producers, *given_names(subgraph.proto)} for subgraph in inner)
         )
 
     def is_overridable(self, name: str) -> bool:
@@ -321,12 +325,12 @@ class Graph:
                 protos.append(node.proto)
         proto = self.proto
         _replace(proto.node, protos)
-        _replace(proto.initializer, [each for each in proto.initializer if each.name not in self._gone])
-        _replace(proto.input, [each for each in proto.input if each.name not in self._gone])
+        _replace(proto.initializer, [tensor for tensor in proto.initializer if tensor.name not in self._gone])
+        _replace(proto.input, [value for value in proto.input if value.name not in self._gone])
         for value in proto.value_info:
             while successor := self._gone.get(value.name):
                 value.name = successor
-        _replace(proto.value_info, [each for each in proto.value_info if each.name not in self._gone])
+        _replace(proto.value_info, [value for value in proto.value_info if value.name not in self._gone])
         # An annotation gives the scale of a tensor's old values, so it doesn't pass to the successor.
         _replace(
             proto.quantization_annotation, [a for a in proto.quantization_annotation if a.tensor_name not in self._gone]

@@ -30,7 +30,7 @@ class Precision:
 
     def value(self, value: Any) -> Any:
         if isinstance(value, list):
-            return [self.value(each) for each in value]
+            return [self.value(element) for element in value]
         narrow = self.widened and isinstance(value, np.ndarray) and elem_type_of(value) in self.widened
         return value.astype(np.float32) if narrow else value
 
@@ -56,8 +56,8 @@ class Precision:
                 tensor.data_type = elem_type_of(values)
         for node in all_nodes(proto):
             if self.adjust and node.op_type in _WEIGHTS_IN_ATTRIBUTES:
-                for each in node.attribute:
-                    each.floats[:] = self.constant(each.name, np.array(each.floats, np.float32)).tolist()
+                for setting in node.attribute:
+                    setting.floats[:] = self.constant(setting.name, np.array(setting.floats, np.float32)).tolist()
         if self.widened:
             for message, field in _type_fields(proto):
                 if getattr(message, field) in self.widened:
@@ -79,9 +79,9 @@ def _named_tensors(proto: ModelProto) -> Iterator[tuple[str, TensorProto]]:
         yield from ((tensor.name, tensor) for tensor in graph.initializer)
         yield from ((sparse.values.name, sparse.values) for sparse in graph.sparse_initializer)
     for node in _attribute_holders(proto):
-        for each in node.attribute:
-            if each.HasField("t") or each.HasField("sparse_tensor"):
-                yield next(iter(node.output), ""), each.t if each.HasField("t") else each.sparse_tensor.values
+        for setting in node.attribute:
+            if setting.HasField("t") or setting.HasField("sparse_tensor"):
+                yield next(iter(node.output), ""), setting.t if setting.HasField("t") else setting.sparse_tensor.values
 
 
 def _type_fields(proto: ModelProto) -> Iterator[tuple[Any, str]]:
@@ -94,7 +94,7 @@ def _type_fields(proto: ModelProto) -> Iterator[tuple[Any, str]]:
             if kind == "tensor_type":
                 yield declared.tensor_type, "elem_type"
     for node in _attribute_holders(proto):
-        yield from ((each, "i") for each in node.attribute if each.name in _TYPE_ATTRIBUTES)
+        yield from ((setting, "i") for setting in node.attribute if setting.name in _TYPE_ATTRIBUTES)
 
 
 def _attribute_holders(proto: ModelProto) -> Iterator[NodeProto]:

@@ -78,16 +78,16 @@ def label(node: NodeProto) -> str:
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    for each in node.attribute:
-        if each.name == name:
-            if each.type != _EXPECTED.get(name, each.type):
+    for setting in node.attribute:
+        if setting.name == name:
+            if setting.type != _EXPECTED.get(name, setting.type):
                 raise InputError(f"the attribute {name} of `{label(node)}` has the wrong type; export the model again")
-            if each.type == AttributeProto.STRING:
-                return text(each.s)
-            if each.type in _LISTS:
-                return list(getattr(each, _LISTS[each.type]))
-            if each.type in _SCALARS:
-                return getattr(each, _SCALARS[each.type])
+            if setting.type == AttributeProto.STRING:
+                return text(setting.s)
+            if setting.type in _LISTS:
+                return list(getattr(setting, _LISTS[setting.type]))
+            if setting.type in _SCALARS:
+                return getattr(setting, _SCALARS[setting.type])
     return default
 
 
@@ -140,20 +140,20 @@ def with_inputs_renamed(node: NodeProto, names: Mapping[str, str]) -> NodeProto:
 
 def standard_opset(model: ModelProto) -> int:
     """The model's opset or, if only its functions import one, theirs."""
-    for imports in (model.opset_import, [each for function in model.functions for each in function.opset_import]):
-        if versions := [each.version for each in imports if each.domain in STANDARD_DOMAINS]:
+    for imports in (model.opset_import, [opset for function in model.functions for opset in function.opset_import]):
+        if versions := [opset.version for opset in imports if opset.domain in STANDARD_DOMAINS]:
             return max(versions)
     return 0
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
     found: list[GraphProto] = []
-    for each in node.attribute:
-        kind = each.type
-        if kind == AttributeProto.GRAPH and each.HasField("g"):
-            found.append(each.g)
+    for setting in node.attribute:
+        kind = setting.type
+        if kind == AttributeProto.GRAPH and setting.HasField("g"):
+            found.append(setting.g)
         elif kind == AttributeProto.GRAPHS:
-            found.extend(each.graphs)
+            found.extend(setting.graphs)
     return found
 
 
@@ -193,13 +193,13 @@ def _graph_tensors(graph: GraphProto) -> Iterator[TensorProto]:
 
 def _node_tensors(body: GraphProto | FunctionProto) -> Iterator[TensorProto]:
     for node in body.node:
-        for each in node.attribute:
-            if each.type not in _LISTS:
-                yield from _attribute_tensors(each)
+        for setting in node.attribute:
+            if setting.type not in _LISTS:
+                yield from _attribute_tensors(setting)
 
 
-def _attribute_tensors(each: AttributeProto) -> Iterator[TensorProto]:
-    for field, value in each.ListFields():
+def _attribute_tensors(setting: AttributeProto) -> Iterator[TensorProto]:
+    for field, value in setting.ListFields():
         for item in value if field.name in ("tensors", "graphs", "sparse_tensors") else (value,):
             if field.name in ("t", "tensors"):
                 yield item

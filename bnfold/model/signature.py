@@ -11,8 +11,8 @@ Shape = tuple[Dim, ...]
 
 
 def fed_inputs(model: ModelProto) -> list[ValueInfoProto]:
-    stored = {each.name for each in model.graph.initializer} | {
-        each.values.name for each in model.graph.sparse_initializer
+    stored = {tensor.name for tensor in model.graph.initializer} | {
+        sparse.values.name for sparse in model.graph.sparse_initializer
     }
     return [value for value in model.graph.input if value.name not in stored]
 

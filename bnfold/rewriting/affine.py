@@ -31,7 +31,7 @@ class Affine:
     @classmethod
     def joined(cls, parts: Sequence["Affine"], axis: int, sizes: Sequence[int]) -> "Affine":
         """The transform on a concatenation of tensors of these sizes, whose own transforms vary along no other axis."""
-        shapes = [[size if each == axis else 1 for each in range(parts[0].rank)] for size in sizes]
+        shapes = [[size if other_axis == axis else 1 for other_axis in range(parts[0].rank)] for size in sizes]
         return cls(
             np.concatenate([part.broadcast(shape).terms for part, shape in zip(parts, shapes, strict=True)], axis + 1)
         )

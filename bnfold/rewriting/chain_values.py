@@ -53,7 +53,7 @@ def _read_transform(view: View, node: Node) -> Affine:
     if len(node.inputs) != 5 or not all(node.inputs) or not node.output:
         raise InputError(f"{node} lacks an input or its output; the model is damaged, so export it again")
     parameters = [view.constant(node, position) for position in range(1, 5)]
-    shapes = [each.shape for each in parameters]
+    shapes = [parameter.shape for parameter in parameters]
     data = view.shapes.quick(node.graph, node.inputs[0]).shape
     channels = data[1] if data and len(data) > 1 else None
     per_channel = node.attribute("spatial", 1)
@@ -62,7 +62,7 @@ def _read_transform(view: View, node: Node) -> Affine:
             f"{node} has parameters of shapes {', '.join(str(list(shape)) for shape in shapes)} for "
             f"{channels or 'its'} channels; the model is damaged, so export it again"
         )
-    if any(each.elem_type not in FLOATS for each in parameters) or not parameters[0].size:
+    if any(parameter.elem_type not in FLOATS for parameter in parameters) or not parameters[0].size:
         raise CannotFold("invalid-parameters", f"the parameters of {node} hold no floating-point values", node)
     terms = np.array([parameters[position].wide() for position in (2, 3, 0, 1)])
     if not np.isfinite(terms).all():
@@ -146,7 +146,8 @@ def _composed(steps: Iterable[_Step]) -> Affine:
     see when the original subtracts a large mean exactly and a folded layer would not.
     """
     steps = list(steps)
-    like = np.zeros(np.broadcast_shapes(*(each.shape for _, each in steps)), np.result_type(*(e for _, e in steps)))
+    operands = [operand for _, operand in steps]
+    like = np.zeros(np.broadcast_shapes(*(operand.shape for operand in operands)), np.result_type(*operands))
     mean, std, gamma, beta = Affine.of(like.astype(np.float64)).terms
     for operator, constant in steps:
         only_centred = (gamma == 1).all() and not beta.any()

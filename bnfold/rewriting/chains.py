@@ -97,7 +97,7 @@ def link_at(view: View, node: Node | None) -> Link | None:
     if node is None or node.op not in ARITHMETIC or len(node.inputs) != 2 or view.is_too_old:
         return None
     found = [view.constants.get(node.graph, name) for name in node.inputs]
-    is_data = [isinstance(each, Variable) and each.cause != "overridable" for each in found]
+    is_data = [isinstance(operand, Variable) and operand.cause != "overridable" for operand in found]
     if is_data.count(True) != 1 or (node.op == "Div" and is_data[1]):
         return None
     position = is_data.index(True)
@@ -124,14 +124,14 @@ def ends_a_layer_norm(graph: Graph, name: str) -> bool:
     """Whether a tensor was divided by a deviation that the graph computes, as in a decomposed LayerNorm."""
     paths = {(name, False)}
     for _ in range(_LONGEST_PATTERN):
-        producers = [(found, under_root) for each, under_root in paths if (found := graph.producers.get(each))]
+        producers = [(found, under_root) for path_end, under_root in paths if (found := graph.producers.get(path_end))]
         if any(under_root and node.op in _MEANS for node, under_root in producers):
             return True
         paths = {
-            (each, under_root or node.op in ("Sqrt", "Pow"))
+            (read, under_root or node.op in ("Sqrt", "Pow"))
             for node, under_root in producers
             if node.op in _DIVIDING_BY_A_DEVIATION and (under_root or node.op != "Add")
-            for each in node.inputs
+            for read in node.inputs
         }
     return False
 

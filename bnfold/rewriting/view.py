@@ -34,7 +34,7 @@ class View:
         # For each layer that was merged with its activation, that activation's name.
         self.merged_activations: dict[Node, str | None] = {}
         imports = index.model.proto.opset_import
-        self._ml_opset = max((each.version for each in imports if each.domain == "ai.onnx.ml"), default=0)
+        self._ml_opset = max((opset.version for opset in imports if opset.domain == "ai.onnx.ml"), default=0)
         self.excluded: set[Node] = set()
         for node in index.nodes() if exclude else ():
             if node.graph.owner in self.excluded or any(_matches(glob, node) for glob in exclude):

@@ -27,9 +27,9 @@ def concat_backward(view: View, node: Node, affine: Affine, _: ShiftOperand) -> 
 
 
 def concat_forward(view: View, node: Node, pending: Transforms) -> Affine:
-    first = next(each for each in pending if each)
+    first = next(transform for transform in pending if transform)
     axis = node.attribute("axis", 1) % first.rank
-    parts = [each or first.identity() for each in pending]
+    parts = [transform or first.identity() for transform in pending]
     if all(part.shape[axis] == 1 and part.same_as(first) for part in parts):
         return first
     if any(set(part.varying_axes) - {axis} for part in parts):
@@ -55,7 +55,7 @@ def sum_forward(view: View, node: Node, pending: Transforms) -> Affine:
     position = constant_operand(view, node)
     if position is None:
         return _common_scale(node, pending)
-    affine, constant = next(each for each in pending if each), operand_values(view, node, position)
+    affine, constant = next(transform for transform in pending if transform), operand_values(view, node, position)
     _require_per_channel(node, affine, constant.shape)
     if node.op == "Sub":
         affine, constant = (affine, -constant) if position else (affine.with_shift_times(-1), constant)
@@ -77,7 +77,7 @@ def product_backward(view: View, node: Node, affine: Affine, _: ShiftOperand) ->
 
 
 def product_forward(view: View, node: Node, pending: Transforms) -> Affine:
-    affine, (_, factor) = next(each for each in pending if each), _factor(view, node)
+    affine, (_, factor) = next(transform for transform in pending if transform), _factor(view, node)
     _require_per_channel(node, affine, factor.shape)
     if not factor.all():
         raise CannotFold("ill-conditioned", f"{node} multiplies a channel by zero", node)
@@ -86,7 +86,7 @@ def product_forward(view: View, node: Node, pending: Transforms) -> Affine:
 
 def _common_scale(node: Node, pending: Transforms) -> Affine:
     """A transform passes a sum forward only if every operand has the same scale."""
-    first, *others = parts = [each for each in pending if each]
+    first, *others = parts = [transform for transform in pending if transform]
     same_scale = all(np.array_equal(first.std, part.std) and np.array_equal(first.gamma, part.gamma) for part in others)
     if len(parts) < len(node.inputs) or not same_scale:
         raise CannotFold("no-layer", f"{node} combines it with another tensor", node)

@@ -44,7 +44,7 @@ def pass_forward(view: View, node: Node, pending: Transforms) -> Transforms:
     assert len(transforms) == len(node.outputs), f"the rule for {node.op} must answer for each output"
     # The transform may be the identity on the selected channels.
     return (
-        [None if each and each.is_identity else each for each in transforms]
+        [None if transform and transform.is_identity else transform for transform in transforms]
         if PASS_THROUGH[node.op].selects
         else transforms
     )
@@ -55,8 +55,13 @@ def follow_channels(view: View, node: Node, numbers: Sequence[Array | None]) -> 
 
     The forward rules move a scale with its channel, so a scale of `number + 1` shows where each channel goes.
     """
-    scales = [None if each is None else Affine.of(np.zeros(each.shape), gamma=each + 1) for each in numbers]
-    return [np.rint(each.scale).astype(int) - 1 if each else None for each in pass_forward(view, node, scales)]
+    scales = [
+        None if channels is None else Affine.of(np.zeros(channels.shape), gamma=channels + 1) for channels in numbers
+    ]
+    return [
+        np.rint(transform.scale).astype(int) - 1 if transform else None
+        for transform in pass_forward(view, node, scales)
+    ]
 
 
 def _single_input(
@@ -115,7 +120,7 @@ PASS_THROUGH: dict[str, PassThrough] = {
     **dict.fromkeys(SCALING, _join(joins.product_backward, joins.product_forward, arithmetic=False)),
     "Concat": _join(joins.concat_backward, joins.concat_forward),
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _single_input(selections.depth_and_space)),
-    # A lone Mul or Add behind a Gather belongs to an embedding, which runtimes fuse with the next LayerNorm.
+    # A lone Mul or Add after a Gather belongs to an embedding, which runtimes fuse with the next LayerNorm.
     "Gather": _single_input(selections.gather, arithmetic=False, selects=True),
     "Slice": _single_input(selections.slice_, selects=True),
     "Split": PassThrough(

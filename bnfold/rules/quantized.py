@@ -1,4 +1,4 @@
-"""Folds into weights behind a DequantizeLinear. Its scales absorb the transform, and the integers keep their size."""
+"""Folds into quantized weights. The DequantizeLinear's scales absorb the transform, so the integers stay integers."""
 
 from collections.abc import Callable
 
@@ -190,7 +190,8 @@ def _mirroring(
         plan.constants[node, 2] = InMemory(zero.astype(given.dtype).reshape(given.shape), elem_type_of(given))
     # The result is in range, so it doesn't matter that this type wraps on the way.
     factor, offset = (
-        channels.spread(each.astype(limits.dtype), 0, channels.shape[0]) for each in (signs, zero - signs * old_zero)
+        channels.spread(vector.astype(limits.dtype), 0, channels.shape[0])
+        for vector in (signs, zero - signs * old_zero)
     )
     return lambda values: np.asarray(values * factor + offset)
 

@@ -22,7 +22,7 @@ def follow(node: Node, affine: Affine, near: Shape, far: Shape) -> Affine:
     varying = affine.varying_axes
     if len(near) != affine.rank or any(near[axis] != affine.shape[axis] for axis in varying):
         raise unknown
-    # Find where both shapes can be cut, past the last axis that varies. What lies behind the cut shares one value.
+    # Find where both shapes can be cut, past the last axis that varies. What lies after the cut shares one value.
     near_cut, far_cut = next(
         (near_cut, far_cut)
         for near_cut in range(varying[-1] + 1, len(near) + 1)

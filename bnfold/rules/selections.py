@@ -18,14 +18,14 @@ from bnfold.rules.joins import ShiftOperand
 
 
 def split_backward(view: View, node: Node, wanted: Transforms, _: ShiftOperand) -> Transforms:
-    first = next(each for each in wanted if each)
+    first = next(transform for transform in wanted if transform)
     axis, others = node.attribute("axis", 0) % first.rank, [None] * (len(node.inputs) - 1)
-    read = [each for each, name in zip(wanted, node.outputs, strict=True) if each or node.graph.is_read(name)]
-    if first.shape[axis] == 1 and all(each and each.shape == first.shape and each.same_as(first) for each in read):
+    read = [affine for affine, name in zip(wanted, node.outputs, strict=True) if affine or node.graph.is_read(name)]
+    if first.shape[axis] == 1 and all(part and part.shape == first.shape and part.same_as(first) for part in read):
         if len(read) < len(wanted):
             raise CannotFold("shared", f"{node} has other results, which would change too", node)
         return [first, *others]
-    parts, sizes = [each or first.identity() for each in wanted], _split_sizes(view, node, axis)
+    parts, sizes = [transform or first.identity() for transform in wanted], _split_sizes(view, node, axis)
     if any(set(part.varying_axes) - {axis} for part in parts):
         raise CannotFold(
             "shared", f"{node} splits along another axis than the channels, so all of its outputs would change", node
@@ -113,15 +113,15 @@ def _sliced_axes(view: View, node: Node, affine: Affine, forward: bool) -> Itera
         if axis not in affine.varying_axes:
             continue
         bounds = (
-            [view.sizes(node, each) for each in (1, 2)]
+            [view.sizes(node, position) for position in (1, 2)]
             if has_inputs
             else [node.attribute(n) for n in ("starts", "ends")]
         )
         steps = view.listed(node, "steps", 4) or [1] * len(axes)
-        if any(each is None or np.shape(each) != (len(axes),) for each in (*bounds, steps)):
+        if any(bound is None or np.shape(bound) != (len(axes),) for bound in (*bounds, steps)):
             raise CannotFold("unknown-shape", f"the bounds of {node} on the channels are not known in advance", node)
         length = affine.shape[axis] if forward else view.dim(node, node.input(0), axis)
-        start, end = (int(np.ravel(each)[at]) for each in bounds if each is not None)
+        start, end = (int(np.ravel(bound)[at]) for bound in bounds if bound is not None)
         kept = slice_indices(start, end, steps[at], length)
         if not kept:
             raise CannotFold("axis", f"{node} keeps no channel, or runtimes disagree on which", node)

@@ -71,7 +71,7 @@ def _batch_norm_input(view: View, node: Node, position: int, affine: Affine) -> 
         # Use the statistics of the new input, so that later folds check cancellation correctly.
         mean, std, gamma, _ = stored.terms.astype(np.float64)
         scale, epsilon = pending.scale.astype(np.float64), epsilon_of(node)
-        old_gamma, old_mean, old_var = (plan.get(node, each) for each in (1, 3, 4))
+        old_gamma, old_mean, old_var = (plan.get(node, parameter_input) for parameter_input in (1, 3, 4))
         var = np.where(scale == 1, old_var.wide(), np.maximum((std / scale) ** 2 - epsilon, 0))
         plan.put(node, 4, var, old_var)
         new_std = np.sqrt(var.astype(numpy_type(old_var.elem_type)).astype(np.float64) + epsilon)
@@ -98,7 +98,7 @@ def _arithmetic_input(view: View, node: Node, _: int, affine: Affine) -> Arithme
     links = scale_and_shift_at(view, node)
     assert links
     constants = [operand_values(view, link.node, 1 - link.position) for link in links]
-    if not all(affine.fits(each.shape) for each in constants):
+    if not all(affine.fits(operand.shape) for operand in constants):
         raise CannotFold("axis", f"it varies along another axis than the constant of {node}", node)
     if not affine.scale.all() and (node.op not in SCALING or node.op == "Div"):
         raise CannotFold("ill-conditioned", f"{node} would have to be divided by a zero scale", node)
@@ -106,16 +106,16 @@ def _arithmetic_input(view: View, node: Node, _: int, affine: Affine) -> Arithme
 
     def fold(plan: Plan) -> None:
         scale, shift = affine.scale.astype(np.float64), affine.shift
-        for (each, position, _), constant in zip(links, constants, strict=True):
-            if each.op in SCALING:
+        for (link, position, _), constant in zip(links, constants, strict=True):
+            if link.op in SCALING:
                 values, shift = (
-                    (constant * scale, shift * constant) if each.op == "Mul" else (constant / scale, shift / constant)
+                    (constant * scale, shift * constant) if link.op == "Mul" else (constant / scale, shift / constant)
                 )
                 scale = np.ones(())
             else:
-                values, shift = (constant + (shift if each.op == "Add" else -shift)) / scale, np.zeros(())
-            like = plan.get(each, 1 - position)
-            plan.put(each, 1 - position, values.reshape(like.shape), like)
+                values, shift = (constant + (shift if link.op == "Add" else -shift)) / scale, np.zeros(())
+            like = plan.get(link, 1 - position)
+            plan.put(link, 1 - position, values.reshape(like.shape), like)
         plan.changed[node.graph, node.output] = None
 
     return fold

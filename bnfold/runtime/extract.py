@@ -99,7 +99,7 @@ def seed_random_nodes(model: ModelProto) -> None:
 def _correct_spatial(flow: Dataflow, node: NodeProto) -> None:
     """MXNet exports say spatial=0 and mean one value for each channel. onnxruntime refuses to run that as it is."""
     if node.op_type == "BatchNormalization" and attribute(node, "spatial") == 0 and node.input[1:]:
-        scale = flow.stored_behind(node.input[1])
+        scale = flow.initializer_of(node.input[1])
         if scale is not None and len(scale.dims) == 1:
             set_attribute(node, "spatial", 1)
 

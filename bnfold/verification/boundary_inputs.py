@@ -82,7 +82,7 @@ def patch_side(
         return None
     span, stride = 1, 1
     for step in steps:
-        weights = diff.original.stored_behind(step.reads[1]) if "Conv" in step.op and step.reads[1:] else None
+        weights = diff.original.initializer_of(step.reads[1]) if "Conv" in step.op and step.reads[1:] else None
         kernel = attribute(step.proto, "kernel_shape") or (weights.dims[2:] if weights is not None else ())
         span += stride * (max(kernel, default=1) - 1) * max(attribute(step.proto, "dilations") or [1])
         stride *= max(attribute(step.proto, "strides") or [1])

@@ -109,7 +109,7 @@ def _rows_unlike_any(ours: Lookup, twins: list[Lookup]) -> Array:
 
 def _lookups(flow: Dataflow, region: Region) -> Iterator[Lookup]:
     for step in region.steps:
-        stored = flow.stored_behind(step.reads[0]) if step.op == "Gather" and len(step.reads) == 2 else None
+        stored = flow.initializer_of(step.reads[0]) if step.op == "Gather" and len(step.reads) == 2 else None
         if stored is None or not stored.dims or 0 in stored.dims or not (table := flow.model.tensor(stored)):
             continue
         name = step.reads[1]

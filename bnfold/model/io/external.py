@@ -70,7 +70,7 @@ class ExternalData:
             "copy it beside the model, as a real file"
         )
         spellings = (PurePosixPath(location), PureWindowsPath(location))
-        if "\0" in location or any(each.anchor or ".." in each.parts for each in spellings):
+        if "\0" in location or any(spelling.anchor or ".." in spelling.parts for spelling in spellings):
             raise outside
         # Hub caches and Bazel link the model and its data into a store, so the model's real folder counts too.
         folders = (self._model_path.parent.resolve(), self._model_path.resolve().parent)

@@ -148,7 +148,7 @@ class Output:
                 _remove(path)
 
     def _is_data_of_source(self, path: Path) -> bool:
-        return any(same_file(path, each) for each in self._source.data_files)
+        return any(same_file(path, data_file) for data_file in self._source.data_files)
 
     def _temporary_name(self) -> Path:
         return self._path.with_name(f".bnfold-{os.urandom(6).hex()}.tmp")
@@ -174,11 +174,15 @@ class Output:
         ours = re.escape(self._path.name) + r"(\.\d+)?\.data"
         locations = {os.path.normpath(location) for model in models for location in data_locations(model)}
         name = self._path.name
-        spelled = {each: name + each[len(name) :] for each in locations if re.fullmatch(ours, each, re.IGNORECASE)}
+        spelled = {
+            location: name + location[len(name) :]
+            for location in locations
+            if re.fullmatch(ours, location, re.IGNORECASE)
+        }
         return {
             self._path.with_name(own)
-            for each, own in spelled.items()
-            if each == own or same_file(self._path.with_name(each), self._path.with_name(own))
+            for location, own in spelled.items()
+            if location == own or same_file(self._path.with_name(location), self._path.with_name(own))
         }
 
     def _write_file(self, path: Path, pieces: Pieces) -> None:
@@ -225,7 +229,7 @@ def write_pieces(path: Path, pieces: Pieces) -> None:
                     except IndexError:
                         break
                     file.seek(offset)
-                    for chunk in [piece] if isinstance(piece, bytes) else (each.data for each in piece.chunks()):
+                    for chunk in [piece] if isinstance(piece, bytes) else (block.data for block in piece.chunks()):
                         if failures:
                             break
                         file.write(chunk)

@@ -249,7 +249,12 @@ def test_ctrl_c_leaves_no_child_and_no_file(save, tmp_path, monkeypatch, stage):
 
 
 def test_the_child_ends_when_its_parent_is_gone():
-    words = [sys.executable, "-m", "bnfold.runtime.child", "bnfold.verification.steps"]
+    words = [
+        sys.executable,
+        "-c",
+        "from bnfold.runtime.child import main; main(); raise SystemExit(1)",
+        "bnfold.verification.steps",
+    ]
     assert subprocess.run(words, stdin=subprocess.DEVNULL, timeout=60, cwd=ROOT).returncode == 0
 
 
