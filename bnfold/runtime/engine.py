@@ -62,7 +62,7 @@ class Engine:
         self.referenced_operators: dict[str, None] = {}
         # Steps that hit a limit of time or memory, by graph and position. They are not tried again.
         self.over_limit: dict[tuple[Dataflow, int], Missing] = {}
-        self._most_sessions = _OPEN_SESSIONS if runs == "few" else _OPEN_FOR_MANY_RUNS
+        self.most_sessions = _OPEN_SESSIONS if runs == "few" else _OPEN_FOR_MANY_RUNS
         # How many times as large as the inputs the largest tensor is, once that has been measured.
         self.growth: float | None = None
         self._options, self._on_one_thread = session_options(custom_ops), session_options(custom_ops)
@@ -149,7 +149,7 @@ class Engine:
         """Make room for a session by closing those that were used longest ago."""
         with self._lock:
             self._sessions.pop(key, None)
-            while len(self._sessions) >= self._most_sessions:
+            while len(self._sessions) >= self.most_sessions:
                 del self._sessions[next(iter(self._sessions))]
             if opened:
                 self._sessions[key] = opened

@@ -1,7 +1,7 @@
 """Checks every change of two graphs on one input: the original runs once, and each change is judged on the way."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,10 @@ from bnfold.pairing.diff import Change, Diff
 from bnfold.results import Comparison, Unchecked
 from bnfold.runtime.engine import Missing, Values
 from bnfold.runtime.sessions import DoesNotRunError
-from bnfold.verification.context import Context
+from bnfold.verification.context import STAGE_BYTES, Context
 from bnfold.verification.evidence import Evidence, Findings
 from bnfold.verification.judge import TestInput, Verdict, has_failed, stronger
+from bnfold.verification.prefetch import prefetched
 from bnfold.verification.rejoining import moved_names
 
 Verdicts = dict[Change, Verdict]
@@ -24,6 +25,17 @@ class Checked(NamedTuple):
     verdicts: Verdicts
     # The original's outputs, by the names of its Dataflow.
     outputs: Values
+
+
+class _Stage(NamedTuple):
+    """The changes that can be judged after a stage of the original, and the values that they need."""
+
+    changes: list[Change]
+    values: Values
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(value, "nbytes", 0) for value in self.values.values())
 
 
 class ChangeChecker:
@@ -86,37 +98,50 @@ class ChangeChecker:
     def _check(self, changes: list[Change], real: TestInput, must_run: bool) -> Checked:
         context, original = self._context, self.diff.original
         evidence = Evidence(context, self.diff, self._findings)
-        needs = {change: evidence.needs(change) for change in changes}
+        values, needs = dict(real.values), {change: evidence.needs(change) for change in changes}
+        verdicts: Verdicts = {}
+        done = 0
+        for stage in prefetched(self._stages(values, needs, must_run), lambda stage: stage.nbytes <= 2 * STAGE_BYTES):
+            test_input = TestInput(stage.values, real.description, is_primary=real.is_primary)
+            with_bodies = {change.named_step: change for change in stage.changes if self.diff.bodies(change)}
+            whole = [change for change in stage.changes if not self._is_covered_by_branches(change)]
+            verdicts |= evidence.gather(whole, test_input)
+            for change in with_bodies.values():
+                verdicts |= self._check_bodies(change, test_input)
+            stage.values.clear()
+            done += len(stage.changes)
+            context.tell(f"{done} of {len(changes)} changes", done / max(1, len(changes)))
+        return Checked(verdicts, {name: values[name] for name in original.outputs})
+
+    def _stages(self, values: Values, needs: Mapping[Change, set[str]], must_run: bool) -> Iterator[_Stage]:
+        """Run the original, and leave its outputs in `values`."""
+        original, due = self.diff.original, self._by_last_step(needs)
         watched = Counter([*original.outputs, *(name for names in needs.values() for name in names)])
-        values = dict(real.values)
         for name in watched.keys() - original.producers.keys() - values.keys():
             values[name] = Missing(f"`{name}` is read, but nothing defines it", is_models_fault=True)
-        # A change also waits until its equalized inputs are fitted. After a compensated fold, they can come later.
-        due, fitted_at = defaultdict(list), dict[str, int]()
-        for change, names in needs.items():
-            made_at = max(original.producers[name].position for name in names & original.producers.keys())
-            turn = max([made_at, *(fitted_at[name] for name in change.other.leaves if name in fitted_at)])
-            due[turn].append(change)
-            if change.tensor in self.diff.pairing.rescaled:
-                fitted_at[change.tensor] = turn
-
-        verdicts: Verdicts = {}
-        done, test_input = 0, TestInput(values, real.description, is_primary=real.is_primary)
-        for steps in context.runner(original).stages(values, watched):
+        for steps in self._context.runner(original).stages(values, watched):
             if must_run:
                 _require_values(values.get(name) for step in steps for name in step.outputs)
             ready = [change for step in steps for change in due.get(step.position, ())]
-            # Checking an If's branches covers it. A Loop also depends on its iterations, so it is compared as a whole
-            # too.
-            whole = [change for change in ready if not (self.diff.bodies(change) and change.named_step.op == "If")]
-            verdicts |= evidence.gather(whole, test_input)
-            for change in {change.named_step: change for change in ready if self.diff.bodies(change)}.values():
-                verdicts |= self._check_bodies(change, test_input)
+            yield _Stage(ready, {name: values[name] for change in ready for name in needs[change]})
             for change in ready:
                 watched.subtract(needs[change])
-            done += len(ready)
-            context.tell(f"{done} of {len(changes)} changes", done / max(1, len(changes)))
-        return Checked(verdicts, {name: values[name] for name in original.outputs})
+
+    def _by_last_step(self, needs: Mapping[Change, set[str]]) -> dict[int, list[Change]]:
+        """The changes, by the position of the original's step after which they can be judged."""
+        due, fitted_at, producers = defaultdict(list), dict[str, int](), self.diff.original.producers
+        for change, names in needs.items():
+            made_at = max(producers[name].position for name in names & producers.keys())
+            # It also waits until its equalized inputs are fitted. After a compensated fold, they can come later.
+            position = max([made_at, *(fitted_at[name] for name in change.other.leaves if name in fitted_at)])
+            due[position].append(change)
+            if change.tensor in self.diff.pairing.rescaled:
+                fitted_at[change.tensor] = position
+        return due
+
+    def _is_covered_by_branches(self, change: Change) -> bool:
+        """A Loop or Scan also depends on its iterations, so unlike an If it is compared as a whole too."""
+        return change.named_step.op == "If" and bool(self.diff.bodies(change))
 
     def _check_bodies(self, change: Change, real: TestInput) -> Verdicts:
         """Check every subgraph, taken or not, on the values that its first iteration would see."""

@@ -15,7 +15,7 @@ from bnfold.runtime.runners import StagedRunner
 from bnfold.verification.random_pool import RandomPool
 
 # About the size of a processor's last cache. Each stage then reuses the memory of the one before it.
-_STAGE_BYTES = 1 << 24
+STAGE_BYTES = 1 << 24
 
 
 @dataclass
@@ -40,8 +40,8 @@ class Context:
             self.engine,
             flow,
             precision or self.precision,
-            most_weight_bytes=_STAGE_BYTES,
-            most_tensor_bytes=_STAGE_BYTES,
+            most_weight_bytes=STAGE_BYTES,
+            most_tensor_bytes=STAGE_BYTES,
         )
 
     def run(self, runner: RegionRunner, values: Values, synthetic: bool, precision: Precision | None = None) -> Values:

@@ -86,6 +86,7 @@ def _context(diff: Diff, options: VerifyOptions, progress: Progress, use_runtime
     before, after = (facts.float_types for facts in diff.facts)
     precision = Precision(frozenset((before | after) & {FLOAT16, BFLOAT16}), saturates=FLOAT16 in before ^ after)
     engine = Engine(options.run.custom_ops, loop_seconds(diff.weight_bytes), use_runtime)
+    engine.most_sessions += 1  # for the original's next stage, which runs meanwhile
     return Context(engine, options, precision, progress)
 
 
