@@ -14,7 +14,7 @@ def prefetched(items: Iterator[_Item], is_small: Callable[[_Item], bool]) -> Ite
         item = next(items, None)
         while item is not None:
             # The context holds NumPy's error settings.
-            coming = thread.submit(copy_context().run, next, items, None) if is_small(item) else None
+            coming = thread.submit(copy_context().run, lambda: next(items, None)) if is_small(item) else None
             yield item
             del item
             item = coming.result() if coming else next(items, None)
