@@ -129,9 +129,9 @@ def test_streams_that_cannot_be_written(save, tmp_path, words, redirection, code
 
 
 def test_a_bug_in_the_child_process_is_called_one(command, sample, monkeypatch):
-    path = sample()
-    # A seed that passes for a number until NumPy gets it.
-    monkeypatch.setattr("bnfold.cli.flags.RunOptions", lambda *_: RunOptions(seed=0.5))
+    path, pickled = sample(), RunOptions.__getstate__
+    # The child gets a seed that passes for a number until NumPy reads it.
+    monkeypatch.setattr(RunOptions, "__getstate__", lambda self: pickled(self) | {"seed": 0.5}, raising=False)
     with pytest.raises(bnfold.BnfoldError) as raised:
         command("verify", path, path)
     assert "in verify_files" in "".join(traceback.format_exception(raised.value))
