@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -31,6 +31,10 @@ class Calibration:
     def samples(self) -> int:
         return self.split.counts["calibrate"]
 
+    def part(self, start: float, end: float) -> "Calibration":
+        """For work that takes a step's progress from `start` to `end`."""
+        return replace(self, progress=lambda activity, share=0: self.progress(activity, start + share * (end - start)))
+
     def observe(
         self, network: Network, summaries: Mapping[str, Callable[[Array, Sample], _Result]]
     ) -> Iterator[dict[str, _Result]]:
@@ -43,10 +47,9 @@ class Calibration:
                 for name, value in runner.each_value(sample.feeds, summaries)
                 if isinstance(value, np.ndarray)
             )
-            with np.errstate(all="ignore"):
-                return sample, {
-                    name: summaries[name](sample.real_part(value), sample) for name, value in values if value.size
-                }
+            return sample, {
+                name: summaries[name](sample.real_part(value), sample) for name, value in values if value.size
+            }
 
         for sample, found in in_threads(summarized, self.split.pieces("calibrate")) if summaries else ():
             done += sample.count
@@ -59,7 +62,7 @@ def in_threads(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> 
     pending: deque[Future[_Result]] = deque()
     with ThreadPoolExecutor(THREADS) as pool:
         for item in items:
-            pending.append(pool.submit(function, item))
+            pending.append(pool.submit(np.errstate(all="ignore")(function), item))
             if len(pending) > THREADS:
                 yield pending.popleft().result()
         while pending:

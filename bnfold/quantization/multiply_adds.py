@@ -10,12 +10,12 @@ from bnfold.quantization.network import Network
 
 def shares_of_work(network: Network) -> dict[Step, float]:
     """Each step's share of the multiply-adds. In a subgraph, whose sizes are unknown, each weight counts once."""
-    work = {step: count for step in network.flow.steps if (count := _multiply_adds(network, step))}
+    work = {step: count for step in network.flow.steps if (count := multiply_adds(network, step))}
     total = sum(work.values())
     return {step: count / total for step, count in work.items()}
 
 
-def _multiply_adds(network: Network, step: Step) -> int:
+def multiply_adds(network: Network, step: Step) -> int:
     weights = sum(prod(network.shapes[weight.name]) for weight in network.stored_weights.get(step, ()))
     if step.op not in LINEAR | RECURRENT or not network.shapes.keys() >= {*step.proto.input[:2]}:
         return 0 if step.op == "Gather" else weights

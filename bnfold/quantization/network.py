@@ -21,7 +21,7 @@ from bnfold.runtime.engine import Engine, Runs, Values
 from bnfold.runtime.limits import loop_seconds
 from bnfold.runtime.runners import StagedRunner
 
-# A table with shorter rows holds coordinates or the like, and its scales would take as much room as its integers.
+# A table with shorter rows holds coordinates or the like, and one with fewer rows takes no room.
 _SHORTEST_EMBEDDING = 8
 
 
@@ -92,6 +92,16 @@ class Network:
             return low, high
         return (0, inf) if step.op == "Relu" else None
 
+    def positive_factors(self, step: Step) -> Array | None:
+        """Of a Mul by a constant, if that keeps the shape of its first input."""
+        if step.op != "Mul" or not self.is_float_constant(step.proto.input[1]):
+            return None
+        factors, keeps_shape = (
+            self.array(step.proto.input[1]),
+            self.shapes.get(step.reads[0]) == self.shapes.get(step.outputs[0]),
+        )
+        return factors if keeps_shape and (factors > 0).all() else None
+
     def weights_of(self, node: NodeProto) -> dict[int, Weight]:
         """By the position of their input."""
         found = {}
@@ -148,4 +158,4 @@ def _channel_axis(node: NodeProto, position: int, shape: tuple[int, ...]) -> int
     if node.op_type in RECURRENT and position in (1, 2):
         return 1
     is_lookup = node.op_type == "Gather" and position == 0 and len(shape) == 2 and attribute(node, "axis", 0) == 0
-    return 0 if is_lookup and shape[1] >= _SHORTEST_EMBEDDING else None
+    return 0 if is_lookup and min(shape) >= _SHORTEST_EMBEDDING else None

@@ -65,7 +65,17 @@ class PlanTrials:
                 ),
             ]
             set_attribute(nodes[-1], "axis", weight.axis)
+            layer = self._plan.network.layers.get(self._readers[item][0])
+            if layer and layer.bias and layer.step in self._plan.biases and len(self._readers[item]) == 1:
+                corrected = _constant(f"{result} bias", self._plan.biases[layer.step])
+                return Rounding(
+                    [*nodes, corrected], {name: result, layer.bias: corrected.output[0]}, self._readers[item]
+                )
         return Rounding(nodes, {name: result}, self._readers[item])
+
+    def noise_of_all(self, items: Sequence[Item]) -> Array:
+        roundings = [self.rounding(item) for item in items if self.is_read(item)]
+        return next(self.trials.each({0: roundings}, self.batches(_BATCHES), lambda _, measure: measure(roundings)))[1]
 
     def noise_of_each(self, items: Sequence[Item]) -> dict[Item, Array]:
         """For each part of the outputs. A group that was not split has its noise shared out evenly."""

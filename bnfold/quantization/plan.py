@@ -92,6 +92,8 @@ class Plan:
     weights: Mapping[Weight, QuantizedWeight] = field(default_factory=dict)
     # Of the layers whose bias was corrected.
     biases: Mapping[Step, Array] = field(default_factory=dict)
+    # The results of each Relu6 that balancing may follow with a Min, to give each channel its own ceiling.
+    ceilings_by_channel: frozenset[str] = frozenset()
     # How many layers had their channels rescaled.
     balanced: int = 0
     # What stays in higher precision: activations, and weights that no integer kernel reads.

@@ -1,7 +1,9 @@
 """Gives each quantized activation its range."""
 
 from dataclasses import replace
+from functools import partial
 from math import inf, log
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,17 +20,30 @@ _STEPS = 255
 _SILU_FLAT = -7.0
 
 
+class Bounds(NamedTuple):
+    """Each is one number, or has one for each channel, shaped to broadcast against the tensor."""
+
+    low: Array | float = -inf
+    high: Array | float = inf
+
+
 def measure_ranges(plan: Plan, calibration: Calibration) -> Plan:
     """The extremes of the samples, with room for those of other samples, as far as the tensor's readers can tell."""
-    seen: dict[str, list[tuple[float, float, int]]] = {name: [] for name in plan.full.sources.values()}
-    for found in calibration.observe(plan.network, dict.fromkeys(seen, _extremes)):
+    bounds = {name: bounds_of(plan.network, name) for name in plan.full.sources.values()}
+    seen: dict[str, list[tuple[float, float, int]]] = {name: [] for name in bounds}
+    for found in calibration.observe(plan.network, {name: partial(_extremes, own) for name, own in bounds.items()}):
         for name, own in found.items():
             seen[name].append(own)
-    ranges = {name: _range(np.array(own or [(0, 0, 1)]), _bounds(plan, name)) for name, own in seen.items()}
+    ranges = {
+        name: _range(np.array(seen[name] or [(0, 0, 1)]), Range(float(np.min(low)), float(np.max(high))))
+        for name, (low, high) in bounds.items()
+    }
     return replace(plan, ranges=ranges, extremes=ranges)
 
 
-def _extremes(values: Array, _: Sample) -> tuple[float, float, int]:
+def _extremes(bounds: Bounds, values: Array, _: Sample) -> tuple[float, float, int]:
+    if np.ndim(bounds.low):
+        values = values.clip(*bounds)
     low, high = values.min(initial=0), values.max(initial=0)
     if not np.isfinite(high - low):
         finite = values[np.isfinite(values)]
@@ -53,15 +68,17 @@ def _range(pieces: Array, bounds: Range) -> Range:
     return Range(max(float(lows.min()) - room(lows), bounds.low), min(float(highs.max()) + room(highs), bounds.high))
 
 
-def _bounds(plan: Plan, name: str) -> Range:
+def bounds_of(network: Network, name: str) -> Bounds:
     """What the tensor can't exceed, or what makes no difference to its readers."""
-    network = plan.network
-    producer = network.flow.producers.get(name)
+    readers, producer = network.readers(name), network.flow.producers.get(name)
+    if len(readers) == 1 and (factors := network.positive_factors(readers[0])) is not None:
+        low, high = bounds_of(network, readers[0].outputs[0])
+        return Bounds(low / factors, high / factors)
     own = network.clamp_bounds(producer) if producer else None
     own = (0, 1) if producer and producer.op in ("HardSigmoid", "Sigmoid", "Softmax") else own
     lows, highs = zip(*(_read_within(network, name) or [(-inf, inf)]), strict=True)
     low, high = own or (-inf, inf)
-    return Range(min(0, max(low, min(lows))), max(0, min(high, max(highs))))
+    return Bounds(min(0, max(low, min(lows))), max(0, min(high, max(highs))))
 
 
 def _read_within(network: Network, name: str) -> list[tuple[float, float]]:

@@ -1,0 +1,99 @@
+"""Rescales channels, so that each uses much of its tensor's range. The layers on both sides take the factors.
+
+This is equalizing, with measured statistics in place of predicted ones, and with the plan's own placement.
+"""
+
+from collections.abc import Set
+
+import numpy as np
+
+from bnfold.equalization.limits import element_types, within_types
+from bnfold.equalization.matrices import Entries, backward, over_taps
+from bnfold.equalization.network import UNTRACKED, Crossing, Layer
+from bnfold.equalization.network import Network as Channels
+from bnfold.equalization.noise import WEIGHT_STEPS, NoiseTerm, ScaleLimits, activation_term, weight_term
+from bnfold.equalization.rescale import plan_rescale
+from bnfold.equalization.sensitivity import sensitivities
+from bnfold.equalization.solver import Solver
+from bnfold.equalization.statistics import Statistics
+from bnfold.quantization.calibration import Calibration
+from bnfold.quantization.channels import edited_model, followed_channels, measured_statistics
+from bnfold.quantization.plan import Plan
+from bnfold.quantization.weights import weight_limits
+from bnfold.rewriting.reasons import CannotFold
+
+# About this share of the weights' noise is left after rounding with compensation.
+_UNCOMPENSATED = 0.5
+
+
+def balance_channels(plan: Plan, calibration: Calibration) -> Plan:
+    view, channels = followed_channels(plan.network)
+    if channels.scale_count == 1 or not plan.full.sources.keys() & channels.tensors.keys():
+        return plan
+    statistics = measured_statistics(plan.network, channels, calibration)
+    solver = _PlanSolver(plan, channels, statistics)
+    limits = within_types(view, channels, element_types(view, channels), statistics, solver.entries)
+    with_min = {crossing for crossing in channels.crossings if crossing.node.output in plan.ceilings_by_channel}
+    for crossing in set(channels.crossings) - with_min:
+        _keep_below_ceiling(limits, channels, crossing, statistics)
+    solver.solve(limits, with_min, rounds=2)
+    try:
+        rewrite = plan_rescale(view, channels, np.exp(solver.logs).astype(np.float32)[channels.scale_of], with_min)
+    except CannotFold:  # a constant would overflow
+        return plan
+    rewrite.apply()
+    return Plan(plan.network.with_model(edited_model(view)), plan.options, balanced=len(rewrite.plan.layers))
+
+
+def _keep_below_ceiling(limits: ScaleLimits, channels: Channels, clip: Crossing, statistics: Statistics) -> None:
+    """A Relu6 keeps its bound, which clamps no more than a range does. A channel that reaches it keeps its scale."""
+    scales, reach = channels.scale_of[clip.channels], statistics.values[clip.channels].max(1)
+    np.minimum.at(limits.high, scales, np.log(clip.ceiling / reach).clip(0))
+    np.maximum.at(limits.low, scales, np.where(reach < np.float32(clip.ceiling), -np.inf, 0))
+
+
+class _PlanSolver(Solver):
+    def __init__(self, plan: Plan, channels: Channels, statistics: Statistics) -> None:
+        sensitivity = sensitivities(channels, statistics)
+        for step in channels.steps:  # a channel that is seldom active here may matter on other samples
+            sensitivity[step.outputs] += np.median(sensitivity[step.outputs])
+        # Biases are corrected, so an input's mean causes no error.
+        super().__init__(channels, statistics._replace(mean=np.zeros(channels.count)), sensitivity)
+        limits, self._per_tensor = weight_limits(plan), plan.options.per_tensor
+        self._limits = {
+            step.outputs[0]: limits.get(layer.weight, WEIGHT_STEPS) for step, layer in plan.network.layers.items()
+        }
+        quantized = (channels.tensors.get(name) for name in dict.fromkeys(plan.full.sources.values()))
+        self._activations = [
+            activation_term(own.ravel(), statistics, sensitivity) for own in quantized if own is not None
+        ]
+
+    def _terms(self, added_nodes: Set[Crossing]) -> list[NoiseTerm]:
+        terms = list(self._activations)
+        for layer, entries in self.entries.items():
+            limit, is_depthwise = self._limits.get(layer.node.output), layer.matrix.shape[2] == 1
+            if limit and (self._per_tensor or not is_depthwise):
+                term = (
+                    weight_term(layer, entries, self._statistics, self._sensitivity)
+                    if self._per_tensor
+                    else self._per_channel_term(layer)
+                )
+                terms.append(term._replace(energy=term.energy * _UNCOMPENSATED * (WEIGHT_STEPS / limit) ** 2))
+        return terms
+
+    def _per_channel_term(self, layer: Layer) -> NoiseTerm:
+        """Each row has a step of its own. Their weighted sum is taken to grow as the largest column does."""
+        groups, _, width, taps = layer.matrix.shape
+        scales, sensitivity = np.exp(self.logs[self._network.scale_of[layer.inputs]]), self._sensitivity[layer.outputs]
+        peaks = over_taps(np.maximum, np.abs(layer.matrix.read()))
+        columns = np.sqrt(backward(np.square(peaks), sensitivity))
+        rows = np.square((peaks / scales.reshape(groups, 1, width)).max(2)).ravel() @ sensitivity
+        energy = (
+            self._statistics.variance[layer.inputs]
+            * taps
+            / groups
+            * np.nan_to_num(rows / (columns / scales).max() ** 2)
+        )
+        nothing = np.full(len(columns), UNTRACKED)
+        maximum = Entries(nothing, layer.inputs, columns / WEIGHT_STEPS)
+        return NoiseTerm([maximum], nothing[None, :1], np.ones((1, 1)), layer.inputs[None], energy[None])
