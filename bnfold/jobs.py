@@ -6,7 +6,7 @@ Imports are late on purpose: the child process starts first, and this process ne
 import os
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -71,7 +71,7 @@ def compare(original: Source, other: "Source | None", options: CompareOptions, p
         child.start()
         from bnfold.comparison.user_metric import call_with_metric
 
-        paths = [stack.enter_context(_as_file(each)) for each in (original, other) if each is not None]
+        paths = [stack.enter_context(_as_file(model)) for model in (original, other) if model is not None]
         try:
             return call_with_metric(child, _compare_files, paths, options=options)
         except CrashError as crash:
@@ -127,8 +127,8 @@ def _quantize_file(progress: Progress, path: Path, output: Path, options: Quanti
     return quantize_file(progress, path, output, options)
 
 
-def bench(original: Path, fused: Path | None, options: RunOptions, progress: Progress) -> BenchResult:
-    with Child(progress) as child, _with_fused(original, fused) as paths:
+def bench(original: Path, other: Path | None, options: RunOptions, progress: Progress) -> BenchResult:
+    with Child(progress) as child, nullcontext((original, other)) if other else _with_fused(original, None) as paths:
         try:
             return child.call(_bench_files, *paths, options)
         except CrashError as crash:
@@ -153,10 +153,10 @@ def _folded_versions(path: Path) -> Iterator["Model"]:
         yield model
 
 
-def _bench_files(progress: Progress, original: Path, fused: Path, options: RunOptions) -> BenchResult:
+def _bench_files(progress: Progress, original: Path, other: Path, options: RunOptions) -> BenchResult:
     from bnfold.comparison.bench import bench_files
 
-    return bench_files(progress, original, fused, options)
+    return bench_files(progress, original, other, options)
 
 
 @contextmanager

@@ -81,7 +81,7 @@ class Found(NamedTuple):
 def expanded(paths: Sequence[Path]) -> list[Path]:
     """Windows shells leave a pattern such as *.onnx to the program."""
     found = ([] if os.path.lexists(path) else sorted(glob.glob(str(path))) for path in paths)
-    return [Path(each) for path, matches in zip(paths, found, strict=True) for each in matches or [str(path)]]
+    return [Path(match) for path, matches in zip(paths, found, strict=True) for match in matches or [str(path)]]
 
 
 def models_among(paths: Sequence[Path], recursive: bool) -> Found:
@@ -94,8 +94,10 @@ def models_among(paths: Sequence[Path], recursive: bool) -> Found:
         for model in _models_below(path) if recursive else _models_in(path):
             models.setdefault(os.path.abspath(model), (model, model.parent.relative_to(path)))
         if not recursive:
-            left_out += [each for each in _subfolders(path) if _holds_a_model(each)]
-    return Found(dict(models.values()), [each for each in left_out if not any(same_file(each, path) for path in paths)])
+            left_out += [folder for folder in _subfolders(path) if _holds_a_model(folder)]
+    return Found(
+        dict(models.values()), [folder for folder in left_out if not any(same_file(folder, path) for path in paths)]
+    )
 
 
 def pairs_among(models: Sequence[Path]) -> tuple[list[tuple[Path, Path]], list[Path]]:

@@ -72,7 +72,7 @@ class VerifyResult:
 
     @property
     def first_difference(self) -> Comparison | None:
-        return next((each for each in (*self.changes, *self.outputs) if not each.passed), None)
+        return next((tensor for tensor in (*self.changes, *self.outputs) if not tensor.passed), None)
 
     def __bool__(self) -> bool:
         # So that `assert verify(...)` can fail.
@@ -304,7 +304,7 @@ class CompareResult:
 
     @property
     def worst_snr_db(self) -> float:
-        return min(each.worst_snr_db for each in self.outputs)
+        return min(output.worst_snr_db for output in self.outputs)
 
     @property
     def ok(self) -> bool:
@@ -406,7 +406,7 @@ class Latency:
 
 @dataclass(frozen=True)
 class Timing:
-    """`ratio` is the median, over the rounds, of the fused model's time divided by the original's."""
+    """`ratio` is the median, over the rounds, of the second model's time over the original's. `fused` is that model."""
 
     optimized: bool
     original: Latency

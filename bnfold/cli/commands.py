@@ -103,7 +103,7 @@ def _convert_several(
     session.notes += notes
     with session.several([[model] for model in outputs]):
         for number, (model, output) in enumerate(outputs.items()):
-            if any(same_file(output, each.output) for each in session.runs if each.output):
+            if any(same_file(output, earlier.output) for earlier in session.runs if earlier.output):
                 run = Run.of([model], OutputError(f"{output} is already another model's output; rename one of the two"))
             else:
                 run = _convert_one(command, model, output, (number, len(outputs)))
@@ -168,9 +168,9 @@ def compare(original: Path, other: Path | None, options: CompareOptions, display
     return session.finish(vars(result))
 
 
-def bench(original: Path, fused: Path | None, options: RunOptions, display: Display) -> int:
+def bench(original: Path, other: Path | None, options: RunOptions, display: Display) -> int:
     with terminal.progress() as progress:
-        result = jobs.bench(original, fused, options, progress)
+        result = jobs.bench(original, other, options, progress)
     signals.stop_interrupting()
     if display.json:
         terminal.show_json(**vars(result))

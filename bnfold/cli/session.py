@@ -32,7 +32,9 @@ class Session:
 
     def note_left_out(self, folders: Sequence[Path]) -> None:
         if folders:
-            self.notes.append(f"the models in {listed(f'`{each}`' for each in folders)} were left out; add --recursive")
+            self.notes.append(
+                f"the models in {listed(f'`{folder}`' for folder in folders)} were left out; add --recursive"
+            )
             terminal.tell("warning", self.notes[-1])
 
     def add(self, run: Run, lines: Iterable[Line], prefix: str = "", tells_failure: bool = True) -> None:
@@ -63,7 +65,7 @@ class Session:
         signals.stop_interrupting()
         invocation = Invocation.of(self.command, COMMAND_LINE.get(), self._options)
         failures = write_reports(self.display.reports, invocation, self.runs, self.notes, self._is_several)
-        status = worst([*self.runs, *(Run((), "error", each) for each in failures)]).status
+        status = worst([*self.runs, *(Run((), "error", failure) for failure in failures)]).status
         if status != document["status"]:
             document = {**document, "status": status, "message": failures[0]}
         for failure in failures:

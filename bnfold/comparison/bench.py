@@ -20,6 +20,7 @@ from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import FileRunner, Runner
 from bnfold.runtime.sessions import RunError
 
+# Long enough for the clock and the scheduler to add little.
 _ROUND_SECONDS = 0.02
 _WARM_UP_RUNS = 3
 # Two sessions of one model differ by about this much, from where their memory happens to lie.
@@ -33,10 +34,10 @@ class _AsSaved(BatchSizer):
         return None
 
 
-def bench_files(progress: Progress, original: Path, fused: Path, options: RunOptions) -> BenchResult:
-    models = [load(original), load(fused)]
+def bench_files(progress: Progress, original: Path, other: Path, options: RunOptions) -> BenchResult:
+    models = [load(original), load(other)]
     if changes := interface_changes(*(model.proto for model in models)):
-        raise InputError(f"the models can't share inputs: {changes[0]}; name an original and its fused model")
+        raise InputError(f"the models can't share inputs: {changes[0]}; name a model and a version of it")
     runner = runner_for([Dataflow.of(models[0])], options)
     inputs = Inputs(runner.flow, options, _AsSaved(runner))
     timings = []
@@ -78,5 +79,5 @@ def timed(runners: Sequence[Runner], feeds: dict[str, Any], rounds: int, optimiz
         for side in (0, 1) if number % 2 else (1, 0):
             times[side, number] = 1000 * seconds(runners[side], repeats)
     low, ratio, high = np.percentile(times[1] / times[0], (25, 50, 75)).tolist()
-    original, fused = (Latency(*np.percentile(side, (50, 25, 75)).tolist()) for side in times)
-    return Timing(optimize, original, fused, ratio, rounds < 4 or low <= 1 <= high or abs(ratio - 1) < _NOISE_FLOOR)
+    original, other = (Latency(*np.percentile(side, (50, 25, 75)).tolist()) for side in times)
+    return Timing(optimize, original, other, ratio, rounds < 4 or low <= 1 <= high or abs(ratio - 1) < _NOISE_FLOOR)

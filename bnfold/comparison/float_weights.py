@@ -23,11 +23,8 @@ class QuantizedWeight:
 
     @classmethod
     def of(cls, flow: Dataflow, dequantize: Step) -> "QuantizedWeight | None":
-        """None for a bias, whose 32 bits lose nothing."""
-        stored = [flow.stored.get(name) for name in dequantize.reads]
-        if any(each is None for each in stored) or flow.stored[dequantize.reads[0]].data_type == TensorProto.INT32:
-            return None
-        return cls(flow, dequantize)
+        is_stored = all(name in flow.stored for name in dequantize.reads)
+        return cls(flow, dequantize) if is_stored and not is_bias(flow, dequantize) else None
 
     @property
     def name(self) -> str:
@@ -69,6 +66,11 @@ class QuantizedWeight:
         if block := attribute(node, "block_size", 0):
             return np.asarray(parameter.take(np.arange(self.shape[axis]) // block, axis))
         return parameter.reshape(-1, *[1] * (len(self.shape) - axis - 1))
+
+
+def is_bias(flow: Dataflow, dequantize: Step) -> bool:
+    """Its 32 bits lose nothing."""
+    return flow.stored.get(dequantize.reads[0], TensorProto()).data_type == TensorProto.INT32
 
 
 def float_weights(

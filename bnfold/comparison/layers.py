@@ -78,4 +78,4 @@ class LayerErrors:
                     layer = text(written.get(producer.outputs[0], producer.outputs[0]))
                     node, tensor = text(producer.proto.name) or layer, text(originals[name])
                     found.append(LayerCloseness(tensor, node, measured[name], drop, len(found), layer))
-        return sorted(found, key=lambda each: -each.drop_db)
+        return sorted(found, key=lambda layer: -layer.drop_db)

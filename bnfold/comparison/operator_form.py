@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
+from bnfold.analysis.operators import REARRANGING
 from bnfold.model.dtypes import FLOATS
 from bnfold.paths import before_equalizing
 
@@ -49,12 +50,12 @@ def _parameters(flow: Dataflow, name: str) -> tuple[float, int] | None:
     while pending:
         for step in flow.consumers.get(tensor := pending.pop(), ()):
             at = step.reads.index(tensor)
-            stored = [flow.stored[each] for each in step.reads[at + 1 : at + 3] if each in flow.stored]
+            stored = [flow.stored[read] for read in step.reads[at + 1 : at + 3] if read in flow.stored]
             if len(stored) == 2 and stored[0].data_type in FLOATS:
-                scale, zero_point = (flow.model.tensor(each) for each in stored)
+                scale, zero_point = (flow.model.tensor(proto) for proto in stored)
                 if scale and zero_point and scale.array().size == 1:
                     return float(scale.array().item()), int(zero_point.array().item())
-            elif step.op in ("Flatten", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze"):
+            elif step.op in REARRANGING | {"MaxPool"}:
                 pending.append(step.outputs[0])
     return None
 
@@ -66,4 +67,4 @@ def _sole_activation(flow: Dataflow, name: str) -> str | None:
 
 def _is_computed(flow: Dataflow, name: str) -> bool:
     """Whether the model has an activation of its own for this tensor."""
-    return any(each in flow.producers for each in (name, f"{name}{QUANTIZED}"))
+    return any(spelling in flow.producers for spelling in (name, f"{name}{QUANTIZED}"))

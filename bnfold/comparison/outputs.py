@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bnfold.comparison.parts import ChannelErrors, Cuts, Part, choose_parts, cuts_in_graph
-from bnfold.comparison.rows import Pair, RowAxis, matched, row_axis, selectors_behind
+from bnfold.comparison.rows import Pair, RowAxis, matched, row_axis, selectors_before
 from bnfold.inputs.data import Sample
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import text
@@ -29,7 +29,7 @@ class Reference:
 
     @property
     def nbytes(self) -> int:
-        return self.sample.nbytes + sum(each.nbytes for each in self.outputs.values())
+        return self.sample.nbytes + sum(values.nbytes for values in self.outputs.values())
 
     @property
     def samples_without_numbers(self) -> int:
@@ -62,7 +62,7 @@ class OutputForms:
     def __init__(self, runner: StagedRunner) -> None:
         self._runner, self._cuts = runner, dict[str, Cuts | None]()
         self.names = list(dict.fromkeys(runner.flow.outputs))
-        self.selectors = selectors_behind(runner.flow)
+        self.selectors = selectors_before(runner.flow)
         chosen = (step.outputs[0] for name in self.names for step in self.selectors.get(name, ()))
         # The tensors that `reference` needs.
         self.watched = {*self.names, *chosen}
@@ -84,7 +84,9 @@ class OutputForms:
         if name not in self._cuts:
             found, outputs = cuts_in_graph(self._runner, sample.feeds), self.names
             # An output that is empty on this sample shows no cuts, so it is looked at again on a later one.
-            self._cuts |= {each: found[each] for each in outputs if each == name or each not in self.selectors}
+            self._cuts |= {
+                output: found[output] for output in outputs if output == name or output not in self.selectors
+            }
         return self._cuts[name]
 
 
@@ -115,16 +117,16 @@ class OutputErrors:
 
     @property
     def parts(self) -> Parts:
-        return {name: each.parts for name, each in self._outputs.items()}
+        return {name: output.parts for name, output in self._outputs.items()}
 
     @property
     def empty(self) -> list[str]:
         """The outputs in which both models found nothing."""
-        return [text(name) for name, each in self._outputs.items() if each.is_empty and each.has_rows]
+        return [text(name) for name, output in self._outputs.items() if output.is_empty and output.has_rows]
 
     @property
     def skipped(self) -> list[str]:
-        return [text(name) for name, each in self._outputs.items() if not each.has_evidence]
+        return [text(name) for name, output in self._outputs.items() if not output.has_evidence]
 
     @property
     def may_agree(self) -> bool:
@@ -132,7 +134,7 @@ class OutputErrors:
         return any(output.may_agree for output in self._outputs.values())
 
     def results(self) -> Iterator[OutputCloseness]:
-        return (each.result(text(name)) for name, each in self._outputs.items() if each.has_evidence)
+        return (output.result(text(name)) for name, output in self._outputs.items() if output.has_evidence)
 
 
 class _OneOutput:

@@ -86,7 +86,7 @@ def choose_parts(sums: Mapping[int, ChannelErrors], cuts: Cuts | None) -> list[P
     if cuts is None:
         return []
     cuts = {axis: cuts[axis] for axis in cuts if axis in sums}
-    cuts = cuts or {axis: each.cuts_between_sizes() for axis, each in sums.items()}
+    cuts = cuts or {axis: errors.cuts_between_sizes() for axis, errors in sums.items()}
     choices = [sums[axis].split_at(starts) for axis, starts in cuts.items() if starts]
     return max(filter(None, choices), key=lambda parts: sums[parts[0].axis].spread(parts), default=[])
 
@@ -103,11 +103,11 @@ def cuts_in_graph(runner: StagedRunner, feeds: Values) -> dict[str, Cuts | None]
     values = runner.values_of(feeds, (name for name in reads if not flow.is_constant(name))) if reads else {}
     for name, (steps, sources) in tails.items():
         found[name] = {}
-        if name in joined and all(isinstance(values[each], np.ndarray) for each in sources):
-            marks = _marks(flow, {each: values[each] for each in sources})
+        if name in joined and all(isinstance(values[source], np.ndarray) for source in sources):
+            marks = _marks(flow, {source: values[source] for source in sources})
             result = runner.engine.evaluate(flow, steps, [name], values | marks, runner.precision)[name]
             found[name] = _cuts(result) if isinstance(result, np.ndarray) else {}
-        if not found[name] and sources and all(_operator(flow, each) in _PROBABILITIES for each in sources):
+        if not found[name] and sources and all(_operator(flow, source) in _PROBABILITIES for source in sources):
             found[name] = None
     return found
 

@@ -1,7 +1,7 @@
 """Reads a model in QDQ form as a float model, and a list of the tensors that are rounded in it."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf, isclose
 from typing import Literal
@@ -13,25 +13,21 @@ from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.operators import LAYERS, QUANTIZERS, REARRANGING, SUMS
 from bnfold.analysis.qdq import computing_step, is_dequantize, quantized_nodes, rounding_steps
 from bnfold.analysis.ranges import clip_bounds
-from bnfold.comparison.float_weights import QuantizedWeight, float_weights
+from bnfold.comparison.float_weights import QuantizedWeight, float_weights, is_bias
 from bnfold.comparison.operator_form import QUANTIZED
 from bnfold.comparison.sensitivity import Rounding
 from bnfold.model.dtypes import NATIVE, Array, elem_type_of
 from bnfold.model.graph import Index
 from bnfold.model.order import in_order, reads
-from bnfold.model.proto import (
-    ModelProto,
-    NodeProto,
-    TensorProto,
-    all_nodes,
-    attribute,
-    with_inputs_renamed,
-)
+from bnfold.model.proto import NodeProto, all_nodes, attribute, copied, with_inputs_renamed
 from bnfold.model.tensors import InMemory
 
 # Their results are values of their input, so rounding those again with the same scale changes nothing.
 _KEEP_VALUES = REARRANGING | {"GlobalMaxPool", "MaxPool", "Resize"}
 _RELU6 = 6.0
+
+# By the result of each DequantizeLinear: the steps that round a tensor and give it back.
+_Chains = dict[str, list[Step]]
 
 
 @dataclass(eq=False)
@@ -59,71 +55,46 @@ class QdqModel:
         self._constants = Constants(index := Index(original.model, freeze_initializers=True))
         self._activations = {node.output: node for node in index.root.nodes}
         self._model = copy.copy(flow.model)
-        self._model.proto = ModelProto()
-        self._model.proto.CopyFrom(flow.model.proto)
+        self._model.proto = copied(flow.model.proto)
         dequantizers = [step for step in (*flow.static.values(), *flow.steps) if is_dequantize(step)]
         weights = {step.outputs[0]: weight for step in dequantizers if (weight := QuantizedWeight.of(flow, step))}
         floats, self.estimated = float_weights(weights, versions)
-        chains = {step.outputs[0]: rounding_steps(flow, step.outputs[0]) or [step] for step in dequantizers}
-        # A scale that is found at run time can't be applied to a tensor of another run.
-        chains = {
-            name: steps
-            for name, steps in chains.items()
-            if (steps[1:] or name in weights)
-            and all(flow.is_constant(read) for step in steps for read in step.reads[1:])
-        }
+        chains = _measurable_chains(flow, dequantizers, weights)
         self._take_out(chains, {name: values for name, (_, values) in floats.items()})
         self.float_flow = Dataflow.with_output_steps(self._model)
-        self.tensors: list[QuantizedTensor] = []
+        self.tensors = self._tensors(chains, {result: name for result, (name, _) in floats.items()})
+        measured = {step.outputs[0] for steps in chains.values() for step in steps}
+        measured |= {step.outputs[0] for step in dequantizers if is_bias(flow, step)}
+        nodes = quantized_nodes(all_nodes(flow.model.proto))
+        self.unmeasured = [node for node in nodes if node.output[0] not in measured]
+
+    def _tensors(self, chains: _Chains, weight_names: Mapping[str, str]) -> list[QuantizedTensor]:
+        flow, tensors = self._flow, list[QuantizedTensor]()
+        # A leader is the first of the tensors that have the same values and scale.
         by_source, leaders = dict[str, QuantizedTensor](), dict[str, QuantizedTensor]()
         for result, steps in chains.items():
             source, rounding = steps[0].reads[0], self._rounding(result, steps)
-            if rounding.readers and source not in by_source:
-                name = floats[result][0] if result in floats else result if result in flow.outputs else source
+            if not rounding.readers:
+                continue
+            if source not in by_source:
+                name = weight_names.get(result, result if result in flow.outputs else source)
                 kind: Literal["weight", "activation"] = "weight" if flow.is_constant(source) else "activation"
                 by_source[source] = QuantizedTensor(name.removesuffix(QUANTIZED), kind, computing_step(flow, source))
                 leader = leaders.get(self._rounded_before(source, steps[-1]))
-                (leader.followers if leader else self.tensors).append(by_source[source])
+                (leader.followers if leader else tensors).append(by_source[source])
                 leaders[source] = leader or by_source[source]
-            if rounding.readers:
-                by_source[source].roundings.append(rounding)
-                leaders[result] = leaders[source]
-        measured = {step.outputs[0] for steps in chains.values() for step in steps}
-        # A bias, whose 32 bits lose nothing.
-        measured |= {
-            step.outputs[0]
-            for step in dequantizers
-            if flow.stored.get(step.reads[0], TensorProto()).data_type == TensorProto.INT32
-        }
-        self.unmeasured = [
-            node for node in quantized_nodes(all_nodes(flow.model.proto)) if node.output[0] not in measured
-        ]
+            by_source[source].roundings.append(rounding)
+            leaders[result] = leaders[source]
+        return tensors
 
-    def _take_out(self, chains: dict[str, list[Step]], weights: dict[str, Array]) -> None:
-        """A quantizer may drop a Relu or a Clip, and let the range of the integers do its work. That work stays."""
+    def _take_out(self, chains: _Chains, weights: Mapping[str, Array]) -> None:
         graph, nodes = self._model.proto.graph, []
         for node in graph.node:
-            if (result := node.output[0]) not in chains:
-                nodes.append(node)
-                continue
-            source = (
-                self._stored(f"{result} (float)", weights[result]) if result in weights else chains[result][0].reads[0]
-            )
-            low, high = (-inf, inf) if result in weights else self._dropped_activation(source, chains[result][-1])
-            for op_type, bound in (("Max", low), ("Min", high)):
-                if abs(bound) < inf:
-                    limit = self._stored(
-                        f"{result} ({op_type})", np.array(bound, self._parameters(chains[result][-1])[0].dtype)
-                    )
-                    inputs = [source] if (op_type, bound) == ("Max", 0) else [source, limit]
-                    nodes.append(
-                        NodeProto(
-                            op_type=op_type if inputs[1:] else "Relu",
-                            input=inputs,
-                            output=[source := f"{limit} applied"],
-                        )
-                    )
-            nodes.append(NodeProto(op_type="Identity", input=[source], output=[result]))
+            if (result := node.output[0]) in chains and result in weights:
+                source = self._stored(f"{result} (float)", weights[result])
+                nodes.append(NodeProto(op_type="Identity", input=[source], output=[result]))
+            else:
+                nodes += self._without_rounding(chains[result]) if result in chains else [node]
         needed, kept = {value.name for value in graph.output}, []
         for node in reversed(in_order(nodes)):
             if not needed.isdisjoint(node.output):
@@ -131,6 +102,19 @@ class QdqModel:
                 needed.update(reads(node))
         del graph.node[:]
         graph.node.extend(reversed(kept))
+
+    def _without_rounding(self, chain: Sequence[Step]) -> Iterator[NodeProto]:
+        """A quantizer may drop a Relu or a Clip, and let the range of the integers do its work. That work stays."""
+        source, dequantize, result = chain[0].reads[0], chain[-1], chain[-1].outputs[0]
+        for op_type, bound in zip(("Max", "Min"), self._dropped_activation(source, dequantize), strict=True):
+            clamped = f"{result} (after {op_type})"
+            if (op_type, bound) == ("Max", 0):
+                yield NodeProto(op_type="Relu", input=[source], output=[clamped])
+            elif abs(bound) < inf:
+                limit = self._stored(f"{result} ({op_type})", np.array(bound, self._parameters(dequantize)[0].dtype))
+                yield NodeProto(op_type=op_type, input=[source, limit], output=[clamped])
+            source = clamped if abs(bound) < inf else source
+        yield NodeProto(op_type="Identity", input=[source], output=[result])
 
     def _stored(self, name: str, values: Array) -> str:
         self._model.store(InMemory(values, elem_type_of(values)), self._model.proto.graph.initializer.add(name=name))
@@ -184,12 +168,20 @@ class QdqModel:
         node = self._activations.get(source) or self._activations.get(dequantize.outputs[0])
         if producer is None or producer.op in ("Clip", "Relu"):
             return -inf, inf
+        if node and node.op == "Clip":
+            return clip_bounds(self._constants, node) or (-inf, inf)
         if node:
-            return (
-                (0, inf)
-                if node.op == "Relu"
-                else (node.op == "Clip" and clip_bounds(self._constants, node)) or (-inf, inf)
-            )
+            return (0, inf) if node.op == "Relu" else (-inf, inf)
         if low == 0 and producer.op in LAYERS | SUMS | {"BatchNormalization", "Concat", "Mul"}:
             return 0, _RELU6 if isclose(high, _RELU6, abs_tol=1e-3) else inf
         return -inf, inf
+
+
+def _measurable_chains(flow: Dataflow, dequantizers: Iterable[Step], weights: Container[str]) -> _Chains:
+    """A scale that is found at run time can't be applied to a tensor of another run."""
+    chains = {step.outputs[0]: rounding_steps(flow, step.outputs[0]) or [step] for step in dequantizers}
+    return {
+        name: steps
+        for name, steps in chains.items()
+        if (steps[1:] or name in weights) and all(flow.is_constant(read) for step in steps for read in step.reads[1:])
+    }

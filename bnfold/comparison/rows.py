@@ -23,15 +23,15 @@ class RowAxis(NamedTuple):
     varies: bool
 
 
-def selectors_behind(flow: Dataflow) -> dict[str, list[Step]]:
+def selectors_before(flow: Dataflow) -> dict[str, list[Step]]:
     """For each tensor that depends on one, the selectors that lead to it, the nearest first."""
     found: dict[str, list[Step]] = {}
     for step in flow.steps:
-        selectors = {each for name in step.reads for each in found.get(name, ())}
+        selectors = {selector for name in step.reads for selector in found.get(name, ())}
         if step.op in SELECTORS:
             selectors.add(step)
         if selectors and step.op not in READS_SHAPE_ONLY:
-            found |= dict.fromkeys(step.outputs, sorted(selectors, key=lambda each: -each.position))
+            found |= dict.fromkeys(step.outputs, sorted(selectors, key=lambda selector: -selector.position))
     return found
 
 
@@ -59,7 +59,7 @@ def matched(pairs: Mapping[str, Pair], axes: Mapping[str, RowAxis]) -> dict[str,
     """
     groups: dict[object, list[str]] = defaultdict(list)
     for name, (axis, _) in axes.items():
-        first, second = (each.shape for each in pairs[name])
+        first, second = (values.shape for values in pairs[name])
         if len(first) == len(second) and (first[:axis], first[axis + 1 :]) == (second[:axis], second[axis + 1 :]):
             groups[int(np.prod(first[:axis])), first[axis], second[axis]].append(name)
     result = dict(pairs)
@@ -70,7 +70,7 @@ def matched(pairs: Mapping[str, Pair], axes: Mapping[str, RowAxis]) -> dict[str,
         for name, *both in zip(names, *tables, strict=True) if orders else ():
             shape, axis = pairs[name][0].shape, axes[name].axis
             shape = (*shape[:axis], len(orders[0][0]), *shape[axis + 1 :])
-            old, new = (_reordered(both[side], [each[side] for each in orders]).reshape(shape) for side in (0, 1))
+            old, new = (_reordered(both[side], [order[side] for order in orders]).reshape(shape) for side in (0, 1))
             result[name] = old, new
     return result
 
@@ -91,10 +91,10 @@ def _orders(expected: Array, actual: Array) -> Pair:
     """For each side, the row to put at each position."""
     if len(expected) > len(actual):
         return _orders(actual, expected)[::-1]
-    first, second = (np.nan_to_num(each, posinf=0, neginf=0) for each in (expected, actual))
+    first, second = (np.nan_to_num(rows, posinf=0, neginf=0) for rows in (expected, actual))
     # Each column counts alike, so that boxes don't outweigh scores.
     sizes = np.sqrt(np.square(second).sum(0) + np.square(first).sum(0))
-    first, second = (each / np.where(sizes > 0, sizes, 1) for each in (first, second))
+    first, second = (rows / np.where(sizes > 0, sizes, 1) for rows in (first, second))
     partners, in_place = _nearest_free_rows(first, second), np.arange(len(first))
     if np.square(second[in_place] - first).sum() <= np.square(second[partners] - first).sum():
         partners = in_place

@@ -42,7 +42,7 @@ _RANDOM_INPUTS = "measured on random inputs; pass --inputs for figures that hold
 # Up to this size, a model's stages stay loaded from one batch to the next.
 _LARGEST_KEPT_OPEN = 1 << 28
 # --sensitivity uses the first batches, up to this many bytes of inputs and outputs.
-KEPT_BYTES = 1 << 26
+_KEPT_BYTES = 1 << 26
 # Two runs count as equal within the first figure, and differ notably by the second. Above the third, only the order of
 # their float operations differs.
 _EQUAL_DB, _NOTABLE_DB, _NEARLY_EXACT_DB = 0.1, 3.0, 100.0
@@ -130,7 +130,7 @@ def runner_for(flows: Sequence[Dataflow], options: RunOptions) -> StagedRunner:
         options.custom_ops, loop_seconds(weight_bytes), runs="many" if weight_bytes <= _LARGEST_KEPT_OPEN else "few"
     )
     # onnxruntime can't compute in bfloat16.
-    widened = {BFLOAT16}.intersection(each for flow in flows for each in float_types(flow.model.proto))
+    widened = {BFLOAT16}.intersection(elem_type for flow in flows for elem_type in float_types(flow.model.proto))
     return StagedRunner(engine, flows[0], Precision(frozenset(widened)))
 
 
@@ -151,7 +151,7 @@ def measured(
         batches, count, shapes = batches + 1, count + sample.count, shapes or sample.shapes
         lacking += reference.samples_without_numbers
         _require_classes(comparer.outputs.may_agree, options)
-        if kept is not None and held < KEPT_BYTES:
+        if kept is not None and held < _KEPT_BYTES:
             kept.append(reference)
             held += reference.nbytes
     warnings, unjudged = [] if options.run.inputs else [_RANDOM_INPUTS], []
@@ -232,7 +232,7 @@ def _require_classes(has_classes: bool, options: CompareOptions) -> None:
 def _require_same_names(original: ModelProto, other: ModelProto) -> None:
     """Types may differ, as they do in a float16 model."""
     for role, values in (("input", fed_inputs), ("output", lambda model: model.graph.output)):
-        if odd := {each.name for each in values(original)} ^ {each.name for each in values(other)}:
+        if odd := {value.name for value in values(original)} ^ {value.name for value in values(other)}:
             names = _named(sorted(map(text, odd)))
             raise InputError(f"only one of the models has the {role} {names}; name a model and a version of it")
 

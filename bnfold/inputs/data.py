@@ -23,7 +23,8 @@ from bnfold.wording import counted, listed
 # The size of a batch when nothing is known of the tensors that the model makes from it.
 _BATCH_BYTES = 1 << 23
 
-_STRIDES, _PROBED_SIDE = (1, 2, 4, 8, 16, 32, 64, 128), 128
+# A network halves a picture at most seven times. It is tried on sides of at least the largest such stride.
+_STRIDES = [1 << halvings for halvings in range(8)]
 
 # Enough to measure the deviation of the data within a tenth.
 _SOME_FILES = 64
@@ -104,7 +105,7 @@ class Data:
     def __init__(self, path: Path, inputs: list[ModelInput], options: RunOptions, sizer: Sizer | None) -> None:
         # Within this class, every array has its samples along the first axis.
         self._inputs, self._options, self._sizer = [wanted.batch_first() for wanted in inputs], options, sizer
-        self._names = [each.name for each in inputs]
+        self._names = [wanted.name for wanted in inputs]
         self._listing = listing = list_sources(path, self._names, self._samples_in)
         # What was assumed so far, each line once.
         self.assumed: dict[str, None] = {}
@@ -121,7 +122,7 @@ class Data:
         else:
             for flag in flags_given(options.images):
                 self._note(f"{flag} applies only to images, so the arrays are used unchanged")
-        if names := listed(f"`{each.relative_to(path)}`" for each in listing.skipped):
+        if names := listed(f"`{file.relative_to(path)}`" for file in listing.skipped):
             self._note(f"skipped {counted(len(listing.skipped), 'other file')} in the folder: {names}")
 
     def samples(self) -> Iterator[Sample]:
@@ -204,7 +205,7 @@ class Data:
         for number, path in enumerate(sources, 1):
             source = f"item {number} of inputs" if in_memory else str(path)
             arrays = self._read(source, path)
-            if arrays and not any(each.size for each in arrays.values()):
+            if arrays and not any(array.size for array in arrays.values()):
                 shape = list(next(iter(arrays.values())).shape)
                 raise InputError(f"{source} holds an empty array, of the shape {shape}; save some samples in it")
             batches = self._batches(source, arrays)
@@ -222,16 +223,15 @@ class Data:
                 yield Sample(typed, kind, ", ".join(places), share_done, count=held[count - 1])
 
     def _typed(self, source: str, feeds: Feeds) -> Feeds:
-        return {each.name: in_type(source, feeds[each.name], each, self._note_of_arrays) for each in self._inputs}
+        return {
+            wanted.name: in_type(source, feeds[wanted.name], wanted, self._note_of_arrays) for wanted in self._inputs
+        }
 
     def _read(self, source: str, path: Path) -> Feeds:
         if not self._listing.are_images:
             arrays = by_name(source, read_arrays(path, self._names), self._inputs, self._note)
-            self._inputs = (
-                [self._with_its_batch_axis(source, wanted, arrays) for wanted in self._inputs]
-                if path == self._listing.sources[0]
-                else self._inputs
-            )
+            if path == self._listing.sources[0]:
+                self._inputs = [self._with_its_batch_axis(source, wanted, arrays) for wanted in self._inputs]
             return {wanted.name: wanted.swapped(arrays[wanted.name]) for wanted in self._inputs}
         from bnfold.inputs.images import read_image
 
@@ -264,47 +264,52 @@ class Data:
         sizer, wanted = self._sizer, self._inputs[0]
         for stride in _STRIDES if sizer else ():
             # Odd multiples, which no larger stride divides.
-            multiple = -(-_PROBED_SIDE // stride) | 1
+            multiple = -(-_STRIDES[-1] // stride) | 1
             blank = blank_image(wanted, multiple * stride, (multiple + 2) * stride)
             if blank is None or (sizer and sizer.runs({wanted.name: blank})):
                 return stride
         return 1
 
     def _batches(self, source: str, arrays: Feeds) -> list[Feeds]:
-        parts = {each.name: in_batches(source, arrays[each.name], each, self._note_of_arrays) for each in self._inputs}
-        # Split an input with a dynamic batch where the others are split, or else by its size.
-        free = [
-            each.name for each in self._inputs if each.shape and not each.fixed_batch and len(parts[each.name]) == 1
-        ]
-        cut = next((each for each in parts.values() if len(each) > 1 and each[0].ndim), None)
-        lengths = {len(parts[name][0]) for name in free}
-        self._require_as_many(
-            source, {name: sum(map(len, batches)) for name, batches in parts.items() if batches[0].ndim}, parts
-        )
-        if cut:
-            rows, step = sum(map(len, cut)), len(cut[0])
-        else:
-            rows = max(lengths) if len(lengths) == 1 and all(parts[name][0].ndim > 1 for name in free) else 0
-            whole = {name: each[0] for name, each in parts.items()}
-            step = self._samples_at_once(source, whole, free) if rows > 1 else rows
-        if step < rows:
-            for name in free:
-                if len(array := parts[name][0]) == rows:
-                    parts[name] = [array[start : start + step] for start in range(0, rows, step)]
-            if free and not (self._sizer and self._sizer.is_independent):
-                axis = "second" if self._inputs[0].batch_axis else "first"
-                self._note(f"the samples lie along the {axis} axis, and are fed {step} at a time")
-        counts = {len(each) for each in parts.values()} - {1}
+        parts = {
+            wanted.name: in_batches(source, arrays[wanted.name], wanted, self._note_of_arrays)
+            for wanted in self._inputs
+        }
+        self._require_as_many(source, parts)
+        parts |= self._split_dynamic_batches(source, parts)
+        counts = {len(batches) for batches in parts.values()} - {1}
         if len(counts) > 1:
             raise _unlike_numbers(source, {name: len(batches) for name, batches in parts.items()}, "batches")
-        for name in (name for name, batches in parts.items() if counts and len(batches) == 1):
-            self._note(f"`{name}` has one value, which serves for every batch")
-        return [{name: each[at % len(each)] for name, each in parts.items()} for at in range(max(counts, default=1))]
+        for name, batches in parts.items():
+            if counts and len(batches) == 1:
+                self._note(f"`{name}` has one value, which serves for every batch")
+        numbers = range(max(counts, default=1))
+        return [{name: batches[at % len(batches)] for name, batches in parts.items()} for at in numbers]
 
-    def _require_as_many(self, source: str, rows: dict[str, int], parts: dict[str, list[Array]]) -> None:
+    def _split_dynamic_batches(self, source: str, parts: dict[str, list[Array]]) -> dict[str, list[Array]]:
+        """An input with a dynamic batch is split where the others are, or else by its size."""
+        dynamic = (wanted.name for wanted in self._inputs if wanted.shape and not wanted.fixed_batch)
+        whole = {name: parts[name][0] for name in dynamic if len(parts[name]) == 1}
+        lengths = {len(array) for array in whole.values()}
+        if already_split := [batches for batches in parts.values() if len(batches) > 1 and batches[0].ndim]:
+            rows, step = sum(map(len, already_split[0])), len(already_split[0][0])
+        elif len(lengths) == 1 and max(lengths) > 1 and all(array.ndim > 1 for array in whole.values()):
+            arrays = {name: batches[0] for name, batches in parts.items()}
+            rows, step = max(lengths), self._samples_at_once(source, arrays, list(whole))
+        else:
+            return {}
+        if step >= rows:
+            return {}
+        if whole and not (self._sizer and self._sizer.is_independent):
+            axis = "second" if self._inputs[0].batch_axis else "first"
+            self._note(f"the samples lie along the {axis} axis, and are fed {step} at a time")
+        starts = range(0, rows, step)
+        return {name: [array[at : at + step] for at in starts] for name, array in whole.items() if len(array) == rows}
+
+    def _require_as_many(self, source: str, parts: dict[str, list[Array]]) -> None:
         """Two inputs may have first axes of their own, such as queries and documents. The model then runs on them."""
         axes = {wanted.name: wanted.shape[0] for wanted in self._inputs if wanted.shape and not wanted.fixed_batch}
-        rows = {name: rows[name] for name in axes}
+        rows = {name: sum(map(len, parts[name])) for name in axes}
         if len(set(rows.values())) > 1:
             is_shared = any(axes[a] == axes[b] is not None and rows[a] != rows[b] for a, b in combinations(axes, 2))
             first = self._as_declared(self._typed(source, {name: batches[0] for name, batches in parts.items()}))
@@ -318,7 +323,7 @@ class Data:
 
     def _shortfall(self, sample: Sample) -> tuple[int, int] | None:
         """How many samples there are, and how many the model takes, if that is more."""
-        fixed = ((len(sample.feeds[each.name]), each.fixed_batch) for each in self._inputs if each.fixed_batch)
+        fixed = ((len(sample.feeds[wanted.name]), wanted.fixed_batch) for wanted in self._inputs if wanted.fixed_batch)
         return next(((rows, size) for rows, size in fixed if rows < size), None)
 
     def _joined(self, first: Sample, second: Sample) -> Sample | None:
@@ -334,7 +339,7 @@ class Data:
     def _filled(self, sample: Sample) -> Sample:
         rows, size = self._shortfall(sample) or (0, 0)
         self._note(f"the model takes {size} samples at a time, so a shorter batch is filled with repeats")
-        short = [each.name for each in self._inputs if each.fixed_batch != rows and each.shape]
+        short = [wanted.name for wanted in self._inputs if wanted.fixed_batch != rows and wanted.shape]
         feeds = {name: sample.feeds[name][np.arange(size) % rows] for name in short if len(sample.feeds[name]) == rows}
         return replace(sample, feeds=sample.feeds | feeds, filled=(rows, size))
 
@@ -362,5 +367,5 @@ def _concatenated(group: list[Sample]) -> Sample:
     first, last = group[0], group[-1]
     if first is last:
         return first
-    feeds = {name: np.concatenate([each.feeds[name] for each in group]) for name in first.feeds}
+    feeds = {name: np.concatenate([sample.feeds[name] for sample in group]) for name in first.feeds}
     return replace(last, feeds=feeds, kind=f"{first.kind} and the {len(group) - 1} after it", count=len(group))

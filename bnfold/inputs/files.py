@@ -25,6 +25,7 @@ from bnfold.model.proto import TensorProto
 
 MAX_UNPACKED_BYTES = 1 << 31
 RAGGED = "rows of unlike lengths; pad them to one length, or give each sample as a file or an item of its own"
+# A smaller member of a .npz file is read whole.
 _SMALLEST_MAPPED = 1 << 24
 # The start of a member of a zip file. It ends with the lengths of the name and of the extra field that follow it.
 _ZIP_HEADER = struct.Struct("<26xHH")
@@ -81,7 +82,7 @@ def open_numpy(path: Path) -> Array | NpzFile:
     loaded: Array | NpzFile = np.load(path, mmap_mode="r", allow_pickle=False)
     if isinstance(loaded, NpzFile):
         assert loaded.zip
-        unpacked = sum(each.file_size for each in loaded.zip.infolist() if each.compress_type != ZIP_STORED)
+        unpacked = sum(entry.file_size for entry in loaded.zip.infolist() if entry.compress_type != ZIP_STORED)
         if unpacked > MAX_UNPACKED_BYTES:
             loaded.close()
             limit = f"{unpacked / 2**30:.1f} GiB, over the limit of {MAX_UNPACKED_BYTES >> 30}"
@@ -91,7 +92,7 @@ def open_numpy(path: Path) -> Array | NpzFile:
 
 def unnamed_keys(keys: Iterable[str]) -> list[str]:
     numbers = {int(match[1]): key for key in keys if (match := _UNNAMED.fullmatch(key))}
-    return [numbers[each] for each in sorted(numbers)]
+    return [numbers[number] for number in sorted(numbers)]
 
 
 def member(path: Path, archive: NpzFile, key: str) -> Array:

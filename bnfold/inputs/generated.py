@@ -30,7 +30,8 @@ _SIZES = ((128, 64), (224, 16), (256, 512), (32, 1), (512, 16000), (640, 128))
 
 # The steps that a decoder's caches hold, and the new steps that it gets. A causal mask shows only on several.
 _PAST, _NEW_STEPS = 3, 5
-_LARGEST_OF_A_LENGTH = 1 << 24
+# For the inputs of `of_length`, unless the first ones are larger.
+_MOST_BYTES_OF_A_LENGTH = 1 << 24
 _BATCH = re.compile(r"b|n|bs|.*batch.*", re.IGNORECASE)
 _TIME = re.compile(r"t|l|s|.*(time|seq|steps|frames|len).*", re.IGNORECASE)
 
@@ -81,7 +82,7 @@ def requested_sizes(model: ModelProto, requests: Mapping[str, int | Sequence[int
         elif name not in inputs:
             raise InputError(
                 f"--shape {name} fits no input or dimension of the model; its inputs are "
-                + ", ".join(f"`{each}` {describe(value)}" for each, value in inputs.items())
+                + ", ".join(f"`{own_name}` {describe(value)}" for own_name, value in inputs.items())
             )
         else:
             shapes[name] = tuple(map(int, sizes))
@@ -181,13 +182,15 @@ class Inputs:
         return sizes
 
     def of_length(self, first: Shapes, length: int) -> list[Shapes]:
-        """With the dynamic axes of this length: those behind the first one, or else the first."""
+        """With the dynamic axes of this length: those after the first one, or else the first."""
         if self._options.inputs:
             return []
         found = (self._shapes_for(1, length, length), self._shapes_for(length, *_SIZES[3]))
-        limit = max(self._bytes(first), _LARGEST_OF_A_LENGTH)
+        limit = max(self._bytes(first), _MOST_BYTES_OF_A_LENGTH)
         return [
-            each for each in found if any(length in shape for shape in each.values()) and self._bytes(each) <= limit
+            shapes
+            for shapes in found
+            if any(length in shape for shape in shapes.values()) and self._bytes(shapes) <= limit
         ][:1]
 
     def other_values(self, shapes: Shapes) -> Iterator[Sample]:
@@ -272,8 +275,8 @@ class Inputs:
             shapes = self._shapes_for(batch, steps, steps)
             for name, axis in caches.items():
                 shapes[name] = (*shapes[name][:axis], past, *shapes[name][axis + 1 :])
-            masks = [each for each in self._values if _is_mask(each) and each.name not in self._shapes]
-            free = [each.name for each in masks if not isinstance((_element(each)[1] or (0,))[-1], int)]
+            masks = [value for value in self._values if _is_mask(value) and value.name not in self._shapes]
+            free = [mask.name for mask in masks if not isinstance((_element(mask)[1] or (0,))[-1], int)]
             found += [shapes | {name: (*shapes[name][:-1], shapes[name][-1] + past) for name in free}, shapes]
         return found
 

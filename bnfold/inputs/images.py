@@ -32,6 +32,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# Over the first, a note suggests --shape, with sides of the second.
 _MANY_PIXELS, _USUAL_SIDE = 4_000_000, 640
 _MODES = {1: ("L", "grey"), 3: ("RGB", "RGB"), 4: ("RGBA", "RGBA")}
 _RESIZED = {"stretch": "resized", "crop": "cropped", "letterbox": "letterboxed"}
@@ -231,5 +232,5 @@ def _scaled(values: Array, wanted: ModelInput, options: ImageOptions) -> tuple[A
             raise InputError(f"{flag} has a value for each colour, but the input {wanted} is grey; give one number")
         if given:
             apply(colours, given[: colours.shape[-1]], out=colours)
-            words += f", {verb} {','.join(f'{each:g}' for each in given)}"
+            words += f", {verb} {','.join(f'{number:g}' for number in given)}"
     return values, words

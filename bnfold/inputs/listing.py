@@ -71,12 +71,12 @@ def unreadable_image(path: Path, form: str) -> InputError:
 
 def numbered_tensors(entries: Sequence[Path]) -> dict[int, Path]:
     """The files of an ONNX test data set, by the position of their input."""
-    return {int(match[1]): each for each in entries if (match := _NUMBERED_TENSOR.fullmatch(each.name))}
+    return {int(match[1]): entry for entry in entries if (match := _NUMBERED_TENSOR.fullmatch(entry.name))}
 
 
 def arrays_by_name(entries: Sequence[Path], input_names: Sequence[str]) -> dict[str, Path]:
     """For a model of several inputs, a .npy file named after each. Empty unless all are there."""
-    found = {each.stem: each for each in entries if each.suffix.lower() == ".npy"}
+    found = {entry.stem: entry for entry in entries if entry.suffix.lower() == ".npy"}
     return {name: found[name] for name in input_names} if input_names[1:] and found.keys() >= {*input_names} else {}
 
 
@@ -147,4 +147,4 @@ def entries_of(folder: Path) -> list[Path]:
     def order(path: Path) -> list[str | int]:
         return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", path.name))]
 
-    return sorted((each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX"))), key=order)
+    return sorted((entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX"))), key=order)

@@ -25,7 +25,7 @@ class ModelInput:
     description: str
     elem_type: int
     shape: Shape | None
-    # The same, with the sizes that --shape gives, and those that the layers behind it need.
+    # The same, with the sizes that --shape gives, and those that the layers after it need.
     likely_shape: Shape | None
     # 1 for a sequence with time first.
     batch_axis: int = 0
@@ -60,9 +60,9 @@ def usual_image_size(model: ModelProto) -> tuple[int, int] | None:
 
 def by_name(source: str, saved: Saved, inputs: Sequence[ModelInput], note: Note) -> dict[str, Array]:
     """Unnamed arrays go to the remaining inputs in order. Extra arrays that look like more samples are an error."""
-    lacking = [each for each in inputs if each.name not in saved.named]
+    lacking = [wanted for wanted in inputs if wanted.name not in saved.named]
     spare = saved.unnamed[len(lacking) :]
-    if len(saved.unnamed) < len(lacking) or any(_arranged(each, lacking[-1].shape) for each in spare):
+    if len(saved.unnamed) < len(lacking) or any(_arranged(array, lacking[-1].shape) for array in spare):
         found = [f"`{text(name)}`" for name in (*saved.named, *saved.others)]
         if saved.unnamed:
             found.append(counted(len(saved.unnamed), "unnamed array"))
@@ -76,7 +76,7 @@ def by_name(source: str, saved: Saved, inputs: Sequence[ModelInput], note: Note)
         note(f"no input takes {listed(unused)}")
     if lacking[1:]:
         note("arrays without a name are in the order of the inputs")
-    return saved.named | {each.name: array for each, array in zip(lacking, saved.unnamed, strict=False)}
+    return saved.named | {wanted.name: array for wanted, array in zip(lacking, saved.unnamed, strict=False)}
 
 
 def in_batches(source: str, array: Array, wanted: ModelInput, note: Note) -> list[Array]:

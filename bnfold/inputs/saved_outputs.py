@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -74,25 +74,20 @@ class SavedOutputs:
             stream.require_used_up()
 
     def _by_tensor(self, inputs: Sequence[str]) -> dict[str, list[_Piece]]:
-        pieces = [each for each in _pieces(self._path) if not _AN_INPUT.fullmatch(each.path.stem)]
-        found: dict[str | None, list[_Piece]] = defaultdict(list)
-        for piece in pieces:
-            found[self._tensor_of(piece)].append(piece)
-        found = {name: each for name, each in found.items() if name not in inputs}
-        if len(self._outputs) == 1 and self._outputs[0] not in found:
-            # Files that are numbered by sample may happen to have the numbers of inner tensors.
-            unknown = set(found.get(None, ()))
-            numbered = any(each.keys[0].isdecimal() for each in unknown)
-            unnamed = [each for each in pieces if each in unknown or (numbered and each.keys[0].isdecimal())]
-            if len({re.sub(r"\d+", "", each.keys[0]) for each in unnamed}) == 1:
-                found = {name: each for name, each in found.items() if each[0] not in unnamed}
-                found[self._outputs[0]] = unnamed
-        if unused := found.pop(None, []):
-            self.assumed[f"no tensor of the model is called {listed(f'`{each.keys[0]}`' for each in unused)}"] = None
-        for name, each in found.items():
-            if len({re.sub(r"\d+", "", piece.keys[0]) for piece in each}) > 1:
-                raise InputError(f"{listed(map(str, each))} all seem to be `{text(name or '')}`; keep one of them")
-        return {name: each for name, each in found.items() if name is not None}
+        pieces = [piece for piece in _pieces(self._path) if not _AN_INPUT.fullmatch(piece.path.stem)]
+        tensors = {piece: self._tensor_of(piece) for piece in pieces}
+        if len(self._outputs) == 1 and self._outputs[0] not in tensors.values():
+            tensors |= dict.fromkeys(_series_without_a_tensor(tensors), self._outputs[0])
+        if unused := listed(f"`{piece.keys[0]}`" for piece, name in tensors.items() if name is None):
+            self.assumed[f"no tensor of the model is called {unused}"] = None
+        found: dict[str, list[_Piece]] = defaultdict(list)
+        for piece, name in tensors.items():
+            if name is not None and name not in inputs:
+                found[name].append(piece)
+        for name, own in found.items():
+            if not _is_one_series(own):
+                raise InputError(f"{listed(map(str, own))} all seem to be `{text(name)}`; keep one of them")
+        return found
 
     def _tensor_of(self, piece: _Piece) -> str | None:
         for key in piece.keys:
@@ -165,7 +160,7 @@ class _Stream:
             fitting = self._layouts([expected.shape[1:], last_shape[1:]], expected)
             how = ""
             if len(fitting) > 1:
-                errors = [np.nansum(np.square(each - expected, dtype=np.float64)) for each in (as_is, moved)]
+                errors = [np.nansum(np.square(layout - expected, dtype=np.float64)) for layout in (as_is, moved)]
                 fitting, how = [int(errors[1] < errors[0] / 2)], ", judging by its values"
             self._has_channels_last = fitting == [1]
             if self._has_channels_last:
@@ -183,15 +178,27 @@ class _Stream:
         return fitting or list(range(len(shapes)))
 
 
+def _series_without_a_tensor(tensors: Mapping[_Piece, str | None]) -> list[_Piece]:
+    """Files that are numbered by sample may happen to have the numbers of inner tensors, so those count too."""
+    are_numbered = any(piece.keys[0].isdecimal() for piece, name in tensors.items() if name is None)
+    pieces = [piece for piece, name in tensors.items() if name is None or (are_numbered and piece.keys[0].isdecimal())]
+    return pieces if _is_one_series(pieces) else []
+
+
+def _is_one_series(pieces: Sequence[_Piece]) -> bool:
+    """Whether their names differ only in their numbers."""
+    return len({re.sub(r"\d+", "", piece.keys[0]) for piece in pieces}) == 1
+
+
 def _pieces(path: Path) -> Iterator[_Piece]:
     suffix = path.suffix.lower()
     with explained_damage(path, "--outputs", _FORMATS):
         if path.is_dir():
-            for each in entries_of(path):
-                if each.suffix.lower() in (".npy", ".npz", ".pb") or (
-                    each.is_dir() and not path.resolve().is_relative_to(each.resolve())
+            for entry in entries_of(path):
+                if entry.suffix.lower() in (".npy", ".npz", ".pb") or (
+                    entry.is_dir() and not path.resolve().is_relative_to(entry.resolve())
                 ):
-                    yield from _pieces(each)
+                    yield from _pieces(entry)
         elif suffix == ".pb":
             keys = tuple(filter(None, (text(read_tensor(path)[0]), path.stem)))
             yield _Piece(path, keys, lambda: read_tensor(path)[1])

@@ -42,7 +42,7 @@ def _plain(value: Any, item: str) -> np.ndarray:
     if array.dtype.kind == "O":
         if any(isinstance(row, list | np.ndarray) for row in array.flat):
             raise InputError(f"{item} holds {RAGGED}")
-        if not all(isinstance(each, str | bytes) for each in array.flat):
+        if not all(isinstance(element, str | bytes) for element in array.flat):
             raise InputError(f"{item} holds other objects than numbers or strings; {_FORMS}")
         return np.array(array.tolist())
     # float32 holds every value of bfloat16 and of the low-bit types.
