@@ -248,6 +248,10 @@ class CompareOptions(LossyOptions):
             if self.outputs and flag in flags_given(self):
                 raise UsageError(f"{flag} runs a second model, and --outputs gives none; leave one of the two out")
 
+    @property
+    def judges_both_runs(self) -> bool:
+        return self.goals.are_set or self.as_deployed or (self.target != "onnxruntime" and not self.optimized)
+
 
 @dataclass(frozen=True)
 class QuantizeOptions(LossyOptions):
@@ -272,6 +276,8 @@ class QuantizeOptions(LossyOptions):
             _require_choice(flag, value, known)
             if value is not None and value not in possible:
                 raise UsageError(f"--target {self.target} can't run --{flag} {value}; choose {' or '.join(possible)}")
+        if self.keep_float and "float" not in self.rules.fallbacks:
+            raise UsageError(f"--target {self.target} runs no node in float; leave --keep-float out, and set a goal")
 
     def with_min_snr(self, min_snr: float | str | None) -> "QuantizeOptions":
         """With no goal given, it is DEFAULT_MIN_SNR. "none" asks for none."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-TargetName = Literal["onnxruntime"]
+TargetName = Literal["onnxruntime", "openvino", "tensorrt", "qnn"]
 Fallback = Literal["float", "int16", "none"]
 ActivationType = Literal["uint8", "int8"]
 
@@ -12,8 +12,6 @@ ActivationType = Literal["uint8", "int8"]
 class TargetRules:
     """Of several choices, the first is the default."""
 
-    # What messages call the run that is judged.
-    runs_in: str
     activations: tuple[ActivationType, ...]
     fallbacks: tuple[Fallback, ...]
     # The largest weight of a dense layer. Without VNNI, x86 adds two products in 16 bits, which 2 * 255 * 64 fits.
@@ -27,18 +25,29 @@ class TargetRules:
     # The others dequantize a weight once, as they compile.
     dequantizes_at_run_time: bool = False
     needs_fixed_shapes: bool = False
+    # The narrowest range that it takes.
+    least_width: float = 0
 
 
 _DENSE = frozenset({"Conv", "Gemm", "MatMul"})
+_ALL = _DENSE | {"ConvTranspose"}
 
 TARGETS: dict[TargetName, TargetRules] = {
     "onnxruntime": TargetRules(
-        "a default onnxruntime session",
-        ("uint8", "int8"),
-        ("float", "int16", "none"),
-        64,
-        "between layers",
-        _DENSE,
-        dequantizes_at_run_time=True,
+        ("uint8", "int8"), ("float", "int16", "none"), 64, "between layers", _DENSE, dequantizes_at_run_time=True
+    ),
+    "openvino": TargetRules(("uint8", "int8"), ("float", "none"), 64, "between layers", _DENSE),
+    "tensorrt": TargetRules(
+        ("int8",), ("float", "none"), 127, "layer inputs", _ALL, is_symmetric=True, has_float_biases=True
+    ),
+    "qnn": TargetRules(
+        ("uint8",),
+        ("int16", "none"),
+        127,
+        "everything",
+        _ALL,
+        has_one_scale_for_matmul=True,
+        needs_fixed_shapes=True,
+        least_width=1e-4,
     ),
 }

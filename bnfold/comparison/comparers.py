@@ -37,6 +37,8 @@ class Comparer(ABC):
         # Of the second model as its file spells it, and as its runtime runs it.
         self.outputs, self.deployed = (OutputErrors(self.forms, new_scorer()) for _ in range(2))
         self.deployed_failure: DoesNotRunError | None = None
+        # If the runtime is an emulator: of the model as its file spells it, on only the samples that were emulated.
+        self.on_emulated_samples = OutputErrors(self.forms)
         self.weight_bytes = original.flow.model.file_bytes
 
     @abstractmethod
@@ -56,8 +58,10 @@ class ModelComparer(Comparer):
         new_scorer: Callable[[], Scorer | None],
         diff: Diff,
         deployed: Runner | DoesNotRunError | None,
+        most_emulated: int | None,
     ) -> None:
         super().__init__(original, new_scorer)
+        self._left_to_emulate = most_emulated
         self._diff, self._deployed, self.weight_bytes = diff, deployed, 2 * diff.weight_bytes
         self.deployed_failure = deployed if isinstance(deployed, DoesNotRunError) else None
         self._other = replace(original, flow=diff.other, title="the second model")
@@ -79,6 +83,11 @@ class ModelComparer(Comparer):
             self.layers.add(name, old, self._integers[name].as_floats(new) if name in self._integers else new, sample)
         reference = self.forms.reference(sample, expected)
         self.outputs.add(reference, actual)
+        if self._left_to_emulate is not None:
+            if self._left_to_emulate <= 0:
+                return reference
+            self._left_to_emulate -= sample.count
+            self.on_emulated_samples.add(reference, actual)
         if self._deployed and not isinstance(self._deployed, DoesNotRunError) and not self.deployed_failure:
             try:
                 self.deployed.add(reference, self._deployed.outputs(sample.feeds))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import inf
 
 from bnfold.errors import InputError
 from bnfold.options import Goals
@@ -50,6 +51,27 @@ def lower_of(first: OutputCloseness, second: OutputCloseness) -> OutputCloseness
         min(first, second, key=lambda output: output.snr_db),
         parts=tuple(sorted(parts, key=lambda part: part.snr_db)),
         agreement=min((run.agreement for run in (first, second) if run.agreement is not None), default=None),
+    )
+
+
+def with_loss_of(whole: OutputCloseness, before: OutputCloseness, after: OutputCloseness) -> OutputCloseness:
+    """Lowers each figure of `whole` by what it loses from `before` to `after`, which are of a few of its samples."""
+
+    def lowered(level: float, old: float, new: float) -> float:
+        return level if new >= old else min(level, new) if old == inf else level - (old - new)
+
+    old, new = ({(part.axis, part.start): part.snr_db for part in run.parts} for run in (before, after))
+    parts = [
+        replace(part, snr_db=lowered(part.snr_db, old.get(key, before.worst_snr_db), new.get(key, after.worst_snr_db)))
+        for part in whole.parts
+        for key in [(part.axis, part.start)]
+    ]
+    levels = (before.snr_db, after.snr_db) if whole.parts else (before.worst_snr_db, after.worst_snr_db)
+    return replace(
+        whole,
+        snr_db=lowered(whole.snr_db, *levels),
+        parts=tuple(sorted(parts, key=lambda part: part.snr_db)),
+        problem=whole.problem or after.problem,
     )
 
 

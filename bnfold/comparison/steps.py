@@ -11,11 +11,13 @@ from bnfold.analysis.dataflow import Dataflow
 from bnfold.analysis.qdq import is_dequantize
 from bnfold.comparison.blame import Blame
 from bnfold.comparison.comparers import Comparer, ModelComparer, SavedComparer
-from bnfold.comparison.gates import gated, lower_of, no_classes
+from bnfold.comparison.gates import gated, no_classes
 from bnfold.comparison.input_check import InputCheck
 from bnfold.comparison.operator_form import integer_tensors
 from bnfold.comparison.outputs import Reference
 from bnfold.comparison.scores import require_telling, scorer_for
+from bnfold.comparison.target_run import judged_drop, judged_figures, loaded_in_target, unjudged_in_target
+from bnfold.deployment.runtimes import runtime_of
 from bnfold.errors import InputError
 from bnfold.inputs.data import Sample
 from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
@@ -24,18 +26,18 @@ from bnfold.model.dtypes import BFLOAT16
 from bnfold.model.io.read import load_to_run
 from bnfold.model.precision import Precision, float_types
 from bnfold.model.proto import ModelProto, text
-from bnfold.model.signature import fed_inputs
+from bnfold.model.signature import declared, fed_inputs, set_sizes
 from bnfold.model.stored import Model
 from bnfold.options import CompareOptions, Progress, RunOptions
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.pairs import pair_by_name
 from bnfold.pairing.values import diff_by_names_or_values
-from bnfold.results import CompareResult, MetricDrop, OutputCloseness
+from bnfold.results import CompareResult
 from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import Engine
 from bnfold.runtime.limits import loop_seconds, memory_limit
-from bnfold.runtime.runners import FileRunner, Runner, StagedRunner
-from bnfold.runtime.sessions import DoesNotRunError, RunError
+from bnfold.runtime.runners import StagedRunner
+from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.wording import counted, listed
 
 _RANDOM_INPUTS = "measured on random inputs; pass --inputs for figures that hold on your data"
@@ -43,9 +45,6 @@ _RANDOM_INPUTS = "measured on random inputs; pass --inputs for figures that hold
 _LARGEST_KEPT_OPEN = 1 << 28
 # --sensitivity uses the first batches, up to this many bytes of inputs and outputs.
 _KEPT_BYTES = 1 << 26
-# Two runs count as equal within the first figure, and differ notably by the second. Above the third, only the order of
-# their float operations differs.
-_EQUAL_DB, _NOTABLE_DB, _NEARLY_EXACT_DB = 0.1, 3.0, 100.0
 
 
 @np.errstate(all="ignore")
@@ -66,7 +65,9 @@ def compare_models(
     held_out: tuple[Inputs, Iterable[Sample]] | None = None,
 ) -> CompareResult:
     """`held_out` has data that was read and checked before, and the samples to use in place of all of it."""
+    runtime = runtime_of(options.target)
     _require_same_names(*(model.proto for model in models))
+    _take_fixed_sizes(*(model.proto for model in models))
     diff = Diff.of(models[0], models[1], pair_by_name(models[0].proto, models[1].proto))
     runner = runner_for(diff.flows, options.run)
     inputs, samples = held_out or (_checked_inputs(runner, options), None)
@@ -82,7 +83,7 @@ def compare_models(
 
     def at_size(shapes: Shapes) -> CompareResult:
         comparer, kept = (
-            ModelComparer(runner, partial(scorer_for, options.goals, inputs), diff, deployed),
+            ModelComparer(runner, partial(scorer_for, options.goals, inputs), diff, deployed, runtime.most_samples),
             list[Reference](),
         )
         result = measured(comparer, samples or inputs.samples(shapes), options, hint, progress, kept if blame else None)
@@ -93,7 +94,7 @@ def compare_models(
 
     try:
         progress("loading the second model")
-        deployed = _default_session(models[1], options)
+        deployed = loaded_in_target(models[1], options)
         return inputs.at_first_size_that_runs(at_size, DoesNotRunError)
     except (NoInputsError, DoesNotRunError) as error:
         return CompareResult("unverified", f"{error}; {options.run.hint}")
@@ -164,64 +165,18 @@ def measured(
     elif lacking:
         cause = f"{lacking} of {counted(count, 'sample')} give the original NaN or infinity, and can't be judged"
         unjudged.append(f"{cause}; prepare the data as the model expects it, or leave those out")
-    if comparer.deployed_failure:
-        unjudged.append(f"the second model runs only with onnxruntime's optimizations off: {comparer.deployed_failure}")
-    outputs, where = _judged_figures(comparer, options, warnings)
+    unjudged += unjudged_in_target(comparer, options)
+    outputs, where = judged_figures(comparer, options, warnings)
     _require_classes(bool(unjudged) or any(output.agreement is not None for output in outputs), options)
     message = f"measured on {'your data' if options.run.inputs else 'random inputs'}{where}"
+    if options.target != "onnxruntime" and not comparer.deployed_failure:
+        message += f"; judged in {runtime_of(options.target).judged_in}"
     layers = tuple(comparer.finish())
     result = CompareResult("ok", message, outputs, layers, tuple(warnings), shapes, batches, samples=count - lacking)
     if not (unjudged or any(output.problem for output in outputs)):
-        result = replace(result, metric=_judged_drop(comparer, options))
+        result = replace(result, metric=judged_drop(comparer, options))
     hint = f"that is{where.removeprefix(',')}; {hint}" if where else hint
     return gated(result, options.goals, unjudged, hint, comparer.layers.first_not_finite(comparer.original.flow))
-
-
-def _judged_figures(
-    comparer: Comparer, options: CompareOptions, warnings: list[str]
-) -> tuple[tuple[OutputCloseness, ...], str]:
-    """A gate judges the lower figures of the two runs. Also returns where they were measured, if that matters."""
-    spelled, where = tuple(comparer.outputs.results()), ", in a default onnxruntime session"
-    deployed = () if comparer.deployed_failure else tuple(comparer.deployed.results())
-    if not deployed:
-        return () if options.optimized else spelled, ""
-    pairs = list(zip(spelled, deployed, strict=True))
-    lower, worse = (
-        [new for old, new in pairs if new.worst_snr_db < min(old.worst_snr_db - margin, _NEARLY_EXACT_DB)]
-        for margin in (_EQUAL_DB, _NOTABLE_DB)
-    )
-    if options.goals.are_set or options.as_deployed or any(output.problem for output in deployed):
-        judged = (lower_of(old, new) if new in lower or new.agreement != old.agreement else old for old, new in pairs)
-        return tuple(judged), where if worse or options.optimized else ""
-    if worse and not options.optimized:
-        figure = f"`{worse[0].tensor}` has only {worse[0].worst_snr_db:.1f} dB"
-        warnings.append(f"{figure}{where}; a gate judges that figure, and --optimized shows it")
-    return (deployed, where) if options.optimized else (spelled, "")
-
-
-def _judged_drop(comparer: Comparer, options: CompareOptions) -> MetricDrop | None:
-    """From the same runs as `_judged_figures`."""
-    runs = [comparer.outputs]
-    if not comparer.deployed_failure and any(comparer.deployed.results()):
-        if options.goals.are_set or options.as_deployed:
-            runs.append(comparer.deployed)
-        elif options.optimized:
-            runs = [comparer.deployed]
-    return max((run.scorer.drop() for run in runs if run.scorer), key=lambda metric: metric.drop, default=None)
-
-
-def _default_session(model: Model, options: CompareOptions) -> Runner | DoesNotRunError | None:
-    """Raises DoesNotRunError if onnxruntime can't load the model with its optimizations off either."""
-    if BFLOAT16 in float_types(model.proto) and not options.optimized:
-        return None  # onnxruntime has no kernels for it, so such a model is measured in float32
-    try:
-        return FileRunner(model, options.run.custom_ops, optimize=True)
-    except RunError as error:
-        try:
-            FileRunner(model, options.run.custom_ops, optimize=False)
-        except RunError as plain:
-            raise DoesNotRunError(f"the second model can't be run: onnxruntime can't load it ({plain})") from None
-        return error
 
 
 def _require_classes(has_classes: bool, options: CompareOptions) -> None:
@@ -235,6 +190,14 @@ def _require_same_names(original: ModelProto, other: ModelProto) -> None:
         if odd := {value.name for value in values(original)} ^ {value.name for value in values(other)}:
             names = _named(sorted(map(text, odd)))
             raise InputError(f"only one of the models has the {role} {names}; name a model and a version of it")
+
+
+def _take_fixed_sizes(original: ModelProto, other: ModelProto) -> None:
+    """A version for an NPU may have fixed sizes, and then both models are fed those."""
+    shapes = {value.name: declared(value)[1] for value in fed_inputs(other)}
+    for value in fed_inputs(original):
+        if (own := declared(value)[1]) and (sizes := shapes[value.name]) and len(own) == len(sizes):
+            set_sizes(value, sizes)
 
 
 def _named(names: Iterable[str]) -> str:

@@ -22,6 +22,17 @@ def float_inputs(model: ModelProto) -> dict[str, DType]:
     return {name: numpy_type(elem_type) for name, elem_type in types.items() if elem_type in FLOATS}
 
 
+def set_sizes(value: ValueInfoProto, sizes: Shape) -> None:
+    """Where `sizes` has a number, and the value has none."""
+    shape = value.type.tensor_type.shape
+    shape.SetInParent()
+    for _ in sizes[len(shape.dim) :]:
+        shape.dim.add()
+    for dim, size in zip(shape.dim, sizes, strict=False):
+        if isinstance(size, int) and dim.dim_value <= 0:
+            dim.dim_value = size
+
+
 def describe(value: ValueInfoProto) -> str:
     if not value.type.HasField("tensor_type"):
         return (value.type.WhichOneof("value") or "untyped").removesuffix("_type")

@@ -12,6 +12,7 @@ from bnfold.comparison.gates import no_classes
 from bnfold.comparison.outputs import OutputErrors, OutputForms, Reference
 from bnfold.comparison.scores import DEVIATIONS, scorer_for
 from bnfold.comparison.sensitivity import NoiseMeter, worst_db
+from bnfold.deployment.runtimes import runtime_of
 from bnfold.errors import InputError
 from bnfold.inputs.data import Sample
 from bnfold.model.dtypes import Array
@@ -23,7 +24,6 @@ from bnfold.quantization.plan import Plan
 from bnfold.quantization.samples import Role, Split
 from bnfold.quantization.writer import written
 from bnfold.results import WORST_DB, MetricDrop
-from bnfold.runtime.runners import FileRunner
 
 # Stands for 0 as a divisor.
 _NOTHING = 1e-200
@@ -114,7 +114,7 @@ class Measurer:
             raise no_classes()
 
     def figures(self, plan: Plan, goals: Goals) -> Figures:
-        runner = FileRunner(saved(written(plan), self._path), plan.network.custom_ops, optimize=True)
+        runner = runtime_of(plan.options.target).quick_runner(saved(written(plan), self._path), plan.network.custom_ops)
         references, errors, by_piece = self._meter.references, self._errors_for(goals), []
         for reference in references:
             results = runner.outputs(reference.sample.feeds)

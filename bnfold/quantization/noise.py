@@ -14,7 +14,7 @@ from bnfold.model.dtypes import Array, elem_type_of
 from bnfold.model.proto import AttributeProto, NodeProto, TensorProto, set_attribute
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.network import Weight
-from bnfold.quantization.plan import Grid, Plan, Range
+from bnfold.quantization.plan import Plan, Range
 
 Item = str | Weight
 
@@ -47,8 +47,7 @@ class PlanTrials:
             f"{name} ({part})" for part in ("integers", "scale", "zero point", "rounded")
         )
         if isinstance(item, str):
-            options = self._plan.options
-            grid = Grid.of(extent or self._plan.ranges[item], options.activation_type, options.rules.is_symmetric)
+            grid = self._plan.grid_for(extent or self._plan.ranges[item], 8)
             nodes = [
                 _constant(scale, np.asarray(grid.scale)),
                 _constant(zero_point, np.asarray(grid.zero_point)),

@@ -141,13 +141,17 @@ class Plan:
         )
 
     def grid(self, name: str, bits: int) -> Grid:
-        source, options = self.full.sources.get(name), self.options
-        if source is None:
+        if (source := self.full.sources.get(name)) is None:
             values = self.network.array(name)
             extent = Range(float(values.min(initial=0)), float(values.max(initial=0)))
         else:
             extent = (self.extremes if source in self.precise else self.ranges)[source]
-        return Grid.of(extent, options.activation_type.replace("8", str(bits)), options.rules.is_symmetric)
+        return self.grid_for(extent, bits)
+
+    def grid_for(self, extent: Range, bits: int) -> Grid:
+        rules = self.options.rules
+        extent = extent._replace(high=max(extent.high, extent.low + rules.least_width))
+        return Grid.of(extent, self.options.activation_type.replace("8", str(bits)), rules.is_symmetric)
 
     def keeping(self, precise: frozenset[str | Weight]) -> "Plan":
         result = replace(self, precise=precise)

@@ -13,14 +13,18 @@ from bnfold.comparison.input_check import InputCheck
 from bnfold.comparison.outputs import OutputForms
 from bnfold.comparison.scores import fewest_samples, require_telling, scorer_for, too_few_samples
 from bnfold.comparison.steps import compare_models, runner_for
+from bnfold.deployment.runtimes import runtime_of
 from bnfold.inputs.data import Sample
 from bnfold.inputs.generated import Inputs
 from bnfold.inputs.spool import spooled
 from bnfold.model.io.read import load, load_to_run
 from bnfold.model.io.write import saved
+from bnfold.model.proto import text
 from bnfold.model.stored import Model
 from bnfold.options import CompareOptions, Goals, Progress, QuantizeOptions, RunOptions, VerifyOptions
 from bnfold.quantization.calibration import Calibration
+from bnfold.quantization.fixed_shapes import with_fixed_inputs, without_shape_arithmetic
+from bnfold.quantization.latency import latency_of
 from bnfold.quantization.measuring import Measurer, meter_for, references_for
 from bnfold.quantization.method import METHOD
 from bnfold.quantization.network import Network
@@ -36,11 +40,13 @@ from bnfold.rewriting.view import require_matches
 from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.steps import verify_files
+from bnfold.wording import listed
 
 
 @np.errstate(all="ignore")
 def quantize_file(progress: Progress, path: Path, output: Path, options: QuantizeOptions) -> QuantizeResult:
     """Writes `output`, whatever the verdict. Its folder also takes temporary files."""
+    runtime_of(options.target)  # a missing package shows before any work
     original = load_to_run(path)
     require_quantizable(original)
     if not options.is_one_of_several:
@@ -55,12 +61,15 @@ def quantize_file(progress: Progress, path: Path, output: Path, options: Quantiz
 def _quantized(steps: "_Steps", original: Model, output: Path, options: QuantizeOptions) -> QuantizeResult:
     # 1. Check the data, give each sample its role, and run the original on them.
     steps.next("reading the data")
-    runner = runner_for([Dataflow.of(original)], options.run)
+    fed = original
+    if options.rules.needs_fixed_shapes:
+        fed, options = with_fixed_inputs(original, options.run), replace(options, run=replace(options.run, shape={}))
+    runner = runner_for([Dataflow.of(fed)], options.run)
     sizer, forms, goals = BatchSizer(runner), OutputForms(runner), options.goals
     inputs = Inputs(runner.flow, options.run, sizer)
     check = InputCheck(runner, inputs, options.run)
     check.require_stated_scaling()
-    split = Split(inputs, original.proto, sizer, options.searches)
+    split = Split(inputs, fed.proto, sizer, options.searches)
     if options.input_check:
         check.require_fitting_data()
     meter = meter_for(forms, references_for(forms, split.kept("calibrate")))
@@ -80,6 +89,10 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
     if verification is not None and not verification.ok:
         message = f"the prepared float model is not shown to equal the original: {verification.message}"
         return QuantizeResult(verification.status, message, preparation=tuple(preparation), verification=verification)
+    if options.rules.needs_fixed_shapes:
+        model = without_shape_arithmetic(model, first.feeds, options.run)
+        shapes = listed(f"`{text(name)}` {list(shape)}" for name, shape in first.shapes.items())
+        preparation.append(f"fixed the shapes, which the target needs: {shapes}")
 
     # 3. Make the best plan that has everything in int8.
     plan = Plan(Network(model, first.feeds, options.keep_float, options.run.custom_ops), options)
@@ -98,12 +111,12 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
 
     def judged(plan: Plan, goals: Goals, path: Path) -> CompareResult:
         gates = CompareOptions(options.run, goals, options.target, as_deployed=True)
-        models = [original, saved(written(plan), path)]
+        models = [fed, saved(written(plan), path)]
         return compare_models(progress, models, gates, held_out=(inputs, split.batches("judge")))
 
     comparison = judged(plan, goals, output)
     require_telling(comparison, goals, partial(samples_to_give, chooses=options.searches))
-    sizes, size_warnings = calibration_sizes(split, original.proto)
+    sizes, size_warnings = calibration_sizes(split, fed.proto)
     comparison = replace(comparison, assumed=(*comparison.assumed, *sizes))
     result = result_of(plan, search, comparison, judge.figures(plan, Goals()))
     if result.status == "gate-failed":
@@ -113,6 +126,7 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
         result = replace(result, accepts_min_snr=goal)
     return replace(
         result,
+        latency=latency_of(original, load(output), first, options, progress) if result.ok else None,
         calibration_samples=split.counts["calibrate"] + split.counts["choose"],
         preparation=tuple(preparation),
         verification=verification,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
+from bnfold.deployment.runtimes import runtime_of
 from bnfold.inputs.matching import usual_image_size
 from bnfold.model.proto import ModelProto, label, text
 from bnfold.model.signature import declared, fed_inputs
@@ -21,7 +22,7 @@ _FEW_SAMPLES = 16
 
 def result_of(plan: Plan, search: Search, comparison: CompareResult, held_out: Figures) -> QuantizeResult:
     if not comparison.outputs or comparison.status in ("mismatch", "unverified"):
-        return QuantizeResult(comparison.status, comparison.message, comparison)
+        return QuantizeResult(comparison.status, comparison.message, comparison, target=plan.options.target)
     options, float_nodes = plan.options, tuple(_float_nodes(plan))
     blamed = _with_shares(plan, search) if plan.precise or not comparison.ok else {}
     changed = (label(step.proto) for step, bits in plan.full.bits.items() if plan.placement.bits.get(step) != bits)
@@ -35,6 +36,7 @@ def result_of(plan: Plan, search: Search, comparison: CompareResult, held_out: F
         comparison,
         int8_share=plan.int8_share,
         target=options.target,
+        judged_in=runtime_of(options.target).judged_in,
         fallback=options.higher_precision,
         high_precision=tuple(entry for item, entry in blamed.items() if item in plan.precise),
         float_nodes=float_nodes,

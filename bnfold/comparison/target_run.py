@@ -1,0 +1,86 @@
+"""A model is measured as its file spells it, and as its target runs it. A gate judges the lower figures."""
+
+from dataclasses import replace
+
+from bnfold.comparison.comparers import Comparer
+from bnfold.comparison.gates import lower_of, with_loss_of
+from bnfold.deployment.runtimes import runtime_of
+from bnfold.model.dtypes import BFLOAT16
+from bnfold.model.precision import float_types
+from bnfold.model.stored import Model
+from bnfold.options import CompareOptions
+from bnfold.results import MetricDrop, OutputCloseness
+from bnfold.runtime.runners import FileRunner, Runner
+from bnfold.runtime.sessions import DoesNotRunError, RunError
+
+# Two runs count as equal within the first figure, and differ notably by the second. Above the third, only the order of
+# their float operations differs.
+_EQUAL_DB, _NOTABLE_DB, _NEARLY_EXACT_DB = 0.1, 3.0, 100.0
+
+
+def loaded_in_target(model: Model, options: CompareOptions) -> Runner | DoesNotRunError | None:
+    """Raises DoesNotRunError if onnxruntime can't load the model with its optimizations off either."""
+    if BFLOAT16 in float_types(model.proto) and not options.optimized and options.target == "onnxruntime":
+        return None  # onnxruntime has no kernels for it, so such a model is measured in float32
+    try:
+        return runtime_of(options.target).load(model, options.run.custom_ops)
+    except DoesNotRunError as error:
+        try:
+            FileRunner(model, options.run.custom_ops, optimize=False)
+        except RunError as plain:
+            raise DoesNotRunError(f"the second model can't be run: onnxruntime can't load it ({plain})") from None
+        return error
+
+
+def unjudged_in_target(comparer: Comparer, options: CompareOptions) -> list[str]:
+    title = runtime_of(options.target).title
+    if comparer.deployed_failure and options.target == "onnxruntime":
+        return [f"the second model runs only with onnxruntime's optimizations off: {comparer.deployed_failure}"]
+    if comparer.deployed_failure:
+        return [f"{title} can't run the second model: {comparer.deployed_failure}"]
+    counts_answers = replace(options.goals, min_snr=None).are_set
+    if counts_answers and _worse(list(comparer.on_emulated_samples.results()), comparer, _NOTABLE_DB):
+        return [f"{title} is much less exact than the file, and too slow to count answers in; judge with --min-snr"]
+    return []
+
+
+def judged_figures(
+    comparer: Comparer, options: CompareOptions, warnings: list[str]
+) -> tuple[tuple[OutputCloseness, ...], str]:
+    """Also returns where they were measured, if that matters."""
+    spelled, where = tuple(comparer.outputs.results()), f", in {runtime_of(options.target).title}"
+    deployed = () if comparer.deployed_failure else tuple(comparer.deployed.results())
+    if not deployed:
+        return () if options.optimized and comparer.deployed_failure else spelled, ""
+    if few := list(comparer.on_emulated_samples.results()):
+        is_comparable = [output.tensor for output in few] == [output.tensor for output in spelled]
+        judged = tuple(map(with_loss_of, spelled, few, deployed)) if is_comparable else spelled
+        return judged, where if _worse(few, comparer, _NOTABLE_DB) else ""
+    lower, worse = (_worse(list(spelled), comparer, margin) for margin in (_EQUAL_DB, _NOTABLE_DB))
+    if options.judges_both_runs or any(output.problem for output in deployed):
+        pairs = zip(spelled, deployed, strict=True)
+        judged = tuple(
+            lower_of(old, new) if new in lower or new.agreement != old.agreement else old for old, new in pairs
+        )
+        return judged, where if worse or options.optimized else ""
+    if worse and not options.optimized:
+        figure = f"`{worse[0].tensor}` has only {worse[0].worst_snr_db:.1f} dB"
+        warnings.append(f"{figure}{where}; a gate judges that figure, and --optimized shows it")
+    return (deployed, where) if options.optimized else (spelled, "")
+
+
+def judged_drop(comparer: Comparer, options: CompareOptions) -> MetricDrop | None:
+    """From the same runs as `judged_figures`."""
+    runs = [comparer.outputs]
+    if not comparer.deployed_failure and any(comparer.deployed.results()) and runtime_of(options.target).is_quick:
+        if options.judges_both_runs:
+            runs.append(comparer.deployed)
+        elif options.optimized:
+            runs = [comparer.deployed]
+    return max((run.scorer.drop() for run in runs if run.scorer), key=lambda metric: metric.drop, default=None)
+
+
+def _worse(spelled: list[OutputCloseness], comparer: Comparer, margin_db: float) -> list[OutputCloseness]:
+    """The target's figures that are lower than these."""
+    pairs = zip(spelled, comparer.deployed.results(), strict=False)
+    return [new for old, new in pairs if new.worst_snr_db < min(old.worst_snr_db - margin_db, _NEARLY_EXACT_DB)]

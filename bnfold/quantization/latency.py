@@ -1,0 +1,27 @@
+"""Times the float model and the int8 one in the target."""
+
+from bnfold.comparison.bench import timed
+from bnfold.deployment.runtimes import runtime_of
+from bnfold.inputs.data import Sample
+from bnfold.model.stored import Model
+from bnfold.options import Progress, QuantizeOptions
+from bnfold.results import LatencyRatio
+from bnfold.runtime.sessions import DoesNotRunError
+
+_ROUNDS = 9
+
+
+def latency_of(
+    original: Model, quantized: Model, sample: Sample, options: QuantizeOptions, progress: Progress
+) -> LatencyRatio | None:
+    """None if the target can't be timed here, or can't run the original."""
+    runtime = runtime_of(options.target)
+    if not runtime.is_quick:
+        return None
+    progress("timing both models", 0.9)
+    try:
+        runners = [runtime.quick_runner(model, options.run.custom_ops) for model in (original, quantized)]
+        timing = timed(runners, sample.feeds, _ROUNDS, True, lambda *_: None)
+    except DoesNotRunError:
+        return None
+    return LatencyRatio(timing.original.median_ms, timing.fused.median_ms, timing.ratio)
