@@ -27,7 +27,7 @@ from bnfold.options import (
 from bnfold.paths import INT8_SUFFIX, PathLike, default_output, temporary_folder
 from bnfold.results import BenchResult, CompareResult, FuseResult, QuantizeResult, VerifyResult
 from bnfold.runtime.process import Child, CrashError
-from bnfold.verification.isolated import verify_in, verifying_child
+from bnfold.verification.in_child import verify_in, verifying_child
 
 if TYPE_CHECKING:
     from onnx import ModelProto

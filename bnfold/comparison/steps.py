@@ -29,9 +29,9 @@ from bnfold.model.proto import ModelProto, text
 from bnfold.model.signature import declared, fed_inputs, set_sizes
 from bnfold.model.stored import Model
 from bnfold.options import CompareOptions, Progress, RunOptions
+from bnfold.pairing.by_values import diff_by_names_or_values
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.pairs import pair_by_name
-from bnfold.pairing.values import diff_by_names_or_values
 from bnfold.results import CompareResult
 from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import Engine

@@ -18,7 +18,7 @@ from bnfold.paths import PathLike, default_output
 from bnfold.results import FuseResult
 from bnfold.rewriting.view import require_matches
 from bnfold.runtime.process import Child
-from bnfold.verification.isolated import verify_in
+from bnfold.verification.in_child import verify_in
 from bnfold.wording import counted
 
 _NOTABLE_GROWTH, _NOTABLE_BYTES = 1.25, 1 << 12

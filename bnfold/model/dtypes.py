@@ -15,6 +15,9 @@ FLOAT: int = TensorProto.FLOAT
 DOUBLE: int = TensorProto.DOUBLE
 FLOAT16: int = TensorProto.FLOAT16
 BFLOAT16: int = TensorProto.BFLOAT16
+SIXTEEN_BIT = frozenset((FLOAT16, BFLOAT16))
+# A float this large is a mask or an open bound, and means infinity. Models write -1e9 or beyond.
+HUGE = 1e8
 
 
 class FloatInfo(NamedTuple):
@@ -74,7 +77,7 @@ def numpy_type(elem_type: int) -> DType:
 
 def working_type(elem_type: int) -> DType:
     """The type to compute in: 16-bit floats are widened, so that a result is rounded only once."""
-    return NATIVE[FLOAT if elem_type in (FLOAT16, BFLOAT16) else elem_type]
+    return NATIVE[FLOAT if elem_type in SIXTEEN_BIT else elem_type]
 
 
 def broadcasts(small: Array, large: Array) -> bool:

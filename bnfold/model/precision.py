@@ -6,15 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.model.dtypes import FLOAT, FLOAT16, FLOATS, Array, elem_type_of
+from bnfold.model.dtypes import FLOAT, FLOAT16, FLOATS, HUGE, Array, elem_type_of
 from bnfold.model.proto import GraphProto, ModelProto, NodeProto, TensorProto, all_nodes, subgraphs
 from bnfold.model.stored import Model
 
 # Attributes whose value is an element type.
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
 _WEIGHTS_IN_ATTRIBUTES = ("LinearClassifier", "LinearRegressor", "Scaler")
-# A constant this large is a mask or an open bound, and means infinity.
-_HUGE = 1e8
 
 # Given a constant's name, values and stored type, returns the values to use.
 Adjust = Callable[[str, Array, int], Array]
@@ -39,7 +37,7 @@ class Precision:
         if stored_type not in FLOATS:
             return values
         values = self.value(values)
-        if self.saturates and stored_type != FLOAT16 and (huge := np.isfinite(values) & (abs(values) >= _HUGE)).any():
+        if self.saturates and stored_type != FLOAT16 and (huge := np.isfinite(values) & (abs(values) >= HUGE)).any():
             values = np.where(huge, np.copysign(FLOATS[FLOAT16].largest, values), values)
         return np.asarray(self.adjust(name, values, stored_type) if self.adjust else values)
 

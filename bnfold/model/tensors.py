@@ -13,7 +13,9 @@ from bnfold.model.dtypes import BITS, Array, DType, numpy_type, working_type
 
 # A tensor of this size or more is kept out of the proto.
 LARGE_BYTES = 1 << 13
+# Large tensors are processed in blocks that fit a core's own cache, so that no temporary is as large as they are.
 BLOCK_BYTES = 1 << 19
+BLOCK_VALUES = BLOCK_BYTES // np.dtype(np.float64).itemsize
 _MAX_PENDING_EDITS = 8
 
 Block = tuple[int, Array]

@@ -8,12 +8,11 @@ from zlib import crc32
 import numpy as np
 
 from bnfold.model.dtypes import Array
+from bnfold.model.tensors import BLOCK_VALUES
 from bnfold.pairing.distance import as_array
 from bnfold.results import WORST_DB, Problem
 
-# Values are summed a block at a time, so that no temporary is as large as a tensor.
-_BLOCK = 1 << 16
-# Below this, float32 loses the squares of small errors.
+# A block with less signal has values below 4e-9, and the squares of their errors come near float32's underflow.
 _SMALLEST_FLOAT32_SUM = 1e-12
 
 
@@ -43,7 +42,7 @@ class ErrorAccumulator:
         elif expected.size:
             shape = (-1, 1, 1) if self.axis is None else (-1, self.size, prod(expected.shape[self.axis + 1 :]))
             expected, actual = expected.reshape(shape), actual.reshape(shape)
-            rows = max(1, _BLOCK // expected[0].size)
+            rows = max(1, BLOCK_VALUES // expected[0].size)
             with np.errstate(all="ignore"):  # each thread has its own setting
                 for start in range(0, len(expected), rows):
                     self._add_block(expected[start : start + rows], actual[start : start + rows])
@@ -130,9 +129,8 @@ def numbers_in(value: Any) -> Array | None:
     values = as_array(value)
     if values is None or values.dtype.kind not in "OSU":
         return values
-    return np.array([crc32(str(text).encode(errors="replace")) + 1 for text in values.flat], np.int64).reshape(
-        values.shape
-    )
+    labels = [crc32(str(text).encode(errors="replace")) + 1 for text in values.flat]
+    return np.array(labels, np.int64).reshape(values.shape)
 
 
 def top_classes(values: Array, batch_sizes: Container[int]) -> Array | None:

@@ -3,80 +3,29 @@
 import copy
 import hashlib
 from collections.abc import Iterable, Mapping, Set
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import zip_longest
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow, Region, Step, paired_flows
+from bnfold.analysis.dataflow import Dataflow, Step, paired_flows
 from bnfold.analysis.facts import ModelFacts, narrowest
-from bnfold.analysis.operators import (
-    LAYERS,
-)
 from bnfold.model.dtypes import Array
-from bnfold.model.proto import AttributeProto, ModelProto, NodeProto, TensorProto, domain_of, stored_tensors, text
+from bnfold.model.proto import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    domain_of,
+    stored_tensors,
+    text,
+)
 from bnfold.model.stored import Model
+from bnfold.pairing.change import Change
 from bnfold.pairing.pairs import Pairing, pair_equal_names
-from bnfold.pairing.renaming import AS_COMPUTED, with_original_names
+from bnfold.pairing.renaming import with_original_names
 
-_DEEP = 4
 _PLAIN = {AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.STRING, AttributeProto.FLOATS, AttributeProto.INTS}
-
-
-@dataclass(eq=False)
-class Change:
-    """A paired tensor, and the region of each model that computes it from the nearest other paired tensors."""
-
-    tensor: str
-    original: Region
-    other: Region
-    # Of the second model's layers, the first behind which no values were seen to agree.
-    suspect: Step | None = None
-    # If the regions have the same operators in the same order: the position of the only step that differs.
-    odd_step: int | None = None
-
-    @cached_property
-    def leaves(self) -> list[str]:
-        return list(dict.fromkeys((*self.original.leaves, *self.other.leaves)))
-
-    @cached_property
-    def operators(self) -> set[str]:
-        return {step.proto.op_type for step in (*self.original.steps, *self.other.steps)}
-
-    @cached_property
-    def layers(self) -> list[Step]:
-        return [step for step in self.other.steps if step.proto.op_type in LAYERS]
-
-    @property
-    def named_step(self) -> Step:
-        """The step to name in a report: the only one that differs, the only layer, the suspect, or else the last."""
-        if self.odd_step is not None:
-            return self.other.steps[self.odd_step]
-        return self.layers[0] if len(self.layers) == 1 else self.suspect or _last_of_its_own(self.other.steps)
-
-    @property
-    def named_in_original(self) -> Step:
-        if self.odd_step is not None:
-            return self.original.steps[self.odd_step]
-        layers = [step for step in self.original.steps if step.proto.op_type in LAYERS]
-        if self.named_step in self.layers and len(layers) == len(self.layers):
-            return layers[self.layers.index(self.named_step)]
-        return self.original.steps[-1]
-
-    @cached_property
-    def is_deep(self) -> bool:
-        """Whether it has so many layers that rounding errors add up, as in a whole model."""
-        depths: dict[str, int] = {}
-        for step in self.other.steps:
-            own = _DEEP if step.op in ("Loop", "Scan") else step.proto.op_type in LAYERS
-            depths |= dict.fromkeys(step.outputs, own + max((depths.get(name, 0) for name in step.reads), default=0))
-        return depths[self.tensor] >= _DEEP
-
-    @property
-    def channel_axis(self) -> int:
-        """Where the channels most likely lie."""
-        return -1 if self.operators & {"MatMul", "LayerNormalization"} and "Conv" not in self.operators else 1
 
 
 class Diff:
@@ -111,9 +60,8 @@ class Diff:
         """With these tensors unpaired. The changes that read them grow to include the steps that compute them."""
         smaller = copy.copy(self)
         smaller.pairing, smaller.shared = self.pairing.without(names), self.shared - names
-        smaller.changes = smaller._changes(
-            {each.tensor: each for each in self.changes if names.isdisjoint(each.leaves)}
-        )
+        unaffected = {change.tensor: change for change in self.changes if names.isdisjoint(change.leaves)}
+        smaller.changes = smaller._changes(unaffected)
         return smaller
 
     @property
@@ -124,9 +72,8 @@ class Diff:
     def change_at(self, name: str) -> Change:
         change = Change(name, self.original.region([name], self.shared), self.other.region([name], self.shared))
         if (cleared := self.pairing.cleared) is not None:
-            change.suspect = next(
-                (each for each in change.layers if self.written(each.outputs[0]) not in cleared), None
-            )
+            suspects = (layer for layer in change.layers if self.written(layer.outputs[0]) not in cleared)
+            change.suspect = next(suspects, None)
         return change
 
     def _with_odd_step(self, change: Change) -> Change:
@@ -140,9 +87,10 @@ class Diff:
         """Whether two steps have the same attributes and stored constants, whatever tensors they read."""
         pairs = zip_longest(old.reads, new.reads, fillvalue="")
         stored = (pair for pair in pairs if pair[0] in self.original.stored or pair[1] in self.other.stored)
-        return all(self._same_tensor(*pair) for pair in stored) and _definition(
-            self.original, old.proto
-        ) == _definition(self.other, new.proto)
+        return all(self._same_tensor(*pair) for pair in stored) and self._same_definition(old, new)
+
+    def _same_definition(self, old: Step, new: Step) -> bool:
+        return _definition(self.original, old.proto) == _definition(self.other, new.proto)
 
     def written(self, name: str) -> str:
         """What the second file calls one of its tensors."""
@@ -160,15 +108,12 @@ class Diff:
         if not self._differ_only_within(old, new):
             return []
         if new not in self._bodies:
-            graphs = [{each.name: each.g for each in step.proto.attribute if each.HasField("g")} for step in (old, new)]
-            models = [flow.model for flow in self.flows]
-            pairs = {
-                name: (graphs[0][name], graphs[1][name]) for name in sorted(graphs[0], reverse=True)
-            }  # `then` first
-            self._bodies[new] = [
-                (name, Diff(paired_flows(models, pair, self.flows), self.facts, pair_equal_names(*pair), {}))
-                for name, pair in pairs.items()
-            ]
+            models, self._bodies[new] = [flow.model for flow in self.flows], []
+            old_graphs, new_graphs = _subgraphs_by_attribute(old), _subgraphs_by_attribute(new)
+            for name in sorted(old_graphs, reverse=True):  # `then` first
+                graphs = old_graphs[name], new_graphs[name]
+                body = Diff(paired_flows(models, graphs, self.flows), self.facts, pair_equal_names(*graphs), {})
+                self._bodies[new].append((name, body))
         return self._bodies[new]
 
     def _changes(self, known: Mapping[str, Change]) -> list[Change]:
@@ -184,7 +129,7 @@ class Diff:
             self._same_wiring(old, new)
             and list(old.proto.output).index(name) == list(new.proto.output).index(name)
             and all(self._same_tensor(*pair) for pair in zip_longest(old.reads, new.reads, fillvalue=""))
-            and _definition(self.original, old.proto) == _definition(self.other, new.proto)
+            and self._same_definition(old, new)
         )
 
     def _same_wiring(self, old: Step, new: Step) -> bool:
@@ -218,29 +163,29 @@ class Diff:
         sides = zip(self.flows, (old, new), strict=True)
         if not all(flow.is_constant(name) or self._is_common(name) for flow, step in sides for name in step.reads):
             return False
-        outlines = [
-            {
-                each.name: ([value.name for value in each.g.input], len(each.g.output)) if each.HasField("g") else each
-                for each in step.proto.attribute
-            }
-            for step in (old, new)
-        ]
-        return outlines[0] == outlines[1]
+        return _outline(old) == _outline(new)
 
 
-def _last_of_its_own(steps: list[Step]) -> Step:
-    """Not one of those that convert the layout."""
-    return next((step for step in reversed(steps) if step.outputs[0].endswith(AS_COMPUTED)), steps[-1])
+def _subgraphs_by_attribute(step: Step) -> dict[str, GraphProto]:
+    return {setting.name: setting.g for setting in step.proto.attribute if setting.HasField("g")}
+
+
+def _outline(step: Step) -> dict[str, object]:
+    """Its attributes, with only the inputs' names and the number of outputs in place of each subgraph."""
+    outline: dict[str, object] = {setting.name: setting for setting in step.proto.attribute}
+    for name, graph in _subgraphs_by_attribute(step).items():
+        outline[name] = [value.name for value in graph.input], len(graph.output)
+    return outline
 
 
 def _opsets(flow: Dataflow) -> dict[str, int]:
-    return {domain_of(each.domain): each.version for each in flow.model.proto.opset_import}
+    return {domain_of(opset.domain): opset.version for opset in flow.model.proto.opset_import}
 
 
 def _definition(flow: Dataflow, node: NodeProto) -> object:
     """A value that is equal for two nodes with equal attributes, subgraphs and functions."""
-    attributes = sorted(node.attribute, key=lambda each: each.name)
-    if all(each.type in _PLAIN for each in attributes) and flow.callee(node) is None:
+    attributes = sorted(node.attribute, key=lambda setting: setting.name)
+    if all(setting.type in _PLAIN for setting in attributes) and flow.callee(node) is None:
         return attributes
     called = [flow.callee(inner) for inner in flow.nodes_within([node])]
     whole = ModelProto(functions=[function for function in called if function is not None])

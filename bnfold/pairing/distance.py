@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bnfold.model.dtypes import FLOATS, Array, elem_type_of, working_type
+from bnfold.model.tensors import BLOCK_VALUES
 
-# Values are compared a block at a time, so that no temporary is as large as a tensor.
-_BLOCK = 1 << 16
+# The sums for a longer axis would take more than 8 MiB each. Such an axis counts positions, and not channels.
 _MAX_CHANNELS = 1 << 20
-# So that a sum of squares stays finite.
+# A hundred million squares of this stay below float64's largest value.
 _LARGEST = 1e150
 
 BlockIndex = tuple[slice, ...]
@@ -37,15 +37,15 @@ class ChannelSlices:
     def along(self, axis: int) -> slice:
         """The numbers of the channels that lie along an axis."""
         axis %= len(self._shape)
-        return (
-            slice(self._starts[axis], self._starts[axis] + self._shape[axis]) if axis in self._starts else slice(0, 0)
-        )
+        start = self._starts.get(axis)
+        return slice(0, 0) if start is None else slice(start, start + self._shape[axis])
 
     def locate(self, channel: int) -> tuple[int, int] | None:
         """A channel's axis, and its index on that axis."""
-        return next(
-            ((axis, channel - start) for axis, start in reversed(self._starts.items()) if start <= channel), None
-        )
+        for axis, start in reversed(self._starts.items()):
+            if start <= channel:
+                return axis, channel - start
+        return None
 
     def add_squares(self, totals: Array, block: Array, index: BlockIndex) -> None:
         squares = np.square(block, dtype=np.float64)
@@ -54,6 +54,17 @@ class ChannelSlices:
         for axis, start in self._starts.items():
             # einsum is several times as fast as `sum` over short axes.
             totals[start : start + self._shape[axis]][index[axis]] += np.einsum(squares, range(block.ndim), [axis])
+
+
+class ChannelSums(NamedTuple):
+    """For each channel, the sums of squares of the differences and of the expected values.
+
+    Both leave out equal values, so that a mask of -1e9 in both models doesn't hide the errors beside it.
+    """
+
+    channels: ChannelSlices
+    differences: Array
+    magnitudes: Array
 
 
 @dataclass
@@ -65,11 +76,7 @@ class Distance:
     # Whether any finite values were compared.
     has_evidence: bool
     note: str | None = None
-    # For each channel, the sums of squares of the differences and of the expected values. Both leave out equal values,
-    # so that a mask of -1e9 in both models doesn't hide the errors beside it.
-    channels: ChannelSlices | None = None
-    differences: Array | None = None
-    magnitudes: Array | None = None
+    sums: ChannelSums | None = None
 
 
 def is_float(value: Any) -> bool:
@@ -92,7 +99,7 @@ def as_array(value: Any) -> Array | None:
     if isinstance(value, dict):
         value = np.array([value[key] for key in sorted(value)])
     if isinstance(value, list):
-        parts = [part for each in value if (part := as_array(each)) is not None] or [np.empty(0)]
+        parts = [part for element in value if (part := as_array(element)) is not None] or [np.empty(0)]
         value = np.stack(parts) if len({part.shape for part in parts}) == 1 else np.concatenate(parts, None)
     return np.atleast_1d(value) if isinstance(value, np.ndarray) else None
 
@@ -134,7 +141,7 @@ def distance(expected: Any, actual: Any, axes: Sequence[int] = (), *, finite_onl
     else:
         error = float(differences[0] / first.size)
     note = "only one of the models gives NaN there" if largest_gap == np.inf else None
-    return Distance(error, has_evidence or error > 0, note, channels, differences, magnitudes)
+    return Distance(error, has_evidence or error > 0, note, ChannelSums(channels, differences, magnitudes))
 
 
 def squares_moved(before: Array, after: Array, expected: Array, actual: Array, channels: ChannelSlices) -> Array:
@@ -152,13 +159,13 @@ def _gaps(expected: Array, actual: Array, finite_only: bool) -> tuple[Array, Arr
         gaps = ((expected != actual) & (expected == expected)).astype(np.float32)
         return gaps, np.zeros_like(gaps), True
     elem_type = elem_type_of(expected)
-    expected, actual = (each.astype(working_type(elem_type), copy=False) for each in (expected, actual))
+    expected, actual = (values.astype(working_type(elem_type), copy=False) for values in (expected, actual))
     gaps = actual - expected
     if expected.dtype == np.float32 and np.isfinite(gaps).all():
         return gaps, expected, True
     # A value on the edge of overflow may round to infinity in one model alone.
     largest = min(FLOATS[elem_type].largest, _LARGEST)
-    first, second = (each.astype(np.float64).clip(-largest, largest) for each in (expected, actual))
+    first, second = (values.astype(np.float64).clip(-largest, largest) for values in (expected, actual))
     gaps, finite = second - first, np.isfinite(expected)
     gaps[np.isnan(gaps)] = np.inf
     gaps[~(finite & np.isfinite(actual)) if finite_only else np.isnan(expected) & np.isnan(actual)] = 0
@@ -167,9 +174,9 @@ def _gaps(expected: Array, actual: Array, finite_only: bool) -> tuple[Array, Arr
 
 def _blocks(shape: tuple[int, ...]) -> Iterator[BlockIndex]:
     split, inner = len(shape) - 1, 1
-    while split > 0 and inner * shape[split] <= _BLOCK:
+    while split > 0 and inner * shape[split] <= BLOCK_VALUES:
         split, inner = split - 1, inner * shape[split]
-    rows, whole = max(1, _BLOCK // inner), (slice(None),) * (len(shape) - split - 1)
+    rows, whole = max(1, BLOCK_VALUES // inner), (slice(None),) * (len(shape) - split - 1)
     for outer in np.ndindex(shape[:split]):
         for start in range(0, shape[split], rows):
             yield (*(slice(at, at + 1) for at in outer), slice(start, start + rows), *whole)

@@ -30,15 +30,14 @@ def interface_changes(original: ModelProto, other: ModelProto) -> list[str]:
 def interface_warnings(original: ModelProto, other: ModelProto) -> Iterator[str]:
     """Differences that need not affect a caller."""
     changed = [name for name in _METADATA if getattr(original, name) != getattr(other, name)]
-    before, after = ({text(each.key): each.value for each in model.metadata_props} for model in (original, other))
+    before, after = ({text(entry.key): entry.value for entry in model.metadata_props} for model in (original, other))
     changed += [f"`{key}`" for key in before | after if before.get(key) != after.get(key)]
-    if any(each not in other.opset_import for each in original.opset_import):
+    if any(opset not in other.opset_import for opset in original.opset_import):
         changed.append("opsets")
     if changed:
         yield f"the metadata differs: {listed(changed)}"
-    if not interface_changes(original, other) and (
-        restated := list(_changes("output", original.graph.output, other.graph.output, eq))
-    ):
+    restated = list(_changes("output", original.graph.output, other.graph.output, eq))
+    if restated and not interface_changes(original, other):
         more = f", and likewise for {len(restated) - 1} more" if restated[1:] else ""
         yield f"{restated[0]}{more}; their values are compared as usual"
 

@@ -51,7 +51,8 @@ def pair_by_name(original: ModelProto, other: ModelProto) -> Pairing:
     rescaled = {old[0]: new[0] for old, new in by_stem.values() if len(old) == len(new) == 1}
     if rescaled:
         fixed = names_seen_from_elsewhere(original) | names_seen_from_elsewhere(other)
-        taken = {name for node in all_nodes(other) for name in node.input} | {t.name for t in other.graph.initializer}
+        taken = {name for node in all_nodes(other) for name in node.input}
+        taken.update(tensor.name for tensor in other.graph.initializer)
         rescaled = {old: new for old, new in rescaled.items() if old not in taken and fixed.isdisjoint((old, new))}
     return Pairing({**equal, **rescaled}, frozenset(rescaled))
 
@@ -62,6 +63,11 @@ def _produced(graph: GraphProto) -> set[str]:
 
 def names_seen_from_elsewhere(model: ModelProto) -> set[str]:
     graph = model.graph
-    inner = [each for node in graph.node for each in subgraphs(node)]
-    names = {value.name for value in (*graph.input, *graph.output, *(value for each in inner for value in each.output))}
-    return names | {name for each in inner for node in nested_nodes(each) for name in (*node.input, *node.output)}
+    inner = [subgraph for node in graph.node for subgraph in subgraphs(node)]
+    names = {
+        value.name
+        for value in (*graph.input, *graph.output, *(value for subgraph in inner for value in subgraph.output))
+    }
+    return names | {
+        name for subgraph in inner for node in nested_nodes(subgraph) for name in (*node.input, *node.output)
+    }

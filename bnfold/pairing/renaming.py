@@ -22,7 +22,7 @@ def with_original_names(other: Model, pairing: Pairing) -> tuple[Model, dict[str
     renamed.proto.CopyFrom(other.proto)
     graph, taken, partners = renamed.proto.graph, set(names.values()), set(pairing.names.values())
     # A tensor without a partner may have a name that another is about to get.
-    own = (*(name for node in graph.node for name in node.output), *(each.name for each in graph.initializer))
+    own = (*(name for node in graph.node for name in node.output), *(tensor.name for tensor in graph.initializer))
     names |= {name: f"{name} (second model)" for name in own if name in taken and name not in partners}
     made = names | {new: f"{old}{AS_COMPUTED}" for new, old in names.items() if old in pairing.layouts}
     read = names | {new: f"{old} (as read)" for new, old in names.items() if old in pairing.layouts}

@@ -39,7 +39,7 @@ from bnfold.results import WORST_DB, CompareResult, QuantizeResult, VerifyResult
 from bnfold.rewriting.view import require_matches
 from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.sessions import DoesNotRunError
-from bnfold.verification.steps import verify_files
+from bnfold.verification.method import verify_files
 from bnfold.wording import listed
 
 

@@ -47,9 +47,9 @@ def main() -> None:
     while True:
         function, arguments, keywords = pending.get()
         try:
-            reply(Reply.RETURNED, function(lambda *step: reply(Reply.PROGRESS, step), *arguments, **keywords))
+            reply("returned", function(lambda *step: reply("progress", step), *arguments, **keywords))
         except Exception as error:
-            reply(Reply.RAISED, _for_the_parent(error))
+            reply("raised", _for_the_parent(error))
         gc.collect()  # frees the sessions, and the files that they map, before the next model
 
 
@@ -57,9 +57,9 @@ def _for_the_parent(error: Exception) -> Exception:
     if isinstance(error, BnfoldError):
         return error
     if isinstance(error, MemoryError):
-        return CrashError("running the models needs too much memory", in_runtime=False)
+        return CrashError("running the models needs too much memory")
     if isinstance(error, ImportError) and (error.name or "").startswith("onnxruntime"):
-        return CrashError(f"onnxruntime can't be imported ({error}), so install it", in_runtime=False)
+        return CrashError(f"onnxruntime can't be imported ({error}), so install it")
     internal = InternalError.of(error)
     internal.add_note(f"In the child process:\n{traceback.format_exc()}")
     return internal

@@ -1,7 +1,7 @@
 """Runs some steps of a graph: in onnxruntime or, where that has no kernel, in onnx's reference evaluator."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence, Set
-from contextlib import nullcontext, suppress
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import Lock
@@ -12,23 +12,18 @@ import numpy as np
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.model.dtypes import FLOAT16, NATIVE, Array, elem_type_of
 from bnfold.model.precision import Precision
-from bnfold.model.proto import TensorProto
+from bnfold.model.proto import TensorProto, all_nodes
 from bnfold.runtime.extract import extract
-from bnfold.runtime.limits import BRIEF_LOOP_SECONDS, deadline
-from bnfold.runtime.sessions import Cause, RunError, Session, operators, options_for_many_runs, session_options
+from bnfold.runtime.limits import BRIEF_LOOP_SECONDS, loop_deadline
+from bnfold.runtime.sessions import Cause, RunError, Session, options_for_many_runs, session_options
 
 _FEEDABLE = {*NATIVE, TensorProto.STRING}
 # One for each of the two models, which take turns on one input after another.
 _OPEN_SESSIONS = 2
+# A limit on memory, for the stages of one model and their edited versions.
 _OPEN_FOR_MANY_RUNS = 256
 # On less than this, starting threads takes longer than they save.
 _SMALL_BYTES = 1 << 16
-_WORDS = {
-    Cause.INVALID: "fails",
-    Cause.NO_KERNEL: "has no kernel",
-    Cause.OUT_OF_MEMORY: "needs too much memory",
-    Cause.TIMEOUT: "does not end",
-}
 
 Values = dict[str, Any]
 # For many runs, sessions stay open. For runs in threads, they are also optimized, and have one thread each.
@@ -91,17 +86,15 @@ class Engine:
     def close_sessions(self, having: Set[Step] | None = None) -> None:
         """All of them, or those that have one of these steps."""
         with self._lock:
-            self._sessions = {
-                key: own for key, own in self._sessions.items() if having is not None and having.isdisjoint(key[0])
-            }
+            for key in [key for key in self._sessions if having is None or not having.isdisjoint(key[0])]:
+                del self._sessions[key]
 
     def _evaluate(self, job: _Job, steps: Sequence[Step], wanted: set[str], values: Values) -> None:
         """Run the steps together. If that fails, run them in halves until each failure is traced to one step."""
         runnable, made = [], set[str]()
         for step in steps:
             needed = [name for name in step.reads if name not in made and not job.flow.is_constant(name)]
-            found = (values[name] if name in values else _undefined(step, name) for name in needed)
-            missing = next((each for each in found if isinstance(each, Missing)), None)
+            missing = first_missing(values[name] if name in values else undefined(name) for name in needed)
             if missing := missing or self.over_limit.get((job.flow, step.position)):
                 values |= dict.fromkeys(step.outputs, missing)
             else:
@@ -128,7 +121,7 @@ class Engine:
     def _in_runtime(self, job: _Job, steps: Sequence[Step], feeds: Values, outputs: list[str]) -> Values:
         if not self.use_runtime:
             raise RunError(Cause.NO_KERNEL, "onnxruntime crashed")
-        types = tuple(elem_type_of(each) if isinstance(each, np.ndarray) else None for each in feeds.values())
+        types = tuple(elem_type_of(feed) if isinstance(feed, np.ndarray) else None for feed in feeds.values())
         if not {None, *_FEEDABLE}.issuperset(types):
             raise RunError(Cause.NO_KERNEL, "onnxruntime takes no array of this type")
         key = tuple(steps), (job.flow, job.precision, tuple(outputs), types)
@@ -137,8 +130,7 @@ class Engine:
         else:
             self._keep(key, None)
             proto, weights = extract(job.flow, steps, feeds, outputs, job.precision, not self._optimizes)
-            fed_bytes = sum(getattr(each, "nbytes", 0) for each in feeds.values())
-            is_small = job.synthetic and not weights and fed_bytes < _SMALL_BYTES
+            is_small = job.synthetic and not weights and total_bytes(feeds.values()) < _SMALL_BYTES
             session = Session(proto, self._on_one_thread if is_small else self._options)
         # Adjusted constants differ each time, and a second run would draw other random numbers than the first.
         if not (job.precision.adjust or session.is_random):
@@ -156,7 +148,7 @@ class Engine:
 
     def _run_another_way(self, job: _Job, step: Step, feeds: Values, outputs: list[str], error: RunError) -> Values:
         """Try other ways to run a step that onnxruntime can't run as it was given."""
-        missing = Missing(f"{step} {_WORDS[error.cause]} ({error})", is_models_fault=error.cause == Cause.INVALID)
+        missing = Missing(f"{step} {error.cause.value} ({error})", is_models_fault=error.cause == Cause.INVALID)
         is_standard = "::" not in step.op or "ai.onnx" in step.op or job.flow.callee(step.proto) is not None
         if error.cause in (Cause.TIMEOUT, Cause.OUT_OF_MEMORY):
             if not job.synthetic:
@@ -184,11 +176,19 @@ class Engine:
 
         proto, weights = extract(job.flow, [step], feeds, outputs, job.precision)
         # The evaluator can't be interrupted, so a Loop that doesn't end there ends the process.
-        with deadline(self.loop_seconds, lambda: None) if "Loop" in operators(proto) else nullcontext():
+        with loop_deadline({node.op_type for node in all_nodes(proto)}, self.loop_seconds, lambda: None):
             results = reference.run(proto, feeds | weights)
         self.referenced_operators[step.op] = None
         return dict(zip(outputs, results, strict=True))
 
 
-def _undefined(step: Step, name: str) -> Missing:
-    return Missing(f"{step} reads `{name}`, which nothing defines", is_models_fault=True)
+def first_missing(values: Iterable[Any]) -> Missing | None:
+    return next((value for value in values if isinstance(value, Missing)), None)
+
+
+def total_bytes(values: Iterable[Any]) -> int:
+    return sum(getattr(value, "nbytes", 0) for value in values)
+
+
+def undefined(name: str) -> Missing:
+    return Missing(f"`{name}` is read, but nothing defines it", is_models_fault=True)

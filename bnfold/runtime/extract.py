@@ -1,13 +1,14 @@
 """Makes the models that onnxruntime is given: some steps of a graph, or a whole file."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.operators import RANDOM
 from bnfold.model.dtypes import NATIVE, Array, elem_type_of
+from bnfold.model.io.external import refer_to_file
 from bnfold.model.precision import Precision
 from bnfold.model.proto import (
     ModelProto,
@@ -26,12 +27,6 @@ from bnfold.model.tensors import LARGE_BYTES, FileSpan
 _IR_VERSIONS = (4, 10)
 
 
-class Extracted(NamedTuple):
-    proto: ModelProto
-    # Large constants are fed as inputs, which spares protobuf their bytes.
-    weights: dict[str, Array]
-
-
 def extract(
     flow: Dataflow,
     steps: Sequence[Step],
@@ -39,7 +34,8 @@ def extract(
     outputs: Sequence[str],
     precision: Precision,
     feeds_weights: bool = True,
-) -> Extracted:
+) -> tuple[ModelProto, dict[str, Array]]:
+    """A model of these steps, and its large constants. Those are fed as inputs, which spares protobuf their bytes."""
     source = flow.model.proto
     model = ModelProto(ir_version=min(max(source.ir_version, _IR_VERSIONS[0]), _IR_VERSIONS[1]))
     model.opset_import.extend(source.opset_import)
@@ -48,15 +44,14 @@ def extract(
     static, stored = flow.constants_of(dict.fromkeys(name for step in steps for name in step.reads))
     graph.node.extend(step.proto for step in (*static, *steps))
     if source.functions:
-        called = {id(each): each for node in flow.nodes_within(graph.node) if (each := flow.callee(node)) is not None}
-        model.functions.extend(called.values())
+        callees = map(flow.callee, flow.nodes_within(graph.node))
+        model.functions.extend({id(function): function for function in callees if function is not None}.values())
     for node in graph.node:
         _correct_spatial(flow, node)
     weights = {}
     for name in stored:
-        tensor = (
-            flow.model.tensor(flow.stored[name]) if feeds_weights and flow.stored_bytes(name) >= LARGE_BYTES else None
-        )
+        is_fed = feeds_weights and flow.stored_bytes(name) >= LARGE_BYTES
+        tensor = flow.model.tensor(flow.stored[name]) if is_fed else None
         if tensor and (tensor.elem_type in NATIVE or tensor.elem_type in precision.widened):
             weights[name] = np.require(precision.constant(name, tensor.array()), requirements=["A", "C"])
         elif name in flow.stored:
@@ -64,12 +59,12 @@ def extract(
             graph.initializer[-1].name = name
         else:
             graph.sparse_initializer.append(flow.sparse[name])
-    graph.input.extend(input_for(flow, name, value) for name, value in (*feeds.items(), *weights.items()))
+    graph.input.extend(_input_for(flow, name, value) for name, value in (*feeds.items(), *weights.items()))
     graph.output.extend(ValueInfoProto(name=name) for name in outputs)
     model = flow.model.filled(model)
     precision.rewrite(model)
     seed_random_nodes(model)
-    return Extracted(model, weights)
+    return model, weights
 
 
 def with_weights_in_place(model: Model, file_name: str) -> ModelProto:
@@ -80,9 +75,7 @@ def with_weights_in_place(model: Model, file_name: str) -> ModelProto:
         if isinstance(span := model.payload(tensor.raw_data), FileSpan):
             tensor.ClearField("raw_data")
             if tensor.data_location != TensorProto.EXTERNAL:
-                tensor.data_location = TensorProto.EXTERNAL
-                for key, value in (("location", file_name), ("offset", span.offset), ("length", span.nbytes)):
-                    tensor.external_data.add(key=key, value=str(value))
+                refer_to_file(tensor, file_name, span.offset, span.nbytes)
     seed_random_nodes(proto)
     return proto
 
@@ -104,7 +97,7 @@ def _correct_spatial(flow: Dataflow, node: NodeProto) -> None:
             set_attribute(node, "spatial", 1)
 
 
-def input_for(flow: Dataflow, name: str, value: Any) -> ValueInfoProto:
+def _input_for(flow: Dataflow, name: str, value: Any) -> ValueInfoProto:
     """An input of the value's type and of any shape, so that one session serves every size."""
     declared = ValueInfoProto(name=name)
     if isinstance(value, np.ndarray):

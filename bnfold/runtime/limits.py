@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from math import inf
 from pathlib import Path
@@ -13,21 +13,21 @@ from pathlib import Path
 if sys.platform == "linux":
     import resource
 
-# A run that contains a Loop gets this long, and a second more for every 5 MB of weights.
-LOOP_SECONDS = 20.0
-_WEIGHT_BYTES_PER_SECOND = 5e6
+# docs/reference.md states these limits. A run with a Loop gets this long, and a second more for every 5 MB of weights.
+LOOP_SECONDS, _WEIGHT_BYTES_PER_SECOND = 20.0, 5e6
 # For a Loop on synthetic values, and for every Loop once one has run out of time.
 BRIEF_LOOP_SECONDS = 1.0
-_POLL_SECONDS, _SECONDS_TO_STOP = 0.02, 10.0
+# onnxruntime stops only between two nodes, so the last one gets half of a Loop's time.
+_SECONDS_TO_STOP = LOOP_SECONDS / 2
 # onnxruntime aborts if one of a Loop's many small allocations fails, so a Loop is stopped this far before that.
-_BYTES_TO_STOP = 1 << 27
+# It would have to take over 6 GB a second to get there between two looks.
+_BYTES_TO_STOP, _POLL_SECONDS = 1 << 27, 0.02
 # The exit code of a process whose run went on after it was told to stop.
 STUCK = 75
-
-_BASE_BYTES = 3 << 29
-_BYTES_PER_WEIGHT_BYTE, _BYTES_PER_INPUT_BYTE = 4, 256
-# The limit counts reserved memory, and so the untouched stacks of each session's threads.
-_BYTES_PER_CORE = 1 << 25
+# A weight may be held widened, in both models. A first layer may make 64 channels of 3, and a dozen such tensors live.
+_BASE_BYTES, _BYTES_PER_WEIGHT_BYTE, _BYTES_PER_INPUT_BYTE = 3 << 29, 2 * 2, 12 * 64 // 3
+# The limit counts reserved memory, and so a thread's 8 MiB of stack in each of five sessions.
+_BYTES_PER_CORE = 5 << 23
 
 
 def loop_seconds(weight_bytes: int) -> float:
@@ -35,8 +35,8 @@ def loop_seconds(weight_bytes: int) -> float:
 
 
 @contextmanager
-def deadline(seconds: float, stop: Callable[[], None]) -> Iterator[None]:
-    """Call `stop` after `seconds`, or when memory is nearly used up. End the process if even that doesn't help."""
+def loop_deadline(operators: Container[str], seconds: float, stop: Callable[[], None]) -> Iterator[None]:
+    """Stop a run with a Loop after `seconds`, or when memory is nearly used up. If it goes on, end the process."""
     finished, end = threading.Event(), time.monotonic() + seconds
 
     def watch() -> None:
@@ -47,7 +47,8 @@ def deadline(seconds: float, stop: Callable[[], None]) -> Iterator[None]:
         if not finished.wait(_SECONDS_TO_STOP):
             os._exit(STUCK)
 
-    threading.Thread(target=watch, daemon=True).start()
+    if "Loop" in operators:
+        threading.Thread(target=watch, daemon=True).start()
     try:
         yield
     finally:

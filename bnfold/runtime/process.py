@@ -6,11 +6,10 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from enum import Enum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Concatenate, Literal, ParamSpec, TypeVar, cast
 
 from bnfold.runtime.limits import STUCK
 
@@ -19,6 +18,7 @@ if TYPE_CHECKING:  # the child is started before the slower imports
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+Reply = Literal["progress", "returned", "raised"]
 
 # onnxruntime would otherwise keep a device id and a database of events in the home folder, and send them.
 _DEFAULT_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
@@ -33,24 +33,15 @@ importlib.import_module("bnfold.runtime.child").main()
 _SPARES: ContextVar["list[subprocess.Popen[bytes]] | None"] = ContextVar("spare processes", default=None)
 
 
-class Reply(Enum):
-    PROGRESS = auto()
-    RETURNED = auto()
-    RAISED = auto()
-
-
 class CrashError(Exception):
     """The child gave no result. `in_runtime` means that onnxruntime crashed, not that memory or time ran out."""
 
-    def __init__(self, message: str, in_runtime: bool) -> None:
-        super().__init__(message, in_runtime)
+    def __init__(self, message: str, in_runtime: bool = False) -> None:
+        super().__init__(message)
         self.in_runtime = in_runtime
 
-    def __str__(self) -> str:
-        return str(self.args[0])
 
-
-class Child:
+class Child(AbstractContextManager["Child"]):
     """A process that lives as long as this context. It imports the module `preload` while it waits for a call."""
 
     def __init__(self, progress: "Progress", preload: str = "bnfold") -> None:
@@ -58,14 +49,12 @@ class Child:
         self._process: subprocess.Popen[bytes] | None = None
         self._is_busy = False
 
-    def __enter__(self) -> "Child":
-        return self
-
     def __exit__(self, *_: object) -> None:
-        if (spares := _SPARES.get()) is not None and self._process and not self._is_busy:
-            spares.append(self._process)
-            self._process = None
-        self._stop()
+        process, self._process, spares = self._process, None, _SPARES.get()
+        if process and spares is not None and not self._is_busy:
+            spares.append(process)
+        elif process:
+            _end(process)
 
     def start(self) -> "subprocess.Popen[bytes]":
         """Call this early: the child then imports onnxruntime while the parent does other work."""
@@ -96,20 +85,16 @@ class Child:
             pickle.dump((function, arguments, keywords), process.stdin)
             process.stdin.flush()
         try:
-            while (reply := pickle.load(process.stdout))[0] is Reply.PROGRESS:
+            while (reply := pickle.load(process.stdout))[0] == "progress":
                 self._progress(*reply[1])
         except (EOFError, pickle.UnpicklingError):
-            reply = Reply.RAISED, _crash(process.wait())
-        if reply[0] is Reply.RAISED:
-            self._stop()
+            reply = "raised", _crash(process.wait())
+        if reply[0] == "raised":
+            self._process = None
+            _end(process)
             raise reply[1]
         self._is_busy = False
         return cast(_Result, reply[1])
-
-    def _stop(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            _end(process)
 
 
 @contextmanager
@@ -136,8 +121,8 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 def _crash(code: int) -> CrashError:
     if code == STUCK:
-        return CrashError("a Loop did not end within the time limit", in_runtime=False)
-    cause = {-each.value: each.name for each in signal.Signals}.get(code, f"exit code {code}")
+        return CrashError("a Loop did not end within the time limit")
+    cause = {-known.value: known.name for known in signal.Signals}.get(code, f"exit code {code}")
     # SIGKILL means that the system ran out of memory, which is not onnxruntime's fault.
     return CrashError(f"onnxruntime crashed ({cause})", in_runtime=cause != "SIGKILL")
 

@@ -29,7 +29,7 @@ class BatchNormalization(OpRun):
         momentum = attribute(node, "momentum", 0.9)
         step = batch_norm_train(data, running_mean=mean.ravel(), running_var=var.ravel(), momentum=momentum, **given)
         statistics = (step.running_mean, step.running_var, step.mean, step.var)
-        return (step.y.reshape(x.shape), *(each.astype(mean.dtype) for each in statistics))[: len(node.output)]
+        return (step.y.reshape(x.shape), *(vector.astype(mean.dtype) for vector in statistics))[: len(node.output)]
 
 
 class ConvTranspose(UngroupedConvTranspose):

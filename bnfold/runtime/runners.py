@@ -1,7 +1,7 @@
 """A runner takes a model's inputs, and gives its tensors by name. Everything that runs a model uses one."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -13,12 +13,12 @@ from bnfold.model.dtypes import FLOATS, Array, DType, elem_type_of
 from bnfold.model.precision import Precision
 from bnfold.model.signature import float_inputs
 from bnfold.model.stored import Model
-from bnfold.runtime.engine import Engine, Missing, Values
+from bnfold.runtime.engine import Engine, Missing, Values, total_bytes
 from bnfold.runtime.extract import with_weights_in_place
 from bnfold.runtime.limits import loop_seconds
 from bnfold.runtime.sessions import Cause, DoesNotRunError, RunError, Session, session_options
 
-# A guess for the first stage: how much larger than the inputs a layer's output may be.
+# A guess for the first stage: a first layer that makes 96 channels of 3, at half the side, grows the input so much.
 _FIRST_GROWTH = 8
 
 
@@ -32,8 +32,7 @@ class FileRunner:
 
     def __init__(self, model: Model, custom_ops: Sequence[Path], *, optimize: bool, timed: bool = False) -> None:
         assert model.path
-        self.loop_seconds = loop_seconds(model.file_bytes)
-        self._float_inputs = float_inputs(model.proto)
+        self.loop_seconds, self._float_inputs = loop_seconds(model.file_bytes), float_inputs(model.proto)
         self._outputs = list(dict.fromkeys(value.name for value in model.proto.graph.output))
         plain, mapping = (session_options(custom_ops, timed=timed or optimize, optimize=optimize) for _ in range(2))
         try:
@@ -48,7 +47,7 @@ class FileRunner:
             self._session = Session(model.proto, plain, str(model.path))  # to rule out a fault in the mapping
 
     def outputs(self, feeds: Values) -> Values:
-        return self._session.run(self._outputs, in_types(self._float_inputs, feeds), self.loop_seconds)
+        return self._session.run(self._outputs, _in_types(self._float_inputs, feeds), self.loop_seconds)
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ class StagedRunner:
                 yield name, values[name]
 
     def typed(self, feeds: Values) -> Values:
-        typed = in_types(float_inputs(self.flow.model.proto), feeds)
+        typed = _in_types(float_inputs(self.flow.model.proto), feeds)
         return {name: self.precision.value(value) for name, value in typed.items()}
 
     def stages(
@@ -104,29 +103,34 @@ class StagedRunner:
 
         A tensor stays in `values` while a later step reads it or `watched` counts it; the caller may lower the counts.
         """
-        flow, outputs, last_read = self.flow, set(self.flow.outputs), self.flow.last_read
+        outputs, last_read = set(self.flow.outputs), self.flow.last_read
         # Outputs are never dropped, so they are not looked at again: a model may have thousands.
         droppable = [name for name in values if name not in outputs]
-        sizes = [getattr(value, "nbytes", 0) for value in values.values()]
-        largest, measured = _FIRST_GROWTH * max(sizes, default=0), int((self.engine.growth or 0) * sum(sizes))
-        while start < len(flow.steps):
-            steps, weights, tensors = flow.steps[start : start + self.most_steps], 0, 0
-            for count, step in enumerate(steps, 1):
-                weights += flow.weight_bytes[step]
-                tensors += sum(watched[name] > 0 and name not in outputs for name in step.outputs)
-                if weights >= self.most_weight_bytes or tensors * max(largest, measured) >= self.most_tensor_bytes:
-                    del steps[count:]
+        measured = int((self.engine.growth or 0) * total_bytes(values.values()))
+        largest = _FIRST_GROWTH * _largest_bytes(values.values())
+        while start < len(self.flow.steps):
+            steps = self._next_stage(start, watched, outputs, max(largest, measured))
             start, end = start + len(steps), steps[-1].position
             made = (name for step in steps for name in step.outputs)
             wanted = [name for name in made if watched[name] or last_read.get(name, end) > end]
-            values |= self.engine.evaluate(flow, edit(tuple(steps)), wanted, values, self.precision)
-            yield tuple(steps)
+            values |= self.engine.evaluate(self.flow, edit(steps), wanted, values, self.precision)
+            yield steps
             droppable += [name for name in wanted if name not in outputs]
-            largest = max((getattr(values[name], "nbytes", 0) for name in droppable), default=0)
+            largest = _largest_bytes(values[name] for name in droppable)
             for name in droppable:
                 if not watched[name] and last_read.get(name, end) <= end:
                     del values[name]
             droppable = [name for name in droppable if name in values]
+
+    def _next_stage(self, start: int, watched: Counter[str], outputs: Set[str], tensor_bytes: int) -> tuple[Step, ...]:
+        """The steps from `start` on, up to the one that reaches a limit."""
+        steps, weight_bytes, kept = self.flow.steps[start : start + self.most_steps], 0, 0
+        for count, step in enumerate(steps, 1):
+            weight_bytes += self.flow.weight_bytes[step]
+            kept += sum(watched[name] > 0 and name not in outputs for name in step.outputs)
+            if weight_bytes >= self.most_weight_bytes or kept * tensor_bytes >= self.most_tensor_bytes:
+                return tuple(steps[:count])
+        return tuple(steps)
 
     def outputs_or_missing(self, feeds: Values) -> Values:
         """`feeds` are used in the types that they have."""
@@ -136,7 +140,11 @@ class StagedRunner:
         return {name: values[name] for name in self.flow.outputs}
 
 
-def in_types(types: Mapping[str, DType], feeds: Values) -> Values:
+def _largest_bytes(values: Iterable[object]) -> int:
+    return max((getattr(value, "nbytes", 0) for value in values), default=0)
+
+
+def _in_types(types: Mapping[str, DType], feeds: Values) -> Values:
     """A float16 version of a model is fed the original's data."""
     floats = (name for name in types if isinstance(feeds.get(name), np.ndarray) and elem_type_of(feeds[name]) in FLOATS)
     return feeds | {name: feeds[name].astype(types[name], copy=False) for name in floats}

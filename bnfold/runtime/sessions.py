@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from enum import Enum, auto
+from enum import Enum
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 from bnfold.analysis.operators import RANDOM
 from bnfold.errors import InputError
 from bnfold.model.proto import ModelProto, all_nodes, domain_of, operator
-from bnfold.runtime.limits import deadline
+from bnfold.runtime.limits import loop_deadline
 
 _NO_MEMORY = ("bad_alloc", "bad allocation", "Failed to allocate")
 # The element types that onnxruntime hands to NumPy as they are, by its names for them.
@@ -24,10 +23,10 @@ _RETURNABLE = re.compile(r"float|double|float16|bool|string|u?int(8|16|32|64)")
 class Cause(Enum):
     """Why a model did not run. Only INVALID is known to be the model's fault."""
 
-    INVALID = auto()
-    NO_KERNEL = auto()
-    OUT_OF_MEMORY = auto()
-    TIMEOUT = auto()
+    INVALID = "fails"
+    NO_KERNEL = "has no kernel"
+    OUT_OF_MEMORY = "needs too much memory"
+    TIMEOUT = "does not end"
 
 
 class DoesNotRunError(Exception):
@@ -101,16 +100,16 @@ class Session:
 
     def __init__(self, proto: ModelProto, options: Any, path: str | None = None) -> None:
         """With `path`, that file is loaded, and `proto` only tells what is in it."""
-        found = operators(proto)
-        self._has_loop, self.is_random = "Loop" in found, not found.isdisjoint((*RANDOM, "Dropout"))
+        self._operators = {node.op_type for node in all_nodes(proto)}
+        self.is_random = not self._operators.isdisjoint((*RANDOM, "Dropout"))
         try:
-            self.native = open_session(path or proto.SerializeToString(), options)
+            self._native = open_session(path or proto.SerializeToString(), options)
         except Exception as error:  # onnxruntime's errors have no common base
             cause = _cause(error)
             if cause == Cause.INVALID and (unknown_operators(proto) or not _knows_versions(proto)):
                 cause = Cause.NO_KERNEL
             raise RunError(cause, brief(error)) from None
-        types = {name for each in self.native.get_outputs() for name in re.findall(r"tensor\((\w+)\)", each.type)}
+        types = re.findall(r"tensor\((\w+)\)", " ".join(output.type for output in self._native.get_outputs()))
         self._unreturnable = sorted(name for name in types if not _RETURNABLE.fullmatch(name))
 
     def run(self, outputs: Sequence[str], feeds: Mapping[str, Any], loop_seconds: float) -> dict[str, Any]:
@@ -118,30 +117,20 @@ class Session:
             raise RunError(Cause.NO_KERNEL, f"onnxruntime returns no array of {self._unreturnable[0]}")
         options = onnxruntime.RunOptions()
         try:
-            with (
-                deadline(loop_seconds, lambda: setattr(options, "terminate", True)) if self._has_loop else nullcontext()
-            ):
-                return dict(zip(outputs, self.native.run(outputs, feeds, options), strict=True))
+            with loop_deadline(self._operators, loop_seconds, lambda: setattr(options, "terminate", True)):
+                return dict(zip(outputs, self._native.run(outputs, feeds, options), strict=True))
         except Exception as error:  # onnxruntime's errors have no common base
             if options.terminate:
                 raise RunError(Cause.TIMEOUT, "it was stopped at the limit of time or memory") from None
             raise RunError(_cause(error), brief(error)) from None
 
 
-def operators(proto: ModelProto) -> set[str]:
-    return {node.op_type for node in all_nodes(proto)}
-
-
 def unknown_operators(proto: ModelProto) -> list[str]:
     """The operators that neither onnxruntime nor the model itself defines."""
-    defined = {(function.domain, function.name) for function in proto.functions}
-    found = {
-        operator(node)
-        for node in all_nodes(proto)
-        if (node.domain, node.op_type) not in defined
-        and (domain_of(node.domain), node.op_type) not in _known_operators()
-    }
-    return sorted(found)
+    defined = _known_operators() | {(domain_of(function.domain), function.name) for function in proto.functions}
+    return sorted(
+        {operator(node) for node in all_nodes(proto) if (domain_of(node.domain), node.op_type) not in defined}
+    )
 
 
 def _cause(error: Exception) -> Cause:

@@ -2,18 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Region, Step
+from bnfold.analysis.dataflow import Dataflow, Region, Step
 from bnfold.analysis.operators import AFFINE, CHANNELS_FIRST_LAYERS, LOCAL, POOLS, PRODUCTS, READS_SHAPE_ONLY
 from bnfold.model.proto import attribute
-from bnfold.pairing.diff import Change, Diff
+from bnfold.pairing.change import Change
+from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import is_float
 from bnfold.pairing.factors import Factors
 
+# The odd side that a 31 x 31 kernel needs, the largest in use. A larger patch would save nothing over the real size.
 _LARGEST_PATCH = 33
+# A limit on time. Past it, a change is tested on its real values alone.
 _MAX_DERIVED = 32
 _ORDERING = {"ArgMax", "ArgMin", "Hardmax", "TopK"}
 _SATURATING = {"Erf", "Exp", "LogSoftmax", "Sigmoid", "Softmax", "Softplus", "Tanh"}
@@ -36,14 +40,14 @@ def boundary_of(diff: Diff, change: Change) -> Boundary | None:
     Sigmoid. So the latest leaf is computed from earlier ones, until both regions start from the same tensors.
     """
     original, inside = diff.original, set(change.original.steps)
-    sides = [_data_leaves(diff, region) for region in (change.original, change.other)]
+    sides = [_data_leaves(diff, region) for region in change.regions]
     derived: dict[str, Region] = {}
     for _ in range(_MAX_DERIVED):
         regions = {name: original.region([name], diff.shared) for name in sides[0] | sides[1] if name in diff.shared}
         entangled = [name for name, region in regions.items() if not inside.isdisjoint(region.steps)]
         if not regions or (sides[0] == sides[1] and not entangled):
             starts = [*change.leaves, *(name for region in derived.values() for name in region.leaves)]
-            steps = sorted({step for region in derived.values() for step in region.steps}, key=lambda s: s.position)
+            steps = sorted({step for region in derived.values() for step in region.steps}, key=attrgetter("position"))
             return Boundary(sorted(sides[0] | sides[1]), steps, [name for name in starts if name not in derived])
         latest = max(entangled or regions, key=lambda name: (original.producers[name].position, name))
         derived[latest] = regions[latest]
@@ -52,15 +56,9 @@ def boundary_of(diff: Diff, change: Change) -> Boundary | None:
 
 
 def is_affine(diff: Diff, change: Change) -> bool:
-    return change.operators <= AFFINE and all(
-        step.op not in PRODUCTS
-        or (
-            [flow.is_constant(name) for name in step.reads].count(False) == 1
-            and (step.op != "Div" or flow.is_constant(step.reads[1]))
-        )
-        for flow, region in zip(diff.flows, (change.original, change.other), strict=True)
-        for step in region.steps
-    )
+    sides = zip(diff.flows, change.regions, strict=True)
+    products = ((flow, step) for flow, region in sides for step in region.steps if step.op in PRODUCTS)
+    return change.operators <= AFFINE and all(_has_constant_factors(flow, step) for flow, step in products)
 
 
 def may_tie(change: Change) -> bool:
@@ -87,6 +85,11 @@ def patch_side(
         span += stride * (max(kernel, default=1) - 1) * max(attribute(step.proto, "dilations") or [1])
         stride *= max(attribute(step.proto, "strides") or [1])
     return (span + stride) | 1 if span + stride <= _LARGEST_PATCH else None
+
+
+def _has_constant_factors(flow: Dataflow, product: Step) -> bool:
+    is_constant = [flow.is_constant(name) for name in product.reads]
+    return is_constant.count(False) == 1 and (product.op != "Div" or is_constant[1])
 
 
 def _data_leaves(diff: Diff, region: Region) -> set[str]:

@@ -9,7 +9,7 @@ from bnfold.inputs.data import Sample
 from bnfold.model.precision import Precision
 from bnfold.options import Progress, VerifyOptions
 from bnfold.pairing.factors import Factors
-from bnfold.pairing.regions import RegionRunner
+from bnfold.pairing.region_runner import RegionRunner
 from bnfold.runtime.engine import Engine, Values
 from bnfold.runtime.runners import StagedRunner
 from bnfold.verification.random_pool import RandomPool

@@ -13,34 +13,33 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.model.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, Array
+from bnfold.model.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS, SIXTEEN_BIT, Array
 from bnfold.pairing.distance import Distance, as_array, distance, same_form, squares_moved
 
 # One rounding error. A 16-bit constant is rounded once, by at most half an epsilon. The wider types are also used for
-# sums, where several errors add up.
-ROUNDING = {FLOAT16: 2.0**-11, BFLOAT16: 2.0**-8, FLOAT: 2.0**-20, DOUBLE: 2.0**-49}
+# sums, whose errors add in squares: 256 terms give 16 half epsilons.
+ROUNDING = {
+    elem_type: limits.epsilon / 2 * (1 if elem_type in SIXTEEN_BIT else 16) for elem_type, limits in FLOATS.items()
+}
+# Standard deviations.
 MARGIN = 3
+# Five times the largest error that correct folds were measured to have: see "What it can see" in docs/verification.md.
 RELATIVE = {FLOAT: 5e-6, DOUBLE: 1e-14}
 # The spacing of float16's subnormal numbers.
-FLOAT16_STEP = 2.0**-24
-
-# A larger relative difference is no evidence of agreement, even if rounding explains it.
+FLOAT16_STEP = FLOATS[FLOAT16].smallest_normal * FLOATS[FLOAT16].epsilon
+# A larger relative difference is no evidence of agreement, even if rounding explains it. It is just above the tolerance
+# of bfloat16, the coarsest type.
 MAX_NOISE = 0.05
 
-# By the number of draws so far: the share of its bound under which a channel passes, and the multiple of it over which
-# a continuous region fails. A few draws can decide only a clear case.
-_DECISIONS = {
-    0: (1, np.inf),
-    1: (0.5, np.inf),
-    2: (0.5, np.inf),
-    4: (1, np.inf),
-    8: (1, np.inf),
-    16: (1, 3),
-    32: (1, 2),
-}
+# The response is estimated from a few draws, to about 1 / sqrt(2 * draws) of itself, so early on only a clear case is
+# decided.
 _MAX_DRAWS = 64
-# If most channels exceed their bound this many times, more draws won't change the result.
-_CLEAR_FAILURE = 30
+# By the number of draws: the share of its bound under which a channel passes,
+_PASSES_BELOW = {0: 1, 1: 0.5, 2: 0.5, 4: 1, 8: 1, 16: 1, 32: 1, _MAX_DRAWS: 1}
+# and the multiple of it over which a continuous region fails.
+_FAILS_ABOVE = {16: 3, 32: 2}
+# Two draws give a response this many times too low in one channel of a thousand, so never in most channels.
+_CLEAR_FAILURE = 10 * MARGIN
 
 
 class ErrorBound:
@@ -63,13 +62,12 @@ class ErrorBound:
         self.is_unstable = False
         self._cleared = np.zeros(1, bool)
         self._fixed = np.zeros(1)
-        if found.channels and found.magnitudes is not None:
+        if found.sums:
             limits = FLOATS[working_type]
             # Values this small are subnormal at some step, and have no precision left.
             floor = max(floor, limits.smallest_normal / limits.epsilon**2)
-            self._fixed = (
-                max(RELATIVE[working_type], relative) ** 2 * found.magnitudes + floor**2 * found.channels.sizes
-            )
+            relative = max(RELATIVE[working_type], relative)
+            self._fixed = relative**2 * found.sums.magnitudes + floor**2 * found.sums.channels.sizes
         self._clear()
 
     @property
@@ -79,10 +77,11 @@ class ErrorBound:
     @property
     def ratios(self) -> Array:
         """Each channel's difference over its error bound."""
-        if self.found.differences is None:
+        if self.found.sums is None:
             return np.array([np.inf if self.found.error else 0])
         allowed = self._fixed + MARGIN**2 * self._responses / max(1, self._draws)
-        return np.sqrt(np.where(self.found.differences == 0, 0, self.found.differences / allowed))
+        differences = self.found.sums.differences
+        return np.sqrt(np.where(differences == 0, 0, differences / allowed))
 
     @property
     def excess(self) -> Array:
@@ -95,9 +94,9 @@ class ErrorBound:
         excess, is_smooth = self.excess, self._is_smooth()
         if is_smooth and self._draws > 1 and np.median(excess) > _CLEAR_FAILURE:
             return False
-        failed_above = _DECISIONS.get(self._draws, (0, np.inf))[1]
         # At a discontinuity, the response is zero until a draw happens to cross it.
-        return self._draws < _MAX_DRAWS and not (is_smooth and failed_above < np.inf and excess.max() > failed_above)
+        has_failed = is_smooth and excess.max() > _FAILS_ABOVE.get(self._draws, np.inf)
+        return self._draws < _MAX_DRAWS and not has_failed
 
     def add_draw(self, perturbed: tuple[Any, Any]) -> None:
         """Add the results of one perturbed run of each model."""
@@ -110,10 +109,11 @@ class ErrorBound:
         expected, actual = map(as_array, self._values)
         for before, value, plain in zip((expected, actual), perturbed, self._values, strict=True):
             if same_form(value, plain) and (after := as_array(value)) is not None:
-                assert before is not None and expected is not None and actual is not None and self.found.channels
-                self._responses = self._responses + squares_moved(before, after, expected, actual, self.found.channels)
+                assert before is not None and expected is not None and actual is not None and self.found.sums
+                self._responses = self._responses + squares_moved(
+                    before, after, expected, actual, self.found.sums.channels
+                )
         self._clear()
 
     def _clear(self) -> None:
-        cleared_below = 1 if self._draws == _MAX_DRAWS else _DECISIONS.get(self._draws, (0, 0))[0]
-        self._cleared = self._cleared | (self.ratios <= cleared_below)
+        self._cleared = self._cleared | (self.ratios <= _PASSES_BELOW.get(self._draws, 0))

@@ -10,24 +10,28 @@ import numpy as np
 from bnfold.analysis.dataflow import Step
 from bnfold.analysis.operators import LAYERS
 from bnfold.model.proto import NodeProto, copied
-from bnfold.pairing.diff import Change, Diff
+from bnfold.pairing.change import Change
+from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import is_float
 from bnfold.results import Comparison
-from bnfold.runtime.engine import Missing, Values
+from bnfold.runtime.engine import Missing, Values, first_missing, total_bytes
 from bnfold.verification.boundary_inputs import is_affine, may_tie, patch_side
+from bnfold.verification.change_batch import Batch, TestInput, is_smooth
 from bnfold.verification.context import Context
-from bnfold.verification.fitting import fit
+from bnfold.verification.factor_fitting import fit
 from bnfold.verification.inactive_units import SEARCHED_INPUTS, may_hide_units, sparse_versions, with_a_slope
-from bnfold.verification.judge import Batch, TestInput, Verdict, has_failed, has_passed, is_smooth, stronger, unchecked
-from bnfold.verification.synthetic import LARGE, LARGE_FOR_AFFINE, SMALL, SyntheticInputs
-from bnfold.verification.tables import check_tables
+from bnfold.verification.lookup_tables import check_tables
+from bnfold.verification.synthetic_inputs import LARGE, LARGE_FOR_AFFINE, SMALL, SyntheticInputs
 from bnfold.verification.thresholds import inputs_around_thresholds
+from bnfold.verification.verdicts import Verdict, Verdicts, has_failed, has_passed, stronger, unchecked
 
-# A single value can be near zero by chance and hide a wrong factor, so smaller channels get several draws.
+# A random value is below a tenth of its scale once in 12 times, and then hides a wrong factor. That happens to all of 8
+# values once in 10^9 times, so smaller channels get several draws.
 _ENOUGH_VALUES = 8
+# In a region of several layers, a wrong unit reaches many results, so fewer draws show it.
 _DEEP_DRAWS = 2
-# A larger input, such as an image, tries each unit in many places, so fewer such inputs are needed.
-_FEW_BYTES = 1 << 17
+# A limit on time, for the inputs of one search. A large input, such as an image, tries each unit in many places.
+_SEARCHED_BYTES = 1 << 27
 
 
 @dataclass
@@ -46,29 +50,27 @@ class Findings:
 
 class Evidence:
     def __init__(self, context: Context, diff: Diff, findings: Mapping[Change, Findings]) -> None:
-        self._context, self._diff, self._findings, self._synthetic = (
-            context,
-            diff,
-            findings,
-            SyntheticInputs(context, diff),
-        )
+        self._context, self._diff, self._findings = context, diff, findings
+        self._synthetic = SyntheticInputs(context, diff)
 
     def needs(self, change: Change) -> set[str]:
         """The tensors whose real values `gather` must be given."""
         boundary = None if self._findings[change].is_tested else self._synthetic.boundary_of(change)
         return {change.tensor, *change.leaves, *(boundary.needs if boundary else ())}
 
-    def gather(self, changes: Sequence[Change], real: TestInput) -> dict[Change, Verdict]:
+    def gather(self, changes: Sequence[Change], real: TestInput) -> Verdicts:
         for change in changes:
             if change.tensor in self._diff.pairing.rescaled and change.tensor not in self._context.factors:
                 self._fit(change, real.values)
         whole = Batch(self._context, self._diff, changes)
         verdicts = whole.judge(real)
-        fresh = [each for each in changes if not self._findings[each].is_tested and not has_failed(verdicts[each])]
+        untested = (change for change in changes if not self._findings[change].is_tested)
+        fresh = [change for change in untested if not has_failed(verdicts[change])]
         for group, side in self._groups(fresh, real.values):
             batch = whole if group == changes else Batch(self._context, self._diff, group)
             self._test_synthetic(batch, side, real.values, verdicts)
-            self._test_inactive_units([own for own in group if has_passed(verdicts[own])], side, real.values)
+            passed = [change for change in group if has_passed(verdicts[change])]
+            self._test_inactive_units(passed, side, real.values)
         for change in fresh:
             self._findings[change].is_tested = True
             if not has_failed(verdicts[change]):
@@ -76,21 +78,17 @@ class Evidence:
             if not (has_failed(verdicts[change]) or self._findings[change].overruled):
                 self._findings[change].overruled = self._test_branches_and_tables(change, real.values)
         return {
-            each: found if has_failed(found) else self._findings[each].overruled or found
-            for each, found in verdicts.items()
+            change: verdict if has_failed(verdict) else self._findings[change].overruled or verdict
+            for change, verdict in verdicts.items()
         }
 
     def _fit(self, change: Change, real: Values) -> None:
         """Fit on a small image if possible, then on synthetic values of the real size, and last on the real values."""
         boundary = None if self._findings[change].is_tested else self._synthetic.boundary_of(change)
-        sides = (
-            dict.fromkeys((patch_side(self._diff, change, boundary, real, self._context.factors), None))
-            if boundary
-            else ()
-        )
-        sources: list[Callable[[float, int], Values]] = [
-            partial(self._synthetic.values, [change], real, side, for_a_fit=True) for side in sides
-        ]
+        sources: list[Callable[[float, int], Values]] = []
+        if boundary:
+            for side in dict.fromkeys((patch_side(self._diff, change, boundary, real, self._context.factors), None)):
+                sources.append(partial(self._synthetic.values, [change], real, side, for_a_fit=True))
         sources.append(lambda *_: real)
         for source in sources:
             if factors := fit(self._context, self._diff, change, source):
@@ -101,9 +99,8 @@ class Evidence:
         """Changes that can share synthetic inputs, and the side of a small image that suits them all, if any."""
         groups: dict[object, list[tuple[Change, int | None]]] = defaultdict(list)
         for change in changes:
-            if (boundary := self._synthetic.boundary_of(change)) and any(
-                _can_be_replaced(real[name]) for name in boundary.free
-            ):
+            boundary = self._synthetic.boundary_of(change)
+            if boundary and any(_can_be_replaced(real[name]) for name in boundary.free):
                 side = patch_side(self._diff, change, boundary, real, self._context.factors)
                 kind = (is_affine(self._diff, change), may_tie(change), side is None, _has_few_values(change, real))
                 # A change that derives its leaves runs alone, since another may replace those leaves.
@@ -111,9 +108,9 @@ class Evidence:
         for members in groups.values():
             yield [change for change, _ in members], max(side or 0 for _, side in members) or None
 
-    def _test_synthetic(self, batch: Batch, side: int | None, real: Values, verdicts: dict[Change, Verdict]) -> None:
+    def _test_synthetic(self, batch: Batch, side: int | None, real: Values, verdicts: Verdicts) -> None:
         lacks_evidence = not all(isinstance(verdicts[change], Comparison) for change in batch.changes)
-        found: dict[Change, Verdict] = {}
+        found: Verdicts = {}
         for test_input in self._test_inputs(batch.changes, side, real, lacks_evidence):
             for change, verdict in batch.judge(test_input).items():
                 # Zeros can show a fault, but they don't test the weights, so agreement on them is no evidence.
@@ -146,15 +143,13 @@ class Evidence:
         batch, rng = Batch(self._context, self._diff, [change]), np.random.default_rng(self._context.options.run.seed)
         zeros, boundary = self._synthetic.values([change], real, None, 0.0, 0), self._synthetic.boundary_of(change)
         assert boundary
-        for draw in range(
-            SEARCHED_INPUTS // (1 + sum(getattr(own, "nbytes", 0) for own in zeros.values()) // _FEW_BYTES)
-        ):
-            dense = self._synthetic.values([change], real, None, amplitude := LARGE ** rng.random(), draw)
+        for draw in range(SEARCHED_INPUTS // (1 + SEARCHED_INPUTS * total_bytes(zeros.values()) // _SEARCHED_BYTES)):
+            amplitude = LARGE ** rng.random()
+            dense = self._synthetic.values([change], real, None, amplitude, draw)
             sparse = dict(sparse_versions({name: dense[name] for name in boundary.free}, zeros, rng))
             values = self._synthetic.values([change], real, None, amplitude, draw, given=sparse)
-            if has_failed(
-                verdict := batch.judge(TestInput(values, "sparse random values", True, amplitude=amplitude))[change]
-            ):
+            verdict = batch.judge(TestInput(values, "sparse random values", True, amplitude=amplitude))[change]
+            if has_failed(verdict):
                 return verdict
         return unchecked(self._diff, change, "it differs in a unit that no input turned on")
 
@@ -184,16 +179,17 @@ class Evidence:
             return verdict
         batch = Batch(self._context, self._diff, [change])
         for test_input in inputs_around_thresholds(self._context, self._diff, self._synthetic, change, real):
-            if has_failed(verdict := stronger(verdict, batch.judge(test_input)[change])):
+            verdict = stronger(verdict, batch.judge(test_input)[change])
+            if has_failed(verdict):
                 break
         return verdict
 
     def _test_branches_and_tables(self, change: Change, real: Values) -> Verdict | None:
         """Test an If's other branch and a table's other rows. None if they agree."""
-        if change.operators.isdisjoint(("If", "Gather")) or any(isinstance(real[n], Missing) for n in change.leaves):
+        if change.operators.isdisjoint(("If", "Gather")) or first_missing(real[name] for name in change.leaves):
             return None
         batch, leaves = Batch(self._context, self._diff, [change]), {name: real[name] for name in change.leaves}
-        ifs = [sum(step.op == "If" for step in region.steps) for region in (change.original, change.other)]
+        ifs = [sum(step.op == "If" for step in region.steps) for region in change.regions]
         inverted = TestInput(
             leaves, "each If's other branch, with real values", synthetic=True, edit=_with_the_other_branch
         )

@@ -12,7 +12,7 @@ import numpy as np
 from bnfold.analysis.dataflow import Region, Step
 from bnfold.analysis.operators import LAYERS
 from bnfold.model.proto import NodeProto, attribute, copied, set_attribute
-from bnfold.pairing.diff import Change
+from bnfold.pairing.change import Change
 from bnfold.pairing.distance import is_float
 from bnfold.runtime.engine import Values
 
@@ -20,7 +20,7 @@ from bnfold.runtime.engine import Values
 _RECTIFIERS = {"Clip", "HardSigmoid", "HardSwish", "Relu", "ThresholdedRelu"}
 # A power of two, which rounds nothing.
 _SLOPE = 0.25
-# With one positive weight among 64, about one sparse input in 170 turns a unit on.
+# With one positive weight among 64, about one sparse input in 170 turns a unit on. So many all miss once in 400 times.
 SEARCHED_INPUTS = 1024
 
 

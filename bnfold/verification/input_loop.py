@@ -13,14 +13,16 @@ from bnfold.pairing.pairs import pair_by_name
 from bnfold.results import Comparison
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.sessions import DoesNotRunError
-from bnfold.verification.changes import ChangeChecker, Verdicts, merged
+from bnfold.verification.change_batch import TestInput, described
+from bnfold.verification.change_checker import ChangeChecker
 from bnfold.verification.context import Context
-from bnfold.verification.judge import TestInput, Verdict, described, has_failed
-from bnfold.verification.loading import WholeFile
-from bnfold.verification.outputs import OutputChecker
+from bnfold.verification.end_to_end import OutputChecker
 from bnfold.verification.thresholds import lengths_to_try
+from bnfold.verification.verdicts import Verdict, Verdicts, has_failed, merged, worse
+from bnfold.verification.whole_file import WholeFile
 from bnfold.wording import listed
 
+# A limit on time: each length runs both models again.
 _MOST_LENGTHS = 4
 
 
@@ -28,7 +30,8 @@ class InputLoop:
     def __init__(self, context: Context, diff: Diff, inputs: Inputs, files: list[WholeFile]) -> None:
         self._context, self._inputs = context, inputs
         self._changes = ChangeChecker(context, diff)
-        self._inlined = ChangeChecker(context, inlined) if diff.changes and (inlined := _inlined(diff)) else None
+        has_functions = any(flow.model.proto.functions for flow in diff.flows)
+        self._inlined = ChangeChecker(context, _inlined(diff)) if diff.changes and has_functions else None
         self._output_checker = OutputChecker(context, diff, files)
         self._verdicts: Verdicts = {}
         self._outputs: dict[str, Comparison] = {}
@@ -41,7 +44,7 @@ class InputLoop:
         calls = list(self._changes.listed(self._verdicts))
         inner = list(self._inlined.listed(self._verdicts)) if self._inlined else []
         # A call that can't be run as a whole is covered by the verdicts on its parts.
-        return inner + [each for each in calls if not inner or isinstance(each, Comparison)]
+        return inner + [verdict for verdict in calls if not inner or isinstance(verdict, Comparison)]
 
     @property
     def outputs(self) -> list[Comparison]:
@@ -110,19 +113,17 @@ class InputLoop:
                 self._verdicts = merged(self._verdicts, verdicts, keep_larger_error=is_primary)
                 passed = not any(map(has_failed, self.verdicts))
                 outputs = self._output_checker.compare(real, sample.feeds, expected, passed)
-            for each in outputs:
-                known = self._outputs.setdefault(each.tensor, each)
-                if is_primary or not each.passed:
-                    self._outputs[each.tensor] = max(known, each, key=lambda it: (not it.passed, it.error))
+            for output in outputs:
+                known = self._outputs.setdefault(output.tensor, output)
+                if is_primary or not output.passed:
+                    self._outputs[output.tensor] = worse(known, output)
             if is_primary:
                 self.input_shapes, self.samples = sample.shapes, self.samples + sample.count
 
 
-def _inlined(diff: Diff) -> Diff | None:
+def _inlined(diff: Diff) -> Diff:
     """Both models with their functions inlined, so that a change can be located. The calls are also compared as they
     are, since folding uses the same inliner and a fault in it must not hide."""
-    if not any(flow.model.proto.functions for flow in diff.flows):
-        return None
     copies = [load(flow.model.path or flow.model.proto) for flow in diff.flows]
     for copy in copies:
         Index(copy).inline_every_call()

@@ -10,8 +10,9 @@ import numpy as np
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.facts import is_discontinuous
 from bnfold.analysis.operators import DISCONTINUOUS, RANDOM, REARRANGING
-from bnfold.model.dtypes import BFLOAT16, FLOAT16, Array
+from bnfold.model.dtypes import FLOAT16, SIXTEEN_BIT, Array
 from bnfold.model.precision import Precision
+from bnfold.model.tensors import BLOCK_VALUES
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import abs_max, is_float
 from bnfold.runtime.engine import Missing, Values
@@ -20,7 +21,9 @@ from bnfold.verification.error_bounds import FLOAT16_STEP, ROUNDING
 from bnfold.verification.random_pool import RandomPool
 from bnfold.verification.tolerance import working_type_at
 
-_BLOCK = 1 << 15
+# Half a block, since each step holds two, and within the pool of random signs.
+_BLOCK_VALUES = BLOCK_VALUES // 2
+# Up to the draw before the first at which a channel passes with its whole bound.
 _DRAWS_OF_THE_NARROWER = 3
 _NOT_RUN = Missing("this model was not perturbed", is_models_fault=False)
 _EXACT_DISCONTINUITIES = DISCONTINUOUS - RANDOM - {"DynamicQuantizeLinear", "QuantizeLinear"}
@@ -45,20 +48,19 @@ class Perturbation:
 
     def value(self, name: str, value: Any) -> Any:
         if isinstance(value, list):
-            return [self.value(name, each) for each in value]
+            return [self.value(name, element) for element in value]
         return self._constant(name, value, self._working_type) if is_float(value) else value
 
     def _constant(self, name: str, values: Array, stored_type: int) -> Array:
         # A 16-bit threshold was rounded when it was stored.
-        if name in self._exact or (name in self._spared and stored_type not in (FLOAT16, BFLOAT16)):
+        if name in self._exact or (name in self._spared and stored_type not in SIXTEEN_BIT):
             return values
         result, flat = np.empty(values.shape, values.dtype), values.reshape(-1)
         together = np.float32(self._times * FLOAT16_STEP * self._noise.take(()))
         # A block at a time, so that the several passes run in the processor's cache.
-        for start in range(0, flat.size, _BLOCK):
-            result.reshape(-1)[start : start + _BLOCK] = self._moved(
-                flat[start : start + _BLOCK], stored_type, together
-            )
+        for start in range(0, flat.size, _BLOCK_VALUES):
+            block = slice(start, start + _BLOCK_VALUES)
+            result.reshape(-1)[block] = self._moved(flat[block], stored_type, together)
         return result if np.isfinite(abs_max(result)) else np.where(np.isfinite(result), result, values)
 
     def _moved(self, values: Array, stored_type: int, together: np.float32) -> Array:
@@ -79,17 +81,15 @@ class Perturbation:
 def _compared_as_given(flow: Dataflow, steps: Set[Step]) -> set[str]:
     """The tensors that reach a discontinuous step unrounded, and no such step in any other way."""
     unrounded, rounded = set[str](), set[str]()
-    for step in sorted(steps, key=lambda each: -each.position):
+    for step in sorted(steps, key=lambda step: -step.position):
+        leading = [names for names in (unrounded, rounded) if not names.isdisjoint(step.outputs)]
         if step.op in _EXACT_DISCONTINUITIES or (step.op == "Cast" and is_discontinuous(flow, [step])):
             unrounded.update(step.reads)
-        elif step.op not in _EXACT_MOVES:
-            if not all(each.isdisjoint(step.outputs) for each in (unrounded, rounded)) or is_discontinuous(
-                flow, [step]
-            ):
-                rounded.update(step.reads)
-        else:
-            for names in (each for each in (unrounded, rounded) if not each.isdisjoint(step.outputs)):
+        elif step.op in _EXACT_MOVES:
+            for names in leading:
                 names.update(step.reads)
+        elif leading or is_discontinuous(flow, [step]):
+            rounded.update(step.reads)
     return unrounded - rounded
 
 
@@ -114,7 +114,7 @@ def measure_rounding(
     With `in_turns`, a draw runs only one of the models.
     """
     # Beside a model of 16 bits, a wider one's rounding rarely counts, so it is left out at first.
-    narrower = [side for side in (0, 1) if not diff.facts[side].float_types.isdisjoint((FLOAT16, BFLOAT16))] or [0, 1]
+    narrower = [side for side in (0, 1) if diff.facts[side].float_types & SIXTEEN_BIT] or [0, 1]
     for working_type in sorted({working_type_at(diff, name) for name in estimates}):
         names, draws = [name for name in estimates if working_type_at(diff, name) == working_type], 0
         while names := [name for name in names if estimates[name].needs_a_draw()]:
@@ -124,7 +124,7 @@ def measure_rounding(
                 side: Perturbation(context.signs, working_type, diff.facts[side].exact_tensors, times)
                 for side in ([sides[draws % len(sides)]] if in_turns else sides)
             }
-            results = {side: run(side, names, each) for side, each in perturbations.items()}
+            results = {side: run(side, names, perturbation) for side, perturbation in perturbations.items()}
             for name in names:
                 first, second = (results[side][name] if side in results else _NOT_RUN for side in (0, 1))
                 estimates[name].add_draw((first, second))

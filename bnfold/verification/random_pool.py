@@ -6,7 +6,7 @@ import numpy as np
 
 from bnfold.model.dtypes import Array
 
-# A prime, so that the noise doesn't repeat in step with any axis.
+# The largest prime below 2^16: a prime, so that the noise doesn't repeat in step with any axis.
 _POOL_SIZE = 65521
 
 

@@ -7,32 +7,27 @@ fades, or that a saturated operator hides, does not end. A tensor whose type cha
 
 from collections import Counter, defaultdict
 from collections.abc import Set
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from bnfold.analysis.operators import LAYERS, SUMS
-from bnfold.pairing.diff import Change, Diff
+from bnfold.pairing.change import Change
+from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import distance, is_float, same_form
-from bnfold.pairing.regions import RegionRunner
-from bnfold.runtime.engine import Missing, Values
+from bnfold.pairing.region_runner import RegionRunner
+from bnfold.runtime.engine import Missing, Values, undefined
 from bnfold.verification.context import Context
 from bnfold.verification.tolerance import Tolerance
 
-# A difference is followed for this many paired tensors, and further only on the way to another failure.
+# A difference is followed for the paired tensors of about one block, and further only on the way to another failure.
 _MOST_TENSORS = 8
-# A difference has ended if this many others of its size each leave a larger error: this large, and this many times it.
-_DRAWS, _SHOWS, _SHOWS_TIMES = 8, 1e-2, 1e3
 # No rewrite changes a tensor by less than this on purpose, and an operator that picks a winner often hides so little.
 _DELIBERATE = 0.1
-
-
-class _Followed(NamedTuple):
-    differing: set[str]
-    # Those of them that differ in type, and the leaves of a failure that are all zeros, which agree under any factor.
-    unproven: set[str]
-    # The tensors at which a difference ends, though they would show any other of its size.
-    ends: set[str]
+# A difference has ended if others of its size all show. Were half of them hidden, 8 would all show once in 256 times.
+_DRAWS = 8
+# One shows if it keeps a tenth of the least deliberate size, and is far above what the real one left.
+_SHOWS, _SHOWS_TIMES = _DELIBERATE / 10, 1e3
 
 
 def moved_names(context: Context, diff: Diff, feeds: Values, failed: Set[str]) -> set[str]:
@@ -42,7 +37,9 @@ def moved_names(context: Context, diff: Diff, feeds: Values, failed: Set[str]) -
     """
     changes = [diff.change_at(name) for step in diff.other.steps for name in step.outputs if name in diff.shared]
     near = _within_reach(changes, failed)
-    differing, moved, ends = _follow(context, diff, feeds, near, failed)
+    follower = _Follower(context, diff, near, failed)
+    follower.follow(feeds)
+    differing, moved, ends = follower.differing, follower.unproven, follower.ends
     beyond = set(changes).difference(near)
     if not differing.isdisjoint((*diff.other.outputs, *(leaf for change in beyond for leaf in change.other.leaves))):
         ends.clear()  # on another path it goes on, so the first tensor that differs is the one to name
@@ -76,56 +73,70 @@ def _within_reach(changes: list[Change], failed: Set[str]) -> list[Change]:
     return [change for change in changes if change.tensor in distances]
 
 
-def _follow(context: Context, diff: Diff, feeds: Values, changes: list[Change], failed: Set[str]) -> _Followed:
-    """Follow each failure through the other model, on that model's own values, until they are the original's again."""
-    due, turns = defaultdict(list), dict[str, int]()
-    for change in changes:
-        made = (diff.original.producers.get(name) for name in (change.tensor, *change.other.leaves))
-        positions = [step.position for step in made if step]
-        turns[change.tensor] = max(*positions, *(turns.get(name, 0) for name in change.other.leaves), 0)
-        due[turns[change.tensor]].append(change)
-    watched = Counter(name for change in changes for name in (change.tensor, *change.other.leaves))
-    read_by_failures = {leaf for change in changes if change.tensor in failed for leaf in change.other.leaves}
-    values, own_values, found = dict(feeds), Values(), _Followed(set(), set(), set())
-    for steps in context.runner(diff.original).stages(values, watched):
-        for change in (change for step in steps for change in due[step.position]):
-            name, leaves = change.tensor, change.other.leaves
-            follows_a_failure = not found.differing.isdisjoint(leaves)
-            if follows_a_failure or name in failed:
-                undefined, runner = Missing("nothing defines it", is_models_fault=True), RegionRunner(diff, 1, [change])
-                expected = {leaf: values.get(leaf, undefined) for leaf in (*leaves, name)}
-                given = {leaf: own_values.get(leaf, expected[leaf]) for leaf in leaves}
-                own = context.run(runner, given, synthetic=False)[name]
-                if isinstance(values[name], Missing):
-                    # Without values, assume that a failure undoes earlier ones, unless it is itself a folded layer.
-                    is_layer = change.other.steps[-1].proto.op_type in LAYERS
-                    is_back = name in failed and not (is_layer and name in read_by_failures)
-                else:
-                    is_back = _roughly_equal(diff, name, values[name], own)
-                if not (follows_a_failure and is_back):
-                    found.differing.add(name)
-                    own_values[name] = own
-                elif name not in failed and _shows_other_differences(
-                    context, runner, name, expected, given | {name: own}
-                ):
-                    found.ends.add(name)
-                if isinstance(own, np.ndarray) and own.dtype != getattr(values[name], "dtype", own.dtype):
-                    found.unproven.add(name)
-                if name in failed:
-                    found.unproven.update(leaf for leaf in diff.shared.intersection(leaves) if _is_zero(expected[leaf]))
-            watched.subtract((name, *leaves))
-            own_values = {each: value for each, value in own_values.items() if watched[each]}
-        context.tell("following the difference")
-        if steps[-1].position >= max(due, default=0):
-            break
-    return found
+class _Follower:
+    """Follows each failure through the other model, on that model's own values, until they are the original's again."""
+
+    def __init__(self, context: Context, diff: Diff, changes: list[Change], failed: Set[str]) -> None:
+        self._context, self._diff, self._changes, self._failed = context, diff, changes, failed
+        self._read_by_failures = {leaf for change in changes if change.tensor in failed for leaf in change.other.leaves}
+        self._own_values: Values = {}
+        self.differing: set[str] = set()
+        # Those that differ in type, and the leaves of a failure that are all zeros, which agree under any factor.
+        self.unproven: set[str] = set()
+        # The tensors at which a difference ends, though they would show any other of its size.
+        self.ends: set[str] = set()
+
+    def follow(self, feeds: Values) -> None:
+        due, values = self._by_last_step(), dict(feeds)
+        watched = Counter(name for change in self._changes for name in (change.tensor, *change.other.leaves))
+        for steps in self._context.runner(self._diff.original).stages(values, watched):
+            for change in (change for step in steps for change in due[step.position]):
+                names = (*change.other.leaves, change.tensor)
+                if change.tensor in self._failed or not self.differing.isdisjoint(change.other.leaves):
+                    self._visit(change, {name: values.get(name, undefined(name)) for name in names})
+                watched.subtract(names)
+                self._own_values = {name: value for name, value in self._own_values.items() if watched[name]}
+            self._context.tell("following the difference")
+            if steps[-1].position >= max(due, default=0):
+                break
+
+    def _by_last_step(self) -> dict[int, list[Change]]:
+        """The changes, by the position of the original's step after which they and those before them have values."""
+        due, positions = defaultdict(list), dict[str, int]()
+        for change in self._changes:
+            producers = map(self._diff.original.producers.get, (change.tensor, *change.other.leaves))
+            earlier = [positions.get(name, 0) for name in change.other.leaves]
+            positions[change.tensor] = max([0, *earlier, *(step.position for step in producers if step)])
+            due[positions[change.tensor]].append(change)
+        return due
+
+    def _visit(self, change: Change, expected: Values) -> None:
+        name, leaves, runner = change.tensor, change.other.leaves, RegionRunner(self._diff, 1, [change])
+        own = {leaf: self._own_values.get(leaf, expected[leaf]) for leaf in leaves}
+        own[name] = self._context.run(runner, own, synthetic=False)[name]
+        if self.differing.isdisjoint(leaves) or not self._agrees_again(change, expected[name], own[name]):
+            self.differing.add(name)
+            self._own_values[name] = own[name]
+        elif name not in self._failed and _shows_others(self._context, runner, name, expected, own):
+            self.ends.add(name)
+        if len({value.dtype for value in (own[name], expected[name]) if isinstance(value, np.ndarray)}) > 1:
+            self.unproven.add(name)
+        if name in self._failed:
+            self.unproven.update(leaf for leaf in self._diff.shared.intersection(leaves) if _is_zero(expected[leaf]))
+
+    def _agrees_again(self, change: Change, expected: Any, own: Any) -> bool:
+        if not isinstance(expected, Missing):
+            return _roughly_equal(self._diff, change.tensor, expected, own)
+        # Without values, assume that a failure undoes earlier ones, unless it is itself a folded layer.
+        is_folded_layer = change.other.steps[-1].proto.op_type in LAYERS and change.tensor in self._read_by_failures
+        return change.tensor in self._failed and not is_folded_layer
 
 
 def _is_zero(value: Any) -> bool:
     return is_float(value) and not value.any()
 
 
-def _shows_other_differences(context: Context, runner: RegionRunner, name: str, expected: Values, own: Values) -> bool:
+def _shows_others(context: Context, runner: RegionRunner, name: str, expected: Values, own: Values) -> bool:
     """Whether a tensor would differ if the differences in its leaves had other places and signs."""
     gaps = {}
     for leaf in runner.leaves:
@@ -136,10 +147,10 @@ def _shows_other_differences(context: Context, runner: RegionRunner, name: str, 
     least, rng = max(_SHOWS, _SHOWS_TIMES * distance(expected[name], own[name]).error), np.random.default_rng(0)
     for _ in range(_DRAWS):
         moved = {
-            leaf: rng.permutation(each) * rng.choice(np.array([-1, 1], each.dtype), each.size)
-            for leaf, each in gaps.items()
+            leaf: rng.permutation(gap) * rng.choice(np.array([-1, 1], gap.dtype), gap.size)
+            for leaf, gap in gaps.items()
         }
-        shuffled = {leaf: expected[leaf] + each.reshape(expected[leaf].shape) for leaf, each in moved.items()}
+        shuffled = {leaf: expected[leaf] + gap.reshape(expected[leaf].shape) for leaf, gap in moved.items()}
         result = context.run(runner, own | shuffled, synthetic=True)[name]
         if isinstance(result, Missing) or distance(expected[name], result).error < least:
             return False
@@ -150,8 +161,9 @@ def _roughly_equal(diff: Diff, name: str, expected: Any, actual: Any) -> bool:
     """Checks every channel, since a tool may have rescaled only the small ones."""
     found = distance(expected, actual, range(np.ndim(expected) if isinstance(expected, np.ndarray) else 0))
     tolerance = Tolerance.at(diff, name, None, deep=True).limit
-    if found.channels is None or found.differences is None or found.magnitudes is None or not found.magnitudes.any():
+    if found.sums is None or not found.sums.magnitudes.any():
         return found.error <= tolerance
+    channels, differences, magnitudes = found.sums
     # A channel of few values may lie near zero by chance.
-    chance = found.magnitudes.sum() / found.channels.sizes.sum() / found.channels.sizes**2
-    return bool((found.differences <= tolerance**2 * (found.magnitudes + chance)).all())
+    chance = magnitudes.sum() / channels.sizes.sum() / channels.sizes**2
+    return bool((differences <= tolerance**2 * (magnitudes + chance)).all())

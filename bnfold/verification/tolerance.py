@@ -5,9 +5,9 @@ from typing import NamedTuple
 from bnfold.model.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16
 from bnfold.pairing.diff import Diff
 
-# By the narrowest type on the way to a tensor.
+# By the narrowest type on the way to a tensor. Five epsilons of a 16-bit type; in the wider ones, long sums need more.
 _DEFAULTS = {DOUBLE: 1e-10, FLOAT: 1e-4, FLOAT16: 5e-3, BFLOAT16: 4e-2, None: 0.0}
-# Errors add up over many layers, so outputs and other deep regions get this many times more.
+# Errors add in squares, so a hundred layers make them this many times as large. Outputs and deep regions get that.
 _DEEP_FACTOR = 10
 
 

@@ -11,7 +11,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import bnfold
 from bnfold.options import RunOptions, VerifyOptions
-from bnfold.verification.steps import verify_files
+from bnfold.verification.method import verify_files
 from tests.helpers.nets import constants
 
 

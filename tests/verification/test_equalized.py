@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import bnfold
-from bnfold.verification.fitting import best_factors
+from bnfold.verification.factor_fitting import best_factors
 from tests.helpers.blocks import UNEVEN, clip, reader, uneven
 from tests.helpers.nets import ROOT, build, constants
 from tests.helpers.pairs import fused, in_float16, input_of, renamed, scaled, verified

@@ -15,6 +15,13 @@ def entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: text(entry.value) for entry in tensor.external_data}
 
 
+def refer_to_file(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    tensor.data_location = TensorProto.EXTERNAL
+    del tensor.external_data[:]
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
+
+
 def data_locations(path: Path) -> frozenset[str]:
     """The external data that a file refers to. Empty if it is no model."""
     try:

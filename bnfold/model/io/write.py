@@ -19,7 +19,7 @@ from google.protobuf.message import EncodeError
 
 from bnfold.errors import OutputError
 from bnfold.model.io import wire
-from bnfold.model.io.external import data_locations
+from bnfold.model.io.external import data_locations, refer_to_file
 from bnfold.model.io.read import load
 from bnfold.model.proto import ModelProto, TensorProto, stored_tensors
 from bnfold.model.stored import Model, Payload
@@ -89,10 +89,7 @@ class FileLayout:
             padding = -offset % (_PAGE_BYTES if payload.nbytes >= BLOCK_BYTES else _CACHE_LINE_BYTES)
             self.data += [bytes(padding), payload]
             tensor.ClearField("raw_data")
-            tensor.data_location = TensorProto.EXTERNAL
-            del tensor.external_data[:]
-            for key, value in (("location", ""), ("offset", offset + padding), ("length", payload.nbytes)):
-                tensor.external_data.add(key=key, value=str(value))
+            refer_to_file(tensor, "", offset + padding, payload.nbytes)
             offset += padding + payload.nbytes
             self._moved.append(tensor)
 

@@ -253,7 +253,7 @@ def test_the_child_ends_when_its_parent_is_gone():
         sys.executable,
         "-c",
         "from bnfold.runtime.child import main; main(); raise SystemExit(1)",
-        "bnfold.verification.steps",
+        "bnfold.verification.method",
     ]
     assert subprocess.run(words, stdin=subprocess.DEVNULL, timeout=60, cwd=ROOT).returncode == 0
 

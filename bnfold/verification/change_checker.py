@@ -8,17 +8,17 @@ import numpy as np
 
 from bnfold.analysis.dataflow import Step
 from bnfold.model.proto import GraphProto, NodeProto, attribute
-from bnfold.pairing.diff import Change, Diff
-from bnfold.results import Comparison, Unchecked
-from bnfold.runtime.engine import Missing, Values
+from bnfold.pairing.change import Change
+from bnfold.pairing.diff import Diff
+from bnfold.results import Unchecked
+from bnfold.runtime.engine import Missing, Values, total_bytes, undefined
 from bnfold.runtime.sessions import DoesNotRunError
+from bnfold.verification.change_batch import TestInput
 from bnfold.verification.context import STAGE_BYTES, Context
 from bnfold.verification.evidence import Evidence, Findings
-from bnfold.verification.judge import TestInput, Verdict, has_failed, stronger
 from bnfold.verification.prefetch import prefetched
 from bnfold.verification.rejoining import moved_names
-
-Verdicts = dict[Change, Verdict]
+from bnfold.verification.verdicts import Verdict, Verdicts, has_failed
 
 
 class Checked(NamedTuple):
@@ -33,9 +33,9 @@ class _Stage(NamedTuple):
     changes: list[Change]
     values: Values
 
-    @property
-    def nbytes(self) -> int:
-        return sum(getattr(value, "nbytes", 0) for value in self.values.values())
+    def is_small(self) -> bool:
+        """The values are about a stage's results, and those of the stage before."""
+        return total_bytes(self.values.values()) <= 2 * STAGE_BYTES
 
 
 class ChangeChecker:
@@ -50,15 +50,16 @@ class ChangeChecker:
     @property
     def depends_on_inputs(self) -> bool:
         """Whether another input of the model could still tell something about a change."""
-        return not all(self._findings[change].holds_at_any_size for change in self.diff.changes)
+        return bool(self._open_changes())
 
     def check(self, real: TestInput, must_run: bool) -> Checked:
         """If the original fails on this input: raise DoesNotRunError if `must_run`, else use synthetic inputs."""
-        changes = [each for each in self.diff.changes if real.is_primary or not self._findings[each].holds_at_any_size]
+        changes = self.diff.changes if real.is_primary else self._open_changes()
         outcome = self._check(changes, real, must_run)
         while not self._context.options.own_output:
             failed = {change.tensor for change in self.diff.changes if has_failed(outcome.verdicts.get(change))}
-            if not (failed and (moved := moved_names(self._context, self.diff, real.values, failed))):
+            moved = moved_names(self._context, self.diff, real.values, failed) if failed else set()
+            if not moved:
                 break
             before = set(self.diff.changes)
             self.diff, self._unpaired = self.diff.without(moved), self._unpaired | moved
@@ -75,13 +76,15 @@ class ChangeChecker:
                     seen.add(body)
                     yield from self._checker_of(body).listed(verdicts)
             verdict = verdicts.get(change)
-            if verdict and not (
-                isinstance(verdict, Unchecked) and bodies and all(map(self._holds_in_every_iteration, bodies))
-            ):
+            is_covered_by_bodies = bodies and all(map(self._holds_in_every_iteration, bodies))
+            if verdict and not (isinstance(verdict, Unchecked) and is_covered_by_bodies):
                 yield verdict
 
     def moved_names(self) -> set[str]:
         return self._unpaired.union(*(inner.moved_names() for inner in self._inner.values()))
+
+    def _open_changes(self) -> list[Change]:
+        return [change for change in self.diff.changes if not self._findings[change].holds_at_any_size]
 
     def _reopened(self, before: Set[Change]) -> list[Change]:
         """The changes that are new, and those judged with the factors of such a one, which are fitted again."""
@@ -101,7 +104,7 @@ class ChangeChecker:
         values, needs = dict(real.values), {change: evidence.needs(change) for change in changes}
         verdicts: Verdicts = {}
         done = 0
-        for stage in prefetched(self._stages(values, needs, must_run), lambda stage: stage.nbytes <= 2 * STAGE_BYTES):
+        for stage in prefetched(self._stages(values, needs, must_run), _Stage.is_small):
             test_input = TestInput(stage.values, real.description, is_primary=real.is_primary)
             with_bodies = {change.named_step: change for change in stage.changes if self.diff.bodies(change)}
             whole = [change for change in stage.changes if not self._is_covered_by_branches(change)]
@@ -118,7 +121,7 @@ class ChangeChecker:
         original, due = self.diff.original, self._by_last_step(needs)
         watched = Counter([*original.outputs, *(name for names in needs.values() for name in names)])
         for name in watched.keys() - original.producers.keys() - values.keys():
-            values[name] = Missing(f"`{name}` is read, but nothing defines it", is_models_fault=True)
+            values[name] = undefined(name)
         for steps in self._context.runner(original).stages(values, watched):
             if must_run:
                 _require_values(values.get(name) for step in steps for name in step.outputs)
@@ -168,20 +171,8 @@ class ChangeChecker:
 
     def _holds_in_every_iteration(self, body: Diff) -> bool:
         """Whether a body's verdicts hold for every iteration, and so stand in for a Loop that can't be run."""
-        return all(
-            self._checker_of(body)._findings[each].holds_for_any_values for each in self._checker_of(body).diff.changes
-        )
-
-
-def merged(earlier: Verdicts, later: Verdicts, keep_larger_error: bool) -> Verdicts:
-    """For each change, the stronger of its verdicts."""
-
-    def chosen(first: Verdict | None, second: Verdict) -> Verdict:
-        if keep_larger_error and isinstance(first, Comparison) and isinstance(second, Comparison):
-            return max(first, second, key=lambda each: (not each.passed, each.error))
-        return stronger(first, second)
-
-    return earlier | {change: chosen(earlier.get(change), verdict) for change, verdict in later.items()}
+        checker = self._checker_of(body)
+        return all(checker._findings[change].holds_for_any_values for change in checker.diff.changes)
 
 
 def _require_values(values: Iterator[Any]) -> None:

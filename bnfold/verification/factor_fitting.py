@@ -1,30 +1,33 @@
 """Fits the per-channel factors of an equalized tensor, by running both models on the same synthetic values."""
 
 from collections.abc import Callable, Sequence, Set
+from operator import itemgetter
 
 import numpy as np
 
-from bnfold.model.dtypes import BFLOAT16, FLOAT16, Array
-from bnfold.pairing.diff import Change, Diff
+from bnfold.model.dtypes import FLOAT, FLOAT16, SIXTEEN_BIT, Array
+from bnfold.pairing.change import Change
+from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import is_finite, is_float, same_form
 from bnfold.pairing.factors import Factors
-from bnfold.pairing.regions import RegionRunner
+from bnfold.pairing.region_runner import RegionRunner
 from bnfold.runtime.engine import Values
 from bnfold.verification.boundary_inputs import is_affine
 from bnfold.verification.context import Context
-from bnfold.verification.error_bounds import FLOAT16_STEP
+from bnfold.verification.error_bounds import FLOAT16_STEP, RELATIVE, ROUNDING
 from bnfold.verification.inactive_units import may_hide_units, with_a_slope
-from bnfold.verification.synthetic import LARGE_FOR_AFFINE
+from bnfold.verification.synthetic_inputs import LARGE_FOR_AFFINE
 
-# Values needed for each channel. Behind a Relu half are zero, and a few may all be near zero by chance.
+# Values needed for each channel. After a Relu most may be zero, and a few may all be near zero by chance.
 _VALUES, _VALUES_IF_AFFINE = 64, 16
-# Factors that fit this well on average lie along the right axis, and those this close together are one.
-_FITS, _ALIKE = 1e-5, 1e-6
-# Relative to the input's size. A weak channel's factor is imprecise and a dead one's is unknown, so in a sum of the two
-# the weak one must dominate. Each damping is well below its threshold, so that channels downstream get the same class.
-_WEAK, _DAMPING_IF_WEAK = 2.0**-35, 2.0**-50
-_DEAD, _DAMPING_IF_DEAD = 2.0**-70, 2.0**-90
-# A result this small may come from weights that are only a step or two from zero.
+# Factors that differ by one rounding error are one. Those that fit within two error bounds lie along the right axis.
+_ALIKE, _FITS = ROUNDING[FLOAT], 2 * RELATIVE[FLOAT]
+# Relative to the input's size. A weak channel stays far below a bias of 1 even at LARGE_FOR_AFFINE, so its factor is
+# imprecise. A dead one's is unknown, so in a sum of the two the weak one must dominate. Each damping is well below its
+# threshold, so that channels downstream get the same class.
+_WEAK, _DAMPING_IF_WEAK = 1 / (32 * LARGE_FOR_AFFINE), 2.0**-50
+_DEAD, _DAMPING_IF_DEAD = _WEAK**2, 2.0**-90
+# A result this small may come from 4,096 weights that are two steps from zero, since they add in squares.
 _WEAK_IN_FLOAT16 = 128 * FLOAT16_STEP
 
 
@@ -46,7 +49,7 @@ def fit(context: Context, diff: Diff, change: Change, test_values: Callable[[flo
             pair = [context.run(runner, values, synthetic=True)[change.tensor] for runner in runners]
             if not (is_float(pair[0]) and pair[0].size and same_form(*pair)):
                 return None
-            pairs.append([each.astype(np.float64) / amplitude for each in pair])
+            pairs.append([result.astype(np.float64) / amplitude for result in pair])
             # In 16 bits, a channel's weights may have rounded to zero, and left only its bias to go by.
             if affine and not narrow and all(map(is_finite, pair)):
                 break
@@ -55,7 +58,7 @@ def fit(context: Context, diff: Diff, change: Change, test_values: Callable[[flo
         count += pair[0].size // max([1, *(shape[axis] for axis in axes[:2])])
         if count >= (_VALUES_IF_AFFINE if affine else _VALUES):
             break
-    if any(each.shape != shape for each, _ in pairs):
+    if any(first.shape != shape for first, _ in pairs):
         return None
     expected, actual = (np.stack(side) for side in zip(*pairs, strict=True))
     return best_factors(expected, actual, axes, narrow)
@@ -70,7 +73,7 @@ def best_factors(expected: Array, actual: Array, axes: Sequence[int], narrow: Se
     expected, actual = np.where(usable, expected, 0), np.where(usable, actual, 0)
     fits = []
     for axis in axes or [-1]:
-        others = tuple(each for each in range(expected.ndim) if each != axis + 1 or axis < 0)
+        others = tuple(other for other in range(expected.ndim) if other != axis + 1 or axis < 0)
         maxima = np.abs(expected).max(others, keepdims=True)
         weights = expected / maxima  # so that no product overflows
         factors = (actual * weights).sum(others, keepdims=True) / (expected * weights).sum(others, keepdims=True)
@@ -80,7 +83,7 @@ def best_factors(expected: Array, actual: Array, axes: Sequence[int], narrow: Se
         fits.append((misfit, Factors(factors[0], _damping(expected, actual, others, FLOAT16 in narrow)[0])))
         if misfit < _FITS:
             break
-    best = min(fits, key=lambda each: each[0])[1]
+    _, best = min(fits, key=itemgetter(0))
     # Equal factors don't identify the channel axis, and another axis may change size, so store one scalar.
     if best.damping.min() == 1 and np.ptp(best.values) <= _ALIKE * best.values.max():
         return Factors(np.asarray(best.values.mean()), np.ones(()))
@@ -98,10 +101,10 @@ def _damping(expected: Array, actual: Array, others: tuple[int, ...], in_float16
 
 def _likeliest_axes(change: Change, shape: tuple[int, ...]) -> list[int]:
     order = [change.channel_axis, -1, *range(len(shape))] if shape else []
-    return [axis for axis in dict.fromkeys(each % len(shape) for each in order) if shape[axis] > 1]
+    return [axis for axis in dict.fromkeys(axis % len(shape) for axis in order) if shape[axis] > 1]
 
 
 def _narrow_constants(diff: Diff, change: Change) -> set[int]:
     """The 16-bit types among the constants of the second model's region."""
     stored = (diff.other.stored.get(name) for step in change.other.steps for name in step.reads)
-    return {each.data_type for each in stored if each is not None} & {FLOAT16, BFLOAT16}
+    return {tensor.data_type for tensor in stored if tensor is not None} & SIXTEEN_BIT

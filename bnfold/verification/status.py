@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from bnfold.options import VerifyOptions
 from bnfold.results import Comparison, Status, Unchecked
-from bnfold.verification.judge import Verdict
-from bnfold.verification.loading import LoadFailure
+from bnfold.verification.verdicts import Verdict
+from bnfold.verification.whole_file import LoadFailure
 from bnfold.wording import error_in_words
 
 
@@ -13,12 +13,12 @@ def summary(
     verdicts: Sequence[Verdict], outputs: Sequence[Comparison], failure: LoadFailure | None, options: VerifyOptions
 ) -> tuple[Status, str]:
     """A mismatch needs a counterexample, and "ok" needs evidence for every change. With neither, nothing is claimed."""
-    failures = [each for each in (*verdicts, *outputs) if isinstance(each, Comparison) and not each.passed]
+    failures = [verdict for verdict in (*verdicts, *outputs) if isinstance(verdict, Comparison) and not verdict.passed]
     if failure and (failure.status == "mismatch" or not failures):
         return failure
     if failures:
         return "mismatch", _difference(failures[0])
-    if unchecked := [each for each in verdicts if isinstance(each, Unchecked)]:
+    if unchecked := [verdict for verdict in verdicts if isinstance(verdict, Unchecked)]:
         others = f" and {len(unchecked) - 1} more" if unchecked[1:] else ""
         first = unchecked[0]
         return (

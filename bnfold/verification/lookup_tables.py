@@ -10,17 +10,21 @@ from bnfold.analysis.dataflow import Dataflow, Region
 from bnfold.analysis.operators import KEEPS_INDICES
 from bnfold.model.dtypes import FLOAT16, FLOATS, Array
 from bnfold.model.proto import attribute
-from bnfold.model.tensors import Tensor
-from bnfold.pairing.diff import Change, Diff
+from bnfold.model.tensors import BLOCK_VALUES, Tensor
+from bnfold.pairing.change import Change
+from bnfold.pairing.diff import Diff
 from bnfold.runtime.engine import Values
 from bnfold.verification.boundary_inputs import Boundary
+from bnfold.verification.change_batch import Batch, TestInput
+from bnfold.verification.context import STAGE_BYTES
 from bnfold.verification.error_bounds import FLOAT16_STEP, MARGIN, ROUNDING
-from bnfold.verification.judge import Batch, TestInput, Verdict, has_failed, has_passed, unchecked
+from bnfold.verification.verdicts import Verdict, has_failed, has_passed, unchecked
 from bnfold.wording import counted
 
-# Compared at a time, so that no temporary is as large as a table.
-_ROWS = 1024
-_ROWS_AT_ONCE, _MAX_LOOKUPS = 2048, 1024
+# A limit on memory: so many rows of 2,048 float32 values fill a stage.
+_ROWS_AT_ONCE = STAGE_BYTES // (2048 * 4)
+# A limit on time. A change that needs more runs is reported as not checked.
+_MAX_LOOKUPS = 1024
 
 
 class Lookup(NamedTuple):
@@ -52,9 +56,8 @@ def _read_rows(diff: Diff, batch: Batch, leaves: Values, leaf: str, rows: Array)
 
     def judged(indices: Array, shape: tuple[int, ...]) -> Verdict:
         span = f"row {indices[0]}" if len(indices) == 1 else f"rows from {indices[0]} to {indices[-1]}"
-        return batch.judge(TestInput(leaves | {leaf: np.resize(indices, shape)}, f"a table's {span}", synthetic=True))[
-            change
-        ]
+        test_input = TestInput(leaves | {leaf: np.resize(indices, shape)}, f"a table's {span}", synthetic=True)
+        return batch.judge(test_input)[change]
 
     # A larger batch takes fewer runs. Recheck a failure at the real size before reporting it.
     size, lookups = prod(shape), 0
@@ -63,7 +66,8 @@ def _read_rows(diff: Diff, batch: Batch, leaves: Values, leaf: str, rows: Array)
         if copies > 1 and has_passed(judged(many, (copies * shape[0], *shape[1:]))):
             continue
         for start in range(0, len(many), size):
-            if (lookups := lookups + 1) > _MAX_LOOKUPS:
+            lookups += 1
+            if lookups > _MAX_LOOKUPS:
                 return unchecked(diff, change, f"{len(rows)} rows of its table differ, too many to read one by one")
             if has_failed(found := judged(many[start : start + size], shape)):
                 return found
@@ -99,7 +103,7 @@ def _stray_rows(diff: Diff, change: Change) -> int:
 
 
 def _twins(ours: Lookup, theirs: list[Lookup]) -> list[Lookup]:
-    return [each for each in theirs if (each.leaf, each.table.shape) == (ours.leaf, ours.table.shape)]
+    return [lookup for lookup in theirs if (lookup.leaf, lookup.table.shape) == (ours.leaf, ours.table.shape)]
 
 
 def _rows_unlike_any(ours: Lookup, twins: list[Lookup]) -> Array:
@@ -112,21 +116,28 @@ def _lookups(flow: Dataflow, region: Region) -> Iterator[Lookup]:
         stored = flow.initializer_of(step.reads[0]) if step.op == "Gather" and len(step.reads) == 2 else None
         if stored is None or not stored.dims or 0 in stored.dims or not (table := flow.model.tensor(stored)):
             continue
-        name = step.reads[1]
-        while name not in region.leaves and (producer := flow.producers.get(name)) and producer.op in KEEPS_INDICES:
-            name = producer.reads[0]
         is_plain = step.reads[0] in flow.stored or table.elem_type in FLOATS
         axis = attribute(step.proto, "axis", 0) % len(table.shape)
-        yield Lookup(name if name in region.leaves else None, table, axis, is_plain)
+        yield Lookup(_leaf_with_indices(flow, region, step.reads[1]), table, axis, is_plain)
+
+
+def _leaf_with_indices(flow: Dataflow, region: Region, name: str) -> str | None:
+    while name not in region.leaves:
+        producer = flow.producers.get(name)
+        if producer is None or producer.op not in KEEPS_INDICES:
+            return None
+        name = producer.reads[0]
+    return name
 
 
 def _unlike_rows(ours: Lookup, theirs: Lookup) -> Array:
     """The rows in which two tables differ by more than rounding."""
-    first, second = (np.moveaxis(each.table.wide(), ours.axis, 0) for each in (ours, theirs))
-    rounding = max(ROUNDING.get(each.table.elem_type, 0) for each in (ours, theirs))
+    first, second = (np.moveaxis(lookup.table.wide(), ours.axis, 0) for lookup in (ours, theirs))
+    rounding = max(ROUNDING.get(lookup.table.elem_type, 0) for lookup in (ours, theirs))
     step = MARGIN * FLOAT16_STEP * (FLOAT16 in (ours.table.elem_type, theirs.table.elem_type))
-    near = (
-        np.isclose(first[start : start + _ROWS], second[start : start + _ROWS], MARGIN * rounding, step, equal_nan=True)
-        for start in range(0, len(first), _ROWS)
-    )
-    return np.flatnonzero(np.concatenate([~block.reshape(len(block), -1).all(1) for block in near]))
+    rows, is_unlike = max(1, BLOCK_VALUES // first[0].size), np.empty(len(first), bool)
+    for start in range(0, len(first), rows):
+        block = slice(start, start + rows)
+        is_near = np.isclose(first[block], second[block], MARGIN * rounding, step, equal_nan=True)
+        is_unlike[block] = ~is_near.reshape(len(is_near), -1).all(1)
+    return np.flatnonzero(is_unlike)

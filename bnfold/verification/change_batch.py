@@ -9,32 +9,28 @@ import numpy as np
 
 from bnfold.analysis.dataflow import Step
 from bnfold.analysis.facts import is_discontinuous
-from bnfold.analysis.operators import (
-    APPROXIMATED,
-    CHANNELS_FIRST_LAYERS,
-)
+from bnfold.analysis.operators import APPROXIMATED, CHANNELS_FIRST_LAYERS
 from bnfold.model.dtypes import BFLOAT16, FLOAT16, FLOATS
 from bnfold.model.proto import label
-from bnfold.pairing.diff import Change, Diff
-from bnfold.pairing.distance import ChannelSlices, Distance, abs_max, as_array, distance, is_finite, is_float
-from bnfold.pairing.regions import Edit, RegionRunner
+from bnfold.pairing.change import Change
+from bnfold.pairing.diff import Diff
+from bnfold.pairing.distance import Distance, abs_max, as_array, distance, is_finite, is_float
+from bnfold.pairing.region_runner import Edit, RegionRunner
 from bnfold.results import Comparison, Unchecked
-from bnfold.runtime.engine import Missing, Values
+from bnfold.runtime.engine import Missing, Values, first_missing
 from bnfold.verification.boundary_inputs import is_affine
 from bnfold.verification.context import Context
 from bnfold.verification.error_bounds import MAX_NOISE, ROUNDING, ErrorBound
 from bnfold.verification.perturbation import Perturbation, measure_rounding
 from bnfold.verification.tolerance import Tolerance, working_type_at
+from bnfold.verification.verdicts import WITHIN_ROUNDING, Verdicts, has_passed, unchecked
 from bnfold.wording import listed
 
-Verdict = Comparison | Unchecked
-
-WITHIN_ROUNDING = "rounding in the original explains it"
 _ON_SYNTHETIC = "measured on random values fed to this part of the model"
 _SOMEWHERE_BEFORE = "the cause may lie in any of the layers before it, back to the last tensor that both models have"
-_FROM_HERE_ON = "it is the first layer whose values have no partner, and the cause may also lie in one behind it"
+_FROM_HERE_ON = "it is the first layer whose values have no partner, and the cause may also lie in one after it"
 _OR_A_WRONG_SCALE = "a wrong scale in the layer before it would show here too"
-# These activations saturate below this input, which bounds their error in a product such as x * Sigmoid(x).
+# Past this input a Sigmoid is within float32's epsilon of 0 or 1, which bounds its error in x * Sigmoid(x).
 _SATURATED = 16
 
 
@@ -62,7 +58,7 @@ class Batch:
         self._context, self._diff, self.changes = context, diff, changes
         self._runners = cache(lambda edit: [RegionRunner(diff, side, changes, edit) for side in (0, 1)])
 
-    def judge(self, test_input: TestInput) -> dict[Change, Verdict]:
+    def judge(self, test_input: TestInput) -> Verdicts:
         if not self.changes:
             return {}
         runners = self._runners(test_input.edit)
@@ -71,7 +67,7 @@ class Batch:
             return {change: unchecked(self._diff, change, expected[change.tensor].reason) for change in self.changes}
         actual = self._context.run(runners[1], test_input.values, test_input.synthetic)
 
-        verdicts: dict[Change, Verdict] = {}
+        verdicts: Verdicts = {}
         bounds: dict[Change, ErrorBound] = {}
         for change in self.changes:
             want, got = expected[change.tensor], actual[change.tensor]
@@ -80,12 +76,12 @@ class Batch:
             else:
                 bounds[change] = self._error_bound(change, test_input, want, got)
         doubtful = {
-            change.tensor: each
-            for change, each in bounds.items()
-            if not each.holds
-            and each.found.has_evidence
+            change.tensor: bound
+            for change, bound in bounds.items()
+            if not bound.holds
+            and bound.found.has_evidence
             and not isinstance(actual[change.tensor], Missing)
-            and self._tolerance(change).verdict(each.found.error, test_input.is_primary) is None
+            and self._tolerance(change).verdict(bound.found.error, test_input.is_primary) is None
         }
         measure_rounding(self._context, self._diff, doubtful, partial(self._run_perturbed, test_input))
         for change, bound in bounds.items():
@@ -110,36 +106,32 @@ class Batch:
             return ErrorBound(expected, actual, Distance(np.inf, True, actual.reason), working_type, 0, smooth)
         axes = _channel_axes(change, expected) if test_input.by_channel else ()
         found = distance(expected, actual, axes, finite_only=test_input.amplitude > 1)
-        if found.note and found.channels and not all(is_finite(test_input.values[name]) for name in change.leaves):
+        if found.note and found.sums and not all(is_finite(test_input.values[name]) for name in change.leaves):
             # Where an infinity turns into NaN depends on the order of the steps.
             found = distance(expected, actual, axes, finite_only=True)
         # A subnormal weight has few digits, and large inputs magnify its error.
         floor = FLOATS[working_type].smallest_normal * test_input.amplitude
-        kernels = [
-            {step.proto.op_type for step in side.steps} & APPROXIMATED for side in (change.original, change.other)
-        ]
-        if kernels[0] != kernels[1] and is_float(expected) and np.isfinite(largest := abs_max(expected)):
-            floor = max(floor, ROUNDING[working_type] / 4 * min(largest, _SATURATED * max(1, test_input.amplitude)))
+        if _has_other_approximations(change) and is_float(expected) and is_finite(expected):
+            largest = min(abs_max(expected), _SATURATED * max(1, test_input.amplitude))
+            floor = max(floor, 2 * FLOATS[working_type].epsilon * largest)
         return ErrorBound(expected, actual, found, working_type, floor, smooth, _rounding_of_all(self._diff, change))
 
     def _run_perturbed(
         self, test_input: TestInput, side: int, tensors: list[str], perturbation: Perturbation
     ) -> Values:
-        runner = RegionRunner(
-            self._diff,
-            side,
-            [each for each in self.changes if each.tensor in tensors],
-            test_input.edit,
-        )
-        regions = [(each.original, each.other)[side] for each in self.changes if each.tensor in tensors]
-        perturbation = perturbation.sparing(self._diff.flows[side], {step for each in regions for step in each.steps})
+        changes = [change for change in self.changes if change.tensor in tensors]
+        runner = RegionRunner(self._diff, side, changes, test_input.edit)
+        steps = {step for change in changes for step in change.regions[side].steps}
+        perturbation = perturbation.sparing(self._diff.flows[side], steps)
         values = {name: perturbation.value(name, test_input.values[name]) for name in runner.leaves}
         return self._context.run(runner, values, True, perturbation.precision(self._context.precision))
 
     def _tolerance(self, change: Change) -> Tolerance:
         return Tolerance.at(self._diff, change.tensor, self._context.options.tolerance, change.is_deep)
 
-    def _verdict(self, change: Change, test_input: TestInput, bound: ErrorBound, expected: Any) -> Verdict:
+    def _verdict(
+        self, change: Change, test_input: TestInput, bound: ErrorBound, expected: Any
+    ) -> Comparison | Unchecked:
         found, tolerance = bound.found, self._tolerance(change)
         if not found.has_evidence:
             return unchecked(self._diff, change, "the original gives no finite values there")
@@ -154,11 +146,7 @@ class Batch:
         if passed:
             note = (_ON_SYNTHETIC if test_input.synthetic else None) if within_tolerance else WITHIN_ROUNDING
         else:
-            before = None
-            if len(change.layers) > 1 and change.odd_step is None:
-                before = _FROM_HERE_ON if change.suspect else _SOMEWHERE_BEFORE
-            rescaled = None if self._diff.pairing.rescaled.isdisjoint(change.leaves) else _OR_A_WRONG_SCALE
-            note = "; ".join(filter(None, (found.note, place, before or rescaled))) or None
+            note = "; ".join(filter(None, (found.note, place, self._other_suspects(change)))) or None
         return Comparison(
             tensor=change.tensor,
             node=self._diff.label(change.named_step),
@@ -175,33 +163,25 @@ class Batch:
             witness=None if passed else _counterexample(change, test_input),
         )
 
-
-def unchecked(diff: Diff, change: Change, reason: str) -> Unchecked:
-    return Unchecked(change.tensor, diff.label(change.named_step), reason)
-
-
-def has_failed(verdict: Verdict | None) -> bool:
-    return isinstance(verdict, Comparison) and not verdict.passed
-
-
-def has_passed(verdict: Verdict | None) -> bool:
-    return isinstance(verdict, Comparison) and verdict.passed
-
-
-def stronger(earlier: Verdict | None, later: Verdict) -> Verdict:
-    """A failure outweighs a pass, and a pass outweighs no evidence. Of equal verdicts, the earlier stays."""
-    if earlier is None:
-        return later
-    return max(earlier, later, key=lambda verdict: (has_failed(verdict), isinstance(verdict, Comparison)))
+    def _other_suspects(self, change: Change) -> str | None:
+        """Where else the cause of a failure may lie."""
+        if len(change.layers) > 1 and change.odd_step is None:
+            return _FROM_HERE_ON if change.suspect else _SOMEWHERE_BEFORE
+        return None if self._diff.pairing.rescaled.isdisjoint(change.leaves) else _OR_A_WRONG_SCALE
 
 
 def is_smooth(diff: Diff, change: Change) -> bool:
-    regions = (change.original, change.other)
-    return not any(is_discontinuous(flow, region.steps) for flow, region in zip(diff.flows, regions, strict=True))
+    sides = zip(diff.flows, change.regions, strict=True)
+    return not any(is_discontinuous(flow, region.steps) for flow, region in sides)
 
 
 def described(name: str, value: Any) -> str:
     return f"`{name}`" + (f" {list(value.shape)}" if isinstance(value, np.ndarray) else "")
+
+
+def _has_other_approximations(change: Change) -> bool:
+    first, second = ({step.proto.op_type for step in region.steps} & APPROXIMATED for region in change.regions)
+    return first != second
 
 
 def _rounding_of_all(diff: Diff, change: Change) -> float:
@@ -216,12 +196,13 @@ def _why_incomparable(change: Change, test_input: TestInput, expected: Any, actu
     lacking = [expected, *(test_input.values[name] for name in change.other.leaves)]
     if isinstance(actual, Missing) and not actual.is_models_fault:
         lacking.append(actual)
-    return next((each.reason for each in lacking if isinstance(each, Missing)), None)
+    missing = first_missing(lacking)
+    return missing.reason if missing else None
 
 
 def _channel_axes(change: Change, expected: Any) -> Sequence[int]:
     """Unless a layer says where the channels lie, a slice along any axis may be one."""
-    if {region.steps[-1].proto.op_type for region in (change.original, change.other)} <= CHANNELS_FIRST_LAYERS:
+    if {region.steps[-1].proto.op_type for region in change.regions} <= CHANNELS_FIRST_LAYERS:
         return (1,)
     values = as_array(expected)
     return range(0 if values is None else values.ndim)
@@ -230,24 +211,23 @@ def _channel_axes(change: Change, expected: Any) -> Sequence[int]:
 def _is_noise(found: Distance, expected: Any) -> bool:
     """Whether the difference is a sizeable part of the values themselves."""
     values = as_array(expected)
-    if values is None or not is_float(values) or found.differences is None or found.channels is None:
+    if values is None or not is_float(values) or found.sums is None:
         return found.error > MAX_NOISE
-    size = np.square(values[np.isfinite(values)], dtype=np.float64).sum() * found.channels.axis_count
-    return bool(found.differences.sum() > MAX_NOISE**2 * size)
+    size = np.square(values[np.isfinite(values)], dtype=np.float64).sum() * found.sums.channels.axis_count
+    return bool(found.sums.differences.sum() > MAX_NOISE**2 * size)
 
 
 def _worst_channel(change: Change, bound: ErrorBound) -> tuple[int | None, str | None, float | None, float | None]:
     """The worst channel's index, or else its place in words; its relative error; and what is allowed there."""
-    found, excess = bound.found, bound.excess
-    channels: ChannelSlices | None = found.channels
-    if channels is None or found.differences is None or found.magnitudes is None:
+    if bound.found.sums is None:
         return None, None, None, None
+    (channels, differences, magnitudes), excess = bound.found.sums, bound.excess
     usual = channels.along(change.channel_axis)
     on_usual_axis = usual.stop > usual.start and (bound.holds or excess[usual].max() > 1)
     worst = usual.start + int(excess[usual].argmax()) if on_usual_axis else int(excess.argmax())
-    if not found.differences[worst]:
+    if not differences[worst]:
         return None, None, 0.0, None
-    error = float(np.sqrt(found.differences[worst] / (found.magnitudes[worst] or found.differences[worst])))
+    error = float(np.sqrt(differences[worst] / (magnitudes[worst] or differences[worst])))
     allowed = float(error / excess[worst]) if np.isfinite(error) and excess[worst] else None
     if on_usual_axis:
         return worst - usual.start, None, error, allowed

@@ -6,7 +6,8 @@ from typing import Any
 from bnfold.analysis.dataflow import Step
 from bnfold.model.precision import Precision
 from bnfold.model.proto import NodeProto, copied
-from bnfold.pairing.diff import Change, Diff
+from bnfold.pairing.change import Change
+from bnfold.pairing.diff import Diff
 from bnfold.pairing.factors import Factors
 from bnfold.runtime.engine import Engine, Values
 
@@ -18,7 +19,7 @@ class RegionRunner:
     def __init__(self, diff: Diff, side: int, changes: Sequence[Change], edit: Edit | None = None) -> None:
         """`side` is 0 for the original, and 1 for the other model."""
         self._flow, self._rescaled = diff.flows[side], diff.pairing.rescaled if side else frozenset()
-        regions = [(change.original, change.other)[side] for change in changes]
+        regions = [change.regions[side] for change in changes]
         self.leaves = list(dict.fromkeys(name for region in regions for name in region.leaves))
         steps = sorted({step for region in regions for step in region.steps}, key=lambda step: step.position)
         if edit:

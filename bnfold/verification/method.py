@@ -8,15 +8,15 @@ import numpy as np
 from bnfold.analysis.dataflow import Dataflow
 from bnfold.analysis.qdq import quantized_nodes
 from bnfold.inputs.generated import Inputs, NoInputsError
-from bnfold.model.dtypes import BFLOAT16, FLOAT16
+from bnfold.model.dtypes import FLOAT16, SIXTEEN_BIT
 from bnfold.model.io.read import load_to_run
 from bnfold.model.precision import Precision
 from bnfold.model.proto import all_nodes
 from bnfold.options import Progress, RunOptions, VerifyOptions
+from bnfold.pairing.by_values import diff_by_names_or_values
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.interface import interface_changes, interface_warnings
 from bnfold.pairing.pairs import pair_by_name
-from bnfold.pairing.values import diff_by_names_or_values
 from bnfold.results import Comparison, Status, Unchecked, VerifyResult
 from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import Engine
@@ -25,8 +25,8 @@ from bnfold.runtime.runners import FileRunner
 from bnfold.runtime.sessions import DoesNotRunError, RunError
 from bnfold.verification.context import Context
 from bnfold.verification.input_loop import InputLoop
-from bnfold.verification.loading import WholeFile, load_failure
-from bnfold.verification.summary import summary
+from bnfold.verification.status import summary
+from bnfold.verification.whole_file import WholeFile, load_failure
 from bnfold.wording import listed
 
 
@@ -84,7 +84,7 @@ def run_alone(path: Path, options: RunOptions) -> bool:
 
 def _context(diff: Diff, options: VerifyOptions, progress: Progress, use_runtime: bool) -> Context:
     before, after = (facts.float_types for facts in diff.facts)
-    precision = Precision(frozenset((before | after) & {FLOAT16, BFLOAT16}), saturates=FLOAT16 in before ^ after)
+    precision = Precision(frozenset(before | after) & SIXTEEN_BIT, saturates=FLOAT16 in before ^ after)
     engine = Engine(options.run.custom_ops, loop_seconds(diff.weight_bytes), use_runtime)
     engine.most_sessions += 1  # for the original's next stage, which runs meanwhile
     return Context(engine, options, precision, progress)
@@ -93,7 +93,8 @@ def _context(diff: Diff, options: VerifyOptions, progress: Progress, use_runtime
 def _result(context: Context, diff: Diff, loop: InputLoop, status: Status, message: str) -> VerifyResult:
     warnings = [*interface_warnings(*(flow.model.proto for flow in diff.flows)), *context.warnings.values()]
     if status == "ok" and (moved := loop.moved_names):
-        warnings.append(f"the two models use these names for different tensors: {listed(f'`{n}`' for n in moved)}")
+        names = listed(f"`{name}`" for name in moved)
+        warnings.append(f"the two models use these names for different tensors: {names}")
     if referenced := context.engine.referenced_operators:
         warnings.append(
             f"onnxruntime has no kernel for {listed(referenced)} here, so onnx's reference evaluator ran that"
@@ -105,9 +106,9 @@ def _result(context: Context, diff: Diff, loop: InputLoop, status: Status, messa
     return VerifyResult(
         status,
         message,
-        changes=tuple(each for each in verdicts if isinstance(each, Comparison)),
+        changes=tuple(verdict for verdict in verdicts if isinstance(verdict, Comparison)),
         outputs=tuple(loop.outputs),
-        unchecked=tuple(each for each in verdicts if isinstance(each, Unchecked)),
+        unchecked=tuple(verdict for verdict in verdicts if isinstance(verdict, Unchecked)),
         warnings=tuple(warnings),
         input_shapes=loop.input_shapes,
         assumed=loop.assumed,

@@ -4,8 +4,8 @@ The changes were already checked one by one. This finds what that can't: a file 
 in float16, or a difference that the search for changes missed.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,20 +19,21 @@ from bnfold.model.proto import label, text
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import Distance, distance, is_finite
 from bnfold.results import Comparison
-from bnfold.runtime.engine import Missing, Values
+from bnfold.runtime.engine import Missing, Values, first_missing
 from bnfold.runtime.sessions import Cause, RunError
+from bnfold.verification.change_batch import TestInput
 from bnfold.verification.context import Context
 from bnfold.verification.error_bounds import MARGIN
-from bnfold.verification.judge import WITHIN_ROUNDING, TestInput
-from bnfold.verification.loading import WholeFile
 from bnfold.verification.perturbation import Perturbation, measure_rounding
 from bnfold.verification.tolerance import Tolerance
+from bnfold.verification.verdicts import WITHIN_ROUNDING
+from bnfold.verification.whole_file import WholeFile
 
-# A larger file is run in stages, which don't hold all its weights in memory.
+# A limit on memory: a larger file is run in stages, which don't hold all its weights at once.
 _LARGEST_RUN_WHOLE = 1 << 28
-_MAX_DRAWS = 8
-# There, the response is zero until a draw happens to cross it.
-_MAX_DRAWS_AT_A_DISCONTINUITY = 32
+# One draw that moves an output far enough settles it. If every other draw does, 8 all miss once in 256 times. At a
+# discontinuity, the response is zero until a draw happens to cross it; 32 draws find one that a sixth of them cross.
+_MAX_DRAWS, _MAX_DRAWS_AT_A_DISCONTINUITY = 8, 32
 
 
 class OutputChecker:
@@ -50,20 +51,21 @@ class OutputChecker:
         if FLOAT16 in context.precision.widened:
             expected = self._run(0, feeds, whole=False)
         actual = self._run_other(feeds, real.is_primary)
-        results = [each for name in dict.fromkeys(diff.other.outputs) for each in self._measure(name, expected, actual)]
-        if not all(each.passed for each in results):
-            results = self._excuse_discontinuities(
-                results, actual, real.is_primary and bool(context.options.run.inputs)
-            )
+        measured = (self._measure(name, expected[name], actual[name]) for name in dict.fromkeys(diff.other.outputs))
+        outputs = list(filter(None, measured))
+        if not all(output.passed for output in outputs):
+            on_users_data = real.is_primary and bool(context.options.run.inputs)
+            outputs = [self._excused_by_a_jump(output, actual[output.tensor], on_users_data) for output in outputs]
             if changes_passed:
-                results = self._excuse_rounding(results, feeds, (expected, actual), real.is_primary)
-            if changes_passed and any(each.passed and each.error > each.tolerance for each in results):
-                hint = "" if context.options.run.inputs else "; pass --inputs to see whether it does so on your data"
-                context.warnings["amplified"] = (
-                    f"each changed tensor agrees, but the outputs differ, "
-                    f"because the model amplifies rounding errors{hint}"
-                )
-        return [each if each.passed else replace(each, witness=real.description) for each in results]
+                outputs = self._excused_by_rounding(outputs, feeds, (expected, actual), real.is_primary)
+                self._warn_if_amplified(outputs)
+        return [output if output.passed else replace(output, witness=real.description) for output in outputs]
+
+    def _warn_if_amplified(self, outputs: list[Comparison]) -> None:
+        if any(output.passed and output.error > output.tolerance for output in outputs):
+            cause = "each changed tensor agrees, but the outputs differ, because the model amplifies rounding errors"
+            hint = "" if self._context.options.run.inputs else "; pass --inputs to see whether it does so on your data"
+            self._context.warnings["amplified"] = cause + hint
 
     def _run_other(self, feeds: Values, is_primary: bool) -> Values:
         # Declared shapes can be wrong at another size, so those runs load the whole file.
@@ -86,9 +88,8 @@ class OutputChecker:
                 return {names[name]: value for name, value in runner.outputs(feeds).items()}
             except RunError as error:
                 if error.cause == Cause.INVALID:
-                    return dict.fromkeys(
-                        flow.outputs, Missing(f"the model fails as a whole ({error})", is_models_fault=True)
-                    )
+                    missing = Missing(f"the model fails as a whole ({error})", is_models_fault=True)
+                    return dict.fromkeys(flow.outputs, missing)
             finally:
                 del runner
                 file.close()
@@ -96,51 +97,44 @@ class OutputChecker:
         engine.close_sessions()
         return values
 
-    def _measure(self, name: str, expected: Values, actual: Values) -> Iterator[Comparison]:
-        want, got, warnings = expected[name], actual[name], self._context.warnings
-        if isinstance(missing := want, Missing) or (isinstance(missing := got, Missing) and not _is_fault(got)):
+    def _measure(self, name: str, expected: Any, actual: Any) -> Comparison | None:
+        warnings = self._context.warnings
+        if missing := first_missing([expected] if _is_fault(actual) else [expected, actual]):
             warnings.setdefault("skipped", f"the outputs were not all compared: {missing.reason}")
-            return
-        # Once the original overflows, where its NaNs end up is a matter of rounding.
-        overflows = not is_finite(want)
-        found = (
-            Distance(np.inf, True, got.reason) if _is_fault(got) else distance(want, got, (1,), finite_only=overflows)
-        )
+            return None
+        if _is_fault(actual):
+            found = Distance(np.inf, True, actual.reason)
+        else:
+            # Once the original overflows, where its NaNs end up is a matter of rounding.
+            found = distance(expected, actual, (1,), finite_only=not is_finite(expected))
         if not found.has_evidence:
             warnings["empty"] = "some outputs were not compared: on these inputs they are empty or not finite"
-            return
-        tolerance = self._tolerance(name).limit
-        by_channel = found.channels and found.differences is not None and found.differences[found.channels.along(1)]
-        channel = int(by_channel.argmax()) if isinstance(by_channel, np.ndarray) and by_channel.any() else None
-        node = self._diff.other.producers[name].proto
+            return None
+        by_channel = found.sums.differences[found.sums.channels.along(1)] if found.sums else np.zeros(0)
+        channel = int(by_channel.argmax()) if by_channel.any() else None
+        node, tolerance = self._diff.other.producers[name].proto, self._tolerance(name).limit
         passed = found.error <= tolerance
-        yield Comparison(
+        return Comparison(
             name, label(node), node.op_type, found.error, tolerance, passed, channel, found.note, layer=text(name)
         )
 
     def _tolerance(self, name: str) -> Tolerance:
         return Tolerance.at(self._diff, name, self._context.options.tolerance, deep=True)
 
-    def _excuse_discontinuities(
-        self, results: list[Comparison], actual: Values, on_users_data: bool
-    ) -> list[Comparison]:
-        """On the user's own data, only a random operator is an excuse. Any other needs a measurement."""
-        behind = _behind_a_discontinuity(self._diff)
-        if on_users_data:
-            behind = {name: step for name, step in behind.items() if step.op in RANDOM}
-        return [
-            replace(
-                each,
-                passed=True,
-                note=f"not judged, because it depends on {behind[each.tensor]}, which is random or discontinuous",
-            )
-            if not each.passed and each.tensor in behind and not _is_fault(actual[each.tensor])
-            else each
-            for each in results
-        ]
+    @cached_property
+    def _discontinuities(self) -> dict[str, Step]:
+        return _discontinuities_on_the_way(self._diff)
 
-    def _excuse_rounding(
-        self, results: list[Comparison], feeds: Values, plain: tuple[Values, Values], is_primary: bool
+    def _excused_by_a_jump(self, output: Comparison, actual: Any, on_users_data: bool) -> Comparison:
+        """On the user's own data, only a random operator is an excuse. Any other needs a measurement."""
+        step = self._discontinuities.get(output.tensor)
+        if output.passed or step is None or _is_fault(actual) or (on_users_data and step.op not in RANDOM):
+            return output
+        note = f"not judged, because it depends on {step}, which is random or discontinuous"
+        return replace(output, passed=True, note=note)
+
+    def _excused_by_rounding(
+        self, outputs: list[Comparison], feeds: Values, plain: tuple[Values, Values], is_primary: bool
     ) -> list[Comparison]:
         """Pass the outputs that move as far when each model is given errors as large as its changes may have."""
 
@@ -150,18 +144,19 @@ class OutputChecker:
             runner = self._context.runner(self._diff.flows[side], perturbation.precision(self._as_stored))
             return runner.outputs_or_missing(perturbed)
 
-        behind = _behind_a_discontinuity(self._diff)
-        estimates = {
-            each.tensor: _Amplification(each.error, each.tensor in behind, plain[0][each.tensor], plain[1][each.tensor])
-            for each in results
-            if not each.passed
-            and (each.error < np.inf or (each.tensor in behind and not _is_fault(plain[1][each.tensor])))
-            and self._tolerance(each.tensor).verdict(each.error, is_primary) is None
-        }
+        estimates = {}
+        for output in outputs:
+            name, may_jump = output.tensor, output.tensor in self._discontinuities
+            # Only a discontinuity lets rounding change a shape, or where NaN appears.
+            may_be_rounding = output.error < np.inf or (may_jump and not _is_fault(plain[1][name]))
+            is_decided = output.passed or self._tolerance(name).verdict(output.error, is_primary) is not None
+            if may_be_rounding and not is_decided:
+                estimates[name] = _Amplification(output.error, may_jump, plain[0][name], plain[1][name])
         measure_rounding(self._context, self._diff, estimates, run, times=MARGIN, in_turns=True)
-        explained = {name for name, each in estimates.items() if each.is_explained}
+        explained = {name for name, estimate in estimates.items() if estimate.is_explained}
         return [
-            replace(each, passed=True, note=WITHIN_ROUNDING) if each.tensor in explained else each for each in results
+            replace(output, passed=True, note=WITHIN_ROUNDING) if output.tensor in explained else output
+            for output in outputs
         ]
 
 
@@ -186,17 +181,17 @@ def _is_fault(value: Any) -> bool:
     return isinstance(value, Missing) and value.is_models_fault
 
 
-def _behind_a_discontinuity(diff: Diff) -> dict[str, Step]:
+def _discontinuities_on_the_way(diff: Diff) -> dict[str, Step]:
     """For each tensor that a change reaches through a random or discontinuous step, that step."""
     flow, reached = diff.other, {change.tensor for change in diff.changes}
     reached.update(name for change in diff.changes for step in change.other.steps for name in step.outputs)
     reached -= diff.facts[1].shape_tensors
-    behind: dict[str, Step] = {}
+    discontinuities: dict[str, Step] = {}
     for step in flow.steps:
-        discontinuity = next((behind[name] for name in step.reads if name in behind), None)
-        touched = not reached.isdisjoint((*step.reads, *step.outputs))
-        if touched and (discontinuity or step.op not in READS_SHAPE_ONLY):
+        earlier = [discontinuities[name] for name in step.reads if name in discontinuities]
+        is_reached = not reached.isdisjoint((*step.reads, *step.outputs))
+        if is_reached and (earlier or step.op not in READS_SHAPE_ONLY):
             reached.update(step.outputs)
-            if discontinuity := discontinuity or (step if is_discontinuous(flow, [step]) else None):
-                behind |= dict.fromkeys(step.outputs, discontinuity)
-    return behind
+            if earlier or is_discontinuous(flow, [step]):
+                discontinuities |= dict.fromkeys(step.outputs, earlier[0] if earlier else step)
+    return discontinuities

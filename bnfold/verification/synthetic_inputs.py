@@ -11,7 +11,8 @@ import numpy as np
 from bnfold.analysis.consumers import Consumers
 from bnfold.inputs.generated import MAX_GENERATED_BYTES
 from bnfold.model.dtypes import FLOATS, Array, broadcasts, working_type
-from bnfold.pairing.diff import Change, Diff
+from bnfold.pairing.change import Change
+from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import abs_max, is_float
 from bnfold.pairing.factors import Factors
 from bnfold.runtime.engine import Missing, Values
@@ -22,11 +23,13 @@ from bnfold.verification.context import Context
 LARGE = 2.0**8
 # Small enough for an epsilon to matter.
 SMALL = 2.0**-10
-# An affine region has no bounds to stay near. At this scale even the smallest weights outweigh the bias.
+# An affine region has no bounds to stay near. At this scale, weights of 1e-9 of the bias weigh as much as it.
 LARGE_FOR_AFFINE = 2.0**30
 
-_FREE_SIZE = 16
-_SAMPLED_VALUES = 256
+# For an axis whose size nothing tells. Four strides of 2 leave one value of it.
+_FREE_SIZE = 2**4
+# Of a real tensor. The largest of so many normal values is below 4 deviations, which gives the typical size.
+_SAMPLED_VALUES, _PEAK_OVER_TYPICAL = 256, 4
 
 
 class SyntheticInputs:
@@ -63,12 +66,8 @@ class SyntheticInputs:
 
     def possible(self, name: str, real: Any, numbers: Array) -> Array:
         """Those of the numbers that a leaf could hold, in its type."""
-        if (
-            not isinstance(real, np.ndarray)
-            or not real.size
-            or name in self._facts.exact_tensors
-            or name in self._facts.masks
-        ):
+        is_fixed = name in self._facts.exact_tensors or name in self._facts.masks
+        if is_fixed or not isinstance(real, np.ndarray) or not real.size:
             return np.empty(0)
         if is_float(real):
             low, high = self._facts.bounds(self._flow, name)
@@ -97,21 +96,17 @@ class SyntheticInputs:
         """Random values in place of a real or Missing one. With `side`, a batch of two small images."""
         if isinstance(real, Missing):
             elem_type, shape = self._guess(name)
-            if elem_type not in FLOATS or prod(shape) * 8 > MAX_GENERATED_BYTES:
+            if elem_type not in FLOATS or prod(shape) * np.float64().itemsize > MAX_GENERATED_BYTES:
                 return real
             real = np.broadcast_to(np.zeros((), working_type(elem_type)), shape)
         if not is_float(real) or not real.size or name in self._facts.exact_tensors:
             return real
         sample = real.flat[:: max(1, real.size // _SAMPLED_VALUES) | 1]
         # Whole numbers are a mask, a count or a class, and a rewrite may rely on that.
-        if (
-            not any_range
-            and (sample.any() or name in self._facts.masks)
-            and np.isfinite(sample).all()
-            and (real == np.rint(real)).all()
-        ):
+        may_be_whole = not any_range and (sample.any() or name in self._facts.masks) and np.isfinite(sample).all()
+        if may_be_whole and (real == np.rint(real)).all():
             return real
-        if amplitude > 1 and np.isfinite(typical := abs_max(sample) / 4):
+        if amplitude > 1 and np.isfinite(typical := abs_max(sample) / _PEAK_OVER_TYPICAL):
             amplitude *= min(max(typical, 1), LARGE)
         shape = real.shape if side is None else (2, real.shape[1], *[side] * (real.ndim - 2))
         # Seeded by the real values, so that equal tensors get equal replacements.
@@ -129,7 +124,7 @@ class SyntheticInputs:
 
 
 def _within(values: Array, low: Array, high: Array) -> Array:
-    """A rewrite behind a Relu may rely on never seeing a negative value, and likewise for other bounds."""
+    """A rewrite after a Relu may rely on never seeing a negative value, and likewise for other bounds."""
     if not broadcasts(low, values):
         low, high = low.min(), high.max()
     mirrored = np.where(low >= 0, low + np.abs(values), np.where(high <= 0, high - np.abs(values), values))

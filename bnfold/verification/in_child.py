@@ -10,7 +10,7 @@ from bnfold.runtime.process import Child, CrashError
 
 
 def verifying_child(progress: Progress) -> Child:
-    return Child(progress, preload="bnfold.verification.steps")
+    return Child(progress, preload="bnfold.verification.method")
 
 
 def verify_in(child: Child, original: Path, other: Path, options: VerifyOptions) -> VerifyResult:
@@ -35,12 +35,12 @@ def _runs_alone(child: Child, path: Path, options: RunOptions) -> bool | None:
 
 
 def _verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, use_runtime: bool) -> VerifyResult:
-    from bnfold.verification.steps import verify_files
+    from bnfold.verification.method import verify_files  # only the child imports onnxruntime
 
     return verify_files(progress, paths, options, use_runtime)
 
 
 def _run_alone(_: Progress, path: Path, options: RunOptions) -> bool:
-    from bnfold.verification.steps import run_alone
+    from bnfold.verification.method import run_alone
 
     return run_alone(path, options)
