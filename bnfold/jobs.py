@@ -36,6 +36,9 @@ if TYPE_CHECKING:
 
 Source: TypeAlias = "PathLike | ModelProto"
 
+# Starts the last part of a missed goal's message, which may be a command to copy.
+TO_ACCEPT_LESS = "; to accept less, "
+
 
 def fuse(model: Source, output: PathLike | None, options: FuseOptions, progress: Progress) -> FuseResult:
     with verifying_child(progress) as child:
@@ -99,9 +102,8 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
         except CrashError as crash:
             result = QuantizeResult("unverified", f"{crash}; {options.run.hint}")
         if result.accepts_min_snr is not None:
-            result = replace(
-                result, message=f"{result.message}; {_how_to_accept(model.path, path, options, result.accepts_min_snr)}"
-            )
+            cure = _how_to_accept(model.path, path, options, result.accepts_min_snr)
+            result = replace(result, message=f"{result.message}{TO_ACCEPT_LESS}{cure}")
         if not result.ok:
             raise RejectedError(result.message, result)
         quantized = load(made)
@@ -113,12 +115,12 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
 
 def _how_to_accept(model: Path | None, output: Path | None, options: QuantizeOptions, min_snr: float) -> str:
     if model is None or options.run.inputs_are_from_memory:
-        return f"to accept less, call it with min_snr={min_snr:g} as the only goal"
+        return f"call it with min_snr={min_snr:g} as the only goal"
     flags = flags_given(replace(options, goals=Goals(min_snr)))
     flags |= {} if output == default_output(model, INT8_SUFFIX) else {"--output": output}
     words = [f"./{model}" if str(model).startswith("-") else str(model)]
     words += command_words(flags)
-    return f"to accept less, run: {shlex.join(['bnfold', 'quantize', *words])}"
+    return f"run: {shlex.join(['bnfold', 'quantize', *words])}"
 
 
 def _quantize_file(progress: Progress, path: Path, output: Path, options: QuantizeOptions) -> QuantizeResult:

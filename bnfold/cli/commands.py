@@ -121,7 +121,8 @@ def _convert_one(command: _Conversion, model: Path, output: Path, among: tuple[i
             return Run.of([model], command.job(model, output, among is not None, progress))
     except Exception as error:
         run = Run.of([model], _unless_fatal(error, among is not None or isinstance(error, BnfoldError)))
-    return replace(run, message=f"{run.message}{_earlier_output(model, output)}") if command.writes else run
+    cause, *cure = str(run.message).partition(jobs.TO_ACCEPT_LESS)
+    return replace(run, message="".join([cause, _earlier_output(model, output), *cure])) if command.writes else run
 
 
 def _lines(session: Session, command: _Conversion, run: Run) -> Iterable[Line]:

@@ -29,16 +29,17 @@ _NEAR_CHANCE = 0.1
 _FEWEST_OF_A_CLASS = 5
 
 
-def scorer_for(goals: Goals, inputs: Inputs) -> Scorer | None:
-    if goals.metric is None and goals.max_drop is None:
-        return None
-    labels = inputs.labels
-    if goals.metric is not None:
-        return _ByUserMetric(str(goals.metric), labels)
-    if labels is None:
+def require_labels(goals: Goals, inputs: Inputs) -> None:
+    if goals.max_drop is not None and goals.metric is None and inputs.labels is None:
         cause = "--max-drop measures top-1 accuracy, and --inputs has no labels"
         raise InputError(f"{cause}; {WHERE_LABELS_GO}. Without labels, use --min-agreement or --metric")
-    return _ByTopClass(labels)
+
+
+def scorer_for(goals: Goals, inputs: Inputs) -> Scorer | None:
+    require_labels(goals, inputs)
+    if goals.metric is not None:
+        return _ByUserMetric(str(goals.metric), inputs.labels)
+    return _ByTopClass(inputs.labels) if goals.max_drop is not None and inputs.labels else None
 
 
 def fewest_samples(goals: Goals) -> int:

@@ -1,7 +1,7 @@
 """Splits the user's data into the samples that calibrate, those that choose, and those that are held out to judge."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal
@@ -11,10 +11,12 @@ import numpy as np
 from bnfold.errors import InputError
 from bnfold.inputs.data import Sample, Sizer
 from bnfold.inputs.generated import Inputs
+from bnfold.inputs.matching import usual_image_size
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import ModelProto, text
 from bnfold.model.signature import declared, fed_inputs
 from bnfold.pairing.distance import is_float
+from bnfold.wording import listed
 
 Role = Literal["calibrate", "choose", "judge"]
 
@@ -47,15 +49,17 @@ class Split:
         self.inputs, self._sizer = inputs, sizer
         self._runs_on_a_row: bool | None = None
         self._declared = {value.name: declared(value)[1] for value in fed_inputs(model)}
-        # For each input, the shapes of its samples, with 1 for the size of the batch.
-        self.shapes: dict[str, set[tuple[int, ...]]] = {name: set() for name in self._declared}
+        self._usual_size = usual_image_size(model)
+        # For each input with dynamic sizes, the shapes of its samples, with 1 for the size of the batch.
+        self._shapes: dict[str, set[tuple[int, ...]]] = defaultdict(set)
         # A unit has one role. It is a sample, or a batch that the model takes only as a whole.
         units = list[int]()
         for sample in _checked(inputs.samples({})):
             units += [1] * sample.count if self._batched(sample) else [sample.count]
             for name, shape in sample.shapes.items():
-                axis = int(name in sample.time_first)
-                self.shapes[name].add((*shape[:axis], 1, *shape[axis + 1 :]) if shape[1:] else ())
+                axis, stated = int(name in sample.time_first), self._declared[name] or ()
+                if not all(isinstance(size, int) for size in (*stated[:axis], *stated[axis + 1 :])):
+                    self._shapes[name].add((*shape[:axis], 1, *shape[axis + 1 :]))
         if len(units) < 2:
             cause = "--inputs gives only one sample, or one batch of a fixed size, so none is left to judge on"
             raise InputError(f"{cause}; give several, and at best 64 or more")
@@ -63,6 +67,26 @@ class Split:
         self.counts = Counter[Role]()
         for role, count in zip(self._roles.tolist(), units, strict=True):
             self.counts[role] += count
+
+    def size_notes(self) -> Iterator[str]:
+        """Ranges, such as that of a box's corners, hold only up to the sizes that were seen."""
+        names = defaultdict(list)
+        for name in self._shapes:
+            names[self._sizes_in_words(name)].append(f"`{text(name)}`")
+        for sizes, own in names.items():
+            yield f"{listed(own)}: calibrated at the size {sizes}; other sizes may lose more"
+
+    def size_warnings(self) -> Iterator[str]:
+        for name, shapes in self._shapes.items():
+            sides = {shape[start : start + 2] for shape in shapes for start in (1, 2) if len(shape) == 4}
+            if self._usual_size and sides and self._usual_size not in sides:
+                cause = f"`{text(name)}` was calibrated at {self._sizes_in_words(name)}"
+                cure = "calibrate at the size that you deploy, since a larger input's values are cut off"
+                yield f"the model's metadata has imgsz {list(self._usual_size)}, but {cause}; {cure}"
+
+    def _sizes_in_words(self, name: str) -> str:
+        spans = [(min(sizes), max(sizes)) for sizes in zip(*self._shapes[name], strict=True)]
+        return f"[{', '.join(f'{low} to {high}' if low < high else str(low) for low, high in spans)}]"
 
     def batches(self, *roles: Role) -> Iterator[Sample]:
         return (sample for role, sample in self._parts() if role in roles)

@@ -1,9 +1,7 @@
 """The steps of `quantize`, in order. This runs in the child process. docs/int8.md explains the method."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from math import floor
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +9,8 @@ import numpy as np
 from bnfold.analysis.dataflow import Dataflow
 from bnfold.comparison.input_check import InputCheck
 from bnfold.comparison.outputs import OutputForms
-from bnfold.comparison.scores import fewest_samples, require_telling, scorer_for, too_few_samples
-from bnfold.comparison.steps import compare_models, runner_for
+from bnfold.comparison.scores import fewest_samples, require_labels, require_telling, too_few_samples
+from bnfold.comparison.steps import runner_for
 from bnfold.deployment.runtimes import runtime_of
 from bnfold.inputs.data import Sample
 from bnfold.inputs.generated import Inputs
@@ -21,23 +19,23 @@ from bnfold.model.io.read import load, load_to_run
 from bnfold.model.io.write import saved
 from bnfold.model.proto import text
 from bnfold.model.stored import Model
-from bnfold.options import CompareOptions, Goals, Progress, QuantizeOptions, RunOptions, VerifyOptions
+from bnfold.options import Goals, Progress, QuantizeOptions, RunOptions, VerifyOptions
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.fixed_shapes import with_fixed_inputs, without_shape_arithmetic
+from bnfold.quantization.judging import Judge
 from bnfold.quantization.latency import latency_of
 from bnfold.quantization.measuring import Measurer, meter_for, references_for
 from bnfold.quantization.method import METHOD
 from bnfold.quantization.network import Network
-from bnfold.quantization.noise import Item
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.preparation import no_layers, prepared, require_quantizable
 from bnfold.quantization.samples import Split, samples_to_give
 from bnfold.quantization.search import Search
-from bnfold.quantization.verdict import calibration_sizes, result_of
-from bnfold.quantization.writer import written
-from bnfold.results import WORST_DB, CompareResult, QuantizeResult, VerifyResult
+from bnfold.quantization.verdict import result_of
+from bnfold.results import QuantizeResult, VerifyResult
 from bnfold.rewriting.view import require_matches
 from bnfold.runtime.batching import BatchSizer
+from bnfold.runtime.runners import StagedRunner
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.method import verify_files
 from bnfold.wording import listed
@@ -65,18 +63,11 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
     if options.rules.needs_fixed_shapes:
         fed, options = with_fixed_inputs(original, options.run), replace(options, run=replace(options.run, shape={}))
     runner = runner_for([Dataflow.of(fed)], options.run)
-    sizer, forms, goals = BatchSizer(runner), OutputForms(runner), options.goals
-    inputs = Inputs(runner.flow, options.run, sizer)
-    check = InputCheck(runner, inputs, options.run)
-    check.require_stated_scaling()
-    split = Split(inputs, fed.proto, sizer, options.searches)
-    if options.input_check:
-        check.require_fitting_data()
+    (split, warnings), forms, goals = _checked_data(runner, options), OutputForms(runner), options.goals
     meter = meter_for(forms, references_for(forms, split.kept("calibrate")))
-    judge = Measurer(forms, split, "judge", output.parent)
-    chooser = Measurer(forms, split, "choose" if split.counts["choose"] else "calibrate", output.parent)
-    _require_enough_samples(split, options)
-    judge.require_measurable(goals)
+    choosing = Measurer(forms, split, "choose" if split.counts["choose"] else "calibrate", output.parent)
+    held_out = Measurer(forms, split, "judge", output.parent)
+    held_out.require_measurable(goals)
     first = meter.references[0].sample
     runner.engine.close_sessions()
 
@@ -103,26 +94,17 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
 
     # 4. Keep tensors in higher precision until the goals hold.
     calibration = Calibration(split, meter, steps.next("meeting the goals"))
-    search = Search(plan, calibration, chooser)
+    search = Search(plan, calibration, choosing)
     plan = search.best(goals)
 
     # 5. The held-out samples judge, once.
-    progress = steps.next("judging")
-
-    def judged(plan: Plan, goals: Goals, path: Path) -> CompareResult:
-        gates = CompareOptions(options.run, goals, options.target, as_deployed=True)
-        models = [fed, saved(written(plan), path)]
-        return compare_models(progress, models, gates, held_out=(inputs, split.batches("judge")))
-
-    comparison = judged(plan, goals, output)
+    judge = Judge(fed, split, progress := steps.next("judging"))
+    comparison = judge.comparison(plan, goals, output)
     require_telling(comparison, goals, partial(samples_to_give, chooses=options.searches))
-    sizes, size_warnings = calibration_sizes(split, fed.proto)
-    comparison = replace(comparison, assumed=(*comparison.assumed, *sizes))
-    result = result_of(plan, search, comparison, judge.figures(plan, Goals()))
+    comparison = replace(comparison, assumed=(*comparison.assumed, *split.size_notes()))
+    result = result_of(runner.flow, plan, search, comparison, held_out.figures(plan, Goals()))
     if result.status == "gate-failed":
-        reached = {plan.precise: comparison}
-        other = output.with_name("other.onnx")
-        goal = _accepting_goal(search, reached, lambda plan: judged(plan, Goals(), other))
+        goal = judge.accepting_goal(search, plan, comparison, output.with_name("other.onnx"))
         result = replace(result, accepts_min_snr=goal)
     return replace(
         result,
@@ -131,15 +113,23 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
         preparation=tuple(preparation),
         verification=verification,
         bytes_after=load(output).file_bytes,
-        warnings=(*(check.warnings() if options.input_check else ()), *size_warnings, *result.warnings),
+        warnings=(*warnings, *result.warnings),
     )
 
 
-def _require_enough_samples(split: Split, options: QuantizeOptions) -> None:
-    scorer_for(options.goals, split.inputs)  # lacking labels is the first thing to mend
+def _checked_data(runner: StagedRunner, options: QuantizeOptions) -> tuple[Split, list[str]]:
+    """Also returns warnings."""
+    inputs = Inputs(runner.flow, options.run, sizer := BatchSizer(runner))
+    check = InputCheck(runner, inputs, options.run)
+    check.require_stated_scaling()
+    require_labels(options.goals, inputs)
+    split = Split(inputs, runner.flow.model.proto, sizer, options.searches)
+    if options.input_check:
+        check.require_fitting_data()
     if split.counts["judge"] < (fewest := fewest_samples(options.goals)):
         judged = f"{split.counts['judge']} of the {split.counts.total()} samples are held out to judge, and so few"
         raise too_few_samples(options.goals, judged, samples_to_give(fewest, options.searches))
+    return split, [*(check.warnings() if options.input_check else ()), *split.size_warnings()]
 
 
 class _Steps:
@@ -160,19 +150,3 @@ def _verified(original: Model, model: Model, sample: Sample, options: QuantizeOp
     with spooled(sample.feeds, "inputs") as data:
         run = RunOptions(data, custom_ops=options.run.custom_ops, inputs_are_from_memory=True)
         return verify_files(lambda *_: None, [original.path, model.path], VerifyOptions(run), True)
-
-
-def _accepting_goal(
-    search: Search, reached: dict[frozenset[Item], CompareResult], judged: Callable[[Plan], CompareResult]
-) -> float | None:
-    """A --min-snr with which another run passes. A lower goal leads to another model, so that is judged too."""
-    (comparison,), goal = reached.values(), None
-    while comparison.outputs and not any(output.problem for output in comparison.outputs):
-        if goal is not None and comparison.worst_snr_db >= goal:
-            return goal
-        goal = floor(min(comparison.worst_snr_db, -WORST_DB))
-        plan = search.best(Goals(goal))
-        if plan.precise not in reached:
-            reached[plan.precise] = judged(plan)
-        comparison = reached[plan.precise]
-    return None

@@ -31,7 +31,7 @@ def with_one_bad_tensor(n, batch="batch"):
     for _ in range(4):
         x = n.Tanh(n.MatMul(x, n.normal(32, 32, scale=32**-0.5)))
     weights = n.normal(32, 4)
-    loud = n.Add(x, n.Mul(n.ReduceMean(source, axes=[1]), 100.0), name="loud")
+    loud = n.Add(x, n.Mul(n.ReduceMean(source, axes=[1]), 30.0), name="loud")
     return n.MatMul(loud, weights - weights.mean(0))
 
 
@@ -192,16 +192,34 @@ def test_the_command_after_a_missed_goal_runs_as_typed(command, save, tmp_path, 
 
     save(build(make), "-a model's.onnx"), pictures(tmp_path / "my photos")
     data = "--inputs", "my photos", "--mean=-0.5,0.25,1", "--bgr", "--shape", "x1=1,3,6,6", "--no-input-check"
+    output = tmp_path / (flags[3:] or ["-a model's.int8.onnx"])[0]
+    output.write_text("an earlier output")
     ran = command(
         "quantize", *data, "--min-snr=140", "--keep-float", "it's*", *flags, "--json", "--", "-a model's.onnx"
     )
-    assert (ran.code, len(list(tmp_path.glob("*.onnx")))) == (1, 1)
+    assert (ran.code, output.read_text()) == (1, "an earlier output")
     program, *words = shlex.split(ran.json["message"].rpartition("run: ")[2])
     again = command(*words, "--json")
-    assert (program, again.code, len(list(tmp_path.glob("*.onnx")))) == ("bnfold", 0, 2)
+    assert (program, again.code, bool(onnx.load(output).graph.node)) == ("bnfold", 0, True)
     assert again.json["comparison"]["assumed"] == ran.json["comparison"]["assumed"]
     assert again.json["float_nodes"] == ran.json["float_nodes"] != []
-    assert again.json["output"] == (flags[3:] or ["-a model's.int8.onnx"])[0]
+
+
+def test_tensors_and_nodes_have_the_originals_names():
+    def make(n):
+        x = n.input("batch", 3, 8, 8)
+        for channels in ((3, 16), (16, 16), (16, 16), (16, 16)):
+            x = n.bn(n.conv(x, channels), 16, gamma=np.geomspace(0.05, 5, 16))
+            x = n.Mul(x, n.Sigmoid(x))
+        return n.padded_conv(x, channels=(16, 16))
+
+    with pytest.raises(bnfold.RejectedError) as raised:
+        bnfold.quantize(model := build(make), inputs=normal(64, 3, 8, 8), min_snr=100, input_check=False)
+    result, nodes = raised.value.result, model.graph.node
+    tensors = {*re.findall("`(.*?)`", result.message), *(entry.tensor for entry in result.high_precision)}
+    assert len(tensors) > 3
+    assert tensors <= {name for node in nodes for name in (*node.input, *node.output)}
+    assert {*result.nodes_to_exclude, *(entry.node for entry in result.high_precision)} <= {node.name for node in nodes}
 
 
 def test_a_lower_goal_is_suggested_until_its_own_model_passes(tmp_path):
