@@ -25,8 +25,8 @@ def with_fixed_inputs(original: Model, options: RunOptions) -> Model:
     shapes, symbols = requested_sizes(model.proto, options.shape)
     for value in fed_inputs(model.proto):
         stated = [symbols.get(size) if isinstance(size, str) else size for size in declared(value)[1] or ()]
-        if sizes := shapes.get(value.name) or tuple(stated):
-            set_sizes(value, sizes)
+        if stated or value.name in shapes:
+            set_sizes(value, shapes.get(value.name) or (*stated,))
     options = replace(options, shape={})
     sizer, seen = BatchSizer(runner := runner_for([Dataflow.of(model)], options)), dict[str, tuple[int, ...]]()
     for sample in Inputs(runner.flow, options, sizer).samples({}):
