@@ -47,7 +47,7 @@ class FileRunner:
             self._session = Session(model.proto, plain, str(model.path))  # to rule out a fault in the mapping
 
     def outputs(self, feeds: Values) -> Values:
-        return self._session.run(self._outputs, _in_types(self._float_inputs, feeds), self.loop_seconds)
+        return self._session.run(self._outputs, in_types(self._float_inputs, feeds), self.loop_seconds)
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class StagedRunner:
                 yield name, values[name]
 
     def typed(self, feeds: Values) -> Values:
-        typed = _in_types(float_inputs(self.flow.model.proto), feeds)
+        typed = in_types(float_inputs(self.flow.model.proto), feeds)
         return {name: self.precision.value(value) for name, value in typed.items()}
 
     def stages(
@@ -144,7 +144,7 @@ def _largest_bytes(values: Iterable[object]) -> int:
     return max((getattr(value, "nbytes", 0) for value in values), default=0)
 
 
-def _in_types(types: Mapping[str, DType], feeds: Values) -> Values:
+def in_types(types: Mapping[str, DType], feeds: Values) -> Values:
     """A float16 version of a model is fed the original's data."""
     floats = (name for name in types if isinstance(feeds.get(name), np.ndarray) and elem_type_of(feeds[name]) in FLOATS)
     return feeds | {name: feeds[name].astype(types[name], copy=False) for name in floats}
