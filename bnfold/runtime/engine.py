@@ -1,8 +1,9 @@
 """Runs some steps of a graph: in onnxruntime or, where that has no kernel, in onnx's reference evaluator."""
 
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from threading import Lock
 from typing import Any, Literal
@@ -22,8 +23,6 @@ _FEEDABLE = {*NATIVE, TensorProto.STRING}
 _OPEN_SESSIONS = 2
 # A limit on memory, for the stages of one model and their edited versions.
 _OPEN_FOR_MANY_RUNS = 256
-# On less than this, starting threads takes longer than they save.
-_SMALL_BYTES = 1 << 16
 
 Values = dict[str, Any]
 # For many runs, sessions stay open. For runs in threads, they are also optimized, and have one thread each.
@@ -60,10 +59,11 @@ class Engine:
         self.most_sessions = _OPEN_SESSIONS if runs == "few" else _OPEN_FOR_MANY_RUNS
         # How many times as large as the inputs the largest tensor is, once that has been measured.
         self.growth: float | None = None
-        self._options, self._on_one_thread = session_options(custom_ops), session_options(custom_ops)
-        self._on_one_thread.intra_op_num_threads = 1
-        if runs != "few":
-            self._options = self._on_one_thread = options_for_many_runs(custom_ops, self._optimizes)
+        # How many threads a new session for few runs gets, by the bytes that it is fed. 0 is one for each core.
+        self.threads_for: Callable[[int], int] = lambda _: 0
+        self._few_runs = cache(lambda threads: session_options(custom_ops, threads=threads))
+        self._many_runs = None if runs == "few" else options_for_many_runs(custom_ops, self._optimizes)
+        self._few_runs(0)  # reports a wrong --custom-ops
         self._sessions: dict[_Key, _Opened] = {}
 
     def evaluate(
@@ -130,8 +130,8 @@ class Engine:
         else:
             self._keep(key, None)
             proto, weights = extract(job.flow, steps, feeds, outputs, job.precision, not self._optimizes)
-            is_small = job.synthetic and not weights and total_bytes(feeds.values()) < _SMALL_BYTES
-            session = Session(proto, self._on_one_thread if is_small else self._options)
+            threads = self.threads_for(total_bytes((feeds | weights).values()))
+            session = Session(proto, self._many_runs or self._few_runs(threads))
         # Adjusted constants differ each time, and a second run would draw other random numbers than the first.
         if not (job.precision.adjust or session.is_random):
             self._keep(key, (session, weights))

@@ -41,12 +41,14 @@ class RunError(DoesNotRunError):
         self.cause = cause
 
 
-def session_options(custom_ops: Sequence[Path], *, timed: bool = False, optimize: bool = False) -> Any:
+def session_options(
+    custom_ops: Sequence[Path], *, timed: bool = False, optimize: bool = False, threads: int = 0
+) -> Any:
     """Unless it is to be timed, a session frees each tensor at once, and makes no second copy of its weights."""
     options = onnxruntime.SessionOptions()
     levels = onnxruntime.GraphOptimizationLevel
     options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
-    options.log_severity_level = 4
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
     # An idle session must not take the processor from the one that runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not timed:
@@ -64,8 +66,7 @@ def session_options(custom_ops: Sequence[Path], *, timed: bool = False, optimize
 
 def options_for_many_runs(custom_ops: Sequence[Path], optimize: bool) -> Any:
     """With `optimize`, for a fast session on one thread, whose quantizing nodes still compute as they are written."""
-    options = session_options(custom_ops, optimize=optimize)
-    options.intra_op_num_threads = int(optimize)
+    options = session_options(custom_ops, optimize=optimize, threads=int(optimize))
     _share_one_arena()
     for entry in ("session.disable_quant_qdq", "session.disable_double_qdq_remover", "session.use_env_allocators"):
         options.add_session_config_entry(entry, "1")

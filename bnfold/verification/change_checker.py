@@ -11,10 +11,10 @@ from bnfold.model.proto import GraphProto, NodeProto, attribute
 from bnfold.pairing.change import Change
 from bnfold.pairing.diff import Diff
 from bnfold.results import Unchecked
-from bnfold.runtime.engine import Missing, Values, total_bytes, undefined
+from bnfold.runtime.engine import Missing, Values, undefined
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.change_batch import TestInput
-from bnfold.verification.context import STAGE_BYTES, Context
+from bnfold.verification.context import Context
 from bnfold.verification.evidence import Evidence, Findings
 from bnfold.verification.prefetch import prefetched
 from bnfold.verification.rejoining import moved_names
@@ -32,10 +32,6 @@ class _Stage(NamedTuple):
 
     changes: list[Change]
     values: Values
-
-    def is_small(self) -> bool:
-        """The values are about a stage's results, and those of the stage before."""
-        return total_bytes(self.values.values()) <= 2 * STAGE_BYTES
 
 
 class ChangeChecker:
@@ -104,7 +100,7 @@ class ChangeChecker:
         values, needs = dict(real.values), {change: evidence.needs(change) for change in changes}
         verdicts: Verdicts = {}
         done = 0
-        for stage in prefetched(self._stages(values, needs, must_run), _Stage.is_small):
+        for stage in prefetched(self._stages(values, needs, must_run), lambda stage: stage.values):
             test_input = TestInput(stage.values, real.description, is_primary=real.is_primary)
             with_bodies = {change.named_step: change for change in stage.changes if self.diff.bodies(change)}
             whole = [change for change in stage.changes if not self._is_covered_by_branches(change)]

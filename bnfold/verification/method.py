@@ -25,6 +25,7 @@ from bnfold.runtime.runners import FileRunner
 from bnfold.runtime.sessions import DoesNotRunError, RunError
 from bnfold.verification.context import Context
 from bnfold.verification.input_loop import InputLoop
+from bnfold.verification.prefetch import share_with_a_prefetch
 from bnfold.verification.status import summary
 from bnfold.verification.whole_file import WholeFile, load_failure
 from bnfold.wording import listed
@@ -86,7 +87,7 @@ def _context(diff: Diff, options: VerifyOptions, progress: Progress, use_runtime
     before, after = (facts.float_types for facts in diff.facts)
     precision = Precision(frozenset(before | after) & SIXTEEN_BIT, saturates=FLOAT16 in before ^ after)
     engine = Engine(options.run.custom_ops, loop_seconds(diff.weight_bytes), use_runtime)
-    engine.most_sessions += 1  # for the original's next stage, which runs meanwhile
+    share_with_a_prefetch(engine)
     return Context(engine, options, precision, progress)
 
 
