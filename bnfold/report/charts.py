@@ -72,11 +72,11 @@ def trade_offs(result: QuantizeResult, comparison: CompareResult) -> tuple[str, 
     tried, held_out_db = list[Point](), comparison.worst_snr_db
     for trial in result.trade_offs:
         label = f"tried: {int8_sentences.trade_off(trial, result.fallback)}"
-        tried.append(Point(100 * trial.int8_share, _level(trial.snr_db), label))
+        tried.append(Point(round(100 * trial.int8_share, 1), _level(trial.snr_db), label))
     name = "the model written" if result.ok else "the best found"
     figures = f"{decibels(held_out_db)} with {percent(result.int8_share)} in int8"
     judged = Point(
-        100 * result.int8_share, _level(held_out_db), f"{name}: {figures}", f"{name}: {decibels(held_out_db)}"
+        round(100 * result.int8_share, 1), _level(held_out_db), f"{name}: {figures}", f"{name}: {decibels(held_out_db)}"
     )
     series = [
         Series("tried, on the samples used for choosing", "plain", "ring", tried),
@@ -88,7 +88,7 @@ def trade_offs(result: QuantizeResult, comparison: CompareResult) -> tuple[str, 
         f"{name} has {figures}, on the held-out samples; "
         f"the search began at {int8_sentences.trade_off(result.trade_offs[0], result.fallback)}"
     )
-    return conclusion, replace(plot, lines=[sorted(tried)], goal=goal)
+    return conclusion, replace(plot, lines=[sorted(tried)], goal=goal, x_span=(90, 100))
 
 
 def stages_of(result: FuseResult) -> Sequence[str]:

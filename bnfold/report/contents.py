@@ -82,6 +82,8 @@ class Plot:
     lines: Sequence[Sequence[Point]] = ()
     # A level, drawn across the plot.
     goal: float | None = None
+    # Places that the x axis spans, wherever the points lie.
+    x_span: Sequence[float] = ()
 
 
 @dataclass(frozen=True)

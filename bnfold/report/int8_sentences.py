@@ -20,7 +20,7 @@ def measured(result: QuantizeResult) -> CompareResult | None:
 
 
 def target(result: QuantizeResult) -> str:
-    return result.target + (f"; judged in {result.judged_in.removeprefix('in ')}" if result.judged_in else "")
+    return f"{result.target}; judged in {result.judged_in}"
 
 
 def samples_used(result: QuantizeResult, comparison: CompareResult) -> str:
@@ -57,10 +57,10 @@ def relative_time(ratio: float) -> str:
 
 def latency(result: QuantizeResult) -> Iterator[str]:
     if (timed := result.latency) is None:
-        yield f"the model was not timed in {result.target}; time it on the device that will run it"
+        yield f"the model could not be timed in {result.target} here; time it on the device that will run it"
         return
     times = f"{milliseconds(timed.original_ms)} -> {milliseconds(timed.quantized_ms)}"
-    yield f"{times} in {result.target} on this machine: {relative_time(timed.ratio)}"
+    yield f"{relative_time(timed.ratio)} in {result.target} here, from alternating runs (medians: {times})"
     if is_no_faster(result):
         yield f"int8 is no faster here: {_why_no_faster(result, timed.original_ms)}"
 

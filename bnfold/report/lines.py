@@ -151,6 +151,8 @@ def compare_lines(result: CompareResult, *, verbose: bool) -> Iterator[Line]:
         fed = ", ".join(shapes(result.input_shapes)) or "no input"
         yield Line("Inputs", f"{counted(result.samples, 'sample')} in {batches} with {fed}")
     yield from _titled("Assumed", result.assumed)
+    if result.ok:
+        yield Line("Measured", result.message.removeprefix("measured "))
     if result.outputs:
         yield Line("Gates", gates(result), "bold green" if result.ok and result.gates else "bold yellow")
     shown = [entry for entry in result.sensitivity if verbose or entry.share >= NEGLIGIBLE_SHARE]

@@ -135,7 +135,7 @@ def _quantizing(result: QuantizeResult, comparison: CompareResult) -> Iterator[S
     yield Section(f"Speed and size{subject}", [*speed, *([f"wrote `{result.output}`"] if result.output else [])])
     if result.float_nodes or result.high_precision:
         yield Section("What is not in int8", tables=[*_higher_precision(result)])
-    if result.trade_offs[1:]:
+    if result.trade_offs and comparison.gates:
         conclusion, plot = charts.trade_offs(result, comparison)
         rows = [(str(trial.tensors), percent(trial.int8_share), decibels(trial.snr_db)) for trial in result.trade_offs]
         columns = [*map(Numeric, (f"Tensors in {result.fallback}", "Int8 share", "Signal to noise"))]

@@ -50,16 +50,17 @@ def _quantizing(result: QuantizeResult, comparison: CompareResult) -> str:
     if not result.ok:
         return f"No model was written for {result.target}: {int8_sentences.cause_and_command(result)[0]}."
     if comparison.gates:
-        judged = f"meets {' and '.join(map(sentences.gate_flag, comparison.gates))} for {result.target}, with"
+        goals = f"meets {' and '.join(map(sentences.gate_flag, comparison.gates))}, with"
     else:
-        judged = f"for {result.target} was not judged, since no goal was set. It has"
+        goals = "had no goal to meet, so its accuracy was not judged. It has"
     figure = f"{sentences.decibels(comparison.worst_snr_db)} on {counted(comparison.samples, 'held-out sample')}"
+    where = f"That was measured in {result.judged_in}"
     if result.latency is None:
         speed = "Its speed was not measured"
     else:
         no_faster = "is no faster here, and " if int8_sentences.is_no_faster(result) else ""
         speed = f"It {no_faster}takes {int8_sentences.relative_time(result.latency.ratio)}"
-    return f"The int8 model {judged} {figure}.{_metric(comparison)} {speed}."
+    return f"The int8 model for {result.target} {goals} {figure}.{_metric(comparison)} {where}. {speed}."
 
 
 def _metric(result: CompareResult) -> str:

@@ -79,8 +79,16 @@ def test_it_says_why_int8_is_no_faster(shown, original_ms, int8_share, float_nod
 
 def test_a_target_that_was_not_timed_gets_no_ratio(shown):
     for text in shown(target="tensorrt", latency=None):
-        assert "not timed in tensorrt" in text and "original's time" not in text
+        assert "not be timed in tensorrt" in text and "original's time" not in text
     assert shown("--json", latency=None)["latency"] is None
+
+
+def test_a_verdict_says_that_the_target_was_not_run(command, sample):
+    np.save("x.npy", np.random.default_rng(0).standard_normal((8, 3, 32, 32), np.float32))
+    flags = ("--inputs", "x.npy", "--no-input-check", "--target", "tensorrt", "--min-snr", 1, *BOTH)
+    for words_before in (["quantize", sample()], ["compare", "resnet.onnx", "resnet.int8.onnx"]):
+        assert "not run in TensorRT" in command(*words_before, *flags).out
+        assert all(page.index("not run in TensorRT") < page.index("Command") for page in pages())
 
 
 def test_no_goal_is_not_called_met(shown):
@@ -123,3 +131,4 @@ def test_the_plot_has_the_goal_and_tells_the_result_from_the_search_s_figures(sh
     goal = float(re.search(r'class="goal"><line [^>]*y1="([\d.]+)"', html_source())[1])
     assert heights["the model written: 24.5 dB"] < heights["tried: 23.2 dB"] < goal < heights["tried: 9.1 dB"]
     assert "goal: 20 dB" in page and "chosen" not in page
+    assert "goal: 20 dB" in shown(trade_offs=QUANTIZED.trade_offs[1:2])[2]

@@ -23,7 +23,7 @@ class Layout:
     def __init__(self, plot: Plot) -> None:
         self._plot = plot
         points = [point for series in plot.series for point in series.points]
-        places = [point.x for point in points]
+        places = [*(point.x for point in points), *plot.x_span]
         self._left, self._right = floor(min(places)), max(ceil(max(places)), floor(min(places)) + 1)
         self.x_ticks = [tick for tick in _round_numbers(self._left, self._right) if self._left <= tick <= self._right]
 
