@@ -32,9 +32,10 @@ class _OriginalNames:
         return stem or name
 
     def node(self, step: Step) -> str:
-        """One that was added stands for the node before it."""
-        producer = None if step.proto.name else self._original.producers.get(self.tensor(step.outputs[0]))
-        return label((producer or step).proto)
+        """One that was added stands for the node before it or, after an input, for the next."""
+        original, source = self._original, self.tensor(step.outputs[0])
+        beside = original.producers.get(source) or original.consumers.get(source, [step])[0]
+        return label((step if step.proto.name else beside).proto)
 
 
 def result_of(

@@ -74,6 +74,12 @@ def test_quantize_suggests_a_scaling_and_never_guesses_one(command, save, tmp_pa
     assert (ran.code, "statistics" in ran.err) == (0, False)
 
 
+def test_the_means_tell_the_scaling_of_pictures_with_little_contrast(tmp_path):
+    unit = pictures(tmp_path / "photos") / 255
+    with pytest.raises(bnfold.InputError, match="--pixels unit fits"):
+        bnfold.quantize(trained_on((unit - unit.mean()) * 1.6 + unit.mean()), inputs=tmp_path / "photos")
+
+
 def test_a_wrong_scaling_is_refused_and_a_slightly_wrong_one_gets_a_warning(command, save, tmp_path):
     words = "quantize", save(trained_on(pictures(tmp_path / "photos") / 255)), "--inputs=photos", "--pixels"
     for pixels, code in (("raw", 2), ("signed", 0)):

@@ -6,6 +6,10 @@ import numpy as np
 import pytest
 
 import bnfold
+from bnfold.comparison import steps
+from bnfold.model.io.read import load
+from bnfold.options import CompareOptions, Goals, RunOptions
+from bnfold.runtime.runners import FileRunner
 from tests.helpers.classifiers import answering, labelled, passing_on
 from tests.helpers.int8 import normal
 from tests.helpers.manual import blocks
@@ -76,7 +80,17 @@ def test_labels_that_dont_fit_are_refused(change, said):
 
 def test_a_class_that_is_always_taken_for_another_is_no_wrong_order():
     data = labelled(400)
-    assert compared(data | {"labels": data["labels"].clip(1)}, max_drop=5).metric.original == 0.75
+    data["x1"][data["labels"] == 0] = [0, 1, 0, 0]
+    assert compared(data, max_drop=5).metric.original == 0.75
+
+
+def test_the_gate_judges_the_larger_drop_of_the_file_and_the_target(save, tmp_path, monkeypatch):
+    np.savez(tmp_path / "data.npz", **labelled(400, lost=40))
+    target = FileRunner(load(save(answering(), "as the target runs it.onnx")), (), optimize=True)
+    monkeypatch.setattr(steps, "loaded_in_target", lambda *_: target)
+    options = CompareOptions(RunOptions(tmp_path / "data.npz"), Goals(max_drop=5))
+    result = steps.compare_files(lambda *_: None, *[save(passing_on())] * 2, options)
+    assert (result.status, result.metric.drop) == ("gate-failed", 10)
 
 
 def test_top_1_needs_labels_and_classes():
@@ -106,6 +120,7 @@ def test_a_metric_runs_in_this_process_on_copies_of_each_samples_outputs():
 
     def recorded(outputs, reference, labels):
         calls.append(([dict(entry) for entry in reference], labels))
+        assert all(values.max() > 0.5 for entry in outputs for values in entry.values())
         score = accuracy(outputs, reference, labels)
         for entry in outputs:
             for values in entry.values():

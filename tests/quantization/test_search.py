@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -16,9 +17,10 @@ from bnfold.comparison.steps import runner_for
 from bnfold.inputs.generated import Inputs
 from bnfold.model.io.read import load
 from bnfold.options import Goals, QuantizeOptions, RunOptions
-from bnfold.quantization import samples, steps
+from bnfold.quantization import samples, search, steps
+from bnfold.quantization.judging import Judge
 from bnfold.quantization.measuring import Figures
-from bnfold.results import MetricDrop
+from bnfold.results import CompareResult, MetricDrop, OutputCloseness
 from bnfold.runtime.batching import BatchSizer
 from tests.helpers.classifiers import pictures
 from tests.helpers.int8 import normal, output_of, snr
@@ -222,12 +224,25 @@ def test_tensors_and_nodes_have_the_originals_names():
     assert {*result.nodes_to_exclude, *(entry.node for entry in result.high_precision)} <= {node.name for node in nodes}
 
 
-def test_a_lower_goal_is_suggested_until_its_own_model_passes(tmp_path):
+def test_a_lower_goal_is_suggested_until_its_own_model_passes(monkeypatch):
     """A goal that the best model meets may choose a faster one, which the held-out samples then fail."""
-    x = X.copy()
-    x[roles_of(X, tmp_path)[2]] += 0.6
-    missed = in_this_process(tmp_path, MODEL, Goals(60), x1=x)
-    assert in_this_process(tmp_path, MODEL, Goals(missed.accepts_min_snr), x1=x).ok
+    held_out_db = {"best": 18.4, "faster": 16.7, "fastest": 16.1}
+
+    def comparison(_, plan, *__):
+        return CompareResult("ok", "", (OutputCloseness("y", held_out_db[plan.precise], 1, None),))
+
+    monkeypatch.setattr(Judge, "comparison", comparison)
+    best = SimpleNamespace(precise="best")
+    chooses = SimpleNamespace(best=lambda goals: SimpleNamespace(precise={18: "faster", 16: "fastest"}[goals.min_snr]))
+    assert Judge(None, None, None).accepting_goal(chooses, best, comparison(None, best), None) == 16
+
+
+def test_a_costly_tensor_that_a_later_one_makes_needless_returns_to_int8(monkeypatch):
+    monkeypatch.setattr(search, "in_order_of_gain", lambda *_: [("free", 0), ("costly", 0.2), ("decisive", 0.1)])
+    monkeypatch.setattr(search.Search, "noise", {})
+    monkeypatch.setattr(search.Search, "meets", lambda _, precise, goals: "decisive" in precise)
+    plan = SimpleNamespace(options=QuantizeOptions(RunOptions(Path())), keeping=set)
+    assert search.Search(plan, None, None).best(Goals(20)) == {"free", "decisive"}
 
 
 def test_a_prepared_model_that_differs_stops_the_run(tmp_path, monkeypatch):
