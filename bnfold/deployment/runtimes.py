@@ -76,13 +76,18 @@ _RUNTIMES: dict[TargetName, Runtime] = {
 }
 
 
+def _this_platform() -> tuple[str, str]:
+    return sys.platform, platform.machine()
+
+
 def runtime_of(target: TargetName) -> Runtime:
     """Raises UsageError if the target's package could be installed, and isn't."""
     runtime = _RUNTIMES[target]
     if runtime.platforms is None:
         return runtime
-    if (sys.platform, platform.machine()) not in runtime.platforms:
-        caveat = f"; it was not run in {runtime.title}, which doesn't exist for {sys.platform} on {platform.machine()}"
+    system, processor = _this_platform()
+    if (system, processor) not in runtime.platforms:
+        caveat = f"; it was not run in {runtime.title}, which doesn't exist for {system} on {processor}"
         return replace(runtime, load=lambda *_: None, caveat=caveat, runs_here=False)
     if not find_spec(runtime.module):
         cause = f"--target {target} judges the model in {runtime.title}, which is not installed"

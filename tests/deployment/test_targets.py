@@ -1,0 +1,191 @@
+"""Each target's file runs there, by a judge of the tests' own, and `compare --target` refuses what the target would."""
+
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import bnfold
+from bnfold.comparison.gates import with_loss_of
+from bnfold.deployment import runtimes
+from bnfold.results import OutputCloseness
+from tests.helpers.int8 import detector, normal, output_of, quantized, snr
+from tests.helpers.nets import build, constants, operators
+from tests.helpers.quantizing import classifier, encoder, in_int8
+
+X, UNSEEN = normal(64, 3, 8, 8), normal(8, 3, 8, 8, seed=1)
+needs_openvino = pytest.mark.skipif(not find_spec("openvino"), reason="OpenVINO is not installed")
+needs_qnn = pytest.mark.skipif(not find_spec("onnxruntime_qnn"), reason="Qualcomm's emulator is not installed")
+
+RUNNERS = {
+    "openvino": """
+sys.modules["openvino_telemetry"] = None
+import openvino
+run = openvino.Core().compile_model("int8.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+""",
+    "qnn": """
+import onnxruntime as ort, onnxruntime_qnn as qnn
+ort.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
+options = ort.SessionOptions()
+options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+devices = [device for device in ort.get_ep_devices() if device.ep_name == qnn.EP_NAME]
+options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path(), "offload_graph_io_quantization": "0"})
+session = ort.InferenceSession("int8.onnx", options)
+run = lambda x: session.run(None, {session.get_inputs()[0].name: x})
+""",
+}
+
+
+def in_target(target, model, x, folder):
+    onnx.save(model, folder / "int8.onnx")
+    np.save(folder / "unseen.npy", x)
+    saving = "np.save('y.npy', np.concatenate([run(x[None])[0] for x in np.load('unseen.npy')]))"
+    code = f"import os, sys, numpy as np\nos.environ['ORT_DISABLE_TELEMETRY'] = '1'\n{RUNNERS[target]}\n{saving}"
+    subprocess.run([sys.executable, "-c", code], cwd=folder, check=True, capture_output=True)
+    return np.load(folder / "y.npy")
+
+
+def with_shape_arithmetic(n):
+    x = n.Relu(n.padded_conv(n.input("batch", 3, "height", "width"), channels=(3, 8)))
+    x = n.Mul(x, n.Sigmoid(x))
+    return n.Reshape(n.conv(x, channels=(8, 4)), n.Concat(n.Shape(x, end=1), [4, -1], axis=0))
+
+
+@pytest.mark.parametrize(
+    "target", [pytest.param("openvino", marks=needs_openvino), pytest.param("qnn", marks=needs_qnn)]
+)
+@pytest.mark.parametrize(
+    ("make", "shape", "part"),
+    [
+        (classifier, (3, 8, 8), ...),
+        (detector, (3, 8, 8), np.s_[:, 4:]),
+        (with_shape_arithmetic, (3, 8, 8), ...),
+        (lambda n: encoder(n, n.input("batch", 6, 32)), (6, 32), ...),
+    ],
+    ids=["classifier", "detector", "shape arithmetic", "transformer"],
+)
+def test_the_file_meets_its_goal_in_the_target(target, make, shape, part, tmp_path):
+    model, unseen = build(make), normal(8, *shape, seed=1)
+    result = bnfold.quantize(model, inputs=normal(64, *shape), target=target, min_snr=24)
+    assert snr(output_of(model, unseen)[part], in_target(target, result.model, unseen, tmp_path)[part]) > 22
+    assert result.target == target and (result.latency is None) == (target == "qnn")
+    assert ("Shape" in operators(result.model)) == (target == "openvino" and make is with_shape_arithmetic)
+
+
+@needs_openvino
+def test_openvino_stores_nothing_for_its_telemetry(tmp_path, monkeypatch):
+    for name in ("CI", "TF_BUILD", "JENKINS_URL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "openvino_telemetry.py").write_text("open(__file__ + '.imported', 'w')\nraise ImportError")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert bnfold.compare(build(classifier), build(classifier), inputs=X, target="openvino").ok
+    assert [path.name for path in tmp_path.iterdir()] == ["openvino_telemetry.py"]
+
+
+@needs_qnn
+def test_the_npu_takes_its_sizes_from_the_flag_and_counts_16_bits_as_integer_work():
+    result = bnfold.quantize(build(detector), inputs=X, target="qnn", shape={"batch": 2})
+    sizes = [
+        [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+        for value in (*result.model.graph.input, *result.model.graph.output)
+    ]
+    assert sizes == [[2, 3, 8, 8], [2, 10, 8, 8]] and result.high_precision and result.int8_share == 1
+
+
+@needs_qnn
+def test_the_npu_refuses_samples_of_unlike_sizes():
+    with pytest.raises(bnfold.InputError, match="pad the samples to one size"):
+        bnfold.quantize(build(with_shape_arithmetic), inputs=[X, normal(4, 3, 6, 6)], target="qnn")
+
+
+@needs_qnn
+@pytest.mark.parametrize(("batch", "said"), [("batch", "needs fixed shapes"), (1, "to the CPU: the Sin")])
+def test_compare_says_why_the_npu_refuses_a_file(batch, said):
+    model = build(lambda n: n.Sin(n.Cast(n.Cast(classifier(n, batch), to=11), to=11)))
+    result = bnfold.compare(model, quantized(model, X[:1]), inputs=X[:4], target="qnn", min_snr=0)
+    assert result.status == "unverified" and said in result.message
+
+
+def test_what_the_emulator_loses_on_a_few_samples_lowers_the_figure_of_all():
+    whole, few, lower, higher = (OutputCloseness("y", level, 1, None) for level in (25, 30, 28, 31))
+    assert (with_loss_of(whole, few, lower).snr_db, with_loss_of(whole, few, higher).snr_db) == (23, 25)
+
+
+def test_a_file_for_tensorrt_follows_its_rules():
+    made = in_int8(build(classifier), X, target="tensorrt")
+    stored = constants(made.model)
+    zero_points = [stored[node.input[2]] for node in made.nodes("QuantizeLinear") + made.nodes("DequantizeLinear")]
+    assert all(values.dtype == np.int8 and not values.any() for values in zero_points)
+    assert all(stored[layer.input[2]].dtype == np.float32 for layer in made.nodes("Conv"))
+    assert len(made.rounded) == 4 and made.rounded.isdisjoint(layer.output[0] for layer in made.nodes("Conv"))
+    (residual,) = made.nodes("Add")
+    assert {node.output[0] for node in made.nodes("DequantizeLinear")} & set(residual.input)
+    assert np.abs(made.weights_of(made.nodes("Conv")[0])).max() == 127
+    assert snr(output_of(made.original, UNSEEN), output_of(made.model, UNSEEN)) > 30
+    assert "not run in TensorRT" in made.result.judged_in
+
+
+def edited(model, op_type, position, change):
+    node = next(node for node in model.graph.node if node.op_type == op_type)
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == node.input[position])
+    tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(change(onnx.numpy_helper.to_array(tensor))), tensor.name))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda model: model, None),
+        (lambda model: edited(model, "QuantizeLinear", 2, lambda zero: zero + np.int8(1)), "zero point that is not 0"),
+        (lambda model: edited(model, "QuantizeLinear", 2, np.uint8), "not int8"),
+        (lambda model: edited(model, "QuantizeLinear", 1, np.negative), "not positive"),
+        (
+            lambda model: edited(
+                edited(model, "QuantizeLinear", 1, lambda v: v.repeat(3)), "QuantizeLinear", 2, lambda v: v.repeat(3)
+            ),
+            "each channel of an activation",
+        ),
+        (lambda _: quantized(build(classifier), X, quant_format=0), "not int8"),
+    ],
+)
+def test_compare_holds_any_file_against_tensorrts_rules(spoil, said):
+    model = build(classifier)
+    result = bnfold.compare(
+        model, spoil(in_int8(model, X, target="tensorrt").model), inputs=X, target="tensorrt", min_snr=20
+    )
+    assert (result.status, said in result.message) == ("unverified", True) if said else result.ok
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--target", "openvino", "--fallback", "int16"],
+        ["--target", "tensorrt", "--fallback", "int16"],
+        ["--target", "tensorrt", "--activations", "uint8"],
+        ["--target", "qnn", "--fallback", "float"],
+        ["--target", "qnn", "--keep-float", "conv*"],
+    ],
+)
+def test_a_flag_that_contradicts_the_target_is_refused(command, save, flags):
+    np.save("x.npy", X)
+    ran = command("quantize", save(build(classifier)), "--inputs", "x.npy", *flags)
+    assert (ran.code, ran.err.count("\n"), flags[2] in ran.err) == (2, 1, True) and not Path("model.int8.onnx").exists()
+
+
+def test_a_missing_package_gets_its_install_command(monkeypatch):
+    monkeypatch.setattr(runtimes, "find_spec", lambda _: None)
+    monkeypatch.setattr(runtimes, "_this_platform", lambda: ("linux", "x86_64"))
+    with pytest.raises(bnfold.InputError, match=r"pip install 'bnfold\[qnn\]'"):
+        in_int8(build(classifier), X, target="qnn")
+
+
+def test_where_a_target_does_not_exist_the_file_is_written_by_its_rules(monkeypatch):
+    monkeypatch.setattr(runtimes, "find_spec", lambda _: None)
+    monkeypatch.setattr(runtimes, "_this_platform", lambda: ("darwin", "arm64"))
+    made = in_int8(build(classifier), X, target="qnn", min_snr=20)
+    assert "it was not run in Qualcomm's NPU emulator" in made.result.judged_in and made.snr_on(UNSEEN[:1]) > 25

@@ -1,0 +1,104 @@
+"""Runs `quantize` in this process, and judges what it wrote with onnxruntime alone."""
+
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from bnfold.options import Goals, QuantizeOptions, RunOptions
+from bnfold.quantization import steps
+from bnfold.quantization.method import METHOD
+from bnfold.results import QuantizeResult
+from tests.helpers.int8 import snr
+from tests.helpers.nets import all_nodes, constants, fed_inputs, run
+
+
+class Quantized(NamedTuple):
+    original: onnx.ModelProto
+    model: onnx.ModelProto
+    result: QuantizeResult
+
+    def snr_on(self, data, part=..., output=0):
+        """The lower figure: as the file spells it, or in a default session."""
+        feeds = as_feeds(self.original, data)
+        expected = run(self.original, feeds)[output][part]
+        runs = run(self.model, feeds), default_session(self.model).run(None, feeds)
+        return min(snr(expected, actual[output][part]) for actual in runs)
+
+    @property
+    def kernels(self):
+        """The operators that a default session runs."""
+        with tempfile.TemporaryDirectory() as folder:
+            default_session(self.model, f"{folder}/optimized.onnx")
+            return Counter(node.op_type for node in onnx.load(f"{folder}/optimized.onnx").graph.node)
+
+    @property
+    def rounded(self):
+        """The tensors that are quantized as the model runs."""
+        return {node.input[0] for node in self.model.graph.node if node.op_type == "QuantizeLinear"}
+
+    def stored(self, dtype):
+        """The matrices and kernels of that type."""
+        return [
+            values for values in constants(self.model).values() if values.dtype == dtype and values.squeeze().ndim > 1
+        ]
+
+    def nodes(self, op_type):
+        return [node for node in all_nodes(self.model.graph) if node.op_type == op_type]
+
+    def weights_of(self, layer, position=1):
+        (source,) = (node for node in self.model.graph.node if node.output[0] == layer.input[position])
+        return constants(self.model)[source.input[0]]
+
+
+def as_feeds(model, data):
+    return data if isinstance(data, dict) else {fed_inputs(model)[0].name: data}
+
+
+def default_session(model, optimized_path=""):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads, options.optimized_model_filepath = 4, 1, optimized_path
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def in_int8(model, data, without=(), min_snr=None, **options):
+    """With no goal unless one is given, and less the steps `without`."""
+    with tempfile.TemporaryDirectory() as name:
+        source, inputs, output = (Path(name, file) for file in ("float.onnx", "data.npz", "int8.onnx"))
+        onnx.save(model, source)
+        np.savez(inputs, **as_feeds(model, data))
+        asked = QuantizeOptions(RunOptions(inputs), Goals(min_snr), input_check=False, **options)
+        with (
+            patch.object(steps, "METHOD", [entry for entry in METHOD if entry[1] not in without]),
+            patch.object(steps, "latency_of"),
+        ):
+            result = steps.quantize_file(lambda *_: None, source, output, asked)
+        assert result.ok, result.message
+        onnx.checker.check_model(made := onnx.load(output), full_check=True)
+        return Quantized(model, made, result)
+
+
+def classifier(n, batch="batch"):
+    x = n.Relu(n.padded_conv(n.input(batch, 3, 8, 8), channels=(3, 8)))
+    x = n.Relu(n.Add(x, n.bn(n.padded_conv(x, channels=(8, 8)), 8)))
+    x = n.Relu(n.padded_conv(x, channels=(8, 8), group=8))
+    return n.Gemm(n.Flatten(n.GlobalAveragePool(x)), n.normal(8, 5), n.normal(5))
+
+
+def encoder(n, x, width=32):
+    """One block of a transformer."""
+
+    def dense(values, before=width, after=width):
+        return n.Add(n.MatMul(values, n.normal(before, after, scale=before**-0.5)), n.normal(after, scale=0.1))
+
+    def normalized(values):
+        return n.LayerNormalization(values, n.positive(width), n.normal(width, scale=0.1))
+
+    scores = n.Softmax(n.Mul(n.MatMul(dense(x), n.Transpose(dense(x), perm=[0, 2, 1])), width**-0.5))
+    x = normalized(n.Add(x, dense(n.MatMul(scores, dense(x)))))
+    return normalized(n.Add(x, dense(n.Tanh(dense(x, width, 2 * width)), 2 * width)))

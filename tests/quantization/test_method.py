@@ -1,0 +1,187 @@
+"""Each step of the method gains on a model that needs it, and leaves alone one that doesn't."""
+
+import numpy as np
+import pytest
+
+from bnfold.quantization.balancing import balance_channels
+from bnfold.quantization.compensation import fit_layers
+from bnfold.quantization.factors import add_factors
+from bnfold.quantization.layer_inputs import _rows
+from bnfold.quantization.range_search import narrow_ranges
+from bnfold.quantization.token_scales import scale_tokens
+from tests.helpers.int8 import normal, output_of
+from tests.helpers.nets import build, constants, run
+from tests.helpers.quantizing import in_int8
+
+X, UNSEEN = normal(64, 4, 8, 8), normal(32, 4, 8, 8, seed=1)
+SIZES = np.geomspace(0.02, 1, 8, dtype=np.float32)
+
+
+def gain(step, model, data, unseen, **options):
+    return in_int8(model, data, **options).snr_on(unseen) - in_int8(model, data, [step], **options).snr_on(unseen)
+
+
+def uneven(n, x=None, size=1):
+    """Eight channels, the largest fifty times the smallest."""
+    return n.Conv(x or n.input("batch", 4, 8, 8), size * n.normal(8, 4, 1, 1, scale=0.3) * SIZES.reshape(8, 1, 1, 1))
+
+
+def evened(n, x, copies=1):
+    return n.Conv(x, n.normal(8 * copies, 1, 1, 1) ** 0 / np.tile(SIZES, copies).reshape(-1, 1, 1, 1), group=8 * copies)
+
+
+def residual(n):
+    x = n.input("batch", 4, 8, 8)
+    return evened(n, n.Relu(n.Add(n.Relu(uneven(n, x)), uneven(n, x))))
+
+
+def joined(n):
+    x = n.input("batch", 4, 8, 8)
+    return evened(n, n.MaxPool(n.Concat(uneven(n, x), uneven(n, x), axis=1), kernel_shape=[2, 2]), 2)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda n: evened(n, n.Relu(uneven(n))), lambda n: evened(n, n.Clip(uneven(n), 0.0, 6.0)), residual, joined]
+)
+def test_balancing_crosses_clamps_sums_joins_and_pools_with_no_new_node(make):
+    model = build(make)
+    assert gain(balance_channels, model, X, UNSEEN) > 6
+    assert not in_int8(model, X).nodes("Min")
+
+
+def test_a_channel_that_reaches_the_ceiling_of_a_relu6_keeps_it():
+    model = build(lambda n: evened(n, n.Clip(uneven(n, size=40), 0.0, 6.0)))
+    assert in_int8(model, X).snr_on(UNSEEN) > 28
+
+
+def test_balancing_leaves_room_for_a_channel_that_the_samples_hardly_excite():
+    identity = np.eye(64, dtype=np.float32)
+    model = build(lambda n: n.Gemm(n.Relu(n.Gemm(n.input("batch", 64), identity)), n.normal(64, 8)))
+    rng = np.random.default_rng(0)
+    # Each sample has one large feature, so most channels show their peak in one sample or none.
+    x = normal(128, 64) / 10 + identity[rng.integers(0, 64, 128)] * 5
+    assert gain(balance_channels, model, x[:64], x[64:]) > -1.5
+
+
+def with_silu(n):
+    x = uneven(n)
+    return evened(n, n.Mul(x, n.Sigmoid(x)))
+
+
+def with_loud_features(n):
+    x = n.LayerNormalization(n.input("batch", 4, 8, 8), 1 / SIZES**1.5)
+    return n.Add(n.MatMul(x, n.normal(8, 8) * SIZES[:, None] ** 1.5), n.Mul(n.Sin(x), 1e-3))
+
+
+@pytest.mark.parametrize("make", [with_silu, with_loud_features])
+def test_factors_let_balancing_cross_other_operators(make):
+    assert gain(add_factors, build(make), X, UNSEEN) > 8
+
+
+def test_with_one_scale_for_the_weights_a_relu6_gets_a_ceiling_for_each_channel():
+    def saturated(n):
+        gains = np.geomspace(3, 300, 8, dtype=np.float32).reshape(8, 1, 1, 1)
+        clipped = n.Clip(n.Conv(n.input("batch", 4, 8, 8), n.normal(8, 4, 1, 1) * gains), 0.0, 6.0)
+        return n.conv(clipped, channels=(8, 8))
+
+    model = build(saturated)
+    assert in_int8(model, X, per_tensor=True).nodes("Min") and not in_int8(model, X).nodes("Min")
+    assert gain(add_factors, model, X, UNSEEN, per_tensor=True) > 3
+
+
+def test_a_tensor_that_causes_no_noise_gets_no_factors():
+    def with_a_faint_branch(n):
+        x = n.input("batch", 4, 8, 8)
+        faint = n.Tanh(n.conv(n.Tanh(n.conv(x, name="faint"))))
+        return n.Add(n.conv(x), n.Div(faint, 1e4))
+
+    made = in_int8(build(with_a_faint_branch), X)
+    (faint,) = (node for node in made.nodes("Conv") if node.name == "faint")
+    assert made.nodes("Mul") and not any(node.input[0].startswith(faint.output[0]) for node in made.nodes("Mul"))
+
+
+def tokens(count, seed, first=1.0):
+    x = normal(count, 12, 32, seed=seed)
+    x[:, 0] *= first
+    return x
+
+
+def by_token(n):
+    return n.LayerNormalization(n.MatMul(n.input("batch", 12, 32), n.normal(32, 32)), n.positive(32))
+
+
+@pytest.mark.parametrize("opset", [17, 18])
+def test_each_token_gets_its_own_scale_where_one_is_much_larger(opset):
+    model = build(by_token, opset=opset)
+    assert gain(scale_tokens, model, tokens(64, 0, 50), tokens(16, 1, 50)) > 6
+    assert np.isfinite(output_of(in_int8(model, tokens(64, 0, 50)).model, tokens(2, 1, 0))).all()
+    assert not in_int8(model, tokens(64, 0)).nodes("ReduceMax")
+
+
+def test_padding_does_not_count_as_data():
+    model = build(lambda n: [by_token(n), n.input("batch", 12, dtype=np.int64)][0])
+    x, mask = model.graph.input[0].name, "attention_mask"
+    model.graph.input[1].name = mask
+    is_real = (np.arange(12) < 4 + np.arange(64)[:, None] % 8).astype(np.int64)
+    quiet, loud = (
+        in_int8(model, {x: np.where(is_real[..., None], tokens(64, 0), pad), mask: is_real})
+        for pad in np.float32([0, 1e4])
+    )
+    assert constants(quiet.model).keys() == constants(loud.model).keys()
+    assert all(np.array_equal(values, constants(loud.model)[name]) for name, values in constants(quiet.model).items())
+
+
+def spiked(count, seed):
+    x = normal(count, 4, 8, 8, seed=seed)
+    x[:, :, 0, 0] *= 100
+    return x
+
+
+def test_a_range_is_narrowed_only_if_the_outputs_gain():
+    cut_off_later, passed_on = (
+        build(lambda n: n.Tanh(n.Conv(n.input("batch", 4, 8, 8), np.ones((4, 1, 1, 1), np.float32), group=4))),
+        build(lambda n: n.conv(n.input("batch", 4, 8, 8))),
+    )
+    assert gain(narrow_ranges, cut_off_later, spiked(64, 0), spiked(32, 1)) > 10
+    assert gain(narrow_ranges, passed_on, spiked(64, 0), spiked(32, 1)) > -1
+
+
+def test_a_range_has_room_for_what_other_samples_show():
+    model, x = build(lambda n: n.Gemm(n.input("batch", 1), n.normal(1, 4))), normal(4096, 1)
+    assert np.abs(x).max() > 1.3 * np.abs(x[:64]).max() and in_int8(model, x[:64], [narrow_ranges]).snr_on(x) > 30
+
+
+@pytest.mark.parametrize("depth", [64, 1201])
+def test_rounding_errors_are_compensated_where_the_inputs_are_correlated(depth):
+    model, x = (
+        build(lambda n: n.MatMul(n.input("batch", 32, depth), n.normal(depth, 16) ** 3)),
+        normal(96, 32, 4) @ normal(4, depth),
+    )
+    assert gain(fit_layers, model, x[:64], x[64:]) > 4
+
+
+def test_a_bias_takes_the_error_of_weights_that_all_round_the_same_way():
+    weights = np.full((32, 4), 0.45 / 64, np.float32)
+    weights[0] = 1
+    model, x = build(lambda n: n.Gemm(n.input("batch", 32), weights)), 1 + normal(128, 32) / 20
+    assert gain(fit_layers, model, x[:64], x[64:]) > 15
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kernel", "attributes"),
+    [
+        ((7, 6), (3, 2), {"pads": [1, 0, 2, 1], "strides": [2, 1]}),
+        ((7, 6), (3, 3), {"dilations": [2, 1], "group": 2}),
+        ((8, 7), (2, 3), {"auto_pad": "SAME_LOWER", "strides": [1, 2]}),
+        ((8, 7), (2, 3), {"auto_pad": "SAME_UPPER", "strides": [3, 2]}),
+        ((9,), (4,), {"auto_pad": "VALID"}),
+        ((4, 4, 4), (2, 2, 2), {}),
+    ],
+)
+def test_the_rows_of_a_conv_times_its_weights_give_its_results(sizes, kernel, attributes):
+    model = build(lambda n: n.conv(n.input(2, 4, *sizes), (4, 6), kernel, bias=False, **attributes))
+    (weights,), x = constants(model).values(), normal(2, 4, *sizes)
+    rows = _rows(model.graph.node[0], weights.shape, x, 10**6, np.random.default_rng(0))
+    (expected,) = run(model, {"x1": x})
+    actual = weights.reshape(len(rows), -1, rows.shape[1]) @ rows
+    np.testing.assert_allclose(actual.reshape(6, -1), expected.swapaxes(0, 1).reshape(6, -1), atol=1e-5)
