@@ -25,6 +25,8 @@ class TargetRules:
     # The others dequantize a weight once, as they compile.
     dequantizes_at_run_time: bool = False
     needs_fixed_shapes: bool = False
+    # On x86 it has kernels only for uint8 activations, and converts an int8 one only if a single node reads it.
+    converts_int8_on_x86: bool = False
     # The narrowest range that it takes.
     least_width: float = 0
 
@@ -34,7 +36,13 @@ _ALL = _DENSE | {"ConvTranspose"}
 
 TARGETS: dict[TargetName, TargetRules] = {
     "onnxruntime": TargetRules(
-        ("uint8", "int8"), ("float", "int16", "none"), 64, "between layers", _DENSE, dequantizes_at_run_time=True
+        ("uint8", "int8"),
+        ("float", "int16", "none"),
+        64,
+        "between layers",
+        _DENSE,
+        dequantizes_at_run_time=True,
+        converts_int8_on_x86=True,
     ),
     "openvino": TargetRules(("uint8", "int8"), ("float", "none"), 64, "between layers", _DENSE),
     "tensorrt": TargetRules(

@@ -1,5 +1,6 @@
 """A plan is all that is decided about an int8 model, as plain data. Each step reads one, and returns a better one."""
 
+import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,6 +19,7 @@ from bnfold.quantization.placement import Placement, between_quantized_tensors, 
 _LARGEST_BIAS = 2.0**30
 # The product of two scales must be a normal float32.
 SMALLEST_SCALE = 1e-15
+_X86 = "AMD64", "x86_64"
 
 
 class Range(NamedTuple):
@@ -86,9 +88,11 @@ class QuantizedWeight(NamedTuple):
 class Plan:
     network: Network
     options: QuantizeOptions
-    # By the tensor that others take their range from. `extremes` is for a tensor that is kept in 16 bits.
+    # By the tensor that others take their range from: its extremes on the samples, those with room for other samples,
+    # which serve in 16 bits, and its range in 8 bits.
+    seen: Mapping[str, Range] = field(default_factory=dict)
+    widest: Mapping[str, Range] = field(default_factory=dict)
     ranges: Mapping[str, Range] = field(default_factory=dict)
-    extremes: Mapping[str, Range] = field(default_factory=dict)
     weights: Mapping[Weight, QuantizedWeight] = field(default_factory=dict)
     # Of the layers whose bias was corrected.
     biases: Mapping[Step, Array] = field(default_factory=dict)
@@ -136,16 +140,37 @@ class Plan:
     def int8_share(self) -> float:
         """The share of the multiply-adds that integer kernels do."""
         widths = (8, 16) if self.options.rules.quantizes == "everything" else (8,)
-        return min(
-            1.0, round(sum(share for step, share in self.work.items() if self.placement.bits.get(step) in widths), 9)
+        steps = (
+            step
+            for step in self.work
+            if self.placement.bits.get(step) in widths and step not in self.without_signed_kernel
         )
+        return min(1.0, round(sum(self.work[step] for step in steps), 9))
+
+    @cached_property
+    def without_signed_kernel(self) -> set[Step]:
+        """The quantized layers that this processor runs in float, because of --activations int8."""
+        options, placement = self.options, self.placement
+        if not (
+            options.rules.converts_int8_on_x86 and options.activation_type == "int8" and platform.machine() in _X86
+        ):
+            return set()
+        readers = placement.readers() | {name: self.network.flow.consumers.get(name, []) for name in placement.written}
+        return {
+            step
+            for step in self.network.layers.keys() & placement.bits.keys()
+            for name in (*placement.inputs[step], *placement.absorbed.get(step, step).outputs)
+            if step.op != "Gemm"
+            and len(readers.get(name, ())) > 1
+            and (name in placement.inputs[step] or name in placement.written)
+        }
 
     def grid(self, name: str, bits: int) -> Grid:
         if (source := self.full.sources.get(name)) is None:
             values = self.network.array(name)
             extent = Range(float(values.min(initial=0)), float(values.max(initial=0)))
         else:
-            extent = (self.extremes if source in self.precise else self.ranges)[source]
+            extent = (self.widest if source in self.precise else self.ranges)[source]
         return self.grid_for(extent, bits)
 
     def grid_for(self, extent: Range, bits: int) -> Grid:

@@ -1,43 +1,75 @@
 """Narrows the ranges of the noisiest tensors, for as long as the noise at the outputs falls."""
 
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import partial
+from typing import TypeVar
 
-from bnfold.comparison.sensitivity import Measure
+from bnfold.comparison.sensitivity import Measure, spread_over
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.noise import PlanTrials
 from bnfold.quantization.plan import Plan, Range
 
 _MOST_TENSORS, _LEAST_SHARE = 12, 0.02
-_BATCHES = 24
+# Some batches find the narrower ranges, and the others confirm them.
+_BATCHES, _BATCHES_TO_FIND = 48, 16
 # Each try moves one end to this share of its distance from zero, and stands if it leaves this share of the noise.
 _SHRINK, _MOST_LEFT = 0.65, 0.9
 
+_Result = TypeVar("_Result")
+_Noise = Callable[[Range], float]
+
 
 def narrow_ranges(plan: Plan, calibration: Calibration) -> Plan:
-    trials = PlanTrials(plan, calibration.part(0, 0.4))
+    trials = PlanTrials(plan, calibration.part(0, 0.3))
     found = trials.noise_of_each(list(plan.ranges))
     noise = {name: float(found[name].sum()) for name in plan.ranges if name in found}
     noisiest = sorted(noise, key=lambda name: -noise[name])[:_MOST_TENSORS]
-    searched = {name: [trials.rounding(name)] for name in noisiest if noise[name] > _LEAST_SHARE * sum(noise.values())}
-    ranges, progress = dict(plan.ranges), calibration.part(0.4, 1).progress
-    results = trials.trials.each(searched, trials.batches(_BATCHES), partial(_best_range, plan, trials))
-    for done, (name, extent) in enumerate(results, 1):
-        progress(f"tensor {done} of {len(searched)}", done / len(searched))
-        ranges[name] = extent
-    return replace(plan, ranges=ranges)
+    batches = trials.batches(_BATCHES)
+    finding = [batches[at] for at in spread_over(len(batches), min(_BATCHES_TO_FIND, (len(batches) + 1) // 2))]
+
+    def for_each(
+        names: Collection[str], batches: list[int], work: Callable[[str, _Noise], _Result], start: float
+    ) -> dict[str, _Result]:
+        def measured(name: str, measure: Measure) -> _Result:
+            return work(name, lambda extent: float(measure([trials.rounding(name, extent)]).sum()))
+
+        results: dict[str, _Result] = {}
+        for name, result in trials.trials.each({name: [trials.rounding(name)] for name in names}, batches, measured):
+            results[name] = result
+            calibration.progress(f"tensor {len(results)} of {len(names)}", start + 0.35 * len(results) / len(names))
+        return results
+
+    searched = [name for name in noisiest if noise[name] > _LEAST_SHARE * sum(noise.values())]
+    paths = for_each(
+        searched, finding, lambda name, noise_of: _ever_narrower(plan.ranges[name], plan.seen[name], noise_of), 0.3
+    )
+    others = [batch for batch in batches if batch not in finding] or finding
+    narrowed = [name for name, path in paths.items() if path[1:]]
+    ranges = for_each(narrowed, others, lambda name, noise_of: _confirmed(paths[name], noise_of), 0.65)
+    return replace(plan, ranges={**plan.ranges, **ranges})
 
 
-def _best_range(plan: Plan, trials: PlanTrials, name: str, measure: Measure) -> Range:
-    best = plan.ranges[name]
-    least = measure([trials.rounding(name)]).sum()
-    for end in sorted(Range._fields, key=lambda end: -abs(getattr(best, end))):
-        while True:
-            candidate = best._replace(**{end: getattr(best, end) * _SHRINK})
-            # Rounding noise goes with the square of the width, so moving a short end can't gain enough.
-            if ((candidate.high - candidate.low) / (best.high - best.low)) ** 2 > _MOST_LEFT:
-                break
-            if not (noise := measure([trials.rounding(name, candidate)]).sum()) < _MOST_LEFT * least:
-                break
-            best, least = candidate, noise
+def _ever_narrower(extent: Range, seen: Range, noise_of: _Noise) -> list[Range]:
+    """Each has less noise than the one before."""
+    path, least = [extent], noise_of(extent)
+    for end in sorted(Range._fields, key=lambda end: -abs(getattr(extent, end))):
+        while (candidate := _narrower(path[-1], seen, end)) and (noise := noise_of(candidate)) < _MOST_LEFT * least:
+            path, least = [*path, candidate], noise
+    return path
+
+
+def _confirmed(path: list[Range], noise_of: _Noise) -> Range:
+    """A range fits the samples that found it too well, so go back for as long as that gains on other samples."""
+    best, least = path[-1], noise_of(path[-1])
+    for wider in reversed(path[:-1]):
+        if (noise := noise_of(wider)) > least:
+            break
+        best, least = wider, noise
     return best
+
+
+def _narrower(extent: Range, seen: Range, end: str) -> Range | None:
+    """It cuts off values that were seen. The samples would always favour giving up the room that is left for others."""
+    result = extent._replace(**{end: min(getattr(extent, end), getattr(seen, end), key=abs) * _SHRINK})
+    # Rounding noise goes with the square of the width, so moving a short end can't gain enough.
+    return result if (result.high - result.low) ** 2 < _MOST_LEFT * (extent.high - extent.low) ** 2 else None

@@ -30,15 +30,16 @@ class Bounds(NamedTuple):
 def measure_ranges(plan: Plan, calibration: Calibration) -> Plan:
     """The extremes of the samples, with room for those of other samples, as far as the tensor's readers can tell."""
     bounds = {name: bounds_of(plan.network, name) for name in plan.full.sources.values()}
-    seen: dict[str, list[tuple[float, float, int]]] = {name: [] for name in bounds}
+    pieces: dict[str, list[tuple[float, float, int]]] = {name: [] for name in bounds}
     for found in calibration.observe(plan.network, {name: partial(_extremes, own) for name, own in bounds.items()}):
         for name, own in found.items():
-            seen[name].append(own)
-    ranges = {
-        name: _range(np.array(seen[name] or [(0, 0, 1)]), Range(float(np.min(low)), float(np.max(high))))
-        for name, (low, high) in bounds.items()
-    }
-    return replace(plan, ranges=ranges, extremes=ranges)
+            pieces[name].append(own)
+    seen, ranges = {}, {}
+    for name, (low, high) in bounds.items():
+        extremes = np.array(pieces[name] or [(0, 0, 1)])
+        seen[name] = Range(float(extremes[:, 0].min()), float(extremes[:, 1].max()))
+        ranges[name] = _range(extremes, Range(float(np.min(low)), float(np.max(high))))
+    return replace(plan, seen=seen, widest=ranges, ranges=ranges)
 
 
 def _extremes(bounds: Bounds, values: Array, _: Sample) -> tuple[float, float, int]:

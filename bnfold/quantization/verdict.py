@@ -115,6 +115,8 @@ def _float_nodes(plan: Plan) -> Iterator[FloatNode]:
     for step in network.flow.steps:
         if step in network.kept_float:
             reason = "it matches --keep-float"
+        elif step in plan.without_signed_kernel:
+            reason = "on x86, onnxruntime runs it in float with --activations int8; use uint8 there"
         elif step in plan.full.bits or step not in plan.work:
             continue
         elif step in plan.weights_alone and step.op in ("If", "Loop", "Scan"):

@@ -33,7 +33,8 @@ ort.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
 options = ort.SessionOptions()
 options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
 devices = [device for device in ort.get_ep_devices() if device.ep_name == qnn.EP_NAME]
-options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path(), "offload_graph_io_quantization": "0"})
+settings = {"backend_path": qnn.get_qnn_htp_path(), "offload_graph_io_quantization": "0"}
+options.add_provider_for_devices(devices, settings)
 session = ort.InferenceSession("int8.onnx", options)
 run = lambda x: session.run(None, {session.get_inputs()[0].name: x})
 """,
@@ -104,9 +105,9 @@ def test_the_npu_refuses_samples_of_unlike_sizes():
 
 
 @needs_qnn
-@pytest.mark.parametrize(("batch", "said"), [("batch", "needs fixed shapes"), (1, "to the CPU: the Sin")])
+@pytest.mark.parametrize(("batch", "said"), [("batch", "needs fixed shapes"), (1, "to the CPU: the Sinh")])
 def test_compare_says_why_the_npu_refuses_a_file(batch, said):
-    model = build(lambda n: n.Sin(n.Cast(n.Cast(classifier(n, batch), to=11), to=11)))
+    model = build(lambda n: n.Sinh(classifier(n, batch)))
     result = bnfold.compare(model, quantized(model, X[:1]), inputs=X[:4], target="qnn", min_snr=0)
     assert result.status == "unverified" and said in result.message
 
@@ -142,7 +143,7 @@ def edited(model, op_type, position, change):
     [
         (lambda model: model, None),
         (lambda model: edited(model, "QuantizeLinear", 2, lambda zero: zero + np.int8(1)), "zero point that is not 0"),
-        (lambda model: edited(model, "QuantizeLinear", 2, np.uint8), "not int8"),
+        (lambda _: quantized(build(classifier), X), "not int8"),
         (lambda model: edited(model, "QuantizeLinear", 1, np.negative), "not positive"),
         (
             lambda model: edited(

@@ -34,16 +34,6 @@ def quantized(model, x, **options):
         return onnx.load(target)
 
 
-def layers_in_int8(model):
-    """The names of the layers that read and write 8-bit tensors alone."""
-    narrow = {t.name for t in model.graph.initializer if t.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)}
-    nodes = [node for node in model.graph.node if narrow.intersection(node.input)]
-    read = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
-    written = {node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
-    layers = (node for node in model.graph.node if node.op_type in ("Conv", "Gemm", "MatMul"))
-    return {node.name for node in layers if read.issuperset(node.input[:2]) and node.output[0] in written}
-
-
 def standardizing(n, spelling="Sub"):
     """Takes `raw_features`."""
     x = n.input("batch", 6)

@@ -112,7 +112,7 @@ class Net:
         model = helper.make_model(graph, opset_imports=opsets, ir_version=self.ir, functions=self.functions)
         model = onnx.shape_inference.infer_shapes(model)
         for value in model.graph.output:
-            if not value.HasField("type"):
+            if not value.type.WhichOneof("value"):
                 value.type.tensor_type.elem_type = elem_type(self.dtype)
         if not value_info:
             del model.graph.value_info[:]

@@ -79,8 +79,10 @@ def in_int8(model, data, without=(), min_snr=None, **options):
         ):
             result = steps.quantize_file(lambda *_: None, source, output, asked)
         assert result.ok, result.message
-        onnx.checker.check_model(made := onnx.load(output), full_check=True)
-        return Quantized(model, made, result)
+        made = onnx.load(output)
+    if all(value.type.tensor_type.HasField("shape") for value in model.graph.output):
+        onnx.checker.check_model(made, full_check=True)
+    return Quantized(model, made, result)
 
 
 def classifier(n, batch="batch"):

@@ -194,5 +194,9 @@ def test_flags_choose_one_scale_for_each_layer_and_signed_activations():
     scales = [constants(made.model)[node.input[1]] for node in made.nodes("DequantizeLinear")]
     assert {values.size for values in scales} == {1} and made.snr_on(UNSEEN) > 30
     assert np.dtype(np.uint8) not in {values.dtype for values in constants(made.model).values()}
-    integer_kernels = made.kernels["QLinearConv"] + made.kernels["QGemm"]
-    assert (integer_kernels == 4) == (made.result.int8_share == 1)
+    work = np.array([3 * 8 * 9 * 64, 8 * 8 * 9 * 64, 8 * 9 * 64, 8 * 5])
+    in_float = 3 - made.kernels["QLinearConv"]
+    assert (
+        made.result.int8_share == pytest.approx(work[in_float:].sum() / work.sum())
+        and len(made.result.float_nodes) == in_float
+    )

@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 import pytest
 
-import bnfold
 from tests.helpers.int8 import normal, quantized
 from tests.helpers.nets import ROOT, Net, build, operators
 from tests.helpers.pairs import in_float16
@@ -50,6 +49,7 @@ def test_a_random_graph_gives_a_valid_file_and_about_the_printed_figure(seed):
     for _ in range(5):
         tensors.append(random_step(n, tensors[-1], lambda: tensors[n.rng.integers(len(tensors))]))
     model, x = n.model(n.conv(tensors[-1])), normal(48, *[SIZE] * 4, seed=seed)
+    model.graph.output[0].type.CopyFrom(model.graph.input[0].type)
     options = [{}, {"per_tensor": True}, {"activations": "int8"}, {"min_snr": -20, "fallback": "int16"}][seed % 4]
     made = in_int8(model, x[:32].reshape(-1, *[SIZE] * 3), **options)
     assert (made.model.graph.input, made.model.graph.output) == (model.graph.input, model.graph.output)
@@ -82,9 +82,11 @@ def test_below_the_default_goal_nothing_is_written_unless_no_goal_is_asked_for(c
     assert command(*words, "--min-snr", "none").code == 0 and Path("model.int8.onnx").exists()
 
 
-def test_a_float16_model_keeps_its_types():
-    made = in_int8(in_float16(build(classifier)), X.astype(np.float16))
-    assert made.model.graph.input == made.original.graph.input and made.snr_on(UNSEEN.astype(np.float16)) > 30
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_float16_model_keeps_its_types(dtype):
+    model = build(classifier, dtype=dtype) if dtype == np.float16 else in_float16(build(classifier))
+    made = in_int8(model, X.astype(dtype))
+    assert made.model.graph.input == model.graph.input and made.snr_on(UNSEEN.astype(dtype)) > 30
 
 
 def test_weights_in_constant_nodes_and_nodes_without_names_are_quantized():
@@ -116,7 +118,7 @@ def test_few_samples_get_a_warning_and_a_folder_a_table(command, save):
         (lambda: build(classifier), np.where(np.arange(64).reshape(-1, 1, 1, 1) == 50, np.nan, X), "NaN"),
         (lambda: build(lambda n: n.Sqrt(classifier(n))), X, "gives NaN"),
         (lambda: quantized(build(classifier), X), X, "quantized already"),
-        (lambda: bnfold.fuse(build(classifier), target="onnxruntime", verify=False).model, X, "has no int8 form"),
+        (lambda: build(lambda n: n.FusedConv(classifier(n), X, domain="com.microsoft")), X, "has no int8 form"),
         (lambda: build(lambda n: n.Relu(n.input("batch", 3, 8, 8))), X, "no Conv"),
     ],
 )
