@@ -1,12 +1,12 @@
 """Scores both models by the user's measure, top-1 accuracy or --metric, and tells how far the drop can be trusted."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from math import ceil, sqrt
 from typing import Any
 
 import numpy as np
 
+from bnfold.comparison.label_check import require_fitting_labels
 from bnfold.comparison.outputs import Reference, Scorer
 from bnfold.comparison.user_metric import Outputs, Question, ask
 from bnfold.errors import InputError
@@ -18,15 +18,11 @@ from bnfold.options import Goals
 from bnfold.pairing.accumulators import numbers_in, top_classes
 from bnfold.pairing.distance import is_float
 from bnfold.results import CompareResult, MetricDrop
-from bnfold.wording import counted, listed
+from bnfold.wording import counted
 
 TOP_1 = "top-1 accuracy"
 # The standard errors on each side of a 95% interval.
 DEVIATIONS = 1.96
-# Near chance is within this share of the way from guessing to being always right, or within the noise of guessing.
-_NEAR_CHANCE = 0.1
-# A class with fewer samples may be taken for another by chance.
-_FEWEST_OF_A_CLASS = 5
 
 
 def require_labels(goals: Goals, inputs: Inputs) -> None:
@@ -98,7 +94,7 @@ class _ByTopClass:
         labels = {name: _as_classes(self._labels.of(self._numbers, self._classes[name])) for name in self._answers}
         answers = {name: np.concatenate(batches, 1) for name, batches in self._answers.items()}
         name = max(answers, key=lambda name: np.count_nonzero(answers[name][0] == labels[name]))
-        _require_fitting_labels(name, answers[name][0], labels[name], self._classes[name])
+        require_fitting_labels(name, answers[name][0], labels[name], self._classes[name])
         before, after = answers[name] == labels[name]
         lost, gained, samples = int((before & ~after).sum()), int((after & ~before).sum()), len(before)
         # Half a sample is added to each of the four outcomes.
@@ -127,31 +123,6 @@ def _as_classes(labels: list[Any]) -> Array:
         if rows.dtype.kind in "biuf" and rows.shape[1] == 1 and (rows == np.rint(rows)).all():
             return rows[:, 0].astype(np.int64)
     raise InputError("the labels are no class numbers; save one whole number for each sample, or measure by --metric")
-
-
-def _require_fitting_labels(output: str, answers: Array, labels: Array, classes: int | None) -> None:
-    """A drop from a score that means nothing would pass any model."""
-    order = "number the classes as the model does, with a number at the start of each folder's name or in the labels"
-    if classes and not 0 <= labels.min() <= labels.max() < classes:
-        cause = f"the labels run from {labels.min()} to {labels.max()}, but `{text(output)}` has {classes} classes"
-        raise InputError(f"{cause}, from 0; {order}")
-    accuracy, chance = float(np.mean(answers == labels)), 1 / (classes or max(2, len({*labels, *answers})))
-    scored = f"the original is right on only {accuracy:.1%} of {counted(len(labels), 'sample')}"
-    noise = DEVIATIONS * sqrt(chance * (1 - chance) / len(labels))
-    if accuracy < chance + np.clip(noise / (1 - chance), _NEAR_CHANCE, 0.5) * (1 - chance):
-        cause = f"{scored}, which is near chance ({chance:.1%}), so the data or the labels' order is wrong"
-        raise InputError(f"{cause}; prepare the data as in training (--pixels, --mean, --std), and {order}")
-    # Labels in another order leave some classes in their places, and so may score well above chance.
-    sizes = Counter(labels.tolist())
-    taken_for = {
-        label: answer
-        for (label, answer), count in Counter(zip(labels.tolist(), answers.tolist(), strict=True)).items()
-        if label != answer and _FEWEST_OF_A_CLASS <= sizes[label] < 2 * count
-    }
-    swapped = sorted(label for label, answer in taken_for.items() if answer in taken_for)
-    if sum(sizes[label] for label in swapped) > _NEAR_CHANCE * len(labels):
-        pairs = listed(f"{label} for {taken_for[label]}" for label in swapped)
-        raise InputError(f"{scored}, and mostly takes class {pairs}, so the labels' order is wrong; {order}")
 
 
 class _ByUserMetric:

@@ -84,6 +84,13 @@ def test_a_class_that_is_always_taken_for_another_is_no_wrong_order():
     assert compared(data, max_drop=5).metric.original == 0.75
 
 
+def test_data_on_which_half_of_the_classes_are_never_found_is_refused():
+    data = labelled(400)
+    data["x1"][data["labels"] < 2] = [0, 0, 1, 0]
+    with pytest.raises(bnfold.InputError, match="hardly ever on the classes 0, 1"):
+        compared(data, max_drop=5)
+
+
 def test_the_gate_judges_the_larger_drop_of_the_file_and_the_target(save, tmp_path, monkeypatch):
     np.savez(tmp_path / "data.npz", **labelled(400, lost=40))
     target = FileRunner(load(save(answering(), "as the target runs it.onnx")), (), optimize=True)
