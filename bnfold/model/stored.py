@@ -9,10 +9,12 @@ import numpy as np
 
 from bnfold.model.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, READABLE, Array, numpy_type
 from bnfold.model.proto import ModelProto, TensorProto, stored_tensors
-from bnfold.model.tensors import LARGE_BYTES, FileSpan, InMemory, Stored, Tensor
+from bnfold.model.tensors import LARGE_BYTES, FileSpan, InMemory, Mapped, Stored, Tensor
 
 # Smaller tensors stay in the model file, as with onnx.save: runtimes read some of them while inferring shapes.
 _SMALLEST_EXTERNAL = 1024
+# Each mapped tensor holds a file descriptor, and a process may have only 256.
+_SMALLEST_MAPPED = 1 << 20
 _TYPED_FIELDS = {
     FLOAT: "float_data",
     DOUBLE: "double_data",
@@ -47,6 +49,8 @@ class Model:
         self.proto = ModelProto()
         self.data_files: set[Path] = set()
         self.file_bytes = 0
+        # Quicker than reading, but only for a caller that holds few weights at once, and drops them before it returns.
+        self.maps_weights = False
         # Random, so that no model can contain it.
         self.marker_prefix = os.urandom(16)
         self._payloads: list[Payload] = []
@@ -70,7 +74,10 @@ class Model:
         payload, external = self.payload(proto.raw_data), proto.data_location == TensorProto.EXTERNAL
         if isinstance(payload, Buffer):
             return InMemory(np.frombuffer(payload.data, numpy_type(elem_type)).reshape(shape), elem_type)
-        return Stored(payload, elem_type, shape, external) if isinstance(payload, FileSpan) else payload
+        if not isinstance(payload, FileSpan):
+            return payload
+        is_mapped = self.maps_weights and payload.nbytes >= _SMALLEST_MAPPED
+        return (Mapped if is_mapped else Stored)(payload, elem_type, shape, external)
 
     def store(self, tensor: Tensor, proto: TensorProto) -> None:
         proto.data_type = tensor.elem_type

@@ -48,6 +48,13 @@ class FileSpan:
     def read(self) -> Array:
         return next(self.chunks(self.nbytes), np.empty(0, np.uint8))
 
+    def mapped(self) -> Array:
+        """As `read`, without a copy. The file stays open while the array lives."""
+        try:
+            return np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, self.nbytes))
+        except (OSError, ValueError):  # some file systems can't map; any other cause is reported by reading
+            return self.read()
+
 
 class Tensor(ABC):
     elem_type: int
@@ -116,6 +123,11 @@ class Stored(Tensor):
         for count, chunk in enumerate(self._span.chunks(step * prod(self.shape[1:]) * dtype.itemsize)):
             rows = chunk.view(dtype).reshape(-1, *self.shape[1:])
             yield count * step, rows.astype(working_type(self.elem_type), copy=False)
+
+
+class Mapped(Stored):
+    def array(self) -> Array:
+        return self._span.mapped().view(numpy_type(self.elem_type)).reshape(self.shape)
 
 
 class Recomputed(Tensor):

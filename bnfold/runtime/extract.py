@@ -53,7 +53,7 @@ def extract(
         is_fed = feeds_weights and flow.stored_bytes(name) >= LARGE_BYTES
         tensor = flow.model.tensor(flow.stored[name]) if is_fed else None
         if tensor and (tensor.elem_type in NATIVE or tensor.elem_type in precision.widened):
-            weights[name] = np.require(precision.constant(name, tensor.array()), requirements=["A", "C"])
+            weights[name] = np.require(precision.constant(name, tensor.array()), requirements="C")
         elif name in flow.stored:
             graph.initializer.append(flow.stored[name])
             graph.initializer[-1].name = name

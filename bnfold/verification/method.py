@@ -36,6 +36,8 @@ def verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, 
     """The method, in order. docs/verification.md explains it."""
     models = [load_to_run(path) for path in paths]
     protos = [model.proto for model in models]
+    for model in models:
+        model.maps_weights = True
 
     # 1. Both models must have the same inputs and outputs.
     if interface := interface_changes(*protos):
@@ -66,6 +68,11 @@ def verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, 
     except DoesNotRunError as error:
         message = f"the original does not run on the given inputs: {error}; change --inputs or --shape"
         return _result(context, diff, loop, *failure or ("unverified", message))
+    finally:
+        # Windows can't rename a file that is mapped.
+        context.engine.close_sessions()
+        for file in files:
+            file.close()
 
     # 5. A mismatch needs a counterexample, and a pass needs evidence.
     return _result(context, diff, loop, *summary(loop.verdicts, loop.outputs, failure, options))

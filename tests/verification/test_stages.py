@@ -1,0 +1,72 @@
+"""Verifying in many stages, with the next one running meanwhile, on weights that are mapped from the files."""
+
+import gc
+import mmap
+import threading
+import weakref
+
+import numpy as np
+import pytest
+
+from bnfold.verification.prefetch import prefetched
+from tests.helpers.nets import build
+from tests.helpers.pairs import fused, input_of, scaled, verified
+
+
+def wide_network(n):
+    """Each layer has 1 MiB of weights, enough to be mapped."""
+    x = n.input(1, 512, 3, 3)
+    for _ in range(4):
+        x = n.Relu(n.bn(n.conv(x, (512, 512)), 512))
+    return x
+
+
+@pytest.fixture(scope="module")
+def models():
+    model = build(wide_network)
+    return model, fused(model)
+
+
+@pytest.fixture(autouse=True)
+def a_stage_for_each_layer(monkeypatch):
+    monkeypatch.setattr("bnfold.verification.context.STAGE_BYTES", 1 << 20)
+
+
+@pytest.mark.parametrize("layer", range(4))
+def test_a_fault_in_any_stage_is_located(models, layer):
+    original, right = models
+    result = verified(original, scaled(right, input_of(right, "Conv", nth=layer), 511, 1.001), own_output=True)
+    name = [node.name for node in right.graph.node if node.op_type == "Conv"][layer]
+    assert [(change.node, change.channel) for change in result.changes if not change.passed] == [(name, 511)]
+
+
+def test_a_file_system_that_cannot_map_gives_the_same_result(models, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError("No such device")
+
+    mapped = verified(*models)
+    monkeypatch.setattr(mmap, "mmap", refuse)
+    assert verified(*models) == mapped and mapped.ok and len(mapped.changes) == 4
+
+
+def test_no_file_stays_mapped_when_a_second_size_fails(monkeypatch, request):
+    """Windows could not rename or delete it."""
+    mappings, map_file = [], mmap.mmap
+
+    def recorded(*arguments, **keywords):
+        mappings.append(weakref.ref(mapping := map_file(*arguments, **keywords)))
+        return mapping
+
+    monkeypatch.setattr(mmap, "mmap", recorded)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    model = build(lambda n: n.bn(n.Gemm(n.Reshape(n.input("batch", 512), [1, 512]), n.normal(512, 512)), 512))
+    assert verified(model, fused(model)).ok
+    assert mappings and not any(mapping() for mapping in mappings)
+
+
+@pytest.mark.parametrize(("nbytes", "is_ahead"), [(1 << 10, True), (1 << 26, False)])
+def test_only_a_small_stage_has_the_next_made_meanwhile(nbytes, is_ahead):
+    values = {"x": np.broadcast_to(np.uint8(0), nbytes)}
+    makers = list(prefetched((threading.current_thread() for _ in range(2)), lambda _: values))
+    assert [maker is not threading.current_thread() for maker in makers] == [False, is_ahead]
