@@ -140,7 +140,7 @@ def spiked(count, seed):
 def test_a_range_is_narrowed_only_if_the_outputs_gain():
     cut_off_later, passed_on = (
         build(lambda n: n.Tanh(n.Conv(n.input("batch", 4, 8, 8), np.ones((4, 1, 1, 1), np.float32), group=4))),
-        build(lambda n: n.conv(n.input("batch", 4, 8, 8))),
+        build(lambda n: n.GlobalAveragePool(n.conv(n.input("batch", 4, 8, 8)))),
     )
     assert gain(narrow_ranges, cut_off_later, spiked(64, 0), spiked(32, 1)) > 10
     assert gain(narrow_ranges, passed_on, spiked(64, 0), spiked(32, 1)) > -1
