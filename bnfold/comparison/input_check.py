@@ -84,6 +84,9 @@ class InputCheck:
             unknown = "the model has no BatchNormalization left whose statistics would show it"
             cause = "quantize doesn't guess how the model expects the pixels of pictures"
             raise InputError(f"{cause}; {_SAY_HOW}; {self._best_scaling() if self._first else unknown}")
+        if self._inputs.are_scaled_pictures and not self._images.pixels and max(self._images.mean, default=0) > 1:
+            cause = "--mean is over 1, but it applies to pixels from 0 to 1"
+            raise InputError(f"{cause}; add --pixels raw if it is meant for pixels from 0 to 255")
 
     def require_fitting_data(self) -> None:
         fit = self._fit_as_given

@@ -1,4 +1,6 @@
+import inspect
 import os
+import re
 import subprocess
 import sys
 
@@ -138,6 +140,17 @@ def test_ctrl_c_has_a_status(command, sample, monkeypatch):
     monkeypatch.setattr(steps, "fold_model", interrupted)
     ran = command("fuse", sample(), "--json")
     assert (ran.code, ran.json["status"]) == (130, "interrupted")
+
+
+@pytest.mark.parametrize("name", ["fuse", "verify", "compare", "quantize"])
+def test_the_keywords_in_python_mirror_the_flags(command, monkeypatch, name):
+    monkeypatch.setenv("COLUMNS", "200")
+    shown = command(name, "--help").out
+    flags = {flag.replace("-", "_") for flag in re.findall(r"^\W+--(?:no-)?([a-z-]+)  ", shown, re.MULTILINE)}
+    keywords = set(inspect.signature(getattr(bnfold, name)).parameters)
+    assert flags - keywords <= {"help", "json", "recursive", "verbose"}
+    assert keywords - flags <= {"dry_run", "fused", "model", "original", "other", "progress"}
+    assert ("runs" in flags, "bool" in shown) == (name != "quantize", False)
 
 
 @pytest.mark.parametrize("terminal", [False, True])

@@ -87,6 +87,14 @@ def test_a_wrong_scaling_is_refused_and_a_slightly_wrong_one_gets_a_warning(comm
         assert (ran.code, "--pixels unit fits" in ran.err) == (code, True)
 
 
+def test_a_mean_for_bytes_needs_raw_pixels(tmp_path):
+    pictures(tmp_path / "photos")
+    given = {"inputs": tmp_path / "photos", "mean": 100, "std": 58}
+    with pytest.raises(bnfold.InputError, match="add --pixels raw"):
+        bnfold.quantize(build(untrained), **given)
+    assert bnfold.quantize(build(untrained), **given, pixels="raw").ok
+
+
 def test_only_an_input_of_integers_needs_no_scaling(tmp_path):
     pixels = pictures(tmp_path / "photos")
     assert bnfold.quantize(trained_on(pixels, np.uint8), inputs=tmp_path / "photos").ok
