@@ -108,7 +108,8 @@ class SyntheticInputs:
             return real
         if amplitude > 1 and np.isfinite(typical := abs_max(sample) / _PEAK_OVER_TYPICAL):
             amplitude *= min(max(typical, 1), LARGE)
-        shape = real.shape if side is None else (2, real.shape[1], *[side] * (real.ndim - 2))
+        images = 2 if amplitude else 1  # a second image of zeros would repeat the first
+        shape = real.shape if side is None else (images, real.shape[1], *[side] * (real.ndim - 2))
         # Seeded by the real values, so that equal tensors get equal replacements.
         values = self._context.normal.take(shape, zlib.crc32(sample.tobytes(), draw)).astype(real.dtype, copy=False)
         values *= amplitude
