@@ -76,7 +76,7 @@ def test_real_values_stay_within_the_bounds():
         model = random_model(seed)
         names = [value.name for value in model.graph.output]
         found = bounds_of(model, names)
-        are_bounded += [np.isfinite(each).all() for each in found]
+        are_bounded += [np.isfinite(bound).all() for bound in found]
         for scale in (1, 10):
             inputs = {name: scale * value for name, value in feeds(model).items()}
             for name, values, (low, high) in zip(names, run(model, inputs, names), found, strict=True):
@@ -97,7 +97,7 @@ def test_real_values_stay_within_the_bounds():
         (lambda n, x: n.Neg(n.Neg(x)), "mismatch"),
     ],
 )
-def test_a_relu6_equals_a_relu_only_behind_a_bound(before, status):
+def test_a_relu6_equals_a_relu_only_after_a_bound(before, status):
     def make(n, activation):
         return n.Identity(activation(n, before(n, n.input(2, 4, 4, 4))))
 

@@ -88,7 +88,7 @@ def test_a_gemm_of_rank_three(transposed):
     result = bnfold.fuse(model, verify=False)
     assert [kept.code for kept in result.kept] == ["axis"] * (2 - transposed)
     for actual, expected in zip(
-        *(ReferenceEvaluator(each).run(None, feeds(model)) for each in (result.model, model)), strict=True
+        *(ReferenceEvaluator(version).run(None, feeds(model)) for version in (result.model, model)), strict=True
     ):
         assert_close(actual, expected, 1e-5)
 
@@ -172,7 +172,7 @@ def test_rms_normalization_gives_its_scales_type():
         return n.BatchNormalization(y, *n.positive(4, 4).astype(np.float16))
 
     fused = bnfold.fuse(build(make, opset=23, ir=10), leftover="mul-add", verify=False).model
-    assert (operators(fused)[BN], {each.dtype for each in constants(fused).values()}) == (0, {np.dtype(np.float16)})
+    assert (operators(fused)[BN], {values.dtype for values in constants(fused).values()}) == (0, {np.dtype(np.float16)})
 
 
 def test_an_overridable_input_that_only_a_cast_like_reads():
@@ -237,7 +237,7 @@ def test_external_int2_data_without_a_length(tmp_path):
     (tmp_path / "data").write_bytes(b"abc and more")
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
     fused = onnx.load(bnfold.fuse(tmp_path / "model.onnx", verify=False).output)
-    assert [each.raw_data for each in fused.graph.initializer if each.name == "packed"] == [b"abc"]
+    assert [tensor.raw_data for tensor in fused.graph.initializer if tensor.name == "packed"] == [b"abc"]
 
 
 def test_spatial_zero_with_one_value_for_each_channel():

@@ -57,13 +57,13 @@ FOLDS = {
         "Conv Tanh Sub Div Tanh",
         (2, 1),
     ),
-    "behind a gelu": (lambda n: n.conv(n.decomposed(gelu(n, n.opaque()))), "Tanh Div Erf Add Mul Mul Conv", (1, 0)),
+    "after a gelu": (lambda n: n.conv(n.decomposed(gelu(n, n.opaque()))), "Tanh Div Erf Add Mul Mul Conv", (1, 0)),
     "before a hard sigmoid": (
         lambda n: n.Clip(n.Add(n.decomposed(n.Transpose(n.conv(), perm=[0, 2, 3, 1]), (4,)), 3.0), 0.0, 6.0),
         "Conv Transpose Add Clip",
         (1, 0),
     ),
-    "behind a layer norm's own": (
+    "after a layer norm's own": (
         lambda n: n.decomposed(decomposed_norm(n), (4,)),
         "ReduceMean Sub Pow ReduceMean Add Sqrt Div Mul Add",
         (1, 0),

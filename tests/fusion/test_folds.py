@@ -189,9 +189,7 @@ UNTOUCHED = {
     "broadcast over channels": lambda n: n.Mul(n.conv(channels=(4, 1)), channels(n)),
     "broadcast to a higher rank": lambda n: n.Mul(n.conv(), n.positive(1, 1, 4, 1, 1)),
     "bias of a matmul": lambda n: n.Add(n.MatMul(n.input(4, 4), n.normal(4, 4)), n.normal(4)),
-    "bias behind a reshape": lambda n: n.Add(
-        n.Reshape(n.MatMul(n.input(4, 4), n.normal(4, 4)), [2, 2, 4]), n.normal(4)
-    ),
+    "bias after a reshape": lambda n: n.Add(n.Reshape(n.MatMul(n.input(4, 4), n.normal(4, 4)), [2, 2, 4]), n.normal(4)),
     "gelu": lambda n: n.conv(gelu(n, n.conv())),
     "hard swish": lambda n: n.conv(n.Div(n.Mul(x := n.conv(), n.Clip(n.Add(x, 3.0), 0.0, 6.0)), 6.0)),
     "attention scaling": lambda n: n.Mul(n.Add(n.MatMul(n.input(4, 4), n.normal(4, 4)), n.normal(4)), 0.125),
@@ -321,14 +319,14 @@ KEPT = [
 def test_folds_backward(name):
     result = fold(build(BACKWARD[name]))
     assert operators(result.model)[BN] == 0
-    assert {each.kind for each in result.folded} == {"backward"}
+    assert {folded.kind for folded in result.folded} == {"backward"}
 
 
 @pytest.mark.parametrize("name", FORWARD)
 def test_folds_forward(name):
     result = fold(build(FORWARD[name]))
     assert operators(result.model)[BN] == 0
-    assert [each.kind for each in result.folded] == ["forward"]
+    assert [folded.kind for folded in result.folded] == ["forward"]
 
 
 @pytest.mark.parametrize("name", COMPENSATED)
@@ -336,7 +334,7 @@ def test_compensates_other_readers(name):
     make, left = COMPENSATED[name]
     result = fold(build(make))
     assert operators(result.model)[BN] == left
-    assert [each.kind for each in result.folded] == ["compensated"]
+    assert [folded.kind for folded in result.folded] == ["compensated"]
 
 
 @pytest.mark.parametrize("name", SPELLED_OUT)
@@ -492,9 +490,9 @@ def test_nothing_else_changes():
     assert (fused.graph.node[0].name, fused.graph.node[0].doc_string) == ("conv", "node")
     assert list(fused.graph.value_info) == list(model.graph.value_info)[1:]
     assert "unused" in [tensor.name for tensor in fused.graph.initializer]
-    for each in (model, fused):
+    for version in (model, fused):
         for field in ("node", "initializer", "value_info"):
-            each.graph.ClearField(field)
+            version.graph.ClearField(field)
     assert fused == model
 
 

@@ -143,8 +143,8 @@ def test_activations(make, options, name, merged):
     tolerance = 3e-3 if "dtype" in options else 2e-5
     standard, lowered = fold(model, tolerance), fold(model, tolerance, target="onnxruntime")
     assert standard.model.opset_import == model.opset_import
-    assert [(each.activation, each.activation_merged) for each in standard.folded] == [(name, False)]
-    assert [(each.activation, each.activation_merged) for each in lowered.folded] == [(name, bool(merged))]
+    assert [(folded.activation, folded.activation_merged) for folded in standard.folded] == [(name, False)]
+    assert [(folded.activation, folded.activation_merged) for folded in lowered.folded] == [(name, bool(merged))]
     assert operators(lowered.model) == ({merged: 1} if merged else operators(standard.model))
 
 
@@ -172,7 +172,7 @@ def test_layer_norm_moves_only_on_request(make, opset, nodes_saved):
     model = build(make, opset=opset, ir=10)
     assert bnfold.fuse(model).model == model
     result = fold(model, layer_norm=True)
-    assert [each.kind for each in result.folded] == ["layer-norm"]
+    assert [folded.kind for folded in result.folded] == ["layer-norm"]
     assert result.before.nodes - result.after.nodes == nodes_saved
     for node in result.model.graph.node:
         if node.op_type.endswith("Normalization"):
@@ -301,7 +301,7 @@ def test_advice_suits_a_model_that_was_trained_with_quantization(make):
     assert (kept.code, "train with" in kept.reason, "float model" in kept.reason) == ("quantized", True, False)
 
 
-def test_nothing_folds_behind_a_quantized_activation(tmp_path):
+def test_nothing_folds_after_a_quantized_activation(tmp_path):
     class Images(quantization.CalibrationDataReader):
         batches = iter([{"image": np.random.default_rng(0).standard_normal((2, 3, 32, 32), np.float32)}])
 
@@ -366,8 +366,10 @@ def test_types_that_onnxruntime_lacks(to, op_type):
         ir=10,
     )
     result = bnfold.fuse(model)
-    assert any("reference evaluator" in each for each in result.verification.warnings) == (to == TensorProto.DOUBLE)
-    weights, gamma, beta, mean, var = (each.astype(np.float64) for each in constants(model).values())
+    assert any("reference evaluator" in warning for warning in result.verification.warnings) == (
+        to == TensorProto.DOUBLE
+    )
+    weights, gamma, beta, mean, var = (values.astype(np.float64) for values in constants(model).values())
     scale = gamma / np.sqrt(var + np.float32(1e-5))
     spread = scale.reshape(4, 1, 1, 1) if op_type == "Conv" else scale.reshape(2, 2).repeat(2, 0).reshape(4, 2, 1, 1)
     for actual, expected in zip(constants(result.model).values(), (weights * spread, beta - mean * scale), strict=True):

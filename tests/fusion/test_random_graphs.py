@@ -25,7 +25,7 @@ def test_random_graphs_keep_their_values(batch):
         model, options = random_case(seed)
         try:
             # Errors add up along the graph, and older runtimes compute a layer's variance less accurately.
-            kinds |= {each.kind for each in fold(model, tolerance=1e-4, **options).folded}
+            kinds |= {folded.kind for folded in fold(model, tolerance=1e-4, **options).folded}
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
@@ -37,7 +37,7 @@ def test_verification_agrees(seed):
     model, options = random_case(seed)
     result = bnfold.fuse(model, shape={"N": SIZE} if seed % 3 == 0 else None, **options)
     assert result.folded
-    assert max(each.error for each in result.verification.changes) < 1e-5
+    assert max(change.error for change in result.verification.changes) < 1e-5
 
 
 def dense_block(n):
@@ -64,5 +64,5 @@ def test_the_cache_of_failures_changes_no_result(monkeypatch):
     assert set(hits) == {"backward", "forward", "node"}
     for number, (cached, uncached) in enumerate(zip(*results, strict=True)):
         # A node with several obstacles may be reported with any of them.
-        assert [each.node for each in cached.kept] == [each.node for each in uncached.kept], number
+        assert [kept.node for kept in cached.kept] == [kept.node for kept in uncached.kept], number
         assert (cached.model, replace(cached, kept=())) == (uncached.model, replace(uncached, kept=())), number

@@ -46,7 +46,7 @@ def textbook(x, axes, gamma=1.0, beta=0.0, rms=False, mean=None, var=None):
 
 
 def other_axes(shape, axis):
-    return tuple(each for each in range(len(shape)) if each != axis % len(shape))
+    return tuple(other for other in range(len(shape)) if other != axis % len(shape))
 
 
 def slope(function, at, direction):
@@ -57,19 +57,19 @@ def slope(function, at, direction):
 def test_arms_bits_from_the_kernel_and_from_fuse(layer):
     given = {name: ARM[f"{layer}_{name}"] for name in ("weights", "bias", "gamma", "beta", "mean", "var", "epsilon")}
     expected = [ARM[f"{layer}_fused_{name}"].tobytes() for name in ("weights", "bias")]
-    assert [each.tobytes() for each in kernels.fuse_conv(**given)] == expected
+    assert [array.tobytes() for array in kernels.fuse_conv(**given)] == expected
 
     weights, bias, *statistics, epsilon = given.values()
     net, group = Net(), len(weights) if layer == "depthwise" else 1
     conv = net.Conv(net.input(1, weights.shape[1] * group, 8, 8), weights, bias, group=group)
     model = net.model(net.BatchNormalization(conv, *statistics, epsilon=float(epsilon)))
-    assert [each.tobytes() for each in constants(bnfold.fuse(model, verify=False).model).values()] == expected
+    assert [array.tobytes() for array in constants(bnfold.fuse(model, verify=False).model).values()] == expected
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
 def test_streamed_weights_have_arms_order_and_one_rounding(save, dtype):
     weights, given = normal(700, 400, 1, 1, dtype=dtype), parameters(700, "gamma", "beta", "mean", "var")
-    gamma, std = (each.reshape(-1, 1, 1, 1) for each in (given["gamma"], np.sqrt(given["var"] + np.float32(1e-5))))
+    gamma, std = (vector.reshape(-1, 1, 1, 1) for vector in (given["gamma"], np.sqrt(given["var"] + np.float32(1e-5))))
     expected = (gamma * weights.astype(np.float32) / std).astype(dtype).tobytes()
     assert kernels.fuse_conv(weights, **given).weights.tobytes() == expected
     net = Net(dtype, opset=22, ir=10)
@@ -234,12 +234,12 @@ def calls(shape):
 def test_layout_and_aliasing_change_no_bit(name, dtype):
     shape = (5, 6, 70, 90)
     call, x, dy = calls(shape)[name], normal(*shape, dtype=dtype), normal(*shape, dtype=dtype, seed=1)
-    expected = [each.tobytes() for each in call(x, dy, None)]
+    expected = [array.tobytes() for array in call(x, dy, None)]
     first, second, apart = x.copy(), dy.copy(), strided(np.empty_like(x))
     for arguments in ((strided(x), strided(dy), apart), (first, dy, first), (x, second, second)):
         results = call(*arguments)
         assert results[0] is arguments[2]
-        assert [each.tobytes() for each in results] == expected
+        assert [array.tobytes() for array in results] == expected
 
 
 @pytest.mark.parametrize("name", kernels.__all__)

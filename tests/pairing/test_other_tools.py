@@ -26,7 +26,7 @@ def convs(model):
 
 def edited(model, name, edit):
     model = copied(model)
-    tensor = next(each for each in model.graph.initializer if each.name == name)
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == name)
     tensor.CopyFrom(numpy_helper.from_array(np.ascontiguousarray(edit(constants(model)[name])), name))
     return model
 
@@ -66,16 +66,16 @@ def test_a_small_fault_is_named_in_both_models(tool):
     other = without_any_name(TOOLS[tool](model))
     assert verified(model, other).ok
     result = verified(model, scaled(other, input_of(other, "Conv", nth=3), (2, slice(4)), 1.01))
-    found, names = result.first_difference, [convs(each)[3].name for each in (other, model)]
+    found, names = result.first_difference, [convs(version)[3].name for version in (other, model)]
     assert [found.node, found.original_node] == names and all(name in result.message for name in names)
 
 
-def test_the_layers_behind_a_large_fault_are_judged_too():
+def test_the_layers_after_a_large_fault_are_judged_too():
     model = build(deep)
     other = without_any_name(model)
     for nth in (2, 5):
         other = edited(other, input_of(other, "Conv", nth=nth), lambda values: -values.transpose(1, 0, 3, 2))
-    failed = [each.node for each in verified(model, other).changes if not each.passed]
+    failed = [change.node for change in verified(model, other).changes if not change.passed]
     assert [name for name in failed if "conv" in name] == [convs(other)[nth].name for nth in (2, 5)]
 
 
@@ -230,7 +230,7 @@ def test_a_function_may_move_across_a_top_k_if_it_keeps_the_order(function, stat
         return n.Concat(values, n.Cast(indices, to=1), axis=1)
 
     model, other = pair(make, True, False)
-    top, later = (next(node for node in each.graph.node if node.op_type == "TopK") for each in (model, other))
+    top, later = (next(node for node in version.graph.node if node.op_type == "TopK") for version in (model, other))
     names = dict(zip(later.output, top.output, strict=True)) | {other.graph.node[2].output[0]: "moved"}
     result = verified(model, rename(renamed(other, names)))
     assert result.status == status, result.message

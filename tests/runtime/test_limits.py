@@ -102,7 +102,7 @@ def test_a_model_on_which_onnxruntime_really_crashes(save):
         pytest.skip("this onnxruntime doesn't crash on it")
     result = bnfold.fuse(model).verification
     assert (result.ok, "onnxruntime crashed" in result.warnings[0]) == (True, True)
-    assert [each.error < 1e-6 for each in result.changes] == [True]
+    assert [change.error < 1e-6 for change in result.changes] == [True]
 
 
 @linux_only

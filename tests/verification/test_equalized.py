@@ -24,7 +24,7 @@ def test_every_layer_is_a_change_of_its_own(pair):
     result = verified(*pair, own_output=True)
     convs = {node.name or node.output[0] for node in pair[1].graph.node if node.op_type == "Conv"}
     assert result.ok and not result.warnings
-    assert convs <= {each.node for each in result.changes}
+    assert convs <= {change.node for change in result.changes}
 
 
 @pytest.mark.parametrize("nth", [0, 4, -1])
@@ -71,11 +71,11 @@ def test_a_wrong_ceiling_is_located():
 
 def test_the_name_excuses_no_scale_across_a_relu6():
     model, relu = small()
-    for each in (model, relu):
-        (node,) = (node for node in each.graph.node if node.op_type == "Relu")
+    for version in (model, relu):
+        (node,) = (node for node in version.graph.node if node.op_type == "Relu")
         node.op_type = "Clip"
         node.input.extend(["", "six"])
-        each.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(6), "six"))
+        version.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(6), "six"))
     assert verified(model, relu).first_difference.op_type == "Clip"
 
 
@@ -116,7 +116,7 @@ def test_float16_weights_that_round_to_nothing(gamma, beta):
 
     model = build(make, dtype=np.float16)
     result = verified(model, fused(model, equalize=True), own_output=True)
-    assert result.ok and any(each.layer.endswith("_equalized") for each in result.changes)
+    assert result.ok and any(change.layer.endswith("_equalized") for change in result.changes)
 
 
 def test_a_tensor_that_a_subgraph_reads_is_not_paired():
@@ -148,7 +148,7 @@ def test_a_fold_that_makes_a_layer_read_a_later_name():
 
     model = build(make)
     result = bnfold.fuse(model, equalize=True)
-    assert result.verification.ok and "compensated" in [each.kind for each in result.folded]
+    assert result.verification.ok and "compensated" in [folded.kind for folded in result.folded]
 
 
 def test_a_channel_that_is_only_what_two_terms_leave_of_a_bias():

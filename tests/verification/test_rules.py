@@ -38,7 +38,7 @@ def test_a_file_that_onnxruntime_refuses_is_a_mismatch():
     other = fused(model)
     other.graph.value_info.append(helper.make_tensor_value_info(other.graph.node[0].output[0], TensorProto.INT64, None))
     result = verified(model, other)
-    assert (result.status, all(each.passed for each in result.changes)) == ("mismatch", True)
+    assert (result.status, all(change.passed for change in result.changes)) == ("mismatch", True)
     assert "refuses the second model" in result.message
 
 
@@ -55,7 +55,7 @@ def test_a_missing_kernel_is_no_excuse_for_an_invalid_model(opset, status):
         x, scale = n.input(2, 4, 4, 4), n.positive(4, 1, 1, 1)
         return n.Conv(x, scale, group=4) if is_other else n.Mul(x, scale.reshape(4, 1, 1))
 
-    models = [with_output(each, "y") for each in both(make, dtype=ml_dtypes.bfloat16, opset=opset, ir=10)]
+    models = [with_output(version, "y") for version in both(make, dtype=ml_dtypes.bfloat16, opset=opset, ir=10)]
     models[1].graph.output[0].CopyFrom(models[0].graph.output[0])
     assert verified(*models).status == status
 
@@ -78,7 +78,7 @@ def test_agreement_on_mere_rounding_is_no_evidence():
         x, large = n.Sin(n.input(64, 8)), np.full(8, 2.0**23, np.float32)
         return n.Abs(n.Sub(n.Add(x, large), large) if is_other else x)
 
-    model, other = (with_output(each, "y") for each in both(make))
+    model, other = (with_output(version, "y") for version in both(make))
     assert verified(model, anonymous(other)).status == "unverified"
 
 
@@ -198,7 +198,7 @@ def test_an_approximated_kernel_is_accurate_to_a_fixed_distance(gain, offset, st
         y = n.Reciprocal(n.Add(n.Exp(n.Neg(x)), 1.0)) if is_other else n.Sigmoid(x)
         return n.Add(n.Mul(y, [gain, 1]), [0.0, offset * is_other])
 
-    model, other = (with_output(each, "y") for each in both(make))
+    model, other = (with_output(version, "y") for version in both(make))
     assert verified(model, anonymous(other)).status == status
 
 
@@ -216,7 +216,7 @@ def test_a_jump_within_a_region(jump):
 def test_an_explicit_tolerance_replaces_the_allowance():
     model = build(lambda n: n.bn(n.padded_conv(), gamma=[1, 1e-4, 1, 1], beta=0))
     wrong = scaled(right := fused(model), input_of(right, "Conv"), 1, 1.01)
-    assert [verified(model, wrong, tolerance=each).ok for each in (None, 1e-4, 1e-8)] == [False, True, False]
+    assert [verified(model, wrong, tolerance=limit).ok for limit in (None, 1e-4, 1e-8)] == [False, True, False]
 
 
 @pytest.mark.parametrize(
@@ -328,8 +328,8 @@ def test_random_operators_draw_the_same_numbers():
 
 def test_a_size_that_the_model_never_meets_is_no_witness():
     model, other = both(strided)
-    for each in (model, other):
-        each.graph.input[0].CopyFrom(helper.make_tensor_value_info("x1", TensorProto.FLOAT, [1, 4, 8, 8]))
+    for version in (model, other):
+        version.graph.input[0].CopyFrom(helper.make_tensor_value_info("x1", TensorProto.FLOAT, [1, 4, 8, 8]))
     assert verified(model, other).ok
 
 
@@ -417,7 +417,10 @@ def rescaled(factors):
 @pytest.mark.parametrize(("last", "status"), [(1, "ok"), (1.001, "mismatch"), (2, "mismatch")])
 def test_a_rescaling_must_be_undone(last, status):
     result = verified(*rescaled([[1, 4, 1, 1], [1, 1, 0.1, 1], [1, 1, 1, last]]))
-    assert (result.status, any("different tensors" in each for each in result.warnings)) == (status, status == "ok")
+    assert (result.status, any("different tensors" in warning for warning in result.warnings)) == (
+        status,
+        status == "ok",
+    )
 
 
 @pytest.mark.parametrize(("taken", "status"), [(0.5, "ok"), (0.5002, "mismatch"), (0, "mismatch")])

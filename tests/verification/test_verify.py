@@ -17,7 +17,7 @@ def with_fault(model, graph=None, op_type="Conv"):
     """The first layer's channel 1, made 1% larger."""
     graph = graph or model.graph
     layer = next(node for node in graph.node if node.op_type == op_type)
-    tensor = next(each for each in graph.initializer if each.name == layer.input[1])
+    tensor = next(tensor for tensor in graph.initializer if tensor.name == layer.input[1])
     weights = numpy_helper.to_array(tensor).copy()
     weights[1] *= 1.01
     tensor.CopyFrom(numpy_helper.from_array(weights, tensor.name))
@@ -49,7 +49,7 @@ def test_passes_correct_folds(path, form):
     result = bnfold.verify(model, fused(model, target="onnxruntime" if form == "onnxruntime" else "onnx"), runs=2)
     assert result.ok
     assert result.changes
-    assert not any(each.note for each in (*result.changes, *result.outputs))
+    assert not any(comparison.note for comparison in (*result.changes, *result.outputs))
 
 
 def detections(n, y):
@@ -116,7 +116,9 @@ def test_a_region_without_usable_values_gets_seeded_ones(name, compensated):
 def test_locates_a_fault_in_any_subgraph(make, attribute):
     model = build(make)
     result = fused(model)
-    node = with_fault(result, next(each.g for each in result.graph.node[-1].attribute if each.name == attribute))
+    node = with_fault(
+        result, next(setting.g for setting in result.graph.node[-1].attribute if setting.name == attribute)
+    )
     assert bnfold.verify(model, result).first_difference.node == node
 
 
@@ -164,7 +166,7 @@ def test_small_errors_that_add_up_fail_at_the_output():
         return y
 
     result = bnfold.verify(*(build(lambda n, factor=factor: chain(n, factor)) for factor in (1.0, 1.000004)))
-    assert all(each.passed for each in result.changes)
+    assert all(change.passed for change in result.changes)
     assert (result.status, result.first_difference) == ("mismatch", result.outputs[0])
 
 
@@ -183,7 +185,7 @@ def test_no_evidence_is_no_pass():
     model = build(lambda n: n.Mystery(n.input(4), n.normal(4), domain="vendor", name="odd"))
     other = build(lambda n: n.Mystery(n.input(4), n.positive(4), domain="vendor", name="odd"))
     result = bnfold.verify(model, other)
-    assert (result.status, bool(result), [each.node for each in result.unchecked]) == ("unverified", False, ["odd"])
+    assert (result.status, bool(result), [change.node for change in result.unchecked]) == ("unverified", False, ["odd"])
     assert all(cure in result.message for cure in ("`odd`", "--inputs", "--shape"))
     assert "--no-verify" not in result.message
 

@@ -94,7 +94,7 @@ def test_damaged_files_get_protobufs_verdict():
             del data[rng.randrange(len(data)) :]
         for _ in range(seed % 3):
             data[rng.randrange(len(data))] = rng.randrange(256)
-        expected = or_refusal(lambda each: onnx.ModelProto.FromString(each).SerializeToString(), bytes(data))
-        assert or_refusal(lambda each: through_the_reader(each)[0], bytes(data)) == expected, seed
+        expected = or_refusal(lambda encoding: onnx.ModelProto.FromString(encoding).SerializeToString(), bytes(data))
+        assert or_refusal(lambda encoding: through_the_reader(encoding)[0], bytes(data)) == expected, seed
         verdicts.append(expected is None)
     assert 500 < sum(verdicts) < 2500
