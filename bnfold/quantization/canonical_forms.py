@@ -18,6 +18,7 @@ from bnfold.rewriting.view import View
 
 # A tensor, and the bounds that it is limited to.
 _Clamp = tuple[str, float, float]
+_PICTURE_RANK = 4
 
 
 def _as_clip(now: Round, node: Node) -> Rewrite | None:
@@ -128,6 +129,43 @@ def _without_axes(now: Round, node: Node) -> Rewrite | None:
     return _rewrite(now.view, rewire)
 
 
+def _into_the_conv(now: Round, node: Node) -> Rewrite | None:
+    """Zeros that a Pad adds around a Conv's input are the Conv's own `pads`. The Pad would run in float."""
+    view, pad = now.view, node.graph.producers.get(node.input(0))
+    if not pad or pad.op != "Pad" or pad.attribute("mode", "constant") != "constant" or pad.input(3):
+        return None
+    amounts, value = view.constant(pad, 1).array().reshape(2, -1), view.optional(pad, 2)
+    if amounts[:, :2].any() or (amounts < 0).any() or (value is not None and value.any()):
+        return None
+    if node.attribute("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+        return None
+
+    def rewire() -> None:
+        set_attribute(node.proto, "pads", (amounts[:, 2:].ravel() + (node.attribute("pads") or 0)).tolist())
+        set_attribute(node.proto, "auto_pad", None)
+        node.graph.set_input(node, 0, pad.input(0))
+
+    return _rewrite(view, rewire)
+
+
+def _as_global_pool(now: Round, node: Node) -> Rewrite | None:
+    """A mean over all of a picture's pixels has an integer kernel only as a GlobalAveragePool."""
+    view, data = now.view, node.input(0)
+    if view.rank(node, data) != _PICTURE_RANK or view.shapes.elem_type(node.graph, data) != FLOAT:
+        return None
+    if {axis % _PICTURE_RANK for axis in view.listed(node, "axes", 1) or ()} != {2, 3}:
+        return None
+
+    def rewire() -> None:
+        if node.attribute("keepdims", 1):
+            return _replace(node, "GlobalAveragePool", [data])
+        pooled = view.index.derived(node.output, "pooled")
+        node.graph.insert_before(node, NodeProto(op_type="GlobalAveragePool", input=[data], output=[pooled]))
+        return _replace(node, "Flatten", [pooled])
+
+    return _rewrite(view, rewire)
+
+
 def _with_stored_constants(now: Round, node: Node) -> Rewrite | None:
     """A layer's constants become initializers of the outermost graph, where each name means one tensor."""
     view, root = now.view, now.view.index.root
@@ -151,6 +189,8 @@ HARD_SWISHES = Pass(lambda now: reversed([*nodes_of(*SCALING)(now)]), _as_hard_s
 GEMMS = Pass(nodes_of("Gemm"), _as_plain_gemm)
 OLD_RESIZES = Pass(nodes_of("Resize"), _with_the_pixels_of_opset_10)
 PADS = Pass(nodes_of("Pad"), _without_axes)
+PADDED_CONVS = Pass(nodes_of("Conv"), _into_the_conv)
+MEANS = Pass(nodes_of("ReduceMean"), _as_global_pool)
 WEIGHTS = Pass(nodes_of(*LINEAR, *RECURRENT, "Einsum", "Gather"), _with_stored_constants)
 
 

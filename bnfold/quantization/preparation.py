@@ -25,7 +25,16 @@ from bnfold.model.proto import (
 from bnfold.model.signature import fed_inputs
 from bnfold.model.stored import Model
 from bnfold.options import FoldOptions, Leftover, QuantizeOptions
-from bnfold.quantization.canonical_forms import CLAMPS, GEMMS, HARD_SWISHES, OLD_RESIZES, PADS, WEIGHTS
+from bnfold.quantization.canonical_forms import (
+    CLAMPS,
+    GEMMS,
+    HARD_SWISHES,
+    MEANS,
+    OLD_RESIZES,
+    PADDED_CONVS,
+    PADS,
+    WEIGHTS,
+)
 from bnfold.runtime.sessions import brief
 from bnfold.wording import counted
 
@@ -87,6 +96,10 @@ def prepared(original: Model, options: QuantizeOptions) -> tuple[Model, list[str
         done.append(f"gave {counted(count, 'Gemm')} plain weights and a vector as its bias")
     if count := apply_passes(model, [PADS]):
         done.append(f"gave {counted(count, 'Pad')} an amount for every axis")
+    if count := apply_passes(model, [PADDED_CONVS]):
+        done.append(f"gave {counted(count, 'Conv')} the padding of the Pad before it")
+    if count := apply_passes(model, [MEANS]):
+        done.append(f"made {counted(count, 'ReduceMean')} over the pixels a GlobalAveragePool")
     apply_passes(model, [WEIGHTS])
     nodes = in_order(model.proto.graph.node)
     del model.proto.graph.node[:]

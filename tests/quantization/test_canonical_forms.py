@@ -5,7 +5,7 @@ import pytest
 
 from bnfold.fusion.driver import apply_passes
 from bnfold.model.io.read import load
-from bnfold.quantization.canonical_forms import CLAMPS, HARD_SWISHES
+from bnfold.quantization.canonical_forms import CLAMPS, HARD_SWISHES, MEANS, PADDED_CONVS
 from tests.helpers.nets import assert_close, build, feeds, operators, run
 
 
@@ -44,3 +44,29 @@ def test_respelling_keeps_the_values(activation, expected):
     values = {name: 4 * each for name, each in feeds(original).items()}
     assert sorted(operators(model.proto).elements()) == expected
     assert_close(run(model.proto, values)[0], run(original, values)[0], 1e-6)
+
+
+SIDES = [0, 0, 0, 1, 0, 0, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda n, x: n.padded_conv(n.Pad(x, SIDES)), ["Conv"]),
+        (lambda n, x: n.conv(n.Pad(x, SIDES, 0.0), auto_pad="VALID"), ["Conv"]),
+        (lambda n, x: n.conv(n.Pad(x, SIDES), kernel=(3, 3), auto_pad="SAME_UPPER"), ["Conv", "Pad"]),
+        (lambda n, x: n.conv(n.Pad(x, SIDES, 1.0)), ["Conv", "Pad"]),
+        (lambda n, x: n.conv(n.Pad(x, SIDES, mode="edge")), ["Conv", "Pad"]),
+        (lambda n, x: n.conv(n.Pad(x, [0, 0, -1, 0, 0, 0, 0, 0])), ["Conv", "Pad"]),
+        (lambda n, x: n.conv(n.Pad(x, [0, 1, 0, 0, 0, 0, 0, 0]), (5, 4)), ["Conv", "Pad"]),
+        (lambda n, x: n.ReduceMean(x, axes=[-1, 2]), ["GlobalAveragePool"]),
+        (lambda n, x: n.ReduceMean(x, axes=[2, 3], keepdims=0), ["Flatten", "GlobalAveragePool"]),
+        (lambda n, x: n.ReduceMean(x, axes=[1, 2]), ["ReduceMean"]),
+        (lambda n, x: n.ReduceMean(x), ["ReduceMean"]),
+    ],
+)
+def test_padding_and_pooling_take_the_forms_that_have_integer_kernels(make, expected):
+    original = build(lambda n: make(n, n.input(2, 4, 5, 5)))
+    apply_passes(model := load(original), [PADDED_CONVS, MEANS])
+    assert sorted(operators(model.proto).elements()) == expected
+    assert_close(run(model.proto, feeds(original))[0], run(original, feeds(original))[0], 1e-6)
