@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bnfold.analysis.dataflow import Step
 from bnfold.equalization.network import Network as Channels
 from bnfold.model.dtypes import FLOAT
 from bnfold.model.graph import Index
@@ -67,20 +68,31 @@ def add_factors(plan: Plan, calibration: Calibration) -> Plan:
 
 def _places(plan: Plan, channels: Channels) -> Iterator[tuple[_Place, Item]]:
     """Each with a tensor whose noise it would lower. Weights gain much only if they have one scale."""
-    network, full = plan.network, plan.full
-    ceilings = {crossing.node.output for crossing in channels.crossings}
+    network, full, per_tensor = plan.network, plan.full, plan.options.per_tensor
+    ceilings, readers = {crossing.node.output for crossing in channels.crossings}, full.readers()
     for step, layer in network.layers.items():
         if step not in full.bits or attribute(step.proto, "transA"):
             continue
-        for name in (layer.data, full.absorbed.get(step, step).outputs[0]):
+        for name in (layer.data, result := full.absorbed.get(step, step).outputs[0]):
             axis = 1 if step.op == "Conv" else len(network.shapes[name]) - 1
             if axis < 0 or network.shapes[name][axis] == 1:
                 continue
             if name not in channels.tensors or not channels.scale_of[channels.tensors[name]].all():
-                yield from [(_Place(name, axis), full.sources[name])] if name in full.sources else ()
-                yield from [(_Place(name, axis), layer.weight)] if plan.options.per_tensor else ()
-            elif plan.options.per_tensor and (source := full.sources.get(name, name)) in ceilings:
+                names = [name, *(_within_the_activation(plan, readers, name) if name == result else ())]
+                items: list[Item] = [full.sources[own] for own in names if own in full.sources]
+                yield from ((_Place(name, axis), item) for item in items + [layer.weight] * per_tensor)
+            elif per_tensor and (source := full.sources.get(name, name)) in ceilings:
                 yield _Place(source, None), layer.weight
+
+
+def _within_the_activation(plan: Plan, readers: Mapping[str, list[Step]], name: str) -> list[str]:
+    """What is computed from a layer's result alone, and read by no layer. After a Mul, that is no longer rounded."""
+    found = [name]
+    for known in found:
+        for step in readers.get(known, ()):
+            if step not in plan.network.layers and set(plan.full.inputs[step]) <= set(found):
+                found += [own for own in step.outputs if own not in found]
+    return [own for own in found[1:] if plan.network.layers.keys().isdisjoint(readers.get(own, ()))]
 
 
 def _affordable(plan: Plan, gains: Mapping[_Place, float]) -> list[_Place]:
