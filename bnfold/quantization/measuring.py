@@ -47,11 +47,16 @@ class Figures:
     def snr_db(self) -> float:
         return worst_db(self.noise)
 
+    @property
+    def spread(self) -> float:
+        """The standard deviation of one sample's noise in the worst part, as a share of the mean."""
+        return float(self.errors[self.noise.argmax()]) * sqrt(self.samples)
+
     def uncertainty_db(self, samples: int) -> float:
         """Of the figure of that many such samples."""
-        return 10 * log10(1 + DEVIATIONS * self.errors[self.noise.argmax()] * sqrt(self.samples / samples))
+        return 10 * log10(1 + DEVIATIONS * self.spread / sqrt(samples))
 
-    def strain(self, goals: Goals, others: int) -> float:
+    def strain(self, goals: Goals, others: int, least_spread: float = 0) -> float:
         """The loss to expect at worst on that many other samples, over the loss that the tightest goal allows."""
 
         def with_margin(loss: Array | float, error: Array | float, samples: int, allowed: float) -> float:
@@ -61,7 +66,8 @@ class Figures:
 
         strains = [0.0]
         if goals.min_snr is not None:
-            strains.append(with_margin(self.noise, self.noise * self.errors, self.samples, allowed_noise(goals)))
+            errors = self.errors.clip(least_spread / sqrt(self.samples))
+            strains.append(with_margin(self.noise, self.noise * errors, self.samples, allowed_noise(goals)))
         if goals.min_agreement is not None and self.agreement is not None:
             error = sqrt(self.agreement * (1 - self.agreement) / self.counted)
             strains.append(with_margin(1 - self.agreement, error, self.counted, 1 - goals.min_agreement))
@@ -100,13 +106,13 @@ class Measurer:
 
     def __init__(self, forms: OutputForms, split: Split, role: Role, folder: Path) -> None:
         self._forms, self._split, self._role, self._path = forms, split, role, folder / "candidate.onnx"
-        self._meter = meter_for(forms, references_for(forms, split.kept(role)))
+        self.meter = meter_for(forms, references_for(forms, split.kept(role)))
 
     def require_measurable(self, goals: Goals) -> None:
         """Scores the original against itself, so that bad labels or a bad metric show before any work."""
         if (errors := self._errors_for(goals)) is None:
             return
-        for reference in chain(self._meter.references, self._other_references()):
+        for reference in chain(self.meter.references, self._other_references()):
             errors.add(reference, reference.outputs)
         if errors.scorer:
             errors.scorer.drop()
@@ -115,17 +121,17 @@ class Measurer:
 
     def figures(self, plan: Plan, goals: Goals) -> Figures:
         runner = runtime_of(plan.options.target).quick_runner(saved(written(plan), self._path), plan.network.custom_ops)
-        references, errors, by_piece = self._meter.references, self._errors_for(goals), []
+        references, errors, by_piece = self.meter.references, self._errors_for(goals), []
         for reference in references:
             results = runner.outputs(reference.sample.feeds)
-            by_piece.append(self._meter.noise(reference, results) * reference.sample.count)
+            by_piece.append(self.meter.noise(reference, results) * reference.sample.count)
             if errors:
                 errors.add(reference, results)
         if errors:
             for reference in self._other_references():
                 errors.add(reference, runner.outputs(reference.sample.feeds))
         noise, samples = np.array(by_piece), sum(reference.sample.count for reference in references)
-        shares, signals = (values / values.sum(0).clip(_NOTHING) for values in (noise, self._meter.signals))
+        shares, signals = (values / values.sum(0).clip(_NOTHING) for values in (noise, self.meter.signals))
         spread = np.sqrt(np.square(shares - signals).sum(0) * len(noise) / max(1, len(noise) - 1))
         loudest = np.sort(shares[:, noise.sum(0).argmax()])[::-1][: max(1, len(noise) // 8)]
         return Figures(
@@ -144,7 +150,7 @@ class Measurer:
         return OutputErrors(self._forms, scorer_for(goals, self._split.inputs))
 
     def _other_references(self) -> Iterator[Reference]:
-        kept = {reference.sample.numbers for reference in self._meter.references}
+        kept = {reference.sample.numbers for reference in self.meter.references}
         if sum(map(len, kept)) < self._split.counts[self._role]:
             yield from (self._forms.run(piece) for piece in self._split.pieces(self._role) if piece.numbers not in kept)
 

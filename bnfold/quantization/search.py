@@ -19,9 +19,9 @@ _TRIED_AGAIN = 4
 
 
 class Search:
-    def __init__(self, plan: Plan, calibration: Calibration, measurer: Measurer) -> None:
-        """`measurer` has samples that didn't calibrate: the plan was fitted to those, and does too well on them."""
-        self._plan, self._calibration, self._measurer = plan, calibration, measurer
+    def __init__(self, plan: Plan, calibration: Calibration, choosing: Measurer, calibrating: Measurer) -> None:
+        """The plan was fitted to the calibrating samples, and does too well on them. They only show the spread."""
+        self._plan, self._calibration, self._choosing, self._calibrating = plan, calibration, choosing, calibrating
         self.tried: dict[frozenset[Item], Figures] = {}
 
     @cached_property
@@ -64,5 +64,13 @@ class Search:
         if precise not in self.tried:
             self._calibration.progress(f"trying {len(precise)} tensors in higher precision", 1 - 0.8 ** len(self.tried))
             wanted = goals if goals.max_drop is not None else replace(goals, metric=None)
-            self.tried[precise] = self._measurer.figures(self._plan.keeping(precise), wanted)
-        return self.tried[precise].strain(goals, self._calibration.split.counts["judge"])
+            self.tried[precise] = self._choosing.figures(self._plan.keeping(precise), wanted)
+        figures = self.tried[precise]
+        # Below this, the largest margin leaves the goal met.
+        is_close = figures.noise.max() > allowed_noise(goals) / 2 > 0
+        return figures.strain(goals, self._calibration.split.counts["judge"], self._least_spread if is_close else 0)
+
+    @cached_property
+    def _least_spread(self) -> float:
+        """Where a few samples cause most of the noise, the choosing ones may well lack those, and seem all alike."""
+        return self._calibrating.figures(self._plan, Goals()).spread

@@ -24,7 +24,7 @@ from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.fixed_shapes import with_fixed_inputs, without_shape_arithmetic
 from bnfold.quantization.judging import Judge
 from bnfold.quantization.latency import latency_of
-from bnfold.quantization.measuring import Measurer, meter_for, references_for
+from bnfold.quantization.measuring import Measurer
 from bnfold.quantization.method import METHOD
 from bnfold.quantization.network import Network
 from bnfold.quantization.plan import Plan
@@ -64,11 +64,11 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
         fed, options = with_fixed_inputs(original, options.run), replace(options, run=replace(options.run, shape={}))
     runner = runner_for([Dataflow.of(fed)], options.run)
     (split, warnings), forms, goals = _checked_data(runner, options), OutputForms(runner), options.goals
-    meter = meter_for(forms, references_for(forms, split.kept("calibrate")))
-    choosing = Measurer(forms, split, "choose" if split.counts["choose"] else "calibrate", output.parent)
+    calibrating = Measurer(forms, split, "calibrate", output.parent)
+    choosing = Measurer(forms, split, "choose", output.parent) if split.counts["choose"] else calibrating
     held_out = Measurer(forms, split, "judge", output.parent)
     held_out.require_measurable(goals)
-    first = meter.references[0].sample
+    meter, first = calibrating.meter, calibrating.meter.references[0].sample
     runner.engine.close_sessions()
 
     # 2. Prepare the float model, and go on only if it is shown to compute the same.
@@ -94,7 +94,7 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
 
     # 4. Keep tensors in higher precision until the goals hold.
     calibration = Calibration(split, meter, steps.next("meeting the goals"))
-    search = Search(plan, calibration, choosing)
+    search = Search(plan, calibration, choosing, calibrating)
     plan = search.best(goals)
 
     # 5. The held-out samples judge, once.

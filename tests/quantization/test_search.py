@@ -237,12 +237,22 @@ def test_a_lower_goal_is_suggested_until_its_own_model_passes(monkeypatch):
     assert Judge(None, None, None).accepting_goal(chooses, best, comparison(None, best), None) == 16
 
 
+@pytest.mark.parametrize(("error", "meets"), [(0.01, True), (0.3, False)])
+def test_the_calibrating_samples_may_show_a_spread_that_the_choosing_ones_lack(error, meets):
+    def measurer(noise, error):
+        return SimpleNamespace(figures=lambda *_: Figures(8, np.array([noise]), np.array([error]), 0, 8, None, None))
+
+    calibration = SimpleNamespace(progress=lambda *_: None, split=SimpleNamespace(counts={"judge": 8}))
+    found = search.Search(SimpleNamespace(keeping=set), calibration, measurer(0.008, 0.01), measurer(0.001, error))
+    assert found.meets(frozenset(), Goals(20)) == meets
+
+
 def test_a_costly_tensor_that_a_later_one_makes_needless_returns_to_int8(monkeypatch):
     monkeypatch.setattr(search, "in_order_of_gain", lambda *_: [("free", 0), ("costly", 0.2), ("decisive", 0.1)])
     monkeypatch.setattr(search.Search, "noise", {})
     monkeypatch.setattr(search.Search, "meets", lambda _, precise, goals: "decisive" in precise)
     plan = SimpleNamespace(options=QuantizeOptions(RunOptions(Path())), keeping=set)
-    assert search.Search(plan, None, None).best(Goals(20)) == {"free", "decisive"}
+    assert search.Search(plan, None, None, None).best(Goals(20)) == {"free", "decisive"}
 
 
 def test_a_prepared_model_that_differs_stops_the_run(tmp_path, monkeypatch):
