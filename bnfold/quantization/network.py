@@ -23,6 +23,8 @@ from bnfold.runtime.runners import StagedRunner
 
 # A table with shorter rows holds coordinates or the like, and one with fewer rows takes no room.
 _SHORTEST_EMBEDDING = 8
+# Loading a stage copies its weights several times over, in each thread, and the heap keeps that room.
+_STAGE_WEIGHT_BYTES = 1 << 23
 
 
 class Weight(NamedTuple):
@@ -64,7 +66,9 @@ class Network:
 
     def runner(self, runs: Runs = "in threads") -> StagedRunner:
         engine = Engine(self.custom_ops, loop_seconds(self.model.file_bytes), runs=runs)
-        return StagedRunner(engine, self.flow, Precision(), "the prepared float model")
+        return StagedRunner(
+            engine, self.flow, Precision(), "the prepared float model", most_weight_bytes=_STAGE_WEIGHT_BYTES
+        )
 
     def is_kept_float(self, node: NodeProto) -> bool:
         return any(matches(glob, label(node)) for glob in self._keep_float)

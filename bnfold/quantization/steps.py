@@ -1,5 +1,6 @@
 """The steps of `quantize`, in order. This runs in the child process. docs/int8.md explains the method."""
 
+import gc
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -139,6 +140,7 @@ class _Steps:
         self._progress, self._done, self._count = progress, 0, len(METHOD) + 4
 
     def next(self, name: str) -> Progress:
+        gc.collect()  # frees the sessions of the step before
         done, self._done = self._done, self._done + 1
         title = f"step {done + 1} of {self._count}, {name}"
         self._progress(title, done / self._count)
