@@ -35,6 +35,8 @@ bench-int8:
 	$(PYTHON) -m venv .venv-int8
 	.venv-int8/$(SCRIPTS)/python -m pip install -q -e . -r benchmarks/requirements-int8.txt
 	.venv-int8/$(SCRIPTS)/python benchmarks/quantizers.py build/int8 $(BENCH)
+	.venv-int8/$(SCRIPTS)/python benchmarks/int8_steps.py build/int8 $(BENCH)
+	.venv-int8/$(SCRIPTS)/python benchmarks/int8_growth.py
 	.venv-int8/$(SCRIPTS)/python benchmarks/int8.py build/int8 $(BENCH)
 
 $(VENV)/installed: pyproject.toml

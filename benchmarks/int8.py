@@ -31,7 +31,7 @@ def quantize(path, inputs, per_channel):
     quant_pre_process(path, path, skip_symbolic_shape=True)
     graph = onnx.load(path).graph
     last = [node.name for node in graph.node[-1:] if node.op_type == "Sigmoid"]
-    reader = Reader(graph.input[0].name, inputs)
+    reader = Reader({graph.input[0].name: batch} for batch in inputs)
     quantize_static(
         path, path, reader, per_channel=per_channel, activation_type=QuantType.QUInt8, nodes_to_exclude=last
     )

@@ -2,6 +2,8 @@
 
 import argparse
 import logging
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -37,6 +39,12 @@ def from_rapidocr(version, path):
     onnx.save(onnx.version_converter.convert_version(onnx.ModelProto.FromString(content), 13), path)
 
 
+def from_hub(name, path):
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download(name, "onnx/model.onnx"), path)
+
+
 def photo(rng, side=224):
     scene = getattr(pictures, rng.choice(["astronaut", "chelsea", "coffee", "rocket"]))()
     size = rng.integers(150, min(scene.shape[:2]))
@@ -53,11 +61,28 @@ def page(rng, side=320):
     return image
 
 
+def sentences(count):
+    """Of unlike lengths, from the text of Python's own help."""
+    from pydoc_data.topics import topics
+
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    found = re.findall(r"[A-Z][a-z ,-]{20,300}\.", " ".join(" ".join(topics.values()).split()))
+    chosen = np.random.default_rng(0).choice(sorted(set(found)), count, replace=False)
+    return [{name: np.int64([ids]) for name, ids in tokenizer(str(text)).items()} for text in chosen]
+
+
 MODELS = {
     "ResNet-18": (partial(from_timm, "resnet18.a1_in1k"), photo),
     "ResNet-50": (partial(from_timm, "resnet50.a1_in1k"), photo),
     "PP-OCRv3": (partial(from_rapidocr, "1.2.3"), page),
     "PP-OCRv4": (partial(from_rapidocr, "1.3.24"), page),
+}
+# Equalizing does nothing for these, so only the quantizers are scored on them.
+FURTHER_MODELS = {
+    "EfficientNet-B0": (partial(from_timm, "efficientnet_b0.ra_in1k"), photo),
+    "MiniLM": (partial(from_hub, "Xenova/all-MiniLM-L6-v2"), sentences),
 }
 
 
@@ -69,26 +94,35 @@ def batches(draw, count=CALIBRATION + TEST):
     return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2)[:, None], np.float32)
 
 
+def feeds_for(path, draw, count):
+    if draw is sentences:
+        return sentences(count)
+    name = onnx.load(path).graph.input[0].name
+    return [{name: batch} for batch in batches(draw, count)]
+
+
 class Reader(CalibrationDataReader):
-    def __init__(self, name, inputs):
-        self._feeds = ({name: each} for each in inputs)
+    def __init__(self, feeds):
+        self._feeds = iter(feeds)
 
     def get_next(self):
         return next(self._feeds, None)
 
 
-def chosen_models(description):
-    """Reads the command line. Returns each model's path with the function that draws its pictures."""
+def chosen_models(description, known=MODELS):
+    """Reads the command line. Returns each model's path with the function that draws its samples."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", help=f"{', '.join(MODELS)}; by default all")
+    parser.add_argument("names", nargs="*", help=f"{', '.join(MODELS | FURTHER_MODELS)}; by default all")
     parser.add_argument("--classifier", type=Path, action="append", default=[], help="your own 224x224 ImageNet model")
     arguments = parser.parse_intermixed_args()
+    if unknown := set(arguments.names).difference(MODELS, FURTHER_MODELS):
+        parser.error(f"there is no model {unknown.pop()}")
     logging.disable(logging.WARNING)
     arguments.folder.mkdir(parents=True, exist_ok=True)
     models = {}
-    for name in arguments.names or MODELS:
-        path, (download, draw) = arguments.folder / f"{name}.onnx", MODELS[name]
+    for name in (name for name in arguments.names or known if name in known):
+        path, (download, draw) = arguments.folder / f"{name}.onnx", known[name]
         if not path.exists():
             download(path)
         models[path] = draw
