@@ -14,7 +14,6 @@ Status = Literal["ok", "mismatch", "unverified", "gate-failed"]
 Problem = Literal["NaN", "infinity", "another shape"]
 # Replaces minus infinity, which JSON lacks: the result has a new NaN, or another shape.
 WORST_DB = -999.0
-RangeMethod = Literal["extremes", "average", "halfway"]
 FoldKind = Literal["backward", "forward", "compensated", "branches", "layer-norm", "leftover", "constant"]
 
 
@@ -319,7 +318,7 @@ class Choice:
     """The model with everything in int8, and its worst part's signal to noise on the samples used for choosing."""
 
     equalized: bool
-    ranges: RangeMethod
+    ranges: str
     biases_corrected: bool
     # Whether the layers that read the model's inputs have 7-bit weights, so that they can't saturate on x86.
     seven_bit_input_layers: bool

@@ -3,10 +3,13 @@
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from dataclasses import fields, is_dataclass
 from typing import get_args
 
 import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from bnfold import results
 from bnfold.rewriting.reasons import HINTS, Code
@@ -26,14 +29,18 @@ def clone(tmp_path, monkeypatch):
 
 def test_the_readme_shows_real_output(command):
     def portable(text):
-        return re.sub(r"error [\d.e+-]+", "error", text).replace("\\", "/")
+        """Less what depends on the processor."""
+        text = re.sub(r"(?m)^(Latency| +int8 is no faster).*\n", "", text).replace("\\", "/")
+        return re.sub(r"error [\d.e+-]+|[\d.]+ dB|cosine [\d.]+|agrees [\d.]+|-> [\d,]+ bytes", "figure", text)
 
-    (session,) = blocks("README.md", "console")
-    steps = re.findall(r"^\$ bnfold (.*)\n([^$]*)", session, re.MULTILINE)
-    assert steps
-    for line, shown in steps:
-        ran = command(*shlex.split(line))
-        assert (ran.code, portable(ran.out)) == (0, portable(shown))
+    steps = re.findall(r"^\$ (\w+) (.*)\n([^$]*)", "".join(blocks("README.md", "console")), re.MULTILINE)
+    assert len(steps) > 3
+    for program, line, shown in steps:
+        if program == "python":
+            subprocess.run([sys.executable, *shlex.split(line)], check=True)
+        else:
+            ran = command(*shlex.split(line))
+            assert (ran.code, portable(ran.out)) == (0, portable(shown))
 
 
 @pytest.mark.parametrize(
@@ -41,7 +48,10 @@ def test_the_readme_shows_real_output(command):
 )
 def test_python_examples(code):
     assert "assert" in code
-    exec(code, {})
+    try:
+        exec(code, {})
+    except LocalEntryNotFoundError:
+        pytest.skip("the example's model can't be downloaded")
 
 
 def test_every_reason_code_is_listed():
