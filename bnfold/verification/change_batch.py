@@ -32,6 +32,7 @@ _FROM_HERE_ON = "it is the first layer whose values have no partner, and the cau
 _OR_A_WRONG_SCALE = "a wrong scale in the layer before it would show here too"
 # Past this input a Sigmoid is within float32's epsilon of 0 or 1, which bounds its error in x * Sigmoid(x).
 _SATURATED = 16
+_MEANS = {"AveragePool", "GlobalAveragePool", "ReduceMean"}
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,9 @@ class Batch:
         if _has_other_approximations(change) and is_float(expected) and is_finite(expected):
             largest = min(abs_max(expected), _SATURATED * max(1, test_input.amplitude))
             floor = max(floor, 2 * FLOATS[working_type].epsilon * largest)
-        return ErrorBound(expected, actual, found, working_type, floor, smooth, _rounding_of_all(self._diff, change))
+        of_a_sum = _terms_summed_otherwise(change, test_input, expected) * FLOATS[working_type].epsilon / 2
+        relative = max(of_a_sum, _rounding_of_all(self._diff, change))
+        return ErrorBound(expected, actual, found, working_type, floor, smooth, relative)
 
     def _run_perturbed(
         self, test_input: TestInput, side: int, tensors: list[str], perturbation: Perturbation
@@ -182,6 +185,14 @@ def described(name: str, value: Any) -> str:
 def _has_other_approximations(change: Change) -> bool:
     first, second = ({step.proto.op_type for step in region.steps} & APPROXIMATED for region in change.regions)
     return first != second
+
+
+def _terms_summed_otherwise(change: Change, test_input: TestInput, expected: Any) -> float:
+    """Two operators add the same terms in another order, and each addition may round the same way."""
+    first, second = ({step.op for step in region.steps} & _MEANS for region in change.regions)
+    if not (first and second) or first == second:
+        return 0
+    return float(max(np.size(test_input.values[name]) for name in change.leaves) / max(1, np.size(expected)))
 
 
 def _rounding_of_all(diff: Diff, change: Change) -> float:

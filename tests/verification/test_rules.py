@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+import bnfold
 from tests.helpers.nets import build, feeds, run
 from tests.helpers.pairs import (
     anonymous,
@@ -493,3 +494,15 @@ def test_weights_in_attributes_have_their_rounding_too():
 
     original = build(model)
     assert verified(original, fused(original)).ok
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "ok"), (1.01, "mismatch")])
+def test_two_operators_may_round_a_long_mean_differently(factor, status):
+    def model(mean):
+        return build(lambda n: n.Mul(mean(n, n.input(1, 8, 112, 112)), n.positive(8, 1, 1)))
+
+    first = model(lambda n, x: n.ReduceMean(x, axes=[2, 3]))
+    second = model(lambda n, x: n.GlobalAveragePool(x if factor == 1 else n.Mul(x, factor)))
+    second.graph.node[-1].output[0] = second.graph.output[0].name = first.graph.output[0].name
+    flat = np.broadcast_to(np.linspace(0.1, 0.9, 8, dtype=np.float32).reshape(1, 8, 1, 1), (1, 8, 112, 112))
+    assert bnfold.verify(first, second, inputs=flat.copy()).status == status
