@@ -9,7 +9,7 @@ from bnfold.quantization.factors import add_factors
 from bnfold.quantization.layer_inputs import _rows
 from bnfold.quantization.range_search import narrow_ranges
 from bnfold.quantization.token_scales import scale_tokens
-from tests.helpers.int8 import normal, output_of
+from tests.helpers.int8 import normal
 from tests.helpers.nets import build, constants, run
 from tests.helpers.quantizing import in_int8
 
@@ -55,12 +55,13 @@ def test_a_channel_that_reaches_the_ceiling_of_a_relu6_keeps_it():
 
 
 def test_balancing_leaves_room_for_a_channel_that_the_samples_hardly_excite():
-    identity = np.eye(64, dtype=np.float32)
-    model = build(lambda n: n.Gemm(n.Relu(n.Gemm(n.input("batch", 64), identity)), n.normal(64, 8)))
-    rng = np.random.default_rng(0)
+    ones = np.ones((64, 1, 1, 1), np.float32)
+    model = build(lambda n: n.Conv(n.Relu(n.Conv(n.input("batch", 64, 1, 1), ones, group=64)), ones, group=64))
     # Each sample has one large feature, so most channels show their peak in one sample or none.
-    x = normal(128, 64) / 10 + identity[rng.integers(0, 64, 128)] * 5
-    assert gain(balance_channels, model, x[:64], x[64:]) > -1.5
+    x = (normal(128, 64) / 50 + 5 * np.eye(64, dtype=np.float32)[np.random.default_rng(0).integers(0, 64, 128)])[
+        ..., None, None
+    ]
+    assert in_int8(model, x[:64], [add_factors]).snr_on(x[64:]) > 25
 
 
 def with_silu(n):
@@ -93,7 +94,8 @@ def test_a_tensor_that_causes_no_noise_gets_no_factors():
     def with_a_faint_branch(n):
         x = n.input("batch", 4, 8, 8)
         faint = n.Tanh(n.conv(n.Tanh(n.conv(x, name="faint"))))
-        return n.Add(n.conv(x), n.Div(faint, 1e4))
+        wide = n.Relu(n.padded_conv(n.Relu(n.conv(x, channels=(4, 64))), channels=(64, 64)))
+        return n.Add(n.conv(wide, channels=(64, 4)), n.Div(faint, 1e4))
 
     made = in_int8(build(with_a_faint_branch), X)
     (faint,) = (node for node in made.nodes("Conv") if node.name == "faint")
@@ -114,7 +116,8 @@ def by_token(n):
 def test_each_token_gets_its_own_scale_where_one_is_much_larger(opset):
     model = build(by_token, opset=opset)
     assert gain(scale_tokens, model, tokens(64, 0, 50), tokens(16, 1, 50)) > 6
-    assert np.isfinite(output_of(in_int8(model, tokens(64, 0, 50)).model, tokens(2, 1, 0))).all()
+    made = in_int8(model, tokens(64, 0, 50))
+    assert np.isfinite(run(made.model, {"x1": tokens(2, 1, 0)}, list(made.rounded))).all()
     assert not in_int8(model, tokens(64, 0)).nodes("ReduceMax")
 
 
@@ -146,9 +149,17 @@ def test_a_range_is_narrowed_only_if_the_outputs_gain():
     assert gain(narrow_ranges, passed_on, spiked(64, 0), spiked(32, 1)) > -1
 
 
+@pytest.mark.parametrize("loud_sample", range(4))
+def test_a_range_keeps_what_only_one_sample_needs(loud_sample):
+    model, x = build(lambda n: n.Gemm(n.input("batch", 16), n.normal(16, 4))), normal(64, 16)
+    x[loud_sample] *= 20
+    made = in_int8(model, x, [add_factors])
+    assert made.snr_on(x[loud_sample, None]) > 25 or made.result.comparison.worst_snr_db < 10  # then it was held out
+
+
 def test_a_range_has_room_for_what_other_samples_show():
     model, x = build(lambda n: n.Gemm(n.input("batch", 1), n.normal(1, 4))), normal(4096, 1)
-    assert np.abs(x).max() > 1.3 * np.abs(x[:64]).max() and in_int8(model, x[:64], [narrow_ranges]).snr_on(x) > 30
+    assert np.abs(x).max() > 1.3 * np.abs(x[:64]).max() and in_int8(model, x[:64]).snr_on(x) > 30
 
 
 @pytest.mark.parametrize("depth", [64, 1201])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.helpers.int8 import detector, features, normal, raw_features, standardizing
+from tests.helpers.int8 import features, normal, output_of, raw_features, standardizing
 from tests.helpers.nets import build, constants
 from tests.helpers.quantizing import classifier, encoder, in_int8
 
@@ -32,7 +32,11 @@ def test_in_a_transformer_only_the_inputs_of_matmuls_are_quantized():
 
 
 def test_what_comes_after_the_last_layer_stays_in_float():
-    assert in_int8(build(detector), X).snr_on(UNSEEN, np.s_[:, 4:]) > 35
+    def boxes_and_scores(n):
+        x = features(n)
+        return n.Concat(n.Conv(x, n.normal(4, 8, 1, 1, scale=200)), n.Sigmoid(n.conv(x, channels=(8, 6))), axis=1)
+
+    assert in_int8(build(boxes_and_scores), X).snr_on(UNSEEN, np.s_[:, 4:]) > 35
 
 
 @pytest.mark.parametrize("spelling", ["Sub", "Mul", "BatchNormalization"])
@@ -57,7 +61,8 @@ def test_an_operator_that_only_moves_values_keeps_its_inputs_scale(mode, keeps_s
         return n.conv(n.Resize(x, "", np.float32([1, 1, 2, 2]), mode=mode), channels=(8, 4))
 
     made = in_int8(build(resized), X)
-    assert (made.kernels["QuantizeLinear"] == 1) == keeps_scale and made.snr_on(UNSEEN) > 28
+    scales = {constants(made.model)[node.input[1]].item() for node in made.nodes("QuantizeLinear")}
+    assert len(scales) == (4 if keeps_scale else 5) and made.snr_on(UNSEEN) > 28
 
 
 def read_twice(n):
@@ -89,9 +94,9 @@ def test_a_clamp_stays_where_no_range_does_its_work(make):
 
 
 def test_a_range_does_not_pass_the_ceiling_of_the_clip_that_it_replaces():
-    model = build(lambda n: n.Clip(n.conv(n.input("batch", 3, 8, 8), channels=(3, 4)), 0.0, 1.0))
-    made = in_int8(model, X)
-    assert not made.nodes("Clip") and made.snr_on(UNSEEN) > 30
+    model = build(lambda n: n.Clip(n.Conv(n.input("batch", 3, 8, 8), n.normal(1, 3, 1, 1, scale=0.3)), 0.0, 1.0))
+    made = in_int8(model, X * np.linspace(0.1, 3, 64, dtype=np.float32).reshape(-1, 1, 1, 1))
+    assert not made.nodes("Clip") and output_of(made.model, 100 * UNSEEN).max() == pytest.approx(1)
 
 
 def test_a_channel_whose_weights_are_almost_zero_keeps_its_bias():
