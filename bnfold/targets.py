@@ -27,6 +27,8 @@ class TargetRules:
     needs_fixed_shapes: bool = False
     # On x86 it has kernels only for uint8 activations, and converts an int8 one only if a single node reads it.
     converts_int8_on_x86: bool = False
+    # The operators that it refuses to load with quantized weights.
+    needs_float_weights: frozenset[str] = frozenset()
     # The narrowest range that it takes.
     least_width: float = 0
 
@@ -44,7 +46,14 @@ TARGETS: dict[TargetName, TargetRules] = {
         dequantizes_at_run_time=True,
         converts_int8_on_x86=True,
     ),
-    "openvino": TargetRules(("uint8", "int8"), ("float", "none"), 64, "between layers", _DENSE),
+    "openvino": TargetRules(
+        ("uint8", "int8"),
+        ("float", "none"),
+        64,
+        "between layers",
+        _DENSE,
+        needs_float_weights=frozenset({"GRU", "LSTM", "RNN"}),
+    ),
     "tensorrt": TargetRules(
         ("int8",), ("float", "none"), 127, "layer inputs", _ALL, is_symmetric=True, has_float_biases=True
     ),

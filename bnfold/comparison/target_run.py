@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from bnfold.comparison.comparers import Comparer
 from bnfold.comparison.gates import lower_of, with_loss_of
-from bnfold.deployment.runtimes import runtime_of
+from bnfold.deployment.runtimes import REFUSED_HINT, runtime_of
 from bnfold.model.dtypes import BFLOAT16
 from bnfold.model.precision import float_types
 from bnfold.model.stored import Model
@@ -37,7 +37,7 @@ def unjudged_in_target(comparer: Comparer, options: CompareOptions) -> list[str]
     if comparer.deployed_failure and options.target == "onnxruntime":
         return [f"the second model runs only with onnxruntime's optimizations off: {comparer.deployed_failure}"]
     if comparer.deployed_failure:
-        return [f"{title} can't run the second model: {comparer.deployed_failure}"]
+        return [f"{title} can't run the second model: {comparer.deployed_failure}; {REFUSED_HINT}"]
     counts_answers = replace(options.goals, min_snr=None).are_set
     if counts_answers and _worse(list(comparer.on_emulated_samples.results()), comparer, _NOTABLE_DB):
         return [f"{title} is much less exact than the file, and too slow to count answers in; judge with --min-snr"]

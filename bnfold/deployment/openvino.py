@@ -8,7 +8,7 @@ from bnfold.model.signature import float_inputs
 from bnfold.model.stored import Model
 from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import in_types
-from bnfold.runtime.sessions import DoesNotRunError, brief
+from bnfold.runtime.sessions import DoesNotRunError
 
 
 class OpenVinoRunner:
@@ -18,7 +18,7 @@ class OpenVinoRunner:
             # On some processors, the default is to compute the float parts in 16 bits.
             compiled = _openvino().Core().compile_model(str(model.path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
         except RuntimeError as error:
-            raise DoesNotRunError(brief(error)) from None
+            raise DoesNotRunError(_cause(error)) from None
         self._request = compiled.create_infer_request()
         self._inputs = {name for port in compiled.inputs for name in port.names}
 
@@ -27,8 +27,13 @@ class OpenVinoRunner:
         try:
             results = self._request.infer({name: value for name, value in typed.items() if name in self._inputs})
         except RuntimeError as error:
-            raise DoesNotRunError(brief(error)) from None
+            raise DoesNotRunError(_cause(error)) from None
         return {value.name: results[at] for at, value in enumerate(self._proto.graph.output)}
+
+
+def _cause(error: RuntimeError) -> str:
+    """The last line has it. Those before it are places in OpenVINO's source."""
+    return str(error).strip().rpartition("\n")[2].strip("-. ")
 
 
 def _openvino() -> Any:

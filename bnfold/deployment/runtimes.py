@@ -14,10 +14,16 @@ from bnfold.deployment.tensorrt import require_tensorrt_rules
 from bnfold.errors import UsageError
 from bnfold.model.stored import Model
 from bnfold.runtime.runners import FileRunner, Runner
+from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.targets import TargetName
 
 # Loads a model with these libraries of custom operators. Raises DoesNotRunError if the target refuses the model.
 Loader = Callable[[Model, Sequence[Path]], Runner | None]
+REFUSED_HINT = "export the model in a form that it takes, or choose another --target"
+
+
+class RefusedError(DoesNotRunError):
+    """The target takes no such model, whatever the data."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,10 @@ class Runtime:
 
     def quick_runner(self, model: Model, custom_ops: Sequence[Path]) -> Runner:
         """The target if it is quick, or else the model as its file spells it."""
-        runner = self.load(model, custom_ops) if self.is_quick else None
+        try:
+            runner = self.load(model, custom_ops) if self.is_quick else None
+        except DoesNotRunError as error:
+            raise RefusedError(f"{self.title} can't load the model: {error}") from None
         return runner or FileRunner(model, custom_ops, optimize=False, timed=True)
 
 

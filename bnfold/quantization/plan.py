@@ -133,7 +133,9 @@ class Plan:
         return {
             step: weights
             for step, weights in self.network.stored_weights.items()
-            if step not in has_kernel and step not in self.full.bits
+            if step not in has_kernel
+            and step not in self.full.bits
+            and step.op not in self.options.rules.needs_float_weights
         }
 
     @property

@@ -12,7 +12,7 @@ from bnfold.comparison.input_check import InputCheck
 from bnfold.comparison.outputs import OutputForms
 from bnfold.comparison.scores import fewest_samples, require_labels, require_telling, too_few_samples
 from bnfold.comparison.steps import runner_for
-from bnfold.deployment.runtimes import runtime_of
+from bnfold.deployment.runtimes import REFUSED_HINT, RefusedError, runtime_of
 from bnfold.inputs.data import Sample
 from bnfold.inputs.generated import Inputs
 from bnfold.inputs.spool import spooled
@@ -52,6 +52,8 @@ def quantize_file(progress: Progress, path: Path, output: Path, options: Quantiz
         require_matches("--keep-float", options.keep_float, [original])
     try:
         result = _quantized(_Steps(progress), original, output, options)
+    except RefusedError as error:
+        return QuantizeResult("unverified", f"{error}; {REFUSED_HINT}", target=options.target)
     except DoesNotRunError as error:
         return QuantizeResult("unverified", f"{error}; {options.run.hint}")
     return replace(result, bytes_before=original.file_bytes)

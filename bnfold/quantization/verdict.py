@@ -123,6 +123,8 @@ def _float_nodes(plan: Plan) -> Iterator[FloatNode]:
             reason = "it has layers in a subgraph, so only their weights are int8"
         elif step in plan.weights_alone:
             reason = f"{plan.options.target} has no integer kernel for it, so only its weights are int8"
+        elif step.op in plan.options.rules.needs_float_weights:
+            reason = f"{plan.options.target} takes it only with float weights"
         elif step in network.layers:
             reason = "it borders on a layer that matches --keep-float, which onnxruntime would otherwise quantize"
         else:

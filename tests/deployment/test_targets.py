@@ -78,6 +78,24 @@ def test_the_file_meets_its_goal_in_the_target(target, make, shape, part, tmp_pa
 
 
 @needs_openvino
+def test_openvino_gets_a_recurrent_layer_with_float_weights():
+    def recurrent(n):
+        steps = n.Transpose(n.Relu(n.conv(n.input("batch", 4, 6), (4, 16), (1,))), perm=[2, 0, 1])
+        states = n.GRU(steps, n.normal(1, 24, 16, scale=0.2), n.normal(1, 24, 8, scale=0.2), hidden_size=8)
+        return n.Transpose(states, perm=[2, 0, 1, 3])
+
+    result = bnfold.quantize(build(recurrent), inputs=normal(64, 4, 6), target="openvino")
+    assert [node.reason for node in result.float_nodes] == ["openvino takes it only with float weights"]
+
+
+@needs_openvino
+def test_an_operator_that_openvino_lacks_is_named():
+    model = build(lambda n: n.Binarizer(classifier(n), domain="ai.onnx.ml"))
+    with pytest.raises(bnfold.RejectedError, match=r"^OpenVINO can't load .*Binarizer; export"):
+        bnfold.quantize(model, inputs=X, target="openvino")
+
+
+@needs_openvino
 def test_openvino_stores_nothing_for_its_telemetry(tmp_path, monkeypatch):
     for name in ("CI", "TF_BUILD", "JENKINS_URL"):
         monkeypatch.delenv(name, raising=False)
