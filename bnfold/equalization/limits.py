@@ -56,11 +56,11 @@ def within_types(
         np.minimum.at(high, outputs, room_above(outputs, np.abs(layer.bias), _ROOM_FOR_CONSTANTS))
         # A weight depends on two scales, so each may use half of its headroom.
         outputs, inputs = outputs[rows], inputs[columns]
-        up = np.minimum(*(room_above(each, magnitudes, _ROOM_FOR_CONSTANTS) for each in (outputs, inputs))) / 2
+        up = np.minimum(*(room_above(ends, magnitudes, _ROOM_FOR_CONSTANTS) for ends in (outputs, inputs))) / 2
         down = (np.log(magnitudes) - np.maximum(smallest[outputs], smallest[inputs])) / 2
         # A subnormal weight limits the scale only if it is the largest in its row or column.
         by_row, by_column = (
-            np.where(down >= 0, down, np.where(_leads(each, magnitudes), 0, np.inf)) for each in (rows, columns)
+            np.where(down >= 0, down, np.where(_leads(lines, magnitudes), 0, np.inf)) for lines in (rows, columns)
         )
         np.minimum.at(high, np.r_[outputs, inputs], np.r_[up, by_column])
         np.maximum.at(low, np.r_[outputs, inputs], -np.r_[by_row, up])
@@ -81,7 +81,7 @@ def limits_without_extra_nodes(view: View, network: Network, may_prove: bool) ->
     Clip(s * x, 0, c) = s * Clip(x, 0, c)  for a channel whose x and s * x both stay below c, whatever the input.
     """
     graph, found = view.index.root, {}
-    has_clip = any(each.ceiling for each in network.crossings)
+    has_clip = any(crossing.ceiling for crossing in network.crossings)
     ranges = ValueRanges(view.index, view.constants) if has_clip and may_prove else None
     for crossing in network.crossings:
         low, high = np.zeros((2, len(crossing.channels)))

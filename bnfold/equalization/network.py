@@ -43,9 +43,9 @@ class Pointwise:
 class Crossing:
     """An activation that a scale can cross freely only if the graph is changed there. The kinds are:
 
-    ceiling: a Min is added behind the Clip `node`.
-    entry:   a Div behind `node` removes the scale before a hard-swish.
-    exit:    a Div behind the hard-swish `node` applies a scale.
+    ceiling: a Min is added after the Clip `node`.
+    entry:   a Div after `node` removes the scale before a hard-swish.
+    exit:    a Div after the hard-swish `node` applies a scale.
     factor:  the scalar that `node` applies to a hard-swish becomes per channel. This adds no node.
     """
 
@@ -66,7 +66,7 @@ class Network:
     tensors: dict[str, Array] = field(default_factory=dict)
     # The channels of each tensor that gets its own quantization scale.
     quantized: list[Array] = field(default_factory=list)
-    # The channels of each tensor that a quantizer merges with the Relu or Clip behind it.
+    # The channels of each tensor that a quantizer merges with the Relu or Clip after it.
     merged: list[Array] = field(default_factory=list)
     # Constant terms of sums, which take the scale of the result: the node, and the constant's position.
     terms: list[tuple[Node, int]] = field(default_factory=list)

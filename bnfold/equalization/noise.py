@@ -55,7 +55,7 @@ def weight_term(layer: Layer, entries: Entries, statistics: Statistics, sensitiv
 
 def activation_term(channels: Array, statistics: Statistics, sensitivity: Array) -> NoiseTerm:
     values, nothing = statistics.values[channels], np.full(len(channels), UNTRACKED)
-    reaches = [np.maximum(each, 0, dtype=np.float64) for each in (values.max(1), -values.min(1))]
+    reaches = [np.maximum(side, 0, dtype=np.float64) for side in (values.max(1), -values.min(1))]
     maxima = [Entries(channels, nothing, reach / _ACTIVATION_STEPS) for reach in reaches]
     return NoiseTerm(maxima, channels[None], sensitivity[channels][None], nothing[None, :1], np.ones((1, 1)))
 
@@ -84,7 +84,7 @@ class NoiseModel:
             return np.asarray(network.scale_of[np.concatenate(list(parts), axis=None)])
 
         def row_lengths(arrays: Iterator[Array]) -> _Runs:
-            return _Runs(np.concatenate([np.full(len(each), each.shape[1]) for each in arrays]))
+            return _Runs(np.concatenate([np.full(len(rows), rows.shape[1]) for rows in arrays]))
 
         maxima = [_without_zeros(maximum) for term in terms for maximum in term.maxima]
         self._count = network.scale_count
@@ -141,4 +141,4 @@ class NoiseModel:
 def _without_zeros(maximum: Entries) -> Entries:
     """Drop zeros, which are most of a Relu's negative side. The first entry stays, so that none is empty."""
     kept = (maximum.magnitudes > 0) | (np.arange(len(maximum.magnitudes)) == 0)
-    return Entries(*(each[kept] for each in maximum))
+    return Entries(*(field[kept] for field in maximum))

@@ -24,7 +24,7 @@ def plan_rescale(view: View, network: Network, scales: Array, added_nodes: Colle
     plan = Plan(view)
     # Each tensor's scale at its consumers, and at its producer. They differ where a node is added in between.
     as_read = {name: scales[channels] for name, channels in network.tensors.items()}
-    added = {each.added: each.node.output for each in network.crossings if each.added}
+    added = {crossing.added: crossing.node.output for crossing in network.crossings if crossing.added}
     as_made = as_read | {name: scales[layer.inputs].reshape(as_read[name].shape) for layer, name in added.items()}
     for layer in network.layers:
         if layer not in added and (scales[np.r_[layer.inputs, layer.outputs]] != 1).any():
@@ -32,7 +32,7 @@ def plan_rescale(view: View, network: Network, scales: Array, added_nodes: Colle
     for node, position in network.terms:
         if (as_made[node.output] != 1).any():
             constant_input(view, node, position, _times(as_made[node.output]))(plan)
-    ceilings = {each.node.output: each.ceiling for each in added_nodes if each.kind == "ceiling"}
+    ceilings = {crossing.node.output: crossing.ceiling for crossing in added_nodes if crossing.kind == "ceiling"}
 
     def rewire() -> list[Fold]:
         for name in network.tensors:

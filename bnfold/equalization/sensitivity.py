@@ -41,7 +41,7 @@ def before_layer(layer: Layer, after: Array, input_variance: Array, output_varia
 
 def squared_slopes(step: Pointwise, position: int, statistics: Statistics) -> Array:
     """The mean of (d result / d operand)^2 over each channel's values."""
-    operands = [statistics.values[each].astype(np.float64) for each in step.operands]
+    operands = [statistics.values[operand].astype(np.float64) for operand in step.operands]
     nudge = _NUDGE * np.abs(operands[position]).max(1, keepdims=True) + _TINY
     nudged = [values + nudge * (at == position) for at, values in enumerate(operands)]
     slopes = (step.function(*nudged) - step.function(*operands)) / nudge

@@ -47,7 +47,7 @@ def recorded_by_normalizations(view: View) -> dict[str, Normal]:
     """The statistics that training recorded, by tensor. Read them before folding removes them.
 
     before a normalization:  mean, sqrt(var)
-    behind it:               beta, |gamma| * sqrt(var / (var + epsilon))
+    after it:                beta, |gamma| * sqrt(var / (var + epsilon))
     """
     graph, recorded = view.index.root, {}
     for node in (node for node in graph.nodes if node.op == BATCH_NORM):
@@ -96,6 +96,6 @@ def predict(network: Network, recorded: Mapping[str, Normal]) -> Statistics:
         elif isinstance(step, Layer):
             values = drawn(through_layer(step, found.mean[step.inputs], found.variance[step.inputs]))
         else:
-            values = step.function(*(found.values[each].astype(np.float64) for each in step.operands))
+            values = step.function(*(found.values[operand].astype(np.float64) for operand in step.operands))
         store(step.outputs, values)
     return found

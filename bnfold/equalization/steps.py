@@ -39,7 +39,7 @@ def plan_equalization(view: View, recorded: Mapping[str, Normal], options: FoldO
     keeps_clips = options.target == "onnx"
     without_nodes = limits.limits_without_extra_nodes(view, network, may_prove=keeps_clips)
     has_min = keeps_clips and view.index.opset >= _FIRST_MIN_THAT_BROADCASTS
-    offered = {each: own for each, own in without_nodes.items() if has_min or each.kind != "ceiling"}
+    offered = {crossing: own for crossing, own in without_nodes.items() if has_min or crossing.kind != "ceiling"}
     added_nodes = set[Crossing]()
     if options.equalize_activations and offered:
         added_nodes = solver.worthwhile(limits.narrowed(widest, network, without_nodes, offered), offered)
@@ -64,4 +64,6 @@ def activations_to_cross(view: View) -> int:
         clip_bounds(view.constants, node) for node in view.index.root.nodes if node.op == "Clip" and not node.removed
     )
     swishes = hard_swishes(view)
-    return max(len(swishes), sum(bool(each and each[0] == 0 < each[1] < FLOATS[FLOAT].largest) for each in clips))
+    return max(
+        len(swishes), sum(bool(bounds and bounds[0] == 0 < bounds[1] < FLOATS[FLOAT].largest) for bounds in clips)
+    )

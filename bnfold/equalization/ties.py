@@ -164,8 +164,8 @@ class _NetworkBuilder:
         if position is None:
             operands = self._operands(node)
             result = self._add_pointwise(node, operands, lambda *values: evaluate(node, values))
-            for each in operands:
-                self._tie(result, each)
+            for operand in operands:
+                self._tie(result, operand)
             self._scalable_uses.update((node, at) for at in range(len(node.inputs)))
         elif (data := self._tensors.get(node.input(1 - position))) is not None:
             values = operand_values(view, node, position)
@@ -194,7 +194,7 @@ class _NetworkBuilder:
         view, curve = self._view, curve_of(self._view, node)
         positions = range(len(node.inputs)) if node.op == "Concat" else [0]
         given = [self._tensors.get(name) if at in positions else None for at, name in enumerate(node.inputs)]
-        if all(each is None for each in given):
+        if all(channels is None for channels in given):
             return
         results = follow_channels(view, node, given)
         self._scalable_uses.update((node, at) for at in positions)
@@ -244,12 +244,12 @@ class _NetworkBuilder:
     def _operands(self, node: Node) -> list[Array]:
         """The channels of each input, broadcast to one shape."""
         known = [self._tensors.get(name) for name in node.inputs]
-        if all(each is None for each in known):
+        if all(channels is None for channels in known):
             raise CannotFold("no-layer", _NOT_FOLLOWED)
         rank = self._view.rank(node, node.output)
         parts = [
-            np.full((1,) * rank, UNTRACKED) if each is None else each.reshape(_padded(each.shape, rank))
-            for each in known
+            np.full((1,) * rank, UNTRACKED) if channels is None else channels.reshape(_padded(channels.shape, rank))
+            for channels in known
         ]
         largest = max(parts, key=np.size)
         if not all(broadcasts(part, largest) for part in parts):
@@ -277,7 +277,7 @@ class _NetworkBuilder:
 
     def _add_pointwise(self, node: Node, operands: list[Array], function: Callable[..., Array]) -> Array:
         result = self._new_channels(node, operands[0].shape)
-        self._network.steps.append(Pointwise(node, [each.ravel() for each in operands], result.ravel(), function))
+        self._network.steps.append(Pointwise(node, [operand.ravel() for operand in operands], result.ravel(), function))
         return result
 
     def _new_channels(self, node: Node, shape: tuple[int, ...]) -> Array:
@@ -290,7 +290,7 @@ class _NetworkBuilder:
         return channels
 
     def _tie(self, first: Array, second: Array) -> None:
-        self._ties.append(np.stack([each.ravel() for each in np.broadcast_arrays(first, second)]))
+        self._ties.append(np.stack([side.ravel() for side in np.broadcast_arrays(first, second)]))
 
     def _pin(self, channels: Array) -> None:
         self._tie(channels, np.array(UNTRACKED))
@@ -307,7 +307,7 @@ def _along(view: View, node: Node, name: str, axis: int, count: int) -> tuple[in
     rank = view.rank(node, name)
     if not -rank <= axis < rank:
         raise CannotFold("axis", _NOT_FOLLOWED)
-    return tuple(count if each == axis % rank else 1 for each in range(rank))
+    return tuple(count if at == axis % rank else 1 for at in range(rank))
 
 
 def _per_channel(values: Array, shape: tuple[int, ...]) -> Array:
