@@ -1,7 +1,7 @@
 """Finds the scales, and the activations that are worth an extra node."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 
 import numpy as np
 
@@ -38,8 +38,13 @@ class Solver:
             self._add_strongest_entries()
         self.logs = NoiseModel(self._network, self._terms(added_nodes)).minimize(self.logs, limits, _STEPS)
 
-    def worthwhile(self, limits: ScaleLimits, without_nodes: Mapping[Crossing, ScaleLimits]) -> set[Crossing]:
-        """Start with a node at every crossing, and drop each one whose removal adds little noise."""
+    def worthwhile(
+        self,
+        limits: ScaleLimits,
+        without_nodes: Mapping[Crossing, ScaleLimits],
+        least_gain: Callable[[Crossing], float] = lambda _: _MIN_GAIN,
+    ) -> set[Crossing]:
+        """Start with a node at every crossing, and drop each one whose removal adds too small a share of noise."""
         network, added_nodes = self._network, set(without_nodes)
         self.solve(limits, added_nodes, rounds=2)
         terms_of = _terms_of_crossings(network, self._terms(added_nodes))
@@ -49,11 +54,15 @@ class Solver:
             logs = noise.minimize(self.logs, narrowed(limits, network, without_nodes, crossings), _STEPS)
             return logs, noise.at(logs)[0]
 
-        priced = [each for each in without_nodes if each.kind != "factor"]
+        priced = [crossing for crossing in without_nodes if crossing.kind != "factor"]
         for tried in filter(None, (priced[start::_TRIAL_STRIDE] for start in range(_TRIAL_STRIDE))):
             self.logs, before = least_noise(added_nodes)
             growth = least_noise(added_nodes.difference(tried))[1] - before
-            added_nodes -= {each for each in tried if not growth[terms_of[each]].sum() > _MIN_GAIN * before.sum()}
+            added_nodes -= {
+                crossing
+                for crossing in tried
+                if not growth[terms_of[crossing]].sum() > least_gain(crossing) * before.sum()
+            }
         return added_nodes
 
     def _terms(self, added_nodes: Set[Crossing]) -> list[NoiseTerm]:
@@ -61,11 +70,15 @@ class Solver:
         for crossing in self._network.crossings:
             if crossing.added and crossing not in added_nodes:  # a node that isn't added makes no noise
                 sensitivity[crossing.added.outputs] = 0
-        weights = [weight_term(layer, each, self._statistics, sensitivity) for layer, each in self.entries.items()]
+        weights = [
+            weight_term(layer, entries, self._statistics, sensitivity) for layer, entries in self.entries.items()
+        ]
         activations = [activation_term(channels, self._statistics, sensitivity) for channels in self._network.quantized]
         slight = _MERGED_WEIGHT * sensitivity
         return (
-            weights + activations + [activation_term(each, self._statistics, slight) for each in self._network.merged]
+            weights
+            + activations
+            + [activation_term(channels, self._statistics, slight) for channels in self._network.merged]
         )
 
     def _add_strongest_entries(self) -> None:
@@ -74,7 +87,7 @@ class Solver:
             found = strongest(layer.matrix.read(), scales[layer.inputs], scales[layer.outputs])
             both = Entries(*map(np.concatenate, zip(found, self.entries.get(layer, found), strict=True)))
             distinct = np.unique(both.outputs * len(layer.inputs) + both.inputs, return_index=True)[1]
-            self.entries[layer] = Entries(*(each[distinct] for each in both))
+            self.entries[layer] = Entries(*(field[distinct] for field in both))
 
 
 def _terms_of_crossings(network: Network, terms: list[NoiseTerm]) -> dict[Crossing, list[int]]:
@@ -83,7 +96,7 @@ def _terms_of_crossings(network: Network, terms: list[NoiseTerm]) -> dict[Crossi
     for crossing in network.crossings:
         for scale in set(network.scale_of[crossing.channels].tolist()) - {0}:
             crossings_at[scale].add(crossing)
-    made_by = {each.added.outputs[0]: {each} for each in network.crossings if each.added}
+    made_by = {crossing.added.outputs[0]: {crossing} for crossing in network.crossings if crossing.added}
     found: dict[Crossing, list[int]] = defaultdict(list)
     for number, term in enumerate(terms):
         scales = network.scale_of[np.r_[term.inputs.ravel(), term.outputs.ravel()]].tolist()

@@ -7,7 +7,7 @@ from collections.abc import Set
 
 import numpy as np
 
-from bnfold.equalization.limits import element_types, within_types
+from bnfold.equalization.limits import element_types, narrowed, within_types
 from bnfold.equalization.matrices import Entries, backward, over_taps
 from bnfold.equalization.network import UNTRACKED, Crossing, Layer
 from bnfold.equalization.network import Network as Channels
@@ -22,8 +22,9 @@ from bnfold.quantization.plan import Plan
 from bnfold.quantization.weights import weight_limits
 from bnfold.rewriting.reasons import CannotFold
 
-# About this share of the weights' noise is left after rounding with compensation.
-_UNCOMPENSATED = 0.5
+# With one scale for a layer's weights accuracy is scarce, so a Min may add this many times the share to the time that
+# it is predicted to take off the noise.
+_TIME_FOR_NOISE = 10
 
 
 def balance_channels(plan: Plan, calibration: Calibration) -> Plan:
@@ -33,10 +34,11 @@ def balance_channels(plan: Plan, calibration: Calibration) -> Plan:
     statistics = measured_statistics(plan.network, channels, calibration)
     solver = _PlanSolver(plan, channels, statistics)
     limits = within_types(view, channels, element_types(view, channels), statistics, solver.entries)
-    with_min = {crossing for crossing in channels.crossings if crossing.node.output in plan.ceilings_by_channel}
-    for crossing in set(channels.crossings) - with_min:
-        _keep_below_ceiling(limits, channels, crossing, statistics)
-    solver.solve(limits, with_min, rounds=2)
+    without_min, with_min = {clip: _below_ceiling(clip, statistics) for clip in channels.crossings}, set[Crossing]()
+    if without_min and plan.options.per_tensor and plan.may_add_float_nodes:
+        costs = plan.time_of_a_node(clip.node.output for clip in without_min)
+        with_min = solver.worthwhile(limits, without_min, lambda clip: costs[clip.node.output] / _TIME_FOR_NOISE)
+    solver.solve(narrowed(limits, channels, without_min, with_min), with_min, rounds=2)
     try:
         rewrite = plan_rescale(view, channels, np.exp(solver.logs).astype(np.float32)[channels.scale_of], with_min)
     except CannotFold:  # a constant would overflow
@@ -45,11 +47,10 @@ def balance_channels(plan: Plan, calibration: Calibration) -> Plan:
     return Plan(plan.network.with_model(edited_model(view)), plan.options, balanced=len(rewrite.plan.layers))
 
 
-def _keep_below_ceiling(limits: ScaleLimits, channels: Channels, clip: Crossing, statistics: Statistics) -> None:
+def _below_ceiling(clip: Crossing, statistics: Statistics) -> ScaleLimits:
     """A Relu6 keeps its bound, which clamps no more than a range does. A channel that reaches it keeps its scale."""
-    scales, reach = channels.scale_of[clip.channels], statistics.values[clip.channels].max(1)
-    np.minimum.at(limits.high, scales, np.log(clip.ceiling / reach).clip(0))
-    np.maximum.at(limits.low, scales, np.where(reach < np.float32(clip.ceiling), -np.inf, 0))
+    reach = statistics.values[clip.channels].max(1)
+    return ScaleLimits(np.where(reach < np.float32(clip.ceiling), -np.inf, 0), np.log(clip.ceiling / reach).clip(0))
 
 
 class _PlanSolver(Solver):
@@ -78,7 +79,7 @@ class _PlanSolver(Solver):
                     if self._per_tensor
                     else self._per_channel_term(layer)
                 )
-                terms.append(term._replace(energy=term.energy * _UNCOMPENSATED * (WEIGHT_STEPS / limit) ** 2))
+                terms.append(term._replace(energy=term.energy * (WEIGHT_STEPS / limit) ** 2))
         return terms
 
     def _per_channel_term(self, layer: Layer) -> NoiseTerm:

@@ -6,14 +6,12 @@ ones, can take the scale off before such an operator, or put one on after it.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from bnfold.analysis.dataflow import Step
-from bnfold.equalization.network import Network as Channels
 from bnfold.model.dtypes import FLOAT
 from bnfold.model.graph import Index
 from bnfold.model.proto import NodeProto, attribute
@@ -21,68 +19,57 @@ from bnfold.model.stored import Model
 from bnfold.model.tensors import InMemory
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.channels import followed_channels
-from bnfold.quantization.multiply_adds import multiply_adds
 from bnfold.quantization.noise import Item, PlanTrials
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.preparation import editable_copy
 from bnfold.quantization.ranges import measure_ranges
 from bnfold.quantization.weights import round_weights
 
-# A tensor that causes less of the noise than this gets no node.
-_LEAST_SHARE = 0.002
-# An elementwise operator takes about as long for each value as an int8 layer takes for this many multiply-adds.
-_MULTIPLY_ADDS_FOR_A_VALUE = 50
-# The nodes may add this share to the model's time, by that estimate.
-_MOST_TIME = 0.3
+# About this share of a tensor's noise goes when its channels are balanced.
+_REMOVED = 0.75
 
 
 class _Place(NamedTuple):
-    """A layer's input or result, and the axis of its channels. Without an axis, it is the result of a Relu6."""
+    """A layer's input or result, and the axis of its channels."""
 
     tensor: str
-    axis: int | None
+    axis: int
 
 
 def add_factors(plan: Plan, calibration: Calibration) -> Plan:
-    # An NPU would round the Mul's other side too.
-    if plan.options.rules.quantizes == "everything":
-        return plan
+    """A node is added if it lowers the noise by a larger factor than it raises the time."""
     helped: dict[_Place, dict[Item, None]] = defaultdict(dict)
-    for place, item in _places(plan, followed_channels(plan.network)[1]):
+    for place, item in _places(plan) if plan.may_add_float_nodes else ():
         helped[place][item] = None
     if not helped:
         return plan
     rounded = round_weights(measure_ranges(plan, calibration.part(0, 0.2)), calibration)
     trials = PlanTrials(rounded, calibration.part(0.2, 1))
     noise = trials.noise_of_each(list(dict.fromkeys(item for items in helped.values() for item in items)))
-    least = (
-        _LEAST_SHARE
-        * trials.noise_of_all([*rounded.ranges, *(item for item in noise if item in rounded.weights)]).sum()
-    )
-    gains = {place: sum(float(noise[item].sum()) for item in items if item in noise) for place, items in helped.items()}
-    chosen = _affordable(plan, {place: gain for place, gain in gains.items() if gain > least})
-    if axes := {place.tensor: place.axis for place in chosen if place.axis is not None}:
-        plan = Plan(plan.network.with_model(_with_factors(plan, axes)), plan.options)
-    return replace(plan, ceilings_by_channel=frozenset(place.tensor for place in chosen if place.axis is None))
+    left = float(trials.noise_of_all(list(dict.fromkeys((*rounded.ranges, *noise)))).sum())
+    gains = {place: _REMOVED * sum(noise[item].sum() for item in helped[place] if item in noise) for place in helped}
+    costs, time, axes = plan.time_of_a_node(place.tensor for place in helped), 1.0, {}
+    for place in sorted(helped, key=lambda place: -gains[place] / costs[place.tensor]):
+        after = max(left - gains[place], (1 - _REMOVED) * left), time + costs[place.tensor]
+        if prod(after) < left * time:
+            axes[place.tensor], (left, time) = place.axis, after
+    return Plan(plan.network.with_model(_with_factors(plan, axes)), plan.options) if axes else plan
 
 
-def _places(plan: Plan, channels: Channels) -> Iterator[tuple[_Place, Item]]:
+def _places(plan: Plan) -> Iterator[tuple[_Place, Item]]:
     """Each with a tensor whose noise it would lower. Weights gain much only if they have one scale."""
-    network, full, per_tensor = plan.network, plan.full, plan.options.per_tensor
-    ceilings, readers = {crossing.node.output for crossing in channels.crossings}, full.readers()
+    network, full, readers = plan.network, plan.full, plan.full.readers()
+    channels = followed_channels(network)[1]
     for step, layer in network.layers.items():
         if step not in full.bits or attribute(step.proto, "transA"):
             continue
         for name in (layer.data, result := full.absorbed.get(step, step).outputs[0]):
             axis = 1 if step.op == "Conv" else len(network.shapes[name]) - 1
-            if axis < 0 or network.shapes[name][axis] == 1:
-                continue
-            if name not in channels.tensors or not channels.scale_of[channels.tensors[name]].all():
+            is_free = name in channels.tensors and channels.scale_of[channels.tensors[name]].all()
+            if not is_free and axis >= 0 and network.shapes[name][axis] > 1:
                 names = [name, *(_within_the_activation(plan, readers, name) if name == result else ())]
                 items: list[Item] = [full.sources[own] for own in names if own in full.sources]
-                yield from ((_Place(name, axis), item) for item in items + [layer.weight] * per_tensor)
-            elif per_tensor and (source := full.sources.get(name, name)) in ceilings:
-                yield _Place(source, None), layer.weight
+                yield from ((_Place(name, axis), item) for item in items + [layer.weight] * plan.options.per_tensor)
 
 
 def _within_the_activation(plan: Plan, readers: Mapping[str, list[Step]], name: str) -> list[str]:
@@ -93,18 +80,6 @@ def _within_the_activation(plan: Plan, readers: Mapping[str, list[Step]], name: 
             if step not in plan.network.layers and set(plan.full.inputs[step]) <= set(found):
                 found += [own for own in step.outputs if own not in found]
     return [own for own in found[1:] if plan.network.layers.keys().isdisjoint(readers.get(own, ()))]
-
-
-def _affordable(plan: Plan, gains: Mapping[_Place, float]) -> list[_Place]:
-    network = plan.network
-    values = sum(prod(network.shapes[name]) for name in plan.full.sources)
-    left = _MOST_TIME * (values + sum(multiply_adds(network, step) for step in plan.work) / _MULTIPLY_ADDS_FOR_A_VALUE)
-    sizes, chosen = {place: max(1, prod(network.shapes[place.tensor])) for place in gains}, []
-    for place in sorted(gains, key=lambda place: -gains[place] / sizes[place]):
-        if left > 0:
-            chosen.append(place)
-            left -= sizes[place]
-    return chosen
 
 
 def _with_factors(plan: Plan, axes: Mapping[str, int]) -> Model:

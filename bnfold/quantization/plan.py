@@ -1,9 +1,10 @@
 """A plan is all that is decided about an int8 model, as plain data. Each step reads one, and returns a better one."""
 
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from bnfold.analysis.dataflow import Step
 from bnfold.model.dtypes import Array
 from bnfold.options import QuantizeOptions
-from bnfold.quantization.multiply_adds import shares_of_work
+from bnfold.quantization.multiply_adds import multiply_adds, shares_of_work
 from bnfold.quantization.network import Network, Weight
 from bnfold.quantization.placement import Placement, between_quantized_tensors, placed, with_higher_precision
 
@@ -19,6 +20,9 @@ from bnfold.quantization.placement import Placement, between_quantized_tensors, 
 _LARGEST_BIAS = 2.0**30
 # The product of two scales must be a normal float32.
 SMALLEST_SCALE = 1e-15
+# Measured in onnxruntime: for each value, one pass over a tensor takes as long as this many int8 multiply-adds. A
+# float node between integer kernels, with its conversions, takes as long as this many passes.
+_MULTIPLY_ADDS_FOR_A_VALUE, _BETWEEN_INTEGER_KERNELS = 50, 6
 _X86 = "AMD64", "x86_64"
 
 
@@ -96,8 +100,6 @@ class Plan:
     weights: Mapping[Weight, QuantizedWeight] = field(default_factory=dict)
     # Of the layers whose bias was corrected.
     biases: Mapping[Step, Array] = field(default_factory=dict)
-    # The results of each Relu6 that balancing may follow with a Min, to give each channel its own ceiling.
-    ceilings_by_channel: frozenset[str] = frozenset()
     # How many layers had their channels rescaled.
     balanced: int = 0
     # What stays in higher precision: activations, and weights that no integer kernel reads.
@@ -165,6 +167,20 @@ class Plan:
             if step.op != "Gemm"
             and len(readers.get(name, ())) > 1
             and (name in placement.inputs[step] or name in placement.written)
+        }
+
+    @property
+    def may_add_float_nodes(self) -> bool:
+        """An NPU would round what such a node computes, which undoes its use."""
+        return self.options.rules.quantizes != "everything"
+
+    def time_of_a_node(self, names: Iterable[str]) -> dict[str, float]:
+        """For each tensor, about the share that an elementwise float node on it adds to the model's time."""
+        sizes = {name: max(1, prod(shape)) for name, shape in self.network.shapes.items()}
+        work = sum(multiply_adds(self.network, step) for step in self.work) / _MULTIPLY_ADDS_FOR_A_VALUE
+        total = max(1, work + sum(sizes[name] for name in self.full.sources))
+        return {
+            name: sizes[name] * (_BETWEEN_INTEGER_KERNELS if name in self.full.written else 1) / total for name in names
         }
 
     def grid(self, name: str, bits: int) -> Grid:

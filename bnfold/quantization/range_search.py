@@ -9,7 +9,7 @@ from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.noise import PlanTrials
 from bnfold.quantization.plan import Plan, Range
 
-_MOST_TENSORS, _LEAST_SHARE = 12, 0.02
+_MOST_TENSORS, _LEAST_SHARE = 20, 0.01
 # Some batches find the narrower ranges, and the others confirm them.
 _BATCHES, _BATCHES_TO_FIND = 48, 16
 # Each try moves one end to this share of its distance from zero, and stands if it leaves this share of the noise.
@@ -59,10 +59,10 @@ def _ever_narrower(extent: Range, seen: Range, noise_of: _Noise) -> list[Range]:
 
 
 def _confirmed(path: list[Range], noise_of: _Noise) -> Range:
-    """A range fits the samples that found it too well, so go back for as long as that gains on other samples."""
+    """A range fits the samples that found it too well, so go back until a step gains on other samples too."""
     best, least = path[-1], noise_of(path[-1])
     for wider in reversed(path[:-1]):
-        if (noise := noise_of(wider)) > least:
+        if least < _MOST_LEFT * (noise := noise_of(wider)):
             break
         best, least = wider, noise
     return best

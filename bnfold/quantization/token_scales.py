@@ -27,7 +27,7 @@ _FIRST_AXES_AS_INPUT = 18
 
 def scale_tokens(plan: Plan, calibration: Calibration) -> Plan:
     network, readers = plan.network, dict[str, list[Layer]]()
-    for step, layer in network.layers.items() if plan.options.rules.quantizes != "everything" else ():
+    for step, layer in network.layers.items() if plan.may_add_float_nodes else ():
         is_float_anyway = layer.data not in plan.full.written
         if step.op == "MatMul" and step in plan.full.bits and is_float_anyway and len(network.shapes[layer.data]) > 2:
             readers.setdefault(layer.data, []).append(layer)

@@ -87,7 +87,7 @@ def test_with_one_scale_for_the_weights_a_relu6_gets_a_ceiling_for_each_channel(
 
     model = build(saturated)
     assert in_int8(model, X, per_tensor=True).nodes("Min") and not in_int8(model, X).nodes("Min")
-    assert gain(add_factors, model, X, UNSEEN, per_tensor=True) > 3
+    assert gain(balance_channels, model, X, UNSEEN, per_tensor=True) > 3
 
 
 def test_a_tensor_that_causes_no_noise_gets_no_factors():
@@ -146,7 +146,7 @@ def test_a_range_is_narrowed_only_if_the_outputs_gain():
         build(lambda n: n.GlobalAveragePool(n.conv(n.input("batch", 4, 8, 8)))),
     )
     assert gain(narrow_ranges, cut_off_later, spiked(64, 0), spiked(32, 1)) > 10
-    assert gain(narrow_ranges, passed_on, spiked(64, 0), spiked(32, 1)) > -1
+    assert gain(narrow_ranges, passed_on, spiked(64, 0), spiked(1000, 1)) > -1
 
 
 @pytest.mark.parametrize("loud_sample", range(4))
