@@ -58,9 +58,9 @@ def test_a_random_graph_gives_a_valid_file_and_about_the_printed_figure(seed):
 
 
 def one_noisy_tensor(n):
-    """The first layer has little of the work, and values of which only a thousandth matters."""
+    """The first layer has little of the work, and a range so wide that 8 bits are too few for the Sin."""
     x = n.input("batch", 3, 8, 8)
-    wide = n.Conv(x, n.normal(1, 3, 1, 1) ** 0 * np.float32([64, 0, 0]).reshape(1, 3, 1, 1))
+    wide = n.Conv(x, np.float32([128, 0, 0]).reshape(1, 3, 1, 1))
     return n.padded_conv(n.Relu(n.padded_conv(n.Sin(wide), channels=(1, 8))), channels=(8, 8))
 
 
