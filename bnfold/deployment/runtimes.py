@@ -52,11 +52,17 @@ class Runtime:
 
     def quick_runner(self, model: Model, custom_ops: Sequence[Path]) -> Runner:
         """The target if it is quick, or else the model as its file spells it."""
+        return self.runner(model, custom_ops) if self.is_quick else _as_spelled(model, custom_ops)
+
+    def runner(self, model: Model, custom_ops: Sequence[Path]) -> Runner:
         try:
-            runner = self.load(model, custom_ops) if self.is_quick else None
+            return self.load(model, custom_ops) or _as_spelled(model, custom_ops)
         except DoesNotRunError as error:
             raise RefusedError(f"{self.title} can't load the model: {error}") from None
-        return runner or FileRunner(model, custom_ops, optimize=False, timed=True)
+
+
+def _as_spelled(model: Model, custom_ops: Sequence[Path]) -> Runner:
+    return FileRunner(model, custom_ops, optimize=False, timed=True)
 
 
 _EMULATED_SAMPLES = 4

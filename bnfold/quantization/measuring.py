@@ -144,6 +144,18 @@ class Measurer:
             errors.scorer.drop() if errors and errors.scorer else None,
         )
 
+    def emulator_loss_db(self, plan: Plan) -> float:
+        """What the target's emulator loses against the file, on a few samples. It is 0 for a target without one."""
+        runtime, custom_ops = runtime_of(plan.options.target), plan.network.custom_ops
+        if not (runtime.runs_here and runtime.most_samples):
+            return 0
+        model, references = saved(written(plan), self._path), self.meter.references[: runtime.most_samples]
+        spelled, emulated = (
+            worst_db(np.mean([self.meter.noise(own, runner.outputs(own.sample.feeds)) for own in references], 0))
+            for runner in (runtime.quick_runner(model, custom_ops), runtime.runner(model, custom_ops))
+        )
+        return spelled - emulated if emulated < spelled else 0
+
     def _errors_for(self, goals: Goals) -> OutputErrors | None:
         if goals.min_agreement is None and goals.max_drop is None and goals.metric is None:
             return None

@@ -11,11 +11,13 @@ from bnfold.quantization.knapsack import in_order_of_gain, items_of
 from bnfold.quantization.measuring import Figures, Measurer, allowed_noise
 from bnfold.quantization.noise import Item, PlanTrials
 from bnfold.quantization.plan import Plan
+from bnfold.results import WORST_DB
 
 # With more of its work in higher precision than this, a model is no int8 model.
 MOST_IN_HIGHER_PRECISION = 0.5
 # This many of the costliest items are tried in int8 again, since those after them may have made them needless.
 _TRIED_AGAIN = 4
+_EMULATED_PLANS = 2
 
 
 class Search:
@@ -30,6 +32,17 @@ class Search:
         return PlanTrials(self._plan, self._calibration).noise_of_each(list(items))
 
     def best(self, goals: Goals) -> Plan:
+        """An emulator is too slow to search in, so the search aims higher by what it loses on the plans found."""
+        plan, added_db = self._fastest(goals), 0.0
+        for _ in range(_EMULATED_PLANS if self._plan.options.searches else 0):
+            if goals.min_snr is None or (loss_db := self._choosing.emulator_loss_db(plan)) <= added_db:
+                break
+            before, added_db = plan, min(loss_db, -WORST_DB)
+            if (plan := self._fastest(replace(goals, min_snr=goals.min_snr + added_db))).precise == before.precise:
+                break
+        return plan
+
+    def _fastest(self, goals: Goals) -> Plan:
         """The fastest plan that meets the goals with a margin or, if none does, the most accurate one."""
         if self._plan.options.higher_precision == "none" or self.meets(frozenset(), goals):
             return self._plan

@@ -12,6 +12,7 @@ import pytest
 import bnfold
 from bnfold.comparison.gates import with_loss_of
 from bnfold.deployment import runtimes
+from bnfold.quantization.measuring import Measurer
 from bnfold.results import OutputCloseness
 from tests.helpers.int8 import detector, normal, output_of, quantized, snr
 from tests.helpers.nets import build, constants, operators
@@ -133,6 +134,13 @@ def test_compare_says_why_the_npu_refuses_a_file(batch, said):
 def test_what_the_emulator_loses_on_a_few_samples_lowers_the_figure_of_all():
     whole, few, lower, higher = (OutputCloseness("y", level, 1, None) for level in (25, 30, 28, 31))
     assert (with_loss_of(whole, few, lower).snr_db, with_loss_of(whole, few, higher).snr_db) == (23, 25)
+
+
+def test_the_search_aims_higher_by_what_the_emulator_loses(monkeypatch):
+    monkeypatch.setattr(runtimes, "_this_platform", lambda: ("darwin", "arm64"))
+    assert not in_int8(build(classifier), X, target="qnn", min_snr=20).result.high_precision
+    monkeypatch.setattr(Measurer, "emulator_loss_db", lambda *_: 40)
+    assert in_int8(build(classifier), X, target="qnn", min_snr=20).result.high_precision
 
 
 def test_a_file_for_tensorrt_follows_its_rules():
