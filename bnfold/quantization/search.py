@@ -25,6 +25,7 @@ class Search:
         """The plan was fitted to the calibrating samples, and does too well on them. They only show the spread."""
         self._plan, self._calibration, self._choosing, self._calibrating = plan, calibration, choosing, calibrating
         self.tried: dict[frozenset[Item], Figures] = {}
+        self.emulator_loss_db = 0.0
 
     @cached_property
     def noise(self) -> dict[Item, Array]:
@@ -34,10 +35,13 @@ class Search:
     def best(self, goals: Goals) -> Plan:
         """An emulator is too slow to search in, so the search aims higher by what it loses on the plans found."""
         plan, added_db = self._fastest(goals), 0.0
-        for _ in range(_EMULATED_PLANS if self._plan.options.searches else 0):
-            if goals.min_snr is None or (loss_db := self._choosing.emulator_loss_db(plan)) <= added_db:
+        if goals.min_snr is None or not self._plan.options.searches:
+            return plan
+        for _ in range(_EMULATED_PLANS):
+            self.emulator_loss_db = min(self._choosing.emulator_loss_db(plan), -WORST_DB)
+            if self.emulator_loss_db <= added_db:
                 break
-            before, added_db = plan, min(loss_db, -WORST_DB)
+            before, added_db = plan, self.emulator_loss_db
             if (plan := self._fastest(replace(goals, min_snr=goals.min_snr + added_db))).precise == before.precise:
                 break
         return plan

@@ -16,6 +16,8 @@ from bnfold.wording import counted, listed
 
 # As many as are held out of the 64 that the manual asks for.
 _FEW_SAMPLES = 16
+# Twice the noise.
+_NOTABLE_DB = 3
 
 
 class _OriginalNames:
@@ -87,6 +89,8 @@ def _why_missed(plan: Plan, search: Search, comparison: CompareResult) -> str:
     missed = listed(f"{gate.flag} {gate.limit:g}" for gate in comparison.gates if not gate.passed)
     if plan.options.higher_precision == "none":
         return f"{missed} can't be met with everything in int8"
+    if search.emulator_loss_db > _NOTABLE_DB and search.meets(plan.precise, plan.options.goals):
+        return f"{missed} holds in onnxruntime, but the NPU's emulator loses {search.emulator_loss_db:.0f} dB more"
     if search.meets(plan.precise, plan.options.goals):
         return f"{missed} held on the other samples, but not on those held out, so give more samples"
     return f"{missed} can't be met" + (" with at least half of the work in int8" if search.most_cost < 1 else "")

@@ -13,6 +13,7 @@ import bnfold
 from bnfold.comparison.gates import with_loss_of
 from bnfold.deployment import runtimes
 from bnfold.quantization.measuring import Measurer
+from bnfold.quantization.search import Search
 from bnfold.results import OutputCloseness
 from tests.helpers.int8 import detector, normal, output_of, quantized, snr
 from tests.helpers.nets import build, constants, operators
@@ -141,6 +142,9 @@ def test_the_search_aims_higher_by_what_the_emulator_loses(monkeypatch):
     assert not in_int8(build(classifier), X, target="qnn", min_snr=20).result.high_precision
     monkeypatch.setattr(Measurer, "emulator_loss_db", lambda *_: 40)
     assert in_int8(build(classifier), X, target="qnn", min_snr=20).result.high_precision
+    with pytest.raises(AssertionError, match="the NPU's emulator loses 40 dB more"):
+        monkeypatch.setattr(Search, "meets", lambda *_: True)
+        in_int8(build(classifier), X, target="qnn", min_snr=90)
 
 
 def test_a_file_for_tensorrt_follows_its_rules():
