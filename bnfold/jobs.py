@@ -28,6 +28,7 @@ from bnfold.paths import INT8_SUFFIX, PathLike, default_output, temporary_folder
 from bnfold.results import BenchResult, CompareResult, FuseResult, QuantizeResult, VerifyResult
 from bnfold.runtime.process import Child, CrashError
 from bnfold.verification.in_child import verify_in, verifying_child
+from bnfold.wording import TO_ACCEPT_LESS
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -35,9 +36,6 @@ if TYPE_CHECKING:
     from bnfold.model.stored import Model
 
 Source: TypeAlias = "PathLike | ModelProto"
-
-# Starts the last part of a missed goal's message, which may be a command to copy.
-TO_ACCEPT_LESS = "; to accept less, "
 
 
 def fuse(model: Source, output: PathLike | None, options: FuseOptions, progress: Progress) -> FuseResult:

@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from bnfold.results import Comparison
 
 _MOST_LISTED = 3
+# Starts the last part of a missed goal's message, which may be a command to copy.
+TO_ACCEPT_LESS = "; to accept less, "
 
 
 class Line(NamedTuple):

@@ -30,7 +30,7 @@ from bnfold.report.runs import Result, Run, worst
 from bnfold.report.sentences import tally
 from bnfold.results import FuseResult, QuantizeResult, VerifyResult
 from bnfold.runtime.process import reusing_children
-from bnfold.wording import Line, counted, listed
+from bnfold.wording import TO_ACCEPT_LESS, Line, counted, listed
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ def _convert_one(command: _Conversion, model: Path, output: Path, among: tuple[i
             return Run.of([model], command.job(model, output, among is not None, progress))
     except Exception as error:
         run = Run.of([model], _unless_fatal(error, among is not None or isinstance(error, BnfoldError)))
-    cause, *cure = str(run.message).partition(jobs.TO_ACCEPT_LESS)
+    cause, *cure = str(run.message).partition(TO_ACCEPT_LESS)
     return replace(run, message="".join([cause, _earlier_output(model, output), *cure])) if command.writes else run
 
 

@@ -15,7 +15,7 @@ from bnfold.runtime.sessions import DoesNotRunError, RunError
 
 # Two runs count as equal within the first figure, and differ notably by the second. Above the third, only the order of
 # their float operations differs.
-_EQUAL_DB, _NOTABLE_DB, _NEARLY_EXACT_DB = 0.1, 3.0, 100.0
+_EQUAL_DB, NOTABLE_DB, _NEARLY_EXACT_DB = 0.1, 3.0, 100.0
 
 
 def loaded_in_target(model: Model, options: CompareOptions) -> Runner | DoesNotRunError | None:
@@ -39,7 +39,7 @@ def unjudged_in_target(comparer: Comparer, options: CompareOptions) -> list[str]
     if comparer.deployed_failure:
         return [f"{title} can't run the second model: {comparer.deployed_failure}; {REFUSED_HINT}"]
     counts_answers = replace(options.goals, min_snr=None).are_set
-    if counts_answers and _worse(list(comparer.on_emulated_samples.results()), comparer, _NOTABLE_DB):
+    if counts_answers and _worse(list(comparer.on_emulated_samples.results()), comparer, NOTABLE_DB):
         return [f"{title} is much less exact than the file, and too slow to count answers in; judge with --min-snr"]
     return []
 
@@ -55,8 +55,8 @@ def judged_figures(
     if few := list(comparer.on_emulated_samples.results()):
         is_comparable = [output.tensor for output in few] == [output.tensor for output in spelled]
         judged = tuple(map(with_loss_of, spelled, few, deployed)) if is_comparable else spelled
-        return judged, where if _worse(few, comparer, _NOTABLE_DB) else ""
-    lower, worse = (_worse(list(spelled), comparer, margin) for margin in (_EQUAL_DB, _NOTABLE_DB))
+        return judged, where if _worse(few, comparer, NOTABLE_DB) else ""
+    lower, worse = (_worse(list(spelled), comparer, margin) for margin in (_EQUAL_DB, NOTABLE_DB))
     if options.judges_both_runs or any(output.problem for output in deployed):
         pairs = zip(spelled, deployed, strict=True)
         judged = tuple(

@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-from bnfold.model.proto import ModelProto
 from bnfold.model.signature import float_inputs
 from bnfold.model.stored import Model
 from bnfold.runtime.engine import Values
@@ -13,7 +12,8 @@ from bnfold.runtime.sessions import DoesNotRunError
 
 class OpenVinoRunner:
     def __init__(self, model: Model) -> None:
-        self._proto: ModelProto = model.proto
+        self._float_inputs = float_inputs(model.proto)
+        self._outputs = [value.name for value in model.proto.graph.output]
         try:
             # On some processors, the default is to compute the float parts in 16 bits.
             compiled = _openvino().Core().compile_model(str(model.path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
@@ -23,12 +23,12 @@ class OpenVinoRunner:
         self._inputs = {name for port in compiled.inputs for name in port.names}
 
     def outputs(self, feeds: Values) -> Values:
-        typed = in_types(float_inputs(self._proto), feeds)
+        typed = in_types(self._float_inputs, feeds)
         try:
             results = self._request.infer({name: value for name, value in typed.items() if name in self._inputs})
         except RuntimeError as error:
             raise DoesNotRunError(_cause(error)) from None
-        return {value.name: results[at] for at, value in enumerate(self._proto.graph.output)}
+        return {name: results[at] for at, name in enumerate(self._outputs)}
 
 
 def _cause(error: RuntimeError) -> str:

@@ -13,6 +13,7 @@ from bnfold.inputs.data import Sample
 from bnfold.model.dtypes import FLOAT, Array
 from bnfold.model.graph import Index
 from bnfold.model.proto import ValueInfoProto
+from bnfold.model.signature import set_sizes
 from bnfold.model.stored import Model
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.network import Network
@@ -58,9 +59,7 @@ def _with_rank(name: str, rank: int) -> ValueInfoProto:
     """Shape inference often loses a rank that one run shows."""
     value = ValueInfoProto(name=name)
     value.type.tensor_type.elem_type = FLOAT
-    value.type.tensor_type.shape.SetInParent()
-    for _ in range(rank):
-        value.type.tensor_type.shape.dim.add()
+    set_sizes(value, (None,) * rank)
     return value
 
 

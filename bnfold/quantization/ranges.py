@@ -23,8 +23,8 @@ _SILU_FLAT = -7.0
 class Bounds(NamedTuple):
     """Each is one number, or has one for each channel, shaped to broadcast against the tensor."""
 
-    low: Array | float = -inf
-    high: Array | float = inf
+    low: Array | float
+    high: Array | float
 
 
 def measure_ranges(plan: Plan, calibration: Calibration) -> Plan:

@@ -109,13 +109,14 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
     if result.status == "gate-failed":
         goal = judge.accepting_goal(search, plan, comparison, output.with_name("other.onnx"))
         result = replace(result, accepts_min_snr=goal)
+    quantized = load(output)
     return replace(
         result,
-        latency=latency_of(original, load(output), first, options, progress) if result.ok else None,
+        latency=latency_of(original, quantized, first, options, progress) if result.ok else None,
         calibration_samples=split.counts["calibrate"] + split.counts["choose"],
         preparation=tuple(preparation),
         verification=verification,
-        bytes_after=load(output).file_bytes,
+        bytes_after=quantized.file_bytes,
         warnings=(*warnings, *result.warnings),
     )
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from bnfold.analysis.dataflow import Dataflow, Step
+from bnfold.comparison.target_run import NOTABLE_DB
 from bnfold.deployment.runtimes import runtime_of
 from bnfold.model.proto import label, text
 from bnfold.quantization.measuring import Figures
@@ -16,8 +17,6 @@ from bnfold.wording import counted, listed
 
 # As many as are held out of the 64 that the manual asks for.
 _FEW_SAMPLES = 16
-# Twice the noise.
-_NOTABLE_DB = 3
 
 
 class _OriginalNames:
@@ -89,11 +88,11 @@ def _why_missed(plan: Plan, search: Search, comparison: CompareResult) -> str:
     missed = listed(f"{gate.flag} {gate.limit:g}" for gate in comparison.gates if not gate.passed)
     if plan.options.higher_precision == "none":
         return f"{missed} can't be met with everything in int8"
-    if search.emulator_loss_db > _NOTABLE_DB and search.meets(plan.precise, plan.options.goals):
+    if not search.meets(plan.precise, plan.options.goals):
+        return f"{missed} can't be met" + (" with at least half of the work in int8" if search.most_cost < 1 else "")
+    if search.emulator_loss_db > NOTABLE_DB:
         return f"{missed} holds in onnxruntime, but the NPU's emulator loses {search.emulator_loss_db:.0f} dB more"
-    if search.meets(plan.precise, plan.options.goals):
-        return f"{missed} held on the other samples, but not on those held out, so give more samples"
-    return f"{missed} can't be met" + (" with at least half of the work in int8" if search.most_cost < 1 else "")
+    return f"{missed} held on the other samples, but not on those held out, so give more samples"
 
 
 def _blame(tensors: Sequence[Sensitivity]) -> str:

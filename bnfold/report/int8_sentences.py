@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from bnfold.report.sentences import NEGLIGIBLE_SHARE, decibels, gate_flag, milliseconds, percent, quoted
 from bnfold.results import CompareResult, QuantizeResult, Sensitivity, TradeOff
-from bnfold.wording import counted, listed
+from bnfold.wording import TO_ACCEPT_LESS, counted, listed
 
 # A ratio of two times that is this close to 1 lies within the noise of timing.
 _NO_FASTER = 0.95
@@ -97,5 +97,5 @@ def trade_off(tried: TradeOff, fallback: str) -> str:
 
 def cause_and_command(result: QuantizeResult) -> tuple[str, str]:
     """The two halves of the message of a missed goal. The command accepts the best found; it may be empty."""
-    cause, found, command = result.message.rpartition("; to accept less, run: ")
+    cause, found, command = result.message.rpartition(f"{TO_ACCEPT_LESS}run: ")
     return (cause, command) if found and result.accepts_min_snr is not None else (result.message, "")
