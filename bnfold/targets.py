@@ -29,6 +29,8 @@ class TargetRules:
     converts_int8_on_x86: bool = False
     # The operators that it refuses to load with quantized weights.
     needs_float_weights: frozenset[str] = frozenset()
+    # It merges a 16-bit x * Sigmoid(x) into the Conv before it, and then computes wrong values.
+    miscompiles_16_bit_silu: bool = False
     # The narrowest range that it takes.
     least_width: float = 0
 
@@ -65,6 +67,7 @@ TARGETS: dict[TargetName, TargetRules] = {
         _ALL,
         has_one_scale_for_matmul=True,
         needs_fixed_shapes=True,
+        miscompiles_16_bit_silu=True,
         least_width=1e-4,
     ),
 }

@@ -1,6 +1,7 @@
 """Passes that give a float model one spelling for each thing, so that placement has to know only that one."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf, isclose
 
 import numpy as np
@@ -66,6 +67,20 @@ def _as_hard_sigmoid(now: Round, node: Node) -> Rewrite | None:
         _replace(node, "Mul", [found.data, gate.output[0]])
 
     return _rewrite(view, rewire)
+
+
+def _as_gelu(now: Round, node: Node) -> Rewrite | None:
+    """x * (Erf(x / sqrt(2)) + 1) / 2 is Gelu(x), in whatever order it is multiplied. An NPU has no Erf."""
+    view = now.view
+    half, factors = _product(view, node)
+    for data, gate in (factors, factors[::-1]) if len(factors) == 2 and _equals(half, 0.5) else ():
+        shift = _own_producer(node, gate)
+        shifted = _with_scalar(view, shift) if shift and shift.op == "Add" else None
+        erf = _own_producer(node, shifted[0]) if shifted and shifted[1] == 1 else None
+        scaling = _own_producer(node, erf.input(0)) if erf and erf.op == "Erf" else None
+        if scaling and (argument := _product(view, scaling))[1] == [data] and _equals(argument[0], 0.5**0.5):
+            return _rewrite(view, partial(_replace, node, "Gelu", [data]))
+    return None
 
 
 def _as_plain_gemm(now: Round, node: Node) -> Rewrite | None:
@@ -186,6 +201,7 @@ def _with_stored_constants(now: Round, node: Node) -> Rewrite | None:
 
 CLAMPS = Pass(lambda now: reversed([*nodes_of("Max", "Min", "Where")(now)]), _as_clip)
 HARD_SWISHES = Pass(lambda now: reversed([*nodes_of(*SCALING)(now)]), _as_hard_sigmoid)
+GELUS = Pass(lambda now: reversed([*nodes_of(*SCALING)(now)]), _as_gelu)
 GEMMS = Pass(nodes_of("Gemm"), _as_plain_gemm)
 OLD_RESIZES = Pass(nodes_of("Resize"), _with_the_pixels_of_opset_10)
 PADS = Pass(nodes_of("Pad"), _without_axes)
@@ -217,13 +233,39 @@ def _clamp(view: View, node: Node) -> _Clamp | None:
     return None
 
 
+def _product(view: View, node: Node, depth: int = 2) -> tuple[float, list[str]]:
+    """A node's result as a number times some tensors, through the Mul and Div nodes that serve only it."""
+    if scaled := _scaled(view, node):
+        number, operands = scaled[1], [scaled[0]]
+    elif node.op == "Mul":
+        number, operands = 1.0, node.inputs
+    else:
+        return 1.0, [node.output]
+    tensors = []
+    for name in operands:
+        producer = _own_producer(node, name) if depth else None
+        is_scaling = producer and producer.op in SCALING
+        own_number, own_tensors = _product(view, producer, depth - 1) if producer and is_scaling else (1.0, [name])
+        number *= own_number
+        tensors += own_tensors
+    return number, tensors
+
+
 def _sixth_of(view: View, node: Node) -> Node | None:
+    scaled = _scaled(view, node)
+    return _own_producer(node, scaled[0]) if scaled and _equals(scaled[1], 1 / 6) else None
+
+
+def _scaled(view: View, node: Node) -> tuple[str, float] | None:
+    """The tensor that a Mul or a Div multiplies by a number, and that number."""
     found = _with_scalar(view, node) if node.op in SCALING else None
-    if found and (node.op == "Mul" or found[0] == node.input(0)):
-        return (
-            _own_producer(node, found[0]) if isclose(found[1], 6 if node.op == "Div" else 1 / 6, rel_tol=1e-7) else None
-        )
-    return None
+    if found and node.op == "Div":
+        return (found[0], 1 / found[1]) if found[0] == node.input(0) and found[1] else None
+    return found
+
+
+def _equals(stored: float, exact: float) -> bool:
+    return isclose(stored, exact, rel_tol=np.finfo(np.float32).eps)
 
 
 def _with_scalar(view: View, node: Node) -> tuple[str, float] | None:

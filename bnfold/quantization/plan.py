@@ -14,7 +14,14 @@ from bnfold.model.dtypes import Array
 from bnfold.options import QuantizeOptions
 from bnfold.quantization.multiply_adds import multiply_adds, shares_of_work
 from bnfold.quantization.network import Network, Weight
-from bnfold.quantization.placement import Placement, between_quantized_tensors, placed, with_higher_precision
+from bnfold.quantization.placement import (
+    Placement,
+    between_quantized_tensors,
+    moves_values,
+    placed,
+    with_higher_precision,
+)
+from bnfold.rewriting.plan import BIAS
 
 # A bias may take half of int32, which leaves the rest to the sum of the products.
 _LARGEST_BIAS = 2.0**30
@@ -184,12 +191,28 @@ class Plan:
         }
 
     def grid(self, name: str, bits: int) -> Grid:
-        if (source := self.full.sources.get(name)) is None:
-            values = self.network.array(name)
+        source = self.full.sources.get(name, name)
+        if (writer := self.full.written.get(source)) and moves_values(writer):
+            source = self.full.inputs[writer][0]  # rows of a table keep its scale, or an NPU would convert all of it
+        if source not in self.full.sources:
+            values = self.network.array(source)
             extent = Range(float(values.min(initial=0)), float(values.max(initial=0)))
         else:
             extent = (self.widest if source in self.precise else self.ranges)[source]
         return self.grid_for(extent, bits)
+
+    def own_grid(self, step: Step, name: str) -> Grid | None:
+        """For an input of a quantized step, if the copy that other steps read won't do."""
+        bits = self.placement.bits[step]
+        if step.op == "InstanceNormalization" and name == step.proto.input[BIAS]:
+            largest = float(np.abs(self.network.array(name)).max())
+            product = self.grid(step.reads[0], bits).scale * self.grid(step.reads[1], bits).scale
+            return Grid(np.float32(max(float(product), largest / _LARGEST_BIAS)), np.int32(0))
+        is_silu = step.op == "Sigmoid" and len(self.network.readers(name)) > 1
+        if is_silu and bits == 16 and self.options.rules.miscompiles_16_bit_silu:
+            shared = self.grid(name, bits)
+            return shared._replace(scale=2 * shared.scale)  # any other scale keeps the compiler from merging them
+        return None
 
     def grid_for(self, extent: Range, bits: int) -> Grid:
         rules = self.options.rules

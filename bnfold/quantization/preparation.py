@@ -27,6 +27,7 @@ from bnfold.model.stored import Model
 from bnfold.options import FoldOptions, Leftover, QuantizeOptions
 from bnfold.quantization.canonical_forms import (
     CLAMPS,
+    GELUS,
     GEMMS,
     HARD_SWISHES,
     MEANS,
@@ -38,7 +39,7 @@ from bnfold.quantization.canonical_forms import (
 from bnfold.runtime.sessions import brief
 from bnfold.wording import counted
 
-# A scale for each channel needs the first, and 16-bit integers the second.
+# A scale for each channel needs the first, and 16-bit integers and Gelu the second.
 _INT8_OPSET, _INT16_OPSET = 13, 21
 # The oldest IR version that has each of those opsets.
 _IR_VERSIONS = {_INT8_OPSET: 7, _INT16_OPSET: 10}
@@ -79,14 +80,15 @@ def prepared(original: Model, options: QuantizeOptions) -> tuple[Model, list[str
     if FLOAT16 in float_types(model.proto):
         model = load(_in_float32(model))
         done.append("converted float16 to float32, except for the inputs and outputs")
-    opset = _INT16_OPSET if options.may_use_int16 else _INT8_OPSET
+    is_for_npu = options.rules.quantizes == "everything"
+    opset = _INT16_OPSET if options.may_use_int16 or is_for_npu else _INT8_OPSET
     if (old := standard_opset(model.proto)) < opset:
         model = load(_with_opset(model, opset))
         apply_passes(model, [OLD_RESIZES] if old < _FIRST_RESIZE_WITH_MODES else [])
         done.append(f"raised the opset from {old} to {opset}, which the quantized operators need")
-    if count := apply_passes(model, [CLAMPS, HARD_SWISHES]):
+    if count := apply_passes(model, [CLAMPS, HARD_SWISHES, *([GELUS] if is_for_npu else [])]):
         done.append(f"gave {counted(count, 'activation')} the standard operators")
-    leftover: Leftover = "conv" if options.rules.quantizes == "everything" else "keep"
+    leftover: Leftover = "conv" if is_for_npu else "keep"
     result = fold_model(model, FoldOptions(leftover=leftover)).result
     if folds := sum(fold.is_normalization for fold in result.folded):
         done.append(f"folded {folds} of {counted(result.before.normalizations, 'normalization')}")

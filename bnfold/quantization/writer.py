@@ -64,7 +64,7 @@ class _Writer:
     def _add(self, step: Step) -> None:
         placement, bits = self._placement, self._placement.bits.get(step, 0)
         copies = {name: self._only_copy[name] for name in step.reads if name in self._only_copy}
-        copies |= {name: self._copy_of(name, bits) for name in placement.inputs.get(step, ())}
+        copies |= {name: self._copy_for(step, name) for name in placement.inputs.get(step, ())}
         node = with_inputs_renamed(step.proto, copies)
         if bits and step in self._network.layers:
             self._quantize_constants(node, self._network.layers[step], bits)
@@ -78,23 +78,28 @@ class _Writer:
         node.output[:] = [results.get(name, name) for name in node.output]
         self._nodes += self._with_integer_weights(node) if step in self._plan.weights_alone else [node]
         for name, unrounded in results.items():
-            self._only_copy[name] = self._round(name, unrounded, bits, None if name == unrounded else name)
+            copy = self._round(name, unrounded, self._plan.grid(name, bits), None if name == unrounded else name)
+            self._only_copy[name] = self._rounded[name, bits] = copy
 
-    def _copy_of(self, name: str, bits: int) -> str:
-        if (name, bits) in self._rounded:
-            return self._rounded[name, bits]
+    def _copy_for(self, step: Step, name: str) -> str:
+        if grid := self._plan.own_grid(step, name):
+            return self._new_copy(name, grid)
+        if (key := (name, self._placement.bits[step])) not in self._rounded:
+            self._rounded[key] = self._new_copy(name, self._plan.grid(*key))
+        return self._rounded[key]
+
+    def _new_copy(self, name: str, grid: Grid) -> str:
         if not self._network.flow.is_constant(name):
-            return self._round(name, self._only_copy.get(name, name), bits)
-        grid = self._plan.grid(name, bits)
+            return self._round(name, self._only_copy.get(name, name), grid)
         integers = self._constant(f"{name}_quantized", grid.integers(self._network.array(name)))
         self._nodes.append(self._node("DequantizeLinear", [integers, *self._parameters(name, grid)], f"{name}_rounded"))
-        return self._rounded.setdefault((name, bits), self._nodes[-1].output[0])
+        return self._nodes[-1].output[0]
 
-    def _round(self, name: str, source: str, bits: int, result: str | None = None) -> str:
-        parameters = self._parameters(name, self._plan.grid(name, bits))
-        quantize = self._node("QuantizeLinear", [source, *parameters], f"{name}_int{bits}")
+    def _round(self, name: str, source: str, grid: Grid, result: str | None = None) -> str:
+        parameters = self._parameters(name, grid)
+        quantize = self._node("QuantizeLinear", [source, *parameters], f"{name}_int{8 * grid.zero_point.itemsize}")
         dequantize = self._node("DequantizeLinear", [quantize.output[0], *parameters], f"{name}_rounded")
-        dequantize.output[0] = self._rounded[name, bits] = result or dequantize.output[0]
+        dequantize.output[0] = result or dequantize.output[0]
         self._nodes += quantize, dequantize
         return dequantize.output[0]
 

@@ -118,6 +118,49 @@ def test_the_npu_takes_its_sizes_from_the_flag_and_counts_16_bits_as_integer_wor
     assert sizes == [[2, 3, 8, 8], [2, 10, 8, 8]] and result.high_precision and result.int8_share == 1
 
 
+def with_silu(n):
+    x = n.padded_conv(n.input("batch", 3, 8, 8), channels=(3, 32))
+    return n.conv(n.Mul(x, n.Sigmoid(x)), channels=(32, 4))
+
+
+@needs_qnn
+def test_the_npu_computes_a_16_bit_silu_after_a_conv(tmp_path):
+    made = in_int8(build(with_silu), X, target="qnn", min_snr=40)
+    assert made.nodes("Sigmoid")[0].input[0] not in made.nodes("Mul")[0].input
+    assert snr(output_of(made.original, UNSEEN), in_target("qnn", made.model, UNSEEN, tmp_path)) > 38
+
+
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param({"target": "qnn", "min_snr": 10}, marks=needs_qnn), {"fallback": "int16", "min_snr": 40}],
+    ids=["8 bits", "another target"],
+)
+def test_elsewhere_a_silu_reads_one_copy_of_its_input(options):
+    made = in_int8(build(with_silu), X, **options)
+    assert any(made.nodes("Sigmoid")[0].input[0] in product.input for product in made.nodes("Mul"))
+
+
+@needs_qnn
+def test_the_npu_takes_an_instance_normalization_and_a_gelu_spelled_with_erf(tmp_path):
+    def make(n):
+        x = n.InstanceNormalization(n.conv(n.input("batch", 3, 8, 8), (3, 8)), n.positive(8), n.normal(8))
+        return n.conv(n.Mul(n.Mul(x, n.Add(n.Erf(n.Div(x, 2**0.5)), 1.0)), 0.5), (8, 4))
+
+    made = in_int8(build(make), X, target="qnn", fallback="none")
+    assert snr(output_of(made.original, UNSEEN), in_target("qnn", made.model, UNSEEN, tmp_path)) > 25
+
+
+@needs_qnn
+def test_the_npu_takes_a_vocabulary_and_rows_that_the_samples_did_not_read(tmp_path):
+    def make(n):
+        table = n.normal(30000, 384)
+        table[-1] *= 3
+        return n.MatMul(n.Gather(table, n.input(1, 4, dtype=np.int64)), n.normal(384, 4))
+
+    made, unseen = in_int8(build(make), np.arange(32).reshape(8, 4), target="qnn"), np.full((1, 4), 29999)
+    assert snr(output_of(made.original, unseen), in_target("qnn", made.model, unseen, tmp_path)) > 25
+
+
 @needs_qnn
 def test_the_npu_refuses_samples_of_unlike_sizes():
     with pytest.raises(bnfold.InputError, match="pad the samples to one size"):

@@ -5,7 +5,7 @@ import pytest
 
 from bnfold.fusion.driver import apply_passes
 from bnfold.model.io.read import load
-from bnfold.quantization.canonical_forms import CLAMPS, HARD_SWISHES, MEANS, PADDED_CONVS
+from bnfold.quantization.canonical_forms import CLAMPS, GELUS, HARD_SWISHES, MEANS, PADDED_CONVS
 from tests.helpers.nets import assert_close, build, feeds, operators, run
 
 
@@ -44,6 +44,31 @@ def test_respelling_keeps_the_values(activation, expected):
     values = {name: 4 * each for name, each in feeds(original).items()}
     assert sorted(operators(model.proto).elements()) == expected
     assert_close(run(model.proto, values)[0], run(original, values)[0], 1e-6)
+
+
+def erf_gate(n, x, divisor=2**0.5, shift=1.0):
+    return n.Add(n.Erf(n.Div(x, divisor)), shift)
+
+
+@pytest.mark.parametrize(
+    ("activation", "is_gelu"),
+    [
+        (lambda n, x: n.Mul(n.Mul(x, erf_gate(n, x)), 0.5), True),
+        (lambda n, x: n.Mul(n.Mul(x, 0.5), erf_gate(n, x)), True),
+        (lambda n, x: n.Mul(n.Div(n.Add(1.0, n.Erf(n.Mul(0.5**0.5, x))), 2.0), x), True),
+        (lambda n, x: n.Mul(n.Mul(x, erf_gate(n, x)), 0.4), False),
+        (lambda n, x: n.Mul(n.Mul(x, erf_gate(n, x, divisor=1.414)), 0.5), False),
+        (lambda n, x: n.Mul(n.Mul(x, erf_gate(n, x, shift=2.0)), 0.5), False),
+        (lambda n, x: n.Mul(n.Mul(n.Neg(x), erf_gate(n, x)), 0.5), False),
+        (lambda n, x: n.Mul(n.Div(x, erf_gate(n, x)), 0.5), False),
+        (lambda n, x: n.Div(2.0, n.Mul(x, erf_gate(n, x))), False),
+    ],
+)
+def test_only_the_exact_formula_becomes_a_gelu(activation, is_gelu):
+    original = build(lambda n: activation(n, n.input(50, 4)), opset=21)
+    apply_passes(model := load(original), [GELUS])
+    assert operators(model.proto) == ({"Gelu": 1} if is_gelu else operators(original))
+    assert_close(run(model.proto, feeds(original))[0], run(original, feeds(original))[0], 1e-6)
 
 
 SIDES = [0, 0, 0, 1, 0, 0, 2, 1]
