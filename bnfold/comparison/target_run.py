@@ -1,9 +1,11 @@
 """A model is measured as its file spells it, and as its target runs it. A gate judges the lower figures."""
 
 from dataclasses import replace
+from math import inf
 
 from bnfold.comparison.comparers import Comparer
 from bnfold.comparison.gates import lower_of, with_loss_of
+from bnfold.comparison.outputs import OutputErrors
 from bnfold.deployment.runtimes import REFUSED_HINT, runtime_of
 from bnfold.model.dtypes import BFLOAT16
 from bnfold.model.precision import float_types
@@ -39,7 +41,7 @@ def unjudged_in_target(comparer: Comparer, options: CompareOptions) -> list[str]
     if comparer.deployed_failure:
         return [f"{title} can't run the second model: {comparer.deployed_failure}; {REFUSED_HINT}"]
     counts_answers = replace(options.goals, min_snr=None).are_set
-    if counts_answers and _worse(list(comparer.on_emulated_samples.results()), comparer, NOTABLE_DB):
+    if counts_answers and _lower_in_target(comparer.on_emulated_samples, comparer, NOTABLE_DB):
         return [f"{title} is much less exact than the file, and too slow to count answers in; judge with --min-snr"]
     return []
 
@@ -48,25 +50,29 @@ def judged_figures(
     comparer: Comparer, options: CompareOptions, warnings: list[str]
 ) -> tuple[tuple[OutputCloseness, ...], str]:
     """Also returns where they were measured, if that matters."""
-    spelled, where = tuple(comparer.outputs.results()), f", in {runtime_of(options.target).title}"
-    deployed = () if comparer.deployed_failure else tuple(comparer.deployed.results())
-    if not deployed:
-        return () if options.optimized and comparer.deployed_failure else spelled, ""
-    if few := list(comparer.on_emulated_samples.results()):
-        is_comparable = [output.tensor for output in few] == [output.tensor for output in spelled]
-        judged = tuple(map(with_loss_of, spelled, few, deployed)) if is_comparable else spelled
-        return judged, where if _worse(few, comparer, NOTABLE_DB) else ""
-    lower, worse = (_worse(list(spelled), comparer, margin) for margin in (_EQUAL_DB, NOTABLE_DB))
-    if options.judges_both_runs or any(output.problem for output in deployed):
-        pairs = zip(spelled, deployed, strict=True)
-        judged = tuple(
-            lower_of(old, new) if new in lower or new.agreement != old.agreement else old for old, new in pairs
-        )
-        return judged, where if worse or options.optimized else ""
-    if worse and not options.optimized:
-        figure = f"`{worse[0].tensor}` has only {worse[0].worst_snr_db:.1f} dB"
+    spelled, where = _by_name(comparer.outputs), f", in {runtime_of(options.target).title}"
+    if comparer.deployed_failure and options.optimized:
+        return (), ""
+    if comparer.deployed_failure or not (deployed := _by_name(comparer.deployed)):
+        return tuple(spelled.values()), ""
+    if on_few := _by_name(comparer.on_emulated_samples):
+        for name in on_few.keys() & deployed.keys():
+            spelled[name] = with_loss_of(spelled[name], on_few[name], deployed[name])
+        is_notable = _lower_in_target(comparer.on_emulated_samples, comparer, NOTABLE_DB)
+        return tuple(spelled.values()), where if is_notable else ""
+    notable = _lower_in_target(comparer.outputs, comparer, NOTABLE_DB)
+    if options.judges_both_runs or any(output.problem for output in deployed.values()):
+        lower = _lower_in_target(comparer.outputs, comparer, _EQUAL_DB)
+        for name, output in deployed.items():
+            if output in lower or output.agreement != spelled.setdefault(name, output).agreement:
+                spelled[name] = lower_of(spelled[name], output)
+        return tuple(spelled.values()), where if notable or options.optimized else ""
+    if options.optimized:
+        return tuple(deployed.values()), where
+    if notable:
+        figure = f"`{notable[0].tensor}` has only {notable[0].worst_snr_db:.1f} dB"
         warnings.append(f"{figure}{where}; a gate judges that figure, and --optimized shows it")
-    return (deployed, where) if options.optimized else (spelled, "")
+    return tuple(spelled.values()), ""
 
 
 def judged_drop(comparer: Comparer, options: CompareOptions) -> MetricDrop | None:
@@ -80,7 +86,11 @@ def judged_drop(comparer: Comparer, options: CompareOptions) -> MetricDrop | Non
     return max((run.scorer.drop() for run in runs if run.scorer), key=lambda metric: metric.drop, default=None)
 
 
-def _worse(spelled: list[OutputCloseness], comparer: Comparer, margin_db: float) -> list[OutputCloseness]:
-    """The target's figures that are lower than these."""
-    pairs = zip(spelled, comparer.deployed.results(), strict=False)
-    return [new for old, new in pairs if new.worst_snr_db < min(old.worst_snr_db - margin_db, _NEARLY_EXACT_DB)]
+def _by_name(errors: OutputErrors) -> dict[str, OutputCloseness]:
+    return {output.tensor: output for output in errors.results()}
+
+
+def _lower_in_target(spelled: OutputErrors, comparer: Comparer, margin_db: float) -> list[OutputCloseness]:
+    """The target's figures that are lower than those of the file as it is spelled."""
+    limits = {output.tensor: min(output.worst_snr_db - margin_db, _NEARLY_EXACT_DB) for output in spelled.results()}
+    return [output for output in comparer.deployed.results() if output.worst_snr_db < limits.get(output.tensor, -inf)]

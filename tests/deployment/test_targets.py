@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,12 +12,15 @@ import pytest
 
 import bnfold
 from bnfold.comparison.gates import with_loss_of
+from bnfold.comparison.steps import compare_files
 from bnfold.deployment import runtimes
+from bnfold.options import CompareOptions, RunOptions
 from bnfold.quantization.measuring import Measurer
 from bnfold.quantization.search import Search
 from bnfold.results import OutputCloseness
+from bnfold.runtime.runners import FileRunner
 from tests.helpers.int8 import detector, normal, output_of, quantized, snr
-from tests.helpers.nets import build, constants, operators
+from tests.helpers.nets import Net, build, constants, operators
 from tests.helpers.quantizing import classifier, encoder, in_int8
 
 X, UNSEEN = normal(64, 3, 8, 8), normal(8, 3, 8, 8, seed=1)
@@ -178,6 +182,21 @@ def test_compare_says_why_the_npu_refuses_a_file(batch, said):
 def test_what_the_emulator_loses_on_a_few_samples_lowers_the_figure_of_all():
     whole, few, lower, higher = (OutputCloseness("y", level, 1, None) for level in (25, 30, 28, 31))
     assert (with_loss_of(whole, few, lower).snr_db, with_loss_of(whole, few, higher).snr_db) == (23, 25)
+
+
+def test_an_output_without_numbers_in_the_emulator_hides_no_loss_of_another(monkeypatch, tmp_path):
+    class Emulator(FileRunner):
+        def outputs(self, feeds):
+            return {name: values * 1.1 for name, values in super().outputs(feeds).items()}
+
+    emulated = runtimes.Runtime("an emulator", partial(Emulator, optimize=False), most_samples=4)
+    monkeypatch.setitem(runtimes._RUNTIMES, "qnn", emulated)
+    n = Net()
+    x = n.input(1, 4)
+    onnx.save(n.model(n.Sqrt(x), n.Neg(x)), path := tmp_path / "model.onnx")
+    np.save(tmp_path / "x.npy", np.linspace(-1, 1, 32, dtype=np.float32).reshape(8, 4))
+    result = compare_files(lambda *_: None, path, path, CompareOptions(RunOptions(tmp_path / "x.npy"), target="qnn"))
+    assert result.outputs[1].snr_db == pytest.approx(20, abs=0.01)
 
 
 def test_the_search_aims_higher_by_what_the_emulator_loses(monkeypatch):
