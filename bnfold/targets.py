@@ -31,6 +31,8 @@ class TargetRules:
     needs_float_weights: frozenset[str] = frozenset()
     # It merges a 16-bit x * Sigmoid(x) into the Conv before it, and then computes wrong values.
     miscompiles_16_bit_silu: bool = False
+    # With a dynamic batch, it gets a Mul for each channel wrong after a Conv's activation, if that has one pixel.
+    miscompiles_factors_of_one_pixel: bool = False
     # The narrowest range that it takes.
     least_width: float = 0
 
@@ -52,9 +54,10 @@ TARGETS: dict[TargetName, TargetRules] = {
         ("uint8", "int8"),
         ("float", "none"),
         64,
-        "between layers",
+        "layer inputs",
         _DENSE,
         needs_float_weights=frozenset({"GRU", "LSTM", "RNN"}),
+        miscompiles_factors_of_one_pixel=True,
     ),
     "tensorrt": TargetRules(
         ("int8",), ("float", "none"), 127, "layer inputs", _ALL, is_symmetric=True, has_float_biases=True

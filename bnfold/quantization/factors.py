@@ -66,6 +66,9 @@ def _places(plan: Plan) -> Iterator[tuple[_Place, Item]]:
         for name in (layer.data, result := full.absorbed.get(step, step).outputs[0]):
             axis = 1 if step.op == "Conv" else len(network.shapes[name]) - 1
             is_free = name in channels.tensors and channels.scale_of[channels.tensors[name]].all()
+            has_one_pixel = step.op == "Conv" and prod(network.shapes[name][2:]) == 1
+            if has_one_pixel and plan.options.rules.miscompiles_factors_of_one_pixel:
+                continue
             if not is_free and axis >= 0 and network.shapes[name][axis] > 1:
                 names = [name, *(_within_the_activation(plan, readers, name) if name == result else ())]
                 items: list[Item] = [full.sources[own] for own in names if own in full.sources]

@@ -8,7 +8,7 @@ from bnfold.options import Progress, QuantizeOptions
 from bnfold.results import LatencyRatio
 from bnfold.runtime.sessions import DoesNotRunError
 
-_ROUNDS = 9
+_ROUNDS = 21
 
 
 def latency_of(
@@ -24,4 +24,5 @@ def latency_of(
         timing = timed(runners, sample.feeds, _ROUNDS, True, lambda *_: None)
     except DoesNotRunError:
         return None
-    return LatencyRatio(timing.original.median_ms, timing.fused.median_ms, timing.ratio)
+    before, after = timing.original.median_ms, timing.fused.median_ms
+    return LatencyRatio(before, after, after / before)

@@ -155,7 +155,7 @@ def _drop_unwanted(network: Network, placement: Placement) -> None:
 
 
 def _residual_input(network: Network, step: Step, layers: Set[Step]) -> list[str]:
-    """With that input quantized, TensorRT merges a residual Add into the Conv before it."""
+    """With that input quantized, TensorRT and OpenVINO merge a residual Add into the Conv before it."""
     if step.op != "Add" or step in network.kept_float or not network.activations.issuperset(step.reads):
         return []
     for branch, residual in (step.reads, step.reads[::-1]):

@@ -95,6 +95,20 @@ def test_openvino_gets_a_recurrent_layer_with_float_weights():
 
 
 @needs_openvino
+@pytest.mark.parametrize("side", [1, 8])
+def test_openvino_gets_factors_only_on_more_than_one_pixel(side, tmp_path):
+    def uneven(n):
+        scales = np.geomspace(1, 100, 32, dtype=np.float32).reshape(32, 1, 1)
+        x = n.Conv(n.input("batch", 32, side, side), n.normal(32, 32, 1, 1, scale=0.2) * scales[..., None])
+        return n.Conv(n.Mul(x, n.Sigmoid(x)), n.normal(32, 32, 1, 1) / scales)
+
+    made, unseen = in_int8(build(uneven), normal(64, 32, side, side), target="openvino"), normal(8, 32, side, side)
+    assert snr(output_of(made.original, unseen), in_target("openvino", made.model, unseen, tmp_path)) > 10
+    assert len(made.nodes("Mul")) == 1 + (side > 1)
+    assert made.rounded.isdisjoint(layer.output[0] for layer in made.nodes("Conv"))
+
+
+@needs_openvino
 def test_an_operator_that_openvino_lacks_is_named():
     model = build(lambda n: n.Binarizer(classifier(n), domain="ai.onnx.ml"))
     with pytest.raises(bnfold.RejectedError, match=r"^OpenVINO can't load .*Binarizer; export"):
