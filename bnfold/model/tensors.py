@@ -51,7 +51,7 @@ class FileSpan:
     def mapped(self) -> Array:
         """As `read`, without a copy. The file stays open while the array lives."""
         try:
-            return np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, self.nbytes))
+            return np.asarray(np.memmap(str(self.path), np.uint8, "r", self.offset, self.nbytes))
         except (OSError, ValueError):  # some file systems can't map; any other cause is reported by reading
             return self.read()
 

@@ -20,8 +20,14 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 Reply = Literal["progress", "returned", "raised"]
 
-# onnxruntime would otherwise keep a device id and a database of events in the home folder, and send them.
-_DEFAULT_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
+_DEFAULT_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    # onnxruntime would otherwise keep a device id and a database of events in the home folder, and send them.
+    "ORT_DISABLE_TELEMETRY": "1",
+    # glibc raises these by itself, at most this far. Until it has, each tensor's memory is mapped and zeroed anew.
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 26),
+}
 # Imports bnfold from where this process has it, and nothing else from there.
 _START = """
 import importlib.machinery, importlib.util, sys

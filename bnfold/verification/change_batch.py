@@ -22,6 +22,7 @@ from bnfold.verification.boundary_inputs import is_affine
 from bnfold.verification.context import Context
 from bnfold.verification.error_bounds import MAX_NOISE, ROUNDING, ErrorBound
 from bnfold.verification.perturbation import Perturbation, measure_rounding
+from bnfold.verification.threads import for_both_models
 from bnfold.verification.tolerance import Tolerance, working_type_at
 from bnfold.verification.verdicts import WITHIN_ROUNDING, Verdicts, has_passed, unchecked
 from bnfold.wording import listed
@@ -62,12 +63,7 @@ class Batch:
     def judge(self, test_input: TestInput) -> Verdicts:
         if not self.changes:
             return {}
-        runners = self._runners(test_input.edit)
-        expected = self._context.run(runners[0], test_input.values, True) if test_input.synthetic else test_input.values
-        if all(isinstance(expected[change.tensor], Missing) for change in self.changes):
-            return {change: unchecked(self._diff, change, expected[change.tensor].reason) for change in self.changes}
-        actual = self._context.run(runners[1], test_input.values, test_input.synthetic)
-
+        expected, actual = self._results(test_input)
         verdicts: Verdicts = {}
         bounds: dict[Change, ErrorBound] = {}
         for change in self.changes:
@@ -90,6 +86,20 @@ class Batch:
             if has_passed(verdicts[change]) and (idle := self._selector_without_result(change, test_input)):
                 verdicts[change] = unchecked(self._diff, change, f"{idle} selects nothing on the inputs tried")
         return verdicts
+
+    def _results(self, test_input: TestInput) -> tuple[Values, Values]:
+        runners = self._runners(test_input.edit)
+
+        def run(side: int) -> Values:
+            return self._context.run(runners[side], test_input.values, test_input.synthetic)
+
+        if test_input.synthetic:
+            steps = {step for change in self.changes for step in change.original.steps}
+            return for_both_models(
+                run, test_input.values, sum(self._diff.original.weight_bytes[step] for step in steps)
+            )
+        is_pointless = all(isinstance(test_input.values[change.tensor], Missing) for change in self.changes)
+        return test_input.values, test_input.values if is_pointless else run(1)
 
     def _selector_without_result(self, change: Change, test_input: TestInput) -> Step | None:
         """Two regions that both found nothing may differ in what they would find."""

@@ -16,8 +16,8 @@ from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.change_batch import TestInput
 from bnfold.verification.context import Context
 from bnfold.verification.evidence import Evidence, Findings
-from bnfold.verification.prefetch import prefetched
 from bnfold.verification.rejoining import moved_names
+from bnfold.verification.threads import prefetched
 from bnfold.verification.verdicts import Verdict, Verdicts, has_failed
 
 

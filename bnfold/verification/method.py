@@ -25,8 +25,8 @@ from bnfold.runtime.runners import FileRunner
 from bnfold.runtime.sessions import DoesNotRunError, RunError
 from bnfold.verification.context import Context
 from bnfold.verification.input_loop import InputLoop
-from bnfold.verification.prefetch import share_with_a_prefetch
 from bnfold.verification.status import summary
+from bnfold.verification.threads import share_between_threads
 from bnfold.verification.whole_file import WholeFile, load_failure
 from bnfold.wording import listed
 
@@ -94,7 +94,7 @@ def _context(diff: Diff, options: VerifyOptions, progress: Progress, use_runtime
     before, after = (facts.float_types for facts in diff.facts)
     precision = Precision(frozenset(before | after) & SIXTEEN_BIT, saturates=FLOAT16 in before ^ after)
     engine = Engine(options.run.custom_ops, loop_seconds(diff.weight_bytes), use_runtime)
-    share_with_a_prefetch(engine)
+    share_between_threads(engine)
     return Context(engine, options, precision, progress)
 
 

@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 
-from bnfold.verification.prefetch import prefetched
+from bnfold.verification.threads import for_both_models, prefetched
 from tests.helpers.nets import build
 from tests.helpers.pairs import fused, input_of, scaled, verified
 
@@ -70,3 +70,13 @@ def test_only_a_small_stage_has_the_next_made_meanwhile(nbytes, is_ahead):
     values = {"x": np.broadcast_to(np.uint8(0), nbytes)}
     makers = list(prefetched((threading.current_thread() for _ in range(2)), lambda _: values))
     assert [maker is not threading.current_thread() for maker in makers] == [False, is_ahead]
+
+
+@pytest.mark.parametrize(
+    ("weight_bytes", "fed_bytes", "threads"), [(1 << 20, 8, 2), (1 << 10, 8, 1), (1 << 26, 8, 1), (1 << 20, 1 << 26, 1)]
+)
+def test_both_models_run_at_once_only_if_that_pays_and_memory_allows(weight_bytes, fed_bytes, threads):
+    feeds = {"x": np.broadcast_to(np.uint8(0), fed_bytes)}
+    results = for_both_models(lambda side: {"side": side, "thread": threading.get_ident()}, feeds, weight_bytes)
+    assert [result["side"] for result in results] == [0, 1]
+    assert len({result["thread"] for result in results}) == threads
