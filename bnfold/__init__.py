@@ -7,7 +7,10 @@ if TYPE_CHECKING:
     from bnfold import kernels
     from bnfold.api import compare, fuse, quantize, verify
     from bnfold.errors import BnfoldError, InputError, OutputError, RejectedError
-    from bnfold.results import CompareResult, FuseResult, QuantizeResult, VerifyResult
+    from bnfold.results.comparison import CompareResult
+    from bnfold.results.fusion import FuseResult
+    from bnfold.results.quantization import QuantizeResult
+    from bnfold.results.verification import VerifyResult
 
 __version__ = "0.2.0"
 __all__ = [
@@ -33,7 +36,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'bnfold' has no attribute {name!r}")
     if name == "kernels":
         return import_module("bnfold.kernels")
-    home = "errors" if name.endswith("Error") else "results" if name.endswith("Result") else "api"
+    home = "errors" if name.endswith("Error") else "api"
     return getattr(import_module(f"bnfold.{home}"), name)
 
 

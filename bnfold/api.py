@@ -31,7 +31,10 @@ from bnfold.options import (
 from bnfold.paths import FUSED_SUFFIX, INT8_SUFFIX, PathLike, default_output
 from bnfold.report.files import check_reports, write_failure, write_reports
 from bnfold.report.runs import Invocation, Run
-from bnfold.results import CompareResult, FuseResult, QuantizeResult, VerifyResult
+from bnfold.results.comparison import CompareResult
+from bnfold.results.fusion import FuseResult
+from bnfold.results.quantization import QuantizeResult
+from bnfold.results.verification import VerifyResult
 from bnfold.targets import ActivationType, Fallback, TargetName
 
 if TYPE_CHECKING:

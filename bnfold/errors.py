@@ -4,7 +4,8 @@ import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from bnfold.results import FuseResult, QuantizeResult
+    from bnfold.results.fusion import FuseResult
+    from bnfold.results.quantization import QuantizeResult
 
 # In order of precedence, when several models end differently.
 EXIT_CODES = {"interrupted": 130, "mismatch": 1, "gate-failed": 1, "error": 2, "unverified": 3, "ok": 0}

@@ -25,7 +25,11 @@ from bnfold.options import (
     flags_given,
 )
 from bnfold.paths import INT8_SUFFIX, PathLike, default_output, temporary_folder
-from bnfold.results import BenchResult, CompareResult, FuseResult, QuantizeResult, VerifyResult
+from bnfold.results.bench import BenchResult
+from bnfold.results.comparison import CompareResult
+from bnfold.results.fusion import FuseResult
+from bnfold.results.quantization import QuantizeResult
+from bnfold.results.verification import VerifyResult
 from bnfold.runtime.process import Child, CrashError
 from bnfold.verification.in_child import verify_in, verifying_child
 from bnfold.wording import TO_ACCEPT_LESS

@@ -28,7 +28,9 @@ from bnfold.report.document import SCHEMA, as_json
 from bnfold.report.lines import bench_lines, compare_lines, fuse_lines, overview_lines, quantize_lines, verify_lines
 from bnfold.report.runs import Result, Run, worst
 from bnfold.report.sentences import tally
-from bnfold.results import FuseResult, QuantizeResult, VerifyResult
+from bnfold.results.fusion import FuseResult
+from bnfold.results.quantization import QuantizeResult
+from bnfold.results.verification import VerifyResult
 from bnfold.runtime.process import reusing_children
 from bnfold.wording import TO_ACCEPT_LESS, Line, counted, listed
 

@@ -14,7 +14,7 @@ from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
 from bnfold.model.io.read import load
 from bnfold.options import Progress, RunOptions
 from bnfold.pairing.interface import interface_changes
-from bnfold.results import BenchResult, Latency, Timing
+from bnfold.results.bench import BenchResult, Latency, Timing
 from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import FileRunner, Runner

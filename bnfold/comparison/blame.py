@@ -16,7 +16,7 @@ from bnfold.model.proto import label, text
 from bnfold.model.stored import Model
 from bnfold.options import Progress, RunOptions
 from bnfold.paths import before_equalizing
-from bnfold.results import CompareResult, FloatTrial, Sensitivity
+from bnfold.results.comparison import CompareResult, FloatTrial, Sensitivity
 from bnfold.wording import counted, listed
 
 _TENSORS_TRIED_IN_FLOAT = (0, 1, 3, 10)

@@ -16,7 +16,7 @@ from bnfold.model.signature import fed_inputs
 from bnfold.pairing.accumulators import numbers_in
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import is_float
-from bnfold.results import LayerCloseness
+from bnfold.results.comparison import LayerCloseness
 from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import Runner, StagedRunner
 from bnfold.runtime.sessions import DoesNotRunError

@@ -6,7 +6,7 @@ from math import inf
 
 from bnfold.errors import InputError
 from bnfold.options import Goals
-from bnfold.results import CompareResult, Gate, MetricDrop, OutputCloseness
+from bnfold.results.comparison import CompareResult, Gate, MetricDrop, OutputCloseness
 from bnfold.wording import listed, part_name
 
 

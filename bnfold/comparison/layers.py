@@ -11,7 +11,7 @@ from bnfold.model.dtypes import BFLOAT16, FLOAT16
 from bnfold.model.proto import TensorProto, text
 from bnfold.pairing.accumulators import ErrorAccumulator, numbers_in, rescaled_snr_db
 from bnfold.pairing.distance import is_float
-from bnfold.results import LayerCloseness
+from bnfold.results.comparison import LayerCloseness
 
 # The signal to noise to expect of a layer in each number format. Reaching it from an exact input is no drop.
 INT8_DB, _INT16_DB, _FLOAT16_DB, _BFLOAT16_DB, _FLOAT32_DB = 40.0, 88.0, 66.0, 48.0, 150.0

@@ -13,7 +13,7 @@ from bnfold.model.dtypes import Array
 from bnfold.model.proto import text
 from bnfold.pairing.accumulators import Agreement, ErrorAccumulator, numbers_in
 from bnfold.pairing.distance import is_float
-from bnfold.results import MetricDrop, OutputCloseness, PartCloseness
+from bnfold.results.comparison import MetricDrop, OutputCloseness, PartCloseness
 from bnfold.runtime.runners import StagedRunner
 
 Parts = dict[str, list[Part]]

@@ -17,7 +17,7 @@ from bnfold.model.proto import text
 from bnfold.options import Goals
 from bnfold.pairing.accumulators import numbers_in, top_classes
 from bnfold.pairing.distance import is_float
-from bnfold.results import CompareResult, MetricDrop
+from bnfold.results.comparison import CompareResult, MetricDrop
 from bnfold.wording import counted
 
 TOP_1 = "top-1 accuracy"

@@ -32,7 +32,7 @@ from bnfold.options import CompareOptions, Progress, RunOptions
 from bnfold.pairing.by_values import diff_by_names_or_values
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.pairs import pair_by_name
-from bnfold.results import CompareResult
+from bnfold.results.comparison import CompareResult
 from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import Engine
 from bnfold.runtime.limits import loop_seconds, memory_limit

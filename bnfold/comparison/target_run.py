@@ -11,7 +11,7 @@ from bnfold.model.dtypes import BFLOAT16
 from bnfold.model.precision import float_types
 from bnfold.model.stored import Model
 from bnfold.options import CompareOptions
-from bnfold.results import MetricDrop, OutputCloseness
+from bnfold.results.comparison import MetricDrop, OutputCloseness
 from bnfold.runtime.runners import FileRunner, Runner
 from bnfold.runtime.sessions import DoesNotRunError, RunError
 

@@ -20,7 +20,7 @@ import numpy as np
 from bnfold.errors import UsageError
 from bnfold.model.dtypes import Array
 from bnfold.options import LossyOptions, Metric, Progress, metric_file_and_name
-from bnfold.results import MetricDrop
+from bnfold.results.comparison import MetricDrop
 from bnfold.runtime.process import Child
 
 # The jackknife leaves out one of this many groups of samples at a time.

@@ -5,7 +5,7 @@ from typing import Literal
 
 from bnfold.model.graph import Node
 from bnfold.model.proto import text
-from bnfold.results import Neighbour
+from bnfold.results.fusion import Neighbour
 from bnfold.rewriting.view import View
 
 _STEPS = 3

@@ -15,7 +15,7 @@ from bnfold.model.proto import ModelProto
 from bnfold.model.stored import Model
 from bnfold.options import FoldOptions, FuseOptions, Progress, RunOptions
 from bnfold.paths import PathLike, default_output
-from bnfold.results import FuseResult
+from bnfold.results.fusion import FuseResult
 from bnfold.rewriting.view import require_matches
 from bnfold.runtime.process import Child
 from bnfold.verification.in_child import verify_in

@@ -7,7 +7,7 @@ from bnfold.errors import InputError
 from bnfold.fusion.driver import fold_model
 from bnfold.fusion.log import FoldOutcome
 from bnfold.model.stored import Model
-from bnfold.results import FuseResult, Suggestion
+from bnfold.results.fusion import FuseResult, Suggestion
 
 
 def suggestions(read_again: Callable[[], Model], outcome: FoldOutcome) -> Iterator[Suggestion]:

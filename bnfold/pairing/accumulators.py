@@ -10,7 +10,7 @@ import numpy as np
 from bnfold.model.dtypes import Array
 from bnfold.model.tensors import BLOCK_VALUES
 from bnfold.pairing.distance import as_array
-from bnfold.results import WORST_DB, Problem
+from bnfold.results.comparison import WORST_DB, Problem
 
 # A block with less signal has values below 4e-9, and the squares of their errors come near float32's underflow.
 _SMALLEST_FLOAT32_SUM = 1e-12

@@ -11,7 +11,7 @@ from bnfold.quantization.plan import Plan
 from bnfold.quantization.samples import Split
 from bnfold.quantization.search import Search
 from bnfold.quantization.writer import written
-from bnfold.results import WORST_DB, CompareResult
+from bnfold.results.comparison import WORST_DB, CompareResult
 
 
 class Judge:

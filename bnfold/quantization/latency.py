@@ -5,7 +5,7 @@ from bnfold.deployment.runtimes import runtime_of
 from bnfold.inputs.data import Sample
 from bnfold.model.stored import Model
 from bnfold.options import Progress, QuantizeOptions
-from bnfold.results import LatencyRatio
+from bnfold.results.quantization import LatencyRatio
 from bnfold.runtime.sessions import DoesNotRunError
 
 _ROUNDS = 21

@@ -23,7 +23,7 @@ from bnfold.pairing.distance import is_float
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.samples import Role, Split
 from bnfold.quantization.writer import written
-from bnfold.results import WORST_DB, MetricDrop
+from bnfold.results.comparison import WORST_DB, MetricDrop
 
 # Stands for 0 as a divisor.
 _NOTHING = 1e-200

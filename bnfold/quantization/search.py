@@ -11,7 +11,7 @@ from bnfold.quantization.knapsack import in_order_of_gain, items_of
 from bnfold.quantization.measuring import Figures, Measurer, allowed_noise
 from bnfold.quantization.noise import Item, PlanTrials
 from bnfold.quantization.plan import Plan
-from bnfold.results import WORST_DB
+from bnfold.results.comparison import WORST_DB
 
 # With more of its work in higher precision than this, a model is no int8 model.
 MOST_IN_HIGHER_PRECISION = 0.5

@@ -33,7 +33,8 @@ from bnfold.quantization.preparation import no_layers, prepared, require_quantiz
 from bnfold.quantization.samples import Split, samples_to_give
 from bnfold.quantization.search import Search
 from bnfold.quantization.verdict import result_of
-from bnfold.results import QuantizeResult, VerifyResult
+from bnfold.results.quantization import QuantizeResult
+from bnfold.results.verification import VerifyResult
 from bnfold.rewriting.view import require_matches
 from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.runners import StagedRunner

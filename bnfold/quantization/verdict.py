@@ -12,7 +12,8 @@ from bnfold.quantization.measuring import Figures
 from bnfold.quantization.noise import Item
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.search import Search
-from bnfold.results import Choice, CompareResult, FloatNode, QuantizeResult, Sensitivity, TradeOff
+from bnfold.results.comparison import CompareResult, Sensitivity
+from bnfold.results.quantization import Choice, FloatNode, QuantizeResult, TradeOff
 from bnfold.wording import counted, listed
 
 # As many as are held out of the 64 that the manual asks for.

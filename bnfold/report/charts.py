@@ -9,7 +9,9 @@ from bnfold.report import int8_sentences
 from bnfold.report.changed_nodes import ChangedNode
 from bnfold.report.contents import Plot, Point, Series
 from bnfold.report.sentences import NEGLIGIBLE_DB, decibels, loss, percent, quoted
-from bnfold.results import WORST_DB, CompareResult, FuseResult, LayerCloseness, QuantizeResult, Ranges
+from bnfold.results.comparison import WORST_DB, CompareResult, LayerCloseness
+from bnfold.results.fusion import FuseResult, Ranges
+from bnfold.results.quantization import QuantizeResult
 from bnfold.wording import counted, error_and_limit, error_in_words, listed
 
 _CALLOUTS = 3

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from bnfold.report.sentences import NEGLIGIBLE_SHARE, decibels, gate_flag, milliseconds, percent, quoted
-from bnfold.results import CompareResult, QuantizeResult, Sensitivity, TradeOff
+from bnfold.results.comparison import CompareResult, Sensitivity
+from bnfold.results.quantization import QuantizeResult, TradeOff
 from bnfold.wording import TO_ACCEPT_LESS, counted, listed
 
 # A ratio of two times that is this close to 1 lies within the noise of timing.

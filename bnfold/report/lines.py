@@ -31,15 +31,11 @@ from bnfold.report.sentences import (
     shapes,
     worst_first,
 )
-from bnfold.results import (
-    BenchResult,
-    CompareResult,
-    FuseResult,
-    Kept,
-    Latency,
-    QuantizeResult,
-    VerifyResult,
-)
+from bnfold.results.bench import BenchResult, Latency
+from bnfold.results.comparison import CompareResult
+from bnfold.results.fusion import FuseResult, Kept
+from bnfold.results.quantization import QuantizeResult
+from bnfold.results.verification import VerifyResult
 from bnfold.wording import Line, counted, error_in_words
 
 # How much is listed without -v.

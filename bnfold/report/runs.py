@@ -7,7 +7,10 @@ from pathlib import Path
 
 from bnfold.errors import EXIT_CODES, RejectedError, explained
 from bnfold.options import CommandOptions, FuseOptions, run_options_in
-from bnfold.results import CompareResult, FuseResult, QuantizeResult, VerifyResult
+from bnfold.results.comparison import CompareResult
+from bnfold.results.fusion import FuseResult
+from bnfold.results.quantization import QuantizeResult
+from bnfold.results.verification import VerifyResult
 
 _GATES = ("max_left", "max_kept", "min_snr", "min_agreement", "max_drop", "tolerance")
 

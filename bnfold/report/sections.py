@@ -8,7 +8,10 @@ from bnfold.report.changed_nodes import ChangedNode, changed_nodes
 from bnfold.report.contents import Cell, Name, Names, Numeric, Obstacle, Section, Table
 from bnfold.report.runs import Run
 from bnfold.report.sentences import decibels, percent
-from bnfold.results import CompareResult, Comparison, FuseResult, Kept, QuantizeResult, VerifyResult
+from bnfold.results.comparison import CompareResult
+from bnfold.results.fusion import FuseResult, Kept
+from bnfold.results.quantization import QuantizeResult
+from bnfold.results.verification import Comparison, VerifyResult
 from bnfold.wording import counted, error_and_limit
 
 _WORST_ROWS = 8

@@ -6,24 +6,19 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from bnfold.report.runs import Run
-from bnfold.results import (
+from bnfold.results.comparison import (
     WORST_DB,
     CompareResult,
-    Comparison,
-    Equalization,
-    Folded,
-    FuseResult,
     Gate,
-    Kept,
     LayerCloseness,
     MetricDrop,
     OutputCloseness,
     PartCloseness,
-    QuantizeResult,
-    Ranges,
     Sensitivity,
-    Suggestion,
 )
+from bnfold.results.fusion import Equalization, Folded, FuseResult, Kept, Ranges, Suggestion
+from bnfold.results.quantization import QuantizeResult
+from bnfold.results.verification import Comparison
 from bnfold.wording import counted, error_and_limit, part_name
 
 _FATES = {

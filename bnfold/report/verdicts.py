@@ -6,7 +6,9 @@ from statistics import fmean
 
 from bnfold.report import int8_sentences, sentences
 from bnfold.report.runs import Run
-from bnfold.results import CompareResult, FuseResult, QuantizeResult, Ranges
+from bnfold.results.comparison import CompareResult
+from bnfold.results.fusion import FuseResult, Ranges
+from bnfold.results.quantization import QuantizeResult
 from bnfold.wording import counted
 
 

@@ -10,7 +10,7 @@ from bnfold.model.dtypes import Array
 from bnfold.model.graph import Graph, Node, Use
 from bnfold.model.proto import NodeProto, set_attribute, set_tensors
 from bnfold.model.tensors import InMemory, Tensor
-from bnfold.results import FoldKind
+from bnfold.results.fusion import FoldKind
 from bnfold.rewriting import numerics
 from bnfold.rewriting.chains import Chain
 from bnfold.rewriting.view import View

@@ -16,7 +16,7 @@ from bnfold.pairing.change import Change
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import Distance, abs_max, as_array, distance, is_finite, is_float
 from bnfold.pairing.region_runner import Edit, RegionRunner
-from bnfold.results import Comparison, Unchecked
+from bnfold.results.verification import Comparison, Unchecked
 from bnfold.runtime.engine import Missing, Values, first_missing
 from bnfold.verification.boundary_inputs import is_affine
 from bnfold.verification.context import Context

@@ -10,7 +10,7 @@ from bnfold.analysis.dataflow import Step
 from bnfold.model.proto import GraphProto, NodeProto, attribute
 from bnfold.pairing.change import Change
 from bnfold.pairing.diff import Diff
-from bnfold.results import Unchecked
+from bnfold.results.verification import Unchecked
 from bnfold.runtime.engine import Missing, Values, undefined
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.change_batch import TestInput

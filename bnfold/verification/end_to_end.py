@@ -18,7 +18,7 @@ from bnfold.model.precision import Precision
 from bnfold.model.proto import label, text
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import Distance, distance, is_finite
-from bnfold.results import Comparison
+from bnfold.results.verification import Comparison
 from bnfold.runtime.engine import Missing, Values, first_missing
 from bnfold.runtime.sessions import Cause, RunError
 from bnfold.verification.change_batch import TestInput

@@ -13,7 +13,7 @@ from bnfold.model.proto import NodeProto, copied
 from bnfold.pairing.change import Change
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import is_float
-from bnfold.results import Comparison
+from bnfold.results.verification import Comparison
 from bnfold.runtime.engine import Missing, Values, first_missing, total_bytes
 from bnfold.verification.boundary_inputs import is_affine, may_tie, patch_side
 from bnfold.verification.change_batch import Batch, TestInput, is_smooth

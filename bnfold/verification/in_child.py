@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bnfold.options import Progress, RunOptions, VerifyOptions
-from bnfold.results import VerifyResult
+from bnfold.results.verification import VerifyResult
 from bnfold.runtime.process import Child, CrashError
 
 

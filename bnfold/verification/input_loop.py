@@ -10,7 +10,7 @@ from bnfold.model.io.read import load
 from bnfold.model.proto import GraphProto
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.pairs import pair_by_name
-from bnfold.results import Comparison
+from bnfold.results.verification import Comparison
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.change_batch import TestInput, described

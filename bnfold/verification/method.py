@@ -17,7 +17,8 @@ from bnfold.pairing.by_values import diff_by_names_or_values
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.interface import interface_changes, interface_warnings
 from bnfold.pairing.pairs import pair_by_name
-from bnfold.results import Comparison, Status, Unchecked, VerifyResult
+from bnfold.results import Status
+from bnfold.results.verification import Comparison, Unchecked, VerifyResult
 from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import Engine
 from bnfold.runtime.limits import loop_seconds, memory_limit

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from bnfold.options import VerifyOptions
-from bnfold.results import Comparison, Status, Unchecked
+from bnfold.results import Status
+from bnfold.results.verification import Comparison, Unchecked
 from bnfold.verification.verdicts import Verdict
 from bnfold.verification.whole_file import LoadFailure
 from bnfold.wording import error_in_words

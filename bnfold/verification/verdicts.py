@@ -2,7 +2,7 @@
 
 from bnfold.pairing.change import Change
 from bnfold.pairing.diff import Diff
-from bnfold.results import Comparison, Unchecked
+from bnfold.results.verification import Comparison, Unchecked
 
 Verdict = Comparison | Unchecked
 Verdicts = dict[Change, Verdict]

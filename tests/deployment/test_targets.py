@@ -17,7 +17,7 @@ from bnfold.deployment import runtimes
 from bnfold.options import CompareOptions, RunOptions
 from bnfold.quantization.measuring import Measurer
 from bnfold.quantization.search import Search
-from bnfold.results import OutputCloseness
+from bnfold.results.comparison import OutputCloseness
 from bnfold.runtime.runners import FileRunner
 from tests.helpers.int8 import detector, normal, output_of, quantized, snr
 from tests.helpers.nets import Net, build, constants, operators

@@ -13,7 +13,7 @@ import onnxruntime
 from bnfold.options import Goals, QuantizeOptions, RunOptions
 from bnfold.quantization import steps
 from bnfold.quantization.method import METHOD
-from bnfold.results import QuantizeResult
+from bnfold.results.quantization import QuantizeResult
 from tests.helpers.int8 import snr
 from tests.helpers.nets import all_nodes, constants, fed_inputs, run
 

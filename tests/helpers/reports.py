@@ -6,7 +6,8 @@ from pathlib import Path
 
 from markdown_it import MarkdownIt
 
-from bnfold.results import CompareResult, Gate, LatencyRatio, OutputCloseness, QuantizeResult, Sensitivity, TradeOff
+from bnfold.results.comparison import CompareResult, Gate, OutputCloseness, Sensitivity
+from bnfold.results.quantization import LatencyRatio, QuantizeResult, TradeOff
 from tests.helpers.nets import build
 
 BOTH = ("--report", "r.md", "--report=r.HTML")

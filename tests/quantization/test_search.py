@@ -20,7 +20,7 @@ from bnfold.options import Goals, QuantizeOptions, RunOptions
 from bnfold.quantization import samples, search, steps
 from bnfold.quantization.judging import Judge
 from bnfold.quantization.measuring import Figures
-from bnfold.results import CompareResult, MetricDrop, OutputCloseness
+from bnfold.results.comparison import CompareResult, MetricDrop, OutputCloseness
 from bnfold.runtime.batching import BatchSizer
 from tests.helpers.classifiers import pictures
 from tests.helpers.int8 import normal, output_of, snr

@@ -10,7 +10,8 @@ import pytest
 
 from bnfold import jobs
 from bnfold.errors import RejectedError
-from bnfold.results import FloatNode, Gate, LatencyRatio, MetricDrop
+from bnfold.results.comparison import Gate, MetricDrop
+from bnfold.results.quantization import FloatNode, LatencyRatio
 from tests.helpers.reports import BOTH, QUANTIZED, html_source, markdown, pages, words
 
 METRIC = MetricDrop("top-1 accuracy", 0.85, 0.846, 0.4, (-0.12, 0.92), 500)

@@ -13,7 +13,8 @@ import pytest
 import bnfold
 from bnfold import jobs
 from bnfold.fusion import steps
-from bnfold.results import Gate, LayerCloseness, OutputCloseness, PartCloseness, Ranges, Span
+from bnfold.results.comparison import Gate, LayerCloseness, OutputCloseness, PartCloseness
+from bnfold.results.fusion import Ranges, Span
 from bnfold.rewriting.reasons import HINTS
 from tests.helpers.nets import ROOT, build
 from tests.helpers.pairs import fused, input_of, scaled
