@@ -19,7 +19,7 @@ from bnfold.runtime.limits import loop_seconds
 from bnfold.runtime.sessions import Cause, DoesNotRunError, RunError, Session, session_options
 
 # A guess for the first stage: a first layer that makes 96 channels of 3, at half the side, grows the input so much.
-_FIRST_GROWTH = 8
+FIRST_GROWTH = 8
 
 
 class Runner(Protocol):
@@ -34,7 +34,8 @@ class FileRunner:
         assert model.path
         self.loop_seconds, self._float_inputs = loop_seconds(model.file_bytes), float_inputs(model.proto)
         self._outputs = list(dict.fromkeys(value.name for value in model.proto.graph.output))
-        plain, mapping = (session_options(custom_ops, timed=timed or optimize, optimize=optimize) for _ in range(2))
+        timed |= optimize  # any other session may run beside a second one, which a waiting thread would slow down
+        plain, mapping = (session_options(custom_ops, timed=timed, optimize=optimize, spins=timed) for _ in range(2))
         try:
             folder = str(model.path.absolute().parent)
             mapping.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
@@ -107,7 +108,7 @@ class StagedRunner:
         # Outputs are never dropped, so they are not looked at again: a model may have thousands.
         droppable = [name for name in values if name not in outputs]
         measured = int((self.engine.growth or 0) * total_bytes(values.values()))
-        largest = _FIRST_GROWTH * _largest_bytes(values.values())
+        largest = FIRST_GROWTH * _largest_bytes(values.values())
         while start < len(self.flow.steps):
             steps = self._next_stage(start, watched, outputs, max(largest, measured))
             start, end = start + len(steps), steps[-1].position

@@ -42,7 +42,7 @@ class RunError(DoesNotRunError):
 
 
 def session_options(
-    custom_ops: Sequence[Path], *, timed: bool = False, optimize: bool = False, threads: int = 0
+    custom_ops: Sequence[Path], *, timed: bool = False, optimize: bool = False, threads: int = 0, spins: bool = True
 ) -> Any:
     """Unless it is to be timed, a session frees each tensor at once, and makes no second copy of its weights."""
     options = onnxruntime.SessionOptions()
@@ -51,6 +51,7 @@ def session_options(
     options.log_severity_level, options.intra_op_num_threads = 4, threads
     # An idle session must not take the processor from the one that runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
     if not timed:
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.add_session_config_entry("session.disable_prepacking", "1")

@@ -4,8 +4,11 @@ The changes were already checked one by one. This finds what that can't: a file 
 in float16, or a difference that the search for changes missed.
 """
 
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,16 +18,18 @@ from bnfold.analysis.facts import is_discontinuous
 from bnfold.analysis.operators import RANDOM, READS_SHAPE_ONLY
 from bnfold.model.dtypes import BFLOAT16, FLOAT16
 from bnfold.model.precision import Precision
-from bnfold.model.proto import label, text
+from bnfold.model.proto import all_nodes, label, text
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import Distance, distance, is_finite
 from bnfold.results.verification import Comparison
 from bnfold.runtime.engine import Missing, Values, first_missing
+from bnfold.runtime.runners import FIRST_GROWTH
 from bnfold.runtime.sessions import Cause, RunError
 from bnfold.verification.change_batch import TestInput
-from bnfold.verification.context import Context
+from bnfold.verification.context import STAGE_BYTES, Context
 from bnfold.verification.error_bounds import MARGIN
 from bnfold.verification.perturbation import Perturbation, measure_rounding
+from bnfold.verification.threads import is_small, start
 from bnfold.verification.tolerance import Tolerance
 from bnfold.verification.verdicts import WITHIN_ROUNDING
 from bnfold.verification.whole_file import WholeFile
@@ -41,6 +46,20 @@ class OutputChecker:
         self._context, self._diff, self._files = context, diff, files
         # onnxruntime can't compute in bfloat16, which has float32's range and so hides no overflow.
         self._as_stored = Precision(widened=context.precision.widened & {BFLOAT16})
+        self._early: Future[Values | None] | None = None
+
+    @contextmanager
+    def running_meanwhile(self, feeds: Values) -> Iterator[None]:
+        """Runs the second file for `compare`, on the time that checking the changes leaves idle.
+
+        That pays for a model of several stages. A Loop waits for the stages to show whether it ends.
+        """
+        model = self._files[1].model
+        pays = STAGE_BYTES < model.file_bytes <= _LARGEST_RUN_WHOLE and is_small(feeds, FIRST_GROWTH)
+        with ThreadPoolExecutor(1) as thread:
+            is_early = pays and all(node.op_type != "Loop" for node in all_nodes(model.proto))
+            self._early = start(thread, partial(self._run_whole, 1, feeds)) if is_early else None
+            yield
 
     def compare(self, real: TestInput, feeds: Values, expected: Values, changes_passed: bool) -> list[Comparison]:
         """`expected` is what the original gave while the changes were judged, and `feeds` is in the inputs' types."""
@@ -49,7 +68,7 @@ class OutputChecker:
         context.engine.close_sessions()
         feeds = {name: self._as_stored.value(value) for name, value in feeds.items()}
         if FLOAT16 in context.precision.widened:
-            expected = self._run(0, feeds, whole=False)
+            expected = self._run_staged(0, feeds)
         actual = self._run_other(feeds, real.is_primary)
         measured = (self._measure(name, expected[name], actual[name]) for name in dict.fromkeys(diff.other.outputs))
         outputs = list(filter(None, measured))
@@ -70,31 +89,33 @@ class OutputChecker:
     def _run_other(self, feeds: Values, is_primary: bool) -> Values:
         # Declared shapes can be wrong at another size, so those runs load the whole file.
         whole = not is_primary or self._files[1].model.file_bytes <= _LARGEST_RUN_WHOLE
-        actual = self._run(1, feeds, whole)
-        if whole and any(map(_is_fault, actual.values())):
+        actual = (self._early.result() if self._early else self._run_whole(1, feeds)) if whole else None
+        if actual and any(map(_is_fault, actual.values())):
             # If the original fails as a whole too, the second model is not to blame.
             original_fails = isinstance(self._files[0].loaded, RunError)
-            if original_fails or any(map(_is_fault, self._run(0, feeds, whole).values())):
-                return self._run(1, feeds, whole=False)
-        return actual
+            if original_fails or any(
+                map(_is_fault, (self._run_whole(0, feeds) or self._run_staged(0, feeds)).values())
+            ):
+                actual = None
+        return actual or self._run_staged(1, feeds)
 
-    def _run(self, side: int, feeds: Values, whole: bool) -> Values:
+    def _run_whole(self, side: int, feeds: Values) -> Values | None:
+        """None if the file can't be run so, through no fault of its own."""
         engine, flow, file = self._context.engine, self._diff.flows[side], self._files[side]
-        runner = file.loaded if whole and not engine.over_limit and not self._as_stored.widened else None
-        if runner and not isinstance(runner, RunError):
-            names = {value.name: name for value, name in zip(flow.graph.output, flow.outputs, strict=True)}
-            runner.loop_seconds = engine.loop_seconds
-            try:
-                return {names[name]: value for name, value in runner.outputs(feeds).items()}
-            except RunError as error:
-                if error.cause == Cause.INVALID:
-                    missing = Missing(f"the model fails as a whole ({error})", is_models_fault=True)
-                    return dict.fromkeys(flow.outputs, missing)
-            finally:
-                del runner
-                file.close()
-        values = self._context.runner(flow, self._as_stored).outputs_or_missing(feeds)
-        engine.close_sessions()
+        if engine.over_limit or self._as_stored.widened or isinstance(runner := file.loaded, RunError):
+            return None
+        file.close()
+        names = {value.name: name for value, name in zip(flow.graph.output, flow.outputs, strict=True)}
+        runner.loop_seconds = engine.loop_seconds
+        try:
+            return {names[name]: value for name, value in runner.outputs(feeds).items()}
+        except RunError as error:
+            missing = Missing(f"the model fails as a whole ({error})", is_models_fault=True)
+            return dict.fromkeys(flow.outputs, missing) if error.cause == Cause.INVALID else None
+
+    def _run_staged(self, side: int, feeds: Values) -> Values:
+        values = self._context.runner(self._diff.flows[side], self._as_stored).outputs_or_missing(feeds)
+        self._context.engine.close_sessions()
         return values
 
     def _measure(self, name: str, expected: Any, actual: Any) -> Comparison | None:

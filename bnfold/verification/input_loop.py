@@ -107,7 +107,10 @@ class InputLoop:
             values = {name: context.precision.value(value) for name, value in sample.feeds.items()}
             where = listed(described(name, value) for name, value in values.items())
             real = TestInput(values, f"{sample.kind} in {where}" if where else "no input", is_primary=is_primary)
-            with memory_limit(self._changes.diff.weight_bytes, sample.nbytes):
+            with (
+                memory_limit(self._changes.diff.weight_bytes, sample.nbytes),
+                self._output_checker.running_meanwhile(sample.feeds),
+            ):
                 verdicts, expected = self._changes.check(real, must_run)
                 verdicts |= self._inlined.check(real, must_run=False).verdicts if self._inlined else {}
                 self._verdicts = merged(self._verdicts, verdicts, keep_larger_error=is_primary)

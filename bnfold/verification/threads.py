@@ -24,17 +24,17 @@ def prefetched(stages: Iterator[_Result], values_of: Callable[[_Result], Values]
     with ThreadPoolExecutor(1) as thread:
         stage = next(stages, None)
         while stage is not None:
-            coming = _start(thread, lambda: next(stages, None)) if _is_small(values_of(stage)) else None
+            coming = start(thread, lambda: next(stages, None)) if is_small(values_of(stage)) else None
             yield stage
             stage = coming.result() if coming else next(stages, None)
 
 
 def for_both_models(run: Callable[[int], Values], feeds: Values, weight_bytes: int) -> tuple[Values, Values]:
     """`run` takes 0 for the original, and 1 for the second model."""
-    if not (BLOCK_BYTES <= weight_bytes <= _SMALL_BYTES and _is_small(feeds)):
+    if not (BLOCK_BYTES <= weight_bytes <= _SMALL_BYTES and is_small(feeds)):
         return run(0), run(1)
     with ThreadPoolExecutor(1) as thread:
-        first, second = _start(thread, lambda: run(0)), run(1)
+        first, second = start(thread, lambda: run(0)), run(1)
         return first.result(), second
 
 
@@ -43,12 +43,12 @@ def share_between_threads(engine: Engine) -> None:
     engine.threads_for = _threads_for
 
 
-def _start(thread: ThreadPoolExecutor, work: Callable[[], _Result]) -> Future[_Result]:
+def start(thread: ThreadPoolExecutor, work: Callable[[], _Result]) -> Future[_Result]:
     return thread.submit(copy_context().run, work)  # the context holds NumPy's error settings
 
 
-def _is_small(values: Values) -> bool:
-    return total_bytes(values.values()) <= _SMALL_BYTES
+def is_small(values: Values, growth: int = 1) -> bool:
+    return growth * total_bytes(values.values()) <= _SMALL_BYTES
 
 
 def _threads_for(fed_bytes: int) -> int:

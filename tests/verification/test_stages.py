@@ -6,8 +6,10 @@ import threading
 import weakref
 
 import numpy as np
+import onnx
 import pytest
 
+from bnfold.runtime.runners import FileRunner
 from bnfold.verification.threads import for_both_models, prefetched
 from tests.helpers.nets import build
 from tests.helpers.pairs import fused, input_of, scaled, verified
@@ -30,6 +32,7 @@ def models():
 @pytest.fixture(autouse=True)
 def a_stage_for_each_layer(monkeypatch):
     monkeypatch.setattr("bnfold.verification.context.STAGE_BYTES", 1 << 20)
+    monkeypatch.setattr("bnfold.verification.end_to_end.STAGE_BYTES", 1 << 20)
 
 
 @pytest.mark.parametrize("layer", range(4))
@@ -38,6 +41,30 @@ def test_a_fault_in_any_stage_is_located(models, layer):
     result = verified(original, scaled(right, input_of(right, "Conv", nth=layer), 511, 1.001), own_output=True)
     name = [node.name for node in right.graph.node if node.op_type == "Conv"][layer]
     assert [(change.node, change.channel) for change in result.changes if not change.passed] == [(name, 511)]
+
+
+def with_a_loop(n):
+    scalar, flag = np.array(0, np.int64), np.array(True)
+    body = onnx.parser.parse_graph("body (int64 i, bool c, float[1,512,3,3] v) => (bool c, float[1,512,3,3] v) {}")
+    return n.Loop(scalar + 2, flag, wide_network(n), body=body)
+
+
+@pytest.mark.parametrize(
+    ("make", "is_early"),
+    [
+        (wide_network, True),
+        (with_a_loop, False),
+        (lambda n: n.bn(n.conv(n.input(1, 4, 3, 3))), False),
+        (lambda n: n.bn(n.conv(n.input(1, 1024, 33, 33), (1024, 512), (1, 1)), 512), False),
+    ],
+    ids=["several stages", "a Loop", "one stage", "a large input"],
+)
+def test_the_second_file_runs_beside_the_checks_only_if_that_pays_and_is_safe(make, is_early, monkeypatch):
+    threads, outputs = [], FileRunner.outputs
+    monkeypatch.setattr(FileRunner, "outputs", lambda *given: threads.append(threading.get_ident()) or outputs(*given))
+    result = verified(model := build(make), fused(model))
+    assert result.ok and result.outputs[0].error > 0
+    assert [thread != threading.get_ident() for thread in threads] == [is_early]
 
 
 def test_a_file_system_that_cannot_map_gives_the_same_result(models, monkeypatch):
