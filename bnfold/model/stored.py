@@ -54,6 +54,7 @@ class Model:
         # Random, so that no model can contain it.
         self.marker_prefix = os.urandom(16)
         self._payloads: list[Payload] = []
+        self._mapped: dict[object, Mapped] = {}
 
     def marker_for(self, payload: Payload) -> bytes:
         self._payloads.append(payload)
@@ -76,8 +77,9 @@ class Model:
             return InMemory(np.frombuffer(payload.data, numpy_type(elem_type)).reshape(shape), elem_type)
         if not isinstance(payload, FileSpan):
             return payload
-        is_mapped = self.maps_weights and payload.nbytes >= _SMALLEST_MAPPED
-        return (Mapped if is_mapped else Stored)(payload, elem_type, shape, external)
+        if self.maps_weights and payload.nbytes >= _SMALLEST_MAPPED:
+            return self._mapped.setdefault((payload, elem_type, shape), Mapped(payload, elem_type, shape, external))
+        return Stored(payload, elem_type, shape, external)
 
     def store(self, tensor: Tensor, proto: TensorProto) -> None:
         proto.data_type = tensor.elem_type

@@ -1,5 +1,6 @@
 """Constant tensors that are read, and transformed, only when someone needs their values."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -126,8 +127,16 @@ class Stored(Tensor):
 
 
 class Mapped(Stored):
+    """Its readers share one mapping for as long as any holds it, so each page is looked up only once."""
+
+    _mapping: "weakref.ref[Array] | None" = None
+
     def array(self) -> Array:
-        return self._span.mapped().view(numpy_type(self.elem_type)).reshape(self.shape)
+        values = self._mapping() if self._mapping else None
+        if values is None:
+            values = self._span.mapped().view(numpy_type(self.elem_type)).reshape(self.shape)
+            self._mapping = weakref.ref(values)
+        return values
 
 
 class Recomputed(Tensor):

@@ -35,6 +35,9 @@ _OR_A_WRONG_SCALE = "a wrong scale in the layer before it would show here too"
 _SATURATED = 16
 _MEANS = {"AveragePool", "GlobalAveragePool", "ReduceMean"}
 
+# The original's and the second model's.
+Results = tuple[Values, Values]
+
 
 @dataclass(frozen=True)
 class TestInput:
@@ -60,10 +63,11 @@ class Batch:
         self._context, self._diff, self.changes = context, diff, changes
         self._runners = cache(lambda edit: [RegionRunner(diff, side, changes, edit) for side in (0, 1)])
 
-    def judge(self, test_input: TestInput) -> Verdicts:
+    def judge(self, test_input: TestInput, results: Results | None = None) -> Verdicts:
+        """`results` are those of `run`, if they are known already."""
         if not self.changes:
             return {}
-        expected, actual = self._results(test_input)
+        expected, actual = results or self.run(test_input)
         verdicts: Verdicts = {}
         bounds: dict[Change, ErrorBound] = {}
         for change in self.changes:
@@ -87,7 +91,7 @@ class Batch:
                 verdicts[change] = unchecked(self._diff, change, f"{idle} selects nothing on the inputs tried")
         return verdicts
 
-    def _results(self, test_input: TestInput) -> tuple[Values, Values]:
+    def run(self, test_input: TestInput) -> Results:
         runners = self._runners(test_input.edit)
 
         def run(side: int) -> Values:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Set
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,11 @@ from bnfold.pairing.diff import Diff
 from bnfold.results.verification import Unchecked
 from bnfold.runtime.engine import Missing, Values, undefined
 from bnfold.runtime.sessions import DoesNotRunError
-from bnfold.verification.change_batch import TestInput
+from bnfold.verification.change_batch import Batch, Results, TestInput
 from bnfold.verification.context import Context
 from bnfold.verification.evidence import Evidence, Findings
 from bnfold.verification.rejoining import moved_names
-from bnfold.verification.threads import prefetched
+from bnfold.verification.threads import is_small, prefetched
 from bnfold.verification.verdicts import Verdict, Verdicts, has_failed
 
 
@@ -31,7 +32,10 @@ class _Stage(NamedTuple):
     """The changes that can be judged after a stage of the original, and the values that they need."""
 
     changes: list[Change]
-    values: Values
+    real: TestInput
+    # The changes that are compared as a whole, and their results on the real values, if they could be run yet.
+    batch: Batch
+    results: Results | None
 
 
 class ChangeChecker:
@@ -100,19 +104,20 @@ class ChangeChecker:
         values, needs = dict(real.values), {change: evidence.needs(change) for change in changes}
         verdicts: Verdicts = {}
         done = 0
-        for stage in prefetched(self._stages(values, needs, must_run), lambda stage: stage.values):
-            test_input = TestInput(stage.values, real.description, is_primary=real.is_primary)
+        for stage in prefetched(self._stages(real, values, needs, must_run), lambda stage: stage.real.values):
             with_bodies = {change.named_step: change for change in stage.changes if self.diff.bodies(change)}
-            whole = [change for change in stage.changes if not self._is_covered_by_branches(change)]
-            verdicts |= evidence.gather(whole, test_input)
+            verdicts |= evidence.gather(stage.batch, stage.real, stage.results)
             for change in with_bodies.values():
-                verdicts |= self._check_bodies(change, test_input)
-            stage.values.clear()
+                verdicts |= self._check_bodies(change, stage.real)
+            for held in (stage.real.values, *(stage.results or ())):
+                held.clear()
             done += len(stage.changes)
             context.tell(f"{done} of {len(changes)} changes", done / max(1, len(changes)))
         return Checked(verdicts, {name: values[name] for name in original.outputs})
 
-    def _stages(self, values: Values, needs: Mapping[Change, set[str]], must_run: bool) -> Iterator[_Stage]:
+    def _stages(
+        self, real: TestInput, values: Values, needs: Mapping[Change, set[str]], must_run: bool
+    ) -> Iterator[_Stage]:
         """Run the original, and leave its outputs in `values`."""
         original, due = self.diff.original, self._by_last_step(needs)
         watched = Counter([*original.outputs, *(name for names in needs.values() for name in names)])
@@ -122,9 +127,17 @@ class ChangeChecker:
             if must_run:
                 _require_values(values.get(name) for step in steps for name in step.outputs)
             ready = [change for step in steps for change in due.get(step.position, ())]
-            yield _Stage(ready, {name: values[name] for change in ready for name in needs[change]})
+            needed = {name: values[name] for change in ready for name in needs[change]}
+            yield self._stage(ready, replace(real, values=needed))
             for change in ready:
                 watched.subtract(needs[change])
+
+    def _stage(self, changes: list[Change], real: TestInput) -> _Stage:
+        """An equalized region can't run yet, since the factors of its inputs are fitted as it is judged."""
+        whole = [change for change in changes if not self._is_covered_by_branches(change)]
+        batch = Batch(self._context, self.diff, whole)
+        runs_now = is_small(real.values) and not self.diff.pairing.rescaled
+        return _Stage(changes, real, batch, batch.run(real) if runs_now else None)
 
     def _by_last_step(self, needs: Mapping[Change, set[str]]) -> dict[int, list[Change]]:
         """The changes, by the position of the original's step after which they can be judged."""

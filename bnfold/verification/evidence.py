@@ -16,7 +16,7 @@ from bnfold.pairing.distance import is_float
 from bnfold.results.verification import Comparison
 from bnfold.runtime.engine import Missing, Values, first_missing, total_bytes
 from bnfold.verification.boundary_inputs import is_affine, may_tie, patch_side
-from bnfold.verification.change_batch import Batch, TestInput, is_smooth
+from bnfold.verification.change_batch import Batch, Results, TestInput, is_smooth
 from bnfold.verification.context import Context
 from bnfold.verification.factor_fitting import fit
 from bnfold.verification.inactive_units import SEARCHED_INPUTS, may_hide_units, sparse_versions, with_a_slope
@@ -58,12 +58,12 @@ class Evidence:
         boundary = None if self._findings[change].is_tested else self._synthetic.boundary_of(change)
         return {change.tensor, *change.leaves, *(boundary.needs if boundary else ())}
 
-    def gather(self, changes: Sequence[Change], real: TestInput) -> Verdicts:
+    def gather(self, whole: Batch, real: TestInput, results: Results | None) -> Verdicts:
+        changes = whole.changes
         for change in changes:
             if change.tensor in self._diff.pairing.rescaled and change.tensor not in self._context.factors:
                 self._fit(change, real.values)
-        whole = Batch(self._context, self._diff, changes)
-        verdicts = whole.judge(real)
+        verdicts = whole.judge(real, results)
         untested = (change for change in changes if not self._findings[change].is_tested)
         fresh = [change for change in untested if not has_failed(verdicts[change])]
         for group, side in self._groups(fresh, real.values):

@@ -20,7 +20,7 @@ _SMALL_BYTES = 2 * STAGE_BYTES
 
 
 def prefetched(stages: Iterator[_Result], values_of: Callable[[_Result], Values]) -> Iterator[_Result]:
-    """The original's next stage runs while the changes of the last one are judged."""
+    """The next stage runs while the changes of the last one are judged."""
     with ThreadPoolExecutor(1) as thread:
         stage = next(stages, None)
         while stage is not None:
@@ -39,7 +39,7 @@ def for_both_models(run: Callable[[int], Values], feeds: Values, weight_bytes: i
 
 
 def share_between_threads(engine: Engine) -> None:
-    engine.most_sessions += 2
+    engine.most_sessions += 3  # a stage, and the second model's regions for it and for the stage before
     engine.threads_for = _threads_for
 
 
