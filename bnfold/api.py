@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from bnfold import jobs
 from bnfold.collisions import require_no_collision
 from bnfold.errors import OutputError
+from bnfold.jobs import exact, lossy
 from bnfold.options import (
     CommandOptions,
     CompareOptions,
@@ -93,7 +93,7 @@ def fuse(
         check = replace(from_keywords(VerifyOptions, keywords), own_output=True)
         options = FuseOptions(from_keywords(FoldOptions, keywords), check if verifies else None, dry_run)
         reports.check(options, output, None if dry_run else FUSED_SUFFIX)
-        return reports.written(jobs.fuse(model, output, options, _as_text(progress)))
+        return reports.written(exact.fuse(model, output, options, _as_text(progress)))
 
 
 def verify(
@@ -121,7 +121,7 @@ def verify(
     given = dict(locals())
     with _Reports(report, "verify", original, fused) as reports, _with_data_in_files(given) as keywords:
         reports.check(options := from_keywords(VerifyOptions, keywords))
-        return reports.written(jobs.verify(original, fused, options, _as_text(progress)))
+        return reports.written(exact.verify(original, fused, options, _as_text(progress)))
 
 
 def compare(
@@ -158,7 +158,7 @@ def compare(
     given = dict(locals())
     with _Reports(report, "compare", original, other) as reports, _with_data_in_files(given) as keywords:
         reports.check(options := from_keywords(CompareOptions, keywords))
-        return reports.written(jobs.compare(original, other, options, _as_text(progress)))
+        return reports.written(lossy.compare(original, other, options, _as_text(progress)))
 
 
 def quantize(
@@ -197,7 +197,7 @@ def quantize(
     with _Reports(report, "quantize", model) as reports, _with_data_in_files(given) as keywords:
         options = from_keywords(QuantizeOptions, keywords).with_min_snr(min_snr)
         reports.check(options, output, INT8_SUFFIX)
-        return reports.written(jobs.quantize(model, output, options, _as_text(progress)))
+        return reports.written(lossy.quantize(model, output, options, _as_text(progress)))
 
 
 class _Reports:

@@ -32,6 +32,10 @@ def listed(items: Iterable[str], separator: str = ", ") -> str:
     return separator.join(distinct[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
+def quoted(names: Iterable[str]) -> list[str]:
+    return [f"`{name}`" for name in names]
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 

@@ -117,9 +117,9 @@ def quantize(
     recursive: RecursiveFlag = False,
 ) -> int:
     """Write the fastest int8 model that meets your accuracy goals on --inputs, in your target runtime."""
-    from bnfold.cli import commands
+    from bnfold.cli import lossy_commands
 
-    return commands.quantize(models, output, options.with_min_snr(min_snr), display, recursive)
+    return lossy_commands.quantize(models, output, options.with_min_snr(min_snr), display, recursive)
 
 
 @app.command()
@@ -133,9 +133,9 @@ def compare(
     ] = None,
 ) -> int:
     """Measure how much accuracy an int8 or float16 model has lost, and at which layers."""
-    from bnfold.cli import commands
+    from bnfold.cli import lossy_commands
 
-    return commands.compare(original, other, options, display)
+    return lossy_commands.compare(original, other, options, display)
 
 
 @app.command()
@@ -150,9 +150,9 @@ def bench(
     json: JsonFlag = False,
 ) -> int:
     """Time two models in onnxruntime, with its optimizations off and on."""
-    from bnfold.cli import commands
+    from bnfold.cli import lossy_commands
 
-    return commands.bench(original, other, replace(run, runs=runs), Display(json))
+    return lossy_commands.bench(original, other, replace(run, runs=runs), Display(json))
 
 
 def run(arguments: list[str]) -> int:

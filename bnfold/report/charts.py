@@ -7,12 +7,12 @@ from statistics import median
 
 from bnfold.report import int8_sentences
 from bnfold.report.changed_nodes import ChangedNode
+from bnfold.report.compare_sentences import NEGLIGIBLE_DB, decibels, loss, percent
 from bnfold.report.contents import Plot, Point, Series
-from bnfold.report.sentences import NEGLIGIBLE_DB, decibels, loss, percent, quoted
 from bnfold.results.comparison import WORST_DB, CompareResult, LayerCloseness
 from bnfold.results.fusion import FuseResult, Ranges
 from bnfold.results.quantization import QuantizeResult
-from bnfold.wording import counted, error_and_limit, error_in_words, listed
+from bnfold.wording import counted, error_and_limit, error_in_words, listed, quoted
 
 _CALLOUTS = 3
 # From this spread on, a typical channel has at most 32 of int8's 127 steps.

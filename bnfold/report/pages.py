@@ -7,7 +7,7 @@ from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
 from bnfold import __version__
-from bnfold.report import sentences
+from bnfold.report import overview
 from bnfold.report.contents import ModelPart, Name, Numeric, Page, Table
 from bnfold.report.runs import Invocation, Run, failures_first
 from bnfold.report.sections import sections_of
@@ -27,11 +27,11 @@ def page_of(invocation: Invocation, runs: Sequence[Run], notes: Sequence[str], h
     title, status, facts = f"bnfold {command}".strip(), runs[0].status, [*_facts(invocation, runs)]
     if not has_overview:
         return Page(title, status, parts, facts, notes)
-    rows = [(Name(run.models[0]), run.status, *sentences.overview_cells(command, run)) for run in runs]
-    titles = ("Model", "Status", *map(Numeric, sentences.overview_titles(command)))
+    rows = [(Name(run.models[0]), run.status, *overview.overview_cells(command, run)) for run in runs]
+    titles = ("Model", "Status", *map(Numeric, overview.overview_titles(command)))
     failed = range(sum(run.status != "ok" for run in runs))
-    overview = Table(titles, rows, markdown_rows=len(rows), html_rows=None, failed=failed).without_empty_columns()
-    return Page(title, status, parts, facts, notes, f"{sentences.tally(runs)}.", overview)
+    table = Table(titles, rows, markdown_rows=len(rows), html_rows=None, failed=failed).without_empty_columns()
+    return Page(title, status, parts, facts, notes, f"{overview.tally(runs)}.", table)
 
 
 def _facts(invocation: Invocation, runs: Sequence[Run]) -> Iterator[tuple[str, str]]:

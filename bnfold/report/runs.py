@@ -4,17 +4,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from bnfold.errors import EXIT_CODES, RejectedError, explained
 from bnfold.options import CommandOptions, FuseOptions, run_options_in
-from bnfold.results.comparison import CompareResult
 from bnfold.results.fusion import FuseResult
-from bnfold.results.quantization import QuantizeResult
 from bnfold.results.verification import VerifyResult
+
+if TYPE_CHECKING:  # `fuse` starts sooner without them
+    from bnfold.results.comparison import CompareResult
+    from bnfold.results.quantization import QuantizeResult
 
 _GATES = ("max_left", "max_kept", "min_snr", "min_agreement", "max_drop", "tolerance")
 
-Result = FuseResult | VerifyResult | CompareResult | QuantizeResult
+Result: TypeAlias = "FuseResult | VerifyResult | CompareResult | QuantizeResult"
 
 
 @dataclass(frozen=True)
@@ -49,10 +52,10 @@ class Run:
     models: tuple[str, ...]
     status: str
     message: str | None
-    result: Result | None = None
+    result: "Result | None" = None
 
     @classmethod
-    def of(cls, models: Sequence[object], outcome: Result | BaseException) -> "Run":
+    def of(cls, models: Sequence[object], outcome: "Result | BaseException") -> "Run":
         names = tuple(map(str, models))
         if isinstance(outcome, RejectedError):
             return cls(names, outcome.result.status, str(outcome), outcome.result)
@@ -64,14 +67,14 @@ class Run:
 
     @property
     def output(self) -> Path | None:
-        return self.result.output if isinstance(self.result, FuseResult | QuantizeResult) else None
+        return getattr(self.result, "output", None)
 
     @property
-    def check(self) -> VerifyResult | CompareResult | None:
+    def check(self) -> "VerifyResult | CompareResult | None":
         """What running the models showed."""
         if isinstance(self.result, FuseResult):
             return self.result.verification
-        return self.result.comparison if isinstance(self.result, QuantizeResult) else self.result
+        return cast("VerifyResult | CompareResult | None", getattr(self.result, "comparison", self.result))
 
     @property
     def warnings(self) -> tuple[str, ...]:

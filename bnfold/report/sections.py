@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from math import inf
 
-from bnfold.report import charts, int8_sentences, sentences
+from bnfold.report import charts, compare_sentences, int8_sentences, sentences
 from bnfold.report.changed_nodes import ChangedNode, changed_nodes
+from bnfold.report.compare_sentences import decibels, percent
 from bnfold.report.contents import Cell, Name, Names, Numeric, Obstacle, Section, Table
 from bnfold.report.runs import Run
-from bnfold.report.sentences import decibels, percent
 from bnfold.results.comparison import CompareResult
 from bnfold.results.fusion import FuseResult, Kept
 from bnfold.results.quantization import QuantizeResult
@@ -129,7 +129,7 @@ def _quantizing(result: QuantizeResult, comparison: CompareResult) -> Iterator[S
     accuracy = [
         f"goals: {int8_sentences.goals(comparison)}",
         f"target: {int8_sentences.target(result)}",
-        *sentences.metric_drop(comparison),
+        *compare_sentences.metric_drop(comparison),
         int8_sentences.samples_used(result, comparison),
         *int8_sentences.uncertainty(result),
     ]
@@ -165,7 +165,11 @@ def _higher_precision(result: QuantizeResult) -> Iterator[Table]:
 
 
 def _comparing(result: CompareResult) -> Iterator[Section]:
-    yield Section("Outputs", [f"gates: {sentences.gates(result)}", *sentences.metric_drop(result)], [_outputs(result)])
+    yield Section(
+        "Outputs",
+        [f"gates: {compare_sentences.gates(result)}", *compare_sentences.metric_drop(result)],
+        [_outputs(result)],
+    )
 
 
 def _outputs(result: CompareResult) -> Table:
@@ -178,8 +182,8 @@ def _outputs(result: CompareResult) -> Table:
         return [name, ", ".join(faults), decibels(snr_db), cosine, "" if agreement is None else percent(agreement)]
 
     rows = []
-    for output in sentences.worst_first(result.outputs):
-        rows += [row(name, part.snr_db) for name, part in sentences.named_parts(output)]
+    for output in compare_sentences.worst_first(result.outputs):
+        rows += [row(name, part.snr_db) for name, part in compare_sentences.named_parts(output)]
         cosine = "" if output.problem else f"{output.cosine:.4f}"
         rows.append(row(Name(output.tensor), output.snr_db, cosine, output.agreement, output.problem or ""))
     columns = ("Output", "Result", *map(Numeric, ("Signal to noise", "Cosine", "Top class agrees")))
@@ -193,11 +197,17 @@ def _noise_sources(result: CompareResult) -> Iterator[Section]:
             (Name(entry.tensor), entry.kind, Name(entry.node), percent(entry.share)) for entry in result.sensitivity
         ]
         table = Table(("Tensor", "Kind", "Node", Numeric("Share of the noise")), shares, _WORST_ROWS)
-        points = [f"in float, {text}" for text in sentences.float_trials(result)]
+        points = [f"in float, {text}" for text in compare_sentences.float_trials(result)]
         yield Section("The most sensitive tensors", points, [table])
     if result.layers:
         layers = [
-            (Name(layer.node), sentences.loss(layer), decibels(layer.snr_db), str(layer.depth), Name(layer.tensor))
+            (
+                Name(layer.node),
+                compare_sentences.loss(layer),
+                decibels(layer.snr_db),
+                str(layer.depth),
+                Name(layer.tensor),
+            )
             for layer in result.layers
         ]
         columns = ("Node", *map(Numeric, ("Loses", "Signal to noise", "Depth")), "Tensor")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import inf, log2
 from statistics import fmean
 
-from bnfold.report import int8_sentences, sentences
+from bnfold.report import compare_sentences, int8_sentences
 from bnfold.report.runs import Run
 from bnfold.results.comparison import CompareResult
 from bnfold.results.fusion import FuseResult, Ranges
@@ -52,10 +52,12 @@ def _quantizing(result: QuantizeResult, comparison: CompareResult) -> str:
     if not result.ok:
         return f"No model was written for {result.target}: {int8_sentences.cause_and_command(result)[0]}."
     if comparison.gates:
-        goals = f"meets {' and '.join(map(sentences.gate_flag, comparison.gates))}, with"
+        goals = f"meets {' and '.join(map(compare_sentences.gate_flag, comparison.gates))}, with"
     else:
         goals = "had no goal to meet, so its accuracy was not judged. It has"
-    figure = f"{sentences.decibels(comparison.worst_snr_db)} on {counted(comparison.samples, 'held-out sample')}"
+    figure = (
+        f"{compare_sentences.decibels(comparison.worst_snr_db)} on {counted(comparison.samples, 'held-out sample')}"
+    )
     where = f"That was measured in {result.judged_in}"
     if result.latency is None:
         speed = "Its speed was not measured"
@@ -67,11 +69,15 @@ def _quantizing(result: QuantizeResult, comparison: CompareResult) -> str:
 
 def _metric(result: CompareResult) -> str:
     metric = result.metric
-    return f" In {metric.name}, it has {sentences.points_dropped(metric)}." if metric else ""
+    return f" In {metric.name}, it has {compare_sentences.points_dropped(metric)}." if metric else ""
 
 
 def _worst_part(result: CompareResult) -> str:
     """Such as "`y`[:, 4:84] has 1.6 dB"."""
-    output = sentences.worst_first(result.outputs)[0]
-    name = sentences.named_parts(output)[0][0] if output.parts else f"`{output.tensor}`"
-    return f"{name} is equal" if output.worst_snr_db == inf else f"{name} has {sentences.decibels(output.worst_snr_db)}"
+    output = compare_sentences.worst_first(result.outputs)[0]
+    name = compare_sentences.named_parts(output)[0][0] if output.parts else f"`{output.tensor}`"
+    return (
+        f"{name} is equal"
+        if output.worst_snr_db == inf
+        else f"{name} has {compare_sentences.decibels(output.worst_snr_db)}"
+    )

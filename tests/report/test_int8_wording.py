@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bnfold import jobs
 from bnfold.errors import RejectedError
+from bnfold.jobs import lossy
 from bnfold.results.comparison import Gate, MetricDrop
 from bnfold.results.quantization import FloatNode, LatencyRatio
 from tests.helpers.reports import BOTH, QUANTIZED, html_source, markdown, pages, words
@@ -30,7 +30,7 @@ def shown(command, sample, monkeypatch):
                 return result
             raise RejectedError(result.message, result)
 
-        monkeypatch.setattr(jobs, "quantize", quantize)
+        monkeypatch.setattr(lossy, "quantize", quantize)
         np.save("x.npy", np.zeros(1))
         ran = command("quantize", sample(), "--inputs", "x.npy", *BOTH, *flags)
         return ran.json if "--json" in flags else [(ran.out + ran.err).replace("`", ""), *pages()]
@@ -114,7 +114,7 @@ def test_the_command_that_a_report_suggests_runs_as_typed(command, sample):
 
 
 def test_compare_gives_a_metric_s_drop(command, sample, monkeypatch):
-    monkeypatch.setattr(jobs, "compare", lambda *_: replace(QUANTIZED.comparison, metric=METRIC))
+    monkeypatch.setattr(lossy, "compare", lambda *_: replace(QUANTIZED.comparison, metric=METRIC))
     for text in (command("compare", sample(), "resnet.onnx", *BOTH).out, *pages()):
         assert "top-1 accuracy 85.00% -> 84.60%" in text and "-0.12 to 0.92" in text
 

@@ -11,8 +11,8 @@ import onnx
 import pytest
 
 import bnfold
-from bnfold import jobs
 from bnfold.fusion import steps
+from bnfold.jobs import exact, lossy
 from bnfold.results.comparison import Gate, LayerCloseness, OutputCloseness, PartCloseness
 from bnfold.results.fusion import Ranges, Span
 from bnfold.rewriting.reasons import HINTS
@@ -276,7 +276,7 @@ def test_the_verdict_says_whether_equalizing_helped(command, save, make, verdict
 def test_equalizing_that_widens_the_spread_is_not_called_a_help(command, save, monkeypatch):
     result = bnfold.fuse(model := build(lambda n: n.conv(n.Relu(n.bn(n.conv())))), equalize=True)
     wider = Ranges("y", "conv", Span(1, 1, 2), Span(1, 1, 2), equalized=Span(1, 1, 8))
-    monkeypatch.setattr(jobs, "fuse", lambda *_: replace(result, ranges=(wider,)))
+    monkeypatch.setattr(exact, "fuse", lambda *_: replace(result, ranges=(wider,)))
     command("fuse", save(model), "--equalize", *BOTH)
     assert all("did not help" in page and "lose 2.0 bits" in page for page in pages())
 
@@ -307,7 +307,7 @@ def test_one_wrong_layer_is_one_row_and_one_marker(command, save):
 
 
 def compared(command, sample, monkeypatch, **fields):
-    monkeypatch.setattr(jobs, "compare", lambda *_: replace(QUANTIZED.comparison, **fields))
+    monkeypatch.setattr(lossy, "compare", lambda *_: replace(QUANTIZED.comparison, **fields))
     return command("compare", sample(), "resnet.onnx", "-v", *BOTH)
 
 

@@ -1,71 +1,33 @@
-"""Carries out each command, for the command line and the public functions alike.
+"""`compare`, `quantize` and `bench`."""
 
-Imports are late on purpose: the child process starts first, and this process never imports onnxruntime.
-"""
-
-import os
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
-from bnfold.errors import InputError, RejectedError, UsageError
+from bnfold.errors import RejectedError, UsageError
+from bnfold.jobs.sources import Source, as_file, with_fused
 from bnfold.options import (
     CompareOptions,
     FoldOptions,
-    FuseOptions,
     Goals,
     Progress,
     QuantizeOptions,
     RunOptions,
-    VerifyOptions,
     command_words,
     flags_given,
 )
 from bnfold.paths import INT8_SUFFIX, PathLike, default_output, temporary_folder
 from bnfold.results.bench import BenchResult
 from bnfold.results.comparison import CompareResult
-from bnfold.results.fusion import FuseResult
 from bnfold.results.quantization import QuantizeResult
-from bnfold.results.verification import VerifyResult
 from bnfold.runtime.process import Child, CrashError
-from bnfold.verification.in_child import verify_in, verifying_child
 from bnfold.wording import TO_ACCEPT_LESS
 
 if TYPE_CHECKING:
-    from onnx import ModelProto
-
     from bnfold.model.stored import Model
-
-Source: TypeAlias = "PathLike | ModelProto"
-
-
-def fuse(model: Source, output: PathLike | None, options: FuseOptions, progress: Progress) -> FuseResult:
-    with verifying_child(progress) as child:
-        if options.verify:
-            child.start()
-        from bnfold.fusion.steps import fuse_model
-
-        return fuse_model(model, output, options, child, progress)
-
-
-def require_matches_in_any(flag: str, globs: Sequence[str], models: Iterable[Path]) -> None:
-    from bnfold.model.io.read import load
-    from bnfold.rewriting.view import require_matches
-
-    def readable() -> Iterator["Model"]:
-        for path in models:
-            with suppress(InputError):  # its own run reports it
-                yield load(path)
-
-    require_matches(flag, globs, readable())
-
-
-def verify(original: Source, fused: "Source | None", options: VerifyOptions, progress: Progress) -> VerifyResult:
-    with verifying_child(progress) as child, _with_fused(original, fused) as paths:
-        return verify_in(child, *paths, options)
 
 
 def compare(original: Source, other: "Source | None", options: CompareOptions, progress: Progress) -> CompareResult:
@@ -76,7 +38,7 @@ def compare(original: Source, other: "Source | None", options: CompareOptions, p
         child.start()
         from bnfold.comparison.user_metric import call_with_metric
 
-        paths = [stack.enter_context(_as_file(model)) for model in (original, other) if model is not None]
+        paths = [stack.enter_context(as_file(model)) for model in (original, other) if model is not None]
         try:
             return call_with_metric(child, _compare_files, paths, options=options)
         except CrashError as crash:
@@ -99,7 +61,7 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
         made = stack.enter_context(temporary_folder()) / "int8.onnx"
         try:
             result = call_with_metric(
-                child, _quantize_file, stack.enter_context(_as_file(source)), made, options=options
+                child, _quantize_file, stack.enter_context(as_file(source)), made, options=options
             )
         except CrashError as crash:
             result = QuantizeResult("unverified", f"{crash}; {options.run.hint}")
@@ -132,7 +94,7 @@ def _quantize_file(progress: Progress, path: Path, output: Path, options: Quanti
 
 
 def bench(original: Path, other: Path | None, options: RunOptions, progress: Progress) -> BenchResult:
-    with Child(progress) as child, nullcontext((original, other)) if other else _with_fused(original, None) as paths:
+    with Child(progress) as child, nullcontext((original, other)) if other else with_fused(original, None) as paths:
         try:
             return child.call(_bench_files, *paths, options)
         except CrashError as crash:
@@ -161,31 +123,3 @@ def _bench_files(progress: Progress, original: Path, other: Path, options: RunOp
     from bnfold.comparison.bench import bench_files
 
     return bench_files(progress, original, other, options)
-
-
-@contextmanager
-def _with_fused(original: Source, fused: "Source | None") -> Iterator[tuple[Path, Path]]:
-    if fused is None:
-        if not isinstance(original, str | os.PathLike):
-            raise InputError("a ModelProto has no path to find its fused model by; pass the fused model too")
-        fused = default_output(Path(original))
-    if _is_absent(fused) and not _is_absent(original):
-        raise InputError(f"{fused} does not exist; run `bnfold fuse` first, or check the path")
-    with _as_file(original) as first, _as_file(fused) as second:
-        yield first, second
-
-
-def _is_absent(model: Source) -> bool:
-    return isinstance(model, str | os.PathLike) and not os.path.lexists(model)
-
-
-@contextmanager
-def _as_file(model: Source) -> Iterator[Path]:
-    if isinstance(model, str | os.PathLike):
-        yield Path(model)
-        return
-    from bnfold.model.io.read import load
-    from bnfold.model.io.write import on_disk
-
-    with on_disk(load(model)) as path:
-        yield path

@@ -1,0 +1,54 @@
+"""`quantize`, `compare` and `bench`, as `commands` has the others. `fuse` starts sooner without them."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from bnfold.cli import signals, terminal
+from bnfold.cli.conversion import Conversion, convert
+from bnfold.cli.flags import Display
+from bnfold.cli.session import Session
+from bnfold.errors import EXIT_CODES
+from bnfold.jobs import lossy
+from bnfold.options import CompareOptions, Progress, QuantizeOptions, RunOptions
+from bnfold.paths import (
+    INT8_SUFFIX,
+    expanded,
+)
+from bnfold.report.lossy_lines import bench_lines, compare_lines, quantize_lines
+from bnfold.report.runs import Result, Run
+
+
+def quantize(
+    models: list[Path], output: Path | None, options: QuantizeOptions, display: Display, recursive: bool
+) -> int:
+    def job(model: Path, path: Path, is_one_of_several: bool, progress: Progress) -> Result:
+        return lossy.quantize(model, path, replace(options, is_one_of_several=is_one_of_several), progress)
+
+    session = Session("quantize", options, display)
+    command = Conversion(
+        INT8_SUFFIX, job, partial(quantize_lines, verbose=display.verbose), ("--keep-float", options.keep_float)
+    )
+    return convert(session, command, expanded(models), output, recursive)
+
+
+def compare(original: Path, other: Path | None, options: CompareOptions, display: Display) -> int:
+    session = Session("compare", options, display)
+    session.check([original, other] if other else [original], {})
+    with terminal.progress() as progress:
+        result = lossy.compare(original, other, options, progress)
+    session.add(Run.of([original, other or options.outputs], result), compare_lines(result, verbose=display.verbose))
+    return session.finish(vars(result))
+
+
+def bench(original: Path, other: Path | None, options: RunOptions, display: Display) -> int:
+    with terminal.progress() as progress:
+        result = lossy.bench(original, other, options, progress)
+    signals.stop_interrupting()
+    if display.json:
+        terminal.show_json(**vars(result))
+    else:
+        terminal.show(bench_lines(result))
+    if result.status != "ok":
+        terminal.tell("error", result.message)
+    return EXIT_CODES[result.status]
