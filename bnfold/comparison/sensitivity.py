@@ -26,7 +26,8 @@ from bnfold.runtime.engine import Engine, Values
 from bnfold.runtime.limits import loop_seconds
 from bnfold.runtime.runners import StagedRunner
 
-_STAGES = 8
+# A trial loads one stage anew, which copies its weights several times over, so heavy stages are cut shorter.
+_STAGES, _WEIGHT_STAGES = 8, 16
 # For the tensors that cross a stage's border, in all batches together.
 _HELD_BYTES = 96 << 20
 # Sessions with one thread each, side by side, are faster than one session with all threads.
@@ -84,12 +85,10 @@ def worst_db(noise: Array) -> float:
 class Trials:
     def __init__(self, flow: Dataflow, meter: NoiseMeter, custom_ops: Sequence[Path]) -> None:
         """An output can be rounded only if a step of `flow` reads it: see `Dataflow.with_output_steps`."""
-        self._meter, self._outputs = (
-            meter,
-            dict(zip((value.name for value in flow.graph.output), flow.outputs, strict=True)),
-        )
+        self._meter = meter
+        self._outputs = {value.name: name for value, name in zip(flow.graph.output, flow.outputs, strict=True)}
         engine = Engine(custom_ops, loop_seconds(flow.model.file_bytes), runs="in threads")
-        steps, weights = (total // _STAGES + 1 for total in (len(flow.steps), 2 * sum(flow.weight_bytes.values())))
+        steps, weights = len(flow.steps) // _STAGES + 1, sum(flow.weight_bytes.values()) // _WEIGHT_STAGES + 1
         self._runner = StagedRunner(engine, flow, Precision(), "the model without its roundings", steps, weights)
         values = self._runner.typed(meter.references[0].sample.feeds)
         sizes = [sum(getattr(value, "nbytes", 0) for value in values.values()) for _ in self._stages(values)]

@@ -82,19 +82,18 @@ def compare_models(
         hint = "add --sensitivity to find the tensors that cause it"
 
     def at_size(shapes: Shapes) -> CompareResult:
-        comparer, kept = (
-            ModelComparer(runner, partial(scorer_for, options.goals, inputs), diff, deployed, runtime.most_samples),
-            list[Reference](),
-        )
+        progress("loading the second model")
+        new_scorer, kept = partial(scorer_for, options.goals, inputs), list[Reference]()
+        comparer = ModelComparer(runner, new_scorer, diff, loaded_in_target(models[1], options), runtime.most_samples)
         result = measured(comparer, samples or inputs.samples(shapes), options, hint, progress, kept if blame else None)
         if blame and result.outputs:
+            parts = comparer.outputs.parts
+            del comparer  # it holds the target's session
             runner.engine.close_sessions()
-            result = blame.added_to(result, comparer.outputs.parts, kept, options.run, progress)
+            result = blame.added_to(result, parts, kept, options.run, progress)
         return replace(result, assumed=inputs.assumed)
 
     try:
-        progress("loading the second model")
-        deployed = loaded_in_target(models[1], options)
         return inputs.at_first_size_that_runs(at_size, DoesNotRunError)
     except (NoInputsError, DoesNotRunError) as error:
         return CompareResult("unverified", f"{error}; {options.run.hint}")

@@ -57,6 +57,8 @@ class Engine:
         # Steps that hit a limit of time or memory, by graph and position. They are not tried again.
         self.over_limit: dict[tuple[Dataflow, int], Missing] = {}
         self.most_sessions = _OPEN_SESSIONS if runs == "few" else _OPEN_FOR_MANY_RUNS
+        # With more weights than this in them, no more sessions stay open than the two models need.
+        self.most_weight_bytes: int | None = None
         # How many times as large as the inputs the largest tensor is, once that has been measured.
         self.growth: float | None = None
         # How many threads a new session for few runs gets, by the bytes that it is fed. 0 is one for each core.
@@ -141,10 +143,15 @@ class Engine:
         """Make room for a session by closing those that were used longest ago."""
         with self._lock:
             self._sessions.pop(key, None)
-            while len(self._sessions) >= self.most_sessions:
+            while len(self._sessions) >= self.most_sessions or self._holds_too_many_weights():
                 del self._sessions[next(iter(self._sessions))]
             if opened:
                 self._sessions[key] = opened
+
+    def _holds_too_many_weights(self) -> bool:
+        if len(self._sessions) < _OPEN_SESSIONS or self.most_weight_bytes is None:
+            return False
+        return sum(total_bytes(weights.values()) for _, weights in self._sessions.values()) > self.most_weight_bytes
 
     def _run_another_way(self, job: _Job, step: Step, feeds: Values, outputs: list[str], error: RunError) -> Values:
         """Try other ways to run a step that onnxruntime can't run as it was given."""

@@ -24,9 +24,9 @@ _DEFAULT_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     # onnxruntime would otherwise keep a device id and a database of events in the home folder, and send them.
     "ORT_DISABLE_TELEMETRY": "1",
-    # glibc raises these by itself, at most this far. Until it has, each tensor's memory is mapped and zeroed anew.
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 26),
+    # By default, glibc maps and zeroes the memory of each small tensor anew, and later keeps that of large ones.
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 22),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 25),
 }
 # Imports bnfold from where this process has it, and nothing else from there.
 _START = """

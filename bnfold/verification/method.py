@@ -99,6 +99,10 @@ def _context(diff: Diff, options: VerifyOptions, progress: Progress, use_runtime
     return Context(engine, options, precision, progress)
 
 
+def _quantizers(flow: Dataflow) -> int:
+    return len(quantized_nodes(all_nodes(flow.model.proto)))
+
+
 def _result(context: Context, diff: Diff, loop: InputLoop, status: Status, message: str) -> VerifyResult:
     warnings = [*interface_warnings(*(flow.model.proto for flow in diff.flows)), *context.warnings.values()]
     if status == "ok" and (moved := loop.moved_names):
@@ -108,8 +112,7 @@ def _result(context: Context, diff: Diff, loop: InputLoop, status: Status, messa
         warnings.append(
             f"onnxruntime has no kernel for {listed(referenced)} here, so onnx's reference evaluator ran that"
         )
-    before, after = (len(quantized_nodes(all_nodes(flow.model.proto))) for flow in diff.flows)
-    if status == "mismatch" and not context.options.own_output and before < after:
+    if status == "mismatch" and not context.options.own_output and _quantizers(diff.original) < _quantizers(diff.other):
         message += "; the second model is quantized, so measure how close it is with `bnfold compare`"
     verdicts = loop.verdicts
     return VerifyResult(

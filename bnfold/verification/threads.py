@@ -40,6 +40,7 @@ def for_both_models(run: Callable[[int], Values], feeds: Values, weight_bytes: i
 
 def share_between_threads(engine: Engine) -> None:
     engine.most_sessions += 3  # a stage, and the second model's regions for it and for the stage before
+    engine.most_weight_bytes = 3 * _SMALL_BYTES
     engine.threads_for = _threads_for
 
 
