@@ -30,15 +30,16 @@ def fate(fold: Folded) -> str:
 
 
 def by_reason(kept: Sequence[Kept]) -> list[list[Kept]]:
-    """First those that a flag would fold, and the largest groups."""
-    groups: dict[str, list[Kept]] = defaultdict(list)
+    """Groups that share a reason and its cure. First those that a flag would fold, and the largest."""
+    groups: dict[tuple[str, str], list[Kept]] = defaultdict(list)
     for normalization in kept:
-        groups[normalization.code].append(normalization)
+        groups[normalization.code, normalization.cure].append(normalization)
     return sorted(groups.values(), key=lambda group: (not group[0].flag, -len(group)))
 
 
 def counts_by_reason(groups: Sequence[Sequence[Kept]]) -> str:
-    return ", ".join(f"{len(group)} for `{group[0].code}`" for group in groups)
+    counts = Counter(normalization.code for group in groups for normalization in group)
+    return ", ".join(f"{count} for `{code}`" for code, count in counts.items())
 
 
 def reason_and_cure(group: Sequence[Kept]) -> str:

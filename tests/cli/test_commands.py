@@ -49,6 +49,17 @@ def test_inspect_writes_nothing_and_agrees_with_fuse(command, sample, tmp_path):
     assert [each["code"] for each in done["kept"]] == ["padding"] * 2
 
 
+def test_nodes_that_stay_for_one_reason_each_get_their_own_cure(command, save):
+    def both_before_a_relu(n):
+        x = n.Relu(n.input(2, 4, 4))
+        return n.Relu(n.bn(x, 4)), n.Relu(n.LayerNormalization(x, n.positive(4), n.normal(4)))
+
+    printed = command("inspect", save(build(both_before_a_relu)), "--layer-norm").out
+    assert printed.count("1 normalization, reason `nonlinear`") == 2
+    assert "--leftover" in printed
+    assert "No flag helps" in printed
+
+
 def test_the_report_fits_one_screen_and_verbose_lists_all(command, save):
     path = save(build(lambda n: [n.bn(n.Relu(n.bn(n.conv(), name=f"gone{i}")), name=f"stays{i}") for i in range(40)]))
     assert len(command("inspect", path).out.splitlines()) < 10
