@@ -42,9 +42,10 @@ def fuse(models: list[Path], output: Path | None, options: FuseOptions, display:
 def verify(original: Path, fused: Path | None, options: VerifyOptions, display: Display, recursive: bool) -> int:
     session, in_folder = Session("verify", options, display), fused is None and os.path.isdir(original)
     found = models_among([original], recursive) if in_folder else Found({}, [])
-    pairs, alone = (
-        pairs_among(list(found.models)) if in_folder else ([(original, fused or default_output(original))], [])
-    )
+    if in_folder:
+        pairs, alone = pairs_among(list(found.models))
+    else:
+        pairs, alone = [(original, fused or default_output(original))], []
     if not pairs:
         others = f" (without a partner: {', '.join(path.name for path in alone)})" if alone else ""
         hint = folder_hint(found, "run `bnfold fuse` first")

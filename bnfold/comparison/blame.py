@@ -40,10 +40,8 @@ class Blame:
     def added_to(
         self, result: CompareResult, parts: Parts, references: Sequence[Reference], run: RunOptions, progress: Progress
     ) -> CompareResult:
-        trials, samples = (
-            Trials(self._qdq.float_flow, NoiseMeter(parts, references), run.custom_ops),
-            sum(reference.sample.count for reference in references),
-        )
+        trials = Trials(self._qdq.float_flow, NoiseMeter(parts, references), run.custom_ops)
+        samples = sum(reference.sample.count for reference in references)
         noise = dict.fromkeys(self._qdq.tensors, 0.0)
         ranked = tensors = list(noise)
         for verb, most in (("measuring", _FEW_BATCHES), ("measuring again", _MORE_BATCHES)):

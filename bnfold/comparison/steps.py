@@ -38,7 +38,7 @@ from bnfold.runtime.engine import Engine
 from bnfold.runtime.limits import loop_seconds, memory_limit
 from bnfold.runtime.runners import StagedRunner
 from bnfold.runtime.sessions import DoesNotRunError
-from bnfold.wording import counted, listed
+from bnfold.wording import counted, listed, quoted
 
 _RANDOM_INPUTS = "measured on random inputs; pass --inputs for figures that hold on your data"
 # Up to this size, a model's stages stay loaded from one batch to the next.
@@ -158,9 +158,11 @@ def measured(
     if operators := comparer.original.engine.referenced_operators:
         warnings.append(f"onnxruntime has no kernel for {listed(operators)}, so onnx's slow reference evaluator ran it")
     if empty := comparer.outputs.empty:
-        warnings.append(f"nothing was detected: {_named(empty)} is empty in both; pass --inputs with something to find")
+        names = listed(quoted(empty))
+        warnings.append(f"nothing was detected: {names} is empty in both; pass --inputs with something to find")
     if skipped := comparer.outputs.skipped:
-        unjudged.append(f"the output {_named(skipped)} holds no finite numbers on these inputs; {options.run.hint}")
+        names = listed(quoted(skipped))
+        unjudged.append(f"the output {names} holds no finite numbers on these inputs; {options.run.hint}")
     elif lacking:
         cause = f"{lacking} of {counted(count, 'sample')} give the original NaN or infinity, and can't be judged"
         unjudged.append(f"{cause}; prepare the data as the model expects it, or leave those out")
@@ -187,7 +189,7 @@ def _require_same_names(original: ModelProto, other: ModelProto) -> None:
     """Types may differ, as they do in a float16 model."""
     for role, values in (("input", fed_inputs), ("output", lambda model: model.graph.output)):
         if odd := {value.name for value in values(original)} ^ {value.name for value in values(other)}:
-            names = _named(sorted(map(text, odd)))
+            names = listed(quoted(sorted(map(text, odd))))
             raise InputError(f"only one of the models has the {role} {names}; name a model and a version of it")
 
 
@@ -197,7 +199,3 @@ def _take_fixed_sizes(original: ModelProto, other: ModelProto) -> None:
     for value in fed_inputs(original):
         if (own := declared(value)[1]) and (sizes := shapes[value.name]) and len(own) == len(sizes):
             set_sizes(value, sizes)
-
-
-def _named(names: Iterable[str]) -> str:
-    return listed(f"`{name}`" for name in names)

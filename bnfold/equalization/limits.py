@@ -85,10 +85,8 @@ def limits_without_extra_nodes(view: View, network: Network, may_prove: bool) ->
     ranges = ValueRanges(view.index, view.constants) if has_clip and may_prove else None
     for crossing in network.crossings:
         low, high = np.zeros((2, len(crossing.channels)))
-        shape, known = (
-            network.tensors[crossing.node.output].shape,
-            ranges.of(graph, crossing.node.input(0)) if ranges else None,
-        )
+        shape = network.tensors[crossing.node.output].shape
+        known = ranges.of(graph, crossing.node.input(0)) if ranges else None
         if crossing.ceiling and known is not None and known.high.shape == shape[len(shape) - known.high.ndim :]:
             margin = max(_MARGIN, 8 * FLOATS[view.shapes.elem_type(graph, crossing.node.output)].epsilon)
             top = np.broadcast_to(known.high + margin * (np.abs(known.low) + np.abs(known.high)), shape).ravel()

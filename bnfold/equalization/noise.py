@@ -88,10 +88,8 @@ class NoiseModel:
 
         maxima = [_without_zeros(maximum) for term in terms for maximum in term.maxima]
         self._count = network.scale_count
-        self._rows, self._columns = (
-            scales(maximum.outputs for maximum in maxima),
-            scales(maximum.inputs for maximum in maxima),
-        )
+        self._rows = scales(maximum.outputs for maximum in maxima)
+        self._columns = scales(maximum.inputs for maximum in maxima)
         self._log_magnitudes = np.log(np.concatenate([maximum.magnitudes for maximum in maxima]) + _TINY)
         self._entries_of_maxima = _Runs(np.array([len(maximum.magnitudes) for maximum in maxima]))
         self._maxima_of_terms = _Runs(np.array([len(term.maxima) for term in terms]))
@@ -113,10 +111,8 @@ class NoiseModel:
         steps = self._maxima_of_terms.reduce(np.add, maxima)
 
         sensitivities, energies = self._sensitivity / squares[self._outputs], self._energy * squares[self._inputs]
-        sensitivity, energy = (
-            self._outputs_of_groups.reduce(np.add, sensitivities),
-            self._inputs_of_groups.reduce(np.add, energies),
-        )
+        sensitivity = self._outputs_of_groups.reduce(np.add, sensitivities)
+        energy = self._inputs_of_groups.reduce(np.add, energies)
         variances = self._groups_of_terms.spread(steps**2 / 12)
         noise = self._groups_of_terms.reduce(np.add, variances * sensitivity * energy)
 

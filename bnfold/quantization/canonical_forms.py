@@ -92,11 +92,8 @@ def _as_plain_gemm(now: Round, node: Node) -> Rewrite | None:
         plan.put(node, 1, alpha * weights.wide(), weights)
         plan.attributes[node, "alpha"] = None
     if node.input(BIAS) and view.is_constant(node, BIAS):
-        bias, beta, channels = (
-            view.constant(node, BIAS),
-            node.attribute("beta", 1.0),
-            weights.shape[not node.attribute("transB")],
-        )
+        bias, beta = view.constant(node, BIAS), node.attribute("beta", 1.0)
+        channels = weights.shape[not node.attribute("transB")]
         if bias.shape[-1:] in ((), (bias.size,)) and (beta != 1 or bias.shape != (channels,)):
             plan.put(node, BIAS, np.broadcast_to(beta * bias.wide().ravel(), channels), bias)
             plan.attributes[node, "beta"] = None

@@ -100,10 +100,8 @@ class Network:
         """Of a Mul by a constant, if that keeps the shape of its first input."""
         if step.op != "Mul" or not self.is_float_constant(step.proto.input[1]):
             return None
-        factors, keeps_shape = (
-            self.array(step.proto.input[1]),
-            self.shapes.get(step.reads[0]) == self.shapes.get(step.outputs[0]),
-        )
+        factors = self.array(step.proto.input[1])
+        keeps_shape = self.shapes.get(step.reads[0]) == self.shapes.get(step.outputs[0])
         return factors if keeps_shape and (factors > 0).all() else None
 
     def weights_of(self, node: NodeProto) -> dict[int, Weight]:

@@ -113,10 +113,8 @@ class Plan:
             self.constants[own] = InMemory(self.view.constant(*own).wide() * factors, elem_type)
             self.changed[graph, weights] = None
             return
-        scaled, factor = (
-            self.view.index.derived(weights, "bnfold"),
-            graph.add_constant(InMemory(factors, elem_type), weights, "scale"),
-        )
+        scaled = self.view.index.derived(weights, "bnfold")
+        factor = graph.add_constant(InMemory(factors, elem_type), weights, "scale")
         graph.insert_before(layer, NodeProto(op_type="Mul", input=[weights, factor], output=[scaled]))
         graph.set_input(layer, position, scaled)
 

@@ -29,7 +29,7 @@ from bnfold.verification.input_loop import InputLoop
 from bnfold.verification.status import summary
 from bnfold.verification.threads import share_between_threads
 from bnfold.verification.whole_file import WholeFile, load_failure
-from bnfold.wording import listed
+from bnfold.wording import listed, quoted
 
 
 @np.errstate(all="ignore")
@@ -106,7 +106,7 @@ def _quantizers(flow: Dataflow) -> int:
 def _result(context: Context, diff: Diff, loop: InputLoop, status: Status, message: str) -> VerifyResult:
     warnings = [*interface_warnings(*(flow.model.proto for flow in diff.flows)), *context.warnings.values()]
     if status == "ok" and (moved := loop.moved_names):
-        names = listed(f"`{name}`" for name in moved)
+        names = listed(quoted(moved))
         warnings.append(f"the two models use these names for different tensors: {names}")
     if referenced := context.engine.referenced_operators:
         warnings.append(
