@@ -57,7 +57,7 @@ def command(tool, source, target):
     if tool in (*PEERS, PLAIN_RUN):
         return [sys.executable, Path(__file__).with_name("peer.py"), tool, source, target]
     flags = {VERIFIED: [], EQUALIZED: ["--equalize"]}.get(tool, ["--no-verify"])
-    return [sys.executable, "-m", "bnfold", "fuse", source, "-o", target, *flags]
+    return [sys.executable, "-P", "-m", "bnfold", "fuse", source, "-o", target, *flags]
 
 
 def generate(name, path):
@@ -140,7 +140,7 @@ def main():
     groups += [GROUPS[name] for name in arguments.groups or GROUPS]
     groups = [[(name, tool) for name, tool in group if tool in peers or tool not in PEERS] for group in groups]
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    # pip compiled the peers when it installed them, but `-m bnfold` may find a checkout.
+    # pip compiled the peers when it installed them, but bnfold may be an editable install.
     compileall.compile_dir(Path(find_spec("bnfold").origin).parent, quiet=1)
     print(", ".join(f"{name} {version(name)}" for name in ("onnx", "ml_dtypes", "numpy", "typer", *peers)))
     print("\n| Model | Tool | Seconds | Peak MiB | Normalizations left |\n|---|---|--:|--:|--:|")
