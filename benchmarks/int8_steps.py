@@ -12,7 +12,8 @@ import onnx
 from networks import FURTHER_MODELS, MODELS, TEST, chosen_models, feeds_for
 from scoring import GIVEN, decibels_and_latency
 
-from bnfold.options import QuantizeOptions, RunOptions
+from bnfold.options.lossy import QuantizeOptions
+from bnfold.options.running import RunOptions
 from bnfold.quantization import method, steps
 from bnfold.quantization.writer import written
 

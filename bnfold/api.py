@@ -10,24 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from bnfold.collisions import require_no_collision
 from bnfold.errors import OutputError
 from bnfold.jobs import exact, lossy
-from bnfold.options import (
-    CommandOptions,
-    CompareOptions,
-    FoldOptions,
-    FoldTarget,
-    FuseOptions,
-    Leftover,
-    Metric,
-    Pixels,
-    Progress,
-    QuantizeOptions,
-    Resize,
-    ShapeRequests,
-    VerifyOptions,
-    as_paths,
-    files_read_for,
-    from_keywords,
-)
+from bnfold.options import Progress
+from bnfold.options.declaring import from_keywords
+from bnfold.options.exact import FoldOptions, FoldTarget, FuseOptions, Leftover, VerifyOptions
+from bnfold.options.lossy import CompareOptions, Metric, QuantizeOptions
+from bnfold.options.running import CommandOptions, Pixels, Resize, ShapeRequests, as_paths
 from bnfold.paths import FUSED_SUFFIX, INT8_SUFFIX, PathLike, default_output
 from bnfold.report.files import check_reports, write_failure, write_reports
 from bnfold.report.runs import Invocation, Run
@@ -221,7 +208,7 @@ class _Reports:
     def check(self, options: CommandOptions, output: PathLike | None = None, suffix: str | None = None) -> None:
         """Call this before any work. With `suffix`, the call writes a model."""
         self._invocation = Invocation.of(self._invocation.command, self._invocation.line, options)
-        outputs, others = {}, files_read_for(options)
+        outputs, others = {}, options.files_read
         if suffix and (output is not None or self._models):
             model = self._models[0] if self._models else Path(os.devnull)
             outputs[model] = default_output(model, suffix) if output is None else Path(output)

@@ -14,18 +14,11 @@ import typer
 
 from bnfold import __version__
 from bnfold.cli import signals, terminal
-from bnfold.cli.flags import COMMAND_LINE, PANELS, Display, HelpFlag, JsonFlag, RecursiveFlag, switch, with_flags
+from bnfold.cli.flags import COMMAND_LINE, Display, HelpFlag, JsonFlag, RecursiveFlag, switch, with_flags
 from bnfold.errors import EXIT_CODES, InputError, explained, wants_traceback
-from bnfold.options import (
-    DEFAULT_MIN_SNR,
-    CompareOptions,
-    FoldOptions,
-    FuseOptions,
-    Goals,
-    QuantizeOptions,
-    RunOptions,
-    VerifyOptions,
-)
+from bnfold.options.exact import FoldOptions, FuseOptions, VerifyOptions
+from bnfold.options.lossy import DEFAULT_MIN_SNR, CompareOptions, Goals, QuantizeOptions
+from bnfold.options.running import RunOptions
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -107,7 +100,7 @@ def quantize(
             metavar="DB|none",
             help=f"The least signal to noise in any output, or part of one. {DEFAULT_MIN_SNR:g}, unless another goal "
             "is given.",
-            rich_help_panel=PANELS[Goals],
+            rich_help_panel=Goals.help_heading,
         ),
     ] = None,
     *,

@@ -12,7 +12,8 @@ from bnfold.cli.flags import Display
 from bnfold.cli.session import Session
 from bnfold.errors import InputError
 from bnfold.jobs import exact
-from bnfold.options import FuseOptions, Progress, VerifyOptions
+from bnfold.options import Progress
+from bnfold.options.exact import FuseOptions, VerifyOptions
 from bnfold.paths import (
     FUSED_SUFFIX,
     Found,

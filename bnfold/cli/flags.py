@@ -10,38 +10,11 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from bnfold.options import (
-    FoldOptions,
-    Goals,
-    ImageOptions,
-    Metric,
-    RunOptions,
-    ShapeRequests,
-    VerifyOptions,
-    declared_options,
-    flag_of,
-    from_keywords,
-)
+from bnfold.options.declaring import declared_options, flag_of, from_keywords
 
 # The command line as the user typed it, for the reports.
 COMMAND_LINE = ContextVar("command line", default="")
 
-# The help's heading for each class of options.
-PANELS = {
-    FoldOptions: "Folding",
-    Goals: "Goals: exit 1 unless all hold",
-    RunOptions: "Running the models",
-    VerifyOptions: "Running the models",
-    ImageOptions: "Pictures in --inputs",
-}
-# What typer parses for an option of such a type. The option's `read` does the rest.
-_PARSED_AS: dict[object, object] = {
-    Sequence[str]: list[str] | None,
-    Sequence[Path]: list[Path] | None,
-    Sequence[float]: str | None,
-    Metric | str | None: str | None,
-    ShapeRequests: list[str] | None,
-}
 
 Command = Callable[..., int]
 
@@ -96,7 +69,7 @@ def with_flags(*, without: Sequence[str] = ()) -> Callable[[Command], Command]:
             elif is_dataclass(parameter.annotation):
                 for group, option in declared_options(parameter.annotation):
                     if option.name not in (*own, *without):
-                        listed.append(_parameter_for(option, PANELS.get(group)))
+                        listed.append(_parameter_for(option, getattr(group, "help_heading", None)))
                         negated |= {option.name} if option.default is True else set()
             else:
                 listed.append(parameter)
@@ -122,11 +95,11 @@ def with_flags(*, without: Sequence[str] = ()) -> Callable[[Command], Command]:
 
 
 def _parameter_for(option: "Field[Any]", panel: str | None) -> inspect.Parameter:
-    description, parsed = option.metadata["help"], _PARSED_AS.get(option.type, option.type)
+    description, flag_type = option.metadata["help"], option.metadata["flag_type"]
+    parsed, default = (flag_type | None, None) if flag_type else (option.type, option.default)
     if option.type is bool:
         default, flag = False, switch(description, flag_of(option), rich_help_panel=panel)
     else:
-        default = None if option.type in _PARSED_AS else option.default  # type: ignore[assignment]
         flag = typer.Option(
             flag_of(option), help=description, metavar=option.metadata["metavar"], rich_help_panel=panel
         )

@@ -10,7 +10,9 @@ from bnfold.cli.flags import Display
 from bnfold.cli.session import Session
 from bnfold.errors import EXIT_CODES
 from bnfold.jobs import lossy
-from bnfold.options import CompareOptions, Progress, QuantizeOptions, RunOptions
+from bnfold.options import Progress
+from bnfold.options.lossy import CompareOptions, QuantizeOptions
+from bnfold.options.running import RunOptions
 from bnfold.paths import (
     INT8_SUFFIX,
     expanded,

@@ -9,7 +9,7 @@ from bnfold.cli import signals, terminal
 from bnfold.cli.flags import COMMAND_LINE, Display
 from bnfold.collisions import require_no_collision
 from bnfold.errors import EXIT_CODES
-from bnfold.options import CommandOptions, files_read_for
+from bnfold.options.running import CommandOptions
 from bnfold.report.files import check_reports, write_reports
 from bnfold.report.runs import Invocation, Run, worst
 from bnfold.wording import Line, counted, listed
@@ -26,7 +26,7 @@ class Session:
     def check(self, models: Sequence[Path], outputs: Mapping[Path, Path]) -> None:
         """Call this before any work."""
         require_no_collision(
-            models, outputs, self.display.reports, files_read_for(self._options), self.command == "quantize"
+            models, outputs, self.display.reports, self._options.files_read, self.command == "quantize"
         )
         check_reports(self.display.reports)
 

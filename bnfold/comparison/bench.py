@@ -12,7 +12,8 @@ from bnfold.comparison.steps import runner_for
 from bnfold.errors import InputError
 from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
 from bnfold.model.io.read import load
-from bnfold.options import Progress, RunOptions
+from bnfold.options import Progress
+from bnfold.options.running import RunOptions
 from bnfold.pairing.interface import interface_changes
 from bnfold.results.bench import BenchResult, Latency, Timing
 from bnfold.runtime.batching import BatchSizer

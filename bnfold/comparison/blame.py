@@ -14,7 +14,8 @@ from bnfold.comparison.sensitivity import NoiseMeter, Trials, spread_over, worst
 from bnfold.errors import InputError
 from bnfold.model.proto import label, text
 from bnfold.model.stored import Model
-from bnfold.options import Progress, RunOptions
+from bnfold.options import Progress
+from bnfold.options.running import RunOptions
 from bnfold.paths import before_equalizing
 from bnfold.results.comparison import CompareResult, FloatTrial, Sensitivity
 from bnfold.wording import counted, listed

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import inf
 
 from bnfold.errors import InputError
-from bnfold.options import Goals
+from bnfold.options.lossy import Goals
 from bnfold.results.comparison import CompareResult, Gate, MetricDrop, OutputCloseness
 from bnfold.wording import listed, part_name
 

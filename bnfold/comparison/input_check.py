@@ -22,7 +22,8 @@ from bnfold.inputs.generated import Inputs
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import text
 from bnfold.model.signature import float_inputs
-from bnfold.options import ImageOptions, Pixels, RunOptions, command_words, flags_given
+from bnfold.options.declaring import command_words, flags_given
+from bnfold.options.running import ImageOptions, Pixels, RunOptions
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.runners import StagedRunner
 

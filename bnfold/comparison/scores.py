@@ -14,7 +14,7 @@ from bnfold.inputs.generated import Inputs
 from bnfold.inputs.labels import WHERE_LABELS_GO, Labels
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import text
-from bnfold.options import Goals
+from bnfold.options.lossy import Goals
 from bnfold.pairing.accumulators import numbers_in, top_classes
 from bnfold.pairing.distance import is_float
 from bnfold.results.comparison import CompareResult, MetricDrop

@@ -28,7 +28,9 @@ from bnfold.model.precision import Precision, float_types
 from bnfold.model.proto import ModelProto, text
 from bnfold.model.signature import declared, fed_inputs, set_sizes
 from bnfold.model.stored import Model
-from bnfold.options import CompareOptions, Progress, RunOptions
+from bnfold.options import Progress
+from bnfold.options.lossy import CompareOptions
+from bnfold.options.running import RunOptions
 from bnfold.pairing.by_values import diff_by_names_or_values
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.pairs import pair_by_name

@@ -10,7 +10,7 @@ from bnfold.deployment.runtimes import REFUSED_HINT, runtime_of
 from bnfold.model.dtypes import BFLOAT16
 from bnfold.model.precision import float_types
 from bnfold.model.stored import Model
-from bnfold.options import CompareOptions
+from bnfold.options.lossy import CompareOptions
 from bnfold.results.comparison import MetricDrop, OutputCloseness
 from bnfold.runtime.runners import FileRunner, Runner
 from bnfold.runtime.sessions import DoesNotRunError, RunError

@@ -19,7 +19,8 @@ import numpy as np
 
 from bnfold.errors import UsageError
 from bnfold.model.dtypes import Array
-from bnfold.options import LossyOptions, Metric, Progress, metric_file_and_name
+from bnfold.options import Progress
+from bnfold.options.lossy import LossyOptions, Metric, metric_file_and_name
 from bnfold.results.comparison import MetricDrop
 from bnfold.runtime.process import Child
 

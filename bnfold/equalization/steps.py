@@ -14,7 +14,7 @@ from bnfold.equalization.solver import Solver
 from bnfold.equalization.statistics import Normal, predict
 from bnfold.equalization.ties import find_network
 from bnfold.model.dtypes import DOUBLE, FLOAT, FLOATS
-from bnfold.options import FoldOptions
+from bnfold.options.exact import FoldOptions
 from bnfold.rewriting.hard_swish import hard_swishes
 from bnfold.rewriting.plan import Rewrite
 from bnfold.rewriting.view import View

@@ -13,7 +13,7 @@ from bnfold.fusion.log import FoldLog, FoldOutcome
 from bnfold.fusion.passes import ACTIVATIONS, FOLDING, LEFTOVER, Pass, Round
 from bnfold.model.graph import Index
 from bnfold.model.stored import Model
-from bnfold.options import FoldOptions
+from bnfold.options.exact import FoldOptions
 from bnfold.rewriting.chains import find_chains
 from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View

@@ -9,7 +9,7 @@ from bnfold.fusion.neighbours import neighbours
 from bnfold.fusion.weight_ranges import WeightRanges, spread_warnings
 from bnfold.model.graph import Node
 from bnfold.model.proto import label, nested_nodes, operator, text
-from bnfold.options import FoldOptions
+from bnfold.options.exact import FoldOptions
 from bnfold.results.fusion import Equalization, Folded, FuseResult, Kept, Size
 from bnfold.rewriting.chains import Chain, Chains
 from bnfold.rewriting.plan import Fold, Plan

@@ -9,7 +9,7 @@ from bnfold.folding.failures import FailureCache
 from bnfold.folding.standardization import is_uneven_standardization
 from bnfold.fusion.log import FoldLog
 from bnfold.model.graph import Node
-from bnfold.options import FoldOptions
+from bnfold.options.exact import FoldOptions
 from bnfold.rewriting.chains import Chains, find_chains
 from bnfold.rewriting.plan import Rewrite
 from bnfold.rewriting.view import View

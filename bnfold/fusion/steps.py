@@ -13,7 +13,9 @@ from bnfold.model.io.read import load
 from bnfold.model.io.write import FileLayout, Output, check_destination, on_disk
 from bnfold.model.proto import ModelProto
 from bnfold.model.stored import Model
-from bnfold.options import FoldOptions, FuseOptions, Progress, RunOptions
+from bnfold.options import Progress
+from bnfold.options.exact import FoldOptions, FuseOptions
+from bnfold.options.running import RunOptions
 from bnfold.paths import PathLike, default_output
 from bnfold.results.fusion import FuseResult
 from bnfold.rewriting.view import require_matches

@@ -17,7 +17,8 @@ from bnfold.inputs.labels import Labels
 from bnfold.inputs.listing import list_sources
 from bnfold.inputs.matching import ModelInput, by_name, in_batches, in_type
 from bnfold.model.dtypes import FLOATS, Array
-from bnfold.options import ImageOptions, RunOptions, flags_given
+from bnfold.options.declaring import flags_given
+from bnfold.options.running import ImageOptions, RunOptions
 from bnfold.wording import counted, listed
 
 # The size of a batch when nothing is known of the tensors that the model makes from it.

@@ -20,7 +20,7 @@ from bnfold.inputs.matching import ModelInput, usual_image_size
 from bnfold.model.dtypes import BITS, FLOATS, READABLE, Array, numpy_type
 from bnfold.model.proto import ModelProto, TensorProto, ValueInfoProto, text
 from bnfold.model.signature import Shape, declared, describe, fed_inputs, fits
-from bnfold.options import ImageOptions, RunOptions
+from bnfold.options.running import ImageOptions, RunOptions
 from bnfold.wording import listed
 
 MAX_GENERATED_BYTES = 1 << 29

@@ -15,7 +15,7 @@ from bnfold.inputs.listing import unreadable_image
 from bnfold.inputs.matching import ModelInput, Note
 from bnfold.model.dtypes import FLOATS, Array, numpy_type
 from bnfold.model.proto import TensorProto, text
-from bnfold.options import ImageOptions, Resize
+from bnfold.options.running import ImageOptions, Resize
 
 # More than the 108 million of a phone's largest photographs.
 MAX_PIXELS = 1 << 27

@@ -7,11 +7,8 @@ from typing import TYPE_CHECKING
 
 from bnfold.errors import InputError
 from bnfold.jobs.sources import Source, with_fused
-from bnfold.options import (
-    FuseOptions,
-    Progress,
-    VerifyOptions,
-)
+from bnfold.options import Progress
+from bnfold.options.exact import FuseOptions, VerifyOptions
 from bnfold.paths import PathLike
 from bnfold.results.fusion import FuseResult
 from bnfold.results.verification import VerifyResult

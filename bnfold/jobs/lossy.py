@@ -9,16 +9,11 @@ from typing import TYPE_CHECKING
 
 from bnfold.errors import RejectedError, UsageError
 from bnfold.jobs.sources import Source, as_file, with_fused
-from bnfold.options import (
-    CompareOptions,
-    FoldOptions,
-    Goals,
-    Progress,
-    QuantizeOptions,
-    RunOptions,
-    command_words,
-    flags_given,
-)
+from bnfold.options import Progress
+from bnfold.options.declaring import command_words, flags_given
+from bnfold.options.exact import FoldOptions
+from bnfold.options.lossy import CompareOptions, Goals, QuantizeOptions
+from bnfold.options.running import RunOptions
 from bnfold.paths import INT8_SUFFIX, PathLike, default_output, temporary_folder
 from bnfold.results.bench import BenchResult
 from bnfold.results.comparison import CompareResult

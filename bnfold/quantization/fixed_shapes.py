@@ -13,7 +13,7 @@ from bnfold.model.proto import ValueInfoProto, text
 from bnfold.model.signature import declared, fed_inputs, set_sizes
 from bnfold.model.stored import Model
 from bnfold.model.tensors import InMemory
-from bnfold.options import RunOptions
+from bnfold.options.running import RunOptions
 from bnfold.quantization.preparation import editable_copy
 from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import Values

@@ -6,7 +6,8 @@ from pathlib import Path
 from bnfold.comparison.steps import compare_models
 from bnfold.model.io.write import saved
 from bnfold.model.stored import Model
-from bnfold.options import CompareOptions, Goals, Progress
+from bnfold.options import Progress
+from bnfold.options.lossy import CompareOptions, Goals
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.samples import Split
 from bnfold.quantization.search import Search

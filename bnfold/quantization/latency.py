@@ -4,7 +4,8 @@ from bnfold.comparison.bench import timed
 from bnfold.deployment.runtimes import runtime_of
 from bnfold.inputs.data import Sample
 from bnfold.model.stored import Model
-from bnfold.options import Progress, QuantizeOptions
+from bnfold.options import Progress
+from bnfold.options.lossy import QuantizeOptions
 from bnfold.results.quantization import LatencyRatio
 from bnfold.runtime.sessions import DoesNotRunError
 

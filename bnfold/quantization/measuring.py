@@ -18,7 +18,7 @@ from bnfold.inputs.data import Sample
 from bnfold.model.dtypes import Array
 from bnfold.model.io.write import saved
 from bnfold.model.proto import text
-from bnfold.options import Goals
+from bnfold.options.lossy import Goals
 from bnfold.pairing.distance import is_float
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.samples import Role, Split

@@ -11,7 +11,7 @@ import numpy as np
 
 from bnfold.analysis.dataflow import Step
 from bnfold.model.dtypes import Array
-from bnfold.options import QuantizeOptions
+from bnfold.options.lossy import QuantizeOptions
 from bnfold.quantization.multiply_adds import multiply_adds, shares_of_work
 from bnfold.quantization.network import Network, Weight
 from bnfold.quantization.placement import (

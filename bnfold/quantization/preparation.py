@@ -24,7 +24,8 @@ from bnfold.model.proto import (
 )
 from bnfold.model.signature import fed_inputs
 from bnfold.model.stored import Model
-from bnfold.options import FoldOptions, Leftover, QuantizeOptions
+from bnfold.options.exact import FoldOptions, Leftover
+from bnfold.options.lossy import QuantizeOptions
 from bnfold.quantization.canonical_forms import (
     CLAMPS,
     GELUS,

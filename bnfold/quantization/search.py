@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from bnfold.model.dtypes import Array
-from bnfold.options import Goals
+from bnfold.options.lossy import Goals
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.knapsack import in_order_of_gain, items_of
 from bnfold.quantization.measuring import Figures, Measurer, allowed_noise

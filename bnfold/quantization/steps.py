@@ -20,7 +20,10 @@ from bnfold.model.io.read import load, load_to_run
 from bnfold.model.io.write import saved
 from bnfold.model.proto import text
 from bnfold.model.stored import Model
-from bnfold.options import Goals, Progress, QuantizeOptions, RunOptions, VerifyOptions
+from bnfold.options import Progress
+from bnfold.options.exact import VerifyOptions
+from bnfold.options.lossy import Goals, QuantizeOptions
+from bnfold.options.running import RunOptions
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.fixed_shapes import with_fixed_inputs, without_shape_arithmetic
 from bnfold.quantization.judging import Judge

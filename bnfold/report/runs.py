@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, cast
 
 from bnfold.errors import EXIT_CODES, RejectedError, explained
-from bnfold.options import CommandOptions, FuseOptions, run_options_in
+from bnfold.options.exact import FuseOptions
+from bnfold.options.running import CommandOptions
 from bnfold.results.fusion import FuseResult
 from bnfold.results.verification import VerifyResult
 
@@ -31,7 +32,7 @@ class Invocation:
 
     @classmethod
     def of(cls, command: str, line: str, options: CommandOptions) -> "Invocation":
-        run = run_options_in(options)
+        run = options.run
         data = "" if not run.inputs else "arrays from Python" if run.inputs_are_from_memory else f"`{run.inputs}`"
         return cls(command, line, data, [*_gates_in(options)])
 

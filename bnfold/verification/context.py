@@ -7,7 +7,8 @@ import numpy as np
 from bnfold.analysis.dataflow import Dataflow
 from bnfold.inputs.data import Sample
 from bnfold.model.precision import Precision
-from bnfold.options import Progress, VerifyOptions
+from bnfold.options import Progress
+from bnfold.options.exact import VerifyOptions
 from bnfold.pairing.factors import Factors
 from bnfold.pairing.region_runner import RegionRunner
 from bnfold.runtime.engine import Engine, Values

@@ -4,7 +4,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bnfold.options import Progress, RunOptions, VerifyOptions
+from bnfold.options import Progress
+from bnfold.options.exact import VerifyOptions
+from bnfold.options.running import RunOptions
 from bnfold.results.verification import VerifyResult
 from bnfold.runtime.process import Child, CrashError
 

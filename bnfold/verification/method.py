@@ -12,7 +12,9 @@ from bnfold.model.dtypes import FLOAT16, SIXTEEN_BIT
 from bnfold.model.io.read import load_to_run
 from bnfold.model.precision import Precision
 from bnfold.model.proto import all_nodes
-from bnfold.options import Progress, RunOptions, VerifyOptions
+from bnfold.options import Progress
+from bnfold.options.exact import VerifyOptions
+from bnfold.options.running import RunOptions
 from bnfold.pairing.by_values import diff_by_names_or_values
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.interface import interface_changes, interface_warnings

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bnfold.options import VerifyOptions
+from bnfold.options.exact import VerifyOptions
 from bnfold.results import Status
 from bnfold.results.verification import Comparison, Unchecked
 from bnfold.verification.verdicts import Verdict

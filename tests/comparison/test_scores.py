@@ -8,7 +8,8 @@ import pytest
 import bnfold
 from bnfold.comparison import steps
 from bnfold.model.io.read import load
-from bnfold.options import CompareOptions, Goals, RunOptions
+from bnfold.options.lossy import CompareOptions, Goals
+from bnfold.options.running import RunOptions
 from bnfold.runtime.runners import FileRunner
 from tests.helpers.classifiers import answering, labelled, passing_on
 from tests.helpers.int8 import normal

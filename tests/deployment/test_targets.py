@@ -14,7 +14,8 @@ import bnfold
 from bnfold.comparison.gates import with_loss_of
 from bnfold.comparison.steps import compare_files
 from bnfold.deployment import runtimes
-from bnfold.options import CompareOptions, RunOptions
+from bnfold.options.lossy import CompareOptions
+from bnfold.options.running import RunOptions
 from bnfold.quantization.measuring import Measurer
 from bnfold.quantization.search import Search
 from bnfold.results.comparison import OutputCloseness

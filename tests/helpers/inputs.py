@@ -6,7 +6,7 @@ import bnfold
 from bnfold.analysis.dataflow import Dataflow
 from bnfold.inputs.generated import Inputs
 from bnfold.model.io.read import load
-from bnfold.options import ImageOptions, RunOptions
+from bnfold.options.running import ImageOptions, RunOptions
 from tests.helpers.nets import build
 
 

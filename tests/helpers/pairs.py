@@ -10,7 +10,8 @@ from onnx import numpy_helper
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import bnfold
-from bnfold.options import RunOptions, VerifyOptions
+from bnfold.options.exact import VerifyOptions
+from bnfold.options.running import RunOptions
 from bnfold.verification.method import verify_files
 from tests.helpers.nets import constants
 

@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from bnfold.options import Goals, QuantizeOptions, RunOptions
+from bnfold.options.lossy import Goals, QuantizeOptions
+from bnfold.options.running import RunOptions
 from bnfold.quantization import steps
 from bnfold.quantization.method import METHOD
 from bnfold.results.quantization import QuantizeResult

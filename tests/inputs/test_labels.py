@@ -10,7 +10,7 @@ import bnfold
 from bnfold.analysis.dataflow import Dataflow
 from bnfold.inputs.generated import Inputs
 from bnfold.model.io.read import load
-from bnfold.options import RunOptions
+from bnfold.options.running import RunOptions
 from tests.helpers.inputs import taking
 
 X, Y = np.arange(12, dtype=np.float32).reshape(6, 2), np.array([2, 0, 1, 1, 0, 2])

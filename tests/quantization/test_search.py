@@ -16,7 +16,8 @@ from bnfold.analysis.dataflow import Dataflow
 from bnfold.comparison.steps import runner_for
 from bnfold.inputs.generated import Inputs
 from bnfold.model.io.read import load
-from bnfold.options import Goals, QuantizeOptions, RunOptions
+from bnfold.options.lossy import Goals, QuantizeOptions
+from bnfold.options.running import RunOptions
 from bnfold.quantization import samples, search, steps
 from bnfold.quantization.judging import Judge
 from bnfold.quantization.measuring import Figures

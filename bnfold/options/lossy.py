@@ -1,0 +1,166 @@
+"""The options of `compare` and `quantize`."""
+
+# ruff: noqa: RUF009 (`option` returns a field)
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from math import isfinite
+from pathlib import Path
+from typing import Any, ClassVar
+
+from bnfold.errors import UsageError
+from bnfold.options.declaring import as_globs, flags_given, option, require_choice
+from bnfold.options.running import RunOptions
+from bnfold.targets import TARGETS, ActivationType, Fallback, TargetName, TargetRules
+
+# Takes the other model's outputs, the original's, and the labels or None. Each list has an entry for each sample.
+Metric = Callable[[list[dict[str, Any]], list[dict[str, Any]], list[Any] | None], float]
+DEFAULT_MIN_SNR = 20.0
+
+
+@dataclass(frozen=True)
+class Goals:
+    """How close a lossy model must be to its original. Every goal that is given must hold."""
+
+    help_heading: ClassVar[str] = "Goals: exit 1 unless all hold"
+
+    min_snr: float | None = option(None, "The least signal to noise in any output, or part of one.", "DB")
+    min_agreement: float | None = option(None, "How often the top class must be the original's: 0 to 1.", "SHARE")
+    max_drop: float | None = option(
+        None, "The most that top-1 accuracy on your labels, or --metric, may fall: 1 is one hundredth.", "POINTS"
+    )
+    metric: Metric | str | None = option(
+        None,
+        "Your own measure: NAME(outputs, reference, labels) gives a score from 0 to 1.",
+        "FILE.py:NAME",
+        flag_type=str,
+    )
+
+    def __post_init__(self) -> None:
+        if self.min_snr is not None and not isfinite(self.min_snr):
+            raise UsageError(f"--min-snr is {self.min_snr}; give a finite number of decibels")
+        if self.min_agreement is not None and not 0 <= self.min_agreement <= 1:
+            raise UsageError(f"--min-agreement is {self.min_agreement:g}; give a share from 0 to 1, such as 0.98")
+        if self.max_drop is not None and not 0 < self.max_drop <= 100:
+            cure = "give a number of points over 0, which no samples could show, and up to 100"
+            raise UsageError(f"--max-drop is {self.max_drop:g}; {cure}")
+        if not (self.metric is None or isinstance(self.metric, str) or callable(self.metric)):
+            raise UsageError(f"metric is of type {type(self.metric).__name__}; pass a function")
+
+    @property
+    def are_set(self) -> bool:
+        return any(goal is not None for goal in (self.min_snr, self.min_agreement, self.max_drop))
+
+
+@dataclass(frozen=True)
+class LossyOptions:
+    """What `compare` and `quantize` share."""
+
+    run: RunOptions
+    goals: Goals = field(default_factory=Goals)
+    target: TargetName = option("onnxruntime", "The runtime that the model is deployed in, and judged in.")
+    input_check: bool = option(True, "Take data that doesn't fit the statistics that the model has stored.")
+
+    def __post_init__(self) -> None:
+        require_choice("target", self.target, TargetName)
+
+    @property
+    def rules(self) -> TargetRules:
+        return TARGETS[self.target]
+
+    @property
+    def files_read(self) -> dict[Path, str]:
+        metric = self.goals.metric
+        return self.run.files_read | ({metric_file_and_name(metric)[0]: "--metric"} if isinstance(metric, str) else {})
+
+
+@dataclass(frozen=True)
+class CompareOptions(LossyOptions):
+    sensitivity: bool = option(False, "Measure how much of the noise each quantized tensor causes.")
+    optimized: bool = option(False, "Show the figures of OTHER as the target runs it, and not node by node.")
+    outputs: Path | None = option(None, "In place of OTHER: results that another runtime saved.", "PATH")
+    # Whether to give the lower figures of the two runs, though no goal is set.
+    as_deployed: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.outputs and not self.run.inputs:
+            raise UsageError("--outputs needs the data that gave those results; name it with --inputs")
+        for flag in ("--sensitivity", "--optimized", "--target"):
+            if self.outputs and flag in flags_given(self):
+                raise UsageError(f"{flag} runs a second model, and --outputs gives none; leave one of the two out")
+
+    @property
+    def files_read(self) -> dict[Path, str]:
+        return super().files_read | ({self.outputs: "--outputs"} if self.outputs else {})
+
+    @property
+    def judges_both_runs(self) -> bool:
+        return self.goals.are_set or self.as_deployed or (self.target != "onnxruntime" and not self.optimized)
+
+
+@dataclass(frozen=True)
+class QuantizeOptions(LossyOptions):
+    fallback: Fallback | None = option(
+        None, "The precision of the tensors that a goal keeps out of int8. By default, the target's usual one."
+    )
+    activations: ActivationType | None = option(
+        None, "The type of the quantized activations. By default, the target's usual one."
+    )
+    keep_float: Sequence[str] = option((), "Leave these nodes unquantized. Repeatable.", "GLOB", as_globs, list[str])
+    per_tensor: bool = option(False, "One scale for a layer's weights, and not one for each channel.")
+    is_one_of_several: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.run.inputs is None:
+            raise UsageError("quantize needs data to calibrate on; name some real samples, such as 64, with --inputs")
+        for flag, value, known, possible in (
+            ("fallback", self.fallback, Fallback, self.rules.fallbacks),
+            ("activations", self.activations, ActivationType, self.rules.activations),
+        ):
+            require_choice(flag, value, known)
+            if value is not None and value not in possible:
+                raise UsageError(f"--target {self.target} can't run --{flag} {value}; choose {' or '.join(possible)}")
+        if self.keep_float and "float" not in self.rules.fallbacks:
+            raise UsageError(f"--target {self.target} runs no node in float; leave --keep-float out, and set a goal")
+
+    def with_min_snr(self, min_snr: float | str | None) -> "QuantizeOptions":
+        """With no goal given, it is DEFAULT_MIN_SNR. "none" asks for none."""
+        is_unwanted = self.goals.are_set if min_snr is None else str(min_snr).lower() == "none"
+        if is_unwanted:
+            return self
+        try:
+            decibels = DEFAULT_MIN_SNR if min_snr is None else float(min_snr)
+        except ValueError:
+            raise UsageError(f"--min-snr {min_snr} is not understood; give a number of decibels, or none") from None
+        return replace(self, goals=replace(self.goals, min_snr=decibels))
+
+    @property
+    def activation_type(self) -> ActivationType:
+        return self.activations or self.rules.activations[0]
+
+    @property
+    def higher_precision(self) -> Fallback:
+        return self.fallback or self.rules.fallbacks[0]
+
+    @property
+    def searches(self) -> bool:
+        """Whether any tensor may be kept in higher precision."""
+        return self.goals.are_set and self.higher_precision != "none"
+
+    @property
+    def may_use_int16(self) -> bool:
+        return self.higher_precision == "int16" and self.goals.are_set
+
+
+def metric_file_and_name(metric: str) -> tuple[Path, str]:
+    file, _, name = metric.rpartition(":")
+    if not (file and name.isidentifier()):
+        raise UsageError(
+            f"--metric {metric} is not understood; name a file and a function in it, as in score.py:recall"
+        )
+    if not os.path.isfile(file):
+        raise UsageError(f"the --metric file {file} does not exist; check the path")
+    return Path(file), name
