@@ -1,37 +1,21 @@
-"""The commands, and the handling of errors that end one. `commands` is imported late, so that `--help` is quick."""
+"""Runs a command line, and handles the errors that end one."""
 
-import copy
 import errno
 import shlex
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 from itertools import pairwise, takewhile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from bnfold import __version__
-from bnfold.cli import signals, terminal
-from bnfold.cli.flags import COMMAND_LINE, Display, HelpFlag, JsonFlag, RecursiveFlag, switch, with_flags
+from bnfold.cli import exact_flags, signals, terminal
+from bnfold.cli.flags import COMMAND_LINE, Command, HelpFlag, switch
 from bnfold.errors import EXIT_CODES, InputError, explained, wants_traceback
-from bnfold.options.exact import FoldOptions, FuseOptions, VerifyOptions
-from bnfold.options.lossy import DEFAULT_MIN_SNR, CompareOptions, Goals, QuantizeOptions
-from bnfold.options.running import RunOptions
-
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-
-Models = Annotated[list[Path], typer.Argument(help="ONNX models, or folders of them.", metavar="MODEL")]
-Original = Annotated[Path, typer.Argument(help="An ONNX model.", metavar="ORIGINAL")]
-_BESIDE_THE_ORIGINAL = "By default, ORIGINAL's name with .fused.onnx."
 
 
-def _output_flag(default: str) -> Any:
-    return typer.Option("--output", "-o", metavar="OUT", help=f"By default, {default}. For several models, a folder.")
-
-
-@app.callback(invoke_without_command=True)
 def _root(
     context: typer.Context,
     version: Annotated[bool, switch("Show the version.", "--version")] = False,
@@ -46,106 +30,6 @@ def _root(
         raise typer.Exit
     if context.invoked_subcommand is None:
         raise InputError("no command given; run `bnfold fuse MODEL`, or see `bnfold --help`")
-
-
-@app.command()
-@with_flags()
-def fuse(
-    models: Models,
-    fold: FoldOptions,
-    check: VerifyOptions,
-    display: Display,
-    output: Annotated[Path | None, _output_flag("NAME.fused.onnx")] = None,
-    no_verify: Annotated[bool, switch("Write the result without running it.", "--no-verify")] = False,
-    recursive: RecursiveFlag = False,
-) -> int:
-    """Fold normalizations into weights, verify the result, and write it."""
-    from bnfold.cli import commands
-
-    options = FuseOptions(fold, None if no_verify else replace(check, own_output=True))
-    return commands.fuse(models, output, options, display, recursive)
-
-
-@app.command()
-@with_flags()
-def inspect(models: Models, fold: FoldOptions, display: Display, recursive: RecursiveFlag = False) -> int:
-    """Show what fuse would do, and why a normalization would stay. Writes nothing."""
-    from bnfold.cli import commands
-
-    return commands.fuse(models, None, FuseOptions(fold, dry_run=True), display, recursive)
-
-
-@app.command()
-@with_flags()
-def verify(
-    options: VerifyOptions,
-    display: Display,
-    original: Annotated[Path, typer.Argument(help="A model, or a folder of pairs.", metavar="ORIGINAL")] = Path(),
-    fused: Annotated[Path | None, typer.Argument(help=_BESIDE_THE_ORIGINAL, metavar="FUSED")] = None,
-    recursive: RecursiveFlag = False,
-) -> int:
-    """Check that two models, or each X.onnx and X.fused.onnx in a folder, compute the same."""
-    from bnfold.cli import commands
-
-    return commands.verify(original, fused, options, display, recursive)
-
-
-@app.command()
-@with_flags(without=("runs", "seed"))
-def quantize(
-    models: Models,
-    min_snr: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DB|none",
-            help=f"The least signal to noise in any output, or part of one. {DEFAULT_MIN_SNR:g}, unless another goal "
-            "is given.",
-            rich_help_panel=Goals.help_heading,
-        ),
-    ] = None,
-    *,
-    options: QuantizeOptions,
-    display: Display,
-    output: Annotated[Path | None, _output_flag("NAME.int8.onnx")] = None,
-    recursive: RecursiveFlag = False,
-) -> int:
-    """Write the fastest int8 model that meets your accuracy goals on --inputs, in your target runtime."""
-    from bnfold.cli import lossy_commands
-
-    return lossy_commands.quantize(models, output, options.with_min_snr(min_snr), display, recursive)
-
-
-@app.command()
-@with_flags()
-def compare(
-    original: Original,
-    options: CompareOptions,
-    display: Display,
-    other: Annotated[
-        Path | None, typer.Argument(help="A lossy version of it, such as a quantized one.", metavar="OTHER")
-    ] = None,
-) -> int:
-    """Measure how much accuracy an int8 or float16 model has lost, and at which layers."""
-    from bnfold.cli import lossy_commands
-
-    return lossy_commands.compare(original, other, options, display)
-
-
-@app.command()
-@with_flags()
-def bench(
-    original: Original,
-    run: RunOptions,
-    other: Annotated[
-        Path | None, typer.Argument(help=f"A fused or quantized version. {_BESIDE_THE_ORIGINAL}", metavar="OTHER")
-    ] = None,
-    runs: Annotated[int, typer.Option(metavar="N", help="How many alternating rounds to time.")] = 30,
-    json: JsonFlag = False,
-) -> int:
-    """Time two models in onnxruntime, with its optimizations off and on."""
-    from bnfold.cli import lossy_commands
-
-    return lossy_commands.bench(original, other, replace(run, runs=runs), Display(json))
 
 
 def run(arguments: list[str]) -> int:
@@ -186,11 +70,16 @@ def run(arguments: list[str]) -> int:
 
 def _app_for(arguments: list[str]) -> typer.Typer:
     """Setting up the flags of every command takes longer than the rest of a short run, so the others get none."""
-    smaller = copy.copy(app)
-    smaller.registered_commands = []
-    for command in filter(None, (registered.callback for registered in app.registered_commands)):
-        smaller.command(command.__name__, help=command.__doc__)(command if command.__name__ in arguments else lambda: 0)
-    return smaller
+    commands: tuple[Command, ...] = exact_flags.COMMANDS
+    if arguments[:1] not in ([command.__name__] for command in commands):
+        from bnfold.cli import lossy_flags
+
+        commands += lossy_flags.COMMANDS
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.callback(invoke_without_command=True)(_root)
+    for command in commands:
+        app.command(command.__name__, help=command.__doc__)(command if command.__name__ in arguments else lambda: 0)
+    return app
 
 
 def _reports_in(arguments: list[str]) -> list[Path]:

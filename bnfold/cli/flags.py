@@ -42,6 +42,12 @@ def _show_help(context: typer.Context, is_asked: bool) -> None:
 HelpFlag = Annotated[bool, switch("Show this help.", "--help", "-h", is_eager=True, callback=_show_help)]
 JsonFlag = Annotated[bool, switch("Print the result as one JSON document.", "--json")]
 RecursiveFlag = Annotated[bool, switch("Take the models in a folder's subfolders too.", "--recursive")]
+Models = Annotated[list[Path], typer.Argument(help="ONNX models, or folders of them.", metavar="MODEL")]
+BESIDE_THE_ORIGINAL = "By default, ORIGINAL's name with .fused.onnx."
+
+
+def output_flag(default: str) -> Any:
+    return typer.Option("--output", "-o", metavar="OUT", help=f"By default, {default}. For several models, a folder.")
 
 
 def _display_flags(

@@ -1,4 +1,4 @@
-"""`quantize`, `compare` and `bench`, as `commands` has the others. `fuse` starts sooner without them."""
+"""What `quantize`, `compare` and `bench` do once their flags are parsed, as `exact_commands` has it for the others."""
 
 from dataclasses import replace
 from functools import partial

@@ -182,7 +182,10 @@ def test_names_stay_text(command, save, monkeypatch, terminal):
         ),
         ("import bnfold.kernels", "onnx onnxruntime google.protobuf"),
         ("import bnfold, sys; bnfold.fuse(sys.argv[1])", "onnx onnxruntime PIL jinja2 matplotlib"),
-        ("from bnfold.cli.app import run; import sys; run(['fuse', sys.argv[1]])", "PIL jinja2 bnfold.equalization"),
+        (
+            "from bnfold.cli.app import run; import sys; run(['fuse', sys.argv[1]])",
+            "PIL jinja2 bnfold.equalization bnfold.options.lossy",
+        ),
         ("import bnfold.verification.method, bnfold.comparison.steps, bnfold.report.markdown", "PIL jinja2 matplotlib"),
     ],
 )

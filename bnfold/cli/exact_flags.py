@@ -1,0 +1,60 @@
+"""The flags of `fuse`, `inspect` and `verify`. Their work is imported late, so that `--help` is quick."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bnfold.cli.flags import (
+    BESIDE_THE_ORIGINAL,
+    Display,
+    Models,
+    RecursiveFlag,
+    output_flag,
+    switch,
+    with_flags,
+)
+from bnfold.options.exact import FoldOptions, FuseOptions, VerifyOptions
+
+
+@with_flags()
+def fuse(
+    models: Models,
+    fold: FoldOptions,
+    check: VerifyOptions,
+    display: Display,
+    output: Annotated[Path | None, output_flag("NAME.fused.onnx")] = None,
+    no_verify: Annotated[bool, switch("Write the result without running it.", "--no-verify")] = False,
+    recursive: RecursiveFlag = False,
+) -> int:
+    """Fold normalizations into weights, verify the result, and write it."""
+    from bnfold.cli import exact_commands
+
+    options = FuseOptions(fold, None if no_verify else replace(check, own_output=True))
+    return exact_commands.fuse(models, output, options, display, recursive)
+
+
+@with_flags()
+def inspect(models: Models, fold: FoldOptions, display: Display, recursive: RecursiveFlag = False) -> int:
+    """Show what fuse would do, and why a normalization would stay. Writes nothing."""
+    from bnfold.cli import exact_commands
+
+    return exact_commands.fuse(models, None, FuseOptions(fold, dry_run=True), display, recursive)
+
+
+@with_flags()
+def verify(
+    options: VerifyOptions,
+    display: Display,
+    original: Annotated[Path, typer.Argument(help="A model, or a folder of pairs.", metavar="ORIGINAL")] = Path(),
+    fused: Annotated[Path | None, typer.Argument(help=BESIDE_THE_ORIGINAL, metavar="FUSED")] = None,
+    recursive: RecursiveFlag = False,
+) -> int:
+    """Check that two models, or each X.onnx and X.fused.onnx in a folder, compute the same."""
+    from bnfold.cli import exact_commands
+
+    return exact_commands.verify(original, fused, options, display, recursive)
+
+
+COMMANDS = (fuse, inspect, verify)

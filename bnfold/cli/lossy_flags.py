@@ -1,0 +1,79 @@
+"""The flags of `quantize`, `compare` and `bench`. Their work is imported late, so that `--help` is quick."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bnfold.cli.flags import (
+    BESIDE_THE_ORIGINAL,
+    Display,
+    JsonFlag,
+    Models,
+    RecursiveFlag,
+    output_flag,
+    with_flags,
+)
+from bnfold.options.lossy import DEFAULT_MIN_SNR, CompareOptions, Goals, QuantizeOptions
+from bnfold.options.running import RunOptions
+
+Original = Annotated[Path, typer.Argument(help="An ONNX model.", metavar="ORIGINAL")]
+
+
+@with_flags(without=("runs", "seed"))
+def quantize(
+    models: Models,
+    min_snr: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DB|none",
+            help=f"The least signal to noise in any output, or part of one. {DEFAULT_MIN_SNR:g}, unless another goal "
+            "is given.",
+            rich_help_panel=Goals.help_heading,
+        ),
+    ] = None,
+    *,
+    options: QuantizeOptions,
+    display: Display,
+    output: Annotated[Path | None, output_flag("NAME.int8.onnx")] = None,
+    recursive: RecursiveFlag = False,
+) -> int:
+    """Write the fastest int8 model that meets your accuracy goals on --inputs, in your target runtime."""
+    from bnfold.cli import lossy_commands
+
+    return lossy_commands.quantize(models, output, options.with_min_snr(min_snr), display, recursive)
+
+
+@with_flags()
+def compare(
+    original: Original,
+    options: CompareOptions,
+    display: Display,
+    other: Annotated[
+        Path | None, typer.Argument(help="A lossy version of it, such as a quantized one.", metavar="OTHER")
+    ] = None,
+) -> int:
+    """Measure how much accuracy an int8 or float16 model has lost, and at which layers."""
+    from bnfold.cli import lossy_commands
+
+    return lossy_commands.compare(original, other, options, display)
+
+
+@with_flags()
+def bench(
+    original: Original,
+    run: RunOptions,
+    other: Annotated[
+        Path | None, typer.Argument(help=f"A fused or quantized version. {BESIDE_THE_ORIGINAL}", metavar="OTHER")
+    ] = None,
+    runs: Annotated[int, typer.Option(metavar="N", help="How many alternating rounds to time.")] = 30,
+    json: JsonFlag = False,
+) -> int:
+    """Time two models in onnxruntime, with its optimizations off and on."""
+    from bnfold.cli import lossy_commands
+
+    return lossy_commands.bench(original, other, replace(run, runs=runs), Display(json))
+
+
+COMMANDS = (quantize, compare, bench)
