@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bnfold.cli import signals, terminal
 from bnfold.cli.session import Session
@@ -24,8 +24,7 @@ from bnfold.runtime.process import reusing_children
 from bnfold.wording import TO_ACCEPT_LESS, Line, counted, listed
 
 
-@dataclass(frozen=True)
-class Conversion:
+class Conversion(NamedTuple):
     suffix: str
     job: Callable[[Path, Path, bool, Progress], Result]
     # For the terminal, of the job's result.

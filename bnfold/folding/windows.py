@@ -1,6 +1,6 @@
 """The input positions that a Conv's kernel covers, and the sum of kernels that fit inside one another."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +12,7 @@ from bnfold.rewriting.reasons import CannotFold
 from bnfold.rewriting.view import View
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     weights: Tensor
     bias: Array
     groups: int

@@ -1,7 +1,8 @@
 """Records what was folded and what stayed, and builds the result from that."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from bnfold.analysis.operators import BATCH_NORM
 from bnfold.folding import activations, branches, layer_norm
@@ -17,8 +18,7 @@ from bnfold.rewriting.reasons import HINTS, CannotFold, hint_for
 from bnfold.rewriting.view import View
 
 
-@dataclass(frozen=True)
-class FoldOutcome:
+class FoldOutcome(NamedTuple):
     # Its sizes in bytes are 0, since the model is not encoded yet.
     result: FuseResult
     # How many of the normalizations that stay do so on purpose: they match --exclude, or int8 needs them.

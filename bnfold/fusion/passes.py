@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from bnfold.analysis.operators import SUMS
 from bnfold.folding import activations, branches, directions, layer_norm, leftover
@@ -29,8 +30,7 @@ class Round:
         return Round(self.view, self.options, self.log, find_chains(self.view))
 
 
-@dataclass(frozen=True)
-class Pass:
+class Pass(NamedTuple):
     candidates: Callable[[Round], Iterable[Node]]
     # Changes nothing. Returns None if the pass doesn't apply, and raises CannotFold to say why the node stays.
     plan: Callable[[Round, Node], Rewrite | None]

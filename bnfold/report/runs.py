@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 from bnfold.errors import EXIT_CODES, RejectedError, explained
 from bnfold.options.exact import FuseOptions
@@ -21,8 +21,7 @@ _GATES = ("max_left", "max_kept", "min_snr", "min_agreement", "max_drop", "toler
 Result: TypeAlias = "FuseResult | VerifyResult | CompareResult | QuantizeResult"
 
 
-@dataclass(frozen=True)
-class Invocation:
+class Invocation(NamedTuple):
     """What was run. `data` is empty for random inputs, and `gates` is None if the flags could not be read."""
 
     command: str

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -123,8 +124,7 @@ class Plan:
 Arithmetic = Callable[[Plan], None]
 
 
-@dataclass(frozen=True)
-class Fold:
+class Fold(NamedTuple):
     """What happened to some nodes, for the report."""
 
     head: Node
@@ -140,8 +140,7 @@ class Fold:
         return cls(chain.head, kind, layers, chain.nodes, result_node, chain.is_normalization)
 
 
-@dataclass(frozen=True)
-class Rewrite:
+class Rewrite(NamedTuple):
     """What every pass returns: new constants, and then the changes to the nodes."""
 
     plan: Plan

@@ -1,6 +1,6 @@
 """The fold targets that multiply by weights: convolutions, dense and recurrent layers, and linear models."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,7 @@ from bnfold.rules import integer_weights, quantized
 from bnfold.rules.single_input import pads
 
 
-@dataclass(frozen=True)
-class Linear:
+class Linear(NamedTuple):
     """A layer that computes weights times data plus bias. The axes are those of its data and its result."""
 
     node: Node

@@ -6,7 +6,7 @@ outputs.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,7 @@ from bnfold.rules import joins, selections, single_input
 from bnfold.rules.joins import ShiftOperand
 
 
-@dataclass(frozen=True)
-class PassThrough:
+class PassThrough(NamedTuple):
     backward: Callable[[View, Node, Transforms, ShiftOperand], Transforms]
     forward: Callable[[View, Node, Transforms], Transforms]
     # Whether a lone Mul or Add may cross it.
