@@ -34,7 +34,7 @@ Code = Literal[
     "unknown-shape",
 ]
 
-_LEFTOVER = "Add `--leftover conv` to replace it with other operators."
+_LEFTOVER = "Add `--leftover conv` to use other operators instead."
 HINTS: dict[Code, str] = {
     "axis": _LEFTOVER,
     "branches": "Add `--merge-branches`.",
