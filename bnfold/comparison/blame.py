@@ -32,6 +32,7 @@ class Blame:
         """`versions` are folded forms of the original, which the second model may have been made from."""
         self._original = original
         self._qdq = qdq = QdqModel(other, original, chain([original], map(Dataflow.of, versions)))
+        self._estimated = [tensor for tensor in qdq.tensors if tensor.is_estimated]
         self._unmeasured = listed(f"the {text(node.op_type)} `{label(node)}`" for node in qdq.unmeasured)
         if not qdq.tensors:
             has = f"only {self._unmeasured}" if qdq.unmeasured else "none"
@@ -43,38 +44,24 @@ class Blame:
     ) -> CompareResult:
         trials = Trials(self._qdq.float_flow, NoiseMeter(parts, references), run.custom_ops)
         samples = sum(reference.sample.count for reference in references)
-        noise = dict.fromkeys(self._qdq.tensors, 0.0)
-        ranked = tensors = list(noise)
-        for verb, most in (("measuring", _FEW_BATCHES), ("measuring again", _MORE_BATCHES)):
-            batches = spread_over(len(references), min(most, trials.most_batches))
-            found = trials.each(
-                {tensor: tensor.roundings for tensor in tensors},
-                batches,
-                lambda tensor, measure: measure(tensor.roundings),
-            )
-            for number, (tensor, by_part) in enumerate(found, 1):
-                progress(f"{verb}: quantized tensor {number} of {len(tensors)}", number / len(tensors))
-                noise[tensor] = float(by_part.sum())
-            ranked = sorted(noise, key=lambda tensor: -noise[tensor])
-            totals = np.cumsum([noise[tensor] for tensor in ranked])
-            count = min(_MOST_TRIED_AGAIN, 1 + int(np.searchsorted(totals, _MOST_OF_THE_NOISE * totals[-1])))
-            tensors = ranked[:count] if len(references) > most else []
+        noise = self._noise_of_each(trials, len(references), progress)
+        ranked = sorted(noise, key=lambda tensor: -noise[tensor])
 
         def snr_db(in_float: int) -> float:
             progress(f"measuring with {counted(in_float, 'tensor')} in float")
-            return worst_db(
-                trials.against_the_original([own for tensor in ranked[in_float:] for own in tensor.roundings])
-            )
+            rounded = (tensor for tensor in ranked[in_float:] if not tensor.is_estimated)
+            return worst_db(trials.against_the_original([own for tensor in rounded for own in tensor.roundings]))
 
         counts = sorted({min(count, len(ranked)) for count in _TENSORS_TRIED_IN_FLOAT})
         tried = [FloatTrial(count, snr_db(count), samples, _nodes_to_exclude(ranked[:count])) for count in counts]
         warnings = list(result.warnings)
         if self._unmeasured:
             warnings.append(f"the noise of {self._unmeasured} was not measured, and the shares leave it out")
-        if self._qdq.estimated:
+        if self._estimated:
             warnings.append(
-                f"the original lacks the float values of {counted(self._qdq.estimated, 'quantized weight')}, so their "
-                "shares are estimates; name the float model that was quantized as ORIGINAL"
+                f"the original lacks the float values of {counted(len(self._estimated), 'quantized weight')}, so their "
+                "shares are estimates, and they stay rounded in the figures for tensors in float; either the quantizer "
+                "adjusted them, as `bnfold quantize` does, or it was given another model than ORIGINAL"
             )
         elif not self._unmeasured and (unrounded := snr_db(len(ranked))) < tried[0].snr_db + _EXPLAINED_DB < inf:
             warnings.append(
@@ -87,6 +74,24 @@ class Blame:
         return replace(
             result, sensitivity=shares, float_trials=tuple(tried), not_measured=unmeasured, warnings=tuple(warnings)
         )
+
+    def _noise_of_each(self, trials: Trials, batch_count: int, progress: Progress) -> dict[QuantizedTensor, float]:
+        measured = dict.fromkeys(self._qdq.tensors, 0.0)
+        noise, tensors = measured, list(measured)
+        # A quantizer that adjusts weights makes their errors cancel, so random noise does more harm than they do.
+        of_all_estimated = float(trials.against_the_original([]).sum()) if self._estimated else 0
+        for verb, most in (("measuring", _FEW_BATCHES), ("measuring again", _MORE_BATCHES)):
+            found = trials.each(
+                {tensor: tensor.roundings for tensor in tensors},
+                spread_over(batch_count, min(most, trials.most_batches)),
+                lambda tensor, measure: measure(tensor.roundings),
+            )
+            for number, (tensor, by_part) in enumerate(found, 1):
+                progress(f"{verb}: quantized tensor {number} of {len(tensors)}", number / len(tensors))
+                measured[tensor] = float(by_part.sum())
+            noise = measured | _limited({tensor: measured[tensor] for tensor in self._estimated}, of_all_estimated)
+            tensors = _noisiest(noise) if batch_count > most else []
+        return noise
 
     def _listed(self, tensor: QuantizedTensor, share: float) -> Sensitivity:
         node = label(tensor.steps[0].proto) if tensor.steps else text(tensor.name)
@@ -104,6 +109,18 @@ class Blame:
                     if new in copies and original.is_constant(old):
                         return old
         return before_equalizing(tensor.name)
+
+
+def _limited(noise: dict[QuantizedTensor, float], most: float) -> dict[QuantizedTensor, float]:
+    """Scaled down to a sum of `most`, if it is more."""
+    total = sum(noise.values())
+    return {tensor: own * most / total for tensor, own in noise.items()} if total > most else noise
+
+
+def _noisiest(noise: dict[QuantizedTensor, float]) -> list[QuantizedTensor]:
+    ranked = sorted(noise, key=lambda tensor: -noise[tensor])
+    totals = np.cumsum([noise[tensor] for tensor in ranked])
+    return ranked[: min(_MOST_TRIED_AGAIN, 1 + int(np.searchsorted(totals, _MOST_OF_THE_NOISE * totals[-1])))]
 
 
 def _nodes_to_exclude(tensors: Iterable[QuantizedTensor]) -> tuple[str, ...]:

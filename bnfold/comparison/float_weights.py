@@ -43,8 +43,8 @@ class QuantizedWeight:
             steps = steps * np.abs(np.spacing(integers).astype(np.float32))
         return np.asarray(values).astype(scale.dtype), np.broadcast_to(steps, self.shape)
 
-    def estimated(self, rng: np.random.Generator) -> Array:
-        """Floats that would round to these integers."""
+    def with_noise(self, rng: np.random.Generator) -> Array:
+        """The dequantized values, each moved as far as rounding would move it."""
         values, steps = self.values_and_steps()
         return np.asarray(values + steps * rng.uniform(-0.5, 0.5, self.shape)).astype(values.dtype)
 
@@ -75,8 +75,8 @@ def is_bias(flow: Dataflow, dequantize: Step) -> bool:
 
 def float_weights(
     weights: Mapping[str, QuantizedWeight], float_models: Iterable[Dataflow]
-) -> tuple[dict[str, tuple[str, Array]], int]:
-    """Each weight's name and values before it was rounded, and how many of those had to be estimated."""
+) -> dict[str, tuple[str, Array]]:
+    """The name and the values before rounding, of each weight that one of the models has."""
     found: dict[str, tuple[str, Array]] = {}
     models = iter(float_models)
     while len(found) < len(weights) and (flow := next(models, None)):
@@ -90,8 +90,7 @@ def float_weights(
             names = sorted(names, key=lambda name: not text(weight.name).startswith(text(name)))
             if names and (source := _rounds_to(weight, _candidates(flow, names))):
                 found[key] = source
-    rng, missing = np.random.default_rng(0), [key for key in weights if key not in found]
-    return found | {key: (weights[key].name, weights[key].estimated(rng)) for key in missing}, len(missing)
+    return found
 
 
 def _candidates(flow: Dataflow, names: Iterable[str]) -> Iterator[tuple[str, Array]]:

@@ -32,11 +32,16 @@ _Chains = dict[str, list[Step]]
 
 @dataclass(eq=False)
 class QuantizedTensor:
-    """`followers` are later tensors with the same values and scale, such as a MaxPool's."""
+    """`followers` are later tensors with the same values and scale, such as a MaxPool's.
+
+    A weight `is_estimated` if its float values are unknown. The float model then keeps it as the file has it, and its
+    roundings add random noise of a rounding's size.
+    """
 
     name: str
     kind: Literal["weight", "activation"]
     producer: Step | None
+    is_estimated: bool = False
     # Of the float model: one for each DequantizeLinear that gives the tensor back.
     roundings: list[Rounding] = field(default_factory=list)
     followers: list["QuantizedTensor"] = field(default_factory=list)
@@ -58,8 +63,13 @@ class QdqModel:
         self._model.proto = copied(flow.model.proto)
         dequantizers = [step for step in (*flow.static.values(), *flow.steps) if is_dequantize(step)]
         weights = {step.outputs[0]: weight for step in dequantizers if (weight := QuantizedWeight.of(flow, step))}
-        floats, self.estimated = float_weights(weights, versions)
-        chains = _measurable_chains(flow, dequantizers, weights)
+        floats, chains = float_weights(weights, versions), _measurable_chains(flow, dequantizers, weights)
+        rng = np.random.default_rng(0)
+        self._noisy = {
+            result: self._stored(f"{result} (noisy)", weight.with_noise(rng))
+            for result, weight in weights.items()
+            if result not in floats
+        }
         self._take_out(chains, {name: values for name, (_, values) in floats.items()})
         self.float_flow = Dataflow.with_output_steps(self._model)
         self.tensors = self._tensors(chains, {result: name for result, (name, _) in floats.items()})
@@ -78,8 +88,9 @@ class QdqModel:
                 continue
             if source not in by_source:
                 name = weight_names.get(result, result if result in flow.outputs else source)
+                producer, is_estimated = computing_step(flow, source), result in self._noisy
                 kind: Literal["weight", "activation"] = "weight" if flow.is_constant(source) else "activation"
-                by_source[source] = QuantizedTensor(name.removesuffix(QUANTIZED), kind, computing_step(flow, source))
+                by_source[source] = QuantizedTensor(name.removesuffix(QUANTIZED), kind, producer, is_estimated)
                 leader = leaders.get(self._rounded_before(source, steps[-1]))
                 (leader.followers if leader else tensors).append(by_source[source])
                 leaders[source] = leader or by_source[source]
@@ -93,8 +104,10 @@ class QdqModel:
             if (result := node.output[0]) in chains and result in weights:
                 source = self._stored(f"{result} (float)", weights[result])
                 nodes.append(NodeProto(op_type="Identity", input=[source], output=[result]))
+            elif result in chains and result not in self._noisy:
+                nodes += self._without_rounding(chains[result])
             else:
-                nodes += self._without_rounding(chains[result]) if result in chains else [node]
+                nodes.append(node)
         needed, kept = {value.name for value in graph.output}, []
         for node in reversed(in_order(nodes)):
             if not needed.isdisjoint(node.output):
@@ -128,6 +141,8 @@ class QdqModel:
         own = {name: f"{name} (for {result})" for step in (*static, *steps) for name in step.outputs}
         start = {steps[0].reads[0]: result} if steps[1:] else {}
         nodes = [with_inputs_renamed(step.proto, own | start) for step in (*static, *steps)]
+        if result in self._noisy:
+            nodes = [NodeProto(op_type="Identity", input=[self._noisy[result]], output=[result])]
         copies = {result: own[result]}
         for step in dict.fromkeys(flow.static.values()) if flow.is_constant(result) else ():
             if not copies.keys().isdisjoint(step.reads):

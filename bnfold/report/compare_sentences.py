@@ -73,7 +73,7 @@ def float_trials(result: CompareResult) -> list[str]:
         subject = "the first tensor gives" if trial.tensors == 1 else f"the first {trial.tensors} give"
         texts.append(f"{subject} {decibels(trial.snr_db)}")
         if before is result.float_trials[0]:
-            texts[-1] += f", up from {decibels(before.snr_db)}, on {counted(trial.samples, 'sample')}"
+            texts[-1] += f", against {decibels(before.snr_db)} with none, on {counted(trial.samples, 'sample')}"
         if nodes := quoted(name for name in trial.nodes if name not in before.nodes):
             texts[-1] += f"; {'also ' if before.nodes else ''}exclude the nodes {', '.join(nodes)}"
     return texts

@@ -122,6 +122,25 @@ def test_each_form_of_rounding_is_measured(form):
     assert not any("estimates" in each for each in result.warnings)
 
 
+@pytest.mark.parametrize(("off_the_grid", "blamed"), [(0, "activation"), (1, "weight")])
+def test_weights_that_were_adjusted_are_blamed_only_for_the_noise_that_they_cause(off_the_grid, blamed):
+    """The input has each column twice, so what the integers add to one row and take off its twin cancels."""
+    rows, integers = np.tile(ROWS[:, :8], 2), np.rint(2 * WEIGHTS)
+    weights = np.float32(integers / 2 + off_the_grid * (WEIGHTS - integers / 2))
+    adjusted = np.int8(integers + np.repeat([[2], [-2]], 8, 0))
+
+    def int8(n, x):
+        rounded = n.DequantizeLinear(n.QuantizeLinear(x, 0.05, np.int8(0)), 0.05, np.int8(0))
+        return n.MatMul(rounded, n.DequantizeLinear(adjusted, 0.5))
+
+    model = with_one_output(lambda n, x: n.MatMul(x, weights))
+    result = bnfold.compare(model, with_one_output(int8), inputs=rows, sensitivity=True)
+    assert (result.sensitivity[0].kind, result.sensitivity[0].share > 0.95) == (blamed, True)
+    with_stored_weights = snr(rows @ weights, rows @ (adjusted / 2))
+    assert min(result.float_trials[-1].snr_db, 100) == pytest.approx(min(with_stored_weights, 100), abs=0.1)
+    assert any("shares are estimates" in warning for warning in result.warnings)
+
+
 def test_what_it_cannot_measure_is_named():
     def packed(n, x):
         sizes = {"K": 16, "N": 8, "bits": 4, "block_size": 16}
