@@ -4,7 +4,8 @@ from collections.abc import Mapping, Set
 from math import inf
 from typing import Any
 
-from bnfold.analysis.dataflow import Dataflow
+from bnfold.analysis.dataflow import Dataflow, Step
+from bnfold.analysis.operators import QUANTIZERS
 from bnfold.analysis.qdq import computing_step, quantized_nodes
 from bnfold.inputs.data import Sample
 from bnfold.model.dtypes import BFLOAT16, FLOAT16
@@ -16,6 +17,8 @@ from bnfold.results.comparison import LayerCloseness
 # The signal to noise to expect of a layer in each number format. Reaching it from an exact input is no drop.
 INT8_DB, _INT16_DB, _FLOAT16_DB, _BFLOAT16_DB, _FLOAT32_DB = 40.0, 88.0, 66.0, 48.0, 150.0
 _SIXTEEN_BITS = {TensorProto.INT16, TensorProto.UINT16}
+# The steps of an activation with a flat part, SiLU and hard-swish among them, and of the roundings within it.
+_ACTIVATING = QUANTIZERS | {"Clip", "Gelu", "HardSigmoid", "HardSwish", "Min", "Mul", "Relu", "Sigmoid"}
 
 
 def expected_snr_db(flow: Dataflow, float_types: Set[int]) -> float:
@@ -68,14 +71,35 @@ class LayerErrors:
         """
         found, by_original = list[LayerCloseness](), self.levels
         measured = {own: by_original[name] for own, name in originals.items() if name in by_original}
-        levels = dict(measured)
+        levels, before = dict(measured), dict[Step, float]()
         for step in flow.steps:
-            before = min([expected_db, *(levels.get(name, inf) for name in step.reads)])
-            for name in step.outputs:
-                levels[name] = measured.get(name, before)
-                if name in measured:
-                    producer, drop = computing_step(flow, name) or step, before - min(measured[name], expected_db)
-                    layer = text(written.get(producer.outputs[0], producer.outputs[0]))
-                    node, tensor = text(producer.proto.name) or layer, text(originals[name])
-                    found.append(LayerCloseness(tensor, node, measured[name], drop, len(found), layer))
+            before[step] = min([expected_db, *(levels.get(name, inf) for name in step.reads)])
+            levels |= {name: before[step] for name in step.outputs if name not in measured}
+        activated = _after_activations(flow, levels)
+        for step in flow.steps:
+            for name in (name for name in step.outputs if name in measured):
+                producer, left = computing_step(flow, name) or step, max(measured[name], activated.get(name, -inf))
+                layer = text(written.get(producer.outputs[0], producer.outputs[0]))
+                node, tensor = text(producer.proto.name) or layer, text(originals[name])
+                drop = before[step] - min(left, expected_db)
+                found.append(LayerCloseness(tensor, node, measured[name], drop, len(found), layer))
         return sorted(found, key=lambda layer: -layer.drop_db)
+
+
+def _after_activations(flow: Dataflow, levels: Mapping[str, float]) -> dict[str, float]:
+    """For each tensor, the lowest level at which it or its activation goes on to the rest of the model.
+
+    A quantizer may cut a range off where the activation is flat. That looks like noise, and does no harm.
+    """
+    sources, passed_on = dict[str, str](), dict[str, float]()
+    read_elsewhere = list(flow.outputs)
+    for step in flow.steps:
+        own = {sources.get(name, name) for name in step.reads if not flow.is_constant(name)}
+        if step.op in _ACTIVATING and len(own) == 1:
+            sources[step.outputs[0]] = own.pop()
+        else:
+            read_elsewhere += step.reads
+    for name in levels.keys() & read_elsewhere:
+        source = sources.get(name, name)
+        passed_on[source] = min(passed_on.get(source, inf), levels[name])
+    return {name: passed_on[source] for name in levels if (source := sources.get(name, name)) in passed_on}

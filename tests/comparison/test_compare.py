@@ -66,6 +66,26 @@ def test_the_damaged_layer_comes_first(tmp_path):
     assert sorted(each.depth for each in others if each.snr_db == np.inf) == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize(("is_read_elsewhere", "is_a_drop"), [(False, False), (True, True)])
+def test_a_range_that_ends_where_the_activation_is_flat_is_no_drop(is_read_elsewhere, is_a_drop):
+    def with_silu(n, step=None):
+        x = n.MatMul(n.input(16, 8), 4 * n.normal(8, 8), name="layer")
+        if step:  # the range is -8 to 56
+            n.nodes[-1].output[0] = "exact"
+            n.nodes.append(onnx.helper.make_node("QuantizeLinear", ["exact", step, "zero"], ["integers"]))
+            n.nodes.append(onnx.helper.make_node("DequantizeLinear", ["integers", step, "zero"], [x]))
+        silu = n.Mul(x, n.Sigmoid(x))
+        return n.Add(silu, x) if is_read_elsewhere else silu
+
+    other = build(lambda n: with_silu(n, "step"))
+    stored = {"step": np.float32(0.25), "zero": np.uint8(32)}
+    other.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in stored.items())
+    layers = bnfold.compare(build(with_silu), other).layers
+    (layer,) = (layer for layer in layers if layer.node == "layer")
+    assert layer.snr_db < 15
+    assert (layer.drop_db > 25, layer.drop_db < 3) == (is_a_drop, not is_a_drop)
+
+
 def test_equal_values_and_noise_are_said(command, save):
     path = save(build(chain))
     ran = command("compare", path, path, "--json", "--min-snr", 200)
