@@ -21,7 +21,6 @@ class TargetRules:
     integer_layers: frozenset[str]
     is_symmetric: bool = False
     has_float_biases: bool = False
-    has_one_scale_for_matmul: bool = False
     # The others dequantize a weight once, as they compile.
     dequantizes_at_run_time: bool = False
     needs_fixed_shapes: bool = False
@@ -68,7 +67,6 @@ TARGETS: dict[TargetName, TargetRules] = {
         127,
         "everything",
         _ALL,
-        has_one_scale_for_matmul=True,
         needs_fixed_shapes=True,
         miscompiles_16_bit_silu=True,
         least_width=1e-4,

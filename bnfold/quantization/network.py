@@ -16,6 +16,7 @@ from bnfold.model.dtypes import FLOAT, Array
 from bnfold.model.precision import Precision
 from bnfold.model.proto import NodeProto, attribute, label, nested_nodes, subgraphs
 from bnfold.model.stored import Model
+from bnfold.quantization.attention_masks import masked_tensors
 from bnfold.rewriting.view import matches
 from bnfold.runtime.engine import Engine, Runs, Values
 from bnfold.runtime.limits import loop_seconds
@@ -59,6 +60,7 @@ class Network:
             if value.dtype == np.float32 and name not in exact:
                 (self.activations if np.isfinite(value).all() else self.not_finite).add(name)
         self.kept_float = {step for step in self.flow.steps if self.is_kept_float(step.proto)}
+        self.masked = masked_tensors(self.flow)
         self.layers = {step: layer for step in self.flow.steps if (layer := self._layer(step))}
 
     def with_model(self, model: Model) -> "Network":

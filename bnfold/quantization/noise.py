@@ -47,7 +47,7 @@ class PlanTrials:
             f"{name} ({part})" for part in ("integers", "scale", "zero point", "rounded")
         )
         if isinstance(item, str):
-            grid = self._plan.grid_for(extent or self._plan.ranges[item], 8)
+            grid = self._plan.grid_for(extent, 8) if extent else self._plan.grid(item, 8)
             nodes = [
                 _constant(scale, np.asarray(grid.scale)),
                 _constant(zero_point, np.asarray(grid.zero_point)),

@@ -12,6 +12,7 @@ import numpy as np
 from bnfold.analysis.dataflow import Step
 from bnfold.model.dtypes import Array
 from bnfold.options.lossy import QuantizeOptions
+from bnfold.quantization.attention_masks import MILD_MASK
 from bnfold.quantization.multiply_adds import multiply_adds, shares_of_work
 from bnfold.quantization.network import Network, Weight
 from bnfold.quantization.placement import (
@@ -199,6 +200,8 @@ class Plan:
             extent = Range(float(values.min(initial=0)), float(values.max(initial=0)))
         else:
             extent = (self.widest if source in self.precise else self.ranges)[source]
+        if source in self.network.masked:  # the samples may have no padding, and later inputs some
+            extent = extent._replace(low=min(extent.low, MILD_MASK))
         return self.grid_for(extent, bits)
 
     def own_grid(self, step: Step, name: str) -> Grid | None:
@@ -208,6 +211,8 @@ class Plan:
             largest = float(np.abs(self.network.array(name)).max())
             product = self.grid(step.reads[0], bits).scale * self.grid(step.reads[1], bits).scale
             return Grid(np.float32(max(float(product), largest / _LARGEST_BIAS)), np.int32(0))
+        if step.op == "MatMul" and self.network.flow.is_constant(name):
+            return self.grid(name, 8)  # an NPU multiplies by no 16-bit constant
         is_silu = step.op == "Sigmoid" and len(self.network.readers(name)) > 1
         if is_silu and bits == 16 and self.options.rules.miscompiles_16_bit_silu:
             shared = self.grid(name, bits)

@@ -24,6 +24,7 @@ from bnfold.options import Progress
 from bnfold.options.exact import VerifyOptions
 from bnfold.options.lossy import Goals, QuantizeOptions
 from bnfold.options.running import RunOptions
+from bnfold.quantization.attention_masks import MILD_MASK, with_mild_masks
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.fixed_shapes import with_fixed_inputs, without_shape_arithmetic
 from bnfold.quantization.judging import Judge
@@ -43,7 +44,7 @@ from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.runners import StagedRunner
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.method import verify_files
-from bnfold.wording import listed
+from bnfold.wording import counted, listed
 
 
 @np.errstate(all="ignore")
@@ -91,6 +92,9 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
         model = without_shape_arithmetic(model, first.feeds, options.run)
         shapes = listed(f"`{text(name)}` {list(shape)}" for name, shape in first.shapes.items())
         preparation.append(f"fixed the shapes, which the target needs: {shapes}")
+        model, masks = with_mild_masks(model)
+        if masks:
+            preparation.append(f"after verifying, raised {counted(masks, 'attention mask')} to {MILD_MASK:g}")
 
     # 3. Make the best plan that has everything in int8.
     plan = Plan(Network(model, first.feeds, options.keep_float, options.run.custom_ops), options)

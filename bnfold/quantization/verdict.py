@@ -81,7 +81,8 @@ def result_of(
 def _figures_in_words(plan: Plan, comparison: CompareResult) -> str:
     metric = comparison.metric
     drop = f"a drop of {metric.drop:z.2f} points in {metric.name} and " if metric else ""
-    figures = f"{drop}{comparison.worst_snr_db:.1f} dB with {plan.int8_share:.0%} of the multiply-adds in int8"
+    kernels = "integer kernels" if plan.precise and plan.options.may_use_int16 else "int8"
+    figures = f"{drop}{comparison.worst_snr_db:.1f} dB with {plan.int8_share:.0%} of the multiply-adds in {kernels}"
     return f"{figures}, on {counted(comparison.samples, 'held-out sample')}"
 
 

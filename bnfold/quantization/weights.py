@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Step
 from bnfold.errors import InputError
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import text
@@ -16,13 +15,9 @@ _INT8_LIMIT = 127
 
 
 def round_weights(plan: Plan, _: Calibration) -> Plan:
-    readers = {weight: step for step, weights in plan.weights_alone.items() for weight in weights}
-    readers |= {layer.weight: step for step, layer in plan.network.layers.items() if step in plan.full.bits}
-    limits = weight_limits(plan)
-    weights = {
-        weight: rounded_to_nearest(plan, weight, limits.get(weight, _INT8_LIMIT), step)
-        for weight, step in readers.items()
-    }
+    limits = {weight: _INT8_LIMIT for weights in plan.weights_alone.values() for weight in weights}
+    limits |= weight_limits(plan)
+    weights = {weight: rounded_to_nearest(plan, weight, limit) for weight, limit in limits.items()}
     return replace(plan, weights=weights)
 
 
@@ -33,13 +28,13 @@ def weight_limits(plan: Plan) -> dict[Weight, int]:
     return {layer.weight: _INT8_LIMIT for layer in layers} | dense
 
 
-def rounded_to_nearest(plan: Plan, weight: Weight, limit: int, reader: Step) -> QuantizedWeight:
+def rounded_to_nearest(plan: Plan, weight: Weight, limit: int) -> QuantizedWeight:
     values = plan.network.array(weight.name)
     others = tuple(axis for axis in range(values.ndim) if axis != weight.axis)
     peaks: Array = np.maximum(values.max(others), -values.min(others))
     if not np.isfinite(peaks).all():
         raise InputError(f"the weight `{text(weight.name)}` holds NaN or infinity; fix the training or the export")
-    if plan.options.per_tensor or (plan.options.rules.has_one_scale_for_matmul and reader.op in ("Gather", "MatMul")):
+    if plan.options.per_tensor:
         peaks = peaks.max(keepdims=True)
     return QuantizedWeight.nearest(
         values, np.maximum(peaks / np.float32(limit), np.float32(SMALLEST_SCALE)), weight.axis, limit

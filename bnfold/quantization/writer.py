@@ -113,7 +113,7 @@ class _Writer:
                     found[key] = (
                         plan.weights[layer.weight]
                         if key[1] == 8
-                        else rounded_to_nearest(plan, layer.weight, _INT16_LIMIT, step)
+                        else rounded_to_nearest(plan, layer.weight, _INT16_LIMIT)
                     )
                 if (bias := self._bias(layer, key[1])) is not None:
                     room = np.abs(bias).reshape(-1, self._network.shapes[layer.weight.name][layer.weight.axis]).max(0)

@@ -14,8 +14,10 @@ import bnfold
 from bnfold.comparison.gates import with_loss_of
 from bnfold.comparison.steps import compare_files
 from bnfold.deployment import runtimes
+from bnfold.model.io.read import load
 from bnfold.options.lossy import CompareOptions
 from bnfold.options.running import RunOptions
+from bnfold.quantization.attention_masks import with_mild_masks
 from bnfold.quantization.measuring import Measurer
 from bnfold.quantization.search import Search
 from bnfold.results.comparison import OutputCloseness
@@ -125,6 +127,63 @@ def test_openvino_stores_nothing_for_its_telemetry(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     assert bnfold.compare(build(classifier), build(classifier), inputs=X, target="openvino").ok
     assert [path.name for path in tmp_path.iterdir()] == ["openvino_telemetry.py"]
+
+
+@needs_qnn
+def test_the_npu_gets_a_scale_for_each_column_of_a_matmul(tmp_path):
+    model = build(lambda n: n.MatMul(n.input("batch", 6, 32), n.normal(32, 8) * np.float32([1] * 7 + [0.1])))
+    result, unseen = bnfold.quantize(model, inputs=normal(64, 6, 32), target="qnn", min_snr=38), normal(8, 6, 32)
+    assert snr(output_of(model, unseen)[..., 7], in_target("qnn", result.model, unseen, tmp_path)[..., 7]) > 35
+
+
+@needs_qnn
+@pytest.mark.parametrize(("shape", "order"), [((1, 32, 16), 1), ((32,), 1), ((16, 6), -1)])
+def test_the_npu_multiplies_16_bits_by_a_constant_that_is_no_plain_weight(shape, order, tmp_path):
+    model = build(lambda n: n.MatMul(*(n.conv(n.input("batch", 6, 32), (6, 6), (1,)), n.normal(*shape))[::order]))
+    result, unseen = bnfold.quantize(model, inputs=normal(64, 6, 32), target="qnn", min_snr=37), normal(8, 6, 32)
+    assert result.high_precision
+    assert snr(output_of(model, unseen), in_target("qnn", result.model, unseen, tmp_path)) > 35
+
+
+PADDING = np.arange(6) > 3
+MASKS = {
+    "computed": lambda n, x: n.Add(x, n.Mul(n.Cast(n.Or(n.Less(x, -99.0), PADDING), to=1), np.finfo(np.float32).min)),
+    "selected": lambda n, x: n.Where(PADDING, -np.inf, x),
+    "causal": lambda n, x: n.Add(x, np.triu(np.full((6, 6), -1e4, np.float32), 1)),
+}
+
+
+@needs_qnn
+@pytest.mark.parametrize("mask", MASKS)
+def test_the_npu_gets_an_attention_mask_that_integers_can_hold(mask, tmp_path):
+    def attention(n):
+        x = n.input("batch", 6, 32)
+        keys = n.Transpose(n.MatMul(x, n.normal(32, 32, scale=0.04)), perm=[0, 2, 1])
+        return n.MatMul(n.Softmax(MASKS[mask](n, n.MatMul(x, keys))), x)
+
+    model, unseen = build(attention), normal(8, 6, 32, seed=1)
+    result = bnfold.quantize(model, inputs=normal(64, 6, 32), target="qnn", min_snr=25)
+    assert snr(output_of(model, unseen), in_target("qnn", result.model, unseen, tmp_path)) > 23
+    assert any("1 attention mask" in step for step in result.preparation)
+
+
+@needs_qnn
+def test_a_mask_works_on_the_npu_though_no_sample_had_padding(tmp_path):
+    def attention(n):
+        x = n.input("batch", 6, 32)
+        keys = n.Transpose(n.MatMul(x, n.normal(32, 32, scale=0.04)), perm=[0, 2, 1])
+        is_padding = n.Less(n.Transpose(n.Slice(x, [0], [1], [2]), perm=[0, 2, 1]), 0.0)
+        return n.MatMul(n.Softmax(n.Add(n.MatMul(x, keys), n.Mul(n.Cast(is_padding, to=1), -1e9))), x)
+
+    model, samples, padded = build(attention), normal(64, 6, 32), normal(8, 6, 32, seed=1)
+    samples[..., 0], padded[..., 0] = 1, np.where(PADDING, -1, 1)
+    result = bnfold.quantize(model, inputs=samples, target="qnn", min_snr=25)
+    assert snr(output_of(model, padded), in_target("qnn", result.model, padded, tmp_path)) > 23
+
+
+def test_a_large_constant_before_a_layer_is_no_attention_mask():
+    model = load(build(lambda n: n.Softmax(n.MatMul(n.Add(n.input(2, 8), -2e4), n.normal(8, 4)))))
+    assert with_mild_masks(model)[1] == 0
 
 
 @needs_qnn

@@ -1,0 +1,57 @@
+"""Makes attention masks milder, for a target that quantizes them.
+
+A mask's huge values would take the whole range of the scores that they are added to.
+"""
+
+import numpy as np
+
+from bnfold.analysis.dataflow import Dataflow
+from bnfold.analysis.operators import LINEAR
+from bnfold.model.dtypes import FLOAT, Array
+from bnfold.model.graph import Index
+from bnfold.model.stored import Model
+from bnfold.model.tensors import InMemory
+from bnfold.quantization.preparation import editable_copy
+
+# BERT's is the mildest that exporters write. Others are -1e9, the lowest float, and minus infinity.
+_EXPORTED_MASK = -1e4
+# A Softmax still gives zero there: float32 has no normal number below e^-88.
+MILD_MASK = -100.0
+
+
+def with_mild_masks(model: Model) -> tuple[Model, int]:
+    """Also returns how many constants changed. They must be initializers."""
+    flow, index, count = Dataflow.of(model), Index(editable_copy(model)), 0
+    for name in sorted(_before_a_softmax(flow) & flow.stored.keys()):
+        if (is_masked := _values(flow, name) <= _EXPORTED_MASK).any():
+            mild = InMemory(np.where(is_masked, np.float32(MILD_MASK), _values(flow, name)), FLOAT)
+            index.root.redirect(name, index.root.add_constant(mild, name, "mild"))
+            count += 1
+    index.root.sweep()
+    index.commit()
+    return index.model, count
+
+
+def masked_tensors(flow: Dataflow) -> set[str]:
+    """Those from a mild mask to its Softmax."""
+    on_the_way = _before_a_softmax(flow)
+    masked = {name for name in on_the_way & flow.stored.keys() if _values(flow, name).min(initial=0) == MILD_MASK}
+    for step in flow.steps:
+        if step.op != "Softmax" and step.outputs[0] in on_the_way and not masked.isdisjoint(step.reads):
+            masked.update(step.outputs)
+    return masked
+
+
+def _values(flow: Dataflow, name: str) -> Array:
+    """Empty unless they are floats."""
+    tensor = flow.model.tensor(flow.stored[name])
+    return tensor.array() if tensor and tensor.elem_type == FLOAT else np.zeros(0, np.float32)
+
+
+def _before_a_softmax(flow: Dataflow) -> set[str]:
+    """The tensors that reach one through no layer."""
+    found = set[str]()
+    for step in reversed(flow.steps):
+        if step.op == "Softmax" or (step.op not in LINEAR and not found.isdisjoint(step.outputs)):
+            found.update(step.reads)
+    return found
