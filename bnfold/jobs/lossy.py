@@ -12,7 +12,7 @@ from bnfold.jobs.sources import Source, as_file, with_fused
 from bnfold.options import Progress
 from bnfold.options.declaring import command_words, flags_given
 from bnfold.options.exact import FoldOptions
-from bnfold.options.lossy import CompareOptions, Goals, QuantizeOptions
+from bnfold.options.lossy import CompareOptions, Goals, LossyOptions, QuantizeOptions
 from bnfold.options.running import RunOptions
 from bnfold.paths import INT8_SUFFIX, PathLike, default_output, temporary_folder
 from bnfold.results.bench import BenchResult
@@ -37,7 +37,7 @@ def compare(original: Source, other: "Source | None", options: CompareOptions, p
         try:
             return call_with_metric(child, _compare_files, paths, options=options)
         except CrashError as crash:
-            return CompareResult("unverified", f"{crash}; {options.run.hint}")
+            return CompareResult("unverified", _explained(crash, options))
 
 
 def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, progress: Progress) -> QuantizeResult:
@@ -59,7 +59,7 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
                 child, _quantize_file, stack.enter_context(as_file(source)), made, options=options
             )
         except CrashError as crash:
-            result = QuantizeResult("unverified", f"{crash}; {options.run.hint}")
+            result = QuantizeResult("unverified", _explained(crash, options), target=options.target)
         if result.accepts_min_snr is not None:
             cure = _how_to_accept(model.path, path, options, result.accepts_min_snr)
             result = replace(result, message=f"{result.message}{TO_ACCEPT_LESS}{cure}")
@@ -70,6 +70,13 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
             pending.write(FileLayout(quantized))
             pending.commit()
         return replace(result, output=path, model=None if model.path else quantized.filled(quantized.proto))
+
+
+def _explained(crash: CrashError, options: LossyOptions) -> str:
+    """A target's own runtime runs in the same process as onnxruntime."""
+    if crash.in_runtime and options.target in ("openvino", "qnn"):
+        return f"{crash}, or the runtime for --target {options.target} did; upgrade that, or choose another --target"
+    return f"{crash}; {options.run.hint}"
 
 
 def _how_to_accept(model: Path | None, output: Path | None, options: QuantizeOptions, min_snr: float) -> str:
