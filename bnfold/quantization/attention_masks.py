@@ -8,7 +8,7 @@ import numpy as np
 from bnfold.analysis.dataflow import Dataflow
 from bnfold.analysis.operators import LINEAR
 from bnfold.model.dtypes import FLOAT, Array
-from bnfold.model.graph import Index
+from bnfold.model.graph import Index, Node
 from bnfold.model.stored import Model
 from bnfold.model.tensors import InMemory
 from bnfold.quantization.preparation import editable_copy
@@ -27,9 +27,17 @@ def with_mild_masks(model: Model) -> tuple[Model, int]:
             mild = InMemory(np.where(is_masked, np.float32(MILD_MASK), _values(flow, name)), FLOAT)
             index.root.redirect(name, index.root.add_constant(mild, name, "mild"))
             count += 1
+    for node in filter(_replaces_nan, list(index.root.nodes)):
+        index.root.redirect(node.output, node.input(2))
     index.root.sweep()
     index.commit()
     return index.model, count
+
+
+def _replaces_nan(node: Node) -> bool:
+    """PyTorch adds this for rows that are all masked. Integers have no NaN, and an NPU can't test 16 bits for one."""
+    test = node.graph.producers.get(node.input(0)) if node.op == "Where" else None
+    return bool(test and test.op == "IsNaN" and test.input(0) == node.input(2))
 
 
 def masked_tensors(flow: Dataflow) -> set[str]:

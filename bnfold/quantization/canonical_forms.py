@@ -20,6 +20,8 @@ from bnfold.rewriting.view import View
 # A tensor, and the bounds that it is limited to.
 _Clamp = tuple[str, float, float]
 _PICTURE_RANK = 4
+# Measured with onnxruntime-qnn 2.7, for a depthwise Conv whose kernel is one value.
+_MOST_CHANNELS_OF_ONE_TAP = 256
 
 
 def _as_clip(now: Round, node: Node) -> Rewrite | None:
@@ -160,6 +162,25 @@ def _into_the_conv(now: Round, node: Node) -> Rewrite | None:
     return _rewrite(view, rewire)
 
 
+def _with_a_wider_kernel(now: Round, node: Node) -> Rewrite | None:
+    """Zeros on both sides change nothing, and keep Qualcomm's compiler from crashing on this Conv in 16 bits."""
+    weights, groups = now.view.constant(node, 1), node.attribute("group", 1)
+    if groups <= _MOST_CHANNELS_OF_ONE_TAP or weights.size != groups:
+        return None
+    axes = len(weights.shape) - 2
+
+    def rewire() -> None:
+        wider = np.pad(weights.array(), [(0, 0)] * (axes + 1) + [(1, 1)])
+        pads = np.array(node.attribute("pads") or [0] * 2 * axes).reshape(2, axes)
+        pads[:, -1] += 1
+        settings = {"kernel_shape": list(wider.shape[2:]), "pads": pads.ravel().tolist()}
+        for name, value in (settings | {"auto_pad": None, "dilations": None}).items():
+            set_attribute(node.proto, name, value)
+        node.graph.set_input(node, 1, _stored(node, wider, "weights"))
+
+    return _rewrite(now.view, rewire)
+
+
 def _as_global_pool(now: Round, node: Node) -> Rewrite | None:
     """A mean over all of a picture's pixels has an integer kernel only as a GlobalAveragePool."""
     view, data = now.view, node.input(0)
@@ -203,6 +224,7 @@ GEMMS = Pass(nodes_of("Gemm"), _as_plain_gemm)
 OLD_RESIZES = Pass(nodes_of("Resize"), _with_the_pixels_of_opset_10)
 PADS = Pass(nodes_of("Pad"), _without_axes)
 PADDED_CONVS = Pass(nodes_of("Conv"), _into_the_conv)
+ONE_TAP_CONVS = Pass(nodes_of("Conv"), _with_a_wider_kernel)
 MEANS = Pass(nodes_of("ReduceMean"), _as_global_pool)
 WEIGHTS = Pass(nodes_of(*LINEAR, *RECURRENT, "Einsum", "Gather"), _with_stored_constants)
 

@@ -72,6 +72,8 @@ def with_higher_precision(full: Placement, names: Set[str]) -> Placement:
     """Each step that writes or reads one of these tensors has 16 bits, on both sides."""
     readers = full.readers()
     wide = {step for name in names for step in (full.written.get(name), *readers.get(name, ())) if step}
+    # A vocabulary's table stays in 8 bits, as weights do.
+    wide -= {step for step in wide if step.op == "Gather" and full.inputs[step][0] not in full.sources}
     return Placement(full.bits | dict.fromkeys(wide, 16), full.inputs, full.written, full.absorbed, full.sources)
 
 

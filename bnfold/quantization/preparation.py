@@ -33,6 +33,7 @@ from bnfold.quantization.canonical_forms import (
     HARD_SWISHES,
     MEANS,
     OLD_RESIZES,
+    ONE_TAP_CONVS,
     PADDED_CONVS,
     PADS,
     WEIGHTS,
@@ -101,6 +102,8 @@ def prepared(original: Model, options: QuantizeOptions) -> tuple[Model, list[str
         done.append(f"gave {counted(count, 'Pad')} an amount for every axis")
     if count := apply_passes(model, [PADDED_CONVS]):
         done.append(f"gave {counted(count, 'Conv')} the padding of the Pad before it")
+    if is_for_npu and options.may_use_int16 and (count := apply_passes(model, [ONE_TAP_CONVS])):
+        done.append(f"padded the 1 x 1 kernel of {counted(count, 'depthwise Conv')} with zeros, for the NPU's compiler")
     if count := apply_passes(model, [MEANS]):
         done.append(f"made {counted(count, 'ReduceMean')} over the pixels a GlobalAveragePool")
     apply_passes(model, [WEIGHTS])

@@ -21,6 +21,7 @@ from bnfold.quantization.attention_masks import with_mild_masks
 from bnfold.quantization.measuring import Measurer
 from bnfold.quantization.search import Search
 from bnfold.results.comparison import OutputCloseness
+from bnfold.runtime.process import Child, CrashError
 from bnfold.runtime.runners import FileRunner
 from tests.helpers.int8 import detector, normal, output_of, quantized, snr
 from tests.helpers.nets import Net, build, constants, operators
@@ -145,6 +146,32 @@ def test_the_npu_multiplies_16_bits_by_a_constant_that_is_no_plain_weight(shape,
     assert snr(output_of(model, unseen), in_target("qnn", result.model, unseen, tmp_path)) > 35
 
 
+@needs_qnn
+@pytest.mark.parametrize(("channels", "kernel"), [(256, [1, 1]), (257, [1, 3])])
+def test_the_npu_compiles_a_wide_normalization_that_stays_in_16_bits(channels, kernel, tmp_path):
+    loud = np.float32([100] + [1] * (channels - 1))
+
+    def pre_activation(n):
+        x = n.Relu(n.bn(n.Relu(n.input("batch", channels, 2, 3)), channels, gamma=1 / loud))
+        return n.conv(x, channels=(channels, 4))
+
+    samples, unseen = (normal(count, channels, 2, 3, seed=count) * loud.reshape(-1, 1, 1) for count in (64, 8))
+    result = bnfold.quantize(model := build(pre_activation), inputs=samples, target="qnn", min_snr=33)
+    assert [channels, 1, *kernel] in [list(tensor.dims) for tensor in result.model.graph.initializer]
+    assert result.high_precision
+    assert snr(output_of(model, unseen), in_target("qnn", result.model, unseen, tmp_path)) > 30
+
+
+@needs_qnn
+def test_the_npu_keeps_a_table_in_8_bits_when_its_rows_need_16():
+    model = build(lambda n: n.MatMul(n.Gather(n.normal(500, 32), n.input("batch", 6, dtype=np.int64)), n.normal(32, 8)))
+    tokens = np.random.default_rng(0).integers(500, size=(64, 6))
+    with pytest.raises(bnfold.RejectedError) as rejected:
+        bnfold.quantize(model, inputs=tokens, target="qnn", min_snr=50)
+    best = rejected.value.result
+    assert best.high_precision and best.bytes_after < 0.35 * best.bytes_before
+
+
 PADDING = np.arange(6) > 3
 MASKS = {
     "computed": lambda n, x: n.Add(x, n.Mul(n.Cast(n.Or(n.Less(x, -99.0), PADDING), to=1), np.finfo(np.float32).min)),
@@ -159,12 +186,13 @@ def test_the_npu_gets_an_attention_mask_that_integers_can_hold(mask, tmp_path):
     def attention(n):
         x = n.input("batch", 6, 32)
         keys = n.Transpose(n.MatMul(x, n.normal(32, 32, scale=0.04)), perm=[0, 2, 1])
-        return n.MatMul(n.Softmax(MASKS[mask](n, n.MatMul(x, keys))), x)
+        weights = n.Softmax(MASKS[mask](n, n.MatMul(x, keys)))
+        return n.MatMul(n.Where(n.IsNaN(weights), 0.0, weights), x)
 
     model, unseen = build(attention), normal(8, 6, 32, seed=1)
     result = bnfold.quantize(model, inputs=normal(64, 6, 32), target="qnn", min_snr=25)
     assert snr(output_of(model, unseen), in_target("qnn", result.model, unseen, tmp_path)) > 23
-    assert any("1 attention mask" in step for step in result.preparation)
+    assert any("1 attention mask" in step for step in result.preparation) and "IsNaN" not in operators(result.model)
 
 
 @needs_qnn
@@ -179,6 +207,16 @@ def test_a_mask_works_on_the_npu_though_no_sample_had_padding(tmp_path):
     samples[..., 0], padded[..., 0] = 1, np.where(PADDING, -1, 1)
     result = bnfold.quantize(model, inputs=samples, target="qnn", min_snr=25)
     assert snr(output_of(model, padded), in_target("qnn", result.model, padded, tmp_path)) > 23
+
+
+@pytest.mark.parametrize(("target", "cure"), [("qnn", "choose another --target"), ("tensorrt", "check --inputs")])
+def test_a_crash_names_the_target_if_that_was_run(monkeypatch, target, cure):
+    def crash(*_, **__):
+        raise CrashError("onnxruntime crashed (SIGSEGV)", in_runtime=True)
+
+    monkeypatch.setattr(Child, "call", crash)
+    with pytest.raises(bnfold.RejectedError, match=cure):
+        bnfold.quantize(build(classifier), inputs=X, target=target)
 
 
 def test_a_large_constant_before_a_layer_is_no_attention_mask():
