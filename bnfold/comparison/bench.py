@@ -23,6 +23,7 @@ from bnfold.runtime.sessions import RunError
 
 # Long enough for the clock and the scheduler to add little.
 _ROUND_SECONDS = 0.02
+# A session's first run allocates its tensors, and its second one block for them all. The third is like any other.
 _WARM_UP_RUNS = 3
 # Two sessions of one model differ by about this much, from where their memory happens to lie.
 _NOISE_FLOOR = 0.03

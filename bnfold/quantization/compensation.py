@@ -15,6 +15,7 @@ from bnfold.quantization.weights import weight_limits
 
 # GPTQ's own damping, as a share of the mean variance.
 _DAMPING = 0.01
+# Their errors reach the later columns in one matrix product. It changes only the speed.
 _COLUMNS_AT_ONCE = 64
 
 

@@ -9,6 +9,7 @@ from bnfold.options.lossy import QuantizeOptions
 from bnfold.results.quantization import LatencyRatio
 from bnfold.runtime.sessions import DoesNotRunError
 
+# Both models' rounds then take about a second, unless one run is longer than a round.
 _ROUNDS = 21
 
 

@@ -18,7 +18,9 @@ from bnfold.quantization.plan import Plan, Range
 
 Item = str | Weight
 
+# Limits on time: at most 24 + 3 * 8 * 3 = 96 trials, which single out the noisiest of 24 * 3^3 = 648 tensors.
 _FIRST_GROUPS, _ROUNDS, _SPLITS_IN_A_ROUND, _WAYS = 24, 3, 8, 3
+# For each trial. They only order the tensors, and the search measures its choice on all samples.
 _BATCHES = 6
 
 

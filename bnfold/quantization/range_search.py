@@ -9,6 +9,7 @@ from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.noise import PlanTrials
 from bnfold.quantization.plan import Plan, Range
 
+# A limit on time; and a share of the noise whose removal would gain only 0.04 dB.
 _MOST_TENSORS, _LEAST_SHARE = 20, 0.01
 # Some batches find the narrower ranges, and the others confirm them.
 _BATCHES, _BATCHES_TO_FIND = 48, 16

@@ -20,6 +20,7 @@ from bnfold.wording import listed
 
 Role = Literal["calibrate", "choose", "judge"]
 
+# Its multiples, modulo 1, spread evenly, and in step with no order that the samples may have.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 # More samples than these hardly change the ranges and the weights, or the search's choice, and they take time.
 _MOST_TO_CALIBRATE, _MOST_TO_CHOOSE = 256, 2048

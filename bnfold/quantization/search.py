@@ -17,6 +17,7 @@ from bnfold.results.comparison import WORST_DB
 MOST_IN_HIGHER_PRECISION = 0.5
 # This many of the costliest items are tried in int8 again, since those after them may have made them needless.
 _TRIED_AGAIN = 4
+# One plan shows the emulator's loss, and a second whether aiming higher changed it. Each has to be compiled.
 _EMULATED_PLANS = 2
 
 
