@@ -27,6 +27,8 @@ _DEFAULT_ENVIRONMENT = {
     # By default, glibc maps and zeroes the memory of each small tensor anew, and later keeps that of large ones.
     "MALLOC_MMAP_THRESHOLD_": str(1 << 22),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 25),
+    # With huge pages, new memory takes far fewer page faults.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 # Imports bnfold from where this process has it, and nothing else from there.
 _START = """
