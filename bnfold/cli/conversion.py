@@ -18,7 +18,7 @@ from bnfold.paths import (
     models_among,
     same_file,
 )
-from bnfold.report.document import SCHEMA, as_json
+from bnfold.report.document import SCHEMA, fields_of
 from bnfold.report.runs import Result, Run, worst
 from bnfold.runtime.process import reusing_children
 from bnfold.wording import TO_ACCEPT_LESS, Line, counted, listed
@@ -112,7 +112,12 @@ def unless_fatal(error: Exception, goes_on: bool) -> Exception:
 
 def document_of(run: Run) -> dict[str, Any]:
     paths = dict(zip(("original", "fused"), run.models, strict=False))
-    return paths | {"status": run.status} | (as_json(run.result) or {}) | {"message": run.message}
+    return (
+        paths
+        | {"status": run.status}
+        | ({} if run.result is None else fields_of(run.result))
+        | {"message": run.message}
+    )
 
 
 def _earlier_output(model: Path, output: Path) -> str:

@@ -8,10 +8,14 @@ from typing import Any
 SCHEMA = 1
 
 
+def fields_of(result: object) -> dict[str, Any]:
+    return {name: value for name, value in vars(result).items() if name != "model"}
+
+
 def as_json(value: Any) -> Any:
     """Strict JSON values: an infinite error becomes null."""
     if is_dataclass(value):
-        return {name: as_json(item) for name, item in vars(value).items() if name != "model"}
+        return as_json(fields_of(value))
     if isinstance(value, dict):
         return {name: as_json(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
