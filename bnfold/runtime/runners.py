@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -30,12 +31,15 @@ class Runner(Protocol):
 class FileRunner:
     """Loads a model's file as a whole, as a user's program would. Raises RunError if onnxruntime refuses it."""
 
-    def __init__(self, model: Model, custom_ops: Sequence[Path], *, optimize: bool, timed: bool = False) -> None:
+    def __init__(
+        self, model: Model, custom_ops: Sequence[Path], *, optimize: bool, timed: bool = False, threads: int = 0
+    ) -> None:
         assert model.path
         self.loop_seconds, self._float_inputs = loop_seconds(model.file_bytes), float_inputs(model.proto)
         self._outputs = list(dict.fromkeys(value.name for value in model.proto.graph.output))
         timed |= optimize  # any other session may run beside a second one, which a waiting thread would slow down
-        plain, mapping = (session_options(custom_ops, timed=timed, optimize=optimize, spins=timed) for _ in range(2))
+        options = partial(session_options, custom_ops, timed=timed, optimize=optimize, threads=threads, spins=timed)
+        plain, mapping = options(), options()
         try:
             folder = str(model.path.absolute().parent)
             mapping.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)

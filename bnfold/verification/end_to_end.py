@@ -29,7 +29,7 @@ from bnfold.verification.change_batch import TestInput
 from bnfold.verification.context import STAGE_BYTES, Context
 from bnfold.verification.error_bounds import MARGIN
 from bnfold.verification.perturbation import Perturbation, measure_rounding
-from bnfold.verification.threads import is_small, start
+from bnfold.verification.threads import HALF_THE_CORES, is_small, start
 from bnfold.verification.tolerance import Tolerance
 from bnfold.verification.verdicts import WITHIN_ROUNDING
 from bnfold.verification.whole_file import WholeFile
@@ -58,7 +58,7 @@ class OutputChecker:
         pays = STAGE_BYTES < model.file_bytes <= _LARGEST_RUN_WHOLE and is_small(feeds, FIRST_GROWTH)
         with ThreadPoolExecutor(1) as thread:
             is_early = pays and all(node.op_type != "Loop" for node in all_nodes(model.proto))
-            self._early = start(thread, partial(self._run_whole, 1, feeds)) if is_early else None
+            self._early = start(thread, partial(self._run_whole, 1, feeds, HALF_THE_CORES)) if is_early else None
             yield
 
     def compare(self, real: TestInput, feeds: Values, expected: Values, changes_passed: bool) -> list[Comparison]:
@@ -90,21 +90,18 @@ class OutputChecker:
         # Declared shapes can be wrong at another size, so those runs load the whole file.
         whole = not is_primary or self._files[1].model.file_bytes <= _LARGEST_RUN_WHOLE
         actual = (self._early.result() if self._early else self._run_whole(1, feeds)) if whole else None
-        if actual and any(map(_is_fault, actual.values())):
-            # If the original fails as a whole too, the second model is not to blame.
-            original_fails = isinstance(self._files[0].loaded, RunError)
-            if original_fails or any(
-                map(_is_fault, (self._run_whole(0, feeds) or self._run_staged(0, feeds)).values())
-            ):
-                actual = None
+        if actual and _has_fault(actual) and self._original_fails(feeds):
+            actual = None  # then the second model is not to blame
         return actual or self._run_staged(1, feeds)
 
-    def _run_whole(self, side: int, feeds: Values) -> Values | None:
+    def _original_fails(self, feeds: Values) -> bool:
+        return bool(self._files[0].error) or _has_fault(self._run_whole(0, feeds) or self._run_staged(0, feeds))
+
+    def _run_whole(self, side: int, feeds: Values, threads: int = 0) -> Values | None:
         """None if the file can't be run so, through no fault of its own."""
         engine, flow, file = self._context.engine, self._diff.flows[side], self._files[side]
-        if engine.over_limit or self._as_stored.widened or isinstance(runner := file.loaded, RunError):
+        if engine.over_limit or self._as_stored.widened or isinstance(runner := file.load(threads), RunError):
             return None
-        file.close()
         names = {value.name: name for value, name in zip(flow.graph.output, flow.outputs, strict=True)}
         runner.loop_seconds = engine.loop_seconds
         try:
@@ -200,6 +197,10 @@ class _Amplification:
 
 def _is_fault(value: Any) -> bool:
     return isinstance(value, Missing) and value.is_models_fault
+
+
+def _has_fault(values: Values) -> bool:
+    return any(map(_is_fault, values.values()))
 
 
 def _discontinuities_on_the_way(diff: Diff) -> dict[str, Step]:

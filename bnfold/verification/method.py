@@ -56,28 +56,26 @@ def verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, 
         context.tell("pairing tensors")
         diff = diff_by_names_or_values(diff, models, runner, inputs, is_lossy=False)
 
-    # 3. onnxruntime must load the second file if it loads the first.
+    # 3. On each input, compare every change against its error bound, and then the outputs.
     files = [WholeFile(context, model) for model in models]
-    with memory_limit(diff.weight_bytes, input_bytes=0):
-        failure = load_failure(context, *files)
-
-    # 4. On each input, compare every change against its error bound, and then the outputs.
-    loop = InputLoop(context, diff, inputs, files)
+    loop, not_run = InputLoop(context, diff, inputs, files), ""
     try:
         loop.run_first_inputs()
         loop.run_other_inputs()
     except NoInputsError as error:
-        return _result(context, diff, loop, *failure or ("unverified", f"{error}; {options.hint}"))
+        not_run = f"{error}; {options.hint}"
     except DoesNotRunError as error:
-        message = f"the original does not run on the given inputs: {error}; change --inputs or --shape"
-        return _result(context, diff, loop, *failure or ("unverified", message))
+        not_run = f"the original does not run on the given inputs: {error}; change --inputs or --shape"
     finally:
-        # Windows can't rename a file that is mapped.
-        context.engine.close_sessions()
-        for file in files:
-            file.close()
+        context.engine.close_sessions()  # Windows can't rename a file that is mapped
+
+    # 4. onnxruntime must load the second file if it loads the first.
+    with memory_limit(diff.weight_bytes, input_bytes=0):
+        failure = load_failure(context, *files)
 
     # 5. A mismatch needs a counterexample, and a pass needs evidence.
+    if not_run:
+        return _result(context, diff, loop, *failure or ("unverified", not_run))
     return _result(context, diff, loop, *summary(loop.verdicts, loop.outputs, failure, options))
 
 

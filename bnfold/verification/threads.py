@@ -17,6 +17,7 @@ _Result = TypeVar("_Result")
 
 # A stage's results and those of the stage before. Past this, two runs at once would take too much memory.
 _SMALL_BYTES = 2 * STAGE_BYTES
+HALF_THE_CORES = max(1, (os.cpu_count() or 1) // 2)
 
 
 def prefetched(stages: Iterator[_Result], values_of: Callable[[_Result], Values]) -> Iterator[_Result]:
@@ -56,4 +57,4 @@ def _threads_for(fed_bytes: int) -> int:
     """Small stages run two at a time, each on half the cores. A thread pays only if it has a block to work on."""
     if fed_bytes > _SMALL_BYTES:
         return 0
-    return max(1, min(fed_bytes // BLOCK_BYTES, (os.cpu_count() or 1) // 2))
+    return max(1, min(fed_bytes // BLOCK_BYTES, HALF_THE_CORES))

@@ -17,31 +17,31 @@ class LoadFailure(NamedTuple):
 
 
 class WholeFile:
-    """A model's file in onnxruntime, loaded when it is first asked about."""
+    """A model's file in onnxruntime. A session that has run holds the weights in memory, so none is kept."""
 
     def __init__(self, context: Context, model: Model) -> None:
-        self._context, self.model = context, model
+        self._context, self.model, self._has_loaded = context, model, False
 
-    @cached_property
-    def loaded(self) -> FileRunner | RunError:
+    def load(self, threads: int = 0) -> FileRunner | RunError:
         if not self._context.engine.use_runtime:
             return RunError(Cause.NO_KERNEL, "onnxruntime crashed")
         try:
-            return FileRunner(self.model, self._context.options.run.custom_ops, optimize=False)
+            runner = FileRunner(self.model, self._context.options.run.custom_ops, optimize=False, threads=threads)
         except RunError as error:
             return error.with_traceback(None)
+        self._has_loaded = True
+        return runner
 
-    def close(self) -> None:
-        """A session that has run holds the weights in memory."""
-        vars(self).pop("loaded", None)
+    @cached_property
+    def error(self) -> RunError | None:
+        loaded = None if self._has_loaded else self.load()
+        return loaded if isinstance(loaded, RunError) else None
 
 
 def load_failure(context: Context, original: WholeFile, other: WholeFile) -> LoadFailure | None:
-    error = other.loaded
-    if not isinstance(error, RunError):
+    if (error := other.error) is None:
         return None
-    first = original.loaded
-    if isinstance(first, RunError) and (first.cause, error.cause) != (Cause.NO_KERNEL, Cause.INVALID):
+    if (first := original.error) and (first.cause, error.cause) != (Cause.NO_KERNEL, Cause.INVALID):
         if error.cause == Cause.INVALID:
             context.warnings["load"] = f"onnxruntime loads neither model, so only their parts were run: {error}"
         return None
@@ -51,5 +51,5 @@ def load_failure(context: Context, original: WholeFile, other: WholeFile) -> Loa
         return LoadFailure("unverified", f"onnxruntime lacks the second model's {listed(custom)}; give --custom-ops")
     if error.cause == Cause.OUT_OF_MEMORY:
         return LoadFailure("unverified", "loading the second model needs too much memory")
-    accepts = "finds no error in" if isinstance(first, RunError) else "loads"
+    accepts = "finds no error in" if first else "loads"
     return LoadFailure("mismatch", f"onnxruntime {accepts} the original, and refuses the second model: {error}")
