@@ -36,8 +36,10 @@ def with_mild_masks(model: Model) -> tuple[Model, int]:
 
 def _replaces_nan(node: Node) -> bool:
     """PyTorch adds this for rows that are all masked. Integers have no NaN, and an NPU can't test 16 bits for one."""
-    test = node.graph.producers.get(node.input(0)) if node.op == "Where" else None
-    return bool(test and test.op == "IsNaN" and test.input(0) == node.input(2))
+    if node.op != "Where":
+        return False
+    test, source = (node.graph.producers.get(node.input(position)) for position in (0, 2))
+    return bool(test and source and (test.op, source.op) == ("IsNaN", "Softmax") and test.input(0) == source.output)
 
 
 def masked_tensors(flow: Dataflow) -> set[str]:

@@ -219,9 +219,13 @@ def test_a_crash_names_the_target_if_that_was_run(monkeypatch, target, cure):
         bnfold.quantize(build(classifier), inputs=X, target=target)
 
 
-def test_a_large_constant_before_a_layer_is_no_attention_mask():
-    model = load(build(lambda n: n.Softmax(n.MatMul(n.Add(n.input(2, 8), -2e4), n.normal(8, 4)))))
-    assert with_mild_masks(model)[1] == 0
+def test_a_large_constant_and_a_test_for_nan_before_a_layer_are_no_part_of_an_attention_mask():
+    def imputing(n):
+        x = n.Add(n.input(2, 8), -2e4)
+        return n.Softmax(n.MatMul(n.Where(n.IsNaN(x), 0.0, x), n.normal(8, 4)))
+
+    model, masks = with_mild_masks(load(build(imputing)))
+    assert (masks, operators(model.proto)["IsNaN"]) == (0, 1)
 
 
 @needs_qnn
