@@ -1,8 +1,10 @@
 """Checks that onnxruntime takes the second file wherever it takes the first."""
 
 from functools import cached_property
+from math import prod
 from typing import NamedTuple
 
+from bnfold.model.proto import GraphProto, NodeProto, label
 from bnfold.model.stored import Model
 from bnfold.results import Status
 from bnfold.runtime.runners import FileRunner
@@ -25,6 +27,8 @@ class WholeFile:
     def load(self, threads: int = 0) -> FileRunner | RunError:
         if not self._context.engine.use_runtime:
             return RunError(Cause.NO_KERNEL, "onnxruntime crashed")
+        if conv := _conv_with_a_short_bias(self.model.proto.graph):
+            return RunError(Cause.INVALID, f"the Conv `{label(conv)}` has fewer biases than output channels")
         try:
             runner = FileRunner(self.model, self._context.options.run.custom_ops, optimize=False, threads=threads)
         except RunError as error:
@@ -36,6 +40,16 @@ class WholeFile:
     def error(self) -> RunError | None:
         loaded = None if self._has_loaded else self.load()
         return loaded if isinstance(loaded, RunError) else None
+
+
+def _conv_with_a_short_bias(graph: GraphProto) -> NodeProto | None:
+    """Before 1.30, onnxruntime reads past its end, and may find the original's values there."""
+    shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
+    for node in graph.node:
+        weights, bias = map(shapes.get, [*node.input, "", "", ""][1:3])
+        if node.op_type == "Conv" and weights and bias and prod(bias) < weights[0]:
+            return node
+    return None
 
 
 def load_failure(context: Context, original: WholeFile, other: WholeFile) -> LoadFailure | None:

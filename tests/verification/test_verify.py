@@ -207,7 +207,8 @@ def test_a_fused_model_that_does_not_run_differs(damage):
         bias.CopyFrom(
             numpy_helper.from_array(values.astype(float) if damage == "wrong type" else values[None, :3], bias.name)
         )
-    assert bnfold.verify(model, broken).status == "mismatch"
+    result = bnfold.verify(model, broken)
+    assert (result.status, "fewer biases" in result.message) == ("mismatch", damage == "wrong shape")
 
 
 @pytest.mark.parametrize(
