@@ -40,6 +40,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def kernels_in_words(fallback: str, has_higher_precision: bool) -> str:
+    """What the int8 share runs in. Some targets run 16 bits in integer kernels too."""
+    return "integer kernels" if fallback == "int16" and has_higher_precision else "int8"
+
+
 def error_and_limit(tensor: "Comparison") -> tuple[float, float]:
     """The error and its limit, by the measure that decided the verdict."""
     if tensor.channel_error is not None and tensor.allowance is not None:

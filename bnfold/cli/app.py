@@ -71,7 +71,7 @@ def run(arguments: list[str]) -> int:
 def _app_for(arguments: list[str]) -> typer.Typer:
     """Setting up the flags of every command takes longer than the rest of a short run, so the others get none."""
     commands: tuple[Command, ...] = exact_flags.COMMANDS
-    if arguments[:1] not in ([command.__name__] for command in commands):
+    if not arguments or arguments[0] not in {command.__name__ for command in commands}:
         from bnfold.cli import lossy_flags
 
         commands += lossy_flags.COMMANDS

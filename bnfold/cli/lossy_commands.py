@@ -17,6 +17,7 @@ from bnfold.paths import (
     INT8_SUFFIX,
     expanded,
 )
+from bnfold.report.document import fields_of
 from bnfold.report.lossy_lines import bench_lines, compare_lines, quantize_lines
 from bnfold.report.runs import Result, Run
 
@@ -40,7 +41,7 @@ def compare(original: Path, other: Path | None, options: CompareOptions, display
     with terminal.progress() as progress:
         result = lossy.compare(original, other, options, progress)
     session.add(Run.of([original, other or options.outputs], result), compare_lines(result, verbose=display.verbose))
-    return session.finish(vars(result))
+    return session.finish(fields_of(result))
 
 
 def bench(original: Path, other: Path | None, options: RunOptions, display: Display) -> int:
@@ -48,7 +49,7 @@ def bench(original: Path, other: Path | None, options: RunOptions, display: Disp
         result = lossy.bench(original, other, options, progress)
     signals.stop_interrupting()
     if display.json:
-        terminal.show_json(**vars(result))
+        terminal.show_json(**fields_of(result))
     else:
         terminal.show(bench_lines(result))
     if result.status != "ok":

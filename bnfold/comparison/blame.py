@@ -45,7 +45,7 @@ class Blame:
         trials = Trials(self._qdq.float_flow, NoiseMeter(parts, references), run.custom_ops)
         samples = sum(reference.sample.count for reference in references)
         noise = self._noise_of_each(trials, len(references), progress)
-        ranked = sorted(noise, key=lambda tensor: -noise[tensor])
+        ranked = _ranked(noise)
 
         def snr_db(in_float: int) -> float:
             progress(f"measuring with {counted(in_float, 'tensor')} in float")
@@ -117,8 +117,12 @@ def _limited(noise: dict[QuantizedTensor, float], most: float) -> dict[Quantized
     return {tensor: own * most / total for tensor, own in noise.items()} if total > most else noise
 
 
+def _ranked(noise: dict[QuantizedTensor, float]) -> list[QuantizedTensor]:
+    return sorted(noise, key=lambda tensor: -noise[tensor])
+
+
 def _noisiest(noise: dict[QuantizedTensor, float]) -> list[QuantizedTensor]:
-    ranked = sorted(noise, key=lambda tensor: -noise[tensor])
+    ranked = _ranked(noise)
     totals = np.cumsum([noise[tensor] for tensor in ranked])
     return ranked[: min(_MOST_TRIED_AGAIN, 1 + int(np.searchsorted(totals, _MOST_OF_THE_NOISE * totals[-1])))]
 

@@ -23,8 +23,9 @@ def with_mild_masks(model: Model) -> tuple[Model, int]:
     """Also returns how many constants changed. They must be initializers."""
     flow, index, count = Dataflow.of(model), Index(editable_copy(model)), 0
     for name in sorted(_before_a_softmax(flow) & flow.stored.keys()):
-        if (is_masked := _values(flow, name) <= _EXPORTED_MASK).any():
-            mild = InMemory(np.where(is_masked, np.float32(MILD_MASK), _values(flow, name)), FLOAT)
+        values = _values(flow, name)
+        if (is_masked := values <= _EXPORTED_MASK).any():
+            mild = InMemory(np.where(is_masked, np.float32(MILD_MASK), values), FLOAT)
             index.root.redirect(name, index.root.add_constant(mild, name, "mild"))
             count += 1
     for node in filter(_replaces_nan, list(index.root.nodes)):
@@ -60,8 +61,6 @@ def _values(flow: Dataflow, name: str) -> Array:
 
 def _before_a_softmax(flow: Dataflow) -> set[str]:
     """The tensors that reach one through no layer."""
-    found = set[str]()
-    for step in reversed(flow.steps):
-        if step.op == "Softmax" or (step.op not in LINEAR and not found.isdisjoint(step.outputs)):
-            found.update(step.reads)
-    return found
+    softmaxes = [step.outputs[0] for step in flow.steps if step.op == "Softmax"]
+    from_layers = {step.outputs[0] for step in flow.steps if step.op in LINEAR}
+    return {name for step in flow.region(softmaxes, from_layers).steps for name in step.reads}

@@ -60,7 +60,6 @@ class Network:
             if value.dtype == np.float32 and name not in exact:
                 (self.activations if np.isfinite(value).all() else self.not_finite).add(name)
         self.kept_float = {step for step in self.flow.steps if self.is_kept_float(step.proto)}
-        self.masked = masked_tensors(self.flow)
         self.layers = {step: layer for step in self.flow.steps if (layer := self._layer(step))}
 
     def with_model(self, model: Model) -> "Network":
@@ -117,6 +116,10 @@ class Network:
             if is_matrix and not node.domain and (axis := _channel_axis(node, position, self.shapes[name])) is not None:
                 found[position] = Weight(name, axis)
         return found
+
+    @cached_property
+    def masked(self) -> set[str]:
+        return masked_tensors(self.flow)
 
     @cached_property
     def stored_weights(self) -> dict[Step, list[Weight]]:

@@ -14,7 +14,7 @@ from bnfold.quantization.plan import Plan
 from bnfold.quantization.search import Search
 from bnfold.results.comparison import CompareResult, Sensitivity
 from bnfold.results.quantization import Choice, FloatNode, QuantizeResult, TradeOff
-from bnfold.wording import counted, listed
+from bnfold.wording import counted, kernels_in_words, listed
 
 # As many as are held out of the 64 that the manual asks for.
 _FEW_SAMPLES = 16
@@ -81,7 +81,7 @@ def result_of(
 def _figures_in_words(plan: Plan, comparison: CompareResult) -> str:
     metric = comparison.metric
     drop = f"a drop of {metric.drop:z.2f} points in {metric.name} and " if metric else ""
-    kernels = "integer kernels" if plan.precise and plan.options.may_use_int16 else "int8"
+    kernels = kernels_in_words(plan.options.higher_precision, bool(plan.precise))
     figures = f"{drop}{comparison.worst_snr_db:.1f} dB with {plan.int8_share:.0%} of the multiply-adds in {kernels}"
     return f"{figures}, on {counted(comparison.samples, 'held-out sample')}"
 

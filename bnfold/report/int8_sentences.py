@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from bnfold.report.compare_sentences import NEGLIGIBLE_SHARE, decibels, gate_flag, milliseconds, percent
 from bnfold.results.comparison import CompareResult, Sensitivity
 from bnfold.results.quantization import QuantizeResult, TradeOff
-from bnfold.wording import TO_ACCEPT_LESS, counted, listed, quoted
+from bnfold.wording import TO_ACCEPT_LESS, counted, kernels_in_words, listed, quoted
 
 # A ratio of two times that is this close to 1 lies within the noise of timing.
 _NO_FASTER = 0.95
@@ -42,8 +42,7 @@ def goals(comparison: CompareResult) -> str:
 
 
 def share_and_size(result: QuantizeResult) -> str:
-    # Some targets run 16 bits in integer kernels too.
-    kernels = "integer kernels" if result.fallback == "int16" and result.high_precision else "int8"
+    kernels = kernels_in_words(result.fallback, bool(result.high_precision))
     sizes = f"{result.bytes_before:,} -> {result.bytes_after:,} bytes"
     return f"{percent(result.int8_share)} of the multiply-adds in {kernels}, {sizes}"
 
