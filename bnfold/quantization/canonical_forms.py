@@ -181,6 +181,39 @@ def _with_a_wider_kernel(now: Round, node: Node) -> Rewrite | None:
     return _rewrite(now.view, rewire)
 
 
+def _with_the_constant_on_the_right(now: Round, node: Node) -> Rewrite | None:
+    """Rewrites W @ x as the transpose of x^T @ W^T. onnxruntime-qnn 2.9 refuses the first form if x has 16 bits."""
+    view, data = now.view, node.input(1)
+    if not view.is_constant(node, 0) or view.is_constant(node, 1) or view.constant(node, 0).elem_type != FLOAT:
+        return None
+    weights, bias, rank = view.constant(node, 0).array(), view.optional(node, BIAS), view.rank(node, data)
+
+    def transpose(source: str, result: str, axes: int) -> NodeProto:
+        proto = NodeProto(op_type="Transpose", input=[source], output=[result])
+        set_attribute(proto, "perm", [*range(axes - 2), axes - 1, axes - 2])
+        return proto
+
+    def rewire() -> None:
+        # A vector has no axes to swap, and leaves only one of a matrix's last two in the result.
+        inputs = [data, node.input(0)]
+        if rank > 1 and not node.attribute("transB"):
+            inputs[0] = view.index.derived(data, "transposed")
+            node.graph.insert_before(node, transpose(data, inputs[0], rank))
+        if weights.ndim > 1 and not node.attribute("transA"):
+            inputs[1] = _stored(node, weights.swapaxes(-1, -2).copy(), "weights")
+        if bias is not None:
+            inputs.append(_stored(node, np.atleast_2d(bias).T.copy(), "bias"))
+        factors = [setting for setting in node.proto.attribute if setting.name in ("alpha", "beta")]
+        product = NodeProto(op_type=node.op, name=node.proto.name, input=inputs, output=node.outputs, attribute=factors)
+        node.graph.remove(node)
+        if rank > 1 and weights.ndim > 1:
+            product.output[0] = view.index.derived(node.output, "transposed")
+            node.graph.insert_after(node, transpose(product.output[0], node.output, max(rank, weights.ndim)))
+        node.graph.insert_before(node, product)
+
+    return _rewrite(view, rewire)
+
+
 def _as_global_pool(now: Round, node: Node) -> Rewrite | None:
     """A mean over all of a picture's pixels has an integer kernel only as a GlobalAveragePool."""
     view, data = now.view, node.input(0)
@@ -225,6 +258,7 @@ OLD_RESIZES = Pass(nodes_of("Resize"), _with_the_pixels_of_opset_10)
 PADS = Pass(nodes_of("Pad"), _without_axes)
 PADDED_CONVS = Pass(nodes_of("Conv"), _into_the_conv)
 ONE_TAP_CONVS = Pass(nodes_of("Conv"), _with_a_wider_kernel)
+LEFT_CONSTANTS = Pass(nodes_of("Gemm", "MatMul"), _with_the_constant_on_the_right)
 MEANS = Pass(nodes_of("ReduceMean"), _as_global_pool)
 WEIGHTS = Pass(nodes_of(*LINEAR, *RECURRENT, "Einsum", "Gather"), _with_stored_constants)
 

@@ -31,6 +31,7 @@ from bnfold.quantization.canonical_forms import (
     GELUS,
     GEMMS,
     HARD_SWISHES,
+    LEFT_CONSTANTS,
     MEANS,
     OLD_RESIZES,
     ONE_TAP_CONVS,
@@ -96,6 +97,8 @@ def prepared(original: Model, options: QuantizeOptions) -> tuple[Model, list[str
         done.append(f"folded {folds} of {counted(result.before.normalizations, 'normalization')}")
     elif result.folded:
         done.append(f"folded {counted(len(result.folded), 'scale or shift')} into the weights")
+    if is_for_npu and options.may_use_int16 and (count := apply_passes(model, [LEFT_CONSTANTS])):
+        done.append(f"moved the constant of {counted(count, 'matrix product')} to the right, for the NPU's compiler")
     if count := apply_passes(model, [GEMMS]):
         done.append(f"gave {counted(count, 'Gemm')} plain weights and a vector as its bias")
     if count := apply_passes(model, [PADS]):

@@ -147,6 +147,14 @@ def test_the_npu_multiplies_16_bits_by_a_constant_that_is_no_plain_weight(shape,
 
 
 @needs_qnn
+def test_the_npu_takes_a_16_bit_gemm_whose_constant_is_on_the_left():
+    def product(n):
+        return n.Gemm(n.normal(16, 6), n.Reshape(n.conv(n.input(1, 6, 32), (6, 6), (1,)), np.array([6, 32])))
+
+    assert bnfold.quantize(build(product), inputs=normal(64, 6, 32), target="qnn", min_snr=39).high_precision
+
+
+@needs_qnn
 @pytest.mark.parametrize(("channels", "kernel"), [(256, [1, 1]), (257, [1, 3])])
 def test_the_npu_compiles_a_wide_normalization_that_stays_in_16_bits(channels, kernel, tmp_path):
     loud = np.float32([100] + [1] * (channels - 1))

@@ -5,8 +5,8 @@ import pytest
 
 from bnfold.fusion.driver import apply_passes
 from bnfold.model.io.read import load
-from bnfold.quantization.canonical_forms import CLAMPS, GELUS, HARD_SWISHES, MEANS, PADDED_CONVS
-from tests.helpers.nets import assert_close, build, feeds, operators, run
+from bnfold.quantization.canonical_forms import CLAMPS, GELUS, HARD_SWISHES, LEFT_CONSTANTS, MEANS, PADDED_CONVS
+from tests.helpers.nets import assert_close, build, constants, feeds, operators, run
 
 
 def gate(n, x, shift=3.0):
@@ -95,3 +95,27 @@ def test_padding_and_pooling_take_the_forms_that_have_integer_kernels(make, expe
     apply_passes(model := load(original), [PADDED_CONVS, MEANS])
     assert sorted(operators(model.proto).elements()) == expected
     assert_close(run(model.proto, feeds(original))[0], run(original, feeds(original))[0], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("product", "rewrites"),
+    [
+        (lambda n: n.MatMul(n.normal(5, 4), n.input(2, 4, 3)), 1),
+        (lambda n: n.MatMul(n.normal(6, 1, 5, 4), n.input(2, 4, 3)), 1),
+        (lambda n: n.MatMul(n.normal(4), n.input(2, 4, 3)), 1),
+        (lambda n: n.MatMul(n.normal(2, 5, 4), n.input(4)), 1),
+        (lambda n: n.Gemm(n.normal(4, 4), n.input(4, 4), n.normal(4), alpha=2.0, beta=3.0), 1),
+        (lambda n: n.Gemm(n.normal(4, 5), n.input(3, 4), n.normal(5, 1), transA=1, transB=1), 1),
+        (lambda n: n.Gemm(n.normal(5, 4), n.input(4, 3), n.input(3)), 0),
+        (lambda n: n.MatMul(n.input(2, 4), n.normal(4, 3)), 0),
+        (lambda n: n.MatMul(n.input(2, 4), n.input(4, 3)), 0),
+    ],
+)
+def test_a_constant_on_the_left_of_a_product_moves_to_the_right(product, rewrites):
+    model = load(original := build(product))
+    assert apply_passes(model, [LEFT_CONSTANTS]) == rewrites
+    rewritten, values = model.filled(model.proto), feeds(original)
+    np.testing.assert_allclose(run(rewritten, values)[0], run(original, values)[0], atol=1e-5, strict=True)
+    (layer,) = (node for node in rewritten.graph.node if node.op_type in ("Gemm", "MatMul"))
+    if rewrites:
+        assert layer.input[1] in constants(rewritten)
