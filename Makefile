@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 BIN := $(VENV)/$(SCRIPTS)
+BUILD_TOOLS := hatchling editables
 
-.PHONY: demo test lint test-oldest bench bench-int8
+.PHONY: demo test lint test-oldest test-newest constraints bench bench-int8
 
 demo: $(VENV)/installed
 	$(BIN)/bnfold fuse sample_models --equalize --report demo-report.html
@@ -19,11 +20,21 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-oldest:
-	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/$(SCRIPTS)/python -m pip install -q uv
-	.venv-oldest/$(SCRIPTS)/python -m uv pip install -q --resolution lowest-direct -e ".[dev]"
-	.venv-oldest/$(SCRIPTS)/python -m pytest -q -n auto
+test-oldest: RESOLUTION := lowest-direct
+test-newest: RESOLUTION := highest
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv --clear .venv-$*
+	.venv-$*/$(SCRIPTS)/python -m pip install -q uv
+	.venv-$*/$(SCRIPTS)/python -m uv pip install -q --resolution $(RESOLUTION) -e ".[dev]"
+	.venv-$*/$(SCRIPTS)/python -m pytest -q -n auto
+
+# Pins the newest versions, for every Python and platform. Run `make lint test` before you commit the result.
+constraints:
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/$(SCRIPTS)/python -m pip install -q uv
+	printf '%s\n' $(BUILD_TOOLS) | .venv-uv/$(SCRIPTS)/python -m uv pip compile -q pyproject.toml - --extra dev \
+		--upgrade --universal --python-version 3.11 --no-annotate --no-emit-package bnfold \
+		--custom-compile-command "make constraints" -o constraints.txt
 
 # bnfold is installed beside its peers, so that every tool imports the same onnx.
 bench: .venv-bench/installed
@@ -39,9 +50,11 @@ bench-int8:
 	.venv-int8/$(SCRIPTS)/python benchmarks/int8_growth.py
 	.venv-int8/$(SCRIPTS)/python benchmarks/int8.py build/int8 $(BENCH)
 
-$(VENV)/installed: pyproject.toml
+# An isolated build would ignore the constraints, so the build tools are installed first.
+$(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q -e ".[dev]"
+	$(BIN)/python -m pip install -q -c constraints.txt $(BUILD_TOOLS)
+	$(BIN)/python -m pip install -q -c constraints.txt --no-build-isolation -e ".[dev]"
 	touch $@
 
 .venv-bench/installed: pyproject.toml benchmarks/requirements.txt
