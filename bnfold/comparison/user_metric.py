@@ -7,7 +7,7 @@ and the next call brings the answer.
 import runpy
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from queue import SimpleQueue
@@ -23,6 +23,7 @@ from bnfold.options import Progress
 from bnfold.options.lossy import LossyOptions, Metric, metric_file_and_name
 from bnfold.results.comparison import MetricDrop
 from bnfold.runtime.process import Child
+from bnfold.runtime.streams import stdout_to_stderr
 
 # The jackknife leaves out one of this many groups of samples at a time.
 _GROUPS = 10
@@ -134,7 +135,7 @@ class _UserMetric:
         folders = [str(Path(self._file).absolute().parent)] if self._file else []
         sys.path[:0] = folders
         try:
-            with redirect_stdout(sys.stderr if self._file else sys.stdout):
+            with stdout_to_stderr() if self._file else nullcontext():
                 yield
         except (Exception, SystemExit) as error:
             cause = f"the metric {self.name} failed{_place_of(error, self._file)} ({type(error).__name__}: {error})"

@@ -1,6 +1,10 @@
 """--max-drop and --metric."""
 
+import json
+import os
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -188,6 +192,23 @@ def test_a_metrics_file_may_print_and_import_its_neighbours(command, save, tmp_p
     )
     ran = command("compare", save(passing_on()), "model.onnx", "--metric", "metrics/m.py:f", "--json")
     assert (ran.code, ran.json["metric"]["other"]) == (0, 0.5)
+
+
+@pytest.mark.parametrize(
+    "printing",
+    [
+        "subprocess.run([sys.executable, '-c', 'print(\"noise\")'])",
+        "sys.__stdout__.write('noise')",
+        "ctypes.CDLL('ucrtbase' if os.name == 'nt' else None).puts(b'noise')",
+    ],
+)
+def test_what_a_metric_prints_in_any_way_goes_to_stderr(printing, save, tmp_path):
+    """It prints once as it is loaded, and once for each model."""
+    metric, model = tmp_path / "m.py", save(passing_on(batch=1))
+    metric.write_text(f"import ctypes, os, subprocess, sys\n{printing}\ndef f(*_):\n    {printing}\n    return 0.5")
+    line = [sys.executable, "-m", "bnfold", "compare", model, model, "--metric", f"{metric}:f", "--json"]
+    ran = subprocess.run(line, capture_output=True, text=True, env=os.environ | {"PYTHONUNBUFFERED": ""})
+    assert (json.loads(ran.stdout)["metric"]["other"], ran.stderr.count("noise")) == (0.5, 3)
 
 
 @pytest.fixture
