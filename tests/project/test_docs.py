@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 from dataclasses import fields, is_dataclass
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import get_args
 
 import pytest
@@ -67,7 +69,10 @@ def test_every_flag_and_json_key_is_listed(command):
         command(name, "--help").out for name in ("fuse", "inspect", "verify", "compare", "quantize", "bench")
     )
     flags = set(re.findall(r"--[a-z][a-z-]+", helps)) - {"--help"}
-    keys = {field.name for each in vars(results).values() if is_dataclass(each) for field in fields(each)} - {"model"}
+    modules = [import_module(module.name) for module in iter_modules(results.__path__, "bnfold.results.")]
+    classes = [value for module in modules for value in vars(module).values() if is_dataclass(value)]
+    keys = {field.name for result in classes for field in fields(result)} - {"model"}
+    assert {"--pixels", "--max-drop"} <= flags and {"int8_share", "median_ms"} <= keys
     for names, path in ((flags, "docs/commands.md"), (keys, "docs/reference.md")):
         assert {name for name in names if not re.search(rf"`{name}[` ]", page(path))} == set()
 

@@ -149,12 +149,17 @@ def test_a_range_is_narrowed_only_if_the_outputs_gain():
     assert gain(narrow_ranges, passed_on, spiked(64, 0), spiked(1000, 1)) > -1
 
 
-@pytest.mark.parametrize("loud_sample", range(4))
-def test_a_range_keeps_what_only_one_sample_needs(loud_sample):
-    model, x = build(lambda n: n.Gemm(n.input("batch", 16), n.normal(16, 4))), normal(64, 16)
-    x[loud_sample] *= 20
-    made = in_int8(model, x, [add_factors])
-    assert made.snr_on(x[loud_sample, None]) > 25 or made.result.comparison.worst_snr_db < 10  # then it was held out
+def test_a_range_keeps_what_only_one_sample_needs():
+    """Of four neighbouring samples, three calibrate and one is held out."""
+    model, fitted, held_out = build(lambda n: n.Gemm(n.input("batch", 16), n.normal(16, 4))), [], []
+    for loud_sample in range(4):
+        x = normal(64, 16)
+        x[loud_sample] *= 20
+        made = in_int8(model, x, [add_factors])
+        fitted.append(made.snr_on(x[loud_sample, None]) > 25)
+        held_out.append(made.result.comparison.worst_snr_db < 10)
+    assert sum(fitted) == 3
+    assert held_out == [not is_fitted for is_fitted in fitted]
 
 
 def test_a_range_has_room_for_what_other_samples_show():
