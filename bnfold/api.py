@@ -14,7 +14,7 @@ from bnfold.options import Progress
 from bnfold.options.declaring import from_keywords
 from bnfold.options.exact import FoldOptions, FoldTarget, FuseOptions, Leftover, VerifyOptions
 from bnfold.options.lossy import CompareOptions, Metric, QuantizeOptions
-from bnfold.options.running import CommandOptions, Pixels, Resize, ShapeRequests, as_paths
+from bnfold.options.running import CommandOptions, ImageOptions, Pixels, Resize, ShapeRequests, as_paths
 from bnfold.paths import FUSED_SUFFIX, INT8_SUFFIX, PathLike, default_output
 from bnfold.report.files import check_reports, write_failure, write_reports
 from bnfold.report.runs import Invocation, Run
@@ -73,10 +73,9 @@ def fuse(
     Raises InputError or OutputError, or RejectedError if the result differs, can't be verified or fails a gate.
     """
     given, verifies = dict(locals()), verify and not dry_run
-    with (
-        _Reports(report, "inspect" if dry_run else "fuse", model) as reports,
-        _with_data_in_files(given if verifies else given | {"inputs": None}) as keywords,
-    ):
+    if inputs is not None and not verifies:  # nothing reads the data
+        given |= {"inputs": None, **vars(ImageOptions())}
+    with _Reports(report, "inspect" if dry_run else "fuse", model) as reports, _with_data_in_files(given) as keywords:
         check = replace(from_keywords(VerifyOptions, keywords), own_output=True)
         options = FuseOptions(from_keywords(FoldOptions, keywords), check if verifies else None, dry_run)
         reports.check(options, output, None if dry_run else FUSED_SUFFIX)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
 
 from bnfold.errors import UsageError
-from bnfold.options.declaring import option, require_at_least, require_choice
+from bnfold.options.declaring import flags_given, option, require_at_least, require_choice
 
 Pixels = Literal["raw", "unit", "signed", "imagenet"]
 Resize = Literal["stretch", "crop", "letterbox"]
@@ -95,6 +95,9 @@ class RunOptions:
     def __post_init__(self) -> None:
         require_at_least("--runs", self.runs, 1)
         require_at_least("--seed", self.seed, 0)
+        if not self.inputs and (flags := list(flags_given(self.images))):
+            cause = f"there are no pictures to apply {' and '.join(flags)} to"
+            raise UsageError(f"{cause}; name some with --inputs, or drop {'those flags' if flags[1:] else 'the flag'}")
         for library in self.custom_ops:
             if not library.is_file():
                 raise UsageError(f"the --custom-ops library {library} does not exist; check the path")

@@ -11,6 +11,7 @@ import pytest
 from google.protobuf.message import DecodeError
 from onnx import helper
 
+import bnfold
 from tests.helpers.nets import ROOT, Net, build
 
 
@@ -169,3 +170,18 @@ def test_external_data_behind_a_link_that_leaves_the_folder(refused, save, tmp_p
     (tmp_path / "private").write_bytes(bytes(1000))
     path.with_name("link").symlink_to(tmp_path / "private")
     refused(path, "outside the model's folder")
+
+
+@pytest.mark.parametrize("flag", ["--pixels=unit", "--mean=0.5", "--std=2", "--bgr", "--resize=crop"])
+@pytest.mark.parametrize("name", ["fuse", "verify", "compare", "quantize", "bench"])
+def test_a_flag_for_pictures_needs_inputs(command, sample, name, flag):
+    ran = command(name, sample(), flag)
+    assert (ran.code, ran.out, len(ran.err.splitlines())) == (2, "", 1)
+    assert f"no pictures to apply {flag.partition('=')[0]} to; name some with --inputs" in ran.err
+
+
+def test_a_keyword_for_pictures_needs_inputs(sample, tmp_path):
+    for function in (bnfold.fuse, bnfold.verify, bnfold.compare, bnfold.quantize):
+        with pytest.raises(bnfold.InputError, match="no pictures to apply --pixels and --bgr to"):
+            function(sample(), pixels="unit", bgr=True)
+    assert bnfold.fuse(sample(), inputs=tmp_path, pixels="unit", verify=False).output
