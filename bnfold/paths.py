@@ -44,6 +44,21 @@ def create(path: Path, mode: int) -> None:
     os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
 
 
+def temporary_beside(path: Path) -> Path:
+    """An unused name in the file's folder, from which a rename can replace the file."""
+    return path.with_name(f".bnfold-{os.urandom(6).hex()}.tmp")
+
+
+def check_writable(path: Path) -> None:
+    """Raises OSError unless the file's folder takes a new file. Permission bits miss ACLs and network shares."""
+    probe = temporary_beside(path)
+    try:
+        create(probe, 0o600)
+    finally:
+        with suppress(OSError):
+            probe.unlink()
+
+
 def keep_mode(replaced: Path, new: Path, mode: int) -> None:
     """A file that replaces another keeps its permissions, as far as `mode` allows them."""
     new.chmod(stat.S_IMODE(replaced.stat().st_mode) & (mode | 0o700))

@@ -40,6 +40,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def files_written(model: object, data: object | None, quote: str = "") -> str:
+    """Names a model's file, and the file of its external data, which must be copied with it."""
+    return f"{quote}{model}{quote}" + (f", with its weights in {quote}{data}{quote}" if data else "")
+
+
 def kernels_in_words(fallback: str, has_higher_precision: bool) -> str:
     """What the int8 share runs in. Some targets run 16 bits in integer kernels too."""
     return "integer kernels" if fallback == "int16" and has_higher_precision else "int8"

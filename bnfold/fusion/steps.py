@@ -69,6 +69,7 @@ def fuse_model(
 
         if pending:
             pending.commit()
+            result = replace(result, output_data=pending.data_file)
         return replace(result, output=path, model=None if model.path else model.filled(model.proto))
 
 

@@ -59,7 +59,8 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
                 child, _quantize_file, stack.enter_context(as_file(source)), made, options=options
             )
         except CrashError as crash:
-            result = QuantizeResult("unverified", _explained(crash, options), target=options.target)
+            result = QuantizeResult("unverified", _explained(crash, options))
+        result = replace(result, target=options.target, fallback=options.higher_precision)
         if result.accepts_min_snr is not None:
             cure = _how_to_accept(model.path, path, options, result.accepts_min_snr)
             result = replace(result, message=f"{result.message}{TO_ACCEPT_LESS}{cure}")
@@ -69,6 +70,7 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
         if pending:
             pending.write(FileLayout(quantized))
             pending.commit()
+            result = replace(result, output_data=pending.data_file)
         return replace(result, output=path, model=None if model.path else quantized.filled(quantized.proto))
 
 

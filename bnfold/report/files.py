@@ -8,8 +8,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bnfold.errors import EXIT_CODES, BnfoldError, UsageError, explained, wants_traceback
-from bnfold.paths import create, keep_mode, same_file, shared_mode
+from bnfold.errors import EXIT_CODES, BnfoldError, OutputError, UsageError, explained, wants_traceback
+from bnfold.paths import check_writable, create, keep_mode, same_file, shared_mode, temporary_beside
 from bnfold.report.runs import Invocation, Run
 
 if TYPE_CHECKING:
@@ -36,6 +36,11 @@ def check_reports(paths: Iterable[Path]) -> None:
         if not os.path.isdir(path.parent) or os.path.isdir(path):
             raise UsageError(f"--report {path} is a folder, or lies in one that does not exist; name another file")
         try:
+            if not _is_pipe_or_device(path):
+                check_writable(Path(os.path.realpath(path)))
+        except OSError as error:
+            raise OutputError(_cannot_write(path, error)) from None
+        try:
             import_module(_WRITERS[path.suffix.lower()])
         except ImportError as error:
             hint = "install bnfold with its extra, as in pip install '.[report]', or ask for a .md report"
@@ -58,7 +63,7 @@ def write_reports(
                 mode = shared_mode(model for run in runs for model in run.models)
                 _write(path, import_module(_WRITERS[path.suffix.lower()]).render(page), mode)
         except OSError as error:
-            failures.append(f"cannot write the report {path}: {error.strerror}; choose another --report")
+            failures.append(_cannot_write(path, error))
         except Exception as error:
             if wants_traceback(error):
                 raise
@@ -76,6 +81,14 @@ def write_failure(paths: Iterable[Path], invocation: Invocation, run: Run, named
             check_reports([path])
             if not any(same_file(path, other) for other in named):
                 write_reports([path], invocation, [run])
+
+
+def _cannot_write(path: Path, error: OSError) -> str:
+    return f"cannot write the report {path}: {error.strerror}; choose another --report"
+
+
+def _is_pipe_or_device(path: Path) -> bool:
+    return os.path.exists(path) and not os.path.isfile(path)
 
 
 def _is_job_summary(path: Path) -> bool:
@@ -100,8 +113,8 @@ def _is_ours_or_empty(path: Path) -> bool:
 def _write(path: Path, pieces: Iterable[str], mode: int) -> None:
     target = Path(os.path.realpath(path))
     # A pipe or a device can't be replaced.
-    in_place = os.path.exists(path) and not os.path.isfile(path)
-    temporary = path if in_place else target.with_name(f".bnfold-{os.urandom(6).hex()}.tmp")
+    in_place = _is_pipe_or_device(path)
+    temporary = path if in_place else temporary_beside(target)
     try:
         if not in_place:
             create(temporary, mode)

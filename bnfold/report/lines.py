@@ -16,7 +16,7 @@ from bnfold.report.sentences import (
 )
 from bnfold.results.fusion import FuseResult, Kept
 from bnfold.results.verification import VerifyResult
-from bnfold.wording import Line, counted, error_in_words
+from bnfold.wording import Line, counted, error_in_words, files_written
 
 # How much is listed without -v.
 _MOST_REASONS = 4
@@ -40,7 +40,7 @@ def fuse_lines(result: FuseResult, *, verbose: bool, dry_run: bool) -> Iterator[
     elif result.output and result.is_changed:
         yield Line("Unverified", "because of --no-verify", "bold yellow")
     if result.output:
-        yield Line("Wrote", str(result.output))
+        yield Line("Wrote", files_written(result.output, result.output_data))
     yield from titled("Try", list(map(gain, result.suggestions)), "bold cyan")
 
 

@@ -22,7 +22,7 @@ from bnfold.report.sentences import limited, shapes
 from bnfold.results.bench import BenchResult, Latency
 from bnfold.results.comparison import CompareResult
 from bnfold.results.quantization import QuantizeResult
-from bnfold.wording import Line, counted, quoted
+from bnfold.wording import Line, counted, files_written, quoted
 
 # How much is listed without -v.
 _MOST_OUTPUTS, _MOST_ENTRIES, _MOST_NOISE_SOURCES = 9, 5, 10
@@ -50,7 +50,7 @@ def quantize_lines(result: QuantizeResult, *, verbose: bool) -> Iterator[Line]:
     style = "bold red" if not result.ok else "bold green" if comparison.gates else "bold yellow"
     yield Line("Goals", int8_sentences.goals(comparison), style)
     if result.output:
-        yield Line("Wrote", str(result.output))
+        yield Line("Wrote", files_written(result.output, result.output_data))
 
 
 def _higher_precision_lines(result: QuantizeResult, verbose: bool) -> Iterator[Line]:

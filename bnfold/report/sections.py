@@ -12,7 +12,7 @@ from bnfold.results.comparison import CompareResult
 from bnfold.results.fusion import FuseResult, Kept
 from bnfold.results.quantization import QuantizeResult
 from bnfold.results.verification import Comparison, VerifyResult
-from bnfold.wording import counted, error_and_limit
+from bnfold.wording import counted, error_and_limit, files_written
 
 _WORST_ROWS = 8
 _ERROR_COLUMNS = ("Result", Numeric("Error"), Numeric("Allowed"))
@@ -47,7 +47,7 @@ def _folding(result: FuseResult, is_written: bool) -> Iterator[Section]:
         done = sentences.equalized(result.equalization, result.ranges)
         points.append(f"{'equalized' if is_written else 'would equalize'} {done}")
     if result.output:
-        points.append(f"wrote `{result.output}`")
+        points.append(_wrote(result))
     points += map(sentences.gain, result.suggestions)
     sizes = [
         (title, *(f"{getattr(size, title.lower()):,}" for size in (result.before, result.after)))
@@ -135,7 +135,7 @@ def _quantizing(result: QuantizeResult, comparison: CompareResult) -> Iterator[S
     ]
     yield Section(f"Accuracy{subject}", accuracy, [_outputs(comparison)])
     speed = [*int8_sentences.latency(result), int8_sentences.share_and_size(result)]
-    yield Section(f"Speed and size{subject}", [*speed, *([f"wrote `{result.output}`"] if result.output else [])])
+    yield Section(f"Speed and size{subject}", [*speed, *([_wrote(result)] if result.output else [])])
     if result.float_nodes or result.high_precision:
         yield Section("What is not in int8", tables=[*_higher_precision(result)])
     if result.trade_offs and comparison.gates:
@@ -213,3 +213,7 @@ def _noise_sources(result: CompareResult) -> Iterator[Section]:
         columns = ("Node", *map(Numeric, ("Loses", "Signal to noise", "Depth")), "Tensor")
         conclusion, plot = charts.signal(result.layers)
         yield Section("The largest drops", [conclusion], [Table(columns, layers, _WORST_ROWS)], plot)
+
+
+def _wrote(result: "FuseResult | QuantizeResult") -> str:
+    return f"wrote {files_written(result.output, result.output_data, '`')}"

@@ -128,6 +128,8 @@ class FuseResult:
     suggestions: tuple[Suggestion, ...] = ()
     equalization: Equalization | None = None
     ranges: tuple[Ranges, ...] = ()
+    # The file that holds the external data of `output`, if it has any.
+    output_data: Path | None = None
 
     @property
     def is_changed(self) -> bool:

@@ -88,6 +88,8 @@ class QuantizeResult:
     bytes_after: int = 0
     warnings: tuple[str, ...] = ()
     output: Path | None = None
+    # The file that holds the external data of `output`, if it has any.
+    output_data: Path | None = None
     model: "ModelProto | None" = field(default=None, repr=False, compare=False)
 
     @property

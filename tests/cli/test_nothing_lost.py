@@ -1,6 +1,8 @@
 """No file is written over, no result is lost, and no model is skipped in silence."""
 
+import errno
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import pytest
 import bnfold
 from bnfold.fusion import steps
 from bnfold.report.html import page
+from bnfold.runtime.process import Child
 from tests.helpers.nets import build
 from tests.helpers.pairs import fused, input_of, scaled
 
@@ -48,7 +51,35 @@ def test_a_file_that_is_read_or_written_twice_is_refused(command, save, line, ta
         link(target, "link.md")
     before, ran = contents(), command(*line.split())
     assert (ran.code, contents()) == (2, before)
-    assert "is the same file as" in ran.err or "--no-such-flag" in line
+    assert ("--no-such-flag" if "--no-such-flag" in line else "is the same file as") in ran.err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "fuse model.onnx -o locked/out.onnx",
+        "fuse model.onnx other.onnx -o locked",
+        "quantize model.onnx --inputs x.npy -o locked/out.onnx",
+        "fuse model.onnx --report locked/r.md",
+        "inspect model.onnx --report locked/r.md",
+        "verify model.onnx other.onnx --report locked/r.html",
+        "compare model.onnx other.onnx --report locked/r.md",
+        "quantize model.onnx --inputs x.npy --report locked/r.md",
+    ],
+)
+def test_a_read_only_folder_is_refused_before_any_work(command, save, monkeypatch, line):
+    def guarded_open(path, *settings, opens=os.open, **options):  # permission bits don't stop root
+        if Path(path).parent.name == "locked":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return opens(path, *settings, **options)
+
+    save(MODEL), save(MODEL, "other.onnx"), Path("locked").mkdir(), np.save("x.npy", np.ones((2, 4, 4, 4), np.float32))
+    monkeypatch.setattr(os, "open", guarded_open)
+    monkeypatch.setattr(steps, "fold_model", lambda *_, **__: pytest.fail("folded"))
+    monkeypatch.setattr(Child, "call", lambda *_: pytest.fail("ran a model"))
+    before, ran = contents(), command(*line.split())
+    assert (ran.code, contents()) == (2, before)
+    assert re.match(r"error: .*cannot write .*locked.*: Permission denied; choose another", ran.err)
 
 
 def test_python_refuses_it_too(save, tmp_path):

@@ -12,6 +12,8 @@ from bnfold.errors import RejectedError
 from bnfold.jobs import lossy
 from bnfold.results.comparison import Gate, MetricDrop
 from bnfold.results.quantization import FloatNode, LatencyRatio
+from tests.helpers.int8 import normal
+from tests.helpers.nets import build
 from tests.helpers.reports import BOTH, QUANTIZED, html_source, markdown, pages, words
 
 METRIC = MetricDrop("top-1 accuracy", 0.85, 0.846, 0.4, (-0.12, 0.92), 500)
@@ -133,3 +135,22 @@ def test_the_plot_has_the_goal_and_tells_the_result_from_the_search_s_figures(sh
     assert heights["the model written: 24.5 dB"] < heights["tried: 23.2 dB"] < goal < heights["tried: 9.1 dB"]
     assert "goal: 20 dB" in page and "chosen" not in page
     assert "goal: 20 dB" in shown(trade_offs=QUANTIZED.trade_offs[1:2])[2]
+
+
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("line", ["fuse", "quantize --inputs x.npy --min-snr 5"])
+def test_the_file_that_holds_the_weights_is_named(command, save, line, external):
+    save(build(lambda n: n.bn(n.conv(n.input(1, 32, 4, 4), (32, 32)), 32)), external=external)
+    np.save("x.npy", normal(16, 32, 4, 4)), Path("out.onnx.data").write_text("this name is taken")
+    arguments = *line.split(), "model.onnx", "-o", "out.onnx"
+    for text in (command(*arguments, *BOTH).out, *pages()):
+        named = re.search(r"(?i)wrote +(.*)", text)[1]
+        assert named == ("out.onnx, with its weights in out.onnx.1.data" if external else "out.onnx")
+    assert command(*arguments, "--json").json["output_data"] == ("out.onnx.2.data" if external else None)
+
+
+def test_a_failed_run_reports_the_target_and_the_fallback_that_were_asked_for(command, save):
+    model = build(lambda n: n.MatMul(n.Gather(n.normal(8, 8), n.input(1, 3, dtype=np.int64)), n.normal(8, 4)))
+    np.save("x.npy", np.arange(48).reshape(16, 3))  # past the table's last row
+    ran = command("quantize", save(model), "--inputs=x.npy", "--target=tensorrt", "--fallback=none", "--json")
+    assert (ran.code, ran.json["target"], ran.json["fallback"]) == (3, "tensorrt", "none")

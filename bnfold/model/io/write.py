@@ -24,7 +24,7 @@ from bnfold.model.io.read import load
 from bnfold.model.proto import ModelProto, TensorProto, stored_tensors
 from bnfold.model.stored import Model, Payload
 from bnfold.model.tensors import BLOCK_BYTES, LARGE_BYTES, FileSpan
-from bnfold.paths import create, keep_mode, same_file, shared_mode, temporary_folder
+from bnfold.paths import check_writable, create, keep_mode, same_file, shared_mode, temporary_beside, temporary_folder
 
 # Runtimes map large tensors into memory, which needs an offset that is a multiple of the page size.
 _PAGE_BYTES, _CACHE_LINE_BYTES = 4096, 64
@@ -34,13 +34,14 @@ Pieces = Sequence[bytes | Payload]
 
 
 def check_destination(path: Path) -> None:
-    """Makes its folder too."""
+    """Refuses an output that can't be written, and makes its folder."""
     with _explained(path):
         with suppress(FileNotFoundError, NotADirectoryError):
             path.stat()  # raises for a loop of symlinks, which the tests below would take for a missing file
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():
             raise OutputError(f"the output {path} is a folder or a device; name a file with -o")
+        check_writable(path)
 
 
 def encoded(model: Model, proto: ModelProto) -> Pieces:
@@ -100,9 +101,9 @@ class Output:
     def __init__(self, path: Path, source: Model, cure: str = _OTHER_OUTPUT) -> None:
         self._explained = partial(_explained, path, cure)
         self._path, self._source = path, source
-        self.temporary = self._temporary_name()
-        self._temporary_data = self._temporary_name()
-        self._data: Path | None = None
+        self.temporary = temporary_beside(path)
+        self._temporary_data = temporary_beside(path)
+        self.data_file: Path | None = None
         self._committing = False
         self.nbytes = 0
         self._mode = shared_mode(filter(None, (source.path, *source.data_files)))
@@ -117,7 +118,7 @@ class Output:
     def __exit__(self, *_: object) -> None:
         # Ask the file system, since Ctrl-C can come between the rename and setting a flag.
         committed = self._committing and not self.temporary.exists()
-        for path in (self.temporary, self._temporary_data, None if committed else self._data):
+        for path in (self.temporary, self._temporary_data, None if committed else self.data_file):
             if path:
                 _remove(path)
 
@@ -129,7 +130,7 @@ class Output:
                     raise OutputError(f"cannot write {self._path}: {cause}; choose another name with -o")
                 self._write_file(self._temporary_data, layout.data)
                 self._claim_data_name()
-            pieces = layout.pieces(self._data.name if self._data else "")
+            pieces = layout.pieces(self.data_file.name if self.data_file else "")
             self._write_file(self.temporary, pieces)
             self.nbytes = _size(pieces) + _size(layout.data)
 
@@ -147,9 +148,6 @@ class Output:
     def _is_data_of_source(self, path: Path) -> bool:
         return any(same_file(path, data_file) for data_file in self._source.data_files)
 
-    def _temporary_name(self) -> Path:
-        return self._path.with_name(f".bnfold-{os.urandom(6).hex()}.tmp")
-
     def _claim_data_name(self) -> None:
         # A name that a model refers to is in use even if the file is gone.
         referred = self._our_data_in_use()
@@ -158,7 +156,7 @@ class Output:
             if path not in referred:
                 with suppress(FileExistsError):
                     open(path, "xb").close()
-                    self._data = path
+                    self.data_file = path
                     os.replace(self._temporary_data, path)
                     return
 
