@@ -13,7 +13,7 @@ from bnfold.wording import counted, listed
 _HARDLY = 0.1
 # A class with fewer samples may be missed, or be taken for another, by chance.
 _FEWEST_OF_A_CLASS = 5
-_MEND_THE_ORDER = "number the classes as the model does, at the start of each folder's name or in the labels"
+_MEND_THE_ORDER = "list the classes in the model's order in a classes.txt in --inputs, or number the labels as it does"
 _MEND_EITHER = f"prepare the data as in training (--pixels, --mean, --std), and {_MEND_THE_ORDER}"
 
 

@@ -11,7 +11,7 @@ from bnfold.comparison.outputs import Reference, Scorer
 from bnfold.comparison.user_metric import Outputs, Question, ask
 from bnfold.errors import InputError
 from bnfold.inputs.generated import Inputs
-from bnfold.inputs.labels import WHERE_LABELS_GO, Labels
+from bnfold.inputs.labels import Labels
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import text
 from bnfold.options.lossy import Goals
@@ -27,8 +27,8 @@ DEVIATIONS = 1.96
 
 def require_labels(goals: Goals, inputs: Inputs) -> None:
     if goals.max_drop is not None and goals.metric is None and inputs.labels is None:
-        cause = "--max-drop measures top-1 accuracy, and --inputs has no labels"
-        raise InputError(f"{cause}; {WHERE_LABELS_GO}. Without labels, use --min-agreement or --metric")
+        cause = f"--max-drop measures top-1 accuracy, but {inputs.why_no_labels}"
+        raise InputError(f"{cause}. Without labels, use --min-agreement or --metric")
 
 
 def scorer_for(goals: Goals, inputs: Inputs) -> Scorer | None:

@@ -156,6 +156,10 @@ class Data:
         self._note(f"the labels are {labels.origin}")
         return labels
 
+    @property
+    def why_no_labels(self) -> str:
+        return Labels(self._listing, self._names, self._counts).why_none
+
     def _as_declared(self, feeds: Feeds) -> Feeds:
         return {
             wanted.name: np.require(wanted.swapped(feeds[wanted.name]), requirements="C") for wanted in self._inputs

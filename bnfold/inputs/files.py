@@ -82,6 +82,10 @@ def open_numpy(path: Path) -> Array | NpzFile:
     loaded: Array | NpzFile = np.load(path, mmap_mode="r", allow_pickle=False)
     if isinstance(loaded, NpzFile):
         assert loaded.zip
+        # PyTorch's .pt files are zip archives too.
+        if loaded.files and not any(name.endswith(".npy") for name in loaded.zip.namelist()):
+            loaded.close()
+            raise InputError(f"{path} is of a kind that bnfold doesn't read; save its arrays with np.save or np.savez")
         unpacked = sum(entry.file_size for entry in loaded.zip.infolist() if entry.compress_type != ZIP_STORED)
         if unpacked > MAX_UNPACKED_BYTES:
             loaded.close()

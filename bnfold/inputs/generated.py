@@ -113,6 +113,10 @@ class Inputs:
         return self._data.labels if self._data else None
 
     @property
+    def why_no_labels(self) -> str:
+        return self._data.why_no_labels if self._data else "random inputs have no labels; give data with --inputs"
+
+    @property
     def are_scaled_pictures(self) -> bool:
         return bool(self._data and self._data.are_scaled_pictures)
 

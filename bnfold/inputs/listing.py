@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bnfold.errors import InputError
-from bnfold.wording import counted
+from bnfold.wording import counted, listed
 
 FORMATS = "a .npy, .npz or .pb file, an image, or a folder of them"
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
@@ -50,7 +50,9 @@ def list_sources(path: Path, input_names: Sequence[str], samples_in: Callable[[P
     except OSError as error:
         raise InputError(f"cannot read --inputs {error.filename}: {error.strerror}; check its permissions") from None
     if not (images or arrays):
-        raise InputError(f"the --inputs folder {path} holds no data; name {FORMATS}")
+        unread = listed(f"`{file.relative_to(path)}`" for file in files)
+        cause = f"holds no data that bnfold reads, only {unread}" if unread else "holds no data"
+        raise InputError(f"the --inputs folder {path} {cause}; name {FORMATS}")
     # A folder of images may hold an array of labels, and a folder of arrays some plots.
     if images and arrays and len(input_names) == 1:
         samples = next((total for total in accumulate(map(samples_in, arrays)) if total >= len(images)), None)
@@ -84,6 +86,12 @@ def is_labels(name: str) -> bool:
     return bool(_LABELS.fullmatch(name))
 
 
+def name_without(letter: str, path: Path) -> Path | None:
+    """Returns what x_test.npy and y_test.npy share, given the letter of either. None for a file of another name."""
+    name, found = re.subn(rf"(?<![a-z0-9]){letter}(?![a-z0-9])", "*", path.stem.lower(), count=1)
+    return path.with_name(name) if found and path.suffix.lower() in ARRAY_SUFFIXES else None
+
+
 def _is_image(path: Path) -> bool:
     return path.suffix.lower() in (*IMAGE_SUFFIXES, *_UNREADABLE)
 
@@ -113,10 +121,16 @@ def _walk(folder: Path, input_names: Sequence[str], seen: set[str]) -> _Found:
     arrays = arrays or [
         file for file in files if file.suffix.lower() == ".pb" and not file.name.lower().startswith("output")
     ]
-    data = [file for file in arrays if not is_labels(file.stem)]
+    data = _without_y_files([file for file in arrays if not is_labels(file.stem)])
     arrays = data if data or images or deeper_images or deeper_arrays else arrays
     files += (file for found in below.values() for file in found.files)
     return _Found(max(images, deeper_images, key=len), max(arrays, deeper_arrays, key=len), files)
+
+
+def _without_y_files(arrays: list[Path]) -> list[Path]:
+    """Without `y_test.npy`, if there is a file such as `x_test.npy`."""
+    x_files = {file for file in arrays if name_without("x", file)}
+    return [file for file in arrays if not x_files or file in x_files or not name_without("y", file)]
 
 
 def _without_masks(images: list[Path]) -> list[Path]:
