@@ -194,6 +194,21 @@ def test_a_table_goes_before_folders_and_tells_files_apart_by_their_paths():
         labels_in()
 
 
+def test_a_path_from_the_tables_folder_goes_before_the_end_of_a_longer_one():
+    samples("day/1.npy", "old/day/1.npy"), write("labels.csv", "old/day/1.npy,0\nday/1.npy,1\n")
+    assert labels_in() == [1, 0]
+
+
+def test_a_table_in_each_split_labels_only_its_own_files():
+    samples("train/1.npy", "val/1.npy"), write("train/labels.csv", "1.npy,1"), write("val/labels.csv", "1.npy,0")
+    assert labels_in() == [1, 0]
+
+
+def test_a_table_of_numbered_names_needs_only_some_of_the_classes():
+    samples("a.npy", "b.npy"), write("labels.csv", "a.npy,3_dress\nb.npy,1_trouser\n")
+    assert labels_in(classes=10) == [3, 1]
+
+
 def test_row_numbers_are_not_taken_for_file_names():
     samples("0.npy", "1.npy", "2.npy"), write("labels.csv", ",file,label\n0,2.npy,1\n1,0.npy,2\n2,1.npy,0\n")
     assert labels_in() == [2, 0, 1]

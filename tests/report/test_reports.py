@@ -45,6 +45,7 @@ def plots():
 def test_a_report_has_the_verdict_first_and_the_json_s_figures(command, sample):
     result = command("fuse", sample("speech"), "--equalize", "--json", *BOTH).json
     worst = max(result["verification"]["changes"], key=lambda each: each["channel_error"] / (each["allowance"] or 1))
+    assert result["kept"]
     for page in pages():
         assert page.split()[:3] == ["bnfold", "fuse:", "ok"]
         assert page.index("computes the same") < page.index(f"{result['after']['bytes']:,}")

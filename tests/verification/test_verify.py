@@ -166,7 +166,7 @@ def test_small_errors_that_add_up_fail_at_the_output():
         return y
 
     result = bnfold.verify(*(build(lambda n, factor=factor: chain(n, factor)) for factor in (1.0, 1.000004)))
-    assert all(change.passed for change in result.changes)
+    assert {change.passed for change in result.changes} == {True}
     assert (result.status, result.first_difference) == ("mismatch", result.outputs[0])
 
 
