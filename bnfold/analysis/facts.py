@@ -4,14 +4,17 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from bnfold.analysis.constants import Constants
+from bnfold.analysis.consumers import Consumers
 from bnfold.analysis.dataflow import Dataflow, Step
+from bnfold.analysis.integer_ranges import IntegerRanges
 from bnfold.analysis.operators import (
+    COMPARISONS,
     CONTINUOUS_EXTENSIONS,
     DISCONTINUOUS,
     EXACT_INPUTS,
-    KEEPS_INDICES,
     RANDOM,
     READS_SHAPE_ONLY,
+    REARRANGING,
 )
 from bnfold.analysis.ranges import Bounds, ValueRanges
 from bnfold.model.dtypes import FLOATS
@@ -22,6 +25,8 @@ from bnfold.model.proto import NodeProto, TensorProto, all_nodes, attribute, ope
 from bnfold.model.signature import Shape, declared, fed_inputs
 from bnfold.model.stored import Model
 from bnfold.model.tensors import Tensor
+
+_GIVES_WHOLE_NUMBERS = COMPARISONS | {"ArgMax", "ArgMin", "NonZero", "OneHotEncoder"}
 
 
 class ModelFacts:
@@ -61,12 +66,14 @@ class ModelFacts:
         return found
 
     @cached_property
-    def integer_inputs(self) -> dict[str, str]:
-        """For each tensor that only holds the values of one of the model's integer inputs, that input."""
-        found = {value.name: value.name for value in fed_inputs(self._proto) if declared(value)[0] not in FLOATS}
+    def whole_numbers(self) -> set[str]:
+        """The tensors that only hold integers, whatever their type."""
+        found = {value.name for value in fed_inputs(self._proto) if declared(value)[0] not in FLOATS}
         for node in in_order(self._proto.graph.node):
-            if node.op_type in KEEPS_INDICES and node.input[0] in found:
-                found[node.output[0]] = found[node.input[0]]
+            is_cast = node.op_type == "Cast"
+            keeps = (is_cast or node.op_type in REARRANGING) and node.input[0] in found
+            if keeps or node.op_type in _GIVES_WHOLE_NUMBERS or (is_cast and attribute(node, "to") not in FLOATS):
+                found.update(node.output)
         return found
 
     @cached_property
@@ -88,7 +95,22 @@ class ModelFacts:
     def bounds(self, flow: Dataflow, name: str) -> Bounds:
         return self._ranges.of(self._graphs[id(flow.graph)], name)
 
+    def tight_bounds(self, flow: Dataflow, name: str) -> Bounds:
+        """With the analysis of integers. An input that indexes a table stays within it, and a mask is 0 or 1."""
+        return self._integer_ranges.of(self._graphs[id(flow.graph)], name)
+
+    def may_hold_nan(self, flow: Dataflow, name: str) -> bool:
+        """False after `Where(IsNaN(x), constant, x)`."""
+        while (step := flow.producers.get(name)) and step.op in REARRANGING:
+            name = step.reads[0]
+        test = flow.producers.get(step.reads[0]) if step and step.op == "Where" else None
+        return not (
+            step and test and test.op == "IsNaN" and test.reads == step.reads[2:] and flow.is_constant(step.reads[1])
+        )
+
     def constant(self, flow: Dataflow, name: str) -> Tensor | None:
+        if name in flow.stored:
+            return self._model.tensor(flow.stored[name])
         found = self._constants.get(self._graphs[id(flow.graph)], name)
         return found if isinstance(found, Tensor) else None
 
@@ -119,6 +141,16 @@ class ModelFacts:
     @cached_property
     def _ranges(self) -> ValueRanges:
         return ValueRanges(self._index, self._constants)
+
+    @cached_property
+    def _integer_ranges(self) -> IntegerRanges:
+        consumers, inputs = Consumers(Dataflow.of(self._model)), {}
+        for name in (value.name for value in fed_inputs(self._proto)):
+            if rows := consumers.index_limit(name):
+                inputs[name] = -rows, rows - 1
+            elif name in self.masks:
+                inputs[name] = 0, 1
+        return IntegerRanges(self._index, self._constants, inputs)
 
 
 def narrowest(types: Iterable[int | None]) -> int | None:

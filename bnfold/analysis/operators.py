@@ -40,12 +40,20 @@ LOCAL = CHANNELS_FIRST_LAYERS | POOLS | SCALING | _LINEAR_MOVES | {"Clip", "Leak
 APPROXIMATED = {"Elu", "Erf", "Gelu", "Mish", "QuickGelu", "Sigmoid", "Softplus", "Tanh"}
 
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 # The result can jump when the input moves by one rounding error.
-DISCONTINUOUS = RANDOM | {
-    *("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "NonZero", "TopK", "Unique"),
-    *("Ceil", "Floor", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu"),
-    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "DynamicQuantizeLinear", "QuantizeLinear"),
-}
+DISCONTINUOUS = (
+    RANDOM
+    | COMPARISONS
+    | {
+        *("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "NonZero", "TopK", "Unique"),
+        *("Ceil", "Floor", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu"),
+        *("DynamicQuantizeLinear", "QuantizeLinear"),
+    }
+)
+# Of ai.onnx.ml, by op_type. A mapping's result depends on whether its input is one of some keys.
+MAPPINGS = {"CategoryMapper", "Imputer", "LabelEncoder", "OneHotEncoder"}
+TREES = {"TreeEnsembleClassifier", "TreeEnsembleRegressor"}
 # Any other operator outside the standard domain may be discontinuous.
 CONTINUOUS_EXTENSIONS = {"com.microsoft::FusedConv", "com.microsoft::FusedGemm", "com.microsoft::FusedMatMul"}
 

@@ -30,7 +30,7 @@ _SIZES = ((128, 64), (224, 16), (256, 512), (32, 1), (512, 16000), (640, 128))
 
 # The steps that a decoder's caches hold, and the new steps that it gets. A causal mask shows only on several.
 _PAST, _NEW_STEPS = 3, 5
-# For the inputs of `of_length`, unless the first ones are larger.
+# For the inputs of `of_length`, unless the first ones with twice their sides are larger.
 _MOST_BYTES_OF_A_LENGTH = 1 << 24
 _BATCH = re.compile(r"b|n|bs|.*batch.*", re.IGNORECASE)
 _TIME = re.compile(r"t|l|s|.*(time|seq|steps|frames|len).*", re.IGNORECASE)
@@ -185,17 +185,27 @@ class Inputs:
                 sizes.append(OtherSize(shapes, aspects))
         return sizes
 
-    def of_length(self, first: Shapes, length: int) -> list[Shapes]:
-        """With the dynamic axes of this length: those after the first one, or else the first."""
-        if self._options.inputs:
-            return []
-        found = (self._shapes_for(1, length, length), self._shapes_for(length, *_SIZES[3]))
-        limit = max(self._bytes(first), _MOST_BYTES_OF_A_LENGTH)
-        return [
-            shapes
-            for shapes in found
-            if any(length in shape for shape in shapes.values()) and self._bytes(shapes) <= limit
-        ][:1]
+    def of_length(self, first: Shapes, length: int) -> Shapes | None:
+        """With the dynamic axes of this length: a decoder's past, or those after the first axis, or else the first.
+
+        None if that is too large to generate.
+        """
+        shapes = self._with_length(first, length)
+        limit = max(4 * self._bytes(first) if first else 0, _MOST_BYTES_OF_A_LENGTH)
+        return shapes if self._bytes(shapes) <= limit else None
+
+    def length_of(self, first: Shapes) -> int | None:
+        """The shortest of the axes that `of_length` sets. None if there are none."""
+        short, long = (self._with_length(first, length) for length in _SIZES[0])
+        sizes = (zip(first[name], short[name], long[name], strict=False) for name in short if name in first)
+        return min((size for axes in sizes for size, a, b in axes if a != b), default=None)
+
+    def _with_length(self, first: Shapes, length: int) -> Shapes:
+        if first in self._with_a_past():
+            return self._with_a_past(past=length)[self._with_a_past().index(first)]
+        if self._shapes_for(1, *_SIZES[0]) == self._shapes_for(1, *_SIZES[1]):
+            return self._shapes_for(length, *_SIZES[0])
+        return self._shapes_for(1, length, length)
 
     def other_values(self, shapes: Shapes) -> Iterator[Sample]:
         """Samples with the values that `random_sample` leaves out: false flags, and integers other than 1."""

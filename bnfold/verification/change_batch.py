@@ -52,6 +52,8 @@ class TestInput:
     # The scale of synthetic values. Above 1, either model may overflow, which is then ignored.
     amplitude: float = 1.0
     by_channel: bool = True
+    # The leaf whose values were chosen to reach a difference. A NaN or an infinity there is what is being tested.
+    chosen_leaf: str | None = None
     # Applied to the steps of both regions.
     edit: Edit | None = None
 
@@ -121,7 +123,8 @@ class Batch:
             return ErrorBound(expected, actual, Distance(np.inf, True, actual.reason), working_type, 0, smooth)
         axes = _channel_axes(change, expected) if test_input.by_channel else ()
         found = distance(expected, actual, axes, finite_only=test_input.amplitude > 1)
-        if found.note and found.sums and not all(is_finite(test_input.values[name]) for name in change.leaves):
+        leaves = (test_input.values[name] for name in change.leaves)
+        if found.note and found.sums and not test_input.chosen_leaf and not all(map(is_finite, leaves)):
             # Where an infinity turns into NaN depends on the order of the steps.
             found = distance(expected, actual, axes, finite_only=True)
         # A subnormal weight has few digits, and large inputs magnify its error.
@@ -263,4 +266,5 @@ def _worst_channel(change: Change, bound: ErrorBound) -> tuple[int | None, str |
 def _counterexample(change: Change, test_input: TestInput) -> str:
     if not test_input.synthetic:
         return test_input.description
-    return f"{test_input.description} in {listed(described(name, test_input.values[name]) for name in change.leaves)}"
+    leaves = [test_input.chosen_leaf] if test_input.chosen_leaf else change.leaves
+    return f"{test_input.description} in {listed(described(name, test_input.values[name]) for name in leaves)}"

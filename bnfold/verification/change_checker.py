@@ -17,9 +17,10 @@ from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.change_batch import Batch, Results, TestInput
 from bnfold.verification.context import Context
 from bnfold.verification.evidence import Evidence, Findings
+from bnfold.verification.reach import Reach
 from bnfold.verification.rejoining import moved_names
 from bnfold.verification.threads import is_small, prefetched
-from bnfold.verification.verdicts import Verdict, Verdicts, has_failed
+from bnfold.verification.verdicts import Verdict, Verdicts, has_failed, has_passed, unchecked
 
 
 class Checked(NamedTuple):
@@ -75,16 +76,24 @@ class ChangeChecker:
                 if body not in seen:
                     seen.add(body)
                     yield from self._checker_of(body).listed(verdicts)
-            verdict = verdicts.get(change)
+            verdict, reach = verdicts.get(change), self._findings[change].reach
+            if has_passed(verdict) and reach and (reason := reach.why_not_reached()):
+                verdict = unchecked(self.diff, change, reason)
             is_covered_by_bodies = bodies and all(map(self._holds_in_every_iteration, bodies))
             if verdict and not (isinstance(verdict, Unchecked) and is_covered_by_bodies):
                 yield verdict
+
+    def reaches(self) -> Iterator[Reach]:
+        """Those of this graph's changes, and of the changes in its subgraphs."""
+        yield from filter(None, (self._findings[change].reach for change in self.diff.changes))
+        for inner in self._inner.values():
+            yield from inner.reaches()
 
     def moved_names(self) -> set[str]:
         return self._unpaired.union(*(inner.moved_names() for inner in self._inner.values()))
 
     def _open_changes(self) -> list[Change]:
-        return [change for change in self.diff.changes if not self._findings[change].holds_at_any_size]
+        return [change for change in self.diff.changes if self._findings[change].is_open]
 
     def _reopened(self, before: Set[Change]) -> list[Change]:
         """The changes that are new, and those judged with the factors of such a one, which are fitted again."""

@@ -7,22 +7,20 @@ from functools import partial
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Step
 from bnfold.analysis.operators import LAYERS
-from bnfold.model.proto import NodeProto, copied
 from bnfold.pairing.change import Change
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import is_float
 from bnfold.results.verification import Comparison
 from bnfold.runtime.engine import Missing, Values, first_missing, total_bytes
 from bnfold.verification.boundary_inputs import is_affine, may_tie, patch_side
+from bnfold.verification.branches import can_swap_branches, with_the_other_branch
 from bnfold.verification.change_batch import Batch, Results, TestInput, is_smooth
 from bnfold.verification.context import Context
 from bnfold.verification.factor_fitting import fit
 from bnfold.verification.inactive_units import SEARCHED_INPUTS, may_hide_units, sparse_versions, with_a_slope
-from bnfold.verification.lookup_tables import check_tables
+from bnfold.verification.reach import Reach
 from bnfold.verification.synthetic_inputs import LARGE, LARGE_FOR_AFFINE, SMALL, SyntheticInputs
-from bnfold.verification.thresholds import inputs_around_thresholds
 from bnfold.verification.verdicts import Verdict, Verdicts, has_failed, has_passed, stronger, unchecked
 
 # A random value is below a tenth of its scale once in 12 times, and then hides a wrong factor. That happens to all of 8
@@ -39,13 +37,18 @@ class Findings:
     """What is known about one change that holds beyond one input of the model."""
 
     is_tested: bool = False
-    # A fault or an untested case in an inactive unit, an If's other branch or a table's other rows.
-    # Agreement elsewhere can't clear it.
+    # A fault or an untested case in an inactive unit or an If's other branch. Agreement elsewhere can't clear it.
     overruled: Verdict | None = None
     # It agreed on synthetic values, so it doesn't depend on the model's inputs.
     holds_for_any_values: bool = False
     # It did so at another size too.
     holds_at_any_size: bool = False
+    reach: Reach | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether another input of the model could still tell something."""
+        return not self.holds_at_any_size or bool(self.reach and self.reach.is_open)
 
 
 class Evidence:
@@ -55,7 +58,9 @@ class Evidence:
 
     def needs(self, change: Change) -> set[str]:
         """The tensors whose real values `gather` must be given."""
-        boundary = None if self._findings[change].is_tested else self._synthetic.boundary_of(change)
+        findings = self._findings[change]
+        is_done = findings.is_tested and not (findings.reach and findings.reach.is_open)
+        boundary = None if is_done else self._synthetic.boundary_of(change)
         return {change.tensor, *change.leaves, *(boundary.needs if boundary else ())}
 
     def gather(self, whole: Batch, real: TestInput, results: Results | None) -> Verdicts:
@@ -71,12 +76,13 @@ class Evidence:
             self._test_synthetic(batch, side, real.values, verdicts)
             passed = [change for change in group if has_passed(verdicts[change])]
             self._test_inactive_units(passed, side, real.values)
+        for change in changes:
+            if not has_failed(verdicts[change]):
+                verdicts[change] = self._with_differences(change, real.values, verdicts[change])
         for change in fresh:
             self._findings[change].is_tested = True
-            if not has_failed(verdicts[change]):
-                verdicts[change] = self._with_threshold_values(change, real.values, verdicts[change])
             if not (has_failed(verdicts[change]) or self._findings[change].overruled):
-                self._findings[change].overruled = self._test_branches_and_tables(change, real.values)
+                self._findings[change].overruled = self._test_other_branches(change, real.values)
         return {
             change: verdict if has_failed(verdict) else self._findings[change].overruled or verdict
             for change, verdict in verdicts.items()
@@ -173,37 +179,23 @@ class Evidence:
             only_bias = affine and not amplitude and not first.operators.isdisjoint(LAYERS)
             yield TestInput(values, _in_words(amplitude), synthetic=True, amplitude=amplitude, by_channel=not only_bias)
 
-    def _with_threshold_values(self, change: Change, real: Values, verdict: Verdict) -> Verdict:
-        # A fold moves no threshold, and a conversion to 16 bits moves them all.
-        if self._context.options.own_output or self._context.precision.saturates:
-            return verdict
-        batch = Batch(self._context, self._diff, [change])
-        for test_input in inputs_around_thresholds(self._context, self._diff, self._synthetic, change, real):
-            verdict = stronger(verdict, batch.judge(test_input)[change])
-            if has_failed(verdict):
-                break
-        return verdict
+    def _with_differences(self, change: Change, real: Values, verdict: Verdict) -> Verdict:
+        """Note which differences the real values reach. The first time, also test the values that reach the others."""
+        findings = self._findings[change]
+        findings.reach = findings.reach or Reach(self._context, self._diff, change, self._synthetic)
+        findings.reach.observe(real)
+        return verdict if findings.is_tested else findings.reach.counterexample(real) or verdict
 
-    def _test_branches_and_tables(self, change: Change, real: Values) -> Verdict | None:
-        """Test an If's other branch and a table's other rows. None if they agree."""
-        if change.operators.isdisjoint(("If", "Gather")) or first_missing(real[name] for name in change.leaves):
+    def _test_other_branches(self, change: Change, real: Values) -> Verdict | None:
+        """Test each If's other branch. None if they agree."""
+        if not can_swap_branches(change) or first_missing(real[name] for name in change.leaves):
             return None
-        batch, leaves = Batch(self._context, self._diff, [change]), {name: real[name] for name in change.leaves}
-        ifs = [sum(step.op == "If" for step in region.steps) for region in change.regions]
+        leaves = {name: real[name] for name in change.leaves}
         inverted = TestInput(
-            leaves, "each If's other branch, with real values", synthetic=True, edit=_with_the_other_branch
+            leaves, "each If's other branch, with real values", synthetic=True, edit=with_the_other_branch
         )
-        if ifs[0] == ifs[1] > 0 and has_failed(verdict := batch.judge(inverted)[change]):
-            return verdict
-        return check_tables(self._diff, batch, leaves, self._synthetic.boundary_of(change))
-
-
-def _with_the_other_branch(step: Step) -> list[NodeProto]:
-    if step.op != "If":
-        return [step.proto]
-    inverted = copied(step.proto)
-    inverted.input[0] = f"{step.outputs[0]} (inverted condition)"
-    return [NodeProto(op_type="Not", input=step.proto.input[:1], output=inverted.input[:1]), inverted]
+        verdict = Batch(self._context, self._diff, [change]).judge(inverted)[change]
+        return verdict if has_failed(verdict) else None
 
 
 def _can_be_replaced(real: object) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from bnfold.inputs.data import Sample
-from bnfold.inputs.generated import Aspect, Inputs, Shapes
+from bnfold.inputs.generated import Aspect, Inputs, NoInputsError, Shapes
 from bnfold.model.graph import Index
 from bnfold.model.io.read import load
 from bnfold.model.proto import GraphProto
@@ -17,13 +17,10 @@ from bnfold.verification.change_batch import TestInput, described
 from bnfold.verification.change_checker import ChangeChecker
 from bnfold.verification.context import Context
 from bnfold.verification.end_to_end import OutputChecker
-from bnfold.verification.thresholds import lengths_to_try
+from bnfold.verification.lengths import LengthSearch, OutOfReachError
 from bnfold.verification.verdicts import Verdict, Verdicts, has_failed, merged, worse
 from bnfold.verification.whole_file import WholeFile
 from bnfold.wording import listed
-
-# A limit on time: each length runs both models again.
-_MOST_LENGTHS = 4
 
 
 class InputLoop:
@@ -88,9 +85,19 @@ class InputLoop:
                 covered |= size.differs_in
         for sample in self._inputs.other_values(self._first_size):
             self._try(sample)
-        for length in () if self._context.options.own_output else lengths_to_try(diff)[-_MOST_LENGTHS:]:
-            for shapes in self._inputs.of_length(self._first_size, length):
-                self._try(self._inputs.random_sample(shapes))
+        checkers = filter(None, (self._changes, self._inlined))
+        reaches = [reach for checker in checkers for reach in checker.reaches() if reach.of_sizes]
+        if reaches and (usual := self._inputs.length_of(self._first_size or self.input_shapes)):
+            LengthSearch(reaches, self._try_length, usual).reach_all()
+
+    def _try_length(self, length: int) -> bool:
+        shapes = self._inputs.of_length(self._first_size, length)
+        if shapes is None:
+            raise OutOfReachError
+        try:
+            return self._try(self._inputs.random_sample(shapes))
+        except NoInputsError:
+            raise OutOfReachError from None
 
     def _try(self, sample: Sample) -> bool:
         """Whether the original ran on it. Once there is a counterexample, nothing more is tried."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.facts import is_discontinuous
-from bnfold.analysis.operators import DISCONTINUOUS, RANDOM, REARRANGING
+from bnfold.analysis.operators import DISCONTINUOUS, MAPPINGS, RANDOM, REARRANGING, TREES
 from bnfold.model.dtypes import FLOAT16, SIXTEEN_BIT, Array
 from bnfold.model.precision import Precision
 from bnfold.model.tensors import BLOCK_VALUES
@@ -27,6 +27,7 @@ _BLOCK_VALUES = BLOCK_VALUES // 2
 _DRAWS_OF_THE_NARROWER = 3
 _NOT_RUN = Missing("this model was not perturbed", is_models_fault=False)
 _EXACT_DISCONTINUITIES = DISCONTINUOUS - RANDOM - {"DynamicQuantizeLinear", "QuantizeLinear"}
+_EXACT_DISCONTINUITIES |= {f"ai.onnx.ml::{op}" for op in (*MAPPINGS, *TREES, "Binarizer", "TreeEnsemble")}
 _EXACT_MOVES = REARRANGING | {"Abs", "Concat", "Max", "Min", "Neg", "ReduceMax", "ReduceMin", "Relu", "Where"}
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bnfold.analysis.consumers import Consumers
+from bnfold.analysis.ranges import Bounds
 from bnfold.inputs.generated import MAX_GENERATED_BYTES
 from bnfold.model.dtypes import FLOATS, Array, broadcasts, working_type
 from bnfold.pairing.change import Change
@@ -64,20 +65,29 @@ class SyntheticInputs:
             self._flow, boundaries[0].steps, derived, values, context.precision, True
         )
 
-    def possible(self, name: str, real: Any, numbers: Array) -> Array:
-        """Those of the numbers that a leaf could hold, in its type."""
-        is_fixed = name in self._facts.exact_tensors or name in self._facts.masks
-        if is_fixed or not isinstance(real, np.ndarray) or not real.size:
-            return np.empty(0)
-        if is_float(real):
-            low, high = self._facts.bounds(self._flow, name)
-            is_whole = name not in self._flow.types and real.any() and (real == np.rint(real)).all()
-            numbers = numbers[numbers == np.rint(numbers)] if is_whole else numbers
-            return np.asarray(numbers[(numbers >= low.max()) & (numbers <= high.min())], real.dtype)
-        if real.dtype.kind not in "iu" or name not in self._facts.integer_inputs:
-            return np.empty(0)
-        limits, rows = np.iinfo(real.dtype), self._consumers.index_limit(self._facts.integer_inputs[name])
-        return numbers[(numbers >= limits.min) & (numbers < (rows or limits.max + 1))].astype(real.dtype)
+    def is_fixed(self, name: str) -> bool:
+        """Whether a leaf must keep its real values."""
+        return name in self._facts.exact_tensors or name in self._facts.masks
+
+    def bounds(self, side: int, name: str) -> Bounds:
+        """The values that a tensor can hold, and that the original goes on to accept."""
+        low, high = self._diff.facts[side].tight_bounds(self._diff.flows[side], name)
+        rows = self._consumers.index_limit(name) if side == 0 else None
+        return Bounds(np.maximum(low, -rows), np.minimum(high, rows - 1)) if rows else Bounds(low, high)
+
+    def possible(self, side: int, name: str, values: Array) -> Array:
+        """Those of the values that a tensor could hold. Rows of values are moved into its bounds."""
+        if values.dtype == object:
+            return values
+        facts, (low, high) = self._diff.facts[side], self.bounds(side, name)
+        if values.ndim > 1:
+            return np.asarray(values.clip(low, high), values.dtype) if broadcasts(low, values) else values
+        is_possible = (values >= low.min()) & (values <= high.max())
+        if is_float(values) and name in facts.whole_numbers:
+            is_possible &= values % 1 == 0
+        elif is_float(values) and facts.may_hold_nan(self._diff.flows[side], name):
+            is_possible |= np.isnan(values)
+        return np.asarray(values[is_possible])
 
     def _for_equalized(self, name: str, test_values: Array, bounded: bool, for_a_fit: bool) -> Array:
         """A scale crosses a Relu6 only for the values that the equalized model's own layers can give."""

@@ -287,16 +287,16 @@ HIDDEN = {
         "small random",
     ),
     "a longer sequence": (lambda n, o: n.Slice(n.input(1, "S"), [0], [100 if o else 999], [1]), "[1, 129]"),
-    "a large count": (lambda n, other: n.Min(n.input(3, dtype=np.int64), 9 if other else 99), "values around 9, 99"),
+    "a large count": (lambda n, other: n.Min(n.input(3, dtype=np.int64), 9 if other else 99), "the value 98"),
     "odd sides": (strided, "[1, 4, 65, 257]"),
     "a second batch": (lambda n, other: n.Reshape(n.input("N", 2, 3), [1, -1] if other else [-1, 6]), "[2, 2, 3]"),
-    "a zero in a mask": (masked, "values around"),
-    "a count": (lambda n, other: n.Min(n.input(3, dtype=np.int64), 1 if other else 9), "values around 1, 9"),
+    "a zero in a mask": (masked, "the value -1 in `x2`"),
+    "a count": (lambda n, other: n.Min(n.input(3, dtype=np.int64), 1 if other else 9), "the value 8"),
     "a flag": (lambda n, other: n.Where(n.input(dtype=bool), n.input(4), 1.0 + other), "`x1` false"),
     "one flag of two": (two_flags, "`x3` false"),
     "a branch": (lambda n, other: branching(n, other, lambda n, x: n.Less(n.Size(x), 1000)), "other branch"),
-    "a loop's end": (counting, "random values"),
-    "a row": (lambda n, other: looking_up(n, other, (1, 8)), "table's row 4321"),
+    "a loop's end": (counting, "the value 4"),
+    "a row": (lambda n, other: looking_up(n, other, (1, 8)), "the value 4321"),
 }
 
 

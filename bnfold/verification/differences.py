@@ -1,0 +1,265 @@
+"""Lists the differences between two regions that ordinary inputs may not reach, and says what reaches each of them.
+
+A changed weight shows on almost any input. A changed threshold, table row, guard or padding shows only if one tensor
+takes certain values, or has a certain size. `reach` tests the values, and `lengths` the sizes.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from math import inf, nan
+
+import numpy as np
+
+from bnfold.analysis.operators import ARITHMETIC, COMPARISONS, MAPPINGS, TREES
+from bnfold.model.dtypes import FLOAT, FLOATS, NATIVE, Array
+from bnfold.pairing.distance import is_float
+from bnfold.verification.lookup_tables import changed_rows
+from bnfold.verification.settings import Site
+from bnfold.verification.trees import rows_to_reach
+
+# A longer limit on a length stands for no limit.
+_LONGEST = 1 << 16
+
+_CLAMPS = {"Clip", "Max", "Min"}
+# The result depends on which side of a constant the input lies.
+_THRESHOLDS = _CLAMPS | COMPARISONS | {"Binarizer", "Mod", "Shrink", "ThresholdedRelu"}
+_LIMIT_ATTRIBUTES = (
+    "activation_params",
+    "activation_alpha",
+    "activation_beta",
+    "alpha",
+    "lambd",
+    "max",
+    "min",
+    "threshold",
+)
+# Those of a mapping that hold its keys.
+_KEY_ATTRIBUTES = ("cats_", "keys_", "replaced_value_")
+_ROUNDINGS = {"Ceil", "Floor", "Round"}
+# On integers, these may overflow or depend on the sign.
+_SIGNS = {"Abs", "Relu", "Sign"}
+_MAY_OVERFLOW = ARITHMETIC | _CLAMPS | {"BitShift", "Cast", "Mod", "Pow", "Where"}
+# Just beyond what each integer type and each float type's mantissa can hold, and near the ends of the wide types.
+_LARGE_INTEGERS = [*(2**bits + 1 for bits in (7, 8, 15, 16, 24, 31, 32, 53, 62)), 2**31 - 1, 1 - 2**31, 1 - 2**63]
+# A large integer in their last input would take too much memory or time.
+_TAKES_SIZES = {"ConstantOfShape", "Expand", "Loop", "Pad", "Range", "Resize", "Tile"}
+# No way is known to find the inputs on which a given setting of these matters.
+_OPAQUE = {"NonMaxSuppression", "RegexFullMatch", "StringNormalizer", "TfIdfVectorizer", "TreeEnsemble"}
+# The attributes that place a window, with their defaults.
+_WINDOW = {"auto_pad": "NOTSET", "ceil_mode": 0, "count_include_pad": 0, "dilations": 1, "pads": 0, "strides": 1}
+
+
+class Need(Enum):
+    """What a tensor must do to reach a difference."""
+
+    # Take a value in each interval between the numbers.
+    SIDES = auto()
+    # Take each of the values.
+    VALUES = auto()
+    # The same, for the indices of a table's rows.
+    INDICES = auto()
+    # The same, if it is an integer tensor.
+    INTEGERS = auto()
+    # Hold each of the rows.
+    ROWS = auto()
+    # Nothing is known to suffice, so the values can only give a counterexample.
+    UNKNOWN = auto()
+    # Grow to each of the lengths. A tensor that is computed from shapes holds the length as its value.
+    LENGTHS = auto()
+    # Have a length with each remainder of the stride.
+    REMAINDERS = auto()
+
+
+@dataclass(eq=False)
+class Difference:
+    site: Site
+    tensor: str
+    need: Need
+    values: Array
+    # If not, the values are tried, and the change may pass without them.
+    is_required: bool = True
+    # For a size: the axes that count. With none, the tensor's values are the size.
+    axes: Sequence[int] = ()
+    # For ROWS: the values of some columns in each row.
+    rows: list[dict[int, float]] = field(default_factory=list)
+
+    @property
+    def is_of_size(self) -> bool:
+        return self.need in (Need.LENGTHS, Need.REMAINDERS)
+
+
+def table_differences(sites: Sequence[Sequence[Site]]) -> Iterator[Difference]:
+    for (site, *_), rows, is_folded in changed_rows(*sites):
+        for indices in site.computed:
+            if indices not in site.facts.shape_tensors:
+                yield Difference(site, indices, Need.INDICES, rows, is_required=not is_folded)
+            elif rows.size and not is_folded:
+                # Positions count up to a length, and a Slice ends at one.
+                yield Difference(site, indices, Need.LENGTHS, rows[[0, -1]] + (site.step.op == "Slice"))
+
+
+def setting_differences(sites: Sequence[Sequence[Site]]) -> Iterator[Difference]:
+    odd = [site for site in _unmatched(sites, lambda site: site.key) if site.computed]
+    takes_sizes = any(map(_takes_a_size, (*sites[0], *sites[1])))
+    for site in odd:
+        op, theirs = site.step.op, [other for other in odd if other.side != site.side]
+        if op == "Slice" or site.facts.shape_tensors.issuperset(site.computed):
+            yield from _of_limits(site, theirs)
+            continue
+        yield from _of_numbers(site, theirs)
+        yield from _of_choices(site, [other for other in theirs if other.step.op == op])
+        if op == "Where":
+            yield from _of_a_condition(site, sites[site.side], theirs)
+        if op in _SIGNS or (op in _MAY_OVERFLOW and not takes_sizes):
+            integers = np.array([-1] if op in _SIGNS else _LARGE_INTEGERS, object)
+            yield from (Difference(site, name, Need.INTEGERS, integers, is_required=False) for name in site.computed)
+    yield from _of_windows(sites)
+
+
+def _unmatched(sites: Sequence[Sequence[Site]], key: Callable[[Site], Hashable]) -> list[Site]:
+    """The nodes whose key is more frequent in their region than in the other."""
+    counts = [Counter(map(key, side)) for side in sites]
+    return [site for side in (0, 1) for site in sites[side] if counts[side][key(site)] > counts[1 - side][key(site)]]
+
+
+def _takes_a_size(site: Site) -> bool:
+    sizes = site.step.proto.input[:1] if site.step.op in ("ConstantOfShape", "Loop") else site.step.proto.input[1:]
+    return site.step.op in _TAKES_SIZES and not site.facts.shape_tensors.issuperset(filter(None, sizes))
+
+
+def _of_limits(site: Site, theirs: list[Site]) -> Iterator[Difference]:
+    """A Slice's bound, or a threshold on a shape, shows on a tensor that is one longer."""
+    limits = np.unique([int(abs(limit)) + 1 for limit in _new_numbers(site, theirs) if 1 < abs(limit) < _LONGEST])
+    if site.step.op != "Slice":
+        yield Difference(site, site.computed[0], Need.LENGTHS, limits)
+    elif site.step.reads[0] in site.computed:
+        starts = site.constants.get(1, site.attributes.get("starts", np.zeros(1)))
+        axes = site.constants.get(3, site.attributes.get("axes", np.arange(starts.size)))
+        yield Difference(site, site.computed[0], Need.LENGTHS, limits, axes=axes.tolist())
+
+
+def _of_numbers(site: Site, theirs: list[Site]) -> Iterator[Difference]:
+    op, tensor = site.step.proto.op_type, site.computed[0]
+    numbers, new = _new_numbers(site, []), _new_numbers(site, theirs)
+    if op in MAPPINGS or op == "Equal" or any(not np.isfinite(number) for number in numbers):
+        yield Difference(site, tensor, Need.VALUES, numbers, is_required=bool(new.size))
+    elif op in _ROUNDINGS:
+        # Two ways to round may differ only on a tie.
+        yield Difference(site, tensor, Need.VALUES, numbers, any(other.step.op in _ROUNDINGS for other in theirs))
+    else:
+        yield Difference(site, tensor, Need.SIDES, new, is_required="activation" not in site.attributes)
+        if op in _THRESHOLDS - _CLAMPS:
+            # `>` and `>=` differ on a number that both have.
+            yield Difference(site, tensor, Need.SIDES, numbers, is_required=False)
+
+
+def _new_numbers(site: Site, theirs: list[Site]) -> Array:
+    """The numbers of a node that none of these nodes has."""
+    known = {key for other in theirs for key in _keyed(other, _numbers(other))}
+    return np.array([number for key, number in _keyed(site, _numbers(site)).items() if key not in known], object)
+
+
+def _numbers(site: Site) -> list[Array]:
+    """The values of its input at which a node's result jumps, bends or stops. A key may be a string."""
+    op, attributes = site.step.proto.op_type, site.attributes
+    if op == "IsNaN" or (op in COMPARISONS and len(set(site.step.reads)) == 1):
+        return [np.array([nan])]
+    if op == "IsInf":
+        signs = {"detect_positive": inf, "detect_negative": -inf}
+        return [np.array([value for name, value in signs.items() if attributes.get(name, 1)])]
+    if op in _ROUNDINGS:
+        return [np.arange(-2, 2) + 0.5] if op == "Round" else []
+    if op == "Cast":
+        dtype = NATIVE.get(int(attributes.get("to", 0)), np.dtype(float))
+        is_narrow = dtype.kind in "iu" and dtype.itemsize < 8
+        return [np.array([np.iinfo(dtype).min, np.iinfo(dtype).max])] if is_narrow else []
+    if op == "Slice":
+        limits = site.constants.get(1), site.constants.get(2), attributes.get("starts"), attributes.get("ends")
+        return [values for values in limits if values is not None]
+    if op in MAPPINGS:
+        keys = [values for name, values in attributes.items() if name.startswith(_KEY_ATTRIBUTES)]
+        return keys or [np.zeros(1)]
+    if op not in _THRESHOLDS and "activation" not in attributes:
+        return []
+    numbers = [attributes[name] for name in _LIMIT_ATTRIBUTES if name in attributes]
+    numbers += [*site.constants.values()] if op in _THRESHOLDS else []
+    # The type's extreme is how a clamp spells an absent bound, and how a comparison tests for a finite value.
+    is_extreme = [abs(values) >= FLOATS[FLOAT].largest if is_float(values) else np.False_ for values in numbers]
+    if op in COMPARISONS and any(map(np.any, is_extreme)):
+        return [np.array([-inf, inf, nan])]
+    numbers = [values[~extreme] for values, extreme in zip(numbers, is_extreme, strict=True)]
+    return [*numbers, np.zeros(1)] if op == "Mod" else numbers
+
+
+def _keyed(site: Site, arrays: list[Array]) -> dict[Hashable, object]:
+    """The numbers, each under a key that is equal for the same number in the other model."""
+    pairs = (zip(site.comparable(values), values.ravel().tolist(), strict=True) for values in arrays)
+    return {key: number for found in pairs for key, number in found}
+
+
+def _of_choices(site: Site, twins: list[Site]) -> Iterator[Difference]:
+    """The differences in what a node chooses from: a tree's leaves, a classifier's labels, or an opaque setting."""
+    op, tensor, attributes = site.step.proto.op_type, site.computed[0], site.attributes
+    if op in TREES:
+        found = [rows_to_reach(attributes, twin.attributes) for twin in twins] or [rows_to_reach(attributes, {})]
+        if rows := min(found, key=len):
+            yield Difference(site, tensor, Need.ROWS, np.empty(0), is_required=bool(twins), rows=rows)
+    for name in (name for name in attributes if name.startswith("classlabels") and op.endswith("Classifier")):
+        labels, theirs = attributes[name], [twin.attributes.get(name, np.empty(0)) for twin in twins]
+        changed = [labels[labels != other] for other in theirs if other.shape == labels.shape]
+        yield Difference(site, site.step.outputs[0], Need.VALUES, min(changed, key=len, default=labels[:0]))
+    if op in _OPAQUE and twins and _opaque_settings(site) not in map(_opaque_settings, twins):
+        numbers = np.array([value for values in _opaque_settings(site) for value in values if value != "NaN"], object)
+        yield Difference(site, site.computed[-1], Need.UNKNOWN, numbers)
+
+
+def _opaque_settings(site: Site) -> list[list[object]]:
+    """Scalar attributes are left out, since tools write out their defaults, and they apply to every input."""
+    lists = [values for name, values in sorted(site.attributes.items()) if values.ndim or name == "pattern"]
+    return [site.comparable(values) for values in (*lists, *site.constants.values())]
+
+
+def _of_a_condition(where: Site, ours: Sequence[Site], theirs: list[Site]) -> Iterator[Difference]:
+    """A Where shows a constant only if its condition takes that side, which the nodes before it decide."""
+    condition = where.step.reads[0]
+    if condition in where.facts.shape_tensors:
+        return
+    known = {key for other in theirs for key in _keyed(other, list(other.constants.values()))}
+    is_new = not known.issuperset(_keyed(where, list(where.constants.values())))
+    has_twin = any(other.step.op == "Where" for other in theirs)
+    yield Difference(where, condition, Need.VALUES, np.array([False, True]), is_required=is_new and has_twin)
+    before = {condition}
+    for site in reversed(ours):
+        if site.computed and not before.isdisjoint(site.step.outputs):
+            before.update(site.computed)
+            yield Difference(site, site.computed[0], Need.SIDES, _new_numbers(site, []), is_required=False)
+
+
+def _of_windows(sites: Sequence[Sequence[Site]]) -> Iterator[Difference]:
+    """With a stride, two ways to pad may agree at some sizes."""
+    windows = [[site for site in side if site.step.op == "Pad" or _stride(site) > 1] for side in sites]
+    if _unmatched(windows, _window):
+        for site in (site for side in windows for site in side if site.computed and _stride(site) > 1):
+            spatial = range(-site.attributes["strides"].size, 0)
+            yield Difference(site, site.computed[0], Need.REMAINDERS, np.array([_stride(site)]), axes=spatial)
+
+
+def _stride(site: Site) -> int:
+    is_window = "Transpose" not in site.step.op and "Unpool" not in site.step.op
+    return int(site.attributes.get("strides", np.ones(1)).max(initial=1)) if is_window else 1
+
+
+def _window(site: Site) -> Hashable:
+    """Equal for two nodes that put their windows in the same places at any size."""
+    if site.step.op == "Pad":
+        return site.key
+    weights = site.flow.initializer_of(site.step.reads[1]) if site.step.reads[1:] else None
+    kernel = site.attributes.get("kernel_shape", np.array([] if weights is None else weights.dims[2:]))
+    given = {
+        name: site.attributes[name]
+        for name, usual in _WINDOW.items()
+        if np.any(site.attributes.get(name, usual) != usual)
+    }
+    return *kernel.tolist(), *((name, *values.ravel().tolist()) for name, values in given.items())
