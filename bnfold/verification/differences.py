@@ -5,14 +5,16 @@ takes certain values, or has a certain size. `reach` tests the values, and `leng
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from math import inf, nan
+from fractions import Fraction
+from math import inf, isfinite, nan
+from numbers import Real
 
 import numpy as np
 
-from bnfold.analysis.operators import ARITHMETIC, COMPARISONS, MAPPINGS, TREES
+from bnfold.analysis.operators import COMPARISONS, MAPPINGS, REARRANGING, TREES
 from bnfold.model.dtypes import FLOAT, FLOATS, NATIVE, Array
 from bnfold.pairing.distance import is_float
 from bnfold.verification.lookup_tables import changed_rows
@@ -25,22 +27,12 @@ _LONGEST = 1 << 16
 _CLAMPS = {"Clip", "Max", "Min"}
 # The result depends on which side of a constant the input lies.
 _THRESHOLDS = _CLAMPS | COMPARISONS | {"Binarizer", "Mod", "Shrink", "ThresholdedRelu"}
-_LIMIT_ATTRIBUTES = (
-    "activation_params",
-    "activation_alpha",
-    "activation_beta",
-    "alpha",
-    "lambd",
-    "max",
-    "min",
-    "threshold",
-)
+_LIMIT_ATTRIBUTES = ("activation_params", "alpha", "lambd", "max", "min", "threshold")
 # Those of a mapping that hold its keys.
 _KEY_ATTRIBUTES = ("cats_", "keys_", "replaced_value_")
 _ROUNDINGS = {"Ceil", "Floor", "Round"}
-# On integers, these may overflow or depend on the sign.
+# These change a negative integer, however small.
 _SIGNS = {"Abs", "Relu", "Sign"}
-_MAY_OVERFLOW = ARITHMETIC | _CLAMPS | {"BitShift", "Cast", "Mod", "Pow", "Where"}
 # Just beyond what each integer type and each float type's mantissa can hold, and near the ends of the wide types.
 _LARGE_INTEGERS = [*(2**bits + 1 for bits in (7, 8, 15, 16, 24, 31, 32, 53, 62)), 2**31 - 1, 1 - 2**31, 1 - 2**63]
 # A large integer in their last input would take too much memory or time.
@@ -49,6 +41,9 @@ _TAKES_SIZES = {"ConstantOfShape", "Expand", "Loop", "Pad", "Range", "Resize", "
 _OPAQUE = {"NonMaxSuppression", "RegexFullMatch", "StringNormalizer", "TfIdfVectorizer", "TreeEnsemble"}
 # The attributes that place a window, with their defaults.
 _WINDOW = {"auto_pad": "NOTSET", "ceil_mode": 0, "count_include_pad": 0, "dilations": 1, "pads": 0, "strides": 1}
+_WINDOW |= {"coordinate_transformation_mode": "half_pixel", "nearest_mode": "round_prefer_floor"}
+# A limit on time, for the remainders of a Resize.
+_LONGEST_PERIOD = 8
 
 
 class Need(Enum):
@@ -90,8 +85,8 @@ class Difference:
         return self.need in (Need.LENGTHS, Need.REMAINDERS)
 
 
-def table_differences(sites: Sequence[Sequence[Site]]) -> Iterator[Difference]:
-    for (site, *_), rows, is_folded in changed_rows(*sites):
+def table_differences(ours: Sequence[Site], theirs: Sequence[Site]) -> Iterator[Difference]:
+    for (site, *_), rows, is_folded in changed_rows(ours, theirs):
         for indices in site.computed:
             if indices not in site.facts.shape_tensors:
                 yield Difference(site, indices, Need.INDICES, rows, is_required=not is_folded)
@@ -105,14 +100,14 @@ def setting_differences(sites: Sequence[Sequence[Site]]) -> Iterator[Difference]
     takes_sizes = any(map(_takes_a_size, (*sites[0], *sites[1])))
     for site in odd:
         op, theirs = site.step.op, [other for other in odd if other.side != site.side]
-        if op == "Slice" or site.facts.shape_tensors.issuperset(site.computed):
+        if op in ("Slice", "Trilu") or site.facts.shape_tensors.issuperset(site.computed):
             yield from _of_limits(site, theirs)
             continue
         yield from _of_numbers(site, theirs)
         yield from _of_choices(site, [other for other in theirs if other.step.op == op])
         if op == "Where":
             yield from _of_a_condition(site, sites[site.side], theirs)
-        if op in _SIGNS or (op in _MAY_OVERFLOW and not takes_sizes):
+        if op not in REARRANGING and not takes_sizes:
             integers = np.array([-1] if op in _SIGNS else _LARGE_INTEGERS, object)
             yield from (Difference(site, name, Need.INTEGERS, integers, is_required=False) for name in site.computed)
     yield from _of_windows(sites)
@@ -130,35 +125,33 @@ def _takes_a_size(site: Site) -> bool:
 
 
 def _of_limits(site: Site, theirs: list[Site]) -> Iterator[Difference]:
-    """A Slice's bound, or a threshold on a shape, shows on a tensor that is one longer."""
+    """A limit on an axis, or a threshold on a shape, shows on a tensor that is one longer."""
     limits = np.unique([int(abs(limit)) + 1 for limit in _new_numbers(site, theirs) if 1 < abs(limit) < _LONGEST])
-    if site.step.op != "Slice":
-        yield Difference(site, site.computed[0], Need.LENGTHS, limits)
-    elif site.step.reads[0] in site.computed:
-        starts = site.constants.get(1, site.attributes.get("starts", np.zeros(1)))
-        axes = site.constants.get(3, site.attributes.get("axes", np.arange(starts.size)))
-        yield Difference(site, site.computed[0], Need.LENGTHS, limits, axes=axes.tolist())
+    if site.step.reads[0] in site.computed or site.step.op != "Slice":
+        yield Difference(site, site.computed[0], Need.LENGTHS, limits, axes=_axes(site))
 
 
 def _of_numbers(site: Site, theirs: list[Site]) -> Iterator[Difference]:
     op, tensor = site.step.proto.op_type, site.computed[0]
     numbers, new = _new_numbers(site, []), _new_numbers(site, theirs)
-    if op in MAPPINGS or op == "Equal" or any(not np.isfinite(number) for number in numbers):
-        yield Difference(site, tensor, Need.VALUES, numbers, is_required=bool(new.size))
-    elif op in _ROUNDINGS:
+    if op in _ROUNDINGS:
         # Two ways to round may differ only on a tie.
         yield Difference(site, tensor, Need.VALUES, numbers, any(other.step.op in _ROUNDINGS for other in theirs))
-    else:
+        return
+    are_ordered = op not in MAPPINGS and all(isinstance(number, Real) and isfinite(number) for number in numbers)
+    if are_ordered:
         yield Difference(site, tensor, Need.SIDES, new, is_required="activation" not in site.attributes)
-        if op in _THRESHOLDS - _CLAMPS:
-            # `>` and `>=` differ on a number that both have.
-            yield Difference(site, tensor, Need.SIDES, numbers, is_required=False)
+    if op == "Equal" or not are_ordered:
+        yield Difference(site, tensor, Need.VALUES, new)
+    if op in _THRESHOLDS - _CLAMPS or not are_ordered:
+        # `>` and `>=` differ on a number that both have.
+        yield Difference(site, tensor, Need.VALUES, numbers, is_required=False)
 
 
 def _new_numbers(site: Site, theirs: list[Site]) -> Array:
     """The numbers of a node that none of these nodes has."""
-    known = {key for other in theirs for key in _keyed(other, _numbers(other))}
-    return np.array([number for key, number in _keyed(site, _numbers(site)).items() if key not in known], object)
+    known = {key for other in theirs for key, _ in _keyed(other)}
+    return np.array([number for key, number in _keyed(site) if key not in known], object)
 
 
 def _numbers(site: Site) -> list[Array]:
@@ -178,6 +171,8 @@ def _numbers(site: Site) -> list[Array]:
     if op == "Slice":
         limits = site.constants.get(1), site.constants.get(2), attributes.get("starts"), attributes.get("ends")
         return [values for values in limits if values is not None]
+    if op == "Trilu":
+        return [abs(site.constants.get(1, np.zeros(1))) + 1]
     if op in MAPPINGS:
         keys = [values for name, values in attributes.items() if name.startswith(_KEY_ATTRIBUTES)]
         return keys or [np.zeros(1)]
@@ -189,14 +184,24 @@ def _numbers(site: Site) -> list[Array]:
     is_extreme = [abs(values) >= FLOATS[FLOAT].largest if is_float(values) else np.False_ for values in numbers]
     if op in COMPARISONS and any(map(np.any, is_extreme)):
         return [np.array([-inf, inf, nan])]
-    numbers = [values[~extreme] for values, extreme in zip(numbers, is_extreme, strict=True)]
-    return [*numbers, np.zeros(1)] if op == "Mod" else numbers
+    ordinary = [values[~extreme] for values, extreme in zip(numbers, is_extreme, strict=True)]
+    return [*ordinary, np.zeros(1)] if op == "Mod" else ordinary
 
 
-def _keyed(site: Site, arrays: list[Array]) -> dict[Hashable, object]:
-    """The numbers, each under a key that is equal for the same number in the other model."""
-    pairs = (zip(site.comparable(values), values.ravel().tolist(), strict=True) for values in arrays)
-    return {key: number for found in pairs for key, number in found}
+def _keyed(site: Site) -> Iterator[tuple[Hashable, object]]:
+    """Each number of a node, with a key that is equal for a number of the same meaning in the other model."""
+    op = site.step.proto.op_type
+    for values in _numbers(site):
+        columns: list[Iterable[object]] = [site.comparable(values)]
+        if op == "OneHotEncoder" or (op in _THRESHOLDS and values.size > 1):
+            columns.append(range(values.size))
+        elif op in MAPPINGS:
+            # What a key maps to is part of its meaning.
+            for name, mapped in sorted(site.attributes.items()):
+                if name.startswith(("cats_", "imputed_", "values_")):
+                    entries = site.comparable(mapped)
+                    columns.append(entries if mapped.shape == values.shape else [tuple(entries)] * values.size)
+        yield from zip(zip(*columns, strict=True), values.ravel().tolist(), strict=True)
 
 
 def _of_choices(site: Site, twins: list[Site]) -> Iterator[Difference]:
@@ -226,10 +231,12 @@ def _of_a_condition(where: Site, ours: Sequence[Site], theirs: list[Site]) -> It
     condition = where.step.reads[0]
     if condition in where.facts.shape_tensors:
         return
-    known = {key for other in theirs for key in _keyed(other, list(other.constants.values()))}
-    is_new = not known.issuperset(_keyed(where, list(where.constants.values())))
-    has_twin = any(other.step.op == "Where" for other in theirs)
-    yield Difference(where, condition, Need.VALUES, np.array([False, True]), is_required=is_new and has_twin)
+    ours_and_theirs = [where], [other for other in theirs if other.step.op == "Where"]
+    fills, known = (
+        {value for site in side for values in site.constants.values() for value in site.comparable(values)}
+        for side in ours_and_theirs
+    )
+    yield Difference(where, condition, Need.VALUES, np.array([False, True]), is_required=bool(known and fills - known))
     before = {condition}
     for site in reversed(ours):
         if site.computed and not before.isdisjoint(site.step.outputs):
@@ -238,28 +245,38 @@ def _of_a_condition(where: Site, ours: Sequence[Site], theirs: list[Site]) -> It
 
 
 def _of_windows(sites: Sequence[Sequence[Site]]) -> Iterator[Difference]:
-    """With a stride, two ways to pad may agree at some sizes."""
+    """With a stride, two ways to pad or to round a size may agree at some sizes."""
     windows = [[site for site in side if site.step.op == "Pad" or _stride(site) > 1] for side in sites]
     if _unmatched(windows, _window):
-        for site in (site for side in windows for site in side if site.computed and _stride(site) > 1):
-            spatial = range(-site.attributes["strides"].size, 0)
-            yield Difference(site, site.computed[0], Need.REMAINDERS, np.array([_stride(site)]), axes=spatial)
+        for site in (site for side in windows for site in side if site.step.reads[0] in site.computed):
+            if _stride(site) > 1:
+                yield Difference(site, site.computed[0], Need.REMAINDERS, np.array([_stride(site)]), axes=_axes(site))
+
+
+def _axes(site: Site) -> Sequence[int]:
+    """The axes of its input along which a node cuts or strides."""
+    if site.step.op == "Slice":
+        starts = site.constants.get(1, site.attributes.get("starts", np.zeros(1)))
+        return list(site.constants.get(3, site.attributes.get("axes", np.arange(starts.size))).tolist())
+    return (-2, -1) if site.step.op in ("Resize", "Trilu") else range(-np.size(site.attributes.get("strides", ())), 0)
 
 
 def _stride(site: Site) -> int:
+    """The number of sizes after which a node treats the end of an axis in the same way again."""
+    if site.step.op == "Slice":
+        return int(abs(site.constants.get(4, np.ones(1))).max(initial=1))
+    if site.step.op == "Resize":
+        scales = site.constants.get(2, np.ones(1)).tolist()
+        return max((Fraction(scale).limit_denominator(_LONGEST_PERIOD).denominator for scale in scales), default=1)
     is_window = "Transpose" not in site.step.op and "Unpool" not in site.step.op
     return int(site.attributes.get("strides", np.ones(1)).max(initial=1)) if is_window else 1
 
 
 def _window(site: Site) -> Hashable:
     """Equal for two nodes that put their windows in the same places at any size."""
-    if site.step.op == "Pad":
+    if site.step.op in ("Pad", "Slice"):
         return site.key
-    weights = site.flow.initializer_of(site.step.reads[1]) if site.step.reads[1:] else None
+    weights = site.flow.initializer_of(site.step.reads[1]) if "Conv" in site.step.op else None
     kernel = site.attributes.get("kernel_shape", np.array([] if weights is None else weights.dims[2:]))
-    given = {
-        name: site.attributes[name]
-        for name, usual in _WINDOW.items()
-        if np.any(site.attributes.get(name, usual) != usual)
-    }
-    return *kernel.tolist(), *((name, *values.ravel().tolist()) for name, values in given.items())
+    given = ((name, site.attributes[name]) for name in _WINDOW if name in site.attributes)
+    return *kernel.tolist(), *((name, *values.ravel()) for name, values in given if (values != _WINDOW[name]).any())

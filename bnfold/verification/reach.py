@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from bnfold.analysis.dataflow import Step
 from bnfold.analysis.operators import KEEPS_INDICES
 from bnfold.model.dtypes import Array, broadcasts
 from bnfold.pairing.change import Change
@@ -44,8 +45,10 @@ class Reach:
     def __init__(self, context: Context, diff: Diff, change: Change, synthetic: SyntheticInputs) -> None:
         self._context, self._diff, self._change, self._synthetic = context, diff, change, synthetic
         self._boundary = synthetic.boundary_of(change)
-        derived = self._boundary.steps if self._boundary else ()
-        self._steps = dict.fromkeys((*derived, *change.original.steps)), dict.fromkeys(change.other.steps)
+        self._steps = (
+            dict.fromkeys((*self._derived_for_one(), *change.original.steps)),
+            dict.fromkeys(change.other.steps),
+        )
         # Subgraphs that have a partner are checked as graphs of their own.
         found = [] if diff.bodies(change) else self._differences()
         self.of_sizes = [difference for difference in found if difference.is_of_size]
@@ -84,12 +87,21 @@ class Reach:
         """Test the values that reach the differences. None if the two regions agree on them."""
         return next(filter(has_failed, self._verdicts(real)), None)
 
+    def _derived_for_one(self) -> list[Step]:
+        """The original's steps that compute a leaf which only one region reads, such as the test of a dropped guard."""
+        if not (self._boundary and self._boundary.steps):
+            return []
+        flow, given = self._diff.original, set(self._boundary.needs)
+        first, second = ({*flow.region({*region.leaves} - given, given).steps} for region in self._change.regions)
+        return [step for step in self._boundary.steps if (step in first) != (step in second)]
+
     def _differences(self) -> list[Difference]:
         diff, is_converted = self._diff, self._context.precision.saturates
         sites = [
             list(sites_of(side, diff.facts[side], diff.flows[side], self._steps[side], is_converted)) for side in (0, 1)
         ]
-        found = list(table_differences(sites))
+        derived = self._steps[0].keys() - set(self._change.original.steps)
+        found = list(table_differences([site for site in sites[0] if site.step not in derived], sites[1]))
         # A fold changes weights and tables, and no other setting.
         if not self._context.options.own_output:
             found += setting_differences(sites)

@@ -29,18 +29,22 @@ def pair(make, first, second, **options):
     return [built(make, value, **options) for value in (first, second)]
 
 
-def pool(op, stem=4, shape=(1, 3, "H", "W"), **fixed):
+def stem(n, x, stride=4):
+    return n.conv(x, (3, 4), (stride, stride), strides=[stride, stride])
+
+
+def pool(op, stride=4, shape=(1, 3, "H", "W"), **fixed):
     def make(n, given, attributes):
-        x = n.conv(given(*shape), (3, 4), (stem, stem), strides=[stem, stem])
+        x = stem(n, given(*shape), stride)
         return n.GlobalAveragePool(getattr(n, op)(x, **fixed, **attributes))
 
     return make
 
 
-def positions(by, stem=1, length="T", cut=None):
+def positions(by, stride=1, length="T", cut=None):
     def make(n, given, edit):
         x, table = given(1, length, 8), edit(np.random.default_rng(0).standard_normal((512, 8), np.float32))
-        x = n.Slice(x, [0], [cut or 1 << 40], [1], [stem])
+        x = n.Slice(x, [0], [cut or 1 << 40], [1], [stride])
         count = n.Shape(x, start=1, end=2)
         if by == "Slice":
             return n.Add(x, n.Slice(table, [0], count, [0]))
@@ -161,7 +165,7 @@ DIFFERENT = {
         normal(1, 3, 72, 72),
     ),
     "positions cut": (positions("Slice"), whole, first_384, normal(1, 400, 8)),
-    "positions cut behind a stride": (positions("Gather", stem=4), whole, first_384, normal(1, 1600, 8)),
+    "positions cut behind a stride": (positions("Gather", stride=4), whole, first_384, normal(1, 1600, 8)),
     "a late position": (positions("Slice"), whole, with_row_400_negated, normal(1, 401, 8)),
     "a deep threshold": (tree, {}, {"nodes_values": (9, 10001.0)}, deep_row(10000.5)),
     "a deep comparison": (tree, {}, {"nodes_modes": (9, "BRANCH_LT")}, deep_row(10000)),
@@ -209,6 +213,34 @@ DIFFERENT = {
         lambda n, x: n.GreaterOrEqual(x, 77.0),
         np.full((1, 300), 77, np.float32),
     ),
+    "no fill for -999": (
+        of_floats,
+        lambda n, x: n.Where(n.Equal(x, -999.0), 0.0, x),
+        nothing,
+        np.full((1, 300), -999.0, "f"),
+    ),
+    "two columns' limits": (
+        lambda n, given, limits: n.Min(given(1, 3), limits),
+        [1e5, 2e5, 3e5],
+        [2e5, 1e5, 3e5],
+        np.full((1, 3), 1e6, np.float32),
+    ),
+    "a bit mask": (of_integers, lambda n, x: n.BitwiseAnd(x, 0xFFFF), nothing, np.full((1, 4), 1 << 16)),
+    "a window of attention": (lambda n, given, k: n.Trilu(given("T", "T"), k, upper=0), 300, 400, normal(302, 302)),
+    "the end of a strided Slice": (
+        lambda n, given, end: n.Slice(stem(n, given(1, 3, "H", "W")), [0], [end], [2], [2]),
+        1 << 40,
+        -1,
+        normal(1, 3, 12, 12),
+    ),
+    "a Resize's coordinates": (
+        lambda n, given, mode: n.Resize(
+            stem(n, given(1, 3, "H", "W")), "", [1, 1, 0.5, 0.5], mode="linear", coordinate_transformation_mode=mode
+        ),
+        "half_pixel",
+        "half_pixel_symmetric",
+        normal(1, 3, 20, 20),
+    ),
     "a far clamp": (
         of_floats,
         lambda n, x: n.Min(n.Mul(x, 0.001), 1e5),
@@ -220,6 +252,14 @@ DIFFERENT = {
 COMPUTED = {
     "two labels": (labelled, NAMES, swapped(NAMES), normal(5000, 8)),
     "two numbers": (labelled, list(range(100)), swapped(range(100)), normal(5000, 8)),
+    "two encoded labels": (
+        lambda n, given, labels: n.LabelEncoder(
+            best(n, given("N", 100)), keys_int64s=range(100), values_strings=labels, **ML
+        ),
+        NAMES,
+        swapped(NAMES),
+        normal(5000, 100),
+    ),
     "a class in a byte": (of_floats, best, lambda n, x: narrowed(n, best(n, x), 2), normal(300, 300)),
 }
 SAME = {
@@ -345,3 +385,29 @@ def test_two_ways_to_round_a_tie_do_not_pass():
     model, other = pair(of_floats, lambda n, x: n.Round(x), lambda n, x: n.Floor(n.Add(x, 0.5)))
     assert differ(model, other, np.full((1, 300), 0.5, np.float32))
     assert verified(model, other).status != "ok"
+
+
+def test_a_condition_that_no_input_makes_false_is_not_checked():
+    model, other = pair(of_floats, lambda n, x: n.Where(n.Equal(n.Sub(x, x), 0.0), x, 0.0), nothing)
+    assert differ(model, other, np.full((1, 300), NAN))
+    assert verified(model, other).status == "unverified"
+
+
+def test_a_setting_with_no_known_counterexample_is_not_checked():
+    def suppressed(n, given, overlap):
+        return n.NonMaxSuppression(given(1, 20, 4), n.Sigmoid(given(1, 1, 20)), [100], [overlap], [0.3])
+
+    assert verified(*pair(suppressed, 0.95, 0.96)).status == "unverified"
+    assert verified(built(suppressed, 0.95), anonymous(built(suppressed, 0.95))).ok
+
+
+def test_a_decoder_gets_a_past_as_long_as_its_table():
+    def decoder(n, given, edit):
+        x, past = given(1, "steps", 8), given(1, "past", 8)
+        n.inputs.append(helper.make_tensor_value_info("mask", onnx.TensorProto.FLOAT, [1, "total"]))
+        keys = n.Concat(past, n.Tanh(x), axis=1)
+        placed = n.Add(keys, n.Slice(edit(normal(512, 8)), [0], n.Shape(keys, start=1, end=2), [0]))
+        return n.MatMul("mask", placed)
+
+    assert verified(*pair(decoder, whole, first_384)).status == "mismatch"
+    assert verified(*pair(decoder, first_384, whole)).ok
