@@ -5,32 +5,24 @@ takes certain values, or has a certain size. `reach` tests the values, and `leng
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from fractions import Fraction
-from math import inf, isfinite, nan
+from math import isfinite
 from numbers import Real
 
 import numpy as np
 
-from bnfold.analysis.operators import COMPARISONS, MAPPINGS, REARRANGING, TREES
-from bnfold.model.dtypes import FLOAT, FLOATS, NATIVE, Array
-from bnfold.pairing.distance import is_float
+from bnfold.analysis.operators import MAPPINGS, REARRANGING, TREES
+from bnfold.model.dtypes import Array
+from bnfold.verification.breakpoints import CLAMPS, ROUNDINGS, THRESHOLDS, new_numbers
 from bnfold.verification.lookup_tables import changed_rows
 from bnfold.verification.settings import Site
 from bnfold.verification.trees import rows_to_reach
+from bnfold.verification.windows import axes_of, stride_of, window_of
 
 # A longer limit on a length stands for no limit.
 _LONGEST = 1 << 16
-
-_CLAMPS = {"Clip", "Max", "Min"}
-# The result depends on which side of a constant the input lies.
-_THRESHOLDS = _CLAMPS | COMPARISONS | {"Binarizer", "Mod", "Shrink", "ThresholdedRelu"}
-_LIMIT_ATTRIBUTES = ("activation_params", "alpha", "lambd", "max", "min", "threshold")
-# Those of a mapping that hold its keys.
-_KEY_ATTRIBUTES = ("cats_", "keys_", "replaced_value_")
-_ROUNDINGS = {"Ceil", "Floor", "Round"}
 # These change a negative integer, however small.
 _SIGNS = {"Abs", "Relu", "Sign"}
 # Just beyond what each integer type and each float type's mantissa can hold, and near the ends of the wide types.
@@ -39,11 +31,6 @@ _LARGE_INTEGERS = [*(2**bits + 1 for bits in (7, 8, 15, 16, 24, 31, 32, 53, 62))
 _TAKES_SIZES = {"ConstantOfShape", "Expand", "Loop", "Pad", "Range", "Resize", "Tile"}
 # No way is known to find the inputs on which a given setting of these matters.
 _OPAQUE = {"NonMaxSuppression", "RegexFullMatch", "StringNormalizer", "TfIdfVectorizer", "TreeEnsemble"}
-# The attributes that place a window, with their defaults.
-_WINDOW = {"auto_pad": "NOTSET", "ceil_mode": 0, "count_include_pad": 0, "dilations": 1, "pads": 0, "strides": 1}
-_WINDOW |= {"coordinate_transformation_mode": "half_pixel", "nearest_mode": "round_prefer_floor"}
-# A limit on time, for the remainders of a Resize.
-_LONGEST_PERIOD = 8
 
 
 class Need(Enum):
@@ -126,82 +113,26 @@ def _takes_a_size(site: Site) -> bool:
 
 def _of_limits(site: Site, theirs: list[Site]) -> Iterator[Difference]:
     """A limit on an axis, or a threshold on a shape, shows on a tensor that is one longer."""
-    limits = np.unique([int(abs(limit)) + 1 for limit in _new_numbers(site, theirs) if 1 < abs(limit) < _LONGEST])
+    limits = np.unique([int(abs(limit)) + 1 for limit in new_numbers(site, theirs) if 1 < abs(limit) < _LONGEST])
     if site.step.reads[0] in site.computed or site.step.op != "Slice":
-        yield Difference(site, site.computed[0], Need.LENGTHS, limits, axes=_axes(site))
+        yield Difference(site, site.computed[0], Need.LENGTHS, limits, axes=axes_of(site))
 
 
 def _of_numbers(site: Site, theirs: list[Site]) -> Iterator[Difference]:
     op, tensor = site.step.proto.op_type, site.computed[0]
-    numbers, new = _new_numbers(site, []), _new_numbers(site, theirs)
-    if op in _ROUNDINGS:
+    numbers, new = new_numbers(site, []), new_numbers(site, theirs)
+    if op in ROUNDINGS:
         # Two ways to round may differ only on a tie.
-        yield Difference(site, tensor, Need.VALUES, numbers, any(other.step.op in _ROUNDINGS for other in theirs))
+        yield Difference(site, tensor, Need.VALUES, numbers, any(other.step.op in ROUNDINGS for other in theirs))
         return
     are_ordered = op not in MAPPINGS and all(isinstance(number, Real) and isfinite(number) for number in numbers)
     if are_ordered:
         yield Difference(site, tensor, Need.SIDES, new, is_required="activation" not in site.attributes)
     if op == "Equal" or not are_ordered:
         yield Difference(site, tensor, Need.VALUES, new)
-    if op in _THRESHOLDS - _CLAMPS or not are_ordered:
+    if op in THRESHOLDS - CLAMPS or not are_ordered:
         # `>` and `>=` differ on a number that both have.
         yield Difference(site, tensor, Need.VALUES, numbers, is_required=False)
-
-
-def _new_numbers(site: Site, theirs: list[Site]) -> Array:
-    """The numbers of a node that none of these nodes has."""
-    known = {key for other in theirs for key, _ in _keyed(other)}
-    return np.array([number for key, number in _keyed(site) if key not in known], object)
-
-
-def _numbers(site: Site) -> list[Array]:
-    """The values of its input at which a node's result jumps, bends or stops. A key may be a string."""
-    op, attributes = site.step.proto.op_type, site.attributes
-    if op == "IsNaN" or (op in COMPARISONS and len(set(site.step.reads)) == 1):
-        return [np.array([nan])]
-    if op == "IsInf":
-        signs = {"detect_positive": inf, "detect_negative": -inf}
-        return [np.array([value for name, value in signs.items() if attributes.get(name, 1)])]
-    if op in _ROUNDINGS:
-        return [np.arange(-2, 2) + 0.5] if op == "Round" else []
-    if op == "Cast":
-        dtype = NATIVE.get(int(attributes.get("to", 0)), np.dtype(float))
-        is_narrow = dtype.kind in "iu" and dtype.itemsize < 8
-        return [np.array([np.iinfo(dtype).min, np.iinfo(dtype).max])] if is_narrow else []
-    if op == "Slice":
-        limits = site.constants.get(1), site.constants.get(2), attributes.get("starts"), attributes.get("ends")
-        return [values for values in limits if values is not None]
-    if op == "Trilu":
-        return [abs(site.constants.get(1, np.zeros(1))) + 1]
-    if op in MAPPINGS:
-        keys = [values for name, values in attributes.items() if name.startswith(_KEY_ATTRIBUTES)]
-        return keys or [np.zeros(1)]
-    if op not in _THRESHOLDS and "activation" not in attributes:
-        return []
-    numbers = [attributes[name] for name in _LIMIT_ATTRIBUTES if name in attributes]
-    numbers += [*site.constants.values()] if op in _THRESHOLDS else []
-    # The type's extreme is how a clamp spells an absent bound, and how a comparison tests for a finite value.
-    is_extreme = [abs(values) >= FLOATS[FLOAT].largest if is_float(values) else np.False_ for values in numbers]
-    if op in COMPARISONS and any(map(np.any, is_extreme)):
-        return [np.array([-inf, inf, nan])]
-    ordinary = [values[~extreme] for values, extreme in zip(numbers, is_extreme, strict=True)]
-    return [*ordinary, np.zeros(1)] if op == "Mod" else ordinary
-
-
-def _keyed(site: Site) -> Iterator[tuple[Hashable, object]]:
-    """Each number of a node, with a key that is equal for a number of the same meaning in the other model."""
-    op = site.step.proto.op_type
-    for values in _numbers(site):
-        columns: list[Iterable[object]] = [site.comparable(values)]
-        if op == "OneHotEncoder" or (op in _THRESHOLDS and values.size > 1):
-            columns.append(range(values.size))
-        elif op in MAPPINGS:
-            # What a key maps to is part of its meaning.
-            for name, mapped in sorted(site.attributes.items()):
-                if name.startswith(("cats_", "imputed_", "values_")):
-                    entries = site.comparable(mapped)
-                    columns.append(entries if mapped.shape == values.shape else [tuple(entries)] * values.size)
-        yield from zip(zip(*columns, strict=True), values.ravel().tolist(), strict=True)
 
 
 def _of_choices(site: Site, twins: list[Site]) -> Iterator[Difference]:
@@ -241,42 +172,15 @@ def _of_a_condition(where: Site, ours: Sequence[Site], theirs: list[Site]) -> It
     for site in reversed(ours):
         if site.computed and not before.isdisjoint(site.step.outputs):
             before.update(site.computed)
-            yield Difference(site, site.computed[0], Need.SIDES, _new_numbers(site, []), is_required=False)
+            yield Difference(site, site.computed[0], Need.SIDES, new_numbers(site, []), is_required=False)
 
 
 def _of_windows(sites: Sequence[Sequence[Site]]) -> Iterator[Difference]:
     """With a stride, two ways to pad or to round a size may agree at some sizes."""
-    windows = [[site for site in side if site.step.op == "Pad" or _stride(site) > 1] for side in sites]
-    if _unmatched(windows, _window):
+    windows = [[site for site in side if site.step.op == "Pad" or stride_of(site) > 1] for side in sites]
+    if _unmatched(windows, window_of):
         for site in (site for side in windows for site in side if site.step.reads[0] in site.computed):
-            if _stride(site) > 1:
-                yield Difference(site, site.computed[0], Need.REMAINDERS, np.array([_stride(site)]), axes=_axes(site))
-
-
-def _axes(site: Site) -> Sequence[int]:
-    """The axes of its input along which a node cuts or strides."""
-    if site.step.op == "Slice":
-        starts = site.constants.get(1, site.attributes.get("starts", np.zeros(1)))
-        return list(site.constants.get(3, site.attributes.get("axes", np.arange(starts.size))).tolist())
-    return (-2, -1) if site.step.op in ("Resize", "Trilu") else range(-np.size(site.attributes.get("strides", ())), 0)
-
-
-def _stride(site: Site) -> int:
-    """The number of sizes after which a node treats the end of an axis in the same way again."""
-    if site.step.op == "Slice":
-        return int(abs(site.constants.get(4, np.ones(1))).max(initial=1))
-    if site.step.op == "Resize":
-        scales = site.constants.get(2, np.ones(1)).tolist()
-        return max((Fraction(scale).limit_denominator(_LONGEST_PERIOD).denominator for scale in scales), default=1)
-    is_window = "Transpose" not in site.step.op and "Unpool" not in site.step.op
-    return int(site.attributes.get("strides", np.ones(1)).max(initial=1)) if is_window else 1
-
-
-def _window(site: Site) -> Hashable:
-    """Equal for two nodes that put their windows in the same places at any size."""
-    if site.step.op in ("Pad", "Slice"):
-        return site.key
-    weights = site.flow.initializer_of(site.step.reads[1]) if "Conv" in site.step.op else None
-    kernel = site.attributes.get("kernel_shape", np.array([] if weights is None else weights.dims[2:]))
-    given = ((name, site.attributes[name]) for name in _WINDOW if name in site.attributes)
-    return *kernel.tolist(), *((name, *values.ravel()) for name, values in given if (values != _WINDOW[name]).any())
+            if stride_of(site) > 1:
+                yield Difference(
+                    site, site.computed[0], Need.REMAINDERS, np.array([stride_of(site)]), axes=axes_of(site)
+                )
