@@ -1,10 +1,13 @@
 """Differences that ordinary inputs don't reach. None of them may pass, and their harmless twins must."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
 from onnx import helper
 
+from bnfold.verification.change_batch import Batch
 from tests.helpers.nets import Net, run
 from tests.helpers.pairs import anonymous, copied, in_float16, verified
 
@@ -41,10 +44,10 @@ def pool(op, stride=4, shape=(1, 3, "H", "W"), **fixed):
     return make
 
 
-def positions(by, stride=1, length="T", cut=None):
+def positions(by, stride=1, length="T", start=0, cut=None, multiple=1):
     def make(n, given, edit):
         x, table = given(1, length, 8), edit(np.random.default_rng(0).standard_normal((512, 8), np.float32))
-        x = n.Slice(x, [0], [cut or 1 << 40], [1], [stride])
+        x = n.Slice(n.Reshape(n.Reshape(x, [-1, multiple, 8]), [1, -1, 8]), [start], [cut or 1 << 40], [1], [stride])
         count = n.Shape(x, start=1, end=2)
         if by == "Slice":
             return n.Add(x, n.Slice(table, [0], count, [0]))
@@ -137,6 +140,21 @@ def no_nan(n, x, fill=0.0):
     return n.Where(n.IsNaN(x), fill, x)
 
 
+def flagged(fills, n, x):
+    is_nan, zero = n.IsNaN(x), n.const(0.0)
+    return n.Add(n.Tanh(n.Where(is_nan, zero, x) if fills else n.Identity(x)), n.Cast(is_nan, to=1))
+
+
+def scaled_rows(n, given, is_folded):
+    table, rows = n.normal(300, 4), best(n, given("N", 300))
+    return n.Gather(2 * table, rows) if is_folded else n.Mul(n.Gather(table, rows), 2.0)
+
+
+def of_a_mask(n, _, compute):
+    n.inputs.append(helper.make_tensor_value_info("mask", onnx.TensorProto.INT64, [1, 8]))
+    return compute(n, "mask")
+
+
 def narrowed(n, x, to=onnx.TensorProto.INT32):
     return n.Cast(n.Cast(x, to=to), to=onnx.TensorProto.INT64)
 
@@ -166,6 +184,14 @@ DIFFERENT = {
     ),
     "positions cut": (positions("Slice"), whole, first_384, normal(1, 400, 8)),
     "positions cut behind a stride": (positions("Gather", stride=4), whole, first_384, normal(1, 1600, 8)),
+    "positions cut behind an offset": (positions("Slice", start=30), whole, first_384, normal(1, 420, 8)),
+    "a limit, in blocks of 32": (
+        lambda n, given, cut: positions("Slice", cut=cut, multiple=32)(n, given, whole),
+        300,
+        None,
+        normal(1, 320, 8),
+    ),
+    "a guard whose test stays": (before_a_layer, partial(flagged, True), partial(flagged, False), np.full((1, 8), NAN)),
     "a late position": (positions("Slice"), whole, with_row_400_negated, normal(1, 401, 8)),
     "a deep threshold": (tree, {}, {"nodes_values": (9, 10001.0)}, deep_row(10000.5)),
     "a deep comparison": (tree, {}, {"nodes_modes": (9, "BRANCH_LT")}, deep_row(10000)),
@@ -281,6 +307,13 @@ SAME = {
     "a clamp after a Mod": (index, lambda n, x: n.Clip(n.Mod(x, 50), 0, 49), lambda n, x: n.Mod(x, 50)),
     "a clamp of a class": (of_floats, lambda n, x: n.Clip(best(n, x), 0, 299), best),
     "an index in int32": (index, nothing, lambda n, x: n.Cast(x, to=6)),
+    "a computed index in int32": (
+        index,
+        lambda n, x: narrowed(n, n.Add(x, 1), onnx.TensorProto.INT64),
+        lambda n, x: narrowed(n, n.Add(x, 1)),
+    ),
+    "a mask in int32": (of_a_mask, nothing, narrowed),
+    "a factor folded into a table": (scaled_rows, False, True),
     "a class in int32": (of_floats, best, lambda n, x: narrowed(n, best(n, x))),
     "a remainder in int32": (of_integers, lambda n, x: n.Mod(x, 1009), lambda n, x: narrowed(n, n.Mod(x, 1009))),
     "x < 5 and x <= 4": (of_integers, lambda n, x: n.Less(x, 5), lambda n, x: n.LessOrEqual(x, 4)),
@@ -411,3 +444,22 @@ def test_a_decoder_gets_a_past_as_long_as_its_table():
 
     assert verified(*pair(decoder, whole, first_384)).status == "mismatch"
     assert verified(*pair(decoder, first_384, whole)).ok
+
+
+@pytest.mark.parametrize(("limit", "status"), [(1e5, "ok"), (5e3, "mismatch")])
+def test_float16_may_round_a_threshold_but_not_move_it(limit, status):
+    model, other = pair(of_floats, lambda n, x: n.Clip(x, 0.0, 1e5), lambda n, x: n.Clip(x, 0.0, limit))
+    assert verified(model, in_float16(other)).status == status
+
+
+def test_a_size_is_not_given_a_large_integer(monkeypatch):
+    def refusing_large_sizes(batch, test_input, run=Batch.run):
+        assert np.max(test_input.values.get("x1", 0)) < 100
+        return run(batch, test_input)
+
+    def zeros(n, given, size):
+        return n.ConstantOfShape(size(n, given(1, dtype=np.int64)))
+
+    monkeypatch.setattr(Batch, "run", refusing_large_sizes)
+    model, other = pair(zeros, lambda n, x: n.Add(x, x), lambda n, x: n.Mul(x, 2))
+    assert verified(model, anonymous(other)).ok
