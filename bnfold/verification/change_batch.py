@@ -9,7 +9,7 @@ import numpy as np
 
 from bnfold.analysis.dataflow import Step
 from bnfold.analysis.facts import is_discontinuous
-from bnfold.analysis.operators import APPROXIMATED, CHANNELS_FIRST_LAYERS
+from bnfold.analysis.operators import APPROXIMATED, ARITHMETIC, CHANNELS_FIRST_LAYERS, REARRANGING
 from bnfold.model.dtypes import BFLOAT16, FLOAT16, FLOATS
 from bnfold.model.proto import label
 from bnfold.pairing.change import Change
@@ -33,6 +33,7 @@ _FROM_HERE_ON = "it is the first layer whose values have no partner, and the cau
 _OR_A_WRONG_SCALE = "a wrong scale in the layer before it would show here too"
 # Past this input a Sigmoid is within float32's epsilon of 0 or 1, which bounds its error in x * Sigmoid(x).
 _SATURATED = 16
+_KEEPS_TYPE = ARITHMETIC | REARRANGING | {"Abs", "Clip", "Max", "Min", "Mod", "Neg"}
 _MEANS = {"AveragePool", "GlobalAveragePool", "ReduceMean"}
 
 # The original's and the second model's.
@@ -83,6 +84,7 @@ class Batch:
             for change, bound in bounds.items()
             if not bound.holds
             and bound.found.has_evidence
+            and not _is_integer_arithmetic(change, expected[change.tensor])
             and not isinstance(actual[change.tensor], Missing)
             and self._tolerance(change).verdict(bound.found.error, test_input.is_primary) is None
         }
@@ -197,6 +199,12 @@ def is_smooth(diff: Diff, change: Change) -> bool:
 
 def described(name: str, value: Any) -> str:
     return f"`{name}`" + (f" {list(value.shape)}" if isinstance(value, np.ndarray) else "")
+
+
+def _is_integer_arithmetic(change: Change, expected: Any) -> bool:
+    """Then the original rounds nothing, so rounding in the second model is no excuse."""
+    keeps_type = all(step.op in _KEEPS_TYPE for step in change.original.steps)
+    return keeps_type and isinstance(expected, np.ndarray) and expected.dtype.kind in "iu"
 
 
 def _has_other_approximations(change: Change) -> bool:

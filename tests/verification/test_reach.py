@@ -251,6 +251,12 @@ DIFFERENT = {
         [2e5, 1e5, 3e5],
         np.full((1, 3), 1e6, np.float32),
     ),
+    "a division in floats": (
+        of_integers,
+        lambda n, x: n.Div(x, 3),
+        lambda n, x: n.Cast(n.Div(n.Cast(x, to=1), 3.0), to=7),
+        np.full((1, 4), 1 << 40),
+    ),
     "a bit mask": (of_integers, lambda n, x: n.BitwiseAnd(x, 0xFFFF), nothing, np.full((1, 4), 1 << 16)),
     "a window of attention": (lambda n, given, k: n.Trilu(given("T", "T"), k, upper=0), 300, 400, normal(302, 302)),
     "the end of a strided Slice": (
@@ -311,6 +317,11 @@ SAME = {
         index,
         lambda n, x: narrowed(n, n.Add(x, 1), onnx.TensorProto.INT64),
         lambda n, x: narrowed(n, n.Add(x, 1)),
+    ),
+    "a small division in floats": (
+        of_floats,
+        lambda n, x: n.Div(best(n, x), 3),
+        lambda n, x: n.Cast(n.Div(n.Cast(best(n, x), to=1), 3.0), to=7),
     ),
     "a mask in int32": (of_a_mask, nothing, narrowed),
     "a factor folded into a table": (scaled_rows, False, True),
