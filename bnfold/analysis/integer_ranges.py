@@ -41,7 +41,8 @@ class IntegerRanges(ValueRanges):
         elif scope.owner is None:
             limits = self._inputs.get(name, limits)
         elif scope.owner.op == "Loop" and name == scope.proto.input[0].name:
-            limits = _ANY_INDEX
+            trips = self.of(scope.owner.graph, scope.owner.input(0)).high.max()
+            limits = 0, int(np.clip(trips - 1, *_ANY_INDEX))
         return Bounds(*(np.array(limit, np.float64) for limit in limits))
 
     def _of_result(self, node: Node) -> tuple[ArrayLike, ArrayLike]:

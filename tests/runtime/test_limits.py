@@ -40,8 +40,8 @@ def test_the_changes_around_an_endless_loop_are_checked(impatient):
 def test_a_loop_that_only_one_model_ends_is_no_pass(impatient):
     def make(n, stop):
         body = n.branch()
-        step, _, state = body.input(dtype=np.int64), body.input(dtype=bool), body.input(4)
-        return n.Loop("", np.array(True), n.input(4), body=body.graph(body.Less(step, stop), body.Neg(state)))
+        _, going, state = body.input(dtype=np.int64), body.input(dtype=bool), body.input(4)
+        return n.Loop(stop, np.array(True), n.input(4), body=body.graph(body.Identity(going), body.Neg(state)))
 
     result = verified(*(build(lambda n, stop=stop: make(n, stop)) for stop in (3, 2**62)))
     assert (result.status, "does not end" in result.message) == ("unverified", True)

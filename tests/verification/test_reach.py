@@ -474,3 +474,14 @@ def test_a_size_is_not_given_a_large_integer(monkeypatch):
     monkeypatch.setattr(Batch, "run", refusing_large_sizes)
     model, other = pair(zeros, lambda n, x: n.Add(x, x), lambda n, x: n.Mul(x, 2))
     assert verified(model, anonymous(other)).ok
+
+
+@pytest.mark.parametrize(("trips", "status"), [(10, "ok"), (11, "mismatch")])
+def test_a_loops_counter_stays_below_its_trip_count(trips, status):
+    def summed(n, given, limit):
+        body = n.branch()
+        counter, going, total = body.input(dtype=np.int64), body.input(dtype=bool), body.input(4)
+        graph = body.graph(body.Identity(going), body.Add(total, body.Cast(body.Min(counter, limit), to=1)))
+        return n.Loop(trips, np.array(True), given(4), body=graph)
+
+    assert verified(*pair(summed, 9, 1000)).status == status
