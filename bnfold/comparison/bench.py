@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
-from bnfold.comparison.steps import runner_for
 from bnfold.errors import InputError
+from bnfold.inputs.batching import BatchSizer
 from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
 from bnfold.model.io.read import load
 from bnfold.options import Progress
 from bnfold.options.running import RunOptions
 from bnfold.pairing.interface import interface_changes
 from bnfold.results.bench import BenchResult, Latency, Timing
-from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import Values
-from bnfold.runtime.runners import FileRunner, Runner
+from bnfold.runtime.runners import FileRunner, Runner, runner_for
 from bnfold.runtime.sessions import RunError
 
 # Long enough for the clock and the scheduler to add little.

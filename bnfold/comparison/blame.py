@@ -8,10 +8,10 @@ from math import inf
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
-from bnfold.comparison.outputs import Parts, Reference
 from bnfold.comparison.quantized_tensors import QdqModel, QuantizedTensor
-from bnfold.comparison.sensitivity import NoiseMeter, Trials, spread_over, worst_db
 from bnfold.errors import InputError
+from bnfold.measuring.outputs import Parts, Reference
+from bnfold.measuring.trials import NoiseMeter, Trials, spread_over, worst_db
 from bnfold.model.proto import label, text
 from bnfold.model.stored import Model
 from bnfold.options import Progress

@@ -9,11 +9,11 @@ from typing import Any
 from bnfold.analysis.qdq import after_rounding
 from bnfold.comparison.layers import INT8_DB, LayerErrors, expected_snr_db
 from bnfold.comparison.operator_form import integer_tensors
-from bnfold.comparison.outputs import OutputErrors, OutputForms, Reference, Scorer
 from bnfold.inputs.data import Sample
 from bnfold.inputs.saved_outputs import SavedOutputs
+from bnfold.measuring.accumulators import numbers_in
+from bnfold.measuring.outputs import OutputErrors, OutputForms, Reference, Scorer
 from bnfold.model.signature import fed_inputs
-from bnfold.pairing.accumulators import numbers_in
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.distance import is_float
 from bnfold.results.comparison import LayerCloseness

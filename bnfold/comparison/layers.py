@@ -8,9 +8,9 @@ from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.operators import QUANTIZERS
 from bnfold.analysis.qdq import computing_step, quantized_nodes
 from bnfold.inputs.data import Sample
+from bnfold.measuring.accumulators import ErrorAccumulator, numbers_in, rescaled_snr_db
 from bnfold.model.dtypes import BFLOAT16, FLOAT16
 from bnfold.model.proto import TensorProto, text
-from bnfold.pairing.accumulators import ErrorAccumulator, numbers_in, rescaled_snr_db
 from bnfold.pairing.distance import is_float
 from bnfold.results.comparison import LayerCloseness
 

@@ -15,7 +15,7 @@ from bnfold.analysis.qdq import computing_step, is_dequantize, quantized_nodes, 
 from bnfold.analysis.ranges import clip_bounds
 from bnfold.comparison.float_weights import QuantizedWeight, float_weights, is_bias
 from bnfold.comparison.operator_form import QUANTIZED
-from bnfold.comparison.sensitivity import Rounding
+from bnfold.measuring.trials import Rounding
 from bnfold.model.dtypes import NATIVE, Array, elem_type_of
 from bnfold.model.graph import Index
 from bnfold.model.order import in_order, reads

@@ -11,40 +11,34 @@ from bnfold.analysis.dataflow import Dataflow
 from bnfold.analysis.qdq import is_dequantize
 from bnfold.comparison.blame import Blame
 from bnfold.comparison.comparers import Comparer, ModelComparer, SavedComparer
-from bnfold.comparison.gates import gated, no_classes
-from bnfold.comparison.input_check import InputCheck
 from bnfold.comparison.operator_form import integer_tensors
-from bnfold.comparison.outputs import Reference
-from bnfold.comparison.scores import require_telling, scorer_for
 from bnfold.comparison.target_run import judged_drop, judged_figures, loaded_in_target, unjudged_in_target
 from bnfold.deployment.runtimes import runtime_of
 from bnfold.errors import InputError
+from bnfold.inputs.batching import BatchSizer
 from bnfold.inputs.data import Sample
 from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
 from bnfold.inputs.saved_outputs import SavedOutputs
-from bnfold.model.dtypes import BFLOAT16
+from bnfold.measuring.goals import gated, no_classes
+from bnfold.measuring.input_check import InputCheck
+from bnfold.measuring.outputs import Reference
+from bnfold.measuring.scores import require_telling, scorer_for
 from bnfold.model.io.read import load_to_run
-from bnfold.model.precision import Precision, float_types
 from bnfold.model.proto import ModelProto, text
 from bnfold.model.signature import declared, fed_inputs, set_sizes
 from bnfold.model.stored import Model
 from bnfold.options import Progress
 from bnfold.options.lossy import CompareOptions
-from bnfold.options.running import RunOptions
 from bnfold.pairing.by_values import diff_by_names_or_values
 from bnfold.pairing.diff import Diff
 from bnfold.pairing.pairs import pair_by_name
 from bnfold.results.comparison import CompareResult
-from bnfold.runtime.batching import BatchSizer
-from bnfold.runtime.engine import Engine
-from bnfold.runtime.limits import loop_seconds, memory_limit
-from bnfold.runtime.runners import StagedRunner
+from bnfold.runtime.limits import memory_limit
+from bnfold.runtime.runners import StagedRunner, runner_for
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.wording import counted, listed, quoted
 
 _RANDOM_INPUTS = "measured on random inputs; pass --inputs for figures that hold on your data"
-# Up to this size, a model's stages stay loaded from one batch to the next.
-_LARGEST_KEPT_OPEN = 1 << 28
 # --sensitivity uses the first batches, up to this many bytes of inputs and outputs.
 _KEPT_BYTES = 1 << 26
 
@@ -123,17 +117,6 @@ def _checked_inputs(runner: StagedRunner, options: CompareOptions) -> Inputs:
     if options.input_check and options.goals.are_set and options.run.inputs:
         InputCheck(runner, inputs, options.run).require_fitting_data()
     return inputs
-
-
-def runner_for(flows: Sequence[Dataflow], options: RunOptions) -> StagedRunner:
-    """Of the first graph, with an engine and a precision that suit them all."""
-    weight_bytes = max(flow.model.file_bytes for flow in flows)
-    engine = Engine(
-        options.custom_ops, loop_seconds(weight_bytes), runs="many" if weight_bytes <= _LARGEST_KEPT_OPEN else "few"
-    )
-    # onnxruntime can't compute in bfloat16.
-    widened = {BFLOAT16}.intersection(elem_type for flow in flows for elem_type in float_types(flow.model.proto))
-    return StagedRunner(engine, flows[0], Precision(frozenset(widened)))
 
 
 def measured(

@@ -4,9 +4,9 @@ from dataclasses import replace
 from math import inf
 
 from bnfold.comparison.comparers import Comparer
-from bnfold.comparison.gates import lower_of, with_loss_of
-from bnfold.comparison.outputs import OutputErrors
 from bnfold.deployment.runtimes import REFUSED_HINT, runtime_of
+from bnfold.measuring.goals import lower_of, with_loss_of
+from bnfold.measuring.outputs import OutputErrors
 from bnfold.model.dtypes import BFLOAT16
 from bnfold.model.precision import float_types
 from bnfold.model.stored import Model

@@ -31,7 +31,7 @@ def compare(original: Source, other: "Source | None", options: CompareOptions, p
     with ExitStack() as stack:
         child = stack.enter_context(Child(progress, "bnfold.comparison.steps"))
         child.start()
-        from bnfold.comparison.user_metric import call_with_metric
+        from bnfold.measuring.user_metric import call_with_metric
 
         paths = [stack.enter_context(as_file(model)) for model in (original, other) if model is not None]
         try:
@@ -44,7 +44,7 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
     with ExitStack() as stack:
         child = stack.enter_context(Child(progress, "bnfold.quantization.steps"))
         child.start()
-        from bnfold.comparison.user_metric import call_with_metric
+        from bnfold.measuring.user_metric import call_with_metric
         from bnfold.model.io.read import load
         from bnfold.model.io.write import FileLayout, Output, check_destination
 

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from bnfold.comparison.sensitivity import THREADS, NoiseMeter
 from bnfold.inputs.data import Sample
+from bnfold.measuring.trials import THREADS, NoiseMeter
 from bnfold.model.dtypes import Array
 from bnfold.options import Progress
 from bnfold.quantization.network import Network

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from bnfold.analysis.dataflow import Dataflow
 from bnfold.analysis.operators import READS_SHAPE_ONLY
-from bnfold.comparison.steps import runner_for
 from bnfold.errors import InputError
+from bnfold.inputs.batching import BatchSizer
 from bnfold.inputs.generated import Inputs, requested_sizes
 from bnfold.model.dtypes import elem_type_of
 from bnfold.model.graph import Index
@@ -15,8 +15,8 @@ from bnfold.model.stored import Model
 from bnfold.model.tensors import InMemory
 from bnfold.options.running import RunOptions
 from bnfold.quantization.preparation import editable_copy
-from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import Values
+from bnfold.runtime.runners import runner_for
 
 
 def with_fixed_inputs(original: Model, options: RunOptions) -> Model:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from bnfold.comparison.gates import no_classes
-from bnfold.comparison.outputs import OutputErrors, OutputForms, Reference
-from bnfold.comparison.scores import DEVIATIONS, scorer_for
-from bnfold.comparison.sensitivity import NoiseMeter, worst_db
 from bnfold.deployment.runtimes import runtime_of
 from bnfold.errors import InputError
 from bnfold.inputs.data import Sample
+from bnfold.measuring.goals import no_classes
+from bnfold.measuring.outputs import OutputErrors, OutputForms, Reference
+from bnfold.measuring.scores import DEVIATIONS, scorer_for
+from bnfold.measuring.trials import NoiseMeter, worst_db
 from bnfold.model.dtypes import Array
 from bnfold.model.io.write import saved
 from bnfold.model.proto import text

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bnfold.analysis.dataflow import Step
-from bnfold.comparison.sensitivity import Rounding, Trials, spread_over
+from bnfold.measuring.trials import Rounding, Trials, spread_over
 from bnfold.model.dtypes import Array, elem_type_of
 from bnfold.model.proto import AttributeProto, NodeProto, TensorProto, set_attribute
 from bnfold.quantization.calibration import Calibration

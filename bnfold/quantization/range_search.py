@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import TypeVar
 
-from bnfold.comparison.sensitivity import Measure, spread_over
+from bnfold.measuring.trials import Measure, spread_over
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.noise import PlanTrials
 from bnfold.quantization.plan import Plan, Range

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
-from bnfold.comparison.input_check import InputCheck
-from bnfold.comparison.outputs import OutputForms
-from bnfold.comparison.scores import fewest_samples, require_labels, require_telling, too_few_samples
-from bnfold.comparison.steps import runner_for
 from bnfold.deployment.runtimes import REFUSED_HINT, RefusedError, runtime_of
+from bnfold.inputs.batching import BatchSizer
 from bnfold.inputs.data import Sample
 from bnfold.inputs.generated import Inputs
 from bnfold.inputs.spool import spooled
+from bnfold.measuring.input_check import InputCheck
+from bnfold.measuring.outputs import OutputForms
+from bnfold.measuring.scores import fewest_samples, require_labels, require_telling, too_few_samples
 from bnfold.model.io.read import load, load_to_run
 from bnfold.model.io.write import saved
 from bnfold.model.proto import text
@@ -40,8 +40,7 @@ from bnfold.quantization.verdict import result_of
 from bnfold.results.quantization import QuantizeResult
 from bnfold.results.verification import VerifyResult
 from bnfold.rewriting.view import require_matches
-from bnfold.runtime.batching import BatchSizer
-from bnfold.runtime.runners import StagedRunner
+from bnfold.runtime.runners import StagedRunner, runner_for
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.method import verify_files
 from bnfold.wording import counted, listed

@@ -10,10 +10,11 @@ from typing import Protocol
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.model.dtypes import FLOATS, Array, DType, elem_type_of
-from bnfold.model.precision import Precision
+from bnfold.model.dtypes import BFLOAT16, FLOATS, Array, DType, elem_type_of
+from bnfold.model.precision import Precision, float_types
 from bnfold.model.signature import float_inputs
 from bnfold.model.stored import Model
+from bnfold.options.running import RunOptions
 from bnfold.runtime.engine import Engine, Missing, Values, total_bytes
 from bnfold.runtime.extract import with_weights_in_place
 from bnfold.runtime.limits import loop_seconds
@@ -21,6 +22,8 @@ from bnfold.runtime.sessions import Cause, DoesNotRunError, RunError, Session, s
 
 # A guess for the first stage: a first layer that makes 96 channels of 3, at half the side, grows the input so much.
 FIRST_GROWTH = 8
+# Up to this size, a model's stages stay loaded from one batch to the next.
+_LARGEST_KEPT_OPEN = 1 << 28
 
 
 class Runner(Protocol):
@@ -143,6 +146,17 @@ class StagedRunner:
         for _ in self.stages(values, Counter(self.flow.outputs)):
             pass
         return {name: values[name] for name in self.flow.outputs}
+
+
+def runner_for(flows: Sequence[Dataflow], options: RunOptions) -> StagedRunner:
+    """Of the first graph, with an engine and a precision that suit them all."""
+    weight_bytes = max(flow.model.file_bytes for flow in flows)
+    engine = Engine(
+        options.custom_ops, loop_seconds(weight_bytes), runs="many" if weight_bytes <= _LARGEST_KEPT_OPEN else "few"
+    )
+    # onnxruntime can't compute in bfloat16.
+    widened = {BFLOAT16}.intersection(elem_type for flow in flows for elem_type in float_types(flow.model.proto))
+    return StagedRunner(engine, flows[0], Precision(frozenset(widened)))
 
 
 def _largest_bytes(values: Iterable[object]) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
 from bnfold.analysis.qdq import quantized_nodes
+from bnfold.inputs.batching import BatchSizer
 from bnfold.inputs.generated import Inputs, NoInputsError
 from bnfold.model.dtypes import FLOAT16, SIXTEEN_BIT
 from bnfold.model.io.read import load_to_run
@@ -21,7 +22,6 @@ from bnfold.pairing.interface import interface_changes, interface_warnings
 from bnfold.pairing.pairs import pair_by_name
 from bnfold.results import Status
 from bnfold.results.verification import Comparison, Unchecked, VerifyResult
-from bnfold.runtime.batching import BatchSizer
 from bnfold.runtime.engine import Engine
 from bnfold.runtime.limits import loop_seconds, memory_limit
 from bnfold.runtime.runners import FileRunner

@@ -11,9 +11,9 @@ import onnx
 import pytest
 
 import bnfold
-from bnfold.comparison.gates import with_loss_of
 from bnfold.comparison.steps import compare_files
 from bnfold.deployment import runtimes
+from bnfold.measuring.goals import with_loss_of
 from bnfold.model.io.read import load
 from bnfold.options.lossy import CompareOptions
 from bnfold.options.running import RunOptions

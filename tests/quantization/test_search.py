@@ -13,7 +13,7 @@ import pytest
 
 import bnfold
 from bnfold.analysis.dataflow import Dataflow
-from bnfold.comparison.steps import runner_for
+from bnfold.inputs.batching import BatchSizer
 from bnfold.inputs.generated import Inputs
 from bnfold.model.io.read import load
 from bnfold.options.lossy import Goals, QuantizeOptions
@@ -22,7 +22,7 @@ from bnfold.quantization import samples, search, steps
 from bnfold.quantization.judging import Judge
 from bnfold.quantization.measuring import Figures
 from bnfold.results.comparison import CompareResult, MetricDrop, OutputCloseness
-from bnfold.runtime.batching import BatchSizer
+from bnfold.runtime.runners import runner_for
 from tests.helpers.classifiers import pictures
 from tests.helpers.int8 import normal, output_of, snr
 from tests.helpers.nets import build

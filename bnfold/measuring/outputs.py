@@ -6,12 +6,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from bnfold.comparison.parts import ChannelErrors, Cuts, Part, choose_parts, cuts_in_graph
-from bnfold.comparison.rows import Pair, RowAxis, matched, row_axis, selectors_before
 from bnfold.inputs.data import Sample
+from bnfold.measuring.accumulators import Agreement, ErrorAccumulator, numbers_in
+from bnfold.measuring.parts import ChannelErrors, Cuts, Part, choose_parts, cuts_in_graph
+from bnfold.measuring.rows import Pair, RowAxis, matched, row_axis, selectors_before
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import text
-from bnfold.pairing.accumulators import Agreement, ErrorAccumulator, numbers_in
 from bnfold.pairing.distance import is_float
 from bnfold.results.comparison import MetricDrop, OutputCloseness, PartCloseness
 from bnfold.runtime.runners import StagedRunner

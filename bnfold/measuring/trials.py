@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.comparison.outputs import Parts, Reference
+from bnfold.measuring.accumulators import ErrorAccumulator, decibels, numbers_in
+from bnfold.measuring.outputs import Parts, Reference
 from bnfold.model.dtypes import Array
 from bnfold.model.precision import Precision
 from bnfold.model.proto import NodeProto, with_inputs_renamed
-from bnfold.pairing.accumulators import ErrorAccumulator, decibels, numbers_in
 from bnfold.runtime.engine import Engine, Values
 from bnfold.runtime.limits import loop_seconds
 from bnfold.runtime.runners import StagedRunner

@@ -10,8 +10,8 @@ import numpy as np
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.operators import REARRANGING
 from bnfold.analysis.qdq import computing_step
+from bnfold.measuring.accumulators import ErrorAccumulator
 from bnfold.model.dtypes import Array
-from bnfold.pairing.accumulators import ErrorAccumulator
 from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import StagedRunner
 

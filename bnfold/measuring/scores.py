@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.comparison.label_check import require_fitting_labels
-from bnfold.comparison.outputs import Reference, Scorer
-from bnfold.comparison.user_metric import Outputs, Question, ask
 from bnfold.errors import InputError
 from bnfold.inputs.generated import Inputs
 from bnfold.inputs.labels import Labels
+from bnfold.measuring.accumulators import numbers_in, top_classes
+from bnfold.measuring.label_check import require_fitting_labels
+from bnfold.measuring.outputs import Reference, Scorer
+from bnfold.measuring.user_metric import Outputs, Question, ask
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import text
 from bnfold.options.lossy import Goals
-from bnfold.pairing.accumulators import numbers_in, top_classes
 from bnfold.pairing.distance import is_float
 from bnfold.results.comparison import CompareResult, MetricDrop
 from bnfold.wording import counted
