@@ -90,12 +90,12 @@ class Dataflow:
 
     @classmethod
     def with_output_steps(cls, model: Model) -> "Dataflow":
-        """Each output has another name, and an Identity step that gives it."""
-        return cls(
-            model,
-            model.proto.graph,
-            [f"{value.name} (output {at})" for at, value in enumerate(model.proto.graph.output)],
-        )
+        """Each output that is a tensor has another name, and an Identity step that gives it. Identity takes no map."""
+        names = [
+            value.name if value.type.sequence_type.elem_type.HasField("map_type") else f"{value.name} (output {at})"
+            for at, value in enumerate(model.proto.graph.output)
+        ]
+        return cls(model, model.proto.graph, names)
 
     @cached_property
     def consumers(self) -> dict[str, list[Step]]:

@@ -63,7 +63,7 @@ def run(arguments: list[str]) -> int:
         write_failure(reports, Invocation(command, COMMAND_LINE.get()), Run((), status, message), list(named))
     if "--json" in arguments:
         with suppress(terminal.StdoutError):
-            terminal.show_json(status=status, message=message)
+            terminal.show_json(arguments[0], status=status, message=message)
     terminal.tell("error", message)
     return EXIT_CODES[status]
 

@@ -18,7 +18,7 @@ from bnfold.paths import (
     models_among,
     same_file,
 )
-from bnfold.report.document import SCHEMA, fields_of
+from bnfold.report.document import fields_of, schema_of
 from bnfold.report.runs import Result, Run, worst
 from bnfold.runtime.process import reusing_children
 from bnfold.wording import TO_ACCEPT_LESS, Line, counted, listed
@@ -81,7 +81,7 @@ def _convert_several(
     from bnfold.report.overview import overview_lines, tally
 
     runs = session.runs
-    documents = [{"schema": SCHEMA} | document_of(run) for run in runs]
+    documents = [{"schema": schema_of(session.command)} | document_of(run) for run in runs]
     document = {"status": worst(runs).status, "message": tally(runs), "models": documents, "skipped": skipped}
     overview = [*overview_lines(session.command, runs), Line("", "; ".join([tally(runs), *notes]))]
     return session.finish(document | {"left_out": found.left_out}, overview)

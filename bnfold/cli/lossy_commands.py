@@ -49,7 +49,7 @@ def bench(original: Path, other: Path | None, options: RunOptions, display: Disp
         result = lossy.bench(original, other, options, progress)
     signals.stop_interrupting()
     if display.json:
-        terminal.show_json(**fields_of(result))
+        terminal.show_json("bench", **fields_of(result))
     else:
         terminal.show(bench_lines(result))
     if result.status != "ok":

@@ -71,7 +71,7 @@ class Session:
         for failure in failures:
             terminal.tell("error", failure)
         if self.display.json:
-            terminal.show_json(**document)
+            terminal.show_json(self.command, **document)
         else:
             terminal.show(last_lines)
         return EXIT_CODES[status]

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
 from bnfold.options import Progress
-from bnfold.report.document import SCHEMA, as_json
+from bnfold.report.document import as_json, schema_of
 from bnfold.wording import Line, printable
 
 _HEADING_WIDTH = 12
@@ -50,8 +50,8 @@ def show(lines: Iterable[Line]) -> None:
     Console().print(table)
 
 
-def show_json(**fields: Any) -> None:
-    show_text(json.dumps({"schema": SCHEMA, **as_json(fields)}, indent=2, allow_nan=False) + "\n")
+def show_json(command: str, /, **fields: Any) -> None:
+    show_text(json.dumps({"schema": schema_of(command), **as_json(fields)}, indent=2, allow_nan=False) + "\n")
 
 
 def show_text(text: str) -> None:

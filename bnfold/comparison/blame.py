@@ -1,17 +1,16 @@
 """The steps of --sensitivity: find the quantized tensors, measure each, and try the worst ones in float."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from math import inf
 
-import numpy as np
-
 from bnfold.analysis.dataflow import Dataflow
 from bnfold.comparison.quantized_tensors import QdqModel, QuantizedTensor
 from bnfold.errors import InputError
-from bnfold.measuring.outputs import Parts, Reference
-from bnfold.measuring.trials import NoiseMeter, Trials, spread_over, worst_db
+from bnfold.measuring.ranking import noise_of_each
+from bnfold.measuring.reference import Reference
+from bnfold.measuring.trials import NoiseMeter, Trials, worst_db
 from bnfold.model.proto import label, text
 from bnfold.model.stored import Model
 from bnfold.options import Progress
@@ -23,8 +22,8 @@ from bnfold.wording import counted, listed
 _TENSORS_TRIED_IN_FLOAT = (0, 1, 3, 10)
 # If taking out every rounding gains less than this, most of the noise has another cause.
 _EXPLAINED_DB = 3.0
-# Every tensor is tried on a few batches. Those that cause most of the noise, up to a number, are tried on more.
-_FEW_BATCHES, _MORE_BATCHES, _MOST_OF_THE_NOISE, _MOST_TRIED_AGAIN = 2, 12, 0.9, 32
+# Tensors that cause less than this share of the noise together are not told apart.
+_LEAST_SHARE = 0.005
 
 
 class Blame:
@@ -40,11 +39,17 @@ class Blame:
             raise InputError(f"{cause}; quantize it in QDQ form, or leave the flag out")
 
     def added_to(
-        self, result: CompareResult, parts: Parts, references: Sequence[Reference], run: RunOptions, progress: Progress
+        self,
+        result: CompareResult,
+        references: Sequence[Reference],
+        names: Mapping[str, str],
+        run: RunOptions,
+        progress: Progress,
     ) -> CompareResult:
-        trials = Trials(self._qdq.float_flow, NoiseMeter(parts, references), run.custom_ops)
-        samples = sum(reference.sample.count for reference in references)
-        noise = self._noise_of_each(trials, len(references), progress)
+        """`names` has the second model's name for each measured tensor."""
+        trials = Trials(self._qdq.float_flow, NoiseMeter(references), run.custom_ops, names)
+        samples = sum(reference.batch.count for reference in references)
+        noise = self._noise_of_each(trials, progress)
         ranked = _ranked(noise)
 
         def snr_db(in_float: int) -> float:
@@ -75,23 +80,16 @@ class Blame:
             result, sensitivity=shares, float_trials=tuple(tried), not_measured=unmeasured, warnings=tuple(warnings)
         )
 
-    def _noise_of_each(self, trials: Trials, batch_count: int, progress: Progress) -> dict[QuantizedTensor, float]:
-        measured = dict.fromkeys(self._qdq.tensors, 0.0)
-        noise, tensors = measured, list(measured)
+    def _noise_of_each(self, trials: Trials, progress: Progress) -> dict[QuantizedTensor, float]:
+        def noise_of(tensors: Iterable[QuantizedTensor]) -> dict[QuantizedTensor, float]:
+            roundings = {tensor: tensor.roundings for tensor in tensors}
+            found = noise_of_each(trials, roundings, progress, least_share=_LEAST_SHARE) if roundings else {}
+            return {tensor: float(found[tensor].sum()) for tensor in roundings}
+
+        noise = noise_of(tensor for tensor in self._qdq.tensors if not tensor.is_estimated)
         # A quantizer that adjusts weights makes their errors cancel, so random noise does more harm than they do.
         of_all_estimated = float(trials.against_the_original([]).sum()) if self._estimated else 0
-        for verb, most in (("measuring", _FEW_BATCHES), ("measuring again", _MORE_BATCHES)):
-            found = trials.each(
-                {tensor: tensor.roundings for tensor in tensors},
-                spread_over(batch_count, min(most, trials.most_batches)),
-                lambda tensor, measure: measure(tensor.roundings),
-            )
-            for number, (tensor, by_part) in enumerate(found, 1):
-                progress(f"{verb}: quantized tensor {number} of {len(tensors)}", number / len(tensors))
-                measured[tensor] = float(by_part.sum())
-            noise = measured | _limited({tensor: measured[tensor] for tensor in self._estimated}, of_all_estimated)
-            tensors = _noisiest(noise) if batch_count > most else []
-        return noise
+        return noise | _limited(noise_of(self._estimated), of_all_estimated)
 
     def _listed(self, tensor: QuantizedTensor, share: float) -> Sensitivity:
         node = label(tensor.steps[0].proto) if tensor.steps else text(tensor.name)
@@ -119,12 +117,6 @@ def _limited(noise: dict[QuantizedTensor, float], most: float) -> dict[Quantized
 
 def _ranked(noise: dict[QuantizedTensor, float]) -> list[QuantizedTensor]:
     return sorted(noise, key=lambda tensor: -noise[tensor])
-
-
-def _noisiest(noise: dict[QuantizedTensor, float]) -> list[QuantizedTensor]:
-    ranked = _ranked(noise)
-    totals = np.cumsum([noise[tensor] for tensor in ranked])
-    return ranked[: min(_MOST_TRIED_AGAIN, 1 + int(np.searchsorted(totals, _MOST_OF_THE_NOISE * totals[-1])))]
 
 
 def _nodes_to_exclude(tensors: Iterable[QuantizedTensor]) -> tuple[str, ...]:

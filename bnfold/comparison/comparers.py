@@ -9,13 +9,15 @@ from typing import Any
 from bnfold.analysis.qdq import after_rounding
 from bnfold.comparison.layers import INT8_DB, LayerErrors, expected_snr_db
 from bnfold.comparison.operator_form import integer_tensors
-from bnfold.inputs.data import Sample
+from bnfold.inputs.axes import TensorAxes
+from bnfold.inputs.batch import Batch
 from bnfold.inputs.saved_outputs import SavedOutputs
 from bnfold.measuring.accumulators import numbers_in
-from bnfold.measuring.outputs import OutputErrors, OutputForms, Reference, Scorer
+from bnfold.measuring.outputs import OutputErrors, Scorer
+from bnfold.measuring.reference import OutputForms, Reference
+from bnfold.model.dtypes import is_float
 from bnfold.model.signature import fed_inputs
 from bnfold.pairing.diff import Diff
-from bnfold.pairing.distance import is_float
 from bnfold.results.comparison import LayerCloseness
 from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import Runner, StagedRunner
@@ -27,22 +29,44 @@ _EXACT_MARGIN_DB = 3.0
 _Tensors = Iterator[tuple[str, Any]]
 
 
+class Partners:
+    """For each tensor of the original that the second model has too, the tensor that holds its rounded values there."""
+
+    def __init__(self, diff: Diff) -> None:
+        self.diff, self._integers = diff, integer_tensors(diff.original, diff.other, diff.shared)
+        inputs = [value.name for value in fed_inputs(diff.original.model.proto)]
+        shared = [*inputs, *(name for name in diff.other.producers if name in diff.shared)]
+        in_integers = {name: tensor.name for name, tensor in self._integers.items()}
+        self.names = after_rounding(diff.other, shared) | in_integers
+        self.originals = {name: name for name in shared} | {partner: name for name, partner in in_integers.items()}
+        self.rescaled = diff.pairing.rescaled | {name for name, tensor in self._integers.items() if tensor.is_rescaled}
+        # The second file's names for the partners that have the original's scale and layout.
+        self.in_file = {
+            name: diff.written_names.get(partner, partner)
+            for name, partner in self.names.items()
+            if name not in self.rescaled and name not in diff.pairing.layouts
+        }
+
+    def as_floats(self, name: str, value: Any) -> Any:
+        return self._integers[name].as_floats(value) if name in self._integers else value
+
+
 class Comparer(ABC):
     """Inner tensors after a TopK are not measured, since their rows are not matched."""
 
     layers: LayerErrors
 
-    def __init__(self, original: StagedRunner, new_scorer: Callable[[], Scorer | None]) -> None:
-        self.original, self.forms = original, OutputForms(original)
+    def __init__(self, forms: OutputForms, new_scorer: Callable[[], Scorer | None], groups: int) -> None:
+        self.original, self.forms = forms.runner, forms
         # Of the second model as its file spells it, and as its runtime runs it.
-        self.outputs, self.deployed = (OutputErrors(self.forms, new_scorer()) for _ in range(2))
+        self.outputs, self.deployed = OutputErrors(forms, new_scorer(), groups), OutputErrors(forms, new_scorer())
         self.deployed_failure: DoesNotRunError | None = None
         # If the runtime is an emulator: of the model as its file spells it, on only the samples that were emulated.
-        self.on_emulated_samples = OutputErrors(self.forms)
-        self.weight_bytes = original.flow.model.file_bytes
+        self.on_emulated_samples = OutputErrors(forms)
+        self.weight_bytes = forms.runner.flow.model.file_bytes
 
     @abstractmethod
-    def add(self, sample: Sample) -> Reference: ...
+    def add(self, batch: Batch) -> Reference: ...
 
     @abstractmethod
     def finish(self) -> list[LayerCloseness]:
@@ -54,70 +78,71 @@ class ModelComparer(Comparer):
 
     def __init__(
         self,
-        original: StagedRunner,
+        forms: OutputForms,
         new_scorer: Callable[[], Scorer | None],
-        diff: Diff,
+        groups: int,
+        partners: Partners,
         deployed: Runner | DoesNotRunError | None,
         most_emulated: int | None,
     ) -> None:
-        super().__init__(original, new_scorer)
-        self._left_to_emulate = most_emulated
-        self._diff, self._deployed, self.weight_bytes = diff, deployed, 2 * diff.weight_bytes
+        """`deployed` must have the partners of the measured tensors among its outputs."""
+        super().__init__(forms, new_scorer, groups)
+        self._partners, self._deployed, self._left_to_emulate = partners, deployed, most_emulated
+        self.weight_bytes = 2 * partners.diff.weight_bytes
         self.deployed_failure = deployed if isinstance(deployed, DoesNotRunError) else None
-        self._other = replace(original, flow=diff.other, title="the second model")
-        inputs = [value.name for value in fed_inputs(diff.original.model.proto)]
-        shared = [*inputs, *(name for name in diff.other.producers if name in diff.shared)]
-        self._integers = integers = integer_tensors(diff.original, diff.other, diff.shared)
-        in_integers = {name: tensor.name for name, tensor in integers.items()}
-        self._originals = {name: name for name in shared} | {own: name for name, own in in_integers.items()}
-        self._in_other = after_rounding(diff.other, shared) | in_integers
-        self._in_original = after_rounding(diff.original, self._in_other) | {name: name for name in self.forms.watched}
-        rescaled = diff.pairing.rescaled | {name for name, tensor in integers.items() if tensor.is_rescaled}
-        self.layers = LayerErrors(self._in_other.keys() - self.forms.selectors.keys(), rescaled)
+        self._other = replace(self.original, flow=partners.diff.other, title="the second model")
+        self._in_original = after_rounding(self.original.flow, partners.names) | {name: name for name in forms.watched}
+        measured = partners.names.keys() - forms.selectors.keys()
+        self.layers = LayerErrors(measured, partners.rescaled, TensorAxes(self.original, forms.batch, measured))
 
-    def add(self, sample: Sample) -> Reference:
-        expected, actual, watched = Values(), Values(), self.forms.watched
-        first = _keeping(_tensors(self.original, sample, self._in_original), watched, expected)
-        second = _keeping(_tensors(self._other, sample, self._in_other), watched, actual)
-        for name, old, new in _side_by_side(first, second):
-            self.layers.add(name, old, self._integers[name].as_floats(new) if name in self._integers else new, sample)
-        reference = self.forms.reference(sample, expected)
+    def add(self, batch: Batch) -> Reference:
+        expected, actual, partners, watched = Values(), Values(), self._partners, self.forms.watched
+        first = _keeping(_tensors(self.original, batch, self._in_original), watched, expected)
+        second = ((name, partners.as_floats(name, new)) for name, new in _tensors(self._other, batch, partners.names))
+        for name, old, new in _side_by_side(first, _keeping(second, watched & partners.in_file.keys(), actual)):
+            self.layers.add(name, old, new, batch)
+        reference = self.forms.reference(batch, expected)
         self.outputs.add(reference, actual)
+        self.outputs.add_ends(reference, expected, actual)
         if self._left_to_emulate is not None:
             if self._left_to_emulate <= 0:
                 return reference
-            self._left_to_emulate -= sample.count
+            self._left_to_emulate -= batch.count
             self.on_emulated_samples.add(reference, actual)
         if self._deployed and not isinstance(self._deployed, DoesNotRunError) and not self.deployed_failure:
             try:
-                self.deployed.add(reference, self._deployed.outputs(sample.feeds))
+                results = self._deployed.outputs(batch.feeds)
             except DoesNotRunError as error:
                 self.deployed_failure = error
+            else:
+                found = {name: partners.as_floats(name, results[partners.in_file[name]]) for name in self.forms.tensors}
+                self.deployed.add(reference, found)
         return reference
 
     def finish(self) -> list[LayerCloseness]:
-        diff = self._diff
+        diff = self._partners.diff
         level = expected_snr_db(diff.other, diff.facts[1].float_types)
-        return self.layers.results(diff.other, self._originals, diff.written_names, level)
+        return self.layers.results(diff.other, self._partners.originals, diff.written_names, level)
 
 
 class SavedComparer(Comparer):
-    def __init__(self, original: StagedRunner, new_scorer: Callable[[], Scorer | None], saved: SavedOutputs) -> None:
-        super().__init__(original, new_scorer)
-        self._saved, measured = saved, set(saved.tensors) - self.forms.selectors.keys()
-        self._inner, self.layers = measured.difference(self.forms.names), LayerErrors(measured, set())
+    def __init__(self, forms: OutputForms, new_scorer: Callable[[], Scorer | None], saved: SavedOutputs) -> None:
+        super().__init__(forms, new_scorer, groups=1)
+        self._saved, measured = saved, set(saved.tensors) - forms.selectors.keys()
+        self._axes = TensorAxes(self.original, forms.batch, measured)
+        self._inner, self.layers = measured.difference(forms.tensors), LayerErrors(measured, set(), self._axes)
 
-    def add(self, sample: Sample) -> Reference:
-        expected, tensors = Values(), self.original.each_value(sample.feeds, self._inner.union(self.forms.watched))
+    def add(self, batch: Batch) -> Reference:
+        expected, tensors = Values(), self.original.each_value(batch.feeds, self._inner.union(self.forms.watched))
         for name, value in _keeping(tensors, self.forms.watched, expected):
             if name in self._inner and is_float(value) and (array := numbers_in(value)) is not None:
-                array = sample.without_repeats(array)
-                self.layers.add(name, array, self._saved.take(name, array), sample)
-        reference, actual = self.forms.reference(sample, expected), Values()
-        for name, array in reference.outputs.items():
+                array = self._axes.without_repeats(name, array, batch)
+                self.layers.add(name, array, self._saved.take(name, array), batch)
+        reference, actual = self.forms.reference(batch, expected), Values()
+        for name, array in reference.values.items():
             rows = reference.row_axes.get(name)
             actual[name] = self._saved.take(name, array, rows.axis if rows and rows.varies else None)
-            self.layers.add(name, array, actual[name], sample)
+            self.layers.add(name, array, actual[name], batch)
         self.outputs.add(reference, actual)
         return reference
 
@@ -128,9 +153,9 @@ class SavedComparer(Comparer):
         return self.layers.results(self.original.flow, {name: name for name in levels}, {}, best)
 
 
-def _tensors(runner: StagedRunner, sample: Sample, own_names: dict[str, str]) -> _Tensors:
-    originals = {own: name for name, own in own_names.items()}
-    return ((originals[own], value) for own, value in runner.each_value(sample.feeds, originals))
+def _tensors(runner: StagedRunner, batch: Batch, names_in_model: dict[str, str]) -> _Tensors:
+    originals = {in_model: name for name, in_model in names_in_model.items()}
+    return ((originals[in_model], value) for in_model, value in runner.each_value(batch.feeds, originals))
 
 
 def _keeping(tensors: _Tensors, names: Container[str], kept: Values) -> _Tensors:

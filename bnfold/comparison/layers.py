@@ -7,11 +7,11 @@ from typing import Any
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.operators import QUANTIZERS
 from bnfold.analysis.qdq import computing_step, quantized_nodes
-from bnfold.inputs.data import Sample
+from bnfold.inputs.axes import TensorAxes
+from bnfold.inputs.batch import Batch
 from bnfold.measuring.accumulators import ErrorAccumulator, numbers_in, rescaled_snr_db
-from bnfold.model.dtypes import BFLOAT16, FLOAT16
+from bnfold.model.dtypes import BFLOAT16, FLOAT16, is_float
 from bnfold.model.proto import TensorProto, text
-from bnfold.pairing.distance import is_float
 from bnfold.results.comparison import LayerCloseness
 
 # The signal to noise to expect of a layer in each number format. Reaching it from an exact input is no drop.
@@ -30,16 +30,16 @@ def expected_snr_db(flow: Dataflow, float_types: Set[int]) -> float:
 
 
 class LayerErrors:
-    def __init__(self, names: Set[str], rescaled: Set[str]) -> None:
-        self._rescaled = rescaled
+    def __init__(self, names: Set[str], rescaled: Set[str], axes: TensorAxes) -> None:
+        self._rescaled, self._axes = rescaled, axes
         # A rescaled tensor has an accumulator for each axis that its channels may lie on, and for each size of that.
         self._errors: dict[str, dict[tuple[int | None, int], ErrorAccumulator]] = {name: {} for name in names}
 
-    def add(self, name: str, expected: Any, actual: Any, sample: Sample) -> None:
+    def add(self, name: str, expected: Any, actual: Any, batch: Batch) -> None:
         first, second = numbers_in(expected), numbers_in(actual)
         if name not in self._errors or first is None or second is None:
             return
-        first, second = sample.real_part(first), sample.real_part(second)
+        first, second = (self._axes.real_part(name, values, batch) for values in (first, second))
         # A name that has another shape, or no floats, doesn't mean the same thing.
         if is_float(first) and is_float(second) and first.shape == second.shape:
             axes = {(axis, first.shape[axis]) for axis in (1 % first.ndim, first.ndim - 1)}

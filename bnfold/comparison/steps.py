@@ -1,29 +1,36 @@
 """Measures how close a lossy model is to its original. This runs in the child process."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
 from bnfold.analysis.qdq import is_dequantize
 from bnfold.comparison.blame import Blame
-from bnfold.comparison.comparers import Comparer, ModelComparer, SavedComparer
+from bnfold.comparison.comparers import Comparer, ModelComparer, Partners, SavedComparer
 from bnfold.comparison.operator_form import integer_tensors
 from bnfold.comparison.target_run import judged_drop, judged_figures, loaded_in_target, unjudged_in_target
 from bnfold.deployment.runtimes import runtime_of
 from bnfold.errors import InputError
+from bnfold.inputs.batch import Batch
 from bnfold.inputs.batching import BatchSizer
-from bnfold.inputs.data import Sample
+from bnfold.inputs.copies import Sketches, require_enough_samples
 from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
 from bnfold.inputs.saved_outputs import SavedOutputs
 from bnfold.measuring.goals import gated, no_classes
 from bnfold.measuring.input_check import InputCheck
-from bnfold.measuring.outputs import Reference
+from bnfold.measuring.outputs import GROUPS
+from bnfold.measuring.plugins import PluginEnd, with_outputs, with_outputs_renamed
+from bnfold.measuring.reference import OutputForms, Reference, judged_outputs
 from bnfold.measuring.scores import require_telling, scorer_for
+from bnfold.measuring.tensor_errors import Level
 from bnfold.model.io.read import load_to_run
+from bnfold.model.io.write import saved
 from bnfold.model.proto import ModelProto, text
 from bnfold.model.signature import declared, fed_inputs, set_sizes
 from bnfold.model.stored import Model
@@ -38,17 +45,29 @@ from bnfold.runtime.runners import StagedRunner, runner_for
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.wording import counted, listed, quoted
 
-_RANDOM_INPUTS = "measured on random inputs; pass --inputs for figures that hold on your data"
 # --sensitivity uses the first batches, up to this many bytes of inputs and outputs.
 _KEPT_BYTES = 1 << 26
 
 
+class HeldOut(NamedTuple):
+    """Data that was read and checked before, and the batches to use in place of all of it."""
+
+    inputs: Inputs
+    batches: Callable[[], Iterator[Batch]]
+
+
+class Measured(NamedTuple):
+    result: CompareResult
+    # Of the second model as its file spells it. They have standard errors if the samples were held out.
+    levels: Sequence[Level] = ()
+
+
 @np.errstate(all="ignore")
 def compare_files(
-    progress: Progress, original: Path, other: Path, options: CompareOptions, versions: Iterable[Model] = ()
+    progress: Progress, paths: Sequence[Path], folder: Path, options: CompareOptions, versions: Iterable[Model] = ()
 ) -> CompareResult:
     """`versions` are folded forms of the original, in which --sensitivity may find a quantized weight's floats."""
-    result = compare_models(progress, [load_to_run(original), load_to_run(other)], options, versions)
+    result = compare_models(progress, [load_to_run(path) for path in paths], folder, options, versions).result
     require_telling(result, options.goals)
     return result
 
@@ -56,98 +75,118 @@ def compare_files(
 def compare_models(
     progress: Progress,
     models: Sequence[Model],
+    folder: Path,
     options: CompareOptions,
     versions: Iterable[Model] = (),
-    held_out: tuple[Inputs, Iterable[Sample]] | None = None,
-) -> CompareResult:
-    """`held_out` has data that was read and checked before, and the samples to use in place of all of it."""
-    runtime = runtime_of(options.target)
+    held_out: HeldOut | None = None,
+) -> Measured:
+    """`folder` takes temporary files."""
+    runtime, file = runtime_of(options.target), models[1]
     _require_same_names(*(model.proto for model in models))
     _take_fixed_sizes(*(model.proto for model in models))
+    ends = [PluginEnd(model, options.run.custom_ops) for model in models]
+    names, models = judged_outputs(ends[0], options), _with_the_same_outputs(*ends)
     diff = Diff.of(models[0], models[1], pair_by_name(models[0].proto, models[1].proto))
     runner = runner_for(diff.flows, options.run)
-    inputs, samples = held_out or (_checked_inputs(runner, options), None)
+    inputs = held_out.inputs if held_out else _checked_inputs(runner, options)
     if not integer_tensors(diff.original, diff.other, diff.shared):
         diff = diff_by_names_or_values(diff, models, runner, inputs, is_lossy=True)
         runner = replace(runner, flow=diff.original)
-    blame = Blame(diff.original, Dataflow.of(models[1]), versions) if options.sensitivity else None
-    hint = "see the layers with the largest drops"
-    if blame:
+    partners, hint = Partners(diff), "see the layers with the largest drops"
+    if options.sensitivity:
         hint = "leave the most sensitive tensors in float"
     elif any(is_dequantize(step) for step in diff.other.static.values()):
         hint = "add --sensitivity to find the tensors that cause it"
 
-    def at_size(shapes: Shapes) -> CompareResult:
+    def at_size(shapes: Shapes) -> Measured:
+        first, batches = _peeked(held_out.batches() if held_out else inputs.samples(shapes))
+        with memory_limit(diff.weight_bytes, first.nbytes):
+            forms = OutputForms(runner, first, names, options.goals.count_classes, partners.in_file)
         progress("loading the second model")
+        # Only outputs can be read in the target, so the tensors before a selection become outputs there.
+        outputs = {value.name for value in models[1].proto.graph.output}
+        inner = [partners.in_file[name] for name in forms.tensors if partners.in_file[name] not in outputs]
+        other = with_outputs(models[1], dict.fromkeys(inner, 0)) if inner else models[1]
+        other = other if other is file else saved(other, folder / "measured.onnx")
+        blame = Blame(diff.original, Dataflow.of(other), versions) if options.sensitivity else None
         new_scorer, kept = partial(scorer_for, options.goals, inputs), list[Reference]()
-        comparer = ModelComparer(runner, new_scorer, diff, loaded_in_target(models[1], options), runtime.most_samples)
-        result = measured(comparer, samples or inputs.samples(shapes), options, hint, progress, kept if blame else None)
+        deployed, groups = loaded_in_target(other, options), GROUPS if held_out else 1
+        comparer = ModelComparer(forms, new_scorer, groups, partners, deployed, runtime.most_samples)
+        result = measured(
+            comparer, batches, options, hint, progress, kept if blame else None, are_distinct=bool(held_out)
+        )
+        levels = comparer.outputs.levels()
         if blame and result.outputs:
-            parts = comparer.outputs.parts
-            del comparer  # it holds the target's session
+            del comparer, deployed  # they hold the target's session
             runner.engine.close_sessions()
-            result = blame.added_to(result, parts, kept, options.run, progress)
-        return replace(result, assumed=inputs.assumed)
+            result = blame.added_to(result, kept, partners.in_file, options.run, progress)
+        return Measured(replace(result, assumed=(*inputs.assumed, *ends[0].notes)), levels)
 
     try:
         return inputs.at_first_size_that_runs(at_size, DoesNotRunError)
     except (NoInputsError, DoesNotRunError) as error:
-        return CompareResult("unverified", f"{error}; {options.run.hint}")
+        return Measured(CompareResult("unverified", f"{error}; {options.run.hint}"))
 
 
 @np.errstate(all="ignore")
 def compare_saved(progress: Progress, original: Path, outputs: Path, options: CompareOptions) -> CompareResult:
-    model = load_to_run(original)
-    runner = runner_for([Dataflow.of(model)], options.run)
-    inputs, saved = _checked_inputs(runner, options), SavedOutputs(outputs, runner.flow)
+    end = PluginEnd(load_to_run(original), options.run.custom_ops)
+    runner, names = runner_for([Dataflow.of(end.body)], options.run), judged_outputs(end, options)
+    inputs, results = _checked_inputs(runner, options), SavedOutputs(outputs, runner.flow)
     hint = "see the layers with the largest drops"
-    if set(saved.tensors) <= set(runner.flow.outputs):
+    if set(results.tensors) <= set(runner.flow.outputs):
         hint = "save inner tensors too, under their names, to find the first bad layer"
-    comparer = SavedComparer(runner, partial(scorer_for, options.goals, inputs), saved)
     try:
-        result = measured(comparer, inputs.samples({}), options, hint, progress)
+        first, batches = _peeked(inputs.samples({}))
+        # Saved inner tensors show nothing of how the other runtime selects, so the outputs are measured themselves.
+        forms = OutputForms(runner, first, names, options.goals.count_classes, available=())
+        comparer = SavedComparer(forms, partial(scorer_for, options.goals, inputs), results)
+        result = measured(comparer, batches, options, hint, progress)
     except DoesNotRunError as error:
         return CompareResult("unverified", f"{error}; {options.run.hint}")
     require_telling(result, options.goals)
-    return replace(result, assumed=(*inputs.assumed, *saved.assumed))
+    return replace(result, assumed=(*inputs.assumed, *end.notes, *results.assumed))
 
 
 def _checked_inputs(runner: StagedRunner, options: CompareOptions) -> Inputs:
     inputs = Inputs(runner.flow, options.run, BatchSizer(runner))
-    if options.input_check and options.goals.are_set and options.run.inputs:
-        InputCheck(runner, inputs, options.run).require_fitting_data()
+    if options.input_check and options.goals.are_set and inputs.reader:
+        InputCheck(runner, inputs.reader, options.run).require_fitting_data()
     return inputs
+
+
+def _peeked(batches: Iterator[Batch]) -> tuple[Batch, Iterator[Batch]]:
+    first = next(batches)
+    return first, chain([first], batches)
 
 
 def measured(
     comparer: Comparer,
-    samples: Iterable[Sample],
+    batches: Iterable[Batch],
     options: CompareOptions,
     hint: str,
     progress: Progress,
     kept: list[Reference] | None = None,
+    are_distinct: bool = False,
 ) -> CompareResult:
     """The figures and the verdict. The original's results for the first batches are added to `kept`."""
-    batches, count, lacking, held, shapes = 0, 0, 0, 0, Shapes()
-    for sample in samples:
-        progress(f"comparing: {sample.place}" if sample.place else "comparing", sample.share_done)
-        with memory_limit(comparer.weight_bytes, sample.nbytes):
-            reference = comparer.add(sample)
-        batches, count, shapes = batches + 1, count + sample.count, shapes or sample.shapes
+    done, count, lacking, held, shapes = 0, 0, 0, 0, Shapes()
+    sketches = Sketches() if options.goals.are_set and options.run.inputs and not are_distinct else None
+    for batch in batches:
+        if sketches is not None:
+            sketches.add(batch)
+        progress(f"comparing: {batch.place}" if batch.place else "comparing", batch.share_done)
+        with memory_limit(comparer.weight_bytes, batch.nbytes):
+            reference = comparer.add(batch)
+        done, count, shapes = done + 1, count + batch.count, shapes or batch.shapes
         lacking += reference.samples_without_numbers
         _require_classes(comparer.outputs.may_agree, options)
         if kept is not None and held < _KEPT_BYTES:
             kept.append(reference)
             held += reference.nbytes
-    warnings, unjudged = [] if options.run.inputs else [_RANDOM_INPUTS], []
-    if operators := comparer.original.engine.referenced_operators:
-        warnings.append(f"onnxruntime has no kernel for {listed(operators)}, so onnx's slow reference evaluator ran it")
-    if empty := comparer.outputs.empty:
-        names = listed(quoted(empty))
-        warnings.append(f"nothing was detected: {names} is empty in both; pass --inputs with something to find")
-    if skipped := comparer.outputs.skipped:
-        names = listed(quoted(skipped))
-        unjudged.append(f"the output {names} holds no finite numbers on these inputs; {options.run.hint}")
+    warnings, unjudged = [*_warnings(comparer, options)], []
+    if fault := comparer.outputs.unmeasurable(options.run.hint):
+        unjudged.append(fault)
     elif lacking:
         cause = f"{lacking} of {counted(count, 'sample')} give the original NaN or infinity, and can't be judged"
         unjudged.append(f"{cause}; prepare the data as the model expects it, or leave those out")
@@ -158,11 +197,37 @@ def measured(
     if options.target != "onnxruntime" and not comparer.deployed_failure:
         message += f"; judged in {runtime_of(options.target).judged_in}"
     layers = tuple(comparer.finish())
-    result = CompareResult("ok", message, outputs, layers, tuple(warnings), shapes, batches, samples=count - lacking)
+    result = CompareResult("ok", message, outputs, layers, tuple(warnings), shapes, done, samples=count - lacking)
     if not (unjudged or any(output.problem for output in outputs)):
+        if sketches is not None:
+            require_enough_samples(len(sketches.distinct(not options.input_check)), len(sketches))
         result = replace(result, metric=judged_drop(comparer, options))
     hint = f"that is{where.removeprefix(',')}; {hint}" if where else hint
     return gated(result, options.goals, unjudged, hint, comparer.layers.first_not_finite(comparer.original.flow))
+
+
+def _warnings(comparer: Comparer, options: CompareOptions) -> Iterator[str]:
+    if not options.run.inputs:
+        yield "measured on random inputs; pass --inputs for figures that hold on your data"
+    if operators := comparer.original.engine.referenced_operators:
+        yield f"onnxruntime has no kernel for {listed(operators)}, so onnx's slow reference evaluator ran it"
+    if names := listed(quoted(comparer.outputs.found_nothing)):
+        yield f"nothing was detected: {names} is empty in both; pass --inputs with something to find"
+    if (names := listed(quoted(comparer.outputs.always_empty))) and any(comparer.outputs.results()):
+        cause = f"the output {names} is empty in both models on these inputs, so it has no figure"
+        yield f"{cause}; if it is unused, leave it out with --ignore-output"
+
+
+def _with_the_same_outputs(original: PluginEnd, other: PluginEnd) -> list[Model]:
+    """Both models without their plugins. A quantizer may have given the tensors that a plugin reads other names."""
+    wanted, found = ([value.name for value in end.body.proto.graph.output] for end in (original, other))
+    if set(wanted) == set(found):
+        return [original.body, other.body]
+    if [step.op for step in original.steps] != [step.op for step in other.steps] or len(wanted) != len(found):
+        plugins = listed(map(str, (original.steps or other.steps)[:1]))
+        cause = f"onnxruntime has no kernel for {plugins}, and the models differ from there on"
+        raise InputError(f"{cause}; give a kernel with --custom-ops, or export both models without that node")
+    return [original.body, with_outputs_renamed(other.body, dict(zip(found, wanted, strict=True)))]
 
 
 def _require_classes(has_classes: bool, options: CompareOptions) -> None:

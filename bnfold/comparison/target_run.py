@@ -5,7 +5,6 @@ from math import inf
 
 from bnfold.comparison.comparers import Comparer
 from bnfold.deployment.runtimes import REFUSED_HINT, runtime_of
-from bnfold.measuring.goals import lower_of, with_loss_of
 from bnfold.measuring.outputs import OutputErrors
 from bnfold.model.dtypes import BFLOAT16
 from bnfold.model.precision import float_types
@@ -65,7 +64,7 @@ def judged_figures(
         lower = _lower_in_target(comparer.outputs, comparer, _EQUAL_DB)
         for name, output in deployed.items():
             if output in lower or output.agreement != spelled.setdefault(name, output).agreement:
-                spelled[name] = lower_of(spelled[name], output)
+                spelled[name] = _lower_of(spelled[name], output)
         return tuple(spelled.values()), where if notable or options.optimized else ""
     if options.optimized:
         return tuple(deployed.values()), where
@@ -84,6 +83,43 @@ def judged_drop(comparer: Comparer, options: CompareOptions) -> MetricDrop | Non
         elif options.optimized:
             runs = [comparer.deployed]
     return max((run.scorer.drop() for run in runs if run.scorer), key=lambda metric: metric.drop, default=None)
+
+
+def _lower_of(first: OutputCloseness, second: OutputCloseness) -> OutputCloseness:
+    """Each figure of one output, from whichever of two runs has the lower."""
+    if first.measured_at != second.measured_at:  # their parts don't correspond
+        lower = min(first, second, key=lambda output: output.worst_snr_db)
+        first, second = (replace(lower, agreement=run.agreement) for run in (first, second))
+    levels = {(part.axis, part.start): part.snr_db for part in second.parts}
+    parts = [
+        replace(part, snr_db=min(part.snr_db, levels.get((part.axis, part.start), part.snr_db))) for part in first.parts
+    ]
+    return replace(
+        min(first, second, key=lambda output: output.snr_db),
+        parts=tuple(sorted(parts, key=lambda part: part.snr_db)),
+        agreement=min((run.agreement for run in (first, second) if run.agreement is not None), default=None),
+    )
+
+
+def with_loss_of(whole: OutputCloseness, before: OutputCloseness, after: OutputCloseness) -> OutputCloseness:
+    """Lowers each figure of `whole` by what it loses from `before` to `after`, which are of a few of its samples."""
+
+    def lowered(level: float, old: float, new: float) -> float:
+        return level if new >= old else min(level, new) if old == inf else level - (old - new)
+
+    old, new = ({(part.axis, part.start): part.snr_db for part in run.parts} for run in (before, after))
+    parts = [
+        replace(part, snr_db=lowered(part.snr_db, old.get(key, before.worst_snr_db), new.get(key, after.worst_snr_db)))
+        for part in whole.parts
+        for key in [(part.axis, part.start)]
+    ]
+    levels = (before.snr_db, after.snr_db) if whole.parts else (before.worst_snr_db, after.worst_snr_db)
+    return replace(
+        whole,
+        snr_db=lowered(whole.snr_db, *levels),
+        parts=tuple(sorted(parts, key=lambda part: part.snr_db)),
+        problem=whole.problem or after.problem,
+    )
 
 
 def _by_name(errors: OutputErrors) -> dict[str, OutputCloseness]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 
+from bnfold.inputs.axes import SAME
 from bnfold.runtime.engine import Values, total_bytes
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.runners import StagedRunner
@@ -13,8 +14,6 @@ from bnfold.runtime.sessions import DoesNotRunError
 # The largest tensor of a batch. A few of this size fit a processor's last cache, and larger batches are no faster.
 # Splitting changes the results of a model whose samples affect each other, so there it is half of a stage.
 _TENSOR_BYTES, _TENSOR_BYTES_IF_DEPENDENT = 1 << 22, StagedRunner.most_tensor_bytes // 2
-# A kernel may sum in another order in another batch. This is what verification allows a float32 output.
-_SAME = 1e-3
 
 
 class BatchSizer:
@@ -65,4 +64,4 @@ def _is_second_half(alone: object, together: object, axes: tuple[int, ...]) -> b
         return False
     if alone.dtype.kind != "f":
         return np.array_equal(half, alone)
-    return np.allclose(half, alone, 0, _SAME * np.abs(alone[np.isfinite(alone)]).max(initial=0), equal_nan=True)
+    return np.allclose(half, alone, 0, SAME * np.abs(alone[np.isfinite(alone)]).max(initial=0), equal_nan=True)

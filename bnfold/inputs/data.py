@@ -1,25 +1,29 @@
-"""The user's data as batches that a model takes, read one source at a time."""
+"""Reads the user's data as batches that a model takes, one file at a time."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bnfold.errors import InputError
+from bnfold.inputs.batch import Batch, joined
 from bnfold.inputs.files import read_arrays, release_pages
 from bnfold.inputs.labels import Labels
 from bnfold.inputs.listing import list_sources
-from bnfold.inputs.matching import ModelInput, by_name, in_batches, in_type
+from bnfold.inputs.matching import ModelInput, by_name, in_batches, in_type, sample_axes
 from bnfold.model.dtypes import FLOATS, Array
 from bnfold.options.declaring import flags_given
 from bnfold.options.running import ImageOptions, RunOptions
 from bnfold.wording import counted, listed
+
+if TYPE_CHECKING:  # `fuse` checks the data without loading onnxruntime
+    from bnfold.inputs.batching import BatchSizer
 
 # The size of a batch when nothing is known of the tensors that the model makes from it.
 _BATCH_BYTES = 1 << 23
@@ -30,81 +34,15 @@ _STRIDES = [1 << halvings for halvings in range(8)]
 # Enough to measure the deviation of the data within a tenth.
 _SOME_FILES = 64
 
-_TOKEN_MASKS = ("attention_mask", "input_mask")
+# The batch sizes with which models are usually exported.
+_EXPORTED_SIZES = (1, 2, 4, 8, 16, 32)
 
 Feeds = dict[str, Array]
 
 
-@dataclass(frozen=True)
-class Sample:
-    """Values for all of a model's inputs. `kind` describes them in messages."""
-
-    feeds: dict[str, Any]
-    kind: str
-    # How far through the inputs it lies, such as "file 3 of 200".
-    place: str = ""
-    share_done: float = 0
-    # If repeats fill up a fixed batch: how many samples are real, and the batch size.
-    filled: tuple[int, int] | None = None
-    # How many real samples it holds.
-    count: int = 1
-    # The inputs whose samples lie along their second axis.
-    time_first: frozenset[str] = frozenset()
-    # The place of each real sample in the user's data.
-    numbers: tuple[int, ...] = ()
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: np.shape(value) for name, value in self.feeds.items()}
-
-    @property
-    def nbytes(self) -> int:
-        return sum(getattr(value, "nbytes", 0) for value in self.feeds.values())
-
-    def without_repeats(self, result: Array) -> Array:
-        """A tensor that a model computed from these feeds, less the samples that only filled up the batch."""
-        for axis in (1, 0) if self.time_first else (0,):
-            if self.filled and result.shape[axis : axis + 1] == self.filled[1:]:
-                return result.take(range(self.filled[0]), axis)
-        return result
-
-    def real_part(self, result: Array) -> Array:
-        """The same, with zeros for the tokens that only pad a sentence."""
-        result = self.without_repeats(result)
-        if (real := self.real_tokens) is not None and result.shape[:2] == real.shape and result.ndim > 2:
-            return np.where(real.reshape(*real.shape, *[1] * (result.ndim - 2)), result, result.dtype.type(0))
-        return result
-
-    @property
-    def real_tokens(self) -> Array | None:
-        """Where an attention mask is set. None if it pads nothing."""
-        for name, mask in self.feeds.items():
-            if (
-                str(name).endswith(_TOKEN_MASKS)
-                and np.ndim(mask) == 2
-                and mask.any()
-                and not mask.all()
-                and mask.min() == 0
-            ):
-                return np.asarray(self.without_repeats(mask) != 0)
-        return None
-
-
-class Sizer(Protocol):
-    """Tells how large a batch may be. `runtime.batching` has the implementation."""
-
-    is_independent: bool
-
-    def samples_at_once(self, one: Feeds, two: Feeds) -> int | None: ...
-
-    def runs(self, feeds: Feeds) -> bool: ...
-
-    def keeps_apart(self, two: Feeds, axis: int) -> bool | None: ...
-
-
-class Data:
-    def __init__(self, path: Path, inputs: list[ModelInput], options: RunOptions, sizer: Sizer | None) -> None:
-        # Within this class, every array has its samples along the first axis.
+class Reader:
+    def __init__(self, path: Path, inputs: list[ModelInput], options: RunOptions, sizer: "BatchSizer | None") -> None:
+        # Until they make a Batch, all arrays have their samples along the first axis.
         self._inputs, self._options, self._sizer = [wanted.batch_first() for wanted in inputs], options, sizer
         self._names = [wanted.name for wanted in inputs]
         self._listing = listing = list_sources(path, self._names, self._samples_in)
@@ -112,6 +50,7 @@ class Data:
         self.assumed: dict[str, None] = {}
         # How many samples each source held, of those that were read.
         self._counts: dict[Path, int] = {}
+        self._pictures, self._room_for_pictures = dict[tuple[Path, ImageOptions], Array](), 0
         if listing.are_images and len(inputs) != 1:
             raise InputError(f"{path} holds images, but the model takes {len(inputs)} inputs; save them in a .npz file")
         if options.shape and not listing.are_images:
@@ -120,28 +59,34 @@ class Data:
             from bnfold.inputs.images import require_known_depth
 
             require_known_depth(listing.sources)
-        else:
-            for flag in flags_given(options.images):
-                self._note(f"{flag} applies only to images, so the arrays are used unchanged")
+        elif flags := listed(flags_given(options.images)):
+            cause = f"--inputs gives arrays, which are fed as they are, so {flags} would have no effect"
+            raise InputError(
+                f"{cause}; prepare the arrays as the model expects them and leave that out, or give pictures"
+            )
         if names := listed(f"`{file.relative_to(path)}`" for file in listing.skipped):
             self._note(f"skipped {counted(len(listing.skipped), 'other file')} in the folder: {names}")
 
-    def samples(self) -> Iterator[Sample]:
-        count = 0
-        for sample in self._full_batches():
-            numbers, count = tuple(range(count, count + sample.count)), count + sample.count
-            if time_first := frozenset(wanted.name for wanted in self._inputs if wanted.batch_axis):
-                self._note(
-                    f"the samples of {listed(f'`{name}`' for name in sorted(time_first))} lie along the second axis"
-                )
-            yield replace(sample, feeds=self._as_declared(sample.feeds), time_first=time_first, numbers=numbers)
+    def batches(self, numbers: Iterable[int] | None = None) -> Iterator[Batch]:
+        """All samples or, once those have been read, only the ones at these positions."""
+        batches = self._as_saved(None if numbers is None else set(numbers))
+        return self._in_fixed_size(self._pictures_together(batches) if self._listing.are_images else batches)
 
-    def some_samples(self, images: ImageOptions) -> Iterator[Sample]:
+    def some_batches(self, images: ImageOptions) -> Iterator[Batch]:
         """From a limited number of files, spread evenly. What is assumed for them is not noted."""
         some, sources = copy.copy(self), self._listing.sources
         some._listing = self._listing._replace(sources=sources[:: -(-len(sources) // _SOME_FILES)])
         some._options, some.assumed, some._counts = replace(self._options, images=images), {}, {}
-        return some.samples()
+        some._room_for_pictures = 0
+        return some.batches()
+
+    def keep_pictures(self, most_bytes: int) -> None:
+        """From now on, keep decoded pictures in memory, up to this size."""
+        self._room_for_pictures = most_bytes
+
+    def fixed_size(self, batch: Batch) -> int | None:
+        """The only number of samples that the model takes. None if it takes any."""
+        return max((wanted.fixed_batch or 0 for wanted in self._inputs if wanted.name in batch.axes), default=0) or None
 
     @property
     def are_scaled_pictures(self) -> bool:
@@ -171,61 +116,117 @@ class Data:
             array = wanted.swapped(
                 by_name(source, read_arrays(path, self._names), [wanted], lambda _: None)[wanted.name]
             )
-            return sum(batch_size({wanted.name: batch}) for batch in in_batches(source, array, wanted, lambda _: None))
+            batches = in_batches(source, array, wanted, lambda _: None)
+            return sum(sample_axes({wanted.name: wanted.swapped(batch)}, [wanted])[0] for batch in batches)
         return 0
 
-    def _full_batches(self) -> Iterator[Sample]:
-        """Batches that are too short for the model wait for the next ones, which may fill them."""
-        waiting: Sample | None = None
-        for sample in self._batched_pictures() if self._listing.are_images else self._as_saved():
-            if waiting and (joined := self._joined(waiting, sample)):
-                sample = joined
-            elif waiting:
-                yield self._filled(waiting)
-            waiting = sample if self._shortfall(sample) else None
-            if not waiting:
-                yield sample
+    def _in_fixed_size(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The samples of batches that are too short for the model wait for the next ones."""
+        waiting: list[Batch] = []
+        for batch in batches:
+            size = self.fixed_size(batch) or 0
+            if waiting and not waiting[0].can_join(batch):
+                yield self._filled(joined(waiting))
+                waiting = []
+            if batch.count >= size and not waiting:
+                yield batch
+                continue
+            waiting += (batch.take([row]) for row in range(batch.count))
+            if len(waiting) >= size:
+                yield joined(waiting[:size])
+                del waiting[:size]
         if waiting:
-            yield self._filled(waiting)
+            yield self._filled(joined(waiting))
 
-    def _batched_pictures(self) -> Iterator[Sample]:
-        group: list[Sample] = []
-        for sample in self._as_saved():
-            if group and not self._has_room(group, sample):
-                yield _concatenated(group)
+    def _filled(self, batch: Batch) -> Batch:
+        size = self.fixed_size(batch) or batch.count
+        self._note(f"the model takes {size} samples at a time, so a shorter batch is filled with repeats")
+        return batch.filled_to(size)
+
+    def _pictures_together(self, pictures: Iterable[Batch]) -> Iterator[Batch]:
+        group: list[Batch] = []
+        for picture in pictures:
+            if group and not self._has_room(group, picture):
+                yield joined(group)
                 group = []
-            group.append(sample)
-        yield _concatenated(group)
+            group.append(picture)
+        if group:
+            yield joined(group)
 
-    def _has_room(self, group: list[Sample], picture: Sample) -> bool:
-        wanted = self._inputs[0]
-        if not self._sizer or not wanted.shape or wanted.fixed_batch or picture.shapes != group[0].shapes:
+    def _has_room(self, group: list[Batch], picture: Batch) -> bool:
+        if not (self._sizer and self._inputs[0].shape and picture.can_join(group[0])) or self.fixed_size(picture):
             return False
-        two = _concatenated([group[0], picture]).feeds
-        most = self._sizer.samples_at_once(picture.feeds, two)
+        most = self._sizer.samples_at_once(picture.feeds, joined([group[0], picture]).feeds)
         return self._sizer.is_independent and len(group) < (most or 0)
 
-    def _as_saved(self) -> Iterator[Sample]:
+    def _as_saved(self, numbers: Set[int] | None) -> Iterator[Batch]:
+        start = 0
+        for position, path in enumerate(self._listing.sources):
+            if numbers is None or not numbers.isdisjoint(range(start, start + self._counts[path])):
+                yield from self._saved_in(position, start, numbers)
+            start += self._counts[path]
+
+    def _saved_in(self, position: int, start: int, numbers: Set[int] | None) -> Iterator[Batch]:
+        """The batches of one source, whose first sample has the number `start`."""
         sources, in_memory = self._listing.sources, self._options.inputs_are_from_memory
-        for number, path in enumerate(sources, 1):
-            source = f"item {number} of inputs" if in_memory else str(path)
-            arrays = self._read(source, path)
-            if arrays and not any(array.size for array in arrays.values()):
-                shape = list(next(iter(arrays.values())).shape)
-                raise InputError(f"{source} holds an empty array, of the shape {shape}; save some samples in it")
-            batches = self._batches(source, arrays)
-            held = [1 if self._listing.are_images else batch_size(feeds) for feeds in batches]
-            self._counts[path] = sum(held)
-            for count, feeds in enumerate(batches, 1):
-                places, kind = [], f"the data of {source if in_memory else path.name}"
-                if len(sources) > 1:
-                    places.append(f"{'item' if in_memory else 'file'} {number} of {len(sources)}")
-                if len(batches) > 1:
-                    places.append(f"batch {count} of {len(batches)}")
-                    kind += f", batch {count}"
-                typed, share_done = self._typed(source, feeds), (number - 1 + count / len(batches)) / len(sources)
-                release_pages(arrays.values())
-                yield Sample(typed, kind, ", ".join(places), share_done, count=held[count - 1])
+        path = sources[position]
+        source = f"item {position + 1} of inputs" if in_memory else str(path)
+        arrays = self._read(source, path)
+        if arrays and not any(array.size for array in arrays.values()):
+            shape = list(next(iter(arrays.values())).shape)
+            raise InputError(f"{source} holds an empty array, of the shape {shape}; save some samples in it")
+        parts = self._batches(source, arrays)
+        if not self._counts and self._fix_built_in_size(source, parts[0]):
+            parts = self._batches(source, arrays)
+        counts = [self._batch_of(feeds).count for feeds in parts]
+        self._counts[path] = sum(counts)
+        for done, (feeds, count) in enumerate(zip(parts, counts, strict=True), 1):
+            held, start = range(start, start + count), start + count
+            rows = [row for row, number in enumerate(held) if numbers is None or number in numbers]
+            if not rows:
+                continue
+            places, kind = [], f"the data of {source if in_memory else path.name}"
+            if len(sources) > 1:
+                places.append(f"{'item' if in_memory else 'file'} {position + 1} of {len(sources)}")
+            if len(parts) > 1:
+                places.append(f"batch {done} of {len(parts)}")
+                kind += f", batch {done}"
+            batch = self._typed_batch(source, feeds)
+            release_pages(arrays.values())
+            if time_first := listed(f"`{name}`" for name in sorted(batch.axes) if batch.axes[name]):
+                self._note(f"the samples of {time_first} lie along the second axis")
+            share_done = (position + done / len(parts)) / len(sources)
+            batch = replace(batch, kind=kind, place=", ".join(places), share_done=share_done, numbers=tuple(held))
+            yield batch if len(rows) == count else batch.take(rows)
+
+    def _batch_of(self, feeds: Feeds) -> Batch:
+        """With views of the arrays, in the model's layout."""
+        feeds = {wanted.name: wanted.swapped(feeds[wanted.name]) for wanted in self._inputs}
+        if self._listing.are_images and feeds[self._names[0]].shape[:1] != (1,):
+            return Batch(feeds, "")
+        count, axes = sample_axes(feeds, self._inputs)
+        return Batch(feeds, "", count=count, axes=axes)
+
+    def _typed_batch(self, source: str, feeds: Feeds) -> Batch:
+        typed = self._typed(source, feeds)
+        return replace(self._batch_of(typed), feeds=self._as_declared(typed))
+
+    def _fix_built_in_size(self, source: str, feeds: Feeds) -> bool:
+        """Give the inputs a fixed batch size if the model declares a dynamic one, and yet runs on one size only."""
+        sizer, batch = self._sizer, self._batch_of(feeds)
+        if not sizer or sizer.is_independent or batch.count == 1 or self.fixed_size(batch):
+            return False
+        if sizer.runs((batch := self._typed_batch(source, feeds)).feeds):
+            return False
+        size = next((size for size in _EXPORTED_SIZES if sizer.runs(batch.take([0] * size).feeds)), None)
+        if size is None:
+            return False
+        self._note(f"the model declares a dynamic batch, but runs only with a batch of {size}")
+        self._inputs = [
+            replace(wanted, shape=(size, *wanted.shape[1:])) if wanted.shape and wanted.name in batch.axes else wanted
+            for wanted in self._inputs
+        ]
+        return True
 
     def _typed(self, source: str, feeds: Feeds) -> Feeds:
         return {
@@ -240,7 +241,15 @@ class Data:
             return {wanted.name: wanted.swapped(arrays[wanted.name]) for wanted in self._inputs}
         from bnfold.inputs.images import read_image
 
-        return {self._names[0]: read_image(path, self._inputs[0], self._options.images, self._stride, self._note)}
+        wanted, images = self._inputs[0], self._options.images
+        if (picture := self._pictures.get((path, images))) is None:
+            picture = in_type(
+                source, read_image(path, wanted, images, self._stride, self._note), wanted, lambda _: None
+            )
+            if picture.nbytes <= self._room_for_pictures:
+                self._pictures[path, images] = picture
+                self._room_for_pictures -= picture.nbytes
+        return {wanted.name: picture}
 
     def _with_its_batch_axis(self, source: str, wanted: ModelInput, arrays: Feeds) -> ModelInput:
         """Where nothing says so, a sequence has time first if its rows affect each other, and its columns don't."""
@@ -326,28 +335,6 @@ class Data:
         measured = self._sizer.samples_at_once(self._as_declared(one), self._as_declared(two)) if self._sizer else None
         return measured or max(1, _BATCH_BYTES // max(1, sum(one[name].nbytes for name in batched)))
 
-    def _shortfall(self, sample: Sample) -> tuple[int, int] | None:
-        """How many samples there are, and how many the model takes, if that is more."""
-        fixed = ((len(sample.feeds[wanted.name]), wanted.fixed_batch) for wanted in self._inputs if wanted.fixed_batch)
-        return next(((rows, size) for rows, size in fixed if rows < size), None)
-
-    def _joined(self, first: Sample, second: Sample) -> Sample | None:
-        short = self._shortfall(first), self._shortfall(second)
-        if not (short[0] and short[1]) or short[0][0] + short[1][0] > short[0][1]:
-            return None
-        pairs = {name: (first.feeds[name], second.feeds[name]) for name in self._names}
-        if any(a.shape != (short[0][0], *b.shape[1:]) or b.shape[:1] != short[1][:1] for a, b in pairs.values()):
-            return None
-        feeds = {name: np.concatenate(pair) for name, pair in pairs.items()}
-        return replace(second, feeds=feeds, kind=first.kind, count=first.count + second.count)
-
-    def _filled(self, sample: Sample) -> Sample:
-        rows, size = self._shortfall(sample) or (0, 0)
-        self._note(f"the model takes {size} samples at a time, so a shorter batch is filled with repeats")
-        short = [wanted.name for wanted in self._inputs if wanted.fixed_batch != rows and wanted.shape]
-        feeds = {name: sample.feeds[name][np.arange(size) % rows] for name in short if len(sample.feeds[name]) == rows}
-        return replace(sample, feeds=sample.feeds | feeds, filled=(rows, size))
-
     def _note(self, line: str) -> None:
         self.assumed[line] = None
 
@@ -361,16 +348,3 @@ def _unlike_numbers(source: str, counts: dict[str, int], noun: str) -> InputErro
     found = listed(f"{count} for `{name}`" for name, count in counts.items())
     cause = f"{source} holds different numbers of samples for different inputs ({noun}: {found})"
     return InputError(f"{cause}; save as many of each")
-
-
-def batch_size(feeds: dict[str, Any]) -> int:
-    """The length of the first axis, if there are other axes too."""
-    return next((len(value) for value in feeds.values() if getattr(value, "ndim", 0) > 1), 1)
-
-
-def _concatenated(group: list[Sample]) -> Sample:
-    first, last = group[0], group[-1]
-    if first is last:
-        return first
-    feeds = {name: np.concatenate([sample.feeds[name] for sample in group]) for name in first.feeds}
-    return replace(last, feeds=feeds, kind=f"{first.kind} and the {len(group) - 1} after it", count=len(group))

@@ -7,21 +7,25 @@ from dataclasses import replace
 from enum import Enum, Flag, auto
 from math import prod
 from numbers import Integral
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from bnfold.analysis.consumers import Consumers
 from bnfold.analysis.dataflow import Dataflow
 from bnfold.errors import InputError
-from bnfold.inputs.data import Data, Sample, Sizer, batch_size
+from bnfold.inputs.batch import Batch
+from bnfold.inputs.data import Reader
 from bnfold.inputs.labels import Labels
-from bnfold.inputs.matching import ModelInput, usual_image_size
+from bnfold.inputs.matching import ModelInput, sample_axes, usual_image_size
 from bnfold.model.dtypes import BITS, FLOATS, READABLE, Array, numpy_type
 from bnfold.model.proto import ModelProto, TensorProto, ValueInfoProto, text
 from bnfold.model.signature import Shape, declared, describe, fed_inputs, fits
-from bnfold.options.running import ImageOptions, RunOptions
+from bnfold.options.running import RunOptions
 from bnfold.wording import listed
+
+if TYPE_CHECKING:  # `fuse` checks the data without loading onnxruntime
+    from bnfold.inputs.batching import BatchSizer
 
 MAX_GENERATED_BYTES = 1 << 29
 # Tried in turn until the model runs: the side of an image, and the length of a sequence.
@@ -97,31 +101,25 @@ def requested_sizes(model: ModelProto, requests: Mapping[str, int | Sequence[int
 
 
 class Inputs:
-    def __init__(self, flow: Dataflow, options: RunOptions, sizer: Sizer | None = None) -> None:
+    def __init__(self, flow: Dataflow, options: RunOptions, sizer: "BatchSizer | None" = None) -> None:
         self._options, self._consumers = options, Consumers(flow)
         self._values, self._usual_size = fed_inputs(flow.model.proto), usual_image_size(flow.model.proto)
         self._shapes, self._symbols = requested_sizes(flow.model.proto, options.shape)
-        self._data = options.inputs and Data(options.inputs, list(map(self._wanted, self._values)), options, sizer)
+        self._inputs = list(map(self._wanted, self._values))
+        self.reader = Reader(options.inputs, self._inputs, options, sizer) if options.inputs else None
 
     @property
     def assumed(self) -> tuple[str, ...]:
         """The assumptions made to fit the user's data to the model."""
-        return tuple(self._data.assumed) if self._data else ()
+        return tuple(self.reader.assumed) if self.reader else ()
 
     @property
     def labels(self) -> Labels | None:
-        return self._data.labels if self._data else None
+        return self.reader.labels if self.reader else None
 
     @property
     def why_no_labels(self) -> str:
-        return self._data.why_no_labels if self._data else "random inputs have no labels; give data with --inputs"
-
-    @property
-    def are_scaled_pictures(self) -> bool:
-        return bool(self._data and self._data.are_scaled_pictures)
-
-    def some_samples(self, images: ImageOptions) -> Iterator[Sample]:
-        return self._data.some_samples(images) if self._data else iter(())
+        return self.reader.why_no_labels if self.reader else "random inputs have no labels; give data with --inputs"
 
     def candidates(self) -> list[Shapes]:
         """Shapes for every input, likeliest first."""
@@ -140,10 +138,10 @@ class Inputs:
                 return run(shapes)
         return run(last)
 
-    def samples(self, shapes: Shapes) -> Iterator[Sample]:
+    def samples(self, shapes: Shapes) -> Iterator[Batch]:
         """The user's data, or else as many sets of random inputs as --runs says."""
-        if self._data:
-            yield from self._data.samples()
+        if self.reader:
+            yield from self.reader.batches()
             return
         runs = self._options.runs
         for run in range(runs):
@@ -153,7 +151,7 @@ class Inputs:
                 share_done=run / runs,
             )
 
-    def random_sample(self, shapes: Shapes, run: int = 0) -> Sample:
+    def random_sample(self, shapes: Shapes, run: int = 0) -> Batch:
         flags = dict.fromkeys(self._flags(shapes), run % 2 == 0)
         return self._sample(shapes, run, Integers.ONES, flags)
 
@@ -207,7 +205,7 @@ class Inputs:
             return self._shapes_for(length, *_SIZES[0])
         return self._shapes_for(1, length, length)
 
-    def other_values(self, shapes: Shapes) -> Iterator[Sample]:
+    def other_values(self, shapes: Shapes) -> Iterator[Batch]:
         """Samples with the values that `random_sample` leaves out: false flags, and integers other than 1."""
         if self._options.inputs:
             return
@@ -245,7 +243,7 @@ class Inputs:
             len(shape) > 1 and bool((is_time and not isinstance(shape[1], int)) or self._consumers.has_time_first(name))
         )
 
-    def _sample(self, shapes: Shapes, run: int, integers: Integers, flags: dict[str, bool]) -> Sample:
+    def _sample(self, shapes: Shapes, run: int, integers: Integers, flags: dict[str, bool]) -> Batch:
         rng = np.random.default_rng([self._options.seed, run])
         feeds = {
             value.name: self._random_value(value, shapes[value.name], rng, integers, flags.get(value.name))
@@ -253,7 +251,8 @@ class Inputs:
         }
         unset = [f"`{name}`" for name, value in flags.items() if not value]
         kind = "random values" if integers is Integers.ONES else "integers from {} to {}".format(*integers.value)
-        return Sample(feeds, kind + (f", with {listed(unset)} false," if unset else ""), count=batch_size(feeds))
+        count, axes = sample_axes(feeds, self._inputs)
+        return Batch(feeds, kind + (f", with {listed(unset)} false," if unset else ""), count=count, axes=axes)
 
     def _shapes_for(self, batch: int, side: int, length: int, wider_by: int = 0) -> Shapes:
         symbols = dict(self._symbols)

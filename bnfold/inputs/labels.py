@@ -72,7 +72,7 @@ class Labels:
         return f"--inputs has no labels, and bnfold reads none from {listed(map(str, unread))}; {_WHERE_LABELS_GO}"
 
     def of(self, numbers: Sequence[int], classes: int | None) -> list[Any]:
-        """`numbers` are those of `Sample`. `classes` is how many the model has, if that is known."""
+        """`numbers` are those of `Batch`. `classes` is how many the model has, if that is known."""
         assert self._origin
         if classes not in self._labels:
             self._labels[classes] = self._origin.read(classes)

@@ -1,8 +1,9 @@
 """Matches a user's arrays to a model's inputs: by name, by shape and by type. What is ambiguous is refused."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -49,6 +50,17 @@ class ModelInput:
     @property
     def fixed_batch(self) -> int | None:
         return self.shape[0] if self.shape and isinstance(self.shape[0], int) else None
+
+
+def sample_axes(feeds: Mapping[str, Any], inputs: Sequence[ModelInput]) -> tuple[int, dict[str, int]]:
+    """The number of samples in a batch, and the sample axis of each input that has a row for each of them."""
+    arrays = {wanted: feeds[wanted.name] for wanted in inputs if isinstance(feeds[wanted.name], np.ndarray)}
+    lengths = {
+        wanted: array.shape[wanted.batch_axis] for wanted, array in arrays.items() if array.ndim > wanted.batch_axis
+    }
+    # A vector alone is one sample, such as a waveform.
+    count = next((length for wanted, length in lengths.items() if arrays[wanted].ndim > 1), 1) or 1
+    return count, {wanted.name: wanted.batch_axis for wanted, length in lengths.items() if length == count}
 
 
 def usual_image_size(model: ModelProto) -> tuple[int, int] | None:

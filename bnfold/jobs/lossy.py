@@ -35,7 +35,9 @@ def compare(original: Source, other: "Source | None", options: CompareOptions, p
 
         paths = [stack.enter_context(as_file(model)) for model in (original, other) if model is not None]
         try:
-            return call_with_metric(child, _compare_files, paths, options=options)
+            return call_with_metric(
+                child, _compare_files, paths, stack.enter_context(temporary_folder()), options=options
+            )
         except CrashError as crash:
             return CompareResult("unverified", _explained(crash, options))
 
@@ -105,12 +107,12 @@ def bench(original: Path, other: Path | None, options: RunOptions, progress: Pro
             return BenchResult("unverified", f"{crash}; {options.hint}")
 
 
-def _compare_files(progress: Progress, paths: list[Path], options: CompareOptions) -> CompareResult:
+def _compare_files(progress: Progress, paths: list[Path], folder: Path, options: CompareOptions) -> CompareResult:
     from bnfold.comparison.steps import compare_files, compare_saved
 
     if options.outputs:
         return compare_saved(progress, paths[0], options.outputs, options)
-    return compare_files(progress, paths[0], paths[1], options, _folded_versions(paths[0]))
+    return compare_files(progress, paths, folder, options, _folded_versions(paths[0]))
 
 
 def _folded_versions(path: Path) -> Iterator["Model"]:

@@ -1,6 +1,6 @@
-"""Sums that grow a batch at a time, and the figures that they give: signal to noise, cosine and agreement."""
+"""Sums of two models' values of a tensor, which grow a batch at a time. They give the noise and the cosine."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from math import inf, log10, prod, sqrt
 from typing import Any
 from zlib import crc32
@@ -66,9 +66,9 @@ class ErrorAccumulator:
         self.nonzero += np.count_nonzero(first, (0, 2))
         self.has_evidence |= bool(self.problem or finite.any())
 
-    def snr_db(self, start: int = 0, stop: int | None = None) -> float:
-        """10 log10(sum(expected^2) / sum((actual - expected)^2))"""
-        return decibels(float(self.signal[start:stop].sum()), float(self.noise[start:stop].sum()))
+    def snr_db(self) -> float:
+        """About zero, as inner tensors are measured: 10 log10(sum(expected^2) / sum((actual - expected)^2))"""
+        return decibels(float(self.signal.sum()), float(self.noise.sum()))
 
     @property
     def cosine(self) -> float:
@@ -101,29 +101,6 @@ def rescaled_snr_db(accumulators: Iterable[ErrorAccumulator]) -> float | None:
     return max(decibels(signal, noise) for signal, noise, _ in by_axis.values())
 
 
-class Agreement:
-    """How often two models choose the same class. It has no meaning unless every batch holds scores or labels."""
-
-    def __init__(self) -> None:
-        self._same = self._total = 0
-        self.has_meaning = True
-
-    def add(self, expected: Array, actual: Array, batch_sizes: Container[int]) -> None:
-        """`batch_sizes` are the lengths of the inputs' first axes."""
-        first, second = top_classes(expected, batch_sizes), top_classes(actual, batch_sizes)
-        if first is None:
-            self.has_meaning = False
-            return
-        judged = first >= 0 if expected.dtype.kind == "f" else np.ones(first.shape, bool)
-        self._total += int(judged.sum())
-        if second is not None and expected.shape == actual.shape:
-            self._same += int((first == second)[judged].sum())
-
-    @property
-    def share(self) -> float | None:
-        return self._same / self._total if self.has_meaning and self._total else None
-
-
 def numbers_in(value: Any) -> Array | None:
     """A string counts as a label: a number that only equal strings share. None for a value that was not computed."""
     values = as_array(value)
@@ -131,19 +108,6 @@ def numbers_in(value: Any) -> Array | None:
         return values
     labels = [crc32(str(text).encode(errors="replace")) + 1 for text in values.flat]
     return np.array(labels, np.int64).reshape(values.shape)
-
-
-def top_classes(values: Array, batch_sizes: Container[int]) -> Array | None:
-    """Labels, or the top class of scores: a row for each sample, whatever axes of size 1 it has besides. NaN is -1."""
-    if values.dtype in (np.int32, np.int64):
-        return values
-    rows = values[None] if values.ndim == 1 else values
-    if not rows.size or sum(size > 1 for size in rows.shape[1:]) != 1:
-        return None
-    scores = rows.reshape(len(rows), -1).astype(np.float64)
-    if len(scores) == 1 and scores.size in batch_sizes:
-        return None  # one score for each sample
-    return np.where(np.isnan(scores).any(1), -1, scores.argmax(1))
 
 
 def _sums_of(expected: Array, actual: Array) -> Array:

@@ -1,30 +1,98 @@
-"""Turns the figures of a comparison into its verdict."""
+"""Judges figures against the goals. The verdict of `compare` and the search of `quantize` both do that here."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from math import inf
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import sqrt
+from typing import NamedTuple
 
 from bnfold.errors import InputError
+from bnfold.measuring.tensor_errors import DEVIATIONS, Level
 from bnfold.options.lossy import Goals
-from bnfold.results.comparison import CompareResult, Gate, MetricDrop, OutputCloseness
+from bnfold.results.comparison import WORST_DB, CompareResult, Gate, MetricDrop, OutputCloseness
 from bnfold.wording import listed, part_name
+
+# Stands for 0 as a divisor.
+_NOTHING = 1e-200
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What was measured of a model on some samples."""
+
+    outputs: Sequence[OutputCloseness]
+    metric: MetricDrop | None
+    samples: int
+    levels: Sequence[Level] = field(default=(), compare=False)
+
+    @property
+    def snr_db(self) -> float:
+        return min(output.worst_snr_db for output in self.outputs)
+
+    @property
+    def spreads(self) -> dict[str, float]:
+        """For each level, the standard deviation of one sample's noise, as a share of the mean."""
+        return {level.name: level.error * sqrt(self.samples) for level in self.levels}
+
+
+class Loss(NamedTuple):
+    """What one output or part loses by one goal's measure, what the goal allows, and the loss's standard error."""
+
+    flag: str
+    amount: float
+    allowed: float
+    error: float
+    # Such as "`y` has 12.00 dB, under".
+    words: str
+
+
+def noise_ratio(snr_db: float) -> float:
+    return float(10 ** (-min(max(snr_db, WORST_DB), -WORST_DB) / 10))
+
+
+def losses(figures: Figures, goals: Goals, spreads: Mapping[str, float]) -> Iterator[Loss]:
+    root = sqrt(max(1, figures.samples))
+    for output in figures.outputs:
+        if goals.min_snr is not None:
+            for name, snr_db in _lowest_levels(output):
+                words = f"{name}{_selected_in(output)} has {output.problem or f'{snr_db:.2f} dB'}, under"
+                noise = noise_ratio(snr_db)
+                yield Loss("--min-snr", noise, noise_ratio(goals.min_snr), noise * spreads.get(name, 0) / root, words)
+        if goals.min_agreement is not None and (share := output.agreement) is not None:
+            words = f"`{output.tensor}` agrees on a share of {share:.4g}, under"
+            yield Loss("--min-agreement", 1 - share, 1 - goals.min_agreement, sqrt(share * (1 - share)) / root, words)
+    if goals.max_drop is not None and (metric := figures.metric):
+        words = f"{metric.name} falls by {metric.drop:.2f} points, over"
+        low, high = metric.drop_interval
+        # Rounding keeps 0.86 - 0.85 from counting as more than a point.
+        yield Loss("--max-drop", round(metric.drop, 9), goals.max_drop, (high - low) / 2 / DEVIATIONS, words)
+
+
+def budget_used(figures: Figures, goals: Goals, other_samples: int, spreads: Mapping[str, float]) -> float:
+    """The loss to expect at worst on that many other samples, over the loss that the tightest goal allows."""
+
+    def used(loss: Loss) -> float:
+        # Half of what a goal allows is margin enough. With more, a few unlucky samples would cost all the speed.
+        margin = min(DEVIATIONS * loss.error * sqrt(1 + figures.samples / other_samples), loss.allowed / 2)
+        return (loss.amount + margin) / max(loss.allowed, _NOTHING)
+
+    return max(map(used, losses(figures, goals, spreads)), default=0)
 
 
 def gated(
-    result: CompareResult, limits: Goals, unjudged: Sequence[str], hint: str, first_broken: str | None
+    result: CompareResult, goals: Goals, unjudged: Sequence[str], hint: str, first_broken: str | None
 ) -> CompareResult:
     """`unjudged` says what could not be measured, which no gate passes. `hint` says what to do about a failed gate."""
+    found = sorted(
+        losses(Figures(result.outputs, result.metric, result.samples), goals, {}), key=lambda loss: -loss.amount
+    )
     gates, failures = [], []
-    for flag, limit, shortfalls in (
-        ("--min-snr", limits.min_snr, _under_snr),
-        ("--min-agreement", limits.min_agreement, _under_agreement),
-        ("--max-drop", limits.max_drop, _over_drop),
-    ):
-        if limit is not None:
-            found = shortfalls(result, limit)
-            is_unscored = flag == "--max-drop" and result.metric is None
-            gates.append(Gate(flag, limit, not (found or unjudged or is_unscored)))
-            failures += [f"{shortfall} {flag} {limit:g}" for shortfall in found]
+    for flag, limit in goals.by_flag.items():
+        missed = [
+            f"{loss.words} {flag} {limit:g}" for loss in found if loss.flag == flag and loss.amount > loss.allowed
+        ]
+        is_unscored = flag == "--max-drop" and result.metric is None
+        gates.append(Gate(flag, limit, not (missed or unjudged or is_unscored)))
+        failures += missed
     result = replace(result, gates=tuple(gates))
     if broken := [f"`{output.tensor}` has {output.problem}" for output in result.outputs if output.problem]:
         where = f"; it first appears at `{first_broken}`" if first_broken else ""
@@ -34,77 +102,31 @@ def gated(
         return replace(result, status="gate-failed", message=f"{listed(failures, '; ')}; {hint}")
     if unjudged and (gates or not result.outputs):
         return replace(result, status="unverified", message=unjudged[0])
-    return replace(result, warnings=(*result.warnings, *unjudged, *_doubts(result.metric, limits.max_drop)))
+    return replace(result, warnings=(*result.warnings, *unjudged, *_doubts(result.metric, goals.max_drop)))
 
 
 def no_classes() -> InputError:
     return InputError("no output holds class scores, so --min-agreement can't apply; use --min-snr or --metric")
 
 
-def lower_of(first: OutputCloseness, second: OutputCloseness) -> OutputCloseness:
-    """Each figure of one output, from whichever of two runs has the lower."""
-    levels = {(part.axis, part.start): part.snr_db for part in second.parts}
+def _lowest_levels(output: OutputCloseness) -> list[tuple[str, float]]:
+    """Its parts, and the whole if that is lower than all of them."""
     parts = [
-        replace(part, snr_db=min(part.snr_db, levels.get((part.axis, part.start), part.snr_db))) for part in first.parts
+        (part_name(output.measured_tensor, part.axis, part.start, part.stop), part.snr_db) for part in output.parts
     ]
-    return replace(
-        min(first, second, key=lambda output: output.snr_db),
-        parts=tuple(sorted(parts, key=lambda part: part.snr_db)),
-        agreement=min((run.agreement for run in (first, second) if run.agreement is not None), default=None),
-    )
+    is_lowest = all(output.snr_db < snr_db for _, snr_db in parts)
+    return [*parts, (f"`{output.measured_tensor}`", output.snr_db)] if is_lowest else parts
 
 
-def with_loss_of(whole: OutputCloseness, before: OutputCloseness, after: OutputCloseness) -> OutputCloseness:
-    """Lowers each figure of `whole` by what it loses from `before` to `after`, which are of a few of its samples."""
-
-    def lowered(level: float, old: float, new: float) -> float:
-        return level if new >= old else min(level, new) if old == inf else level - (old - new)
-
-    old, new = ({(part.axis, part.start): part.snr_db for part in run.parts} for run in (before, after))
-    parts = [
-        replace(part, snr_db=lowered(part.snr_db, old.get(key, before.worst_snr_db), new.get(key, after.worst_snr_db)))
-        for part in whole.parts
-        for key in [(part.axis, part.start)]
-    ]
-    levels = (before.snr_db, after.snr_db) if whole.parts else (before.worst_snr_db, after.worst_snr_db)
-    return replace(
-        whole,
-        snr_db=lowered(whole.snr_db, *levels),
-        parts=tuple(sorted(parts, key=lambda part: part.snr_db)),
-        problem=whole.problem or after.problem,
-    )
-
-
-def _under_snr(result: CompareResult, limit: float) -> list[str]:
-    """The worst first."""
-    found = []
-    for output in result.outputs:
-        parts = [(part.snr_db, part_name(output.tensor, part.axis, part.start, part.stop)) for part in output.parts]
-        short = [part for part in parts if part[0] < limit]
-        if not short and output.snr_db < limit:
-            short = [(output.snr_db, f"`{output.tensor}`")]
-        found += [(snr_db, f"{name} has {output.problem or f'{snr_db:.2f} dB'}, under") for snr_db, name in short]
-    return [words for _, words in sorted(found)]
-
-
-def _under_agreement(result: CompareResult, limit: float) -> list[str]:
-    shares = {output.tensor: output.agreement for output in result.outputs if output.agreement is not None}
-    return [f"`{name}` agrees on a share of {share:.4g}, under" for name, share in shares.items() if share < limit]
-
-
-def _over_drop(result: CompareResult, limit: float) -> list[str]:
-    metric = result.metric
-    # Rounding keeps 0.86 - 0.85 from counting as more than a point.
-    if metric is None or round(metric.drop, 9) <= limit:
-        return []
-    return [f"{metric.name} falls by {metric.drop:.2f} points, over"]
+def _selected_in(output: OutputCloseness) -> str:
+    return f", from which `{output.tensor}` is selected," if output.measured_at else ""
 
 
 def _doubts(metric: MetricDrop | None, limit: float | None) -> list[str]:
     if metric is None or limit is None:
         return []
     low, high = metric.drop_interval
-    # What none of n samples shows may still happen to 3 in n, with 95% confidence.
+    # If the interval has no width, the rule of three widens it.
     high = high if low < high else min(100, high + 300 / metric.samples)
     cause = f"--max-drop {limit:g} holds on these samples, but on others the drop may reach {high:.2f} points"
     return [f"{cause}; give more samples to be sure"] if high > limit else []

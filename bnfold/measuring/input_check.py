@@ -17,8 +17,8 @@ from bnfold.analysis.dataflow import Step
 from bnfold.analysis.facts import ModelFacts
 from bnfold.analysis.operators import BATCH_NORM
 from bnfold.errors import InputError
-from bnfold.inputs.data import Sample
-from bnfold.inputs.generated import Inputs
+from bnfold.inputs.batch import Batch
+from bnfold.inputs.data import Reader
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import text
 from bnfold.model.signature import float_inputs
@@ -75,17 +75,17 @@ class _Fit:
 
 
 class InputCheck:
-    def __init__(self, runner: StagedRunner, inputs: Inputs, run: RunOptions) -> None:
-        self._runner, self._inputs, self._images = runner, inputs, run.images
+    def __init__(self, runner: StagedRunner, reader: Reader, run: RunOptions) -> None:
+        self._runner, self._reader, self._images = runner, reader, run.images
         self._floats = float_inputs(runner.flow.model.proto)
         self._first = next(self._trained_normalizations(), None)
 
     def require_stated_scaling(self) -> None:
-        if self._inputs.are_scaled_pictures and not self._images.states_scaling:
+        if self._reader.are_scaled_pictures and not self._images.states_scaling:
             unknown = "the model has no BatchNormalization left whose statistics would show it"
             cause = "quantize doesn't guess how the model expects the pixels of pictures"
             raise InputError(f"{cause}; {_SAY_HOW}; {self._best_scaling() if self._first else unknown}")
-        if self._inputs.are_scaled_pictures and not self._images.pixels and max(self._images.mean, default=0) > 1:
+        if self._reader.are_scaled_pictures and not self._images.pixels and max(self._images.mean, default=0) > 1:
             cause = "--mean is over 1, but it applies to pixels from 0 to 1"
             raise InputError(f"{cause}; add --pixels raw if it is meant for pixels from 0 to 255")
 
@@ -99,11 +99,11 @@ class InputCheck:
 
     def warnings(self) -> Iterator[str]:
         """Of doubts that don't suffice to refuse the data."""
-        fit = self._fit_as_given if self._inputs.are_scaled_pictures else None
+        fit = self._fit_as_given if self._reader.are_scaled_pictures else None
         if fit and fit.distance > _NOTABLY_NEARER and fit.distance > _NOTABLY_NEARER + self._nearest_scaling[0]:
             cause = f"{self._nearest_scaling[1]} fits the model's statistics better than the scaling that was given"
             yield f"{cause}; check how it was trained, since these figures hold only for pixels scaled as in training"
-        for name in () if self._first or self._inputs.are_scaled_pictures else self._floats:
+        for name in () if self._first or self._reader.are_scaled_pictures else self._floats:
             low, high, are_bytes = self._extent(name)
             if are_bytes:
                 cause = f"`{text(name)}` holds whole numbers from {low:g} to {high:g}"
@@ -111,7 +111,7 @@ class InputCheck:
                 yield f"{cause}, and {unknown}; if it doesn't, these figures mean nothing, so scale them as in training"
 
     def _cause_and_cure(self, normalization: Step) -> str:
-        if self._inputs.are_scaled_pictures:
+        if self._reader.are_scaled_pictures:
             return f"the model probably expects other pixel values, so {_SAY_HOW}; {self._best_scaling()}"
         name = next(name for name in self._region_inputs(normalization) if name in self._floats)
         low, high, are_bytes = self._extent(name)
@@ -134,20 +134,20 @@ class InputCheck:
     def _region_inputs(self, step: Step) -> list[str]:
         return self._runner.flow.region(step.outputs[:1], ()).leaves
 
-    def _fit(self, samples: Iterable[Sample]) -> _Fit | None:
+    def _fit(self, batches: Iterable[Batch]) -> _Fit | None:
         """None if it can't be measured."""
         if self._first is None:
             return None
         (step, mean, deviation), runner, moments = self._first, self._runner, _Moments()
         name, before = step.proto.input[0], runner.flow.region(step.outputs[:1], ()).steps[:-1]
-        for sample in samples:
-            found = runner.typed(sample.feeds)
+        for batch in batches:
+            found = runner.typed(batch.feeds)
             if name not in found:
-                with memory_limit(runner.flow.model.file_bytes, sample.nbytes):
+                with memory_limit(runner.flow.model.file_bytes, batch.nbytes):
                     found = runner.engine.evaluate(runner.flow, before, [name], found, runner.precision)
             if not isinstance(values := found[name], np.ndarray) or values.shape[1:2] != mean.shape:
                 return None
-            moments.add(sample.without_repeats(values))
+            moments.add(values[: len(values) * batch.count // batch.size])
         if moments.count < _FEWEST_VALUES:
             return None
         live = deviation > 0
@@ -164,30 +164,30 @@ class InputCheck:
         found = [(inf, "")]
         for scaling in self._usual_scalings():
             images = replace(scaling, resize=self._images.resize, bgr=self._images.bgr)
-            if fit := self._fit(self._inputs.some_samples(images)):
+            if fit := self._fit(self._reader.some_batches(images)):
                 found.append((fit.distance, shlex.join(command_words(flags_given(scaling)))))
         return min(found)
 
     @cached_property
     def _fit_as_given(self) -> _Fit | None:
-        return self._fit(self._inputs.some_samples(self._images))
+        return self._fit(self._reader.some_batches(self._images))
 
     def _usual_scalings(self) -> Iterator[ImageOptions]:
         """Where ImageNet's mean and deviation don't apply, training usually takes those of its own pictures."""
         yield from (ImageOptions(pixels=pixels) for pixels in get_args(Pixels) if pixels != "imagenet")
         with suppress(InputError):
-            next(self._inputs.some_samples(imagenet := ImageOptions(pixels="imagenet")))
+            next(self._reader.some_batches(imagenet := ImageOptions(pixels="imagenet")))
             yield imagenet
             return
         moments = _Moments()
-        for sample in self._inputs.some_samples(ImageOptions(self._images.resize, "unit")):
-            for values in sample.feeds.values():
-                moments.add(sample.without_repeats(values).reshape(-1, 1))
+        for batch in self._reader.some_batches(ImageOptions(self._images.resize, "unit")):
+            for name in batch.feeds:
+                moments.add(batch.rows(name).reshape(-1, 1))
         if deviation := round(moments.deviation.item(), 2):
             yield ImageOptions(mean=(round(moments.mean.item(), 2),), std=(deviation,))
 
     def _extent(self, name: str) -> tuple[float, float, bool]:
         """An input's lowest and highest value in the first batch, and whether it seems to hold a picture's bytes."""
-        values = next(self._inputs.some_samples(self._images)).feeds[name].astype(np.float32)
+        values = next(self._reader.some_batches(self._images)).feeds[name].astype(np.float32)
         low, high = (float(np.nan_to_num(end(values))) for end in (np.min, np.max))
         return low, high, values.ndim > 2 and low >= 0 and 127 < high <= 255 and bool((values == np.rint(values)).all())

@@ -1,93 +1,23 @@
-"""Sums how close a second model's outputs are to the original's, as wholes and in their parts."""
+"""Sums how close a second model's outputs are to the original's, and gives each one's figures."""
 
+import shlex
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from bnfold.inputs.data import Sample
-from bnfold.measuring.accumulators import Agreement, ErrorAccumulator, numbers_in
-from bnfold.measuring.parts import ChannelErrors, Cuts, Part, choose_parts, cuts_in_graph
-from bnfold.measuring.rows import Pair, RowAxis, matched, row_axis, selectors_before
+from bnfold.measuring.classes import holds_class_numbers
+from bnfold.measuring.ends import Source
+from bnfold.measuring.reference import OutputForms, Reference
+from bnfold.measuring.tensor_errors import Level, TensorErrors
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import text
-from bnfold.pairing.distance import is_float
 from bnfold.results.comparison import MetricDrop, OutputCloseness, PartCloseness
-from bnfold.runtime.runners import StagedRunner
+from bnfold.wording import listed, quoted
 
-Parts = dict[str, list[Part]]
-
-
-@dataclass(frozen=True)
-class Reference:
-    """The original's numeric outputs for one batch."""
-
-    sample: Sample
-    outputs: dict[str, Array]
-    row_axes: dict[str, RowAxis]
-
-    @property
-    def nbytes(self) -> int:
-        return self.sample.nbytes + sum(values.nbytes for values in self.outputs.values())
-
-    @property
-    def samples_without_numbers(self) -> int:
-        """Those with an input or an output that holds no finite number, or with a NaN that went in and came out."""
-        count = self.sample.count
-        inputs, outputs = (
-            [
-                array.reshape(count if array.shape[:1] == (count,) else 1, -1)
-                for array in arrays
-                if is_float(array) and array.size
-            ]
-            for arrays in (map(self.sample.without_repeats, self.sample.feeds.values()), self.outputs.values())
-        )
-        lacking = sum((~np.isfinite(rows).any(1) for rows in (*inputs, *outputs)), np.zeros(count))
-        nan_in, nan_out = (sum(np.isnan(rows).any(1) for rows in side) for side in (inputs, outputs))
-        return int(np.count_nonzero(lacking + nan_in * nan_out))
-
-    def beside(self, results: Mapping[str, Any]) -> dict[str, Pair]:
-        """Each output with another model's result for it, row by row."""
-        pairs = {}
-        for name, expected in self.outputs.items():
-            actual = numbers_in(results[name])
-            pairs[name] = expected, np.empty(0) if actual is None else self.sample.real_part(actual)
-        return matched(pairs, self.row_axes)
-
-
-class OutputForms:
-    """What the original's graph says of its outputs: which have parts, and which have rows in an arbitrary order."""
-
-    def __init__(self, runner: StagedRunner) -> None:
-        self._runner, self._cuts = runner, dict[str, Cuts | None]()
-        self.names = list(dict.fromkeys(runner.flow.outputs))
-        self.selectors = selectors_before(runner.flow)
-        chosen = (step.outputs[0] for name in self.names for step in self.selectors.get(name, ()))
-        # The tensors that `reference` needs.
-        self.watched = {*self.names, *chosen}
-
-    def reference(self, sample: Sample, values: Mapping[str, Any]) -> Reference:
-        outputs, axes = {}, {}
-        for name in self.names:
-            if (array := numbers_in(values[name])) is not None:
-                outputs[name] = sample.real_part(array)
-                if name in self.selectors and (axis := row_axis(array, self.selectors[name], values)):
-                    axes[name] = axis
-        return Reference(sample, outputs, axes)
-
-    def run(self, sample: Sample) -> Reference:
-        return self.reference(sample, self._runner.values_of(sample.feeds, self.watched))
-
-    def cuts(self, name: str, sample: Sample) -> Cuts | None:
-        """`sample` must give this output some values."""
-        if name not in self._cuts:
-            found, outputs = cuts_in_graph(self._runner, sample.feeds), self.names
-            # An output that is empty on this sample shows no cuts, so it is looked at again on a later one.
-            self._cuts |= {
-                output: found[output] for output in outputs if output == name or output not in self.selectors
-            }
-        return self._cuts[name]
+# Enough groups of samples for a standard error that is good to a fifth.
+GROUPS = 16
 
 
 class Scorer(Protocol):
@@ -100,83 +30,119 @@ class Scorer(Protocol):
 
 
 class OutputErrors:
-    def __init__(self, forms: OutputForms, scorer: Scorer | None = None) -> None:
-        self._forms, self._outputs, self.scorer = forms, {name: _OneOutput() for name in forms.names}, scorer
+    def __init__(self, forms: OutputForms, scorer: Scorer | None = None, groups: int = 1) -> None:
+        """With several `groups`, the levels have standard errors."""
+        self._forms, self.scorer = forms, scorer
+        self._tensors = {source: TensorErrors(source, groups) for source in forms.all_sources}
+        # What the second model's own steps after a selection change, beyond what their inputs explain.
+        self._ends = {name: TensorErrors(Source(name)) for name in forms.ends}
+        self._agreeing, self._answers = Counter[str](), Counter[str]()
+        self._with_classes, self._with_rows, self._with_values = set(forms.names), set[str](), set[str]()
 
     def add(self, reference: Reference, results: Mapping[str, Any]) -> None:
         if self.scorer:
             self.scorer.add(reference, results)
-        batch_sizes = {shape[0] for shape in reference.sample.shapes.values() if shape}
-        for name, (expected, actual) in reference.beside(results).items():
-            output, rows = self._outputs[name], reference.row_axes.get(name)
-            output.has_rows |= rows is not None
-            if expected.size or actual.size:
-                output.add(expected, actual, batch_sizes)
-            if expected.size and expected.shape == actual.shape and is_float(expected):
-                output.add_channels(expected, actual, self._forms.cuts(name, reference.sample), rows)
+        pairs = reference.beside(results, self._forms.tensors)
+        self._with_rows.update(reference.row_axes)
+        self._with_values.update(name for name, pair in pairs.items() if pair[0].size or pair[1].size)
+        self._with_values.update(name for name in self._forms.names if name not in pairs)
+        for source, errors in self._tensors.items():
+            if source.name in pairs:
+                errors.add(reference, *pairs[source.name])
+        for name in self._with_classes & self._with_values & pairs.keys():
+            self._count_answers(reference, name, *pairs[name])
+
+    def add_ends(self, reference: Reference, expected: Mapping[str, Any], actual: Mapping[str, Any]) -> None:
+        """Check that the second model selects as the original would from the second model's own tensors.
+
+        `expected` and `actual` have each model's values of the tensors that the ends read and make.
+        """
+        runner, replayed = self._forms.runner, dict[str, Any]()
+        for name, end in self._forms.ends.items():
+            given = {read: expected[read] for read in end.reads}
+            given |= {read: _in_type_of(given[read], actual[read]) for read in end.lossy_reads if read in actual}
+            replayed |= runner.engine.evaluate(runner.flow, end.steps, [name], given, runner.precision)
+        # If the original's steps don't take those tensors, its own output has to serve.
+        reference = reference.with_values({name: expected[name] for name in replayed} | _computed(replayed))
+        for name, pair in reference.beside(actual, replayed).items():
+            self._ends[name].add(reference, *pair)
+
+    def _count_answers(self, reference: Reference, name: str, expected: Array, actual: Array) -> None:
+        old, new = reference.classes(name, expected), reference.classes(name, actual)
+        if old is None or not (holds_class_numbers(expected) or name in self._forms.with_scores):
+            self._with_classes.remove(name)
+            return
+        judged = np.ones(old.shape, bool) if holds_class_numbers(expected) else old >= 0
+        self._answers[name] += int(judged.sum())
+        if new is not None and expected.shape == actual.shape:
+            self._agreeing[name] += int((old == new)[judged].sum())
 
     @property
-    def parts(self) -> Parts:
-        return {name: output.parts for name, output in self._outputs.items()}
+    def found_nothing(self) -> list[str]:
+        """The outputs in which neither model's selection found anything."""
+        return [text(name) for name in self._forms.names if name in self._with_rows - self._with_values]
 
     @property
-    def empty(self) -> list[str]:
-        """The outputs in which both models found nothing."""
-        return [text(name) for name, output in self._outputs.items() if output.is_empty and output.has_rows]
+    def always_empty(self) -> list[str]:
+        """The other outputs that were empty in both models. They have no figures."""
+        return [text(name) for name in self._forms.names if name not in self._with_values | self._with_rows]
 
-    @property
-    def skipped(self) -> list[str]:
-        return [text(name) for name, output in self._outputs.items() if not output.has_evidence]
+    def unmeasurable(self, hint: str) -> str | None:
+        """A message, if an output holds no finite number or all are empty. `hint` says how to get other inputs."""
+        names = [text(name) for name in self._forms.names if name in self._with_values and not self._measured(name)]
+        if names:
+            other_cure = (
+                f", or leave it out with --ignore-output {shlex.quote(names[0])}" if self._forms.names[1:] else ""
+            )
+            return f"the output {listed(quoted(names))} holds no finite numbers on these inputs; {hint}{other_cure}"
+        if len(self.always_empty) == len(self._forms.names):
+            cause = f"the output {listed(quoted(self.always_empty))} is empty on these inputs"
+            return f"{cause}, so nothing can be measured; {hint}"
+        return None
 
     @property
     def may_agree(self) -> bool:
-        """Whether an output may hold class scores or labels. One batch is enough to rule that out."""
-        return any(output.may_agree for output in self._outputs.values())
+        """Whether an output may hold class scores or numbers. One batch is enough to rule that out."""
+        return any(map(self._may_agree, self._forms.names))
+
+    def _may_agree(self, name: str) -> bool:
+        """The largest of different quantities is no class."""
+        errors = self._tensors.get(Source(name))
+        return name in self._with_classes and not (errors and errors.has_cuts)
+
+    def _measured(self, name: str) -> list[TensorErrors]:
+        """The tensors whose lowest figure is the output's."""
+        tensors = [self._tensors[source] for source in self._forms.sources[name]]
+        found = [errors for errors in tensors if errors.whole.has_evidence]
+        if name in self._ends and self._ends[name].whole.has_evidence:
+            found.append(self._ends[name])
+        return found or (tensors if name in self._with_rows - self._with_values else [])
+
+    def levels(self) -> list[Level]:
+        """Of each measured tensor's parts or, if it has none, of the whole."""
+        found = (errors.levels() for errors in self._tensors.values() if errors.whole.has_evidence)
+        return [level for whole, parts in found for level in parts or [whole]]
 
     def results(self) -> Iterator[OutputCloseness]:
-        return (output.result(text(name)) for name, output in self._outputs.items() if output.has_evidence)
+        for name in self._forms.names:
+            figures = [self._result(name, errors) for errors in self._measured(name)]
+            if figures:
+                yield min(figures, key=lambda output: (not output.problem, output.worst_snr_db))
+
+    def _result(self, name: str, errors: TensorErrors) -> OutputCloseness:
+        whole, levels = errors.levels()
+        parts = tuple(PartCloseness(*level.part, level.snr_db) for level in levels if level.part)
+        has_classes = self._may_agree(name) and self._answers[name] and not (parts and errors.source.name == name)
+        agreement = self._agreeing[name] / self._answers[name] if has_classes else None
+        measured_at = None if errors.source.name == name else text(errors.source.name)
+        return OutputCloseness(
+            text(name), whole.snr_db, errors.whole.cosine, agreement, parts, errors.whole.problem, measured_at
+        )
 
 
-class _OneOutput:
-    def __init__(self) -> None:
-        self.is_empty, self.has_rows, self._is_float = True, False, False
-        self._whole, self._agreement = ErrorAccumulator(), Agreement()
-        self._sums: dict[int, ChannelErrors] | None = None
-        self._cuts: Cuts | None = None
+def _in_type_of(original: Any, other: Any) -> Any:
+    return other.astype(original.dtype) if isinstance(original, np.ndarray) and isinstance(other, np.ndarray) else other
 
-    def add(self, expected: Array, actual: Array, batch_sizes: set[int]) -> None:
-        self.is_empty, self._is_float = False, is_float(expected)
-        self._whole.add(expected, actual)
-        self._agreement.add(expected, actual, batch_sizes)
 
-    def add_channels(self, expected: Array, actual: Array, cuts: Cuts | None, rows: RowAxis | None) -> None:
-        if self._sums is None:
-            axes = set() if cuts is None else {*cuts, 1, expected.ndim - 1} - {0, rows.axis if rows else 0}
-            self._sums = {axis: ChannelErrors(axis, expected.shape[axis]) for axis in axes if axis < expected.ndim}
-            self._cuts = cuts
-        for axis, sums in list(self._sums.items()):
-            if expected.shape[axis : axis + 1] == (sums.size,):
-                sums.add(expected, actual)
-            else:
-                del self._sums[axis]  # an axis whose size varies holds positions, and not quantities
-
-    @property
-    def has_evidence(self) -> bool:
-        return self._whole.has_evidence or (self.is_empty and self.has_rows)
-
-    @property
-    def parts(self) -> list[Part]:
-        return choose_parts(self._sums or {}, self._cuts)
-
-    @property
-    def may_agree(self) -> bool:
-        """The largest of different quantities, or of sorted scores, is no class."""
-        return self._agreement.has_meaning and not (self._cuts or (self.has_rows and self._is_float))
-
-    def result(self, name: str) -> OutputCloseness:
-        parts = [
-            PartCloseness(*part, (self._sums or {})[part.axis].snr_db(part.start, part.stop)) for part in self.parts
-        ]
-        parts.sort(key=lambda part: part.snr_db)
-        agreement, whole = self._agreement.share if self.may_agree and not parts else None, self._whole
-        return OutputCloseness(name, whole.snr_db(), whole.cosine, agreement, tuple(parts), whole.problem)
+def _computed(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if isinstance(value, np.ndarray | list)}

@@ -10,17 +10,15 @@ import numpy as np
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.operators import REARRANGING
 from bnfold.analysis.qdq import computing_step
-from bnfold.measuring.accumulators import ErrorAccumulator
+from bnfold.measuring.classes import PROBABILITIES
+from bnfold.measuring.signal import GAP, NONZERO, OUTSIDE_UNIT, deviations, signal_of, variance_of
 from bnfold.model.dtypes import Array
 from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import StagedRunner
 
 _MOVES = REARRANGING | {"Cast", "Compress", "Concat", "GatherElements", "GatherND"}
-_PROBABILITIES = {"LogSoftmax", "Sigmoid", "Softmax"}
 # More pieces than this are a list of like things, such as the steps of a sequence.
 _MOST_PARTS = 16
-# Channels are different quantities if their sizes differ by this factor, with none in between.
-_GAP = 16
 # Fewer values than this tell nothing of a channel's size.
 _FEWEST_VALUES = 3
 # Marks must differ from the 0 and 1 that a Concat may add as constants, and must fit in int8.
@@ -40,64 +38,55 @@ class Part(NamedTuple):
         return *[slice(None)] * self.axis, slice(self.start, self.stop)
 
 
-class ChannelErrors(ErrorAccumulator):
-    """For each index of one axis of an output."""
+def choose_parts(sums: Mapping[int, Array], cuts: Cuts | None) -> list[Part]:
+    """From the graph's cuts or else from the channels' sizes, on the axis whose parts differ most in size.
 
-    axis: int
-
-    def __init__(self, axis: int, size: int) -> None:
-        super().__init__(axis, size)
-        self._is_probability = np.ones(size, bool)
-
-    def add(self, expected: Array, actual: Array) -> "ChannelErrors":
-        others = tuple(axis for axis in range(expected.ndim) if axis != self.axis)
-        self._is_probability &= ~((expected < 0) | (expected > 1)).any(others)
-        super().add(expected, actual)
-        return self
-
-    def split_at(self, cuts: Sequence[int]) -> list[Part]:
-        """A part that is always zero, such as a batch index, has no signal to measure against."""
-        parts = (Part(self.axis, *ends) for ends in pairwise([0, *cuts, self.size]))
-        return [part for part in parts if self.signal[part.start : part.stop].any()]
-
-    def spread(self, parts: Sequence[Part]) -> float:
-        powers = [self.signal[part.start : part.stop].mean() for part in parts]
-        return float(max(powers) / min(powers)) if parts else 0
-
-    def cuts_between_sizes(self) -> list[int]:
-        """Where neighbouring channels belong to groups whose sizes lie far apart."""
-        known = np.flatnonzero(self.nonzero >= _FEWEST_VALUES)
-        sizes = np.sqrt(self.signal[known] / self.nonzero[known])
-        # Channels within 0 and 1 may be the probabilities of common and of rare classes, so they count as one size.
-        is_unit = self._is_probability[known]
-        sizes[is_unit] = sizes[is_unit].max(initial=0)
-        ordered = np.sort(sizes)
-        groups = np.searchsorted(ordered[1:][ordered[1:] > _GAP * ordered[:-1]], sizes, side="right")
-        # A few quiet channels among many, as in an embedding, are no quantity of their own.
-        for group in range(groups.max(initial=0)):
-            if np.count_nonzero(groups == group) * _MOST_PARTS < len(groups):
-                groups[groups == group] += 1
-        cuts: list[int] = known[1:][np.diff(groups) != 0].tolist()
-        return cuts if len(cuts) < _MOST_PARTS else []
-
-
-def choose_parts(sums: Mapping[int, ChannelErrors], cuts: Cuts | None) -> list[Part]:
-    """From the graph's cuts or else from the channels' sizes, on the axis whose parts differ most in size."""
+    `sums` has the `channel_sums` of each axis that may have parts.
+    """
     if cuts is None:
         return []
     cuts = {axis: cuts[axis] for axis in cuts if axis in sums}
-    cuts = cuts or {axis: errors.cuts_between_sizes() for axis, errors in sums.items()}
-    choices = [sums[axis].split_at(starts) for axis, starts in cuts.items() if starts]
-    return max(filter(None, choices), key=lambda parts: sums[parts[0].axis].spread(parts), default=[])
+    cuts = cuts or {axis: _cuts_between_sizes(channels) for axis, channels in sums.items()}
+    choices = [_split(axis, sums[axis], starts) for axis, starts in cuts.items() if starts]
+
+    def spread(parts: Sequence[Part]) -> float:
+        powers = [variance_of(sums[part.axis][:, part.start : part.stop]) for part in parts]
+        return max(powers) / min(powers)
+
+    return max(filter(None, choices), key=spread, default=[])
 
 
-def cuts_in_graph(runner: StagedRunner, feeds: Values) -> dict[str, Cuts | None]:
-    """For each output, where the inputs of a Concat meet in it. None if it holds the classes of a Softmax or Sigmoid.
+def _split(axis: int, sums: Array, cuts: Sequence[int]) -> list[Part]:
+    """A part that is always zero, such as a batch index, has no signal to measure against."""
+    parts = (Part(axis, *ends) for ends in pairwise([0, *cuts, sums.shape[1]]))
+    return [part for part in parts if signal_of(sums[:, part.start : part.stop])]
+
+
+def _cuts_between_sizes(sums: Array) -> list[int]:
+    """Where neighbouring channels belong to groups whose deviations lie far apart."""
+    squares = deviations(sums)
+    known = np.flatnonzero((sums[NONZERO] >= _FEWEST_VALUES) & (squares > 0))
+    sizes = np.sqrt(squares[known] / sums[NONZERO, known])
+    # Channels within 0 and 1 may be the probabilities of common and of rare classes, so they count as one size.
+    is_unit = sums[OUTSIDE_UNIT, known] == 0
+    sizes[is_unit] = sizes[is_unit].max(initial=0)
+    ordered = np.sort(sizes)
+    groups = np.searchsorted(ordered[1:][ordered[1:] > GAP * ordered[:-1]], sizes, side="right")
+    # A few quiet channels among many, as in an embedding, are no quantity of their own.
+    for group in range(groups.max(initial=0)):
+        if np.count_nonzero(groups == group) * _MOST_PARTS < len(groups):
+            groups[groups == group] += 1
+    cuts: list[int] = known[1:][np.diff(groups) != 0].tolist()
+    return cuts if len(cuts) < _MOST_PARTS else []
+
+
+def cuts_in_graph(runner: StagedRunner, feeds: Values, names: Sequence[str]) -> dict[str, Cuts | None]:
+    """For each tensor, where the inputs of a Concat meet in it. None if it holds the classes of a Softmax or Sigmoid.
 
     The tensors that are joined are replaced by marks, and the steps that only move values are run on those.
     """
     flow, found = runner.flow, dict[str, Cuts | None]()
-    tails = {name: _tail(flow, name) for name in flow.outputs}
+    tails = {name: _tail(flow, name) for name in names}
     joined = {name: tail for name, tail in tails.items() if any(step.op == "Concat" for step in tail[0])}
     reads = {name for steps, _ in joined.values() for step in steps for name in step.reads}
     values = runner.values_of(feeds, (name for name in reads if not flow.is_constant(name))) if reads else {}
@@ -107,7 +96,7 @@ def cuts_in_graph(runner: StagedRunner, feeds: Values) -> dict[str, Cuts | None]
             marks = _marks(flow, {source: values[source] for source in sources})
             result = runner.engine.evaluate(flow, steps, [name], values | marks, runner.precision)[name]
             found[name] = _cuts(result) if isinstance(result, np.ndarray) else {}
-        if not found[name] and sources and all(_operator(flow, source) in _PROBABILITIES for source in sources):
+        if not found[name] and sources and all(_operator(flow, source) in PROBABILITIES for source in sources):
             found[name] = None
     return found
 

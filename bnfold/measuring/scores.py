@@ -9,20 +9,18 @@ import numpy as np
 from bnfold.errors import InputError
 from bnfold.inputs.generated import Inputs
 from bnfold.inputs.labels import Labels
-from bnfold.measuring.accumulators import numbers_in, top_classes
 from bnfold.measuring.label_check import require_fitting_labels
-from bnfold.measuring.outputs import Reference, Scorer
+from bnfold.measuring.outputs import Scorer
+from bnfold.measuring.reference import Reference
+from bnfold.measuring.tensor_errors import DEVIATIONS
 from bnfold.measuring.user_metric import Outputs, Question, ask
-from bnfold.model.dtypes import Array
+from bnfold.model.dtypes import Array, is_float
 from bnfold.model.proto import text
 from bnfold.options.lossy import Goals
-from bnfold.pairing.distance import is_float
 from bnfold.results.comparison import CompareResult, MetricDrop
 from bnfold.wording import counted
 
 TOP_1 = "top-1 accuracy"
-# The standard errors on each side of a 95% interval.
-DEVIATIONS = 1.96
 
 
 def require_labels(goals: Goals, inputs: Inputs) -> None:
@@ -77,17 +75,17 @@ class _ByTopClass:
         self._classes: dict[str, int | None] = {}
 
     def add(self, reference: Reference, results: Mapping[str, Any]) -> None:
-        count, answers = reference.sample.count, {}
-        for name, (expected, actual) in reference.beside(results).items():
-            old, new = (top_classes(values, {count}) for values in (expected, actual))
+        count, answers = reference.batch.count, {}
+        for name, (expected, actual) in reference.beside(results, reference.outputs).items():
+            old, new = reference.classes(name, expected), reference.classes(name, actual)
             if old is not None and old.size == count and (name in self._answers or not self._numbers):
                 new = new if new is not None and actual.shape == expected.shape else np.full(count, -1)
                 answers[name] = [*self._answers.get(name, ()), np.stack([old.ravel(), new.ravel()])]
-                self._classes[name] = _classes_in(expected, count)
+                self._classes[name] = _classes_in(reference, name)
         if not answers:
             raise InputError("no output holds a class for each sample, so --max-drop needs --metric to measure by")
         self._answers = answers
-        self._numbers += reference.sample.numbers
+        self._numbers += reference.batch.numbers
 
     def drop(self) -> MetricDrop:
         """By the output on which the original is right most often. The interval is Agresti and Min's, for pairs."""
@@ -105,8 +103,11 @@ class _ByTopClass:
         return MetricDrop(TOP_1, float(before.mean()), float(after.mean()), drop, interval, samples)
 
 
-def _classes_in(values: Array, samples: int) -> int | None:
-    return values.size // samples if is_float(values) and top_classes(values, {samples}) is not None else None
+def _classes_in(reference: Reference, name: str) -> int | None:
+    """How many classes an output has scores for."""
+    values = reference.outputs[name]
+    has_scores = is_float(values) and reference.classes(name, values) is not None
+    return values.size // reference.batch.count if has_scores else None
 
 
 def _as_classes(labels: list[Any]) -> Array:
@@ -134,14 +135,13 @@ class _ByUserMetric:
         self._has_new_nan = False
 
     def add(self, reference: Reference, results: Mapping[str, Any]) -> None:
-        sample, arrays = reference.sample, {name: numbers_in(results[name]) for name in reference.outputs}
-        outputs = {name: sample.real_part(array) for name, array in arrays.items() if array is not None}
+        outputs = reference.arrays_in({name: results[name] for name in reference.outputs})
         for name, values in outputs.items():
-            self._classes = self._classes or _classes_in(reference.outputs[name], sample.count)
+            self._classes = self._classes or _classes_in(reference, name)
             self._has_new_nan |= bool(np.isnan(values).any() and not np.isnan(reference.outputs[name]).any())
         self._outputs += _by_sample(outputs, reference)
         self._reference += _by_sample(reference.outputs, reference)
-        self._numbers += sample.numbers
+        self._numbers += reference.batch.numbers
 
     def drop(self) -> MetricDrop:
         if self._has_new_nan:
@@ -151,14 +151,12 @@ class _ByUserMetric:
 
 
 def _by_sample(outputs: Mapping[str, Array], reference: Reference) -> Outputs:
-    """Without the batch axis. An output that has none goes whole to each sample."""
-    sample = reference.sample
-    entries: Outputs = [{} for _ in range(sample.count)]
+    """Without the batch axis, and with zeros for padding. An output with no such axis goes whole to each sample."""
+    entries: Outputs = [{} for _ in range(reference.batch.count)]
     for name, values in outputs.items():
-        rows = reference.row_axes.get(name)
-        axes = [axis for axis in ((1, 0) if sample.time_first else (0,)) if not rows or axis != rows.axis]
-        axis = next((axis for axis in axes if values.shape[axis : axis + 1] == (sample.count,)), None)
-        if axis is None and rows and sample.count > 1:
+        axis, real = reference.sample_axis(name), reference.real_places(name, values)
+        values = values if real is None else np.where(real, values, values.dtype.type(0))
+        if axis is None and name in reference.row_axes and len(entries) > 1:
             cause = f"the rows of `{text(name)}` belong to a whole batch, and a metric needs each sample's"
             raise InputError(f"{cause}; give each sample as a file or an item of its own")
         for number, entry in enumerate(entries):

@@ -10,15 +10,18 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
-from math import inf
+from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.measuring.accumulators import ErrorAccumulator, decibels, numbers_in
-from bnfold.measuring.outputs import Parts, Reference
+from bnfold.measuring.accumulators import decibels
+from bnfold.measuring.outputs import OutputErrors
+from bnfold.measuring.reference import Reference
+from bnfold.measuring.signal import comparable
+from bnfold.measuring.tensor_errors import squared_error
 from bnfold.model.dtypes import Array
 from bnfold.model.precision import Precision
 from bnfold.model.proto import NodeProto, with_inputs_renamed
@@ -53,29 +56,30 @@ Measure = Callable[[Collection[Rounding]], Array]
 
 
 class NoiseMeter:
-    """Gives one figure for each part of each output: the noise's power over the signal's."""
+    """Gives one figure for each part of each measured tensor: the noise's power over the signal's."""
 
-    def __init__(self, parts: Parts, references: Sequence[Reference]) -> None:
-        self.references = references
-        self._places = [
-            (name, index) for name in references[0].outputs for index in [part.slices for part in parts[name]] or [()]
-        ]
-        self.signals = np.array([self._sums(reference, reference.outputs)[0] for reference in references])
+    def __init__(self, references: Sequence[Reference]) -> None:
+        """The parts and their signal are those of these batches."""
+        self.references, errors = references, OutputErrors(references[0].forms)
+        for reference in references:
+            errors.add(reference, reference.values)
+        self._levels = [level for level in errors.levels() if level.signal]
+        self._tensors = list(dict.fromkeys(level.source.name for level in self._levels))
+        samples = sum(reference.batch.count for reference in references)
+        self._signals = np.array([level.signal / samples for level in self._levels])
 
     def noise(self, reference: Reference, results: Mapping[str, Any]) -> Array:
         """For each sample of one batch, against the mean signal: a few samples may give a part almost none."""
-        signal = self.signals.sum(0) / sum(reference.sample.count for reference in self.references)
-        ratios = self._sums(reference, results)[1] / reference.sample.count / np.where(signal > 0, signal, inf)
+        pairs, sums = reference.beside(results, self._tensors), []
+        for source, levels in groupby(self._levels, lambda level: level.source):
+            expected, actual = pairs[source.name]
+            real = reference.real_places(source.name, expected)
+            expected, actual = comparable(expected, actual, real, source.shared_axis)
+            for level in levels:
+                index = level.part.slices if level.part and expected.shape == actual.shape else ()
+                sums.append(squared_error(expected[index], actual[index]))
+        ratios = np.array(sums) / reference.batch.count / self._signals
         return np.asarray(np.nan_to_num(ratios, nan=_RUINED).clip(max=_RUINED))
-
-    def _sums(self, reference: Reference, results: Mapping[str, Any]) -> Array:
-        pairs, sums = reference.beside(results), []
-        for name, index in self._places:
-            expected, actual = pairs[name]
-            index = index if expected.shape == actual.shape else ()
-            errors = ErrorAccumulator(in_float32=True).add(expected[index], actual[index])
-            sums.append((errors.signal[0], errors.noise[0]))
-        return np.transpose(sums)
 
 
 def worst_db(noise: Array) -> float:
@@ -83,17 +87,27 @@ def worst_db(noise: Array) -> float:
 
 
 class Trials:
-    def __init__(self, flow: Dataflow, meter: NoiseMeter, custom_ops: Sequence[Path]) -> None:
-        """An output can be rounded only if a step of `flow` reads it: see `Dataflow.with_output_steps`."""
+    def __init__(
+        self, flow: Dataflow, meter: NoiseMeter, custom_ops: Sequence[Path], names: Mapping[str, str] | None = None
+    ) -> None:
+        """An output can be rounded only if a step of `flow` reads it: see `Dataflow.with_output_steps`.
+
+        Every measured tensor must be an output. `names` has its name in this model, if that is not the original's.
+        """
         self._meter = meter
-        self._outputs = {value.name: name for value, name in zip(flow.graph.output, flow.outputs, strict=True)}
+        outputs = {value.name: name for value, name in zip(flow.graph.output, flow.outputs, strict=True)}
+        self._outputs = {name: outputs[names[name] if names else name] for name in meter.references[0].values}
         engine = Engine(custom_ops, loop_seconds(flow.model.file_bytes), runs="in threads")
         steps, weights = len(flow.steps) // _STAGES + 1, sum(flow.weight_bytes.values()) // _WEIGHT_STAGES + 1
         self._runner = StagedRunner(engine, flow, Precision(), "the model without its roundings", steps, weights)
-        values = self._runner.typed(meter.references[0].sample.feeds)
+        values = self._runner.typed(meter.references[0].batch.feeds)
         sizes = [sum(getattr(value, "nbytes", 0) for value in values.values()) for _ in self._stages(values)]
-        self.most_batches = max(1, _HELD_BYTES // max(1, *sizes))
+        self._most_batches = max(1, _HELD_BYTES // max(1, *sizes))
         self._baseline = cache(self._unrounded)
+
+    def batches(self, most: int) -> list[int]:
+        """The positions of up to that many of the meter's batches, as far as their tensors fit in memory."""
+        return spread_over(len(self._meter.references), min(most, self._most_batches))
 
     def each(
         self,
@@ -102,10 +116,8 @@ class Trials:
         work: Callable[[_Trial, Measure], _Result],
     ) -> Iterator[tuple[_Trial, _Result]]:
         """Call `work` for each trial. It may measure any roundings whose readers come no earlier than the trial's."""
-        values = [self._runner.typed(self._meter.references[batch].sample.feeds) for batch in batches]
-        firsts = {
-            trial: min(step.position for rounding in own for step in rounding.readers) for trial, own in trials.items()
-        }
+        values = [self._runner.typed(self._meter.references[batch].batch.feeds) for batch in batches]
+        firsts = {trial: first_position(roundings) for trial, roundings in trials.items()}
         pending, start, runs = deque(sorted(trials, key=firsts.__getitem__)), 0, [self._stages(own) for own in values]
         with ThreadPoolExecutor(THREADS) as pool:
             baselines = list(pool.map(self._baseline, batches))
@@ -119,7 +131,7 @@ class Trials:
     def against_the_original(self, roundings: Collection[Rounding]) -> Array:
         """On all batches. Any other difference from the original counts too."""
         references = self._meter.references
-        return self._measure(references, [self._runner.typed(own.sample.feeds) for own in references], 0, roundings)
+        return self._measure(references, [self._runner.typed(own.batch.feeds) for own in references], 0, roundings)
 
     def _stages(
         self, values: Values, start: int = 0, edit: Callable[[tuple[Step, ...]], list[Step]] = list
@@ -129,10 +141,8 @@ class Trials:
     def _unrounded(self, batch: int) -> Reference:
         """The model without roundings takes the original's place, so that no other difference counts as noise."""
         reference = self._meter.references[batch]
-        values, sample = self._runner.outputs(reference.sample.feeds), reference.sample
-        arrays = {name: numbers_in(values[self._outputs[name]]) for name in reference.outputs}
-        outputs = {name: sample.real_part(array) for name, array in arrays.items() if array is not None}
-        return Reference(sample, outputs, reference.row_axes)
+        values = self._runner.outputs(reference.batch.feeds)
+        return reference.with_values({name: values[output] for name, output in self._outputs.items()})
 
     def _measure(
         self, references: Sequence[Reference], given: Sequence[Values], start: int, roundings: Collection[Rounding]
@@ -148,7 +158,11 @@ class Trials:
             deque(self._stages(values, start, edit), 0)
             noise.append(self._meter.noise(reference, {name: values[own] for name, own in self._outputs.items()}))
         self._runner.engine.close_sessions(edited)
-        return np.asarray(np.average(noise, 0, [reference.sample.count for reference in references]))
+        return np.asarray(np.average(noise, 0, [reference.batch.count for reference in references]))
+
+
+def first_position(roundings: Collection[Rounding]) -> int:
+    return min(step.position for rounding in roundings for step in rounding.readers)
 
 
 def _with_roundings(roundings: Collection[Rounding], steps: tuple[Step, ...]) -> list[Step]:

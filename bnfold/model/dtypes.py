@@ -83,3 +83,7 @@ def working_type(elem_type: int) -> DType:
 def broadcasts(small: Array, large: Array) -> bool:
     sizes = zip(small.shape[::-1], large.shape[::-1], strict=False)
     return small.ndim <= large.ndim and all(own in (1, size) for own, size in sizes)
+
+
+def is_float(value: object) -> bool:
+    return isinstance(value, np.ndarray) and elem_type_of(value) in FLOATS

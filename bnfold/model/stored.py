@@ -1,5 +1,6 @@
 """A model whose large tensors stay on disk until they are needed."""
 
+import copy
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from bnfold.model.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, READABLE, Array, numpy_type
-from bnfold.model.proto import ModelProto, TensorProto, stored_tensors
+from bnfold.model.proto import ModelProto, TensorProto, copied, stored_tensors
 from bnfold.model.tensors import LARGE_BYTES, FileSpan, InMemory, Mapped, Stored, Tensor
 
 # Smaller tensors stay in the model file, as with onnx.save: runtimes read some of them while inferring shapes.
@@ -56,6 +57,12 @@ class Model:
         self._payloads: list[Payload] = []
         self._mapped: dict[object, Mapped] = {}
 
+    def editable_copy(self) -> "Model":
+        """A copy with a proto of its own. It shares this model's large tensors."""
+        result = copy.copy(self)
+        result.proto = copied(self.proto)
+        return result
+
     def marker_for(self, payload: Payload) -> bytes:
         self._payloads.append(payload)
         return self.marker_prefix + b"%d" % (len(self._payloads) - 1)
@@ -91,15 +98,14 @@ class Model:
 
     def filled(self, proto: ModelProto) -> ModelProto:
         """A copy of a proto that holds this model's markers, with every tensor's bytes in place."""
-        copy = ModelProto()
-        copy.CopyFrom(proto)
-        for tensor in stored_tensors(copy):
+        result = copied(proto)
+        for tensor in stored_tensors(result):
             if tensor.raw_data.startswith(self.marker_prefix):
                 tensor.raw_data = b"".join(chunk.tobytes() for chunk in self.payload(tensor.raw_data).chunks())
             if tensor.data_location == TensorProto.EXTERNAL:
                 tensor.ClearField("data_location")
                 del tensor.external_data[:]
-        return copy
+        return result
 
 
 def typed_field(tensor: TensorProto) -> list[float]:

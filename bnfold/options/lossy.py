@@ -49,8 +49,19 @@ class Goals:
             raise UsageError(f"metric is of type {type(self.metric).__name__}; pass a function")
 
     @property
+    def by_flag(self) -> dict[str, float]:
+        """The limits that are set."""
+        limits = {"--min-snr": self.min_snr, "--min-agreement": self.min_agreement, "--max-drop": self.max_drop}
+        return {flag: limit for flag, limit in limits.items() if limit is not None}
+
+    @property
     def are_set(self) -> bool:
-        return any(goal is not None for goal in (self.min_snr, self.min_agreement, self.max_drop))
+        return bool(self.by_flag)
+
+    @property
+    def count_classes(self) -> bool:
+        """Whether a goal needs an output with class scores or numbers."""
+        return self.min_agreement is not None or (self.max_drop is not None and self.metric is None)
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,11 @@ class LossyOptions:
     goals: Goals = field(default_factory=Goals)
     target: TargetName = option("onnxruntime", "The runtime that the model is deployed in, and judged in.")
     input_check: bool = option(True, "Take data that doesn't fit the statistics that the model has stored.")
+    ignore_output: Sequence[str] = option(
+        (), "Leave these outputs out of the figures and the goals. Repeatable.", "GLOB", as_globs, list[str]
+    )
+    # A pattern then need not match in this model.
+    is_one_of_several: bool = False
 
     def __post_init__(self) -> None:
         require_choice("target", self.target, TargetName)
@@ -110,7 +126,6 @@ class QuantizeOptions(LossyOptions):
     )
     keep_float: Sequence[str] = option((), "Leave these nodes unquantized. Repeatable.", "GLOB", as_globs, list[str])
     per_tensor: bool = option(False, "One scale for a layer's weights, and not one for each channel.")
-    is_one_of_several: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

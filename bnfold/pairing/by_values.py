@@ -14,12 +14,11 @@ import numpy as np
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.facts import ModelFacts, is_discontinuous
 from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
-from bnfold.model.dtypes import FLOAT, FLOAT16, FLOATS, SIXTEEN_BIT, Array
+from bnfold.model.dtypes import FLOAT, FLOAT16, FLOATS, SIXTEEN_BIT, Array, is_float
 from bnfold.model.precision import float_types
 from bnfold.model.stored import Model
 from bnfold.pairing.change import layer_depths, layers_among
 from bnfold.pairing.diff import Diff
-from bnfold.pairing.distance import is_float
 from bnfold.pairing.pairs import Pairing, names_seen_from_elsewhere
 from bnfold.pairing.sketches import SMALL_FAULT, Match, Sketch, channel_matches, equal_matches, sketches_of
 from bnfold.runtime.engine import Values

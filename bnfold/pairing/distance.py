@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnfold.model.dtypes import FLOATS, Array, elem_type_of, working_type
+from bnfold.model.dtypes import FLOATS, Array, elem_type_of, is_float, working_type
 from bnfold.model.tensors import BLOCK_VALUES
 
 # The sums for a longer axis would take more than 8 MiB each. Such an axis counts positions, and not channels.
@@ -77,10 +77,6 @@ class Distance:
     has_evidence: bool
     note: str | None = None
     sums: ChannelSums | None = None
-
-
-def is_float(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and elem_type_of(value) in FLOATS
 
 
 def abs_max(value: Array) -> float:

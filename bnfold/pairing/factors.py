@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnfold.model.dtypes import Array, broadcasts
-from bnfold.pairing.distance import is_float
+from bnfold.model.dtypes import Array, broadcasts, is_float
 from bnfold.runtime.engine import Missing
 
 

@@ -11,7 +11,6 @@ from bnfold.model.dtypes import FLOAT, Array
 from bnfold.model.graph import Index, Node
 from bnfold.model.stored import Model
 from bnfold.model.tensors import InMemory
-from bnfold.quantization.preparation import editable_copy
 
 # BERT's is the mildest that exporters write. Others are -1e9, the lowest float, and minus infinity.
 _EXPORTED_MASK = -1e4
@@ -21,7 +20,7 @@ MILD_MASK = -100.0
 
 def with_mild_masks(model: Model) -> tuple[Model, int]:
     """Also returns how many constants changed. They must be initializers."""
-    flow, index, count = Dataflow.of(model), Index(editable_copy(model)), 0
+    flow, index, count = Dataflow.of(model), Index(model.editable_copy()), 0
     for name in sorted(_before_a_softmax(flow) & flow.stored.keys()):
         values = _values(flow, name)
         if (is_masked := values <= _EXPORTED_MASK).any():

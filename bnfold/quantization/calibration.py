@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from bnfold.inputs.data import Sample
+from bnfold.inputs.batch import Batch
 from bnfold.measuring.trials import THREADS, NoiseMeter
 from bnfold.model.dtypes import Array
 from bnfold.options import Progress
@@ -36,23 +36,20 @@ class Calibration:
         return replace(self, progress=lambda activity, share=0: self.progress(activity, start + share * (end - start)))
 
     def observe(
-        self, network: Network, summaries: Mapping[str, Callable[[Array, Sample], _Result]]
+        self, network: Network, summaries: Mapping[str, Callable[[Array, Batch], _Result]]
     ) -> Iterator[dict[str, _Result]]:
         """For one piece of the data after another. A summary is made at once, so that its tensor can be dropped."""
         runner, done = network.runner(), 0
 
-        def summarized(sample: Sample) -> tuple[Sample, dict[str, _Result]]:
-            values = (
-                (name, value)
-                for name, value in runner.each_value(sample.feeds, summaries)
-                if isinstance(value, np.ndarray)
-            )
-            return sample, {
-                name: summaries[name](sample.real_part(value), sample) for name, value in values if value.size
+        def summarized(batch: Batch) -> tuple[Batch, dict[str, _Result]]:
+            return batch, {
+                name: summaries[name](network.axes.real_part(name, value, batch), batch)
+                for name, value in runner.each_value(batch.feeds, summaries)
+                if isinstance(value, np.ndarray) and value.size
             }
 
-        for sample, found in in_threads(summarized, self.split.pieces("calibrate")) if summaries else ():
-            done += sample.count
+        for batch, found in in_threads(summarized, self.split.pieces("calibrate")) if summaries else ():
+            done += batch.count
             self.progress(f"sample {done} of {self.samples}", done / self.samples)
             yield found
 

@@ -9,7 +9,7 @@ import numpy as np
 from bnfold.equalization.network import Network as Channels
 from bnfold.equalization.statistics import Normal, Statistics, predict
 from bnfold.equalization.ties import find_network
-from bnfold.inputs.data import Sample
+from bnfold.inputs.batch import Batch
 from bnfold.model.dtypes import FLOAT, Array
 from bnfold.model.graph import Index
 from bnfold.model.proto import ValueInfoProto
@@ -17,7 +17,6 @@ from bnfold.model.signature import set_sizes
 from bnfold.model.stored import Model
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.network import Network
-from bnfold.quantization.preparation import editable_copy
 from bnfold.quantization.ranges import bounds_of
 from bnfold.rewriting.view import View
 
@@ -29,7 +28,7 @@ _USUAL_GAP = 1.5
 
 def followed_channels(network: Network) -> tuple[View, Channels]:
     """In a copy of the model. No scale reaches a weight that is shared, since each reader would need its own."""
-    model = editable_copy(network.model)
+    model = network.model.editable_copy()
     graph = model.proto.graph
     described = (*graph.input, *graph.output, *graph.value_info)
     unranked = network.activations - {value.name for value in described if value.type.tensor_type.HasField("shape")}
@@ -99,7 +98,7 @@ def _with_room(peaks: Array, next_peaks: Array) -> Array:
     return np.asarray(np.minimum(reach, peaks.max(1, keepdims=True)))
 
 
-def _summary(shape: tuple[int, ...], values: Array, _: Sample) -> Array:
+def _summary(shape: tuple[int, ...], values: Array, _: Batch) -> Array:
     """For each channel: the count, the sum, the sum of squares, and how far it reaches below and above zero."""
     axes = [axis for axis, size in enumerate(shape) if size > 1]
     rows = np.moveaxis(values, axes, range(len(axes))).reshape(prod(shape), -1)

@@ -21,7 +21,6 @@ from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.channels import followed_channels
 from bnfold.quantization.noise import Item, PlanTrials
 from bnfold.quantization.plan import Plan
-from bnfold.quantization.preparation import editable_copy
 from bnfold.quantization.ranges import measure_ranges
 from bnfold.quantization.weights import round_weights
 
@@ -87,7 +86,7 @@ def _within_the_activation(plan: Plan, readers: Mapping[str, list[Step]], name: 
 
 def _with_factors(plan: Plan, axes: Mapping[str, int]) -> Model:
     """A layer's result gets its factors before all of its readers, and any other tensor only before the layers."""
-    network, index = plan.network, Index(editable_copy(plan.network.model))
+    network, index = plan.network, Index(plan.network.model.editable_copy())
     graph = index.root
     for name, axis in axes.items():
         readers, shape = network.readers(name), network.shapes[name]

@@ -14,14 +14,13 @@ from bnfold.model.signature import declared, fed_inputs, set_sizes
 from bnfold.model.stored import Model
 from bnfold.model.tensors import InMemory
 from bnfold.options.running import RunOptions
-from bnfold.quantization.preparation import editable_copy
 from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import runner_for
 
 
 def with_fixed_inputs(original: Model, options: RunOptions) -> Model:
     """The sizes come from --shape, and then from the data. A batch has one sample."""
-    model = editable_copy(original)
+    model = original.editable_copy()
     shapes, symbols = requested_sizes(model.proto, options.shape)
     for value in fed_inputs(model.proto):
         stated = [symbols.get(size) if isinstance(size, str) else size for size in declared(value)[1] or ()]
@@ -29,10 +28,8 @@ def with_fixed_inputs(original: Model, options: RunOptions) -> Model:
             set_sizes(value, shapes.get(value.name) or (*stated,))
     options = replace(options, shape={})
     sizer, seen = BatchSizer(runner := runner_for([Dataflow.of(model)], options)), dict[str, tuple[int, ...]]()
-    for sample in Inputs(runner.flow, options, sizer).samples({}):
-        for name, shape in sample.shapes.items():
-            axis = int(name in sample.time_first)
-            sizes = (*shape[:axis], 1, *shape[axis + 1 :]) if shape[axis : axis + 1] == (sample.count,) else shape
+    for batch in Inputs(runner.flow, options, sizer).samples({}):
+        for name, sizes in batch.sample_shapes.items():
             if seen.setdefault(name, sizes) != sizes:
                 unlike = f"`{text(name)}` is both {list(seen[name])} and {list(sizes)} in --inputs"
                 cause = f"the target needs fixed shapes, and {unlike}"
@@ -53,9 +50,9 @@ def without_shape_arithmetic(model: Model, feeds: Values, options: RunOptions) -
             known.update(step.outputs)
         else:
             wanted |= dict.fromkeys(name for name in step.reads if name in known or name in flow.static)
-    probed = editable_copy(model)
+    probed = model.editable_copy()
     probed.proto.graph.output.extend(ValueInfoProto(name=name) for name in wanted if name not in flow.outputs)
-    values, index = runner_for([Dataflow.of(probed)], options).outputs(feeds), Index(editable_copy(model))
+    values, index = runner_for([Dataflow.of(probed)], options).outputs(feeds), Index(model.editable_copy())
     for name in (name for name in wanted if name not in flow.outputs):
         stored = InMemory(values[name], elem_type_of(values[name]))
         index.root.redirect(name, index.root.add_constant(stored, name, "fixed"))

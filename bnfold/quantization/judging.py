@@ -1,39 +1,135 @@
-"""Judges a plan's model on the held-out samples, as `compare` would."""
+"""Judges a plan's model on the held-out samples, as `compare` would, and at other sizes than theirs."""
 
-from math import floor
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from math import floor, prod
 from pathlib import Path
+from typing import NamedTuple
 
-from bnfold.comparison.steps import compare_models
+from bnfold.comparison.steps import HeldOut, compare_models
+from bnfold.deployment.runtimes import runtime_of
+from bnfold.inputs.batch import Batch
+from bnfold.inputs.other_sizes import at_other_sizes, dynamic_axes, large_batch
+from bnfold.measuring.accumulators import decibels
+from bnfold.measuring.outputs import GROUPS, OutputErrors
+from bnfold.measuring.plugins import PluginEnd
+from bnfold.measuring.reference import OutputForms, Reference
+from bnfold.measuring.tensor_errors import Level
 from bnfold.model.io.write import saved
 from bnfold.model.stored import Model
 from bnfold.options import Progress
-from bnfold.options.lossy import CompareOptions, Goals
+from bnfold.options.lossy import DEFAULT_MIN_SNR, CompareOptions, Goals
+from bnfold.quantization.original_outputs import with_original_outputs
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.samples import Split
 from bnfold.quantization.search import Search
 from bnfold.quantization.writer import written
 from bnfold.results.comparison import WORST_DB, CompareResult
+from bnfold.results.quantization import OtherSize
+from bnfold.runtime.limits import memory_limit
+from bnfold.runtime.sessions import DoesNotRunError
+
+# Samples of another size are few, and are not real ones. So they may miss the goal by this much, which is one bit.
+_OTHER_SIZE_MARGIN_DB = 6.0
+_RESIZED_SAMPLES = 4
+# A runtime may go wrong once the batch is larger than a layer is wide. Its largest tensor limits the batch too.
+_LARGEST_BATCH, _LARGE_BATCH_BYTES = 1025, 1 << 25
+
+
+class Judged(NamedTuple):
+    comparison: CompareResult
+    levels: Sequence[Level]
+    other_sizes: tuple[OtherSize, ...]
+
+    @property
+    def ok(self) -> bool:
+        """With no goal, no figure is judged."""
+        return self.comparison.ok and (not self.comparison.gates or all(size.passed for size in self.other_sizes))
+
+    @property
+    def highest_goal(self) -> float:
+        """The highest --min-snr that these figures meet."""
+        limits = (size.snr_db + _OTHER_SIZE_MARGIN_DB for size in self.other_sizes)
+        return min([self.comparison.worst_snr_db, *limits, -WORST_DB])
 
 
 class Judge:
-    def __init__(self, original: Model, split: Split, progress: Progress) -> None:
-        self._original, self._split, self._progress = original, split, progress
+    def __init__(self, original: PluginEnd, forms: OutputForms, split: Split, progress: Progress) -> None:
+        self._original, self._forms, self._split, self._progress = original, forms, split, progress
 
-    def comparison(self, plan: Plan, goals: Goals, path: Path) -> CompareResult:
+    def judged(self, plan: Plan, goals: Goals, path: Path) -> Judged:
         """The model is written to `path`."""
-        options = CompareOptions(plan.options.run, goals, plan.options.target, as_deployed=True)
-        models, held_out = [self._original, saved(written(plan), path)], self._split.batches("judge")
-        return compare_models(self._progress, models, options, held_out=(self._split.inputs, held_out))
+        asked, model = plan.options, written(plan)
+        options = CompareOptions(
+            asked.run, goals, asked.target, ignore_output=asked.ignore_output, is_one_of_several=True, as_deployed=True
+        )
+        models = [self._original.model.editable_copy(), saved(with_original_outputs(model, self._original), path)]
+        held_out = HeldOut(self._split.inputs, partial(self._split.pieces, "judge", count=GROUPS))
+        comparison, levels = compare_models(self._progress, models, path.parent, options, held_out=held_out)
+        comparison = replace(comparison, assumed=(*comparison.assumed, *self._split.notes()))
+        if comparison.status not in ("ok", "gate-failed") or not comparison.outputs:
+            return Judged(comparison, levels, ())
+        least_db = min(comparison.worst_snr_db, DEFAULT_MIN_SNR if goals.min_snr is None else goals.min_snr)
+        found = self._at_other_sizes(plan, model, path.with_name("candidate.onnx"), levels)
+        sizes = (OtherSize(shapes, snr_db, snr_db >= least_db - _OTHER_SIZE_MARGIN_DB) for shapes, snr_db in found)
+        return Judged(comparison, levels, tuple(sizes))
 
-    def accepting_goal(self, search: Search, plan: Plan, comparison: CompareResult, path: Path) -> float | None:
+    def accepting_goal(self, search: Search, plan: Plan, judged: Judged, path: Path) -> float | None:
         """A --min-snr with which another run passes. A lower goal may lead to another model, which is judged too."""
-        judged, goal = {plan.precise: comparison}, None
-        while comparison.outputs and not any(output.problem for output in comparison.outputs):
-            if goal is not None and comparison.worst_snr_db >= goal:
+        known, goal = {plan.precise: judged}, None
+        while judged.comparison.outputs and not any(output.problem for output in judged.comparison.outputs):
+            if goal is not None and judged.highest_goal >= goal:
                 return goal
-            goal = floor(min(comparison.worst_snr_db, -WORST_DB))
+            goal = floor(judged.highest_goal)
             plan = search.best(Goals(goal))
-            if plan.precise not in judged:
-                judged[plan.precise] = self.comparison(plan, Goals(), path)
-            comparison = judged[plan.precise]
+            if plan.precise not in known:
+                known[plan.precise] = self.judged(plan, Goals(), path)
+            judged = known[plan.precise]
         return None
+
+    def _at_other_sizes(
+        self, plan: Plan, model: Model, path: Path, usual: Sequence[Level]
+    ) -> Iterator[tuple[dict[str, tuple[int, ...]], float]]:
+        """The first batch's shapes and the lowest figure in the target, for each other size that the original takes."""
+        self._progress("running other sizes", 0.8)
+        runner = None
+        for references in self._references_at_other_sizes(plan):
+            runner = runner or runtime_of(plan.options.target).quick_runner(saved(model, path), plan.network.custom_ops)
+            errors = OutputErrors(self._forms)
+            try:
+                for reference in references:
+                    errors.add(reference, runner.outputs(reference.batch.feeds))
+            except DoesNotRunError:
+                yield references[0].batch.shapes, WORST_DB
+                continue
+            if figures := [_snr_db(level, usual) for level in errors.levels()]:
+                yield references[0].batch.shapes, min(figures)
+
+    def _references_at_other_sizes(self, plan: Plan) -> Iterator[list[Reference]]:
+        split, flow = self._split, self._forms.runner.flow
+        if dynamic_axes(flow, split.dataset.first):
+            batches = list(split.dataset.batches(split.some("judge", _RESIZED_SAMPLES), most_samples=1))
+            yield from (list(found.values()) for found in at_other_sizes(flow, batches, self._reference))
+        if split.dataset.has_dynamic_batch:
+            network = plan.network
+            sample_bytes = 4 * max(prod(network.shapes[name]) for name in network.activations) // network.batch.size
+            size = min(max(2, _LARGE_BATCH_BYTES // max(1, sample_bytes)), _LARGEST_BATCH)
+            with suppress(DoesNotRunError):
+                yield [self._reference(large_batch(list(split.dataset.batches(split.some("judge", size))), size))]
+
+    def _reference(self, batch: Batch) -> Reference:
+        runner = self._forms.runner
+        try:
+            with memory_limit(runner.flow.model.file_bytes, batch.nbytes):
+                return self._forms.run(batch)
+        finally:
+            runner.engine.over_limit.clear()  # a step that is too large at one size may fit at the next
+
+
+def _snr_db(level: Level, usual: Sequence[Level]) -> float:
+    """Against at least the held-out samples' signal for each value: a few repeated samples vary less than those do."""
+    alike = [other for other in usual if other.name == level.name] or [o for o in usual if o.source == level.source]
+    least_power = min((other.signal / other.values for other in alike), default=0)
+    return decibels(max(level.signal, least_power * level.values), level.noise)

@@ -2,7 +2,7 @@
 
 from bnfold.comparison.bench import timed
 from bnfold.deployment.runtimes import runtime_of
-from bnfold.inputs.data import Sample
+from bnfold.inputs.batch import Batch
 from bnfold.model.stored import Model
 from bnfold.options import Progress
 from bnfold.options.lossy import QuantizeOptions
@@ -14,7 +14,7 @@ _ROUNDS = 21
 
 
 def latency_of(
-    original: Model, quantized: Model, sample: Sample, options: QuantizeOptions, progress: Progress
+    original: Model, quantized: Model, batch: Batch, options: QuantizeOptions, progress: Progress
 ) -> LatencyRatio | None:
     """None if the target can't be timed here, or can't run the original."""
     runtime = runtime_of(options.target)
@@ -23,7 +23,7 @@ def latency_of(
     progress("timing both models", 0.9)
     try:
         runners = [runtime.quick_runner(model, options.run.custom_ops) for model in (original, quantized)]
-        timing = timed(runners, sample.feeds, _ROUNDS, True, lambda *_: None)
+        timing = timed(runners, batch.feeds, _ROUNDS, True, lambda *_: None)
     except DoesNotRunError:
         return None
     before, after = timing.original.median_ms, timing.fused.median_ms

@@ -7,7 +7,7 @@ from math import ceil, prod
 
 import numpy as np
 
-from bnfold.inputs.data import Sample
+from bnfold.inputs.batch import Batch
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import NodeProto, attribute
 from bnfold.quantization.calibration import Calibration, in_threads
@@ -70,13 +70,13 @@ def input_moments(plan: Plan, layers: Sequence[Layer], calibration: Calibration)
         shape, groups = shapes[layer.weight.name], attribute(layer.step.proto, "group", 1)
         moments[layer] = Moments(groups, prod(shape) // shape[layer.weight.axis], plan.grid(layer.data, 8))
 
-    def rows_for(layer: Layer, values: Array, sample: Sample) -> Array:
-        wanted = max(_FEWEST_ROWS, _ROWS_FOR_A_COLUMN * moments[layer].width) * sample.count / calibration.samples
-        rng = np.random.default_rng(sample.numbers)
+    def rows_for(layer: Layer, values: Array, batch: Batch) -> Array:
+        wanted = max(_FEWEST_ROWS, _ROWS_FOR_A_COLUMN * moments[layer].width) * batch.count / calibration.samples
+        rng = np.random.default_rng(batch.numbers)
         return _rows(layer.step.proto, shapes[layer.weight.name], values, ceil(wanted), rng)
 
-    def rows_for_each(name: str, values: Array, sample: Sample) -> list[Array]:
-        return [rows_for(layer, values, sample) for layer in readers[name]]
+    def rows_for_each(name: str, values: Array, batch: Batch) -> list[Array]:
+        return [rows_for(layer, values, batch) for layer in readers[name]]
 
     def add(found: tuple[str, list[Array]]) -> None:
         for layer, rows in zip(readers[found[0]], found[1], strict=True):

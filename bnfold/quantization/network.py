@@ -1,6 +1,6 @@
 """A prepared float model, with what quantizing needs to know of its layers and tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf
@@ -12,13 +12,15 @@ import numpy as np
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.facts import ModelFacts
 from bnfold.analysis.operators import CONVOLUTIONS, LINEAR, READS_SHAPE_ONLY, RECURRENT
+from bnfold.inputs.axes import TensorAxes
+from bnfold.inputs.batch import Batch
 from bnfold.model.dtypes import FLOAT, Array
 from bnfold.model.precision import Precision
 from bnfold.model.proto import NodeProto, attribute, label, nested_nodes, subgraphs
 from bnfold.model.stored import Model
 from bnfold.quantization.attention_masks import masked_tensors
 from bnfold.rewriting.view import matches
-from bnfold.runtime.engine import Engine, Runs, Values
+from bnfold.runtime.engine import Engine, Runs
 from bnfold.runtime.limits import loop_seconds
 from bnfold.runtime.runners import StagedRunner
 
@@ -47,15 +49,26 @@ class Layer:
 
 
 class Network:
-    def __init__(self, model: Model, feeds: Values, keep_float: Sequence[str], custom_ops: Sequence[Path]) -> None:
-        """It runs the model once, on `feeds`, to learn each tensor's type and shape."""
-        self.model, self.flow, self._facts = model, Dataflow.with_output_steps(model), ModelFacts(model)
-        self._feeds, self._keep_float, self.custom_ops = feeds, keep_float, custom_ops
+    def __init__(
+        self,
+        model: Model,
+        batch: Batch,
+        keep_float: Sequence[str],
+        custom_ops: Sequence[Path],
+        uncalibrated: Mapping[str, str] | None = None,
+    ) -> None:
+        """It runs the model once, on `batch`, to learn each tensor's type and shape.
+
+        `uncalibrated` has the nodes whose ranges the samples don't show, by their outputs, each with the reason.
+        """
+        self.model, self.flow, self.facts = model, Dataflow.with_output_steps(model), ModelFacts(model)
+        self.batch, self._keep_float, self.custom_ops = batch, keep_float, custom_ops
+        self.uncalibrated = uncalibrated or {}
         self.shapes = {name: tuple(tensor.dims) for name, tensor in self.flow.stored.items()}
         # Sizes and indices are no activations, whatever their type.
-        self.activations, exact = set[str](), self._facts.shape_tensors | self._facts.exact_tensors
+        self.activations, exact = set[str](), self.facts.shape_tensors | self.facts.exact_tensors
         self.not_finite = set[str]()
-        for name, value in self.runner("few").each_array(feeds):
+        for name, value in self.runner("few").each_array(batch.feeds):
             self.shapes[name] = value.shape
             if value.dtype == np.float32 and name not in exact:
                 (self.activations if np.isfinite(value).all() else self.not_finite).add(name)
@@ -63,7 +76,17 @@ class Network:
         self.layers = {step: layer for step in self.flow.steps if (layer := self._layer(step))}
 
     def with_model(self, model: Model) -> "Network":
-        return Network(model, self._feeds, self._keep_float, self.custom_ops)
+        return Network(model, self.batch, self._keep_float, self.custom_ops, self.uncalibrated)
+
+    def with_uncalibrated(self, reasons: Mapping[str, str]) -> "Network":
+        return Network(self.model, self.batch, self._keep_float, self.custom_ops, reasons)
+
+    @cached_property
+    def axes(self) -> TensorAxes:
+        """A mask's values at the padding are data, so a mask gets no token axis."""
+        return TensorAxes(
+            self.runner("few"), self.batch, self.shapes.keys() - self.flow.stored.keys() - self.facts.masks
+        )
 
     def runner(self, runs: Runs = "in threads") -> StagedRunner:
         engine = Engine(self.custom_ops, loop_seconds(self.model.file_bytes), runs=runs)
@@ -72,15 +95,16 @@ class Network:
         )
 
     def is_kept_float(self, node: NodeProto) -> bool:
-        return any(matches(glob, label(node)) for glob in self._keep_float)
+        is_named = any(matches(glob, label(node)) for glob in self._keep_float)
+        return is_named or any(name in self.uncalibrated for name in node.output)
 
     def array(self, name: str) -> Array:
-        tensor = self._facts.constant(self.flow, name)
+        tensor = self.facts.constant(self.flow, name)
         assert tensor
         return tensor.array()
 
     def is_float_constant(self, name: str) -> bool:
-        tensor = self.flow.is_constant(name) and self._facts.constant(self.flow, name)
+        tensor = self.flow.is_constant(name) and self.facts.constant(self.flow, name)
         return bool(tensor and tensor.elem_type == FLOAT)
 
     def readers(self, name: str) -> list[Step]:

@@ -1,15 +1,12 @@
-"""Measures how much of the outputs' noise each quantized tensor of a plan causes.
-
-A run for each tensor would take time in the square of the layers. So neighbours are tried together, and a fixed number
-of further trials splits the groups that cause most of the noise.
-"""
+"""Measures how much of the outputs' noise each quantized tensor of a plan causes."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from bnfold.analysis.dataflow import Step
-from bnfold.measuring.trials import Rounding, Trials, spread_over
+from bnfold.measuring.ranking import BATCHES, noise_of_each
+from bnfold.measuring.trials import Rounding, Trials
 from bnfold.model.dtypes import Array, elem_type_of
 from bnfold.model.proto import AttributeProto, NodeProto, TensorProto, set_attribute
 from bnfold.quantization.calibration import Calibration
@@ -18,10 +15,8 @@ from bnfold.quantization.plan import Plan, Range
 
 Item = str | Weight
 
-# Limits on time: at most 24 + 3 * 8 * 3 = 96 trials, which single out the noisiest of 24 * 3^3 = 648 tensors.
-_FIRST_GROUPS, _ROUNDS, _SPLITS_IN_A_ROUND, _WAYS = 24, 3, 8, 3
-# For each trial. They only order the tensors, and the search measures its choice on all samples.
-_BATCHES = 6
+# A limit on time. The trials only order the tensors, and the search measures its choice on all samples.
+_ROUNDS = 4
 
 
 class PlanTrials:
@@ -35,9 +30,6 @@ class PlanTrials:
         for step, weights in plan.network.stored_weights.items():
             for weight in weights:
                 self._readers.setdefault(weight, []).append(step)
-
-    def batches(self, most: int) -> list[int]:
-        return spread_over(len(self._calibration.meter.references), min(most, self.trials.most_batches))
 
     def is_read(self, item: Item) -> bool:
         return bool(self._readers.get(item))
@@ -76,34 +68,13 @@ class PlanTrials:
 
     def noise_of_all(self, items: Sequence[Item]) -> Array:
         roundings = [self.rounding(item) for item in items if self.is_read(item)]
-        return next(self.trials.each({0: roundings}, self.batches(_BATCHES), lambda _, measure: measure(roundings)))[1]
+        return next(
+            self.trials.each({0: roundings}, self.trials.batches(BATCHES), lambda _, measure: measure(roundings))
+        )[1]
 
     def noise_of_each(self, items: Sequence[Item]) -> dict[Item, Array]:
-        """For each part of the outputs. A group that was not split has its noise shared out evenly."""
-        roundings = {item: self.rounding(item) for item in items if self.is_read(item)}
-        ordered = sorted(roundings, key=lambda item: self._readers[item][0].position)
-        groups, noise = _split(tuple(ordered), _FIRST_GROUPS), dict[Item, Array]()
-        splittable: dict[tuple[Item, ...], float] = {}
-        for turn in range(1 + _ROUNDS):
-            trials = {group: [roundings[item] for item in group] for group in groups}
-            found = self.trials.each(
-                trials, self.batches(_BATCHES), lambda group, measure: measure([roundings[item] for item in group])
-            )
-            for done, (group, own) in enumerate(found, 1):
-                self._calibration.progress(
-                    f"round {turn + 1}, trial {done} of {len(groups)}", (turn + done / len(groups)) / (1 + _ROUNDS)
-                )
-                noise |= dict.fromkeys(group, own / len(group))
-                splittable |= {group: float(own.sum())} if group[1:] else {}
-            loudest = sorted(splittable, key=lambda group: -splittable[group])[:_SPLITS_IN_A_ROUND]
-            groups = [part for group in loudest for part in _split(group, _WAYS)]
-            splittable = {group: level for group, level in splittable.items() if group not in loudest}
-        return noise
-
-
-def _split(items: tuple[Item, ...], ways: int) -> list[tuple[Item, ...]]:
-    parts = (items[len(items) * part // ways : len(items) * (part + 1) // ways] for part in range(ways))
-    return list(filter(None, parts))
+        roundings = {item: [self.rounding(item)] for item in items if self.is_read(item)}
+        return noise_of_each(self.trials, roundings, self._calibration.progress, _ROUNDS) if roundings else {}
 
 
 def _constant(name: str, values: Array) -> NodeProto:

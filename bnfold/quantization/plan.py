@@ -151,11 +151,10 @@ class Plan:
     @property
     def int8_share(self) -> float:
         """The share of the multiply-adds that integer kernels do."""
-        widths = (8, 16) if self.options.rules.quantizes == "everything" else (8,)
         steps = (
             step
             for step in self.work
-            if self.placement.bits.get(step) in widths and step not in self.without_signed_kernel
+            if self.placement.bits.get(step) in self._integer_widths and step not in self.without_signed_kernel
         )
         return min(1.0, round(sum(self.work[step] for step in steps), 9))
 
@@ -176,6 +175,22 @@ class Plan:
             and len(readers.get(name, ())) > 1
             and (name in placement.inputs[step] or name in placement.written)
         }
+
+    def is_in_8_bits(self, item: str | Weight) -> bool:
+        """Whether the written model rounds this activation or weight to 8 bits. A float layer keeps float weights."""
+        placement = self.placement
+        if item in self.precise:
+            return False
+        if isinstance(item, str):
+            steps = [placement.written.get(item), *placement.readers().get(item, ())]
+            return any(placement.bits.get(step) == 8 for step in steps if step)
+        readers = [step for step, weights in self.network.stored_weights.items() if item in weights]
+        return any(step in self.weights_alone or placement.bits.get(step) in self._integer_widths for step in readers)
+
+    @property
+    def _integer_widths(self) -> tuple[int, ...]:
+        """The widths of activations that the target multiplies by int8 weights."""
+        return (8, 16) if self.options.rules.quantizes == "everything" else (8,)
 
     @property
     def may_add_float_nodes(self) -> bool:

@@ -1,6 +1,5 @@
 """Makes the float model that is quantized: in float32, in canonical forms, and with its normalizations folded."""
 
-import copy
 from collections.abc import Iterator
 
 from bnfold.analysis.operators import LAYERS, LINEAR, RECURRENT
@@ -16,7 +15,6 @@ from bnfold.model.proto import (
     ModelProto,
     NodeProto,
     all_nodes,
-    copied,
     label,
     set_attribute,
     standard_opset,
@@ -77,7 +75,7 @@ def no_layers() -> InputError:
 
 def prepared(original: Model, options: QuantizeOptions) -> tuple[Model, list[str]]:
     """Also returns what was done, in words."""
-    model, done = editable_copy(original), []
+    model, done = original.editable_copy(), []
     Index(model).inline_every_call()
     _freeze_initializers(model.proto)
     if FLOAT16 in float_types(model.proto):
@@ -86,7 +84,7 @@ def prepared(original: Model, options: QuantizeOptions) -> tuple[Model, list[str
     is_for_npu = options.rules.quantizes == "everything"
     opset = _INT16_OPSET if options.may_use_int16 or is_for_npu else _INT8_OPSET
     if (old := standard_opset(model.proto)) < opset:
-        model = load(_with_opset(model, opset))
+        model = load(with_opset(model, opset))
         apply_passes(model, [OLD_RESIZES] if old < _FIRST_RESIZE_WITH_MODES else [])
         done.append(f"raised the opset from {old} to {opset}, which the quantized operators need")
     if count := apply_passes(model, [CLAMPS, HARD_SWISHES, *([GELUS] if is_for_npu else [])]):
@@ -114,13 +112,6 @@ def prepared(original: Model, options: QuantizeOptions) -> tuple[Model, list[str
     del model.proto.graph.node[:]
     model.proto.graph.node.extend(nodes)
     return model, done
-
-
-def editable_copy(model: Model) -> Model:
-    """It shares the model's large tensors."""
-    result = copy.copy(model)
-    result.proto = copied(model.proto)
-    return result
 
 
 def _freeze_initializers(proto: ModelProto) -> None:
@@ -167,7 +158,7 @@ def _in_float32(model: Model) -> ModelProto:
     return proto
 
 
-def _with_opset(model: Model, opset: int) -> ModelProto:
+def with_opset(model: Model, opset: int) -> ModelProto:
     """The converter loses metadata, so only the graph's body is taken from it."""
     from onnx import version_converter
 

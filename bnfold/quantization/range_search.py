@@ -25,7 +25,7 @@ def narrow_ranges(plan: Plan, calibration: Calibration) -> Plan:
     found = trials.noise_of_each(list(plan.ranges))
     noise = {name: float(found[name].sum()) for name in plan.ranges if name in found}
     noisiest = sorted(noise, key=lambda name: -noise[name])[:_MOST_TENSORS]
-    batches = trials.batches(_BATCHES)
+    batches = trials.trials.batches(_BATCHES)
     finding = [batches[at] for at in spread_over(len(batches), min(_BATCHES_TO_FIND, (len(batches) + 1) // 2))]
 
     def for_each(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bnfold.analysis.dataflow import Step
-from bnfold.inputs.data import Sample
+from bnfold.inputs.batch import Batch
 from bnfold.model.dtypes import Array
 from bnfold.model.proto import attribute
 from bnfold.quantization.calibration import Calibration
@@ -42,7 +42,7 @@ def measure_ranges(plan: Plan, calibration: Calibration) -> Plan:
     return replace(plan, seen=seen, widest=ranges, ranges=ranges)
 
 
-def _extremes(bounds: Bounds, values: Array, _: Sample) -> tuple[float, float, int]:
+def _extremes(bounds: Bounds, values: Array, _: Batch) -> tuple[float, float, int]:
     if np.ndim(bounds.low):
         values = values.clip(*bounds)
     low, high = values.min(initial=0), values.max(initial=0)

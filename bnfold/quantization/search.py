@@ -4,11 +4,12 @@ from bisect import bisect_left
 from dataclasses import replace
 from functools import cached_property
 
+from bnfold.measuring.goals import Figures, budget_used, noise_ratio
 from bnfold.model.dtypes import Array
 from bnfold.options.lossy import Goals
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.knapsack import in_order_of_gain, items_of
-from bnfold.quantization.measuring import Figures, Measurer, allowed_noise
+from bnfold.quantization.measuring import Measurer
 from bnfold.quantization.noise import Item, PlanTrials
 from bnfold.quantization.plan import Plan
 from bnfold.results.comparison import WORST_DB
@@ -23,7 +24,7 @@ _EMULATED_PLANS = 2
 
 class Search:
     def __init__(self, plan: Plan, calibration: Calibration, choosing: Measurer, calibrating: Measurer) -> None:
-        """The plan was fitted to the calibrating samples, and does too well on them. They only show the spread."""
+        """Searches on the choosing samples. The plan overfits the calibrating ones, so those only show the spread."""
         self._plan, self._calibration, self._choosing, self._calibrating = plan, calibration, choosing, calibrating
         self.tried: dict[frozenset[Item], Figures] = {}
         self.emulator_loss_db = 0.0
@@ -53,7 +54,7 @@ class Search:
             return self._plan
         costs: dict[Item, float] = {}
         spent = 0.0
-        for item, cost in in_order_of_gain(self._plan, self.noise, allowed_noise(goals) / 2):
+        for item, cost in in_order_of_gain(self._plan, self.noise, _allowed_noise(goals) / 2):
             spent += cost
             if spent > self.most_cost:
                 break
@@ -61,7 +62,7 @@ class Search:
         order = list(costs)
         if not self.meets(frozenset(order), goals):
             return self._plan.keeping(
-                min(frozenset(), frozenset(order), key=lambda precise: self._strain(precise, goals))
+                min(frozenset(), frozenset(order), key=lambda precise: self._budget_used(precise, goals))
             )
         count = bisect_left(range(len(order)), True, 1, key=lambda count: self.meets(frozenset(order[:count]), goals))
         chosen = frozenset(order[:count])
@@ -76,19 +77,31 @@ class Search:
         return 2.0 if self._plan.options.rules.quantizes == "everything" else MOST_IN_HIGHER_PRECISION
 
     def meets(self, precise: frozenset[Item], goals: Goals) -> bool:
-        return not goals.are_set or self._strain(precise, goals) <= 1
+        return not goals.are_set or self._budget_used(precise, goals) <= 1
 
-    def _strain(self, precise: frozenset[Item], goals: Goals) -> float:
+    def _budget_used(self, precise: frozenset[Item], goals: Goals) -> float:
         if precise not in self.tried:
             self._calibration.progress(f"trying {len(precise)} tensors in higher precision", 1 - 0.8 ** len(self.tried))
             wanted = goals if goals.max_drop is not None else replace(goals, metric=None)
             self.tried[precise] = self._choosing.figures(self._plan.keeping(precise), wanted)
         figures = self.tried[precise]
         # Below this, the largest margin leaves the goal met.
-        is_close = figures.noise.max() > allowed_noise(goals) / 2 > 0
-        return figures.strain(goals, self._calibration.split.counts["judge"], self._least_spread if is_close else 0)
+        is_close = noise_ratio(figures.snr_db) > _allowed_noise(goals) / 2 > 0
+        spreads = self.spreads(figures) if is_close else figures.spreads
+        return budget_used(figures, goals, self._calibration.split.counts["judge"], spreads)
+
+    def spreads(self, figures: Figures) -> dict[str, float]:
+        """The spread of each part's noise: that of these figures, or of the calibrating samples if that is larger.
+
+        Where a few samples cause most of the noise, a small set may well lack those, and seem all alike.
+        """
+        return {name: max(spread, self._calibrating_spreads.get(name, 0)) for name, spread in figures.spreads.items()}
 
     @cached_property
-    def _least_spread(self) -> float:
-        """Where a few samples cause most of the noise, the choosing ones may well lack those, and seem all alike."""
-        return self._calibrating.figures(self._plan, Goals()).spread
+    def _calibrating_spreads(self) -> dict[str, float]:
+        return self._calibrating.figures(self._plan, Goals()).spreads
+
+
+def _allowed_noise(goals: Goals) -> float:
+    """As a share of the signal. It is 0 if no goal is in decibels."""
+    return 0 if goals.min_snr is None else noise_ratio(goals.min_snr)

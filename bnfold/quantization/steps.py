@@ -9,20 +9,24 @@ import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
 from bnfold.deployment.runtimes import REFUSED_HINT, RefusedError, runtime_of
+from bnfold.inputs.batch import Batch
 from bnfold.inputs.batching import BatchSizer
-from bnfold.inputs.data import Sample
+from bnfold.inputs.copies import require_enough_samples
+from bnfold.inputs.dataset import Dataset
 from bnfold.inputs.generated import Inputs
 from bnfold.inputs.spool import spooled
 from bnfold.measuring.input_check import InputCheck
-from bnfold.measuring.outputs import OutputForms
+from bnfold.measuring.plugins import PluginEnd, with_outputs
+from bnfold.measuring.reference import OutputForms, Reference, judged_outputs
 from bnfold.measuring.scores import fewest_samples, require_labels, require_telling, too_few_samples
+from bnfold.model.dtypes import elem_type_of
 from bnfold.model.io.read import load, load_to_run
 from bnfold.model.io.write import saved
 from bnfold.model.proto import text
 from bnfold.model.stored import Model
 from bnfold.options import Progress
 from bnfold.options.exact import VerifyOptions
-from bnfold.options.lossy import Goals, QuantizeOptions
+from bnfold.options.lossy import QuantizeOptions
 from bnfold.options.running import RunOptions
 from bnfold.quantization.attention_masks import MILD_MASK, with_mild_masks
 from bnfold.quantization.calibration import Calibration
@@ -36,7 +40,7 @@ from bnfold.quantization.plan import Plan
 from bnfold.quantization.preparation import no_layers, prepared, require_quantizable
 from bnfold.quantization.samples import Split, samples_to_give
 from bnfold.quantization.search import Search
-from bnfold.quantization.verdict import result_of
+from bnfold.quantization.verdict import no_gain, result_of
 from bnfold.results.quantization import QuantizeResult
 from bnfold.results.verification import VerifyResult
 from bnfold.rewriting.view import require_matches
@@ -57,7 +61,7 @@ def quantize_file(progress: Progress, path: Path, output: Path, options: Quantiz
     try:
         result = _quantized(_Steps(progress), original, output, options)
     except RefusedError as error:
-        return QuantizeResult("unverified", f"{error}; {REFUSED_HINT}", target=options.target)
+        return QuantizeResult("unverified", f"{error}; {REFUSED_HINT}")
     except DoesNotRunError as error:
         return QuantizeResult("unverified", f"{error}; {options.run.hint}")
     return replace(result, bytes_before=original.file_bytes)
@@ -66,24 +70,27 @@ def quantize_file(progress: Progress, path: Path, output: Path, options: Quantiz
 def _quantized(steps: "_Steps", original: Model, output: Path, options: QuantizeOptions) -> QuantizeResult:
     # 1. Check the data, give each sample its role, and run the original on them.
     steps.next("reading the data")
-    fed = original
+    end, folder, goals = PluginEnd(original, options.run.custom_ops), output.parent, options.goals
+    names, fed = judged_outputs(end, options), end.body
     if options.rules.needs_fixed_shapes:
-        fed, options = with_fixed_inputs(original, options.run), replace(options, run=replace(options.run, shape={}))
+        fed, options = with_fixed_inputs(fed, options.run), replace(options, run=replace(options.run, shape={}))
     runner = runner_for([Dataflow.of(fed)], options.run)
-    (split, warnings), forms, goals = _checked_data(runner, options), OutputForms(runner), options.goals
-    calibrating = Measurer(forms, split, "calibrate", output.parent)
-    choosing = Measurer(forms, split, "choose", output.parent) if split.counts["choose"] else calibrating
-    held_out = Measurer(forms, split, "judge", output.parent)
-    held_out.require_measurable(goals)
-    meter, first = calibrating.meter, calibrating.meter.references[0].sample
+    split, warnings = _checked_data(runner, options)
+    forms = OutputForms(runner, split.dataset.first, names, goals.count_classes)
+    calibrating = Measurer(forms, split, "calibrate", folder)
+    choosing = Measurer(forms, split, "choose", folder) if split.counts["choose"] else calibrating
+    Measurer(forms, split, "judge", folder).require_measurable(goals)
+    meter, first = calibrating.meter, calibrating.references[0].batch
     runner.engine.close_sessions()
 
     # 2. Prepare the float model, and go on only if it is shown to compute the same.
     steps.next("preparing the float model")
-    model, preparation = prepared(original, options)
-    verification = (
-        _verified(original, saved(model, output.with_name("prepared.onnx")), first, options) if preparation else None
-    )
+    measured = _with_measured_outputs(end.body, calibrating.references[0])
+    model, preparation = prepared(measured, options)
+    verification = None
+    if preparation:
+        before = measured if measured is original else saved(measured, folder / "original.onnx")
+        verification = _verified(before, saved(model, folder / "prepared.onnx"), first, options)
     if verification is not None and not verification.ok:
         message = f"the prepared float model is not shown to equal the original: {verification.message}"
         return QuantizeResult(verification.status, message, preparation=tuple(preparation), verification=verification)
@@ -96,7 +103,7 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
             preparation.append(f"after verifying, raised {counted(masks, 'attention mask')} to {MILD_MASK:g}")
 
     # 3. Make the best plan that has everything in int8.
-    plan = Plan(Network(model, first.feeds, options.keep_float, options.run.custom_ops), options)
+    plan = Plan(Network(model, first, options.keep_float, options.run.custom_ops), options)
     if not (plan.network.stored_weights or plan.network.kept_float):
         raise no_layers()
     for name, step in METHOD:
@@ -108,18 +115,24 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
     plan = search.best(goals)
 
     # 5. The held-out samples judge, once.
-    judge = Judge(fed, split, progress := steps.next("judging"))
-    comparison = judge.comparison(plan, goals, output)
-    require_telling(comparison, goals, partial(samples_to_give, chooses=options.searches))
-    comparison = replace(comparison, assumed=(*comparison.assumed, *split.size_notes()))
-    result = result_of(runner.flow, plan, search, comparison, held_out.figures(plan, Goals()))
+    judge = Judge(end, forms, split, progress := steps.next("judging"))
+    judged = judge.judged(plan, goals, output)
+    require_telling(judged.comparison, goals, partial(samples_to_give, chooses=options.searches))
+    result = result_of(runner.flow, plan, search, judged)
     if result.status == "gate-failed":
-        goal = judge.accepting_goal(search, plan, comparison, output.with_name("other.onnx"))
-        result = replace(result, accepts_min_snr=goal)
+        result = replace(result, accepts_min_snr=judge.accepting_goal(search, plan, judged, folder / "other.onnx"))
     quantized = load(output)
+    if result.ok and not plan.int8_share and quantized.file_bytes > original.file_bytes:
+        result = replace(result, status="gate-failed", message=no_gain(result))
+    timed = PluginEnd(quantized, options.run.custom_ops).body
+    bodies = (
+        (end.body, timed)
+        if timed is quantized
+        else (saved(end.body, folder / "original.onnx"), saved(timed, folder / "other.onnx"))
+    )
     return replace(
         result,
-        latency=latency_of(original, quantized, first, options, progress) if result.ok else None,
+        latency=latency_of(*bodies, first, options, progress) if result.ok else None,
         calibration_samples=split.counts["calibrate"] + split.counts["choose"],
         preparation=tuple(preparation),
         verification=verification,
@@ -130,17 +143,30 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
 
 def _checked_data(runner: StagedRunner, options: QuantizeOptions) -> tuple[Split, list[str]]:
     """Also returns warnings."""
-    inputs = Inputs(runner.flow, options.run, sizer := BatchSizer(runner))
-    check = InputCheck(runner, inputs, options.run)
+    inputs = Inputs(runner.flow, options.run, BatchSizer(runner))
+    assert inputs.reader
+    check = InputCheck(runner, inputs.reader, options.run)
     check.require_stated_scaling()
     require_labels(options.goals, inputs)
-    split = Split(inputs, runner.flow.model.proto, sizer, options.searches)
+    dataset = Dataset(inputs.reader, runner, keeps_near_copies=not options.input_check)
+    if options.goals.are_set:
+        require_enough_samples(dataset.distinct, dataset.given)
+    split = Split(inputs, dataset, runner.flow, options.searches)
     if options.input_check:
         check.require_fitting_data()
     if split.counts["judge"] < (fewest := fewest_samples(options.goals)):
-        judged = f"{split.counts['judge']} of the {split.counts.total()} samples are held out to judge, and so few"
+        judged = (
+            f"{split.counts['judge']} of the {split.counts.total()} distinct samples are held out to judge, and so few"
+        )
         raise too_few_samples(options.goals, judged, samples_to_give(fewest, options.searches))
     return split, [*(check.warnings() if options.input_check else ()), *split.size_warnings()]
+
+
+def _with_measured_outputs(model: Model, reference: Reference) -> Model:
+    """The tensors before a selection become outputs, so that no step renames or rescales them."""
+    outputs = {value.name for value in model.proto.graph.output}
+    inner = {name: elem_type_of(values) for name, values in reference.values.items() if name not in outputs}
+    return with_outputs(model, inner) if inner else model
 
 
 class _Steps:
@@ -157,8 +183,8 @@ class _Steps:
         return lambda activity, share=0: self._progress(f"{title}: {activity}", (done + share) / self._count)
 
 
-def _verified(original: Model, model: Model, sample: Sample, options: QuantizeOptions) -> VerifyResult:
+def _verified(original: Model, model: Model, batch: Batch, options: QuantizeOptions) -> VerifyResult:
     assert original.path and model.path
-    with spooled(sample.feeds, "inputs") as data:
+    with spooled(batch.feeds, "inputs") as data:
         run = RunOptions(data, custom_ops=options.run.custom_ops, inputs_are_from_memory=True)
         return verify_files(lambda *_: None, [original.path, model.path], VerifyOptions(run), True)

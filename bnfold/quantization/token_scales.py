@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from bnfold.inputs.data import Sample
+from bnfold.inputs.batch import Batch
 from bnfold.model.dtypes import FLOAT, Array
 from bnfold.model.graph import Index
 from bnfold.model.proto import NodeProto, TensorProto, set_attribute
@@ -18,7 +18,6 @@ from bnfold.model.tensors import InMemory
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.network import Layer
 from bnfold.quantization.plan import Plan
-from bnfold.quantization.preparation import editable_copy
 
 # The nodes are added where the largest row is this many times the typical one. The rounding noise falls by its square.
 _LEAST_GAIN = 2
@@ -44,7 +43,7 @@ def scale_tokens(plan: Plan, calibration: Calibration) -> Plan:
     )
 
 
-def _row_peaks(values: Array, _: Sample) -> tuple[int, float, float]:
+def _row_peaks(values: Array, _: Batch) -> tuple[int, float, float]:
     """Their count, their sum of squares and the largest. A row of zeros is padding."""
     peaks = np.abs(values).max(-1).astype(np.float64)
     peaks = peaks[np.isfinite(peaks) & (peaks > 0)]
@@ -52,7 +51,7 @@ def _row_peaks(values: Array, _: Sample) -> tuple[int, float, float]:
 
 
 def _with_row_scales(model: Model, readers: Mapping[str, list[Layer]], typical_peaks: Mapping[str, float]) -> Model:
-    index = Index(editable_copy(model))
+    index = Index(model.editable_copy())
     graph = index.root
     for name, typical in typical_peaks.items():
         layers = [graph.producers[layer.step.outputs[0]] for layer in readers[name]]

@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from math import inf, log10, sqrt
 from typing import Literal
 
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.comparison.target_run import NOTABLE_DB
 from bnfold.deployment.runtimes import runtime_of
+from bnfold.measuring.goals import Figures
+from bnfold.measuring.tensor_errors import DEVIATIONS
 from bnfold.model.proto import label, text
-from bnfold.quantization.measuring import Figures
+from bnfold.quantization.judging import Judged
 from bnfold.quantization.noise import Item
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.search import Search
 from bnfold.results.comparison import CompareResult, Sensitivity
-from bnfold.results.quantization import Choice, FloatNode, QuantizeResult, TradeOff
+from bnfold.results.quantization import FloatNode, QuantizeResult, TradeOff
 from bnfold.wording import counted, kernels_in_words, listed
 
 # As many as are held out of the 64 that the manual asks for.
@@ -40,9 +43,8 @@ class _OriginalNames:
         return label((step if step.proto.name else beside).proto)
 
 
-def result_of(
-    original: Dataflow, plan: Plan, search: Search, comparison: CompareResult, held_out: Figures
-) -> QuantizeResult:
+def result_of(original: Dataflow, plan: Plan, search: Search, judged: Judged) -> QuantizeResult:
+    comparison = judged.comparison
     if not comparison.outputs or comparison.status in ("mismatch", "unverified"):
         return QuantizeResult(comparison.status, comparison.message, comparison, target=plan.options.target)
     options, names = plan.options, _OriginalNames(original)
@@ -53,10 +55,9 @@ def result_of(
         TradeOff(len(precise), plan.keeping(precise).int8_share, search.tried[precise].snr_db, precise == plan.precise)
         for precise in sorted(search.tried, key=len)
     )
-    all_int8_db = trade_offs[0].snr_db if trade_offs else comparison.worst_snr_db
-    has_seven_bits = options.rules.weight_limit < 127
+    uncertainty_db = _uncertainty_db(search, judged)
     result = QuantizeResult(
-        comparison.status,
+        "ok" if judged.ok else "gate-failed",
         _figures_in_words(plan, comparison),
         comparison,
         int8_share=plan.int8_share,
@@ -66,16 +67,25 @@ def result_of(
         high_precision=tuple(entry for item, entry in blamed.items() if item in plan.precise),
         float_nodes=tuple(_float_nodes(plan)),
         nodes_to_exclude=tuple(dict.fromkeys(map(names.node, (*kept_float, *changed)))),
-        choices=(Choice(bool(plan.balanced), "extremes", bool(plan.biases), has_seven_bits, all_int8_db, True),),
+        other_sizes=judged.other_sizes,
         trade_offs=trade_offs,
-        uncertainty_db=held_out.uncertainty_db(comparison.samples),
-        warnings=tuple(_warnings(comparison, held_out)),
+        uncertainty_db=uncertainty_db,
+        warnings=(*comparison.warnings, *_warnings(judged, uncertainty_db)),
     )
-    if comparison.ok:
+    if judged.ok:
         return result
-    in_int8 = [entry for item, entry in blamed.items() if item not in plan.precise]
+    if comparison.ok:
+        return replace(result, message=_wrong_at_another_size(judged))
+    in_int8 = [entry for item, entry in blamed.items() if plan.is_in_8_bits(item)]
     message = f"{_why_missed(plan, search, comparison)}; the best found has {result.message}{_blame(in_int8)}"
     return replace(result, message=message)
+
+
+def no_gain(result: QuantizeResult) -> str:
+    """The message for a file that has no layer in integers, and is larger than its original."""
+    cause = "no layer would run in integers, and the file would be larger than the original"
+    reason = "".join(f"; `{entry.node}` stays in float because {entry.reason}" for entry in result.float_nodes[:1])
+    return f"{cause}{reason}; ship the float model"
 
 
 def _figures_in_words(plan: Plan, comparison: CompareResult) -> str:
@@ -118,7 +128,11 @@ def _float_nodes(plan: Plan) -> Iterator[FloatNode]:
     """The layers that no integer kernel runs, whatever the goals, and the nodes that --keep-float names."""
     network = plan.network
     for step in network.flow.steps:
-        if step in network.kept_float:
+        if step.outputs[0] in network.uncalibrated:
+            if step not in plan.work:
+                continue
+            reason = network.uncalibrated[step.outputs[0]]
+        elif step in network.kept_float:
             reason = "it matches --keep-float"
         elif step in plan.without_signed_kernel:
             reason = "on x86, onnxruntime runs it in float with --activations int8; use uint8 there"
@@ -131,17 +145,37 @@ def _float_nodes(plan: Plan) -> Iterator[FloatNode]:
         elif step.op in plan.options.rules.needs_float_weights:
             reason = f"{plan.options.target} takes it only with float weights"
         elif step in network.layers:
-            reason = "it borders on a layer that matches --keep-float, which onnxruntime would otherwise quantize"
+            reason = "it borders on a layer that stays in float, which onnxruntime would otherwise quantize"
         else:
             reason = "it multiplies two computed tensors"
         yield FloatNode(label(step.proto), reason)
 
 
-def _warnings(comparison: CompareResult, held_out: Figures) -> Iterator[str]:
-    if comparison.samples < _FEW_SAMPLES:
-        few = f"the figures rest on only {counted(comparison.samples, 'held-out sample')}"
-        yield f"{few}, which is too few to trust; give 64 samples or more with --inputs"
-    elif held_out.concentration > 0.5:
+def _uncertainty_db(search: Search, judged: Judged) -> float:
+    """How far the lowest figure may fall on other data. A part that is not the lowest here may be so there."""
+    samples = judged.comparison.samples
+    spreads = search.spreads(Figures((), None, samples, judged.levels))
+    margins = {level: 10 * log10(1 + DEVIATIONS * spreads[level.name] / sqrt(samples)) for level in judged.levels}
+    finite = [level for level in margins if level.snr_db < inf]
+    lowest = min((level.snr_db for level in finite), default=0)
+    return max((lowest - level.snr_db + margins[level] for level in finite), default=0)
+
+
+def _wrong_at_another_size(judged: Judged) -> str:
+    size = min(judged.other_sizes, key=lambda size: size.snr_db)
+    shapes = listed(f"`{name}` {list(shape)}" for name, shape in size.input_shapes.items())
+    usual = f"the int8 model has {judged.comparison.worst_snr_db:.1f} dB at your data's size"
+    cause = f"{usual}, but {size.snr_db:.1f} dB with {shapes}"
+    return f"{cause}, which the model also takes; add samples of that size to --inputs, or export it with fixed sizes"
+
+
+def _warnings(judged: Judged, uncertainty_db: float) -> Iterator[str]:
+    samples = judged.comparison.samples
+    if samples < _FEW_SAMPLES:
+        few = f"the figures rest on only {counted(samples, 'held-out sample')}"
+        yield f"{few}, which is too few to trust; give 64 distinct samples or more with --inputs"
+    elif judged.levels and min(judged.levels, key=lambda level: level.snr_db).concentration > 0.5:
         cause = "a few of the held-out samples cause most of the noise"
-        uncertainty = held_out.uncertainty_db(comparison.samples)
-        yield f"{cause}, so the figure is uncertain by {uncertainty:.1f} dB or more; give more samples"
+        yield f"{cause}, so the figure is uncertain by {uncertainty_db:.1f} dB or more; give more samples"
+    if judged.ok and not all(size.passed for size in judged.other_sizes):
+        yield _wrong_at_another_size(judged)

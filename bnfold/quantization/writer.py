@@ -14,7 +14,6 @@ from bnfold.model.stored import Model
 from bnfold.model.tensors import InMemory
 from bnfold.quantization.network import Layer, Weight
 from bnfold.quantization.plan import Grid, Plan, QuantizedWeight
-from bnfold.quantization.preparation import editable_copy
 from bnfold.quantization.weights import rounded_to_nearest
 from bnfold.rewriting.plan import BIAS
 
@@ -28,7 +27,7 @@ def written(plan: Plan) -> Model:
 class _Writer:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._placement, self._network = plan, plan.placement, plan.network
-        self._model, self._unique = editable_copy(plan.network.model), Index(plan.network.model).unique
+        self._model, self._unique = plan.network.model.editable_copy(), Index(plan.network.model).unique
         self._nodes: list[NodeProto] = []
         # The rounded copy of each activation, for each width; and the stored inputs of each weight's DequantizeLinear.
         self._rounded: dict[tuple[str, int], str] = {}

@@ -38,7 +38,12 @@ def worst_first(outputs: Sequence[OutputCloseness]) -> list[OutputCloseness]:
 
 
 def named_parts(output: OutputCloseness) -> list[tuple[str, PartCloseness]]:
-    return [(part_name(output.tensor, part.axis, part.start, part.stop), part) for part in output.parts]
+    return [(part_name(output.measured_tensor, part.axis, part.start, part.stop), part) for part in output.parts]
+
+
+def measured_before(output: OutputCloseness) -> str:
+    """Says where the decibels of a selection's output were measured. Empty for any other output."""
+    return f" at `{output.measured_at}`, before the selection" if output.measured_at else ""
 
 
 def gate_flag(gate: Gate) -> str:

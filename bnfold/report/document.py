@@ -5,7 +5,10 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
-SCHEMA = 1
+
+def schema_of(command: str) -> int:
+    """The version of a command's JSON. In 2, an output's `snr_db` is about its mean."""
+    return 2 if command in ("compare", "quantize") else 1
 
 
 def fields_of(result: object) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from bnfold.report.compare_sentences import NEGLIGIBLE_SHARE, decibels, gate_flag, milliseconds, percent
+from bnfold.report.sentences import shapes
 from bnfold.results.comparison import CompareResult, Sensitivity
 from bnfold.results.quantization import QuantizeResult, TradeOff
 from bnfold.wording import TO_ACCEPT_LESS, counted, kernels_in_words, listed, quoted
@@ -34,6 +35,10 @@ def uncertainty(result: QuantizeResult) -> list[str]:
         return []
     margin = decibels(max(result.uncertainty_db, 0.1))
     return [f"on other data of this kind, the lowest figure may differ by {margin} (two standard errors)"]
+
+
+def other_sizes(result: QuantizeResult) -> list[str]:
+    return [f"{decibels(size.snr_db)} with {listed(shapes(size.input_shapes))}" for size in result.other_sizes]
 
 
 def goals(comparison: CompareResult) -> str:

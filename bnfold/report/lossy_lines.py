@@ -10,6 +10,7 @@ from bnfold.report.compare_sentences import (
     float_trials,
     gates,
     loss,
+    measured_before,
     metric_drop,
     milliseconds,
     named_parts,
@@ -46,6 +47,7 @@ def quantize_lines(result: QuantizeResult, *, verbose: bool) -> Iterator[Line]:
         yield from titled("Latency", [*int8_sentences.latency(result)], style)
     yield from _output_lines(comparison, verbose)
     yield from titled("", int8_sentences.uncertainty(result))
+    yield from titled("Other sizes", int8_sentences.other_sizes(result))
     yield from titled("Metric", metric_drop(comparison))
     style = "bold red" if not result.ok else "bold green" if comparison.gates else "bold yellow"
     yield Line("Goals", int8_sentences.goals(comparison), style)
@@ -67,7 +69,7 @@ def _higher_precision_lines(result: QuantizeResult, verbose: bool) -> Iterator[L
 def _output_lines(result: CompareResult, verbose: bool) -> Iterator[Line]:
     texts = []
     for output in worst_first(result.outputs):
-        whole = output.problem or f"{decibels(output.snr_db)}, cosine {output.cosine:.4f}"
+        whole = output.problem or f"{decibels(output.snr_db)}{measured_before(output)}, cosine {output.cosine:.4f}"
         if output.agreement is not None:
             whole += f", top class agrees {percent(output.agreement)}"
         texts += [f"{name}: {decibels(part.snr_db)}" for name, part in named_parts(output)]

@@ -132,6 +132,7 @@ def _quantizing(result: QuantizeResult, comparison: CompareResult) -> Iterator[S
         *compare_sentences.metric_drop(comparison),
         int8_sentences.samples_used(result, comparison),
         *int8_sentences.uncertainty(result),
+        *(f"at another size: {text}" for text in int8_sentences.other_sizes(result)),
     ]
     yield Section(f"Accuracy{subject}", accuracy, [_outputs(comparison)])
     speed = [*int8_sentences.latency(result), int8_sentences.share_and_size(result)]
@@ -185,7 +186,10 @@ def _outputs(result: CompareResult) -> Table:
     for output in compare_sentences.worst_first(result.outputs):
         rows += [row(name, part.snr_db) for name, part in compare_sentences.named_parts(output)]
         cosine = "" if output.problem else f"{output.cosine:.4f}"
-        rows.append(row(Name(output.tensor), output.snr_db, cosine, output.agreement, output.problem or ""))
+        name = (
+            f"`{output.tensor}`{where}" if (where := compare_sentences.measured_before(output)) else Name(output.tensor)
+        )
+        rows.append(row(name, output.snr_db, cosine, output.agreement, output.problem or ""))
     columns = ("Output", "Result", *map(Numeric, ("Signal to noise", "Cosine", "Top class agrees")))
     failed = {position for position, (_, faults, *_) in enumerate(rows) if faults}
     return Table(columns, rows, failed=failed).without_empty_columns()

@@ -25,7 +25,8 @@ class OutputCloseness:
     """`snr_db` is infinite for equal values. `agreement` is None unless the output holds class scores or labels.
 
     `parts` has the worst first, and is empty unless the output joins different quantities. `problem` is what only the
-    second model gives.
+    second model gives. If a selection such as an ArgMax makes the output, the decibels, the parts and the cosine are
+    those of `measured_at`: the worst of the float tensors that the selection reads.
     """
 
     tensor: str
@@ -34,6 +35,11 @@ class OutputCloseness:
     agreement: float | None
     parts: tuple[PartCloseness, ...] = ()
     problem: Problem | None = None
+    measured_at: str | None = None
+
+    @property
+    def measured_tensor(self) -> str:
+        return self.measured_at or self.tensor
 
     @property
     def worst_snr_db(self) -> float:

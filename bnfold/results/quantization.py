@@ -13,16 +13,12 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Choice:
-    """The model with everything in int8, and its worst part's signal to noise on the samples used for choosing."""
+class OtherSize:
+    """The worst part's signal to noise on held-out samples that were repeated or cropped to other sizes."""
 
-    equalized: bool
-    ranges: str
-    biases_corrected: bool
-    # Whether the layers that read the model's inputs have 7-bit weights, so that they can't saturate on x86.
-    seven_bit_input_layers: bool
+    input_shapes: dict[str, tuple[int, ...]]
     snr_db: float
-    chosen: bool = False
+    passed: bool
 
 
 @dataclass(frozen=True)
@@ -69,8 +65,6 @@ class QuantizeResult:
     float_nodes: tuple[FloatNode, ...] = ()
     nodes_to_exclude: tuple[str, ...] = ()
     calibration_samples: int = 0
-    # The held-out samples judge once.
-    attempts: int = 1
     target: str = "onnxruntime"
     # Where the figures were measured, in words, and what could not be run.
     judged_in: str = ""
@@ -81,7 +75,7 @@ class QuantizeResult:
     accepts_min_snr: float | None = None
     # What was done to the float model first, in words.
     preparation: tuple[str, ...] = ()
-    choices: tuple[Choice, ...] = ()
+    other_sizes: tuple[OtherSize, ...] = ()
     trade_offs: tuple[TradeOff, ...] = ()
     verification: VerifyResult | None = None
     bytes_before: int = 0

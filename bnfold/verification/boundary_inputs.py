@@ -9,10 +9,10 @@ import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow, Region, Step
 from bnfold.analysis.operators import AFFINE, CHANNELS_FIRST_LAYERS, LOCAL, POOLS, PRODUCTS, READS_SHAPE_ONLY
+from bnfold.model.dtypes import is_float
 from bnfold.model.proto import attribute
 from bnfold.pairing.change import Change
 from bnfold.pairing.diff import Diff
-from bnfold.pairing.distance import is_float
 from bnfold.pairing.factors import Factors
 
 # The odd side that a 31 x 31 kernel needs, the largest in use. A larger patch would save nothing over the real size.

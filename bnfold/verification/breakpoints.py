@@ -6,8 +6,7 @@ from math import inf, nan
 import numpy as np
 
 from bnfold.analysis.operators import COMPARISONS, MAPPINGS
-from bnfold.model.dtypes import FLOAT, FLOATS, NATIVE, Array
-from bnfold.pairing.distance import is_float
+from bnfold.model.dtypes import FLOAT, FLOATS, NATIVE, Array, is_float
 from bnfold.verification.settings import Site
 
 CLAMPS = {"Clip", "Max", "Min"}

@@ -10,11 +10,11 @@ import numpy as np
 from bnfold.analysis.dataflow import Step
 from bnfold.analysis.facts import is_discontinuous
 from bnfold.analysis.operators import APPROXIMATED, ARITHMETIC, CHANNELS_FIRST_LAYERS, REARRANGING
-from bnfold.model.dtypes import BFLOAT16, FLOAT16, FLOATS
+from bnfold.model.dtypes import BFLOAT16, FLOAT16, FLOATS, is_float
 from bnfold.model.proto import label
 from bnfold.pairing.change import Change
 from bnfold.pairing.diff import Diff
-from bnfold.pairing.distance import Distance, abs_max, as_array, distance, is_finite, is_float
+from bnfold.pairing.distance import Distance, abs_max, as_array, distance, is_finite
 from bnfold.pairing.region_runner import Edit, RegionRunner
 from bnfold.results.verification import Comparison, Unchecked
 from bnfold.runtime.engine import Missing, Values, first_missing

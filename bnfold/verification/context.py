@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow
-from bnfold.inputs.data import Sample
+from bnfold.inputs.batch import Batch
 from bnfold.model.precision import Precision
 from bnfold.options import Progress
 from bnfold.options.exact import VerifyOptions
@@ -30,7 +30,7 @@ class Context:
     warnings: dict[str, str] = field(default_factory=dict)
     # Of the equalized tensors, as far as they are fitted.
     factors: dict[str, Factors] = field(default_factory=dict)
-    sample: Sample = field(default_factory=lambda: Sample({}, "no input"))
+    sample: Batch = field(default_factory=lambda: Batch({}, "no input"))
 
     def __post_init__(self) -> None:
         rng = np.random.default_rng(self.options.run.seed)

@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 
 from bnfold.analysis.operators import LAYERS
+from bnfold.model.dtypes import is_float
 from bnfold.pairing.change import Change
 from bnfold.pairing.diff import Diff
-from bnfold.pairing.distance import is_float
 from bnfold.results.verification import Comparison
 from bnfold.runtime.engine import Missing, Values, first_missing, total_bytes
 from bnfold.verification.boundary_inputs import is_affine, may_tie, patch_side

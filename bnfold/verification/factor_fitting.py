@@ -5,10 +5,10 @@ from operator import itemgetter
 
 import numpy as np
 
-from bnfold.model.dtypes import FLOAT, FLOAT16, SIXTEEN_BIT, Array
+from bnfold.model.dtypes import FLOAT, FLOAT16, SIXTEEN_BIT, Array, is_float
 from bnfold.pairing.change import Change
 from bnfold.pairing.diff import Diff
-from bnfold.pairing.distance import is_finite, is_float, same_form
+from bnfold.pairing.distance import is_finite, same_form
 from bnfold.pairing.factors import Factors
 from bnfold.pairing.region_runner import RegionRunner
 from bnfold.runtime.engine import Values

@@ -11,9 +11,9 @@ import numpy as np
 
 from bnfold.analysis.dataflow import Region, Step
 from bnfold.analysis.operators import LAYERS
+from bnfold.model.dtypes import is_float
 from bnfold.model.proto import NodeProto, attribute, copied, set_attribute
 from bnfold.pairing.change import Change
-from bnfold.pairing.distance import is_float
 from bnfold.runtime.engine import Values
 
 # Constant for all inputs below some value.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from bnfold.inputs.data import Sample
+from bnfold.inputs.batch import Batch
 from bnfold.inputs.generated import Aspect, Inputs, NoInputsError, Shapes
 from bnfold.model.graph import Index
 from bnfold.model.io.read import load
@@ -99,7 +99,7 @@ class InputLoop:
         except NoInputsError:
             raise OutOfReachError from None
 
-    def _try(self, sample: Sample) -> bool:
+    def _try(self, sample: Batch) -> bool:
         """Whether the original ran on it. Once there is a counterexample, nothing more is tried."""
         if not any(map(has_failed, (*self.verdicts, *self.outputs))):
             with suppress(DoesNotRunError):
@@ -107,7 +107,7 @@ class InputLoop:
                 return True
         return False
 
-    def _run(self, samples: Iterable[Sample], is_primary: bool, must_run: bool) -> None:
+    def _run(self, samples: Iterable[Batch], is_primary: bool, must_run: bool) -> None:
         context = self._context
         for sample in samples:
             context.sample = sample

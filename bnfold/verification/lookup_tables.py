@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnfold.model.dtypes import FLOAT16, FLOATS, Array
+from bnfold.model.dtypes import FLOAT16, FLOATS, Array, is_float
 from bnfold.model.proto import TensorProto
 from bnfold.model.tensors import BLOCK_VALUES
-from bnfold.pairing.distance import is_float
 from bnfold.verification.error_bounds import FLOAT16_STEP, MARGIN, ROUNDING
 from bnfold.verification.settings import Site
 

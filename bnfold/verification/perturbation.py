@@ -10,11 +10,11 @@ import numpy as np
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.facts import is_discontinuous
 from bnfold.analysis.operators import DISCONTINUOUS, MAPPINGS, RANDOM, REARRANGING, TREES
-from bnfold.model.dtypes import FLOAT16, SIXTEEN_BIT, Array
+from bnfold.model.dtypes import FLOAT16, SIXTEEN_BIT, Array, is_float
 from bnfold.model.precision import Precision
 from bnfold.model.tensors import BLOCK_VALUES
 from bnfold.pairing.diff import Diff
-from bnfold.pairing.distance import abs_max, is_float
+from bnfold.pairing.distance import abs_max
 from bnfold.runtime.engine import Missing, Values
 from bnfold.verification.context import Context
 from bnfold.verification.error_bounds import FLOAT16_STEP, ROUNDING

@@ -14,10 +14,10 @@ import numpy as np
 
 from bnfold.analysis.dataflow import Step
 from bnfold.analysis.operators import KEEPS_INDICES
-from bnfold.model.dtypes import Array, broadcasts
+from bnfold.model.dtypes import Array, broadcasts, is_float
 from bnfold.pairing.change import Change
 from bnfold.pairing.diff import Diff
-from bnfold.pairing.distance import distance, is_float
+from bnfold.pairing.distance import distance
 from bnfold.runtime.engine import Missing, Values
 from bnfold.verification.branches import can_swap_branches, with_the_other_branch
 from bnfold.verification.change_batch import Batch, TestInput

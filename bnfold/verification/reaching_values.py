@@ -4,8 +4,7 @@ from math import floor, isfinite
 
 import numpy as np
 
-from bnfold.model.dtypes import FLOAT16, FLOATS, Array
-from bnfold.pairing.distance import is_float
+from bnfold.model.dtypes import FLOAT16, FLOATS, Array, is_float
 from bnfold.verification.differences import Difference, Need
 
 # A relative step that survives rounding, even to float16.

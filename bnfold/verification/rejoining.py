@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from bnfold.analysis.operators import LAYERS, SUMS
+from bnfold.model.dtypes import is_float
 from bnfold.pairing.change import Change
 from bnfold.pairing.diff import Diff
-from bnfold.pairing.distance import distance, is_float, same_form
+from bnfold.pairing.distance import distance, same_form
 from bnfold.pairing.region_runner import RegionRunner
 from bnfold.runtime.engine import Missing, Values, undefined
 from bnfold.verification.context import Context

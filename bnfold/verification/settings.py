@@ -8,9 +8,8 @@ import numpy as np
 
 from bnfold.analysis.dataflow import Dataflow, Step
 from bnfold.analysis.facts import ModelFacts
-from bnfold.model.dtypes import FLOAT16, FLOATS, Array
+from bnfold.model.dtypes import FLOAT16, FLOATS, Array, is_float
 from bnfold.model.proto import AttributeProto, TensorProto, subgraphs, text
-from bnfold.pairing.distance import is_float
 
 # A constant with more values is a weight or a table.
 _MOST_VALUES = 1 << 16

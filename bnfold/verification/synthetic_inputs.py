@@ -11,10 +11,10 @@ import numpy as np
 from bnfold.analysis.consumers import Consumers
 from bnfold.analysis.ranges import Bounds
 from bnfold.inputs.generated import MAX_GENERATED_BYTES
-from bnfold.model.dtypes import FLOATS, Array, broadcasts, working_type
+from bnfold.model.dtypes import FLOATS, Array, broadcasts, is_float, working_type
 from bnfold.pairing.change import Change
 from bnfold.pairing.diff import Diff
-from bnfold.pairing.distance import abs_max, is_float
+from bnfold.pairing.distance import abs_max
 from bnfold.pairing.factors import Factors
 from bnfold.runtime.engine import Missing, Values
 from bnfold.verification.boundary_inputs import boundary_of, is_affine

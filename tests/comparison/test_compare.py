@@ -8,7 +8,7 @@ from onnxruntime.quantization import QuantFormat
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import bnfold
-from tests.helpers.int8 import features, normal, quantized, snr
+from tests.helpers.int8 import features, normal, quantized, snr, snr_about_zero
 from tests.helpers.nets import ROOT, build, operators, run
 from tests.helpers.pairs import fused, input_of, renamed, scaled
 
@@ -62,7 +62,9 @@ def test_the_damaged_layer_comes_first(tmp_path):
     first, *others = bnfold.compare(model, other, inputs=tmp_path / "x.npy").layers
     node = model.graph.node[4]
     assert (first.node, first.tensor, first.depth) == (node.name, node.output[0], 4)
-    assert first.snr_db == pytest.approx(snr(*(run(each, {"x1": x}, node.output)[0] for each in (model, other))))
+    assert first.snr_db == pytest.approx(
+        snr_about_zero(*(run(each, {"x1": x}, node.output)[0] for each in (model, other)))
+    )
     assert sorted(each.depth for each in others if each.snr_db == np.inf) == [0, 1, 2, 3]
 
 
@@ -90,7 +92,7 @@ def test_equal_values_and_noise_are_said(command, save):
     path = save(build(chain))
     ran = command("compare", path, path, "--json", "--min-snr", 200)
     equal = {"tensor": "conv16", "snr_db": None, "cosine": 1, "agreement": None, "parts": [], "problem": None}
-    assert ran.json["outputs"] == [equal]
+    assert ran.json["outputs"] == [equal | {"measured_at": None}]
     assert ran.code == 0 and "random inputs" in ran.err and "random inputs" in ran.json["warnings"][0]
     assert "`conv16`: equal" in command("compare", path, path).out
 
@@ -136,7 +138,7 @@ def test_a_nan_is_not_taken_for_equal(command, save):
 def test_a_float16_model_takes_the_same_inputs():
     model = build(chain)
     result = bnfold.compare(model, convert_float_to_float16(fused(model)))
-    assert 50 < result.outputs[0].snr_db < 90
+    assert 40 < result.outputs[0].snr_db < 80
 
 
 def test_models_that_do_not_match_or_run_get_no_figures():
@@ -165,8 +167,8 @@ def test_a_value_that_is_not_finite_fails_with_no_gate(command, save, factor, wo
 
 
 def test_a_nan_in_both_models_is_no_fault():
-    model = build(lambda n: n.Sqrt(n.input(4, 8)))
-    assert bnfold.compare(model, model, inputs=normal(4, 8), min_snr=100)
+    model = build(lambda n: n.Sqrt(n.input(4, 16)))
+    assert bnfold.compare(model, model, inputs=normal(8, 16), min_snr=100)
 
 
 def test_the_text_says_which_gates_were_set(command, save):

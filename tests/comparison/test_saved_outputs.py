@@ -8,7 +8,7 @@ from tests.helpers.int8 import features, normal, snr
 from tests.helpers.nets import build, run
 from tests.helpers.pairs import input_of, scaled
 
-X = normal(6, 3, 8, 8)
+X = normal(8, 3, 8, 8)
 MODEL = build(lambda n: n.conv(features(n), channels=(8, 4)), prefix="/net/a:")
 NAMES = [node.output[0] for node in MODEL.graph.node]
 FEEDS = {MODEL.graph.input[0].name: X}
@@ -25,11 +25,11 @@ def file_name(name):
     [
         {"results": Y},
         {"results": Y.reshape(-1)},
-        {"results": Y.reshape(6, -1)},
+        {"results": Y.reshape(8, -1)},
         {"results": Y.transpose(0, 2, 3, 1)},
         {"results": Y.transpose(0, 2, 3, 1).reshape(-1)},
         {f"sample{8 + at}": each for at, each in enumerate(Y)},
-        {file_name(NAMES[-1]): Y, "labels": np.arange(6)},
+        {file_name(NAMES[-1]): Y, "labels": np.arange(8)},
     ],
 )
 def test_every_form_gives_the_same_figure(tmp_path, files):
@@ -54,7 +54,7 @@ def test_inner_tensors_locate_the_first_bad_layer(command, save, tmp_path):
         (Y[:5], "fewer values"),
         (np.concatenate([Y, Y]), "more values"),
         (Y.astype(np.int8), "dequantize"),
-        (Y.reshape(6, 2, 16, 8), "has the shape"),
+        (Y.reshape(8, 2, 16, 8), "has the shape"),
     ],
 )
 def test_what_does_not_fit_is_an_error_that_names_the_file(tmp_path, values, words):

@@ -24,7 +24,7 @@ def test_the_nodes_that_it_names_repair_the_detector():
     assert first.share > 0.99 and sum(each.share for each in result.sensitivity) == pytest.approx(1)
     repaired = output_of(quantized(model, X, nodes_to_exclude=list(trial.nodes)), X)
     assert trial.snr_db == pytest.approx(snr(output_of(model, X)[:, 4:], repaired[:, 4:]), abs=0.5)
-    assert trial.snr_db > 30 > 10 > result.float_trials[0].snr_db
+    assert trial.snr_db > 25 > 10 > result.float_trials[0].snr_db
 
 
 def with_an_outlier():
@@ -70,7 +70,7 @@ def test_it_reports_progress_and_prints_the_nodes(command, save):
     model, steps = build(detector), []
     paths = save(model), save(quantized(model, X), "int8.onnx")
     bnfold.compare(*paths, inputs=X, sensitivity=True, progress=steps.append)
-    assert any("quantized tensor 2 of" in each for each in steps)
+    assert any("round 1, trial 2 of" in each for each in steps)
     assert f"exclude the nodes `{model.graph.node[-1].name}`" in command("compare", *paths, "--sensitivity").out
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 from PIL import Image
 
-from tests.helpers.int8 import normal
 from tests.helpers.nets import build, run
 
 
@@ -28,7 +27,7 @@ def answering(classes=4, batch="batch"):
 def labelled(count, lost=0, gained=0, classes=4):
     """`answering` gets `lost` samples wrong that `passing_on` gets right, and `gained` the other way round."""
     labels = np.arange(count) % classes
-    x = np.eye(classes, dtype=np.float32)[labels] + normal(count, classes) / 100
+    x = np.eye(classes, dtype=np.float32)[labels] + np.random.default_rng(0).random((count, classes), np.float32) * 0.45
     x[: lost + gained] *= 10
     labels[lost : lost + gained] = (labels[lost : lost + gained] + 1) % classes
     return {"x1": x, "labels": labels}

@@ -21,7 +21,7 @@ def read(model, path, shape=None, **images):
 
 
 def noise_in(inputs, batch=1, **options):
-    """The sum of the squares of all that the models were fed: the second adds 1 to each value."""
+    """The variance of all that the models were fed: the second adds 1 to each value."""
     first, second = (build(lambda n, term=term: n.Add(n.input(batch, 3, 4, 6), term)) for term in (0.0, 1.0))
     result = bnfold.compare(first, second, inputs=inputs, **options)
     return 10 ** (result.outputs[0].snr_db / 10), result

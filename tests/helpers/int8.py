@@ -13,7 +13,17 @@ from tests.helpers.nets import fed_inputs, run
 SIZES = np.float32([0.1, 1, 10, 100, 1000, 10000])
 
 
-def snr(expected, actual):
+def snr(expected, actual, axis=None):
+    """About the mean of each channel: by default the second axis of a picture, and otherwise the last."""
+    expected, actual = np.float64(expected), np.float64(actual)
+    axis = (1 if expected.ndim > 3 else -1) if axis is None else axis
+    channels = np.moveaxis(expected, axis, -1).reshape(-1, expected.shape[axis])
+    signal = np.square(channels - channels.mean(0 if len(channels) > 1 else None)).sum()
+    return 10 * np.log10(signal / np.square(actual - expected).sum())
+
+
+def snr_about_zero(expected, actual):
+    """As inner tensors are measured."""
     expected, actual = np.float64(expected), np.float64(actual)
     return 10 * np.log10(np.square(expected).sum() / np.square(actual - expected).sum())
 

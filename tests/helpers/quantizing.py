@@ -15,7 +15,7 @@ from bnfold.options.running import RunOptions
 from bnfold.quantization import steps
 from bnfold.quantization.method import METHOD
 from bnfold.results.quantization import QuantizeResult
-from tests.helpers.int8 import snr
+from tests.helpers.int8 import snr_about_zero
 from tests.helpers.nets import all_nodes, constants, fed_inputs, run
 
 
@@ -25,11 +25,11 @@ class Quantized(NamedTuple):
     result: QuantizeResult
 
     def snr_on(self, data, part=..., output=0):
-        """The lower figure: as the file spells it, or in a default session."""
+        """The lower figure about zero: as the file spells it, or in a default session."""
         feeds = as_feeds(self.original, data)
         expected = run(self.original, feeds)[output][part]
         runs = run(self.model, feeds), default_session(self.model).run(None, feeds)
-        return min(snr(expected, actual[output][part]) for actual in runs)
+        return min(snr_about_zero(expected, actual[output][part]) for actual in runs)
 
     @property
     def kernels(self):

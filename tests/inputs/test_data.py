@@ -13,6 +13,7 @@ from tests.helpers.inputs import noise_in, read, taking
 from tests.helpers.nets import build, elem_type
 
 SAMPLES = np.random.default_rng(0).integers(1, 99, (5, 3, 4, 6)).astype(np.float32)
+VARIANCE = SAMPLES.var((0, 2, 3)).mean()
 
 
 def tensor(path, array, name=""):
@@ -73,23 +74,24 @@ def test_each_form_gives_the_clean_values(form, tmp_path):
     ids=["an array", "a dict", "a list", "a generator"],
 )
 def test_data_from_python_reaches_the_models(inputs):
-    assert noise_in(inputs)[0] == pytest.approx(np.square(SAMPLES).mean())
+    assert noise_in(inputs)[0] == pytest.approx(VARIANCE)
 
 
 @pytest.mark.parametrize("form", ["stacked", "a folder of .npy"])
 def test_a_fixed_batch_is_filled_and_no_sample_counts_twice(form, tmp_path):
     ratio, result = noise_in(FORMS[form](tmp_path), batch=2)
-    assert (result.batches, ratio) == (3, pytest.approx(np.square(SAMPLES).mean()))
+    assert (result.batches, ratio) == (3, pytest.approx(VARIANCE))
     assert "filled with repeats" in result.assumed[-1]
 
 
 def test_a_fault_that_only_the_last_sample_shows():
-    first, second = (build(lambda n, top=top: n.Where(n.Equal(x := n.input(1, 2), 77.0), top, x)) for top in (0.0, 1.0))
-    assert bnfold.verify(first, second, inputs=np.float64([[1, 2], [3, 4]])).ok
-    assert (
-        "item 1 of inputs, batch 3"
-        in bnfold.verify(first, second, inputs=np.float64([[1, 2], [3, 4], [5, 77]])).message
-    )
+    def with_a_bump(n, height):
+        distance = n.Sub(x := n.input(1, 2), 7777.0)
+        return n.Add(x, n.Mul(n.Exp(n.Neg(n.Mul(distance, distance))), height))
+
+    first, second = (build(lambda n, height=height: with_a_bump(n, height)) for height in (1.0, 100.0))
+    result = bnfold.verify(first, second, inputs=np.float64([[1, 2], [3, 4], [5, 7777]]))
+    assert "item 1 of inputs, batch 3" in result.message
 
 
 def test_a_large_array_is_fed_in_parts(tmp_path):
@@ -139,7 +141,7 @@ def test_low_bit_types(dtype, form, tmp_path):
         return build(lambda n: n.Add(n.Cast(n.input(1, 3, dtype=dtype), to=1), term), opset=21, ir=10)
 
     assert bnfold.compare(model(0.0), model(1.0), inputs=inputs).outputs[0].snr_db == pytest.approx(
-        10 * np.log10(59 / 3)
+        10 * np.log10(np.var([1, 7, 3]))
     )
 
 
@@ -155,7 +157,9 @@ def test_strings(form, tmp_path):
     first, second = (
         build(lambda n, term=term: n.Add(n.Cast(n.input(2, dtype=object), to=1), term)) for term in (0.0, 1.0)
     )
-    assert bnfold.compare(first, second, inputs=inputs).outputs[0].snr_db == pytest.approx(10 * np.log10(11.25 / 2))
+    assert bnfold.compare(first, second, inputs=inputs).outputs[0].snr_db == pytest.approx(
+        10 * np.log10(np.var([1.5, 3]))
+    )
 
 
 @pytest.mark.parametrize(

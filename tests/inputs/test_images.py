@@ -88,10 +88,7 @@ def test_a_folder_reaches_the_models_without_its_other_files(tmp_path):
     for name in ("Thumbs.db", "._a.jpg"):
         (tmp_path / name).write_bytes(b"junk")
     ratio, result = noise_in(tmp_path, batch=2, pixels="raw")
-    assert (
-        ratio == pytest.approx((10**2 + 20**2 + 70**2) / 3)
-        and "skipped 2 other files in the folder" in result.assumed[0]
-    )
+    assert ratio == pytest.approx(np.var([10, 20, 70])) and "skipped 2 other files in the folder" in result.assumed[0]
 
 
 def damaged(path):
@@ -131,7 +128,22 @@ def test_a_model_that_takes_no_such_image(model, pixels, said, tmp_path):
 
 def test_mean_and_std_are_in_rgb_order_and_bgr_swaps_last(command, save, tmp_path):
     path = picture(tmp_path / "a.png")
-    ((values,),), assumed = read(taking((1, 4, 6, 3)), path, pixels="raw", mean=[1, 2, 3], std=[10, 20, 50], bgr=True)
+    ((values,),), assumed = read(
+        taking((1, 4, 6, 3)),
+        path,
+        pixels="raw",
+        mean=(
+            1,
+            2,
+            3,
+        ),
+        std=(
+            10,
+            20,
+            50,
+        ),
+        bgr=True,
+    )
     np.testing.assert_allclose(values[0, -1, -1], [3, 5, 5])
     assert "BGR" in assumed and "minus 1,2,3, divided by 10,20,50" in assumed
     model = save(taking((1, 4, 6, 3)))

@@ -87,7 +87,7 @@ def test_time_steps_are_not_samples(make, sizes):
     other = scaled(model, input_of(model, model.graph.node[-1].op_type), 0, 1.1)
     result = bnfold.compare(model, other, inputs=x)
     expected, actual = ([run(each, {"x1": x[:, [at]]})[0] for at in range(6)] for each in (model, other))
-    assert result.samples == 6 and result.outputs[0].snr_db == pytest.approx(snr(expected, actual), abs=0.01)
+    assert result.samples == 6 and result.outputs[0].snr_db == pytest.approx(snr(expected, actual, axis=-1), abs=0.01)
     assert "second axis" in " ".join(result.assumed)
 
 

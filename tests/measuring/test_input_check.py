@@ -46,13 +46,13 @@ def test_quantize_refuses_unscaled_bytes(command, save, tmp_path):
 
 @pytest.mark.parametrize(("x", "warns"), [(BYTES, True), (BYTES / 255, False)])
 def test_without_trained_statistics_bytes_get_a_warning(x, warns):
-    result = bnfold.quantize(build(untrained), inputs=x)
+    result = bnfold.quantize(build(untrained), inputs=x, min_snr=10)
     assert any("unscaled bytes" in warning for warning in result.warnings) == warns
 
 
 def test_a_few_values_show_no_deviation():
-    model = build(lambda n: n.bn(n.input("batch", 4)))
-    assert bnfold.compare(model, model, inputs=np.ones((2, 4), np.float32), min_snr=20).ok
+    model = build(lambda n: n.MatMul(n.bn(n.input("batch", 4)), n.normal(4, 4)))
+    assert bnfold.quantize(model, inputs=np.float32([[1, 1, 1, 1], [1, 1, 1, 1.001]]), min_snr="none").ok
 
 
 @pytest.mark.parametrize(

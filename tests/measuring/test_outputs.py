@@ -22,7 +22,7 @@ def test_dead_scores_beside_boxes_fail_the_gate(command, save):
     np.save("x.npy", X)
     ran = command("compare", save(model), save(other, "b.onnx"), "--inputs", "x.npy", "--min-snr", 15, "--json")
     (output,) = ran.json["outputs"]
-    assert output["snr_db"] == pytest.approx(snr(expected, actual), abs=0.01) and output["snr_db"] > 30
+    assert output["snr_db"] == pytest.approx(snr(expected, actual), abs=0.01) and output["snr_db"] > 25
     assert output["parts"] == [
         {"axis": 1, "start": a, "stop": b, "snr_db": pytest.approx(snr(expected[:, a:b], actual[:, a:b]), abs=0.01)}
         for a, b in ((4, 10), (0, 4))
@@ -49,7 +49,7 @@ def test_rare_classes_are_no_part_of_their_own(activation):
         return getattr(n, activation)(n.Gemm(pooled, n.normal(8, 10), np.float32([0] * 5 + [-9] * 5)))
 
     model = build(classifier)
-    result = bnfold.compare(model, quantized(model, X), inputs=X, min_snr=20)
+    result = bnfold.compare(model, quantized(model, X), inputs=X, min_snr=10)
     assert result.ok and not spans(result)
 
 
@@ -61,10 +61,12 @@ def ranked(n):
 
 
 def test_rows_that_swap_places_are_matched_and_rows_that_change_are_not_excused():
-    model, x = build(ranked), normal(1, 40, 4)
-    swapped = scaled(model, input_of(model, "MatMul"), 0, 2)
-    assert snr(output_of(model, x), output_of(swapped, x)) < 10
-    assert bnfold.compare(model, swapped, inputs=x, min_snr=100)
+    model, x = build(ranked), normal(8, 40, 4)
+    swapped = scaled(model, input_of(model, "MatMul"), 0, 1.05)
+    assert snr(*([output_of(version, sample[None]) for sample in x] for version in (model, swapped)), axis=-1) < 15
+    assert bnfold.compare(model, swapped, inputs=x, min_snr=25)
+    saved = np.concatenate([output_of(swapped, sample[None]) for sample in x])
+    assert bnfold.compare(model, inputs=x, outputs=saved, min_snr=100)
     assert not bnfold.compare(model, scaled(swapped, input_of(model, "Mul"), 0, 1.5), inputs=x, min_snr=20)
 
 
@@ -79,7 +81,7 @@ def detections(threshold):
 
 
 def test_two_empty_results_agree_and_a_lost_detection_does_not():
-    x = np.abs(normal(1, 20, 5))
+    x = np.abs(normal(8, 20, 5))
     result = bnfold.compare(detections(99.0), detections(98.0), inputs=x, min_snr=30)
     assert result.ok and "nothing was detected" in result.warnings[0]
     assert not bnfold.compare(detections(0.5), detections(99.0), inputs=x, min_snr=1)

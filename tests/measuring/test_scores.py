@@ -85,13 +85,13 @@ def test_labels_that_dont_fit_are_refused(change, said):
 
 def test_a_class_that_is_always_taken_for_another_is_no_wrong_order():
     data = labelled(400)
-    data["x1"][data["labels"] == 0] = [0, 1, 0, 0]
+    data["x1"][data["labels"] == 0] += [0, 2, 0, 0]
     assert compared(data, max_drop=5).metric.original == 0.75
 
 
 def test_data_on_which_half_of_the_classes_are_never_found_is_refused():
     data = labelled(400)
-    data["x1"][data["labels"] < 2] = [0, 0, 1, 0]
+    data["x1"][data["labels"] < 2] += [0, 0, 2, 0]
     with pytest.raises(bnfold.InputError, match="hardly ever on the classes 0, 1"):
         compared(data, max_drop=5)
 
@@ -101,7 +101,7 @@ def test_the_gate_judges_the_larger_drop_of_the_file_and_the_target(save, tmp_pa
     target = FileRunner(load(save(answering(), "as the target runs it.onnx")), (), optimize=True)
     monkeypatch.setattr(steps, "loaded_in_target", lambda *_: target)
     options = CompareOptions(RunOptions(tmp_path / "data.npz"), Goals(max_drop=5))
-    result = steps.compare_files(lambda *_: None, *[save(passing_on())] * 2, options)
+    result = steps.compare_files(lambda *_: None, [save(passing_on())] * 2, tmp_path, options)
     assert (result.status, result.metric.drop) == ("gate-failed", 10)
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.helpers.int8 import normal, quantized
+from tests.helpers.int8 import normal, output_of, quantized, snr
 from tests.helpers.nets import ROOT, Net, build, operators
 from tests.helpers.pairs import in_float16
-from tests.helpers.quantizing import Quantized, classifier, in_int8
+from tests.helpers.quantizing import classifier, in_int8
 from tests.helpers.random_graphs import OPSETS, SIZE, random_step
 
 X, UNSEEN = normal(64, 3, 8, 8), normal(64, 3, 8, 8, seed=1)
@@ -22,7 +22,7 @@ def test_the_command_writes_a_model_with_the_same_interface_and_metadata(command
     model.producer_name, model.doc_string = "exporter", "about"
     onnx.helper.set_model_props(model, {"classes": "a,b"})
     np.save("x.npy", X)
-    ran = command("quantize", save(model), "--inputs", "x.npy", "--json")
+    ran = command("quantize", save(model), "--inputs", "x.npy", "--fallback", "none", "--json")
     made, result = onnx.load("model.int8.onnx"), ran.json
     assert (ran.code, Path(result["output"]).name, result["int8_share"]) == (0, "model.int8.onnx", 1)
     for field in ("producer_name", "doc_string", "metadata_props"):
@@ -32,7 +32,7 @@ def test_the_command_writes_a_model_with_the_same_interface_and_metadata(command
     assert result["bytes_after"] == Path("model.int8.onnx").stat().st_size
     assert result["comparison"]["gates"] == [{"flag": "--min-snr", "limit": 20, "passed": True}]
     assert result["comparison"]["outputs"][0]["snr_db"] == pytest.approx(
-        Quantized(model, made, None).snr_on(UNSEEN), abs=3
+        snr(output_of(model, UNSEEN), output_of(made, UNSEEN)), abs=3
     )
     assert result["target"] == "onnxruntime" and min(result["latency"].values()) > 0 and not result["warnings"]
 

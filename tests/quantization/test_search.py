@@ -14,13 +14,16 @@ import pytest
 import bnfold
 from bnfold.analysis.dataflow import Dataflow
 from bnfold.inputs.batching import BatchSizer
+from bnfold.inputs.dataset import Dataset
 from bnfold.inputs.generated import Inputs
+from bnfold.measuring.ends import Source
+from bnfold.measuring.goals import Figures, budget_used
+from bnfold.measuring.tensor_errors import Level
 from bnfold.model.io.read import load
 from bnfold.options.lossy import Goals, QuantizeOptions
 from bnfold.options.running import RunOptions
 from bnfold.quantization import samples, search, steps
-from bnfold.quantization.judging import Judge
-from bnfold.quantization.measuring import Figures
+from bnfold.quantization.judging import Judge, Judged
 from bnfold.results.comparison import CompareResult, MetricDrop, OutputCloseness
 from bnfold.runtime.runners import runner_for
 from tests.helpers.classifiers import pictures
@@ -49,8 +52,9 @@ def labelled(count):
 def roles_of(x, tmp_path, model=MODEL, chooses=True):
     np.save(tmp_path / "roles.npy", x)
     run = RunOptions(tmp_path / "roles.npy")
-    sizer = BatchSizer(runner := runner_for([Dataflow.of(load(model))], run))
-    split = samples.Split(Inputs(runner.flow, run, sizer), model, sizer, chooses)
+    runner = runner_for([Dataflow.of(load(model))], run)
+    inputs = Inputs(runner.flow, run, BatchSizer(runner))
+    split = samples.Split(inputs, Dataset(inputs.reader, runner, keeps_near_copies=False), runner.flow, chooses)
     roles = "calibrate", "choose", "judge"
     return [[number for piece in split.pieces(role) for number in piece.numbers] for role in roles]
 
@@ -71,7 +75,7 @@ def in_this_process(tmp_path, model, goals, **arrays):
         (1000, "batch", True, [256, 372, 372]),
         (6000, "batch", True, [256, 2048, 3696]),
         (64, 8, True, [32, 16, 16]),
-        (16, 8, True, [8, 0, 8]),
+        (16, 8, True, [8, 4, 4]),
     ],
 )
 def test_each_sample_has_one_role(tmp_path, count, batch, chooses, expected):
@@ -89,7 +93,7 @@ def test_each_role_gets_every_kind_of_sorted_or_alternating_data(tmp_path):
 @pytest.mark.parametrize(("x", "said"), [(X[:1], "only one sample"), (X[[0] * 9], "all alike")])
 def test_data_that_shows_no_ranges_is_refused(x, said):
     with pytest.raises(bnfold.InputError, match=said):
-        bnfold.quantize(MODEL, inputs=x, input_check=False)
+        bnfold.quantize(MODEL, inputs=x, min_snr="none")
 
 
 def test_the_search_keeps_no_more_in_float_than_the_goal_needs():
@@ -128,11 +132,12 @@ def test_the_held_out_samples_only_judge(tmp_path):
     ],
 )
 def test_the_margin_follows_the_spread_up_to_half_of_what_is_allowed(goals, measured, holds):
-    def figures(noise=0, error=0, agreement=1, drop=0, reach=0):
+    def used(noise=0, error=0, agreement=1, drop=0, reach=0):
         metric = MetricDrop("", 1, 1, drop, (drop - reach, drop + reach), 100)
-        return Figures(100, np.array([noise]), np.array([error]), 0, 100, agreement, metric)
+        output = OutputCloseness("y", -10 * np.log10(noise) if noise else np.inf, 1, agreement)
+        return budget_used(Figures([output], metric, 100), goals, 100, {"`y`": 10 * error})
 
-    assert (figures(**measured).strain(goals, 100) <= 1) == holds
+    assert (used(**measured) <= 1) == holds
 
 
 @pytest.mark.parametrize(("goal", "loose", "strict"), [("max_drop", 60, 12), ("min_agreement", 0.4, 0.88)])
@@ -159,12 +164,13 @@ def test_answers_are_counted_on_samples_that_dont_stay_in_memory(tmp_path, monke
     monkeypatch.setattr(samples, "_KEPT_BYTES", 2000)
     monkeypatch.setattr(steps.Measurer, "figures", lambda *given: counted.append(figures(*given)) or counted[-1])
     in_this_process(tmp_path, MODEL, Goals(max_drop=60), **labelled(400))
-    assert counted[0].samples < 20
-    assert counted[0].metric.samples == 100
+    assert counted[0].samples == counted[0].metric.samples == 100
+    in_this_process(tmp_path, MODEL, Goals(min_snr=-20), **labelled(400))
+    assert counted[-1].samples < 20
 
 
 def test_too_few_samples_for_a_drop_say_how_many_to_give():
-    with pytest.raises(bnfold.InputError, match="16 of the 64 samples are held out") as raised:
+    with pytest.raises(bnfold.InputError, match="16 of the 64 distinct samples are held out") as raised:
         bnfold.quantize(MODEL, inputs=labelled(64), max_drop=8)
     needed = int(re.search(r"at least (\d+) samples", str(raised.value))[1])
     with pytest.raises(bnfold.InputError, match="held out"):
@@ -229,19 +235,21 @@ def test_a_lower_goal_is_suggested_until_its_own_model_passes(monkeypatch):
     """A goal that the best model meets may choose a faster one, which the held-out samples then fail."""
     held_out_db = {"best": 18.4, "faster": 16.7, "fastest": 16.1}
 
-    def comparison(_, plan, *__):
-        return CompareResult("ok", "", (OutputCloseness("y", held_out_db[plan.precise], 1, None),))
+    def judged(_, plan, *__):
+        return Judged(CompareResult("ok", "", (OutputCloseness("y", held_out_db[plan.precise], 1, None),)), (), ())
 
-    monkeypatch.setattr(Judge, "comparison", comparison)
+    monkeypatch.setattr(Judge, "judged", judged)
     best = SimpleNamespace(precise="best")
     chooses = SimpleNamespace(best=lambda goals: SimpleNamespace(precise={18: "faster", 16: "fastest"}[goals.min_snr]))
-    assert Judge(None, None, None).accepting_goal(chooses, best, comparison(None, best), None) == 16
+    assert Judge(None, None, None, None).accepting_goal(chooses, best, judged(None, best), None) == 16
 
 
 @pytest.mark.parametrize(("error", "meets"), [(0.01, True), (0.3, False)])
 def test_the_calibrating_samples_may_show_a_spread_that_the_choosing_ones_lack(error, meets):
     def measurer(noise, error):
-        return SimpleNamespace(figures=lambda *_: Figures(8, np.array([noise]), np.array([error]), 0, 8, None, None))
+        level = Level(Source("y"), None, 1, noise, 8, error)
+        output = OutputCloseness("y", level.snr_db, 1, None)
+        return SimpleNamespace(figures=lambda *_: Figures([output], None, 8, [level]))
 
     calibration = SimpleNamespace(progress=lambda *_: None, split=SimpleNamespace(counts={"judge": 8}))
     found = search.Search(SimpleNamespace(keeping=set), calibration, measurer(0.008, 0.01), measurer(0.001, error))

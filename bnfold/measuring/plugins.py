@@ -1,0 +1,100 @@
+"""Takes off the operators at a model's end that onnxruntime lacks, such as TensorRT's NMS, and puts them back.
+
+The tensors that they read become outputs in the meantime, so that the rest of the model can be run and measured.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from bnfold.analysis.dataflow import Dataflow, Step
+from bnfold.analysis.facts import ModelFacts
+from bnfold.measuring.ends import steps_after_the_layers
+from bnfold.model.proto import ModelProto, ValueInfoProto, label, set_tensors, text
+from bnfold.model.stored import Model
+from bnfold.runtime.sessions import unknown_operators
+from bnfold.wording import listed, quoted
+
+
+class PluginEnd:
+    """`body` is the model without its plugins and the steps after them. With none, that is the model itself."""
+
+    def __init__(self, model: Model, custom_ops: Sequence[Path]) -> None:
+        self.model = self.body = model
+        self.steps: list[Step] = []
+        # For each tensor that became an output, the model's outputs that depend on it.
+        self.stands_for: dict[str, list[str]] = {}
+        # A library of custom operators has the kernels.
+        if custom_ops or not any(node.domain for node in model.proto.graph.node):
+            return
+        unknown, flow, made = unknown_operators(model.proto), Dataflow.of(model), set[str]()
+        for step in steps_after_the_layers(flow):
+            if step.op in unknown or not made.isdisjoint(step.reads):
+                self.steps.append(step)
+                made.update(step.outputs)
+        kept = flow.producers.keys() - made
+        for output in (name for name in flow.outputs if name in made):
+            for name in (name for name in flow.region([output], kept).leaves if name in kept):
+                self.stands_for.setdefault(name, []).append(output)
+        if not self.stands_for:
+            self.steps = []
+            return
+        self._plugins = [step for step in self.steps if step.op in unknown]
+        facts = ModelFacts(model)
+        self.body = with_outputs(model, {name: facts.type_and_shape(flow, name)[0] for name in self.stands_for}, made)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        if not self.steps:
+            return ()
+        plugins = listed(f"the {text(step.proto.op_type)} `{label(step.proto)}`" for step in self._plugins)
+        read = listed(quoted(map(text, self.stands_for)))
+        return (f"onnxruntime has no kernel for {plugins}, so that was not run; its input {read} is measured instead",)
+
+    def as_model(self) -> Model:
+        """The steps that were taken off, with their constants and the model's outputs that they make."""
+        flow, made = Dataflow.of(self.model), {name for step in self.steps for name in step.outputs}
+        read = dict.fromkeys(name for step in self.steps for name in step.reads if name not in made)
+        static, stored = flow.constants_of(read)
+        end = self.model.editable_copy()
+        end.proto = ModelProto(ir_version=end.proto.ir_version, opset_import=end.proto.opset_import)
+        graph = end.proto.graph
+        graph.name = "end"
+        graph.node.extend(step.proto for step in (*static, *self.steps))
+        for name in stored:
+            graph.initializer.append(flow.stored[name])
+            graph.initializer[-1].name = name
+        described = (*self.model.proto.graph.input, *self.body.proto.graph.output)
+        graph.input.extend(value for value in described if value.name in read and value.name not in stored)
+        graph.output.extend(value for value in self.model.proto.graph.output if value.name in made)
+        return end
+
+
+def with_outputs(model: Model, added: Mapping[str, int], removed: Collection[str] = ()) -> Model:
+    """A copy with further outputs, each of an element type or of 0, and without the nodes that make `removed`."""
+    result = model.editable_copy()
+    graph = result.proto.graph
+    outputs = {value.name: value for value in graph.output if value.name not in removed}
+    for name, elem_type in added.items():
+        if name not in outputs:
+            outputs[name] = ValueInfoProto(
+                name=name, type={"tensor_type": {"elem_type": elem_type}} if elem_type else None
+            )
+    nodes = [node for node in graph.node if not any(name in removed for name in node.output)]
+    described = [value for value in graph.value_info if value.name not in removed and value.name not in outputs]
+    del graph.node[:], graph.output[:], graph.value_info[:]
+    graph.node.extend(nodes)
+    graph.output.extend(outputs.values())
+    graph.value_info.extend(described)
+    return result
+
+
+def with_outputs_renamed(model: Model, names: Mapping[str, str]) -> Model:
+    """A copy in which each of these outputs has its new name. A tensor that had that name gets the old one."""
+    result = model.editable_copy()
+    swapped = {new: old for old, new in names.items()} | dict(names)
+    graph = result.proto.graph
+    for node in graph.node:
+        set_tensors(node, *([swapped.get(name, name) for name in side] for side in (node.input, node.output)))
+    for value in (*graph.output, *graph.value_info):
+        value.name = swapped.get(value.name, value.name)
+    return result

@@ -1,0 +1,145 @@
+"""Sums the signal and the noise of one measured tensor, batch after batch, and gives those of each of its parts."""
+
+from collections import Counter
+from dataclasses import dataclass
+from math import inf, log10, sqrt
+
+import numpy as np
+
+from bnfold.measuring.accumulators import ErrorAccumulator, decibels
+from bnfold.measuring.classes import holds_class_numbers
+from bnfold.measuring.ends import Source
+from bnfold.measuring.parts import Cuts, Part, choose_parts
+from bnfold.measuring.reference import Reference
+from bnfold.measuring.signal import ROWS, comparable, signal_of, variance_of
+from bnfold.model.dtypes import Array, is_float
+from bnfold.model.proto import text
+from bnfold.wording import part_name
+
+# The standard errors on each side of a 95% interval.
+DEVIATIONS = 1.96
+# Below the rows of `channel_sums`.
+_NOISE = ROWS
+
+
+@dataclass(frozen=True)
+class Level:
+    """The signal and the noise of a tensor, or of one part of it, each summed over `values` values."""
+
+    source: Source
+    part: Part | None
+    signal: float
+    noise: float
+    values: int
+    # The standard error of noise / signal, as a share of it.
+    error: float = 0
+    # The share of the noise that the noisiest eighth of the samples causes.
+    concentration: float = 0
+
+    @property
+    def name(self) -> str:
+        tensor = text(self.source.name)
+        return part_name(tensor, *self.part) if self.part else f"`{tensor}`"
+
+    @property
+    def snr_db(self) -> float:
+        return decibels(self.signal, self.noise)
+
+    @property
+    def uncertainty_db(self) -> float:
+        return 10 * log10(1 + DEVIATIONS * self.error)
+
+
+def squared_error(expected: Array, actual: Array) -> float:
+    """The sum of the squared differences. Class numbers count as one-hot rows, in which a change moves two values."""
+    if holds_class_numbers(expected) and expected.shape == actual.shape:
+        return 2.0 * np.count_nonzero(expected != actual)
+    return float(ErrorAccumulator(in_float32=True).add(expected, actual).noise[0])
+
+
+class TensorErrors:
+    def __init__(self, source: Source, groups: int = 1) -> None:
+        """Batches are dealt out to `groups`, whose differences give the standard errors."""
+        self.source, self.whole, self.is_empty = source, ErrorAccumulator(), True
+        self._groups, self._batches, self._values = groups, 0, 0
+        # For each axis that may hold the channels, and for none: [group, row of sums, channel].
+        self._sums: dict[int | None, Array] = {}
+        self._cuts: Cuts | None = None
+        self._classes, self._changed = Counter[int](), 0.0
+
+    def add(self, reference: Reference, expected: Array, actual: Array) -> None:
+        """`expected` is the reference's tensor, with rows of zeros added for those that only `actual` has."""
+        if not (expected.size or actual.size):
+            return
+        real = reference.real_places(self.source.name, expected)
+        expected, actual = comparable(expected, actual, real, self.source.shared_axis)
+        self.is_empty, self._values = False, self._values + expected.size
+        self.whole.add(expected, actual)
+        if expected.shape != actual.shape:
+            return
+        if holds_class_numbers(expected):
+            numbers, counts = np.unique(expected, return_counts=True)
+            self._classes.update(dict(zip(numbers.tolist(), counts.tolist(), strict=True)))
+            self._changed += squared_error(expected, actual)
+        else:
+            self._add_channels(reference, expected, actual)
+
+    def _add_channels(self, reference: Reference, expected: Array, actual: Array) -> None:
+        if not self._sums:
+            self._cuts = reference.forms.cuts(self.source.name, reference.batch) if is_float(expected) else None
+            sizes = {axis: expected.shape[axis] for axis in self._channel_axes(reference, expected.ndim)} | {None: 1}
+            self._sums = {axis: np.zeros((self._groups, ROWS + 1, size)) for axis, size in sizes.items()}
+        shape, group = reference.values[self.source.name].shape, self._batches % self._groups
+        self._batches += 1
+        for axis, sums in list(self._sums.items()):
+            size = sums.shape[2]
+            if axis is None or shape[axis : axis + 1] == expected.shape[axis : axis + 1] == (size,):
+                sums[group, :ROWS] += reference.sums(self.source, axis)
+                sums[group, _NOISE] += ErrorAccumulator(axis, size).add(expected, actual).noise
+            else:
+                del self._sums[axis]  # an axis whose size varies holds positions, and not channels
+
+    def _channel_axes(self, reference: Reference, rank: int) -> set[int]:
+        """Channels come first or last, apart from the samples and the chosen rows, or lie where a Concat joins them."""
+        name = self.source.name
+        rows, samples = reference.row_axes.get(name), reference.sample_axis(name)
+        axes = [axis for axis in range(rank) if axis != samples and not (rows and axis == rows.axis)]
+        # Without a sample axis, the first one may hold the samples' rows, one after another.
+        return {*axes[: 2 if samples is None else 1], *axes[-1:], *(self._cuts or {}).keys() & axes}
+
+    @property
+    def has_cuts(self) -> bool:
+        return bool(self._cuts)
+
+    def levels(self) -> tuple[Level, list[Level]]:
+        """Of the whole tensor, and of its parts, the worst first."""
+        if self.whole.problem or not self._sums:
+            return Level(self.source, None, *self._without_channels(), self._values), []
+        totals = {axis: sums.sum(0) for axis, sums in self._sums.items()}
+        parts = choose_parts({axis: sums for axis, sums in totals.items() if axis}, self._cuts)
+        # The channels lie on the axis whose means explain the most.
+        axis = (
+            parts[0].axis
+            if parts
+            else min(totals, key=lambda axis: variance_of(totals[axis]) if axis is not None else inf)
+        )
+        levels = [self._level(self._sums[axis][..., part.start : part.stop], part) for part in parts]
+        return self._level(self._sums[axis], None), sorted(levels, key=lambda level: level.snr_db)
+
+    def _without_channels(self) -> tuple[float, float]:
+        """The signal and the noise of a tensor that is empty, broken, or holds class numbers."""
+        count = self._classes.total()
+        signal = count - sum(times**2 for times in self._classes.values()) / max(1, count)
+        return signal or count, inf if self.whole.problem else self._changed
+
+    def _level(self, by_group: Array, part: Part | None) -> Level:
+        """The standard error is a jackknife's, which leaves out one group at a time."""
+        by_group, total = by_group[: self._batches], by_group.sum(0)
+        signal, noises = signal_of(total), by_group[:, _NOISE].sum(1)
+        noise, groups, error, concentration = float(noises.sum()), len(by_group), 0.0, 0.0
+        if groups > 1 and signal and 0 < noise < inf:
+            ratios = [(noise - sums[_NOISE].sum()) / (signal_of(total - sums) or signal) for sums in by_group]
+            error = sqrt((groups - 1) * np.var(ratios)) * signal / noise
+            concentration = float(np.sort(noises)[-max(1, groups // 8) :].sum()) / noise
+        values = self._values * total.shape[1] // (self._sums[part.axis].shape[2] if part else total.shape[1])
+        return Level(self.source, part, signal, noise, values, error, concentration)
