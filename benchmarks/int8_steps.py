@@ -12,9 +12,10 @@ import onnx
 from networks import FURTHER_MODELS, MODELS, TEST, chosen_models, feeds_for
 from scoring import GIVEN, decibels_and_latency
 
-from bnfold.options.lossy import QuantizeOptions
-from bnfold.options.running import RunOptions
-from bnfold.quantization import method, steps
+from bnfold.options import RunOptions
+from bnfold.quantization import steps
+from bnfold.quantization.method import table as method
+from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.writer import written
 
 # In the order in which they are added. Without any, ranges are measured and weights rounded to nearest.

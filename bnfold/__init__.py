@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from bnfold import kernels
     from bnfold.api import compare, fuse, quantize, verify
+    from bnfold.comparison.result import CompareResult
     from bnfold.errors import BnfoldError, InputError, OutputError, RejectedError
-    from bnfold.results.comparison import CompareResult
-    from bnfold.results.fusion import FuseResult
-    from bnfold.results.quantization import QuantizeResult
-    from bnfold.results.verification import VerifyResult
+    from bnfold.fusion.result import FuseResult
+    from bnfold.quantization.result import QuantizeResult
+    from bnfold.verification.result import VerifyResult
 
 __version__ = "0.2.0"
 __all__ = [

@@ -11,8 +11,8 @@ from typing import NoReturn
 from bnfold.cli import signals
 
 _PRELOADS = {
-    "fuse": "bnfold.verification.method",
-    "verify": "bnfold.verification.method",
+    "fuse": "bnfold.verification.steps",
+    "verify": "bnfold.verification.steps",
     "compare": "bnfold.comparison.steps",
     "quantize": "bnfold.quantization.steps",
 }

@@ -8,21 +8,31 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from bnfold.collisions import require_no_collision
+from bnfold.comparison.options import CompareOptions
+from bnfold.comparison.result import CompareResult
 from bnfold.errors import OutputError
+from bnfold.fusion.options import FoldOptions, FoldTarget, FuseOptions, Leftover
+from bnfold.fusion.result import FuseResult
 from bnfold.jobs import exact, lossy
-from bnfold.options import Progress
-from bnfold.options.declaring import from_keywords
-from bnfold.options.exact import FoldOptions, FoldTarget, FuseOptions, Leftover, VerifyOptions
-from bnfold.options.lossy import CompareOptions, Metric, QuantizeOptions
-from bnfold.options.running import CommandOptions, ImageOptions, Pixels, Resize, ShapeRequests, as_paths
+from bnfold.measuring.options import Metric
+from bnfold.options import (
+    CommandOptions,
+    ImageOptions,
+    Pixels,
+    Progress,
+    Resize,
+    ShapeRequests,
+    as_paths,
+    from_keywords,
+)
 from bnfold.paths import FUSED_SUFFIX, INT8_SUFFIX, PathLike, default_output
+from bnfold.quantization.options import QuantizeOptions
+from bnfold.quantization.result import QuantizeResult
 from bnfold.report.files import check_reports, write_failure, write_reports
 from bnfold.report.runs import Invocation, Run
-from bnfold.results.comparison import CompareResult
-from bnfold.results.fusion import FuseResult
-from bnfold.results.quantization import QuantizeResult
-from bnfold.results.verification import VerifyResult
 from bnfold.targets import ActivationType, Fallback, TargetName
+from bnfold.verification.options import VerifyOptions
+from bnfold.verification.result import VerifyResult
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -233,7 +243,7 @@ def _with_data_in_files(keywords: Mapping[str, Any]) -> Iterator[dict[str, Any]]
             if isinstance(data := keywords.get(name), str | os.PathLike):
                 changed[name] = Path(data)
             elif data is not None:
-                from bnfold.inputs.spool import spooled
+                from bnfold.data.spool import spooled
 
                 changed |= {name: stack.enter_context(spooled(data, name)), f"{name}_are_from_memory": True}
         yield changed

@@ -54,7 +54,7 @@ def _may_be_data(path: Path) -> bool:
 
 
 def _files_within(models: Sequence[Path], others: Mapping[Path, str]) -> Iterator[tuple[object, str]]:
-    from bnfold.model.io.read import load
+    from bnfold.graph.io.read import load
 
     for model in models:
         with suppress(BnfoldError):  # the command itself reports a bad model

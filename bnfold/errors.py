@@ -1,12 +1,14 @@
 """Errors meant for users. Each message is one line that says what happened and what to do."""
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from bnfold.results.fusion import FuseResult
-    from bnfold.results.quantization import QuantizeResult
+    from bnfold.fusion.result import FuseResult
+    from bnfold.quantization.result import QuantizeResult
 
+# How a command that has a result ended.
+Status = Literal["ok", "mismatch", "unverified", "gate-failed"]
 # In order of precedence, when several models end differently.
 EXIT_CODES = {"interrupted": 130, "mismatch": 1, "gate-failed": 1, "error": 2, "unverified": 3, "ok": 0}
 

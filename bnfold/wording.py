@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from bnfold.results.verification import Comparison
+    from bnfold.verification.result import Comparison
 
 _MOST_LISTED = 3
 # Starts the last part of a missed goal's message, which may be a command to copy.

@@ -11,9 +11,9 @@ from bnfold.cli.conversion import Conversion, convert, document_of, folder_hint,
 from bnfold.cli.flags import Display
 from bnfold.cli.session import Session
 from bnfold.errors import InputError
+from bnfold.fusion.options import FuseOptions
 from bnfold.jobs import exact
 from bnfold.options import Progress
-from bnfold.options.exact import FuseOptions, VerifyOptions
 from bnfold.paths import (
     FUSED_SUFFIX,
     Found,
@@ -24,8 +24,9 @@ from bnfold.paths import (
 )
 from bnfold.report.lines import fuse_lines, verify_lines
 from bnfold.report.runs import Result, Run, worst
-from bnfold.results.verification import VerifyResult
 from bnfold.runtime.process import reusing_children
+from bnfold.verification.options import VerifyOptions
+from bnfold.verification.result import VerifyResult
 from bnfold.wording import Line
 
 

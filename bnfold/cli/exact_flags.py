@@ -15,7 +15,8 @@ from bnfold.cli.flags import (
     switch,
     with_flags,
 )
-from bnfold.options.exact import FoldOptions, FuseOptions, VerifyOptions
+from bnfold.fusion.options import FoldOptions, FuseOptions
+from bnfold.verification.options import VerifyOptions
 
 
 @with_flags()

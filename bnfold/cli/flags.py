@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from bnfold.options.declaring import declared_options, flag_of, from_keywords
+from bnfold.options import declared_options, flag_of, from_keywords
 
 # The command line as the user typed it, for the reports.
 COMMAND_LINE = ContextVar("command line", default="")

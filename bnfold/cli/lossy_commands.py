@@ -8,15 +8,15 @@ from bnfold.cli import signals, terminal
 from bnfold.cli.conversion import Conversion, convert
 from bnfold.cli.flags import Display
 from bnfold.cli.session import Session
+from bnfold.comparison.options import CompareOptions
 from bnfold.errors import EXIT_CODES
 from bnfold.jobs import lossy
-from bnfold.options import Progress
-from bnfold.options.lossy import CompareOptions, QuantizeOptions
-from bnfold.options.running import RunOptions
+from bnfold.options import Progress, RunOptions
 from bnfold.paths import (
     INT8_SUFFIX,
     expanded,
 )
+from bnfold.quantization.options import QuantizeOptions
 from bnfold.report.document import fields_of
 from bnfold.report.lossy_lines import bench_lines, compare_lines, quantize_lines
 from bnfold.report.runs import Result, Run

@@ -15,8 +15,10 @@ from bnfold.cli.flags import (
     output_flag,
     with_flags,
 )
-from bnfold.options.lossy import DEFAULT_MIN_SNR, CompareOptions, Goals, QuantizeOptions
-from bnfold.options.running import RunOptions
+from bnfold.comparison.options import CompareOptions
+from bnfold.measuring.options import DEFAULT_MIN_SNR, Goals
+from bnfold.options import RunOptions
+from bnfold.quantization.options import QuantizeOptions
 
 Original = Annotated[Path, typer.Argument(help="An ONNX model.", metavar="ORIGINAL")]
 

@@ -9,7 +9,7 @@ from bnfold.cli import signals, terminal
 from bnfold.cli.flags import COMMAND_LINE, Display
 from bnfold.collisions import require_no_collision
 from bnfold.errors import EXIT_CODES
-from bnfold.options.running import CommandOptions
+from bnfold.options import CommandOptions
 from bnfold.report.files import check_reports, write_reports
 from bnfold.report.runs import Invocation, Run, worst
 from bnfold.wording import Line, counted, listed

@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow
+from bnfold.comparison.result import BenchResult, Latency, Timing
+from bnfold.data.batching import BatchSizer
+from bnfold.data.generated import Inputs, NoInputsError, Shapes
 from bnfold.errors import InputError
-from bnfold.inputs.batching import BatchSizer
-from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
-from bnfold.model.io.read import load
-from bnfold.options import Progress
-from bnfold.options.running import RunOptions
-from bnfold.pairing.interface import interface_changes
-from bnfold.results.bench import BenchResult, Latency, Timing
+from bnfold.graph.analysis.dataflow import Dataflow
+from bnfold.graph.io.read import load
+from bnfold.measuring.pairing.interface import interface_changes
+from bnfold.options import Progress, RunOptions
 from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import FileRunner, Runner, runner_for
 from bnfold.runtime.sessions import RunError

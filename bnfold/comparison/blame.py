@@ -5,18 +5,17 @@ from dataclasses import replace
 from itertools import chain
 from math import inf
 
-from bnfold.analysis.dataflow import Dataflow
 from bnfold.comparison.quantized_tensors import QdqModel, QuantizedTensor
+from bnfold.comparison.result import CompareResult, FloatTrial, Sensitivity
 from bnfold.errors import InputError
+from bnfold.graph.analysis.dataflow import Dataflow
+from bnfold.graph.model import Model
+from bnfold.graph.proto import label, text
 from bnfold.measuring.ranking import noise_of_each
 from bnfold.measuring.reference import Reference
 from bnfold.measuring.trials import NoiseMeter, Trials, worst_db
-from bnfold.model.proto import label, text
-from bnfold.model.stored import Model
-from bnfold.options import Progress
-from bnfold.options.running import RunOptions
+from bnfold.options import Progress, RunOptions
 from bnfold.paths import before_equalizing
-from bnfold.results.comparison import CompareResult, FloatTrial, Sensitivity
 from bnfold.wording import counted, listed
 
 _TENSORS_TRIED_IN_FLOAT = (0, 1, 3, 10)

@@ -6,19 +6,19 @@ from dataclasses import replace
 from math import inf
 from typing import Any
 
-from bnfold.analysis.qdq import after_rounding
 from bnfold.comparison.layers import INT8_DB, LayerErrors, expected_snr_db
 from bnfold.comparison.operator_form import integer_tensors
-from bnfold.inputs.axes import TensorAxes
-from bnfold.inputs.batch import Batch
-from bnfold.inputs.saved_outputs import SavedOutputs
+from bnfold.comparison.result import LayerCloseness
+from bnfold.data.axes import TensorAxes
+from bnfold.data.batch import Batch
+from bnfold.data.saved_outputs import SavedOutputs
+from bnfold.graph.analysis.qdq import after_rounding
+from bnfold.graph.dtypes import is_float
+from bnfold.graph.signature import fed_inputs
 from bnfold.measuring.accumulators import numbers_in
 from bnfold.measuring.outputs import OutputErrors, Scorer
+from bnfold.measuring.pairing.diff import Diff
 from bnfold.measuring.reference import OutputForms, Reference
-from bnfold.model.dtypes import is_float
-from bnfold.model.signature import fed_inputs
-from bnfold.pairing.diff import Diff
-from bnfold.results.comparison import LayerCloseness
 from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import Runner, StagedRunner
 from bnfold.runtime.sessions import DoesNotRunError

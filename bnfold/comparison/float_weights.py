@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.model.dtypes import FLOATS, Array
-from bnfold.model.proto import ModelProto, TensorProto, attribute, text
+from bnfold.graph.analysis.dataflow import Dataflow, Step
+from bnfold.graph.dtypes import FLOATS, Array
+from bnfold.graph.proto import ModelProto, TensorProto, attribute, text
 
 # A rounded value is within half a step of its float. A few are further off where the quantizer clipped the range.
 _MOST_STEPS, _SHARE_WITHIN = 0.51, 0.95

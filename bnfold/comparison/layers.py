@@ -4,15 +4,15 @@ from collections.abc import Mapping, Set
 from math import inf
 from typing import Any
 
-from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.analysis.operators import QUANTIZERS
-from bnfold.analysis.qdq import computing_step, quantized_nodes
-from bnfold.inputs.axes import TensorAxes
-from bnfold.inputs.batch import Batch
+from bnfold.comparison.result import LayerCloseness
+from bnfold.data.axes import TensorAxes
+from bnfold.data.batch import Batch
+from bnfold.graph.analysis.dataflow import Dataflow, Step
+from bnfold.graph.analysis.operators import QUANTIZERS
+from bnfold.graph.analysis.qdq import computing_step, quantized_nodes
+from bnfold.graph.dtypes import BFLOAT16, FLOAT16, is_float
+from bnfold.graph.proto import TensorProto, text
 from bnfold.measuring.accumulators import ErrorAccumulator, numbers_in, rescaled_snr_db
-from bnfold.model.dtypes import BFLOAT16, FLOAT16, is_float
-from bnfold.model.proto import TensorProto, text
-from bnfold.results.comparison import LayerCloseness
 
 # The signal to noise to expect of a layer in each number format. Reaching it from an exact input is no drop.
 INT8_DB, _INT16_DB, _FLOAT16_DB, _BFLOAT16_DB, _FLOAT32_DB = 40.0, 88.0, 66.0, 48.0, 150.0

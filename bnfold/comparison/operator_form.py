@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow
-from bnfold.analysis.operators import REARRANGING
-from bnfold.model.dtypes import FLOATS
+from bnfold.graph.analysis.dataflow import Dataflow
+from bnfold.graph.analysis.operators import REARRANGING
+from bnfold.graph.dtypes import FLOATS
 from bnfold.paths import before_equalizing
 
 # In operator form, onnxruntime's quantizer gives this suffix to the integers that stand for a tensor.

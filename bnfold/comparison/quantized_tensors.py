@@ -8,19 +8,19 @@ from typing import Literal
 
 import numpy as np
 
-from bnfold.analysis.constants import Constants
-from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.analysis.operators import LAYERS, QUANTIZERS, REARRANGING, SUMS
-from bnfold.analysis.qdq import computing_step, is_dequantize, quantized_nodes, rounding_steps
-from bnfold.analysis.ranges import clip_bounds
 from bnfold.comparison.float_weights import QuantizedWeight, float_weights, is_bias
 from bnfold.comparison.operator_form import QUANTIZED
+from bnfold.graph.analysis.constants import Constants
+from bnfold.graph.analysis.dataflow import Dataflow, Step
+from bnfold.graph.analysis.operators import LAYERS, QUANTIZERS, REARRANGING, SUMS
+from bnfold.graph.analysis.qdq import computing_step, is_dequantize, quantized_nodes, rounding_steps
+from bnfold.graph.analysis.ranges import clip_bounds
+from bnfold.graph.dtypes import NATIVE, Array, elem_type_of
+from bnfold.graph.index import Index
+from bnfold.graph.order import in_order, reads
+from bnfold.graph.proto import NodeProto, all_nodes, attribute, copied, with_inputs_renamed
+from bnfold.graph.tensors import InMemory
 from bnfold.measuring.trials import Rounding
-from bnfold.model.dtypes import NATIVE, Array, elem_type_of
-from bnfold.model.graph import Index
-from bnfold.model.order import in_order, reads
-from bnfold.model.proto import NodeProto, all_nodes, attribute, copied, with_inputs_renamed
-from bnfold.model.tensors import InMemory
 
 # Their results are values of their input, so rounding those again with the same scale changes nothing.
 _KEEP_VALUES = REARRANGING | {"GlobalMaxPool", "MaxPool", "Resize"}

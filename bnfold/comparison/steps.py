@@ -9,37 +9,38 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow
-from bnfold.analysis.qdq import is_dequantize
 from bnfold.comparison.blame import Blame
 from bnfold.comparison.comparers import Comparer, ModelComparer, Partners, SavedComparer
 from bnfold.comparison.operator_form import integer_tensors
+from bnfold.comparison.options import CompareOptions
+from bnfold.comparison.result import CompareResult
 from bnfold.comparison.target_run import judged_drop, judged_figures, loaded_in_target, unjudged_in_target
+from bnfold.comparison.verdict import gated, require_telling
+from bnfold.data.batch import Batch
+from bnfold.data.batching import BatchSizer
+from bnfold.data.copies import Sketches, require_enough_samples
+from bnfold.data.generated import Inputs, NoInputsError, Shapes
+from bnfold.data.input_check import InputCheck
+from bnfold.data.saved_outputs import SavedOutputs
 from bnfold.deployment.runtimes import runtime_of
 from bnfold.errors import InputError
-from bnfold.inputs.batch import Batch
-from bnfold.inputs.batching import BatchSizer
-from bnfold.inputs.copies import Sketches, require_enough_samples
-from bnfold.inputs.generated import Inputs, NoInputsError, Shapes
-from bnfold.inputs.saved_outputs import SavedOutputs
-from bnfold.measuring.goals import gated, no_classes
-from bnfold.measuring.input_check import InputCheck
+from bnfold.graph.analysis.dataflow import Dataflow
+from bnfold.graph.analysis.qdq import is_dequantize
+from bnfold.graph.io.read import load_to_run
+from bnfold.graph.io.write import saved
+from bnfold.graph.model import Model
+from bnfold.graph.proto import ModelProto, text
+from bnfold.graph.signature import declared, fed_inputs, set_sizes
+from bnfold.measuring.goals import no_classes
 from bnfold.measuring.outputs import GROUPS
+from bnfold.measuring.pairing.by_values import diff_by_names_or_values
+from bnfold.measuring.pairing.diff import Diff
+from bnfold.measuring.pairing.pairs import pair_by_name
 from bnfold.measuring.plugins import PluginEnd, with_outputs, with_outputs_renamed
 from bnfold.measuring.reference import OutputForms, Reference, judged_outputs
-from bnfold.measuring.scores import require_telling, scorer_for
+from bnfold.measuring.scores import scorer_for
 from bnfold.measuring.tensor_errors import Level
-from bnfold.model.io.read import load_to_run
-from bnfold.model.io.write import saved
-from bnfold.model.proto import ModelProto, text
-from bnfold.model.signature import declared, fed_inputs, set_sizes
-from bnfold.model.stored import Model
 from bnfold.options import Progress
-from bnfold.options.lossy import CompareOptions
-from bnfold.pairing.by_values import diff_by_names_or_values
-from bnfold.pairing.diff import Diff
-from bnfold.pairing.pairs import pair_by_name
-from bnfold.results.comparison import CompareResult
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.runners import StagedRunner, runner_for
 from bnfold.runtime.sessions import DoesNotRunError

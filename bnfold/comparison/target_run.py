@@ -4,13 +4,13 @@ from dataclasses import replace
 from math import inf
 
 from bnfold.comparison.comparers import Comparer
+from bnfold.comparison.options import CompareOptions
 from bnfold.deployment.runtimes import REFUSED_HINT, runtime_of
+from bnfold.graph.dtypes import BFLOAT16
+from bnfold.graph.model import Model
+from bnfold.graph.precision import float_types
 from bnfold.measuring.outputs import OutputErrors
-from bnfold.model.dtypes import BFLOAT16
-from bnfold.model.precision import float_types
-from bnfold.model.stored import Model
-from bnfold.options.lossy import CompareOptions
-from bnfold.results.comparison import MetricDrop, OutputCloseness
+from bnfold.measuring.result import MetricDrop, OutputCloseness
 from bnfold.runtime.runners import FileRunner, Runner
 from bnfold.runtime.sessions import DoesNotRunError, RunError
 

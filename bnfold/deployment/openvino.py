@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
-from bnfold.model.signature import float_inputs
-from bnfold.model.stored import Model
+from bnfold.graph.model import Model
+from bnfold.graph.signature import float_inputs
 from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import in_types
 from bnfold.runtime.sessions import DoesNotRunError

@@ -5,9 +5,9 @@ from typing import Any
 
 import onnxruntime
 
-from bnfold.model.proto import text
-from bnfold.model.signature import declared, fed_inputs, float_inputs
-from bnfold.model.stored import Model
+from bnfold.graph.model import Model
+from bnfold.graph.proto import text
+from bnfold.graph.signature import declared, fed_inputs, float_inputs
 from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import Runner, in_types
 from bnfold.runtime.sessions import DoesNotRunError, brief

@@ -12,7 +12,7 @@ from bnfold.deployment.openvino import OpenVinoRunner
 from bnfold.deployment.qnn import qnn_runner
 from bnfold.deployment.tensorrt import require_tensorrt_rules
 from bnfold.errors import UsageError
-from bnfold.model.stored import Model
+from bnfold.graph.model import Model
 from bnfold.runtime.runners import FileRunner, Runner
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.targets import TargetName

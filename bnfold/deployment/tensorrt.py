@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from bnfold.analysis.constants import Constants
-from bnfold.analysis.operators import CONVOLUTIONS, QUANTIZERS
-from bnfold.analysis.qdq import quantized_nodes
-from bnfold.model.graph import Index, Node
-from bnfold.model.proto import TensorProto
-from bnfold.model.stored import Model
-from bnfold.model.tensors import Tensor
+from bnfold.graph.analysis.constants import Constants
+from bnfold.graph.analysis.operators import CONVOLUTIONS, QUANTIZERS
+from bnfold.graph.analysis.qdq import quantized_nodes
+from bnfold.graph.index import Index, Node
+from bnfold.graph.model import Model
+from bnfold.graph.proto import TensorProto
+from bnfold.graph.tensors import Tensor
 from bnfold.runtime.sessions import DoesNotRunError
 
 

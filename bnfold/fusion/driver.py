@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from bnfold.folding.failures import FailureCache
 from bnfold.fusion.log import FoldLog, FoldOutcome
-from bnfold.fusion.passes import ACTIVATIONS, FOLDING, LEFTOVER, Pass, Round
-from bnfold.model.graph import Index
-from bnfold.model.stored import Model
-from bnfold.options.exact import FoldOptions
-from bnfold.rewriting.chains import find_chains
-from bnfold.rewriting.reasons import CannotFold
-from bnfold.rewriting.view import View
+from bnfold.fusion.options import FoldOptions
+from bnfold.fusion.passes.failures import FailureCache
+from bnfold.fusion.passes.table import ACTIVATIONS, FOLDING, LEFTOVER, Pass, Round
+from bnfold.fusion.rewriting.chains import find_chains
+from bnfold.fusion.rewriting.reasons import CannotFold
+from bnfold.fusion.rewriting.view import View
+from bnfold.graph.index import Index
+from bnfold.graph.model import Model
 
 
 # The checks in `numerics` test every result, so NumPy need not warn of overflow or division by zero.
@@ -54,8 +54,8 @@ def apply_passes(model: Model, passes: Sequence[Pass]) -> int:
 
 def _equalizer(view: View, options: FoldOptions, log: FoldLog) -> Callable[[], None]:
     """Reads the normalizations' statistics now, and returns the step that uses them after folding."""
-    from bnfold.equalization.statistics import recorded_by_normalizations
-    from bnfold.equalization.steps import activations_to_cross, plan_equalization
+    from bnfold.fusion.equalization.statistics import recorded_by_normalizations
+    from bnfold.fusion.equalization.steps import activations_to_cross, plan_equalization
 
     recorded = recorded_by_normalizations(view)
 

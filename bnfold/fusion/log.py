@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from bnfold.analysis.operators import BATCH_NORM
-from bnfold.folding import activations, branches, layer_norm
 from bnfold.fusion.neighbours import neighbours
+from bnfold.fusion.options import FoldOptions
+from bnfold.fusion.passes import activations, branches, layer_norm
+from bnfold.fusion.result import Equalization, Folded, FuseResult, Kept, Size
+from bnfold.fusion.rewriting.chains import Chain, Chains
+from bnfold.fusion.rewriting.plan import Fold, Plan
+from bnfold.fusion.rewriting.reasons import HINTS, CannotFold, hint_for
+from bnfold.fusion.rewriting.view import View
 from bnfold.fusion.weight_ranges import WeightRanges, spread_warnings
-from bnfold.model.graph import Node
-from bnfold.model.proto import label, nested_nodes, operator, text
-from bnfold.options.exact import FoldOptions
-from bnfold.results.fusion import Equalization, Folded, FuseResult, Kept, Size
-from bnfold.rewriting.chains import Chain, Chains
-from bnfold.rewriting.plan import Fold, Plan
-from bnfold.rewriting.reasons import HINTS, CannotFold, hint_for
-from bnfold.rewriting.view import View
+from bnfold.graph.analysis.operators import BATCH_NORM
+from bnfold.graph.index import Node
+from bnfold.graph.proto import label, nested_nodes, operator, text
 
 
 class FoldOutcome(NamedTuple):

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Literal
 
-from bnfold.model.graph import Node
-from bnfold.model.proto import text
-from bnfold.results.fusion import Neighbour
-from bnfold.rewriting.view import View
+from bnfold.fusion.result import Neighbour
+from bnfold.fusion.rewriting.view import View
+from bnfold.graph.index import Node
+from bnfold.graph.proto import text
 
 _STEPS = 3
 

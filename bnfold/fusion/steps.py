@@ -4,21 +4,20 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from bnfold.analysis.operators import BATCH_NORM
 from bnfold.errors import RejectedError
 from bnfold.fusion.driver import fold_model
 from bnfold.fusion.log import FoldOutcome
+from bnfold.fusion.options import FoldOptions, FuseOptions
+from bnfold.fusion.result import FuseResult
+from bnfold.fusion.rewriting.view import require_matches
 from bnfold.fusion.suggestions import suggestions
-from bnfold.model.io.read import load
-from bnfold.model.io.write import FileLayout, Output, check_destination, on_disk
-from bnfold.model.proto import ModelProto
-from bnfold.model.stored import Model
-from bnfold.options import Progress
-from bnfold.options.exact import FoldOptions, FuseOptions
-from bnfold.options.running import RunOptions
+from bnfold.graph.analysis.operators import BATCH_NORM
+from bnfold.graph.io.read import load
+from bnfold.graph.io.write import FileLayout, Output, check_destination, on_disk
+from bnfold.graph.model import Model
+from bnfold.graph.proto import ModelProto
+from bnfold.options import Progress, RunOptions
 from bnfold.paths import PathLike, default_output
-from bnfold.results.fusion import FuseResult
-from bnfold.rewriting.view import require_matches
 from bnfold.runtime.process import Child
 from bnfold.verification.in_child import verify_in
 from bnfold.wording import counted
@@ -76,8 +75,8 @@ def fuse_model(
 def _check_inputs(model: Model, options: RunOptions) -> None:
     """Refuse a wrong --shape or --inputs before the long work."""
     if options.shape or options.inputs:
-        from bnfold.analysis.dataflow import Dataflow
-        from bnfold.inputs.generated import Inputs, requested_sizes  # slow to import
+        from bnfold.data.generated import Inputs, requested_sizes  # slow to import
+        from bnfold.graph.analysis.dataflow import Dataflow
 
         requested_sizes(model.proto, options.shape)
         if options.inputs:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from bnfold.errors import InputError
 from bnfold.fusion.driver import fold_model
 from bnfold.fusion.log import FoldOutcome
-from bnfold.model.stored import Model
-from bnfold.results.fusion import FuseResult, Suggestion
+from bnfold.fusion.result import FuseResult, Suggestion
+from bnfold.graph.model import Model
 
 
 def suggestions(read_again: Callable[[], Model], outcome: FoldOutcome) -> Iterator[Suggestion]:

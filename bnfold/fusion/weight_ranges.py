@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from bnfold.model.dtypes import Array
-from bnfold.model.graph import Node
-from bnfold.model.proto import text
-from bnfold.results.fusion import Ranges, Span
+from bnfold.fusion.result import Ranges, Span
+from bnfold.graph.dtypes import Array
+from bnfold.graph.index import Node
+from bnfold.graph.proto import text
 from bnfold.wording import counted
 
 # A typical channel then has at most 16 of int8's 127 steps, and has lost at least one bit to the fold.

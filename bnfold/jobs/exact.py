@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bnfold.errors import InputError
+from bnfold.fusion.options import FuseOptions
+from bnfold.fusion.result import FuseResult
 from bnfold.jobs.sources import Source, with_fused
 from bnfold.options import Progress
-from bnfold.options.exact import FuseOptions, VerifyOptions
 from bnfold.paths import PathLike
-from bnfold.results.fusion import FuseResult
-from bnfold.results.verification import VerifyResult
 from bnfold.verification.in_child import verify_in, verifying_child
+from bnfold.verification.options import VerifyOptions
+from bnfold.verification.result import VerifyResult
 
 if TYPE_CHECKING:
-    from bnfold.model.stored import Model
+    from bnfold.graph.model import Model
 
 
 def fuse(model: Source, output: PathLike | None, options: FuseOptions, progress: Progress) -> FuseResult:
@@ -28,8 +29,8 @@ def fuse(model: Source, output: PathLike | None, options: FuseOptions, progress:
 
 
 def require_matches_in_any(flag: str, globs: Sequence[str], models: Iterable[Path]) -> None:
-    from bnfold.model.io.read import load
-    from bnfold.rewriting.view import require_matches
+    from bnfold.fusion.rewriting.view import require_matches
+    from bnfold.graph.io.read import load
 
     def readable() -> Iterator["Model"]:
         for path in models:

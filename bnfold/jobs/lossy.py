@@ -7,22 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from bnfold.comparison.options import CompareOptions
+from bnfold.comparison.result import BenchResult, CompareResult
 from bnfold.errors import RejectedError, UsageError
+from bnfold.fusion.options import FoldOptions
 from bnfold.jobs.sources import Source, as_file, with_fused
-from bnfold.options import Progress
-from bnfold.options.declaring import command_words, flags_given
-from bnfold.options.exact import FoldOptions
-from bnfold.options.lossy import CompareOptions, Goals, LossyOptions, QuantizeOptions
-from bnfold.options.running import RunOptions
+from bnfold.measuring.options import Goals, LossyOptions
+from bnfold.options import Progress, RunOptions, command_words, flags_given
 from bnfold.paths import INT8_SUFFIX, PathLike, default_output, temporary_folder
-from bnfold.results.bench import BenchResult
-from bnfold.results.comparison import CompareResult
-from bnfold.results.quantization import QuantizeResult
+from bnfold.quantization.options import QuantizeOptions
+from bnfold.quantization.result import QuantizeResult
 from bnfold.runtime.process import Child, CrashError
 from bnfold.wording import TO_ACCEPT_LESS
 
 if TYPE_CHECKING:
-    from bnfold.model.stored import Model
+    from bnfold.graph.model import Model
 
 
 def compare(original: Source, other: "Source | None", options: CompareOptions, progress: Progress) -> CompareResult:
@@ -46,9 +45,9 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
     with ExitStack() as stack:
         child = stack.enter_context(Child(progress, "bnfold.quantization.steps"))
         child.start()
+        from bnfold.graph.io.read import load
+        from bnfold.graph.io.write import FileLayout, Output, check_destination
         from bnfold.measuring.user_metric import call_with_metric
-        from bnfold.model.io.read import load
-        from bnfold.model.io.write import FileLayout, Output, check_destination
 
         model = load(source)
         path = Path(output) if output is not None else model.path and default_output(model.path, INT8_SUFFIX)
@@ -118,7 +117,7 @@ def _compare_files(progress: Progress, paths: list[Path], folder: Path, options:
 def _folded_versions(path: Path) -> Iterator["Model"]:
     """What a user may have given to a quantizer in place of this model. Each is made only if it is asked for."""
     from bnfold.fusion.driver import fold_model
-    from bnfold.model.io.read import load
+    from bnfold.graph.io.read import load
 
     for options in (FoldOptions(), FoldOptions(equalize=True), FoldOptions(equalize_activations=True)):
         fold_model(model := load(path), options)

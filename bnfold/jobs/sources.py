@@ -36,8 +36,8 @@ def as_file(model: Source) -> Iterator[Path]:
     if isinstance(model, str | os.PathLike):
         yield Path(model)
         return
-    from bnfold.model.io.read import load
-    from bnfold.model.io.write import on_disk
+    from bnfold.graph.io.read import load
+    from bnfold.graph.io.write import on_disk
 
     with on_disk(load(model)) as path:
         yield path

@@ -7,10 +7,10 @@ from zlib import crc32
 
 import numpy as np
 
-from bnfold.model.dtypes import Array
-from bnfold.model.tensors import BLOCK_VALUES
-from bnfold.pairing.distance import as_array
-from bnfold.results.comparison import WORST_DB, Problem
+from bnfold.graph.dtypes import Array
+from bnfold.graph.tensors import BLOCK_VALUES
+from bnfold.measuring.pairing.distance import as_array
+from bnfold.measuring.result import WORST_DB, Problem
 
 # A block with less signal has values below 4e-9, and the squares of their errors come near float32's underflow.
 _SMALLEST_FLOAT32_SUM = 1e-12

@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow
-from bnfold.analysis.operators import (
+from bnfold.graph.analysis.dataflow import Dataflow
+from bnfold.graph.analysis.operators import (
     ARITHMETIC,
     GLOBAL_POOLS,
     LAYER_NORMS,
@@ -15,8 +15,8 @@ from bnfold.analysis.operators import (
     QUANTIZERS,
     REARRANGING,
 )
-from bnfold.model.dtypes import Array
-from bnfold.model.proto import text
+from bnfold.graph.dtypes import Array
+from bnfold.graph.proto import text
 
 Kind = Literal["scores", "embedding", "unknown"]
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.analysis.operators import LAYERS, READS_SHAPE_ONLY, RECURRENT, SELECTORS
-from bnfold.model.dtypes import is_float
-from bnfold.model.proto import attribute, subgraphs
+from bnfold.graph.analysis.dataflow import Dataflow, Step
+from bnfold.graph.analysis.operators import LAYERS, READS_SHAPE_ONLY, RECURRENT, SELECTORS
+from bnfold.graph.dtypes import is_float
+from bnfold.graph.proto import attribute, subgraphs
 from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import StagedRunner
 

@@ -1,15 +1,15 @@
 """Judges figures against the goals. The verdict of `compare` and the search of `quantize` both do that here."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import sqrt
 from typing import NamedTuple
 
 from bnfold.errors import InputError
+from bnfold.measuring.options import Goals
+from bnfold.measuring.result import WORST_DB, MetricDrop, OutputCloseness
 from bnfold.measuring.tensor_errors import DEVIATIONS, Level
-from bnfold.options.lossy import Goals
-from bnfold.results.comparison import WORST_DB, CompareResult, Gate, MetricDrop, OutputCloseness
-from bnfold.wording import listed, part_name
+from bnfold.wording import part_name
 
 # Stands for 0 as a divisor.
 _NOTHING = 1e-200
@@ -78,33 +78,6 @@ def budget_used(figures: Figures, goals: Goals, other_samples: int, spreads: Map
     return max(map(used, losses(figures, goals, spreads)), default=0)
 
 
-def gated(
-    result: CompareResult, goals: Goals, unjudged: Sequence[str], hint: str, first_broken: str | None
-) -> CompareResult:
-    """`unjudged` says what could not be measured, which no gate passes. `hint` says what to do about a failed gate."""
-    found = sorted(
-        losses(Figures(result.outputs, result.metric, result.samples), goals, {}), key=lambda loss: -loss.amount
-    )
-    gates, failures = [], []
-    for flag, limit in goals.by_flag.items():
-        missed = [
-            f"{loss.words} {flag} {limit:g}" for loss in found if loss.flag == flag and loss.amount > loss.allowed
-        ]
-        is_unscored = flag == "--max-drop" and result.metric is None
-        gates.append(Gate(flag, limit, not (missed or unjudged or is_unscored)))
-        failures += missed
-    result = replace(result, gates=tuple(gates))
-    if broken := [f"`{output.tensor}` has {output.problem}" for output in result.outputs if output.problem]:
-        where = f"; it first appears at `{first_broken}`" if first_broken else ""
-        message = f"{listed(broken)} in the second model alone{where}"
-        return replace(result, status="gate-failed" if failures else "mismatch", message=message)
-    if failures:
-        return replace(result, status="gate-failed", message=f"{listed(failures, '; ')}; {hint}")
-    if unjudged and (gates or not result.outputs):
-        return replace(result, status="unverified", message=unjudged[0])
-    return replace(result, warnings=(*result.warnings, *unjudged, *_doubts(result.metric, goals.max_drop)))
-
-
 def no_classes() -> InputError:
     return InputError("no output holds class scores, so --min-agreement can't apply; use --min-snr or --metric")
 
@@ -120,13 +93,3 @@ def _lowest_levels(output: OutputCloseness) -> list[tuple[str, float]]:
 
 def _selected_in(output: OutputCloseness) -> str:
     return f", from which `{output.tensor}` is selected," if output.measured_at else ""
-
-
-def _doubts(metric: MetricDrop | None, limit: float | None) -> list[str]:
-    if metric is None or limit is None:
-        return []
-    low, high = metric.drop_interval
-    # If the interval has no width, the rule of three widens it.
-    high = high if low < high else min(100, high + 300 / metric.samples)
-    cause = f"--max-drop {limit:g} holds on these samples, but on others the drop may reach {high:.2f} points"
-    return [f"{cause}; give more samples to be sure"] if high > limit else []

@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 
 from bnfold.errors import InputError
-from bnfold.model.dtypes import Array
-from bnfold.model.proto import text
+from bnfold.graph.dtypes import Array
+from bnfold.graph.proto import text
 from bnfold.wording import counted, listed
 
 # The share of the way from guessing to being always right that counts as nothing.

@@ -7,13 +7,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from bnfold.graph.dtypes import Array
+from bnfold.graph.proto import text
 from bnfold.measuring.classes import holds_class_numbers
 from bnfold.measuring.ends import Source
 from bnfold.measuring.reference import OutputForms, Reference
+from bnfold.measuring.result import MetricDrop, OutputCloseness, PartCloseness
 from bnfold.measuring.tensor_errors import Level, TensorErrors
-from bnfold.model.dtypes import Array
-from bnfold.model.proto import text
-from bnfold.results.comparison import MetricDrop, OutputCloseness, PartCloseness
 from bnfold.wording import listed, quoted
 
 # Enough groups of samples for a standard error that is good to a fifth.

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.analysis.operators import REARRANGING
-from bnfold.analysis.qdq import computing_step
+from bnfold.graph.analysis.dataflow import Dataflow, Step
+from bnfold.graph.analysis.operators import REARRANGING
+from bnfold.graph.analysis.qdq import computing_step
+from bnfold.graph.dtypes import Array
 from bnfold.measuring.classes import PROBABILITIES
 from bnfold.measuring.signal import GAP, NONZERO, OUTSIDE_UNIT, deviations, signal_of, variance_of
-from bnfold.model.dtypes import Array
 from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import StagedRunner
 

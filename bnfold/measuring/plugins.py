@@ -6,11 +6,11 @@ The tensors that they read become outputs in the meantime, so that the rest of t
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.analysis.facts import ModelFacts
+from bnfold.graph.analysis.dataflow import Dataflow, Step
+from bnfold.graph.analysis.facts import ModelFacts
+from bnfold.graph.model import Model
+from bnfold.graph.proto import ModelProto, ValueInfoProto, label, set_tensors, text
 from bnfold.measuring.ends import steps_after_the_layers
-from bnfold.model.proto import ModelProto, ValueInfoProto, label, set_tensors, text
-from bnfold.model.stored import Model
 from bnfold.runtime.sessions import unknown_operators
 from bnfold.wording import listed, quoted
 

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import count
 from typing import TypeVar
 
+from bnfold.graph.dtypes import Array
 from bnfold.measuring.trials import Rounding, Trials, first_position
-from bnfold.model.dtypes import Array
 from bnfold.options import Progress
 
 _Tensor = TypeVar("_Tensor")

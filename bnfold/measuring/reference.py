@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from bnfold.data.axes import TensorAxes
+from bnfold.data.batch import Batch
 from bnfold.errors import UsageError
-from bnfold.inputs.axes import TensorAxes
-from bnfold.inputs.batch import Batch
+from bnfold.graph.dtypes import Array, is_float
+from bnfold.graph.proto import text
 from bnfold.measuring.accumulators import numbers_in
 from bnfold.measuring.classes import holds_class_numbers, kind_of, top_classes
 from bnfold.measuring.ends import Source, selection_ends
+from bnfold.measuring.options import LossyOptions
 from bnfold.measuring.parts import Cuts, cuts_in_graph
 from bnfold.measuring.plugins import PluginEnd
 from bnfold.measuring.rows import Pair, RowAxis, matched, row_axis, selectors_before
 from bnfold.measuring.signal import channel_sums, without_row_means
-from bnfold.model.dtypes import Array, is_float
-from bnfold.model.proto import text
-from bnfold.options.lossy import LossyOptions
 from bnfold.runtime.runners import StagedRunner
 from bnfold.wording import listed, quoted
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.analysis.operators import READS_SHAPE_ONLY, SELECTORS
-from bnfold.model.dtypes import Array
-from bnfold.model.proto import attribute
+from bnfold.graph.analysis.dataflow import Dataflow, Step
+from bnfold.graph.analysis.operators import READS_SHAPE_ONLY, SELECTORS
+from bnfold.graph.dtypes import Array
+from bnfold.graph.proto import attribute
 
 # How many distances between rows to hold at once.
 _BLOCK = 1 << 20

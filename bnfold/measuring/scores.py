@@ -1,24 +1,23 @@
 """Scores both models by the user's measure, top-1 accuracy or --metric, and tells how far the drop can be trusted."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from math import ceil, sqrt
 from typing import Any
 
 import numpy as np
 
+from bnfold.data.generated import Inputs
+from bnfold.data.labels import Labels
 from bnfold.errors import InputError
-from bnfold.inputs.generated import Inputs
-from bnfold.inputs.labels import Labels
+from bnfold.graph.dtypes import Array, is_float
+from bnfold.graph.proto import text
 from bnfold.measuring.label_check import require_fitting_labels
+from bnfold.measuring.options import Goals
 from bnfold.measuring.outputs import Scorer
 from bnfold.measuring.reference import Reference
+from bnfold.measuring.result import MetricDrop
 from bnfold.measuring.tensor_errors import DEVIATIONS
 from bnfold.measuring.user_metric import Outputs, Question, ask
-from bnfold.model.dtypes import Array, is_float
-from bnfold.model.proto import text
-from bnfold.options.lossy import Goals
-from bnfold.results.comparison import CompareResult, MetricDrop
-from bnfold.wording import counted
 
 TOP_1 = "top-1 accuracy"
 
@@ -46,25 +45,6 @@ def fewest_samples(goals: Goals) -> int:
 def too_few_samples(goals: Goals, judged: str, needed: int) -> InputError:
     cause = f"{judged} can't tell whether --max-drop {goals.max_drop:g} holds"
     return InputError(f"{cause}; give at least {needed} samples with --inputs, or allow a larger drop")
-
-
-def require_telling(result: CompareResult, goals: Goals, to_give: Callable[[int], int] = int) -> None:
-    """The samples are too few if their interval holds the limit, and a standard error alone exceeds it.
-
-    `to_give` tells how many samples the user must give for a number of them to be judged.
-    """
-    metric, limit = result.metric, goals.max_drop
-    if metric is None or limit is None or not all(gate.passed for gate in result.gates if gate.flag != "--max-drop"):
-        return
-    low, high = metric.drop_interval
-    reach = (high - low) / 2
-    if low <= limit < high and (reach > DEVIATIONS * limit or metric.samples < fewest_samples(goals)):
-        # An interval shrinks with the root of the samples. What top-1's has with no changed answer shrinks faster.
-        unchanged = 100 * DEVIATIONS / (metric.samples + 2) if goals.metric is None else 0
-        needed = ceil(metric.samples * max(0, reach**2 - unchanged**2) / limit**2)
-        judged = f"with {counted(metric.samples, 'sample')} to judge, the drop lies between {low:.2f} and {high:.2f}"
-        needed = max(needed, fewest_samples(goals), metric.samples + 1)
-        raise too_few_samples(goals, f"{judged} points, which", to_give(needed))
 
 
 class _ByTopClass:

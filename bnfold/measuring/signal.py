@@ -9,8 +9,8 @@ from math import prod
 
 import numpy as np
 
-from bnfold.model.dtypes import Array, is_float
-from bnfold.model.tensors import BLOCK_VALUES
+from bnfold.graph.dtypes import Array, is_float
+from bnfold.graph.tensors import BLOCK_VALUES
 
 # The rows of `channel_sums`. The first three, and then the same for the values that may be masks.
 COUNT, TOTAL, SQUARES, _MASK_COUNT, _MASK_TOTAL, _MASK_SQUARES, NONZERO, OUTSIDE_UNIT = range(ROWS := 8)

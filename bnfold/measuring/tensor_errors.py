@@ -6,14 +6,14 @@ from math import inf, log10, sqrt
 
 import numpy as np
 
+from bnfold.graph.dtypes import Array, is_float
+from bnfold.graph.proto import text
 from bnfold.measuring.accumulators import ErrorAccumulator, decibels
 from bnfold.measuring.classes import holds_class_numbers
 from bnfold.measuring.ends import Source
 from bnfold.measuring.parts import Cuts, Part, choose_parts
 from bnfold.measuring.reference import Reference
 from bnfold.measuring.signal import ROWS, comparable, signal_of, variance_of
-from bnfold.model.dtypes import Array, is_float
-from bnfold.model.proto import text
 from bnfold.wording import part_name
 
 # The standard errors on each side of a 95% interval.

@@ -16,15 +16,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow, Step
+from bnfold.graph.analysis.dataflow import Dataflow, Step
+from bnfold.graph.dtypes import Array
+from bnfold.graph.precision import Precision
+from bnfold.graph.proto import NodeProto, with_inputs_renamed
 from bnfold.measuring.accumulators import decibels
 from bnfold.measuring.outputs import OutputErrors
 from bnfold.measuring.reference import Reference
 from bnfold.measuring.signal import comparable
 from bnfold.measuring.tensor_errors import squared_error
-from bnfold.model.dtypes import Array
-from bnfold.model.precision import Precision
-from bnfold.model.proto import NodeProto, with_inputs_renamed
 from bnfold.runtime.engine import Engine, Values
 from bnfold.runtime.limits import loop_seconds
 from bnfold.runtime.runners import StagedRunner

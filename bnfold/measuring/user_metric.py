@@ -18,10 +18,10 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from bnfold.errors import UsageError
-from bnfold.model.dtypes import Array
+from bnfold.graph.dtypes import Array
+from bnfold.measuring.options import LossyOptions, Metric, metric_file_and_name
+from bnfold.measuring.result import MetricDrop
 from bnfold.options import Progress
-from bnfold.options.lossy import LossyOptions, Metric, metric_file_and_name
-from bnfold.results.comparison import MetricDrop
 from bnfold.runtime.process import Child
 from bnfold.runtime.streams import stdout_to_stderr
 

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from bnfold.inputs.batch import Batch
+from bnfold.data.batch import Batch
+from bnfold.graph.dtypes import Array
 from bnfold.measuring.trials import THREADS, NoiseMeter
-from bnfold.model.dtypes import Array
 from bnfold.options import Progress
 from bnfold.quantization.network import Network
 from bnfold.quantization.samples import Split

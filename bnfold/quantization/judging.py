@@ -8,26 +8,28 @@ from math import floor, prod
 from pathlib import Path
 from typing import NamedTuple
 
+from bnfold.comparison.options import CompareOptions
+from bnfold.comparison.result import CompareResult
 from bnfold.comparison.steps import HeldOut, compare_models
+from bnfold.data.batch import Batch
+from bnfold.data.other_sizes import at_other_sizes, dynamic_axes, large_batch
 from bnfold.deployment.runtimes import runtime_of
-from bnfold.inputs.batch import Batch
-from bnfold.inputs.other_sizes import at_other_sizes, dynamic_axes, large_batch
+from bnfold.graph.io.write import saved
+from bnfold.graph.model import Model
 from bnfold.measuring.accumulators import decibels
+from bnfold.measuring.options import DEFAULT_MIN_SNR, Goals
 from bnfold.measuring.outputs import GROUPS, OutputErrors
 from bnfold.measuring.plugins import PluginEnd
 from bnfold.measuring.reference import OutputForms, Reference
+from bnfold.measuring.result import WORST_DB
 from bnfold.measuring.tensor_errors import Level
-from bnfold.model.io.write import saved
-from bnfold.model.stored import Model
 from bnfold.options import Progress
-from bnfold.options.lossy import DEFAULT_MIN_SNR, CompareOptions, Goals
 from bnfold.quantization.original_outputs import with_original_outputs
 from bnfold.quantization.plan import Plan
+from bnfold.quantization.result import OtherSize
 from bnfold.quantization.samples import Split
 from bnfold.quantization.search import Search
 from bnfold.quantization.writer import written
-from bnfold.results.comparison import WORST_DB, CompareResult
-from bnfold.results.quantization import OtherSize
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.sessions import DoesNotRunError
 

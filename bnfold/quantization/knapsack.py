@@ -5,8 +5,8 @@ from math import prod
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Step
-from bnfold.model.dtypes import Array
+from bnfold.graph.analysis.dataflow import Step
+from bnfold.graph.dtypes import Array
 from bnfold.quantization.noise import Item
 from bnfold.quantization.plan import Plan
 

@@ -1,12 +1,12 @@
 """Times the float model and the int8 one in the target."""
 
 from bnfold.comparison.bench import timed
+from bnfold.data.batch import Batch
 from bnfold.deployment.runtimes import runtime_of
-from bnfold.inputs.batch import Batch
-from bnfold.model.stored import Model
+from bnfold.graph.model import Model
 from bnfold.options import Progress
-from bnfold.options.lossy import QuantizeOptions
-from bnfold.results.quantization import LatencyRatio
+from bnfold.quantization.options import QuantizeOptions
+from bnfold.quantization.result import LatencyRatio
 from bnfold.runtime.sessions import DoesNotRunError
 
 # Both models' rounds then take about a second, unless one run is longer than a round.

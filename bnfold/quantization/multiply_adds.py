@@ -2,9 +2,9 @@
 
 from math import prod
 
-from bnfold.analysis.dataflow import Step
-from bnfold.analysis.operators import LINEAR, RECURRENT
-from bnfold.model.proto import attribute
+from bnfold.graph.analysis.dataflow import Step
+from bnfold.graph.analysis.operators import LINEAR, RECURRENT
+from bnfold.graph.proto import attribute
 from bnfold.quantization.network import Network
 
 

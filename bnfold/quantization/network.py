@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.analysis.facts import ModelFacts
-from bnfold.analysis.operators import CONVOLUTIONS, LINEAR, READS_SHAPE_ONLY, RECURRENT
-from bnfold.inputs.axes import TensorAxes
-from bnfold.inputs.batch import Batch
-from bnfold.model.dtypes import FLOAT, Array
-from bnfold.model.precision import Precision
-from bnfold.model.proto import NodeProto, attribute, label, nested_nodes, subgraphs
-from bnfold.model.stored import Model
-from bnfold.quantization.attention_masks import masked_tensors
-from bnfold.rewriting.view import matches
+from bnfold.data.axes import TensorAxes
+from bnfold.data.batch import Batch
+from bnfold.fusion.rewriting.view import matches
+from bnfold.graph.analysis.dataflow import Dataflow, Step
+from bnfold.graph.analysis.facts import ModelFacts
+from bnfold.graph.analysis.operators import CONVOLUTIONS, LINEAR, READS_SHAPE_ONLY, RECURRENT
+from bnfold.graph.dtypes import FLOAT, Array
+from bnfold.graph.model import Model
+from bnfold.graph.precision import Precision
+from bnfold.graph.proto import NodeProto, attribute, label, nested_nodes, subgraphs
+from bnfold.quantization.npu.attention_masks import masked_tensors
 from bnfold.runtime.engine import Engine, Runs
 from bnfold.runtime.limits import loop_seconds
 from bnfold.runtime.runners import StagedRunner

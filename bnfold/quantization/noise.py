@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Step
+from bnfold.graph.analysis.dataflow import Step
+from bnfold.graph.dtypes import Array, elem_type_of
+from bnfold.graph.proto import AttributeProto, NodeProto, TensorProto, set_attribute
 from bnfold.measuring.ranking import BATCHES, noise_of_each
 from bnfold.measuring.trials import Rounding, Trials
-from bnfold.model.dtypes import Array, elem_type_of
-from bnfold.model.proto import AttributeProto, NodeProto, TensorProto, set_attribute
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.network import Weight
 from bnfold.quantization.plan import Plan, Range

@@ -1,10 +1,10 @@
 """Gives a quantized model its original's outputs again, and the plugins that were taken off its end."""
 
+from bnfold.graph.index import Index
+from bnfold.graph.model import Model
+from bnfold.graph.proto import STANDARD_DOMAINS, GraphProto, set_tensors, standard_opset, with_inputs_renamed
 from bnfold.measuring.plugins import PluginEnd
-from bnfold.model.graph import Index
-from bnfold.model.proto import STANDARD_DOMAINS, GraphProto, set_tensors, standard_opset, with_inputs_renamed
-from bnfold.model.stored import Model
-from bnfold.quantization.preparation import with_opset
+from bnfold.quantization.preparation.steps import with_opset
 
 
 def with_original_outputs(quantized: Model, original: PluginEnd) -> Model:

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from math import prod
 
-from bnfold.analysis.dataflow import Step
-from bnfold.analysis.operators import CONVOLUTIONS, EXACT_INPUTS, READS_SHAPE_ONLY, REARRANGING
-from bnfold.model.proto import attribute, subgraphs
+from bnfold.graph.analysis.dataflow import Step
+from bnfold.graph.analysis.operators import CONVOLUTIONS, EXACT_INPUTS, READS_SHAPE_ONLY, REARRANGING
+from bnfold.graph.proto import attribute, subgraphs
 from bnfold.quantization.network import Network
 from bnfold.targets import TargetRules
 

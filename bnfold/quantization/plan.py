@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Step
-from bnfold.model.dtypes import Array
-from bnfold.options.lossy import QuantizeOptions
-from bnfold.quantization.attention_masks import MILD_MASK
+from bnfold.fusion.rewriting.plan import BIAS
+from bnfold.graph.analysis.dataflow import Step
+from bnfold.graph.dtypes import Array
 from bnfold.quantization.multiply_adds import multiply_adds, shares_of_work
 from bnfold.quantization.network import Network, Weight
+from bnfold.quantization.npu.attention_masks import MILD_MASK
+from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.placement import (
     Placement,
     between_quantized_tensors,
@@ -22,7 +23,6 @@ from bnfold.quantization.placement import (
     placed,
     with_higher_precision,
 )
-from bnfold.rewriting.plan import BIAS
 
 # A bias may take half of int32, which leaves the rest to the sum of the products.
 _LARGEST_BIAS = 2.0**30

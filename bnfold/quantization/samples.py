@@ -7,16 +7,16 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow
+from bnfold.data.batch import Batch
+from bnfold.data.dataset import Dataset
+from bnfold.data.generated import Inputs
+from bnfold.data.matching import usual_image_size
+from bnfold.data.other_sizes import dynamic_axes
 from bnfold.errors import InputError
-from bnfold.inputs.batch import Batch
-from bnfold.inputs.dataset import Dataset
-from bnfold.inputs.generated import Inputs
-from bnfold.inputs.matching import usual_image_size
-from bnfold.inputs.other_sizes import dynamic_axes
+from bnfold.graph.analysis.dataflow import Dataflow
+from bnfold.graph.dtypes import Array
+from bnfold.graph.proto import text
 from bnfold.measuring.trials import spread_over
-from bnfold.model.dtypes import Array
-from bnfold.model.proto import text
 from bnfold.wording import listed
 
 Role = Literal["calibrate", "choose", "judge"]

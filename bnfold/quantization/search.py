@@ -4,15 +4,15 @@ from bisect import bisect_left
 from dataclasses import replace
 from functools import cached_property
 
+from bnfold.graph.dtypes import Array
 from bnfold.measuring.goals import Figures, budget_used, noise_ratio
-from bnfold.model.dtypes import Array
-from bnfold.options.lossy import Goals
+from bnfold.measuring.options import Goals
+from bnfold.measuring.result import WORST_DB
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.knapsack import in_order_of_gain, items_of
-from bnfold.quantization.measuring import Measurer
+from bnfold.quantization.measurer import Measurer
 from bnfold.quantization.noise import Item, PlanTrials
 from bnfold.quantization.plan import Plan
-from bnfold.results.comparison import WORST_DB
 
 # With more of its work in higher precision than this, a model is no int8 model.
 MOST_IN_HIGHER_PRECISION = 0.5

@@ -7,46 +7,46 @@ from pathlib import Path
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow
+from bnfold.comparison.verdict import require_telling
+from bnfold.data.batch import Batch
+from bnfold.data.batching import BatchSizer
+from bnfold.data.copies import require_enough_samples
+from bnfold.data.dataset import Dataset
+from bnfold.data.generated import Inputs
+from bnfold.data.input_check import InputCheck
+from bnfold.data.spool import spooled
 from bnfold.deployment.runtimes import REFUSED_HINT, RefusedError, runtime_of
-from bnfold.inputs.batch import Batch
-from bnfold.inputs.batching import BatchSizer
-from bnfold.inputs.copies import require_enough_samples
-from bnfold.inputs.dataset import Dataset
-from bnfold.inputs.generated import Inputs
-from bnfold.inputs.spool import spooled
-from bnfold.measuring.input_check import InputCheck
+from bnfold.fusion.rewriting.view import require_matches
+from bnfold.graph.analysis.dataflow import Dataflow
+from bnfold.graph.dtypes import elem_type_of
+from bnfold.graph.io.read import load, load_to_run
+from bnfold.graph.io.write import saved
+from bnfold.graph.model import Model
+from bnfold.graph.proto import text
 from bnfold.measuring.plugins import PluginEnd, with_outputs
 from bnfold.measuring.reference import OutputForms, Reference, judged_outputs
-from bnfold.measuring.scores import fewest_samples, require_labels, require_telling, too_few_samples
-from bnfold.model.dtypes import elem_type_of
-from bnfold.model.io.read import load, load_to_run
-from bnfold.model.io.write import saved
-from bnfold.model.proto import text
-from bnfold.model.stored import Model
-from bnfold.options import Progress
-from bnfold.options.exact import VerifyOptions
-from bnfold.options.lossy import QuantizeOptions
-from bnfold.options.running import RunOptions
-from bnfold.quantization.attention_masks import MILD_MASK, with_mild_masks
+from bnfold.measuring.scores import fewest_samples, require_labels, too_few_samples
+from bnfold.options import Progress, RunOptions
 from bnfold.quantization.calibration import Calibration
-from bnfold.quantization.fixed_shapes import with_fixed_inputs, without_shape_arithmetic
 from bnfold.quantization.judging import Judge
 from bnfold.quantization.latency import latency_of
-from bnfold.quantization.measuring import Measurer
-from bnfold.quantization.method import METHOD
+from bnfold.quantization.measurer import Measurer
+from bnfold.quantization.method.table import METHOD
 from bnfold.quantization.network import Network
+from bnfold.quantization.npu.attention_masks import MILD_MASK, with_mild_masks
+from bnfold.quantization.npu.fixed_shapes import with_fixed_inputs, without_shape_arithmetic
+from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.plan import Plan
-from bnfold.quantization.preparation import no_layers, prepared, require_quantizable
+from bnfold.quantization.preparation.steps import no_layers, prepared, require_quantizable
+from bnfold.quantization.result import QuantizeResult
 from bnfold.quantization.samples import Split, samples_to_give
 from bnfold.quantization.search import Search
 from bnfold.quantization.verdict import no_gain, result_of
-from bnfold.results.quantization import QuantizeResult
-from bnfold.results.verification import VerifyResult
-from bnfold.rewriting.view import require_matches
 from bnfold.runtime.runners import StagedRunner, runner_for
 from bnfold.runtime.sessions import DoesNotRunError
-from bnfold.verification.method import verify_files
+from bnfold.verification.options import VerifyOptions
+from bnfold.verification.result import VerifyResult
+from bnfold.verification.steps import verify_files
 from bnfold.wording import counted, listed
 
 

@@ -5,18 +5,18 @@ from dataclasses import replace
 from math import inf, log10, sqrt
 from typing import Literal
 
-from bnfold.analysis.dataflow import Dataflow, Step
+from bnfold.comparison.result import CompareResult, Sensitivity
 from bnfold.comparison.target_run import NOTABLE_DB
 from bnfold.deployment.runtimes import runtime_of
+from bnfold.graph.analysis.dataflow import Dataflow, Step
+from bnfold.graph.proto import label, text
 from bnfold.measuring.goals import Figures
 from bnfold.measuring.tensor_errors import DEVIATIONS
-from bnfold.model.proto import label, text
 from bnfold.quantization.judging import Judged
 from bnfold.quantization.noise import Item
 from bnfold.quantization.plan import Plan
+from bnfold.quantization.result import FloatNode, QuantizeResult, TradeOff
 from bnfold.quantization.search import Search
-from bnfold.results.comparison import CompareResult, Sensitivity
-from bnfold.results.quantization import FloatNode, QuantizeResult, TradeOff
 from bnfold.wording import counted, kernels_in_words, listed
 
 # As many as are held out of the 64 that the manual asks for.

@@ -4,18 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Step
-from bnfold.analysis.operators import RECURRENT
-from bnfold.model.dtypes import FLOAT, Array, elem_type_of
-from bnfold.model.graph import Index
-from bnfold.model.order import reads
-from bnfold.model.proto import NodeProto, set_attribute, with_inputs_renamed
-from bnfold.model.stored import Model
-from bnfold.model.tensors import InMemory
+from bnfold.fusion.rewriting.plan import BIAS
+from bnfold.graph.analysis.dataflow import Step
+from bnfold.graph.analysis.operators import RECURRENT
+from bnfold.graph.dtypes import FLOAT, Array, elem_type_of
+from bnfold.graph.index import Index
+from bnfold.graph.model import Model
+from bnfold.graph.order import reads
+from bnfold.graph.proto import NodeProto, set_attribute, with_inputs_renamed
+from bnfold.graph.tensors import InMemory
+from bnfold.quantization.method.weights import rounded_to_nearest
 from bnfold.quantization.network import Layer, Weight
 from bnfold.quantization.plan import Grid, Plan, QuantizedWeight
-from bnfold.quantization.weights import rounded_to_nearest
-from bnfold.rewriting.plan import BIAS
 
 _INT16_LIMIT = 32767
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from bnfold.report.sentences import severity
-from bnfold.results.verification import Comparison
+from bnfold.verification.result import Comparison
 
 
 class ChangedNode(NamedTuple):

@@ -5,13 +5,14 @@ from dataclasses import replace
 from math import inf
 from statistics import median
 
+from bnfold.comparison.result import CompareResult, LayerCloseness
+from bnfold.fusion.result import FuseResult, Ranges
+from bnfold.measuring.result import WORST_DB
+from bnfold.quantization.result import QuantizeResult
 from bnfold.report import int8_sentences
 from bnfold.report.changed_nodes import ChangedNode
 from bnfold.report.compare_sentences import NEGLIGIBLE_DB, decibels, loss, percent
 from bnfold.report.contents import Plot, Point, Series
-from bnfold.results.comparison import WORST_DB, CompareResult, LayerCloseness
-from bnfold.results.fusion import FuseResult, Ranges
-from bnfold.results.quantization import QuantizeResult
 from bnfold.wording import counted, error_and_limit, error_in_words, listed, quoted
 
 _CALLOUTS = 3

@@ -4,16 +4,8 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from bnfold.results.comparison import (
-    WORST_DB,
-    CompareResult,
-    Gate,
-    LayerCloseness,
-    MetricDrop,
-    OutputCloseness,
-    PartCloseness,
-    Sensitivity,
-)
+from bnfold.comparison.result import CompareResult, Gate, LayerCloseness, Sensitivity
+from bnfold.measuring.result import WORST_DB, MetricDrop, OutputCloseness, PartCloseness
 from bnfold.wording import counted, part_name, quoted
 
 # Less than these round to 0.0 dB and 0.0%.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from bnfold.results.fusion import Neighbour
+from bnfold.fusion.result import Neighbour
 from bnfold.wording import printable
 
 

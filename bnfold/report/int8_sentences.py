@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from bnfold.comparison.result import CompareResult, Sensitivity
+from bnfold.quantization.result import QuantizeResult, TradeOff
 from bnfold.report.compare_sentences import NEGLIGIBLE_SHARE, decibels, gate_flag, milliseconds, percent
 from bnfold.report.sentences import shapes
-from bnfold.results.comparison import CompareResult, Sensitivity
-from bnfold.results.quantization import QuantizeResult, TradeOff
 from bnfold.wording import TO_ACCEPT_LESS, counted, kernels_in_words, listed, quoted
 
 # A ratio of two times that is this close to 1 lies within the noise of timing.

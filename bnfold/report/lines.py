@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from bnfold.fusion.result import FuseResult, Kept
 from bnfold.report.sentences import (
     by_reason,
     counts_by_reason,
@@ -14,8 +15,7 @@ from bnfold.report.sentences import (
     severity,
     shapes,
 )
-from bnfold.results.fusion import FuseResult, Kept
-from bnfold.results.verification import VerifyResult
+from bnfold.verification.result import VerifyResult
 from bnfold.wording import Line, counted, error_in_words, files_written
 
 # How much is listed without -v.

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from bnfold.comparison.result import BenchResult, CompareResult, Latency
+from bnfold.quantization.result import QuantizeResult
 from bnfold.report import int8_sentences
 from bnfold.report.compare_sentences import (
     NEGLIGIBLE_DB,
@@ -20,9 +22,6 @@ from bnfold.report.compare_sentences import (
 )
 from bnfold.report.lines import brief, titled
 from bnfold.report.sentences import limited, shapes
-from bnfold.results.bench import BenchResult, Latency
-from bnfold.results.comparison import CompareResult
-from bnfold.results.quantization import QuantizeResult
 from bnfold.wording import Line, counted, files_written, quoted
 
 # How much is listed without -v.

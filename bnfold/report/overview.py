@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from bnfold.fusion.result import FuseResult
+from bnfold.quantization.result import QuantizeResult
 from bnfold.report.compare_sentences import decibels, percent
 from bnfold.report.runs import Run
-from bnfold.results.fusion import FuseResult
-from bnfold.results.quantization import QuantizeResult
 from bnfold.wording import Line, counted
 
 

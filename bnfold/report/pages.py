@@ -12,7 +12,7 @@ from bnfold.report.contents import ModelPart, Name, Numeric, Page, Table
 from bnfold.report.runs import Invocation, Run, failures_first
 from bnfold.report.sections import sections_of
 from bnfold.report.verdicts import verdict_of
-from bnfold.results.verification import VerifyResult
+from bnfold.verification.result import VerifyResult
 from bnfold.wording import counted
 
 _PACKAGES = ("onnx", "onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-qnn", "openvino", "numpy")

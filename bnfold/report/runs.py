@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 from bnfold.errors import EXIT_CODES, RejectedError, explained
-from bnfold.options.exact import FuseOptions
-from bnfold.options.running import CommandOptions
-from bnfold.results.fusion import FuseResult
-from bnfold.results.verification import VerifyResult
+from bnfold.fusion.options import FuseOptions
+from bnfold.fusion.result import FuseResult
+from bnfold.options import CommandOptions
+from bnfold.verification.result import VerifyResult
 
 if TYPE_CHECKING:  # `fuse` starts sooner without them
-    from bnfold.results.comparison import CompareResult
-    from bnfold.results.quantization import QuantizeResult
+    from bnfold.comparison.result import CompareResult
+    from bnfold.quantization.result import QuantizeResult
 
 _GATES = ("max_left", "max_kept", "min_snr", "min_agreement", "max_drop", "tolerance")
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from math import inf
 
+from bnfold.comparison.result import CompareResult
+from bnfold.fusion.result import FuseResult, Kept
+from bnfold.quantization.result import QuantizeResult
 from bnfold.report import charts, compare_sentences, int8_sentences, sentences
 from bnfold.report.changed_nodes import ChangedNode, changed_nodes
 from bnfold.report.compare_sentences import decibels, percent
 from bnfold.report.contents import Cell, Name, Names, Numeric, Obstacle, Section, Table
 from bnfold.report.runs import Run
-from bnfold.results.comparison import CompareResult
-from bnfold.results.fusion import FuseResult, Kept
-from bnfold.results.quantization import QuantizeResult
-from bnfold.results.verification import Comparison, VerifyResult
+from bnfold.verification.result import Comparison, VerifyResult
 from bnfold.wording import counted, error_and_limit, files_written
 
 _WORST_ROWS = 8

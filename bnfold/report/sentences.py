@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from bnfold.results.fusion import Equalization, Folded, FuseResult, Kept, Ranges, Suggestion
-from bnfold.results.verification import Comparison
+from bnfold.fusion.result import Equalization, Folded, FuseResult, Kept, Ranges, Suggestion
+from bnfold.verification.result import Comparison
 from bnfold.wording import counted, error_and_limit, quoted
 
 _FATES = {

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from math import inf, log2
 from statistics import fmean
 
+from bnfold.comparison.result import CompareResult
+from bnfold.fusion.result import FuseResult, Ranges
+from bnfold.quantization.result import QuantizeResult
 from bnfold.report import compare_sentences, int8_sentences
 from bnfold.report.runs import Run
-from bnfold.results.comparison import CompareResult
-from bnfold.results.fusion import FuseResult, Ranges
-from bnfold.results.quantization import QuantizeResult
 from bnfold.wording import counted
 
 

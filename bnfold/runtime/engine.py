@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.model.dtypes import FLOAT16, NATIVE, Array, elem_type_of
-from bnfold.model.precision import Precision
-from bnfold.model.proto import TensorProto, all_nodes
+from bnfold.graph.analysis.dataflow import Dataflow, Step
+from bnfold.graph.dtypes import FLOAT16, NATIVE, Array, elem_type_of
+from bnfold.graph.precision import Precision
+from bnfold.graph.proto import TensorProto, all_nodes
 from bnfold.runtime.extract import extract
 from bnfold.runtime.limits import BRIEF_LOOP_SECONDS, loop_deadline
 from bnfold.runtime.sessions import Cause, RunError, Session, options_for_many_runs, session_options

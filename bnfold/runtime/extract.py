@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.analysis.operators import RANDOM
-from bnfold.model.dtypes import NATIVE, Array, elem_type_of
-from bnfold.model.io.external import refer_to_file
-from bnfold.model.precision import Precision
-from bnfold.model.proto import (
+from bnfold.graph.analysis.dataflow import Dataflow, Step
+from bnfold.graph.analysis.operators import RANDOM
+from bnfold.graph.dtypes import NATIVE, Array, elem_type_of
+from bnfold.graph.io.external import refer_to_file
+from bnfold.graph.model import Model
+from bnfold.graph.precision import Precision
+from bnfold.graph.proto import (
     ModelProto,
     NodeProto,
     TensorProto,
@@ -20,8 +21,7 @@ from bnfold.model.proto import (
     set_attribute,
     stored_tensors,
 )
-from bnfold.model.stored import Model
-from bnfold.model.tensors import LARGE_BYTES, FileSpan
+from bnfold.graph.tensors import LARGE_BYTES, FileSpan
 
 # The oldest that allows initializers outside the inputs, and the newest that every supported onnxruntime reads.
 _IR_VERSIONS = (4, 10)

@@ -8,9 +8,9 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops.op_conv_transpose import ConvTranspose as UngroupedConvTranspose
 
+from bnfold.graph.dtypes import Array
+from bnfold.graph.proto import attribute
 from bnfold.kernels import batch_norm, batch_norm_train
-from bnfold.model.dtypes import Array
-from bnfold.model.proto import attribute
 
 
 class BatchNormalization(OpRun):

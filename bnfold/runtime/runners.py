@@ -9,12 +9,12 @@ from typing import Protocol
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.model.dtypes import BFLOAT16, FLOATS, Array, DType, elem_type_of
-from bnfold.model.precision import Precision, float_types
-from bnfold.model.signature import float_inputs
-from bnfold.model.stored import Model
-from bnfold.options.running import RunOptions
+from bnfold.graph.analysis.dataflow import Dataflow, Step
+from bnfold.graph.dtypes import BFLOAT16, FLOATS, Array, DType, elem_type_of
+from bnfold.graph.model import Model
+from bnfold.graph.precision import Precision, float_types
+from bnfold.graph.signature import float_inputs
+from bnfold.options import RunOptions
 from bnfold.runtime.engine import Engine, Missing, Values, total_bytes
 from bnfold.runtime.extract import with_weights_in_place
 from bnfold.runtime.limits import loop_seconds

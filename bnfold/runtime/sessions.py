@@ -10,9 +10,9 @@ from typing import Any
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
-from bnfold.analysis.operators import RANDOM
 from bnfold.errors import InputError
-from bnfold.model.proto import ModelProto, all_nodes, domain_of, operator
+from bnfold.graph.analysis.operators import RANDOM
+from bnfold.graph.proto import ModelProto, all_nodes, domain_of, operator
 from bnfold.runtime.limits import loop_deadline
 
 _NO_MEMORY = ("bad_alloc", "bad allocation", "Failed to allocate")

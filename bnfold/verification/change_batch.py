@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Step
-from bnfold.analysis.facts import is_discontinuous
-from bnfold.analysis.operators import APPROXIMATED, ARITHMETIC, CHANNELS_FIRST_LAYERS, REARRANGING
-from bnfold.model.dtypes import BFLOAT16, FLOAT16, FLOATS, is_float
-from bnfold.model.proto import label
-from bnfold.pairing.change import Change
-from bnfold.pairing.diff import Diff
-from bnfold.pairing.distance import Distance, abs_max, as_array, distance, is_finite
-from bnfold.pairing.region_runner import Edit, RegionRunner
-from bnfold.results.verification import Comparison, Unchecked
+from bnfold.graph.analysis.dataflow import Step
+from bnfold.graph.analysis.facts import is_discontinuous
+from bnfold.graph.analysis.operators import APPROXIMATED, ARITHMETIC, CHANNELS_FIRST_LAYERS, REARRANGING
+from bnfold.graph.dtypes import BFLOAT16, FLOAT16, FLOATS, is_float
+from bnfold.graph.proto import label
+from bnfold.measuring.pairing.change import Change
+from bnfold.measuring.pairing.diff import Diff
+from bnfold.measuring.pairing.distance import Distance, abs_max, as_array, distance, is_finite
+from bnfold.measuring.pairing.region_runner import Edit, RegionRunner
 from bnfold.runtime.engine import Missing, Values, first_missing
-from bnfold.verification.boundary_inputs import is_affine
 from bnfold.verification.context import Context
 from bnfold.verification.error_bounds import MAX_NOISE, ROUNDING, ErrorBound
 from bnfold.verification.perturbation import Perturbation, measure_rounding
+from bnfold.verification.probes.boundary_inputs import is_affine
+from bnfold.verification.result import Comparison, Unchecked
 from bnfold.verification.threads import for_both_models
 from bnfold.verification.tolerance import Tolerance, working_type_at
 from bnfold.verification.verdicts import WITHIN_ROUNDING, Verdicts, has_passed, unchecked

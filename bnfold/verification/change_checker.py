@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Step
-from bnfold.model.proto import GraphProto, NodeProto, attribute
-from bnfold.pairing.change import Change
-from bnfold.pairing.diff import Diff
-from bnfold.results.verification import Unchecked
+from bnfold.graph.analysis.dataflow import Step
+from bnfold.graph.proto import GraphProto, NodeProto, attribute
+from bnfold.measuring.pairing.change import Change
+from bnfold.measuring.pairing.diff import Diff
 from bnfold.runtime.engine import Missing, Values, undefined
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.change_batch import Batch, Results, TestInput
 from bnfold.verification.context import Context
 from bnfold.verification.evidence import Evidence, Findings
-from bnfold.verification.reach import Reach
+from bnfold.verification.probes.reach import Reach
 from bnfold.verification.rejoining import moved_names
+from bnfold.verification.result import Unchecked
 from bnfold.verification.threads import is_small, prefetched
 from bnfold.verification.verdicts import Verdict, Verdicts, has_failed, has_passed, unchecked
 

@@ -4,16 +4,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow
-from bnfold.inputs.batch import Batch
-from bnfold.model.precision import Precision
+from bnfold.data.batch import Batch
+from bnfold.graph.analysis.dataflow import Dataflow
+from bnfold.graph.precision import Precision
+from bnfold.measuring.pairing.factors import Factors
+from bnfold.measuring.pairing.region_runner import RegionRunner
 from bnfold.options import Progress
-from bnfold.options.exact import VerifyOptions
-from bnfold.pairing.factors import Factors
-from bnfold.pairing.region_runner import RegionRunner
 from bnfold.runtime.engine import Engine, Values
 from bnfold.runtime.runners import StagedRunner
-from bnfold.verification.random_pool import RandomPool
+from bnfold.verification.options import VerifyOptions
+from bnfold.verification.probes.random_pool import RandomPool
 
 # About the size of a processor's last cache. Each stage then reuses the memory of the one before it.
 STAGE_BYTES = 1 << 24

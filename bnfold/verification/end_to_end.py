@@ -13,15 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Step
-from bnfold.analysis.facts import is_discontinuous
-from bnfold.analysis.operators import RANDOM, READS_SHAPE_ONLY
-from bnfold.model.dtypes import BFLOAT16, FLOAT16
-from bnfold.model.precision import Precision
-from bnfold.model.proto import all_nodes, label, text
-from bnfold.pairing.diff import Diff
-from bnfold.pairing.distance import Distance, distance, is_finite
-from bnfold.results.verification import Comparison
+from bnfold.graph.analysis.dataflow import Step
+from bnfold.graph.analysis.facts import is_discontinuous
+from bnfold.graph.analysis.operators import RANDOM, READS_SHAPE_ONLY
+from bnfold.graph.dtypes import BFLOAT16, FLOAT16
+from bnfold.graph.precision import Precision
+from bnfold.graph.proto import all_nodes, label, text
+from bnfold.measuring.pairing.diff import Diff
+from bnfold.measuring.pairing.distance import Distance, distance, is_finite
 from bnfold.runtime.engine import Missing, Values, first_missing
 from bnfold.runtime.runners import FIRST_GROWTH
 from bnfold.runtime.sessions import Cause, RunError
@@ -29,6 +28,7 @@ from bnfold.verification.change_batch import TestInput
 from bnfold.verification.context import STAGE_BYTES, Context
 from bnfold.verification.error_bounds import MARGIN
 from bnfold.verification.perturbation import Perturbation, measure_rounding
+from bnfold.verification.result import Comparison
 from bnfold.verification.threads import HALF_THE_CORES, is_small, start
 from bnfold.verification.tolerance import Tolerance
 from bnfold.verification.verdicts import WITHIN_ROUNDING

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.model.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS, SIXTEEN_BIT, Array
-from bnfold.pairing.distance import Distance, as_array, distance, same_form, squares_moved
+from bnfold.graph.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS, SIXTEEN_BIT, Array
+from bnfold.measuring.pairing.distance import Distance, as_array, distance, same_form, squares_moved
 
 # One rounding error. A 16-bit constant is rounded once, by at most half an epsilon. The wider types are also used for
 # sums, whose errors add in squares: 256 terms give 16 half epsilons.

@@ -7,20 +7,20 @@ from functools import partial
 
 import numpy as np
 
-from bnfold.analysis.operators import LAYERS
-from bnfold.model.dtypes import is_float
-from bnfold.pairing.change import Change
-from bnfold.pairing.diff import Diff
-from bnfold.results.verification import Comparison
+from bnfold.graph.analysis.operators import LAYERS
+from bnfold.graph.dtypes import is_float
+from bnfold.measuring.pairing.change import Change
+from bnfold.measuring.pairing.diff import Diff
 from bnfold.runtime.engine import Missing, Values, first_missing, total_bytes
-from bnfold.verification.boundary_inputs import is_affine, may_tie, patch_side
-from bnfold.verification.branches import can_swap_branches, with_the_other_branch
 from bnfold.verification.change_batch import Batch, Results, TestInput, is_smooth
 from bnfold.verification.context import Context
 from bnfold.verification.factor_fitting import fit
-from bnfold.verification.inactive_units import SEARCHED_INPUTS, may_hide_units, sparse_versions, with_a_slope
-from bnfold.verification.reach import Reach
-from bnfold.verification.synthetic_inputs import LARGE, LARGE_FOR_AFFINE, SMALL, SyntheticInputs
+from bnfold.verification.probes.boundary_inputs import is_affine, may_tie, patch_side
+from bnfold.verification.probes.branches import can_swap_branches, with_the_other_branch
+from bnfold.verification.probes.inactive_units import SEARCHED_INPUTS, may_hide_units, sparse_versions, with_a_slope
+from bnfold.verification.probes.reach import Reach
+from bnfold.verification.probes.synthetic_inputs import LARGE, LARGE_FOR_AFFINE, SMALL, SyntheticInputs
+from bnfold.verification.result import Comparison
 from bnfold.verification.verdicts import Verdict, Verdicts, has_failed, has_passed, stronger, unchecked
 
 # A random value is below a tenth of its scale once in 12 times, and then hides a wrong factor. That happens to all of 8

@@ -5,18 +5,18 @@ from operator import itemgetter
 
 import numpy as np
 
-from bnfold.model.dtypes import FLOAT, FLOAT16, SIXTEEN_BIT, Array, is_float
-from bnfold.pairing.change import Change
-from bnfold.pairing.diff import Diff
-from bnfold.pairing.distance import is_finite, same_form
-from bnfold.pairing.factors import Factors
-from bnfold.pairing.region_runner import RegionRunner
+from bnfold.graph.dtypes import FLOAT, FLOAT16, SIXTEEN_BIT, Array, is_float
+from bnfold.measuring.pairing.change import Change
+from bnfold.measuring.pairing.diff import Diff
+from bnfold.measuring.pairing.distance import is_finite, same_form
+from bnfold.measuring.pairing.factors import Factors
+from bnfold.measuring.pairing.region_runner import RegionRunner
 from bnfold.runtime.engine import Values
-from bnfold.verification.boundary_inputs import is_affine
 from bnfold.verification.context import Context
 from bnfold.verification.error_bounds import FLOAT16_STEP, RELATIVE, ROUNDING
-from bnfold.verification.inactive_units import may_hide_units, with_a_slope
-from bnfold.verification.synthetic_inputs import LARGE_FOR_AFFINE
+from bnfold.verification.probes.boundary_inputs import is_affine
+from bnfold.verification.probes.inactive_units import may_hide_units, with_a_slope
+from bnfold.verification.probes.synthetic_inputs import LARGE_FOR_AFFINE
 
 # Values needed for each channel. After a Relu most may be zero, and a few may all be near zero by chance.
 _VALUES, _VALUES_IF_AFFINE = 64, 16

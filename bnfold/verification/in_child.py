@@ -4,15 +4,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bnfold.options import Progress
-from bnfold.options.exact import VerifyOptions
-from bnfold.options.running import RunOptions
-from bnfold.results.verification import VerifyResult
+from bnfold.options import Progress, RunOptions
 from bnfold.runtime.process import Child, CrashError
+from bnfold.verification.options import VerifyOptions
+from bnfold.verification.result import VerifyResult
 
 
 def verifying_child(progress: Progress) -> Child:
-    return Child(progress, preload="bnfold.verification.method")
+    return Child(progress, preload="bnfold.verification.steps")
 
 
 def verify_in(child: Child, original: Path, other: Path, options: VerifyOptions) -> VerifyResult:
@@ -37,12 +36,12 @@ def _runs_alone(child: Child, path: Path, options: RunOptions) -> bool | None:
 
 
 def _verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, use_runtime: bool) -> VerifyResult:
-    from bnfold.verification.method import verify_files  # only the child imports onnxruntime
+    from bnfold.verification.steps import verify_files  # only the child imports onnxruntime
 
     return verify_files(progress, paths, options, use_runtime)
 
 
 def _run_alone(_: Progress, path: Path, options: RunOptions) -> bool:
-    from bnfold.verification.method import run_alone
+    from bnfold.verification.steps import run_alone
 
     return run_alone(path, options)

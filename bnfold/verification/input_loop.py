@@ -3,21 +3,21 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from bnfold.inputs.batch import Batch
-from bnfold.inputs.generated import Aspect, Inputs, NoInputsError, Shapes
-from bnfold.model.graph import Index
-from bnfold.model.io.read import load
-from bnfold.model.proto import GraphProto
-from bnfold.pairing.diff import Diff
-from bnfold.pairing.pairs import pair_by_name
-from bnfold.results.verification import Comparison
+from bnfold.data.batch import Batch
+from bnfold.data.generated import Aspect, Inputs, NoInputsError, Shapes
+from bnfold.graph.index import Index
+from bnfold.graph.io.read import load
+from bnfold.graph.proto import GraphProto
+from bnfold.measuring.pairing.diff import Diff
+from bnfold.measuring.pairing.pairs import pair_by_name
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.verification.change_batch import TestInput, described
 from bnfold.verification.change_checker import ChangeChecker
 from bnfold.verification.context import Context
 from bnfold.verification.end_to_end import OutputChecker
-from bnfold.verification.lengths import LengthSearch, OutOfReachError
+from bnfold.verification.probes.lengths import LengthSearch, OutOfReachError
+from bnfold.verification.result import Comparison
 from bnfold.verification.verdicts import Verdict, Verdicts, has_failed, merged, worse
 from bnfold.verification.whole_file import WholeFile
 from bnfold.wording import listed

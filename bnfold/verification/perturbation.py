@@ -7,18 +7,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from bnfold.analysis.dataflow import Dataflow, Step
-from bnfold.analysis.facts import is_discontinuous
-from bnfold.analysis.operators import DISCONTINUOUS, MAPPINGS, RANDOM, REARRANGING, TREES
-from bnfold.model.dtypes import FLOAT16, SIXTEEN_BIT, Array, is_float
-from bnfold.model.precision import Precision
-from bnfold.model.tensors import BLOCK_VALUES
-from bnfold.pairing.diff import Diff
-from bnfold.pairing.distance import abs_max
+from bnfold.graph.analysis.dataflow import Dataflow, Step
+from bnfold.graph.analysis.facts import is_discontinuous
+from bnfold.graph.analysis.operators import DISCONTINUOUS, MAPPINGS, RANDOM, REARRANGING, TREES
+from bnfold.graph.dtypes import FLOAT16, SIXTEEN_BIT, Array, is_float
+from bnfold.graph.precision import Precision
+from bnfold.graph.tensors import BLOCK_VALUES
+from bnfold.measuring.pairing.diff import Diff
+from bnfold.measuring.pairing.distance import abs_max
 from bnfold.runtime.engine import Missing, Values
 from bnfold.verification.context import Context
 from bnfold.verification.error_bounds import FLOAT16_STEP, ROUNDING
-from bnfold.verification.random_pool import RandomPool
+from bnfold.verification.probes.random_pool import RandomPool
 from bnfold.verification.tolerance import working_type_at
 
 # Half a block, since each step holds two, and within the pool of random signs.

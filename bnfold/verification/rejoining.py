@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.analysis.operators import LAYERS, SUMS
-from bnfold.model.dtypes import is_float
-from bnfold.pairing.change import Change
-from bnfold.pairing.diff import Diff
-from bnfold.pairing.distance import distance, same_form
-from bnfold.pairing.region_runner import RegionRunner
+from bnfold.graph.analysis.operators import LAYERS, SUMS
+from bnfold.graph.dtypes import is_float
+from bnfold.measuring.pairing.change import Change
+from bnfold.measuring.pairing.diff import Diff
+from bnfold.measuring.pairing.distance import distance, same_form
+from bnfold.measuring.pairing.region_runner import RegionRunner
 from bnfold.runtime.engine import Missing, Values, undefined
 from bnfold.verification.context import Context
 from bnfold.verification.tolerance import Tolerance

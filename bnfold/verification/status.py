@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from bnfold.options.exact import VerifyOptions
-from bnfold.results import Status
-from bnfold.results.verification import Comparison, Unchecked
+from bnfold.errors import Status
+from bnfold.verification.options import VerifyOptions
+from bnfold.verification.result import Comparison, Unchecked
 from bnfold.verification.verdicts import Verdict
 from bnfold.verification.whole_file import LoadFailure
 from bnfold.wording import error_in_words

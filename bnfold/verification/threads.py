@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TypeVar
 
-from bnfold.model.tensors import BLOCK_BYTES
+from bnfold.graph.tensors import BLOCK_BYTES
 from bnfold.runtime.engine import Engine, Values, total_bytes
 from bnfold.verification.context import STAGE_BYTES
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from bnfold.model.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16
-from bnfold.pairing.diff import Diff
+from bnfold.graph.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16
+from bnfold.measuring.pairing.diff import Diff
 
 # By the narrowest type on the way to a tensor. Five epsilons of a 16-bit type; in the wider ones, long sums need more.
 _DEFAULTS = {DOUBLE: 1e-10, FLOAT: 1e-4, FLOAT16: 5e-3, BFLOAT16: 4e-2, None: 0.0}

@@ -1,8 +1,8 @@
 """What is known of a change after a test: it passed, it failed, or there is no evidence."""
 
-from bnfold.pairing.change import Change
-from bnfold.pairing.diff import Diff
-from bnfold.results.verification import Comparison, Unchecked
+from bnfold.measuring.pairing.change import Change
+from bnfold.measuring.pairing.diff import Diff
+from bnfold.verification.result import Comparison, Unchecked
 
 Verdict = Comparison | Unchecked
 Verdicts = dict[Change, Verdict]

@@ -4,9 +4,9 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from bnfold.model.proto import GraphProto, NodeProto, label
-from bnfold.model.stored import Model
-from bnfold.results import Status
+from bnfold.errors import Status
+from bnfold.graph.model import Model
+from bnfold.graph.proto import GraphProto, NodeProto, label
 from bnfold.runtime.runners import FileRunner
 from bnfold.runtime.sessions import Cause, RunError, unknown_operators
 from bnfold.verification.context import Context

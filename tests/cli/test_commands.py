@@ -178,15 +178,15 @@ def test_names_stay_text(command, save, monkeypatch, terminal):
     [
         (
             "from bnfold.cli.app import run; run(['--help']); run(['fuse', '--help']); run(['--version'])",
-            "onnx onnxruntime numpy PIL jinja2 matplotlib bnfold.results",
+            "onnx onnxruntime numpy PIL jinja2 matplotlib bnfold.fusion.result",
         ),
         ("import bnfold.kernels", "onnx onnxruntime google.protobuf"),
         ("import bnfold, sys; bnfold.fuse(sys.argv[1])", "onnx onnxruntime PIL jinja2 matplotlib"),
         (
             "from bnfold.cli.app import run; import sys; run(['fuse', sys.argv[1]])",
-            "PIL jinja2 bnfold.equalization bnfold.options.lossy",
+            "PIL jinja2 bnfold.fusion.equalization bnfold.measuring.options",
         ),
-        ("import bnfold.verification.method, bnfold.comparison.steps, bnfold.report.markdown", "PIL jinja2 matplotlib"),
+        ("import bnfold.verification.steps, bnfold.comparison.steps, bnfold.report.markdown", "PIL jinja2 matplotlib"),
     ],
 )
 def test_slow_imports_are_avoided(sample, code, absent):

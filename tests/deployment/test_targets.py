@@ -11,16 +11,16 @@ import onnx
 import pytest
 
 import bnfold
+from bnfold.comparison.options import CompareOptions
 from bnfold.comparison.steps import compare_files
 from bnfold.comparison.target_run import with_loss_of
 from bnfold.deployment import runtimes
-from bnfold.model.io.read import load
-from bnfold.options.lossy import CompareOptions
-from bnfold.options.running import RunOptions
-from bnfold.quantization.attention_masks import with_mild_masks
-from bnfold.quantization.measuring import Measurer
+from bnfold.graph.io.read import load
+from bnfold.measuring.result import OutputCloseness
+from bnfold.options import RunOptions
+from bnfold.quantization.measurer import Measurer
+from bnfold.quantization.npu.attention_masks import with_mild_masks
 from bnfold.quantization.search import Search
-from bnfold.results.comparison import OutputCloseness
 from bnfold.runtime.process import Child, CrashError
 from bnfold.runtime.runners import FileRunner
 from tests.helpers.int8 import detector, normal, output_of, quantized, snr, snr_about_zero

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 import bnfold
-from bnfold.analysis.operators import SCALER
-from bnfold.folding.failures import FailureCache
-from bnfold.rules.pass_through import PASS_THROUGH
-from bnfold.rules.targets import INPUT_SIDE, OUTPUT_SIDE
+from bnfold.fusion.passes.failures import FailureCache
+from bnfold.fusion.rules.pass_through import PASS_THROUGH
+from bnfold.fusion.rules.targets import INPUT_SIDE, OUTPUT_SIDE
+from bnfold.graph.analysis.operators import SCALER
 from tests.helpers.nets import build, fold, operators
 from tests.helpers.random_graphs import SIZE, random_case
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 import bnfold
-from bnfold.analysis.dataflow import Dataflow
-from bnfold.inputs.generated import Inputs
-from bnfold.model.io.read import load
-from bnfold.options.running import ImageOptions, RunOptions
+from bnfold.data.generated import Inputs
+from bnfold.graph.analysis.dataflow import Dataflow
+from bnfold.graph.io.read import load
+from bnfold.options import ImageOptions, RunOptions
 from tests.helpers.nets import build
 
 

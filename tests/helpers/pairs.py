@@ -10,9 +10,9 @@ from onnx import numpy_helper
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import bnfold
-from bnfold.options.exact import VerifyOptions
-from bnfold.options.running import RunOptions
-from bnfold.verification.method import verify_files
+from bnfold.options import RunOptions
+from bnfold.verification.options import VerifyOptions
+from bnfold.verification.steps import verify_files
 from tests.helpers.nets import constants
 
 

@@ -10,11 +10,12 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from bnfold.options.lossy import Goals, QuantizeOptions
-from bnfold.options.running import RunOptions
+from bnfold.measuring.options import Goals
+from bnfold.options import RunOptions
 from bnfold.quantization import steps
-from bnfold.quantization.method import METHOD
-from bnfold.results.quantization import QuantizeResult
+from bnfold.quantization.method.table import METHOD
+from bnfold.quantization.options import QuantizeOptions
+from bnfold.quantization.result import QuantizeResult
 from tests.helpers.int8 import snr_about_zero
 from tests.helpers.nets import all_nodes, constants, fed_inputs, run
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from markdown_it import MarkdownIt
 
-from bnfold.results.comparison import CompareResult, Gate, OutputCloseness, Sensitivity
-from bnfold.results.quantization import LatencyRatio, QuantizeResult, TradeOff
+from bnfold.comparison.result import CompareResult, Gate, Sensitivity
+from bnfold.measuring.result import OutputCloseness
+from bnfold.quantization.result import LatencyRatio, QuantizeResult, TradeOff
 from tests.helpers.nets import build
 
 BOTH = ("--report", "r.md", "--report=r.HTML")

@@ -11,7 +11,7 @@ from bnfold import kernels
 from tests.helpers.nets import ROOT, Net, assert_close, constants, run
 
 # Made by Arm Compute Library's compiled reference, in float32 and ONNX layout.
-ARM = np.load(ROOT / "tests/data/arm_reference.npz")
+ARM = np.load(ROOT / "tests/kernels/arm_reference.npz")
 TOLERANCES = {np.float64: 1e-12, np.float32: 3e-6, np.float16: 1e-3, ml_dtypes.bfloat16: 8e-3}
 # Within one block and over many, with long rows and short ones.
 LAYOUTS = [

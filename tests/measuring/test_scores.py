@@ -11,9 +11,10 @@ import pytest
 
 import bnfold
 from bnfold.comparison import steps
-from bnfold.model.io.read import load
-from bnfold.options.lossy import CompareOptions, Goals
-from bnfold.options.running import RunOptions
+from bnfold.comparison.options import CompareOptions
+from bnfold.graph.io.read import load
+from bnfold.measuring.options import Goals
+from bnfold.options import RunOptions
 from bnfold.runtime.runners import FileRunner
 from tests.helpers.classifiers import answering, labelled, passing_on
 from tests.helpers.int8 import normal

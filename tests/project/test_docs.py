@@ -7,14 +7,12 @@ import subprocess
 import sys
 from dataclasses import fields, is_dataclass
 from importlib import import_module
-from pkgutil import iter_modules
 from typing import get_args
 
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from bnfold import results
-from bnfold.rewriting.reasons import HINTS, Code
+from bnfold.fusion.rewriting.reasons import HINTS, Code
 from tests.helpers.manual import blocks, page
 from tests.helpers.nets import ROOT, SAMPLES
 
@@ -69,7 +67,7 @@ def test_every_flag_and_json_key_is_listed(command):
         command(name, "--help").out for name in ("fuse", "inspect", "verify", "compare", "quantize", "bench")
     )
     flags = set(re.findall(r"--[a-z][a-z-]+", helps)) - {"--help"}
-    modules = [import_module(module.name) for module in iter_modules(results.__path__, "bnfold.results.")]
+    modules = [import_module(f"bnfold.{path.parent.name}.result") for path in ROOT.glob("bnfold/*/result.py")]
     classes = [value for module in modules for value in vars(module).values() if is_dataclass(value)]
     keys = {field.name for result in classes for field in fields(result)} - {"model"}
     assert {"--pixels", "--max-drop"} <= flags and {"int8_share", "median_ms"} <= keys

@@ -4,8 +4,15 @@ import numpy as np
 import pytest
 
 from bnfold.fusion.driver import apply_passes
-from bnfold.model.io.read import load
-from bnfold.quantization.canonical_forms import CLAMPS, GELUS, HARD_SWISHES, LEFT_CONSTANTS, MEANS, PADDED_CONVS
+from bnfold.graph.io.read import load
+from bnfold.quantization.preparation.canonical_forms import (
+    CLAMPS,
+    GELUS,
+    HARD_SWISHES,
+    LEFT_CONSTANTS,
+    MEANS,
+    PADDED_CONVS,
+)
 from tests.helpers.nets import assert_close, build, constants, feeds, operators, run
 
 

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from bnfold.quantization.balancing import balance_channels
-from bnfold.quantization.compensation import fit_layers
-from bnfold.quantization.factors import add_factors
-from bnfold.quantization.layer_inputs import _rows
-from bnfold.quantization.range_search import narrow_ranges
-from bnfold.quantization.token_scales import scale_tokens
+from bnfold.quantization.method.balancing import balance_channels
+from bnfold.quantization.method.compensation import fit_layers
+from bnfold.quantization.method.factors import add_factors
+from bnfold.quantization.method.layer_inputs import _rows
+from bnfold.quantization.method.range_search import narrow_ranges
+from bnfold.quantization.method.token_scales import scale_tokens
 from tests.helpers.int8 import normal
 from tests.helpers.nets import build, constants, run
 from tests.helpers.quantizing import in_int8

@@ -12,19 +12,21 @@ import onnx
 import pytest
 
 import bnfold
-from bnfold.analysis.dataflow import Dataflow
-from bnfold.inputs.batching import BatchSizer
-from bnfold.inputs.dataset import Dataset
-from bnfold.inputs.generated import Inputs
+from bnfold.comparison.result import CompareResult
+from bnfold.data.batching import BatchSizer
+from bnfold.data.dataset import Dataset
+from bnfold.data.generated import Inputs
+from bnfold.graph.analysis.dataflow import Dataflow
+from bnfold.graph.io.read import load
 from bnfold.measuring.ends import Source
 from bnfold.measuring.goals import Figures, budget_used
+from bnfold.measuring.options import Goals
+from bnfold.measuring.result import MetricDrop, OutputCloseness
 from bnfold.measuring.tensor_errors import Level
-from bnfold.model.io.read import load
-from bnfold.options.lossy import Goals, QuantizeOptions
-from bnfold.options.running import RunOptions
+from bnfold.options import RunOptions
 from bnfold.quantization import samples, search, steps
 from bnfold.quantization.judging import Judge, Judged
-from bnfold.results.comparison import CompareResult, MetricDrop, OutputCloseness
+from bnfold.quantization.options import QuantizeOptions
 from bnfold.runtime.runners import runner_for
 from tests.helpers.classifiers import pictures
 from tests.helpers.int8 import normal, output_of, snr

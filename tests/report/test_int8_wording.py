@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from bnfold.comparison.result import Gate
 from bnfold.errors import RejectedError
 from bnfold.jobs import lossy
-from bnfold.results.comparison import Gate, MetricDrop
-from bnfold.results.quantization import FloatNode, LatencyRatio
+from bnfold.measuring.result import MetricDrop
+from bnfold.quantization.result import FloatNode, LatencyRatio
 from tests.helpers.int8 import normal
 from tests.helpers.nets import build
 from tests.helpers.reports import BOTH, QUANTIZED, html_source, markdown, pages, words

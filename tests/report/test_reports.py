@@ -11,11 +11,12 @@ import onnx
 import pytest
 
 import bnfold
+from bnfold.comparison.result import Gate, LayerCloseness
 from bnfold.fusion import steps
+from bnfold.fusion.result import Ranges, Span
+from bnfold.fusion.rewriting.reasons import HINTS
 from bnfold.jobs import exact, lossy
-from bnfold.results.comparison import Gate, LayerCloseness, OutputCloseness, PartCloseness
-from bnfold.results.fusion import Ranges, Span
-from bnfold.rewriting.reasons import HINTS
+from bnfold.measuring.result import OutputCloseness, PartCloseness
 from tests.helpers.nets import ROOT, build
 from tests.helpers.pairs import fused, input_of, scaled
 from tests.helpers.reports import (

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from bnfold.analysis.dataflow import Dataflow
-from bnfold.model.io.read import load
-from bnfold.model.precision import Precision
+from bnfold.graph.analysis.dataflow import Dataflow
+from bnfold.graph.io.read import load
+from bnfold.graph.precision import Precision
 from bnfold.runtime import engine
 from tests.helpers.nets import build
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import bnfold
-from bnfold.options.running import RunOptions
+from bnfold.options import RunOptions
 from bnfold.runtime import limits, process
 from tests.helpers.nets import ROOT, build
 from tests.helpers.pairs import fused, input_of, scaled, verified

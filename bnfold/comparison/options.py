@@ -1,0 +1,35 @@
+"""The options of `compare`."""
+
+# ruff: noqa: RUF009 (`option` returns a field)
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from bnfold.errors import UsageError
+from bnfold.measuring.options import LossyOptions
+from bnfold.options import flags_given, option
+
+
+@dataclass(frozen=True)
+class CompareOptions(LossyOptions):
+    sensitivity: bool = option(False, "Measure how much of the noise each quantized tensor causes.")
+    optimized: bool = option(False, "Show the figures of OTHER as the target runs it, and not node by node.")
+    outputs: Path | None = option(None, "In place of OTHER: results that another runtime saved.", "PATH")
+    # Whether to give the lower figures of the two runs, though no goal is set.
+    as_deployed: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.outputs and not self.run.inputs:
+            raise UsageError("--outputs needs the data that gave those results; name it with --inputs")
+        for flag in ("--sensitivity", "--optimized", "--target"):
+            if self.outputs and flag in flags_given(self):
+                raise UsageError(f"{flag} runs a second model, and --outputs gives none; leave one of the two out")
+
+    @property
+    def files_read(self) -> dict[Path, str]:
+        return super().files_read | ({self.outputs: "--outputs"} if self.outputs else {})
+
+    @property
+    def judges_both_runs(self) -> bool:
+        return self.goals.are_set or self.as_deployed or (self.target != "onnxruntime" and not self.optimized)

@@ -1,0 +1,148 @@
+"""Finds which axis of a tensor holds the samples and which the tokens, by running the model.
+
+An axis is never recognised by its size alone: an output may have 12 rows, and the sentences 12 tokens, by chance.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from bnfold.data.batch import Batch
+from bnfold.graph.dtypes import Array, is_float
+from bnfold.graph.signature import declared, fed_inputs
+from bnfold.runtime.engine import Values
+from bnfold.runtime.runners import StagedRunner
+from bnfold.runtime.sessions import DoesNotRunError
+
+# A kernel may sum in another order in another run. This is what verification allows a float32 output.
+SAME = 1e-3
+
+# An axis for each tensor that has it, by name.
+_Axes = dict[str, int]
+
+
+class TensorAxes:
+    """The axes of the tensors `names`. The runs that show them are made when they are first needed."""
+
+    def __init__(self, runner: StagedRunner, batch: Batch, names: Collection[str]) -> None:
+        self._runner, self._batch, self._names = runner, batch, names
+        self._declared = {value.name: declared(value)[1] for value in fed_inputs(runner.flow.model.proto)}
+
+    def sample_axis(self, name: str, values: Array, batch: Batch) -> int | None:
+        axis = self._sample_axes.get(name)
+        if axis is not None and values.shape[axis : axis + 1] == (batch.size,):
+            return axis
+        # With one sample, the whole tensor is that sample's.
+        leading = values.shape[: 1 + max(batch.axes.values(), default=0)]
+        return leading.index(1) if batch.size == 1 and 1 in leading else None
+
+    def without_repeats(self, name: str, values: Array, batch: Batch) -> Array:
+        """A tensor less the samples that only filled up its batch."""
+        axis = self.sample_axis(name, values, batch) if batch.repeats else None
+        return values if axis is None else values.take(range(batch.count), axis)
+
+    def real_places(self, name: str, values: Array, batch: Batch) -> Array | None:
+        """Where a tensor without repeats holds no padding, shaped to broadcast against it. None if it holds none."""
+        for mask in batch.token_masks:
+            real = batch.real_tokens(mask)
+            axis = None if real is None else self._token_axes[mask].get(name)
+            if real is None or axis is None or values.shape[axis : axis + 1] != real.shape[1:]:
+                continue
+            if batch.count == 1:
+                return real.reshape(-1, *[1] * (values.ndim - 1 - axis))
+            if (samples := self._sample_axes.get(name, axis)) != axis and values.shape[samples] == batch.count:
+                return np.moveaxis(real.reshape(*real.shape, *[1] * (values.ndim - 2)), (0, 1), (samples, axis))
+        return None
+
+    def real_part(self, name: str, values: Array, batch: Batch) -> Array:
+        """A tensor without repeats, and with zeros in place of its padding."""
+        values = self.without_repeats(name, values, batch)
+        real = self.real_places(name, values, batch)
+        return values if real is None else np.where(real, values, values.dtype.type(0))
+
+    @cached_property
+    def _sample_axes(self) -> _Axes:
+        batch = self._batch
+        if batch.axes and not any(isinstance(self._dimension(*place), int) for place in batch.axes.items()):
+            with suppress(DoesNotRunError):
+                return self._by_another_size(batch.take([0]).feeds, batch.axes)
+        if batch.size < 2 or not batch.axes:
+            return {}
+        changed = batch.take([*range(batch.size - 1), _row_unlike_the_last(batch)]).feeds
+        with suppress(DoesNotRunError):
+            return {name: axis for name, axis, _ in self._by_another_value(batch.feeds, changed, batch.size)}
+        return {}
+
+    @cached_property
+    def _token_axes(self) -> dict[str, _Axes]:
+        return {mask: self._axes_that_follow(mask) for mask in self._batch.token_masks}
+
+    def _axes_that_follow(self, mask: str) -> _Axes:
+        feeds, axis = self._batch.feeds, 1 - self._batch.axes[mask]
+        length, dimension = feeds[mask].shape[axis], self._dimension(mask, axis)
+        as_long = [name for name in self._batch.axes if np.shape(feeds[name])[axis : axis + 1] == (length,)]
+        named_alike = [name for name in as_long if self._dimension(name, axis) == dimension]
+        # Some exporters give each input's length a name of its own.
+        inputs = named_alike if named_alike[1:] else as_long
+        if not isinstance(dimension, int):
+            with suppress(DoesNotRunError):
+                return self._by_another_size(feeds, dict.fromkeys(inputs, axis), -1 if length > 2 else 1)
+        padded = feeds | {mask: np.ones_like(feeds[mask])}
+        np.moveaxis(padded[mask], axis, 0)[-1] = 0
+        changed = padded | {name: feeds[name].take([*range(length - 1), 0], axis) for name in inputs if name != mask}
+        with suppress(DoesNotRunError):
+            return {name: at for name, at, differs in self._by_another_value(padded, changed, length) if differs}
+        return {}
+
+    def _dimension(self, name: str, axis: int) -> int | str | None:
+        shape = self._declared[name]
+        return shape[axis] if shape else None
+
+    def _by_another_size(self, feeds: Values, axes: Mapping[str, int], step: int = 1) -> _Axes:
+        """The axis that changes its size as these axes of the inputs do."""
+        size = next(feeds[name].shape[axis] for name, axis in axes.items())
+        resized = feeds | {name: feeds[name].take(np.arange(size + step) % size, axis) for name, axis in axes.items()}
+        before, found = {name: values.shape for name, values in self._arrays(feeds)}, _Axes()
+        for name, values in self._arrays(resized):
+            # A Squeeze may have removed an axis of size 1.
+            old = before[name] if len(before.get(name, ())) == values.ndim else (size,) * values.ndim
+            if (size, size + step) in (pairs := list(zip(old, values.shape, strict=True))):
+                found[name] = pairs.index((size, size + step))
+        return found
+
+    def _by_another_value(self, feeds: Values, changed: Values, size: int) -> Iterator[tuple[str, int, bool]]:
+        """For inputs that differ only at the last index of an axis: the axis on which no other index differs.
+
+        Yields each tensor that has one, the axis, and whether the last index does differ.
+        """
+        for (name, old), (other, new) in zip(self._arrays(feeds), self._arrays(changed), strict=False):
+            if name == other and old.shape == new.shape:
+                differs = _differences(old, new)
+                for axis in (axis for axis, length in enumerate(old.shape) if length == size):
+                    if not np.moveaxis(differs, axis, 0)[:-1].any():
+                        yield name, axis, bool(differs.any())
+                        break
+
+    def _arrays(self, feeds: Values) -> Iterator[tuple[str, Array]]:
+        for name, value in self._runner.each_value(feeds, {*self._names, *self._runner.flow.outputs}):
+            if isinstance(value, np.ndarray):
+                yield name, value
+
+
+def _row_unlike_the_last(batch: Batch) -> int:
+    def is_unlike(row: int) -> bool:
+        inputs = (np.moveaxis(batch.feeds[name], axis, 0) for name, axis in batch.axes.items())
+        return not all(np.array_equal(rows[row], rows[-1]) for rows in inputs)
+
+    return next(filter(is_unlike, range(batch.size)), 0)
+
+
+def _differences(old: Array, new: Array) -> Array:
+    if not is_float(old):
+        return np.asarray(old != new)
+    old, new = (np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0) for values in (old, new))
+    changes = np.abs(new - old)
+    # Against the largest change, since an offset or a mask value would hide them all.
+    return np.asarray(changes > SAME * changes.max(initial=0))

@@ -1,0 +1,88 @@
+"""Gives named classes the numbers that the model has for them."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bnfold.data.label_table import CLASS_HEADING
+from bnfold.data.text_rows import read_lines
+from bnfold.errors import InputError
+from bnfold.wording import listed, quoted
+
+_LEADING_NUMBER = re.compile(r"([0-9]+)(?![0-9a-z])", re.IGNORECASE)
+_NUMBERED_LINE = re.compile(r"([0-9]+)[\s,;:]+(\S.*)")
+
+
+@dataclass(frozen=True)
+class ClassList:
+    """A file with one class on each line, in the model's order or after its number."""
+
+    path: Path
+    numbers: dict[str, int]
+
+
+def find_class_list(files: Sequence[Path], names: Collection[str]) -> ClassList | None:
+    """Returns the file that lists these classes. One that lists none of them is ignored."""
+    found: ClassList | None = None
+    for path in files:
+        if not (numbers := _numbers_in(path, names)):
+            continue
+        if missing := sorted(set(names) - numbers.keys()):
+            raise InputError(f"{path} lists classes, but not {listed(quoted(missing))}; add them, or correct the names")
+        if found and found.numbers != numbers:
+            raise InputError(f"{found.path} and {path} list the classes in different orders; keep the model's")
+        found = ClassList(path, numbers)
+    return found
+
+
+def _numbers_in(path: Path, names: Collection[str]) -> dict[str, int]:
+    lines = [(line, text.strip()) for line, text in enumerate(read_lines(path), 1) if text.strip()]
+    if lines and lines[0][1] not in names and any(map(CLASS_HEADING.fullmatch, re.split("[,;\t]", lines[0][1]))):
+        del lines[0]
+    numbers: dict[str, int] = {}
+    for position, (line, text) in enumerate(lines):
+        numbered = None if text in names else _NUMBERED_LINE.fullmatch(text)
+        number, name = (int(numbered[1]), numbered[2]) if numbered else (position, text)
+        if name in names and numbers.setdefault(name, number) != number:
+            cause = f"line {line} of {path} lists the class `{name}` again"
+            raise InputError(f"{cause}; list each class once, or give each row a file name and a class")
+    return numbers
+
+
+def in_order(names: Collection[str]) -> list[str]:
+    """Sorts by the leading numbers if each name has its own, and otherwise as text, as torchvision and Keras do."""
+    numbers = _leading_numbers(names)
+    return sorted(numbers, key=numbers.__getitem__) if numbers else sorted(names)
+
+
+def class_numbers(names: Collection[str], classes: int | None, folder: Path) -> dict[str, int]:
+    """Numbers the classes by their names alone. `classes` is how many the model has, and `folder` holds the data."""
+    numbers, ordered = _leading_numbers(names), in_order(names)
+    if numbers and _may_be_sorted_as_text(ordered, classes):
+        cause = "the classes' numbers may count in their own order, or as torchvision and Keras sort them (10 before 2)"
+        raise InputError(f"{cause}; {how_to_list(folder)}, or pad the numbers with zeros if they are the model's")
+    # If all classes are there, the numbers may start at 1.
+    return numbers if numbers and len(names) != classes else {name: number for number, name in enumerate(ordered)}
+
+
+def how_to_list(folder: Path) -> str:
+    return f"list all the model's classes in its order, one on each line, in {folder / 'classes.txt'}"
+
+
+def are_numbered(names: Collection[str]) -> bool:
+    return bool(_leading_numbers(names))
+
+
+def _leading_numbers(names: Collection[str]) -> dict[str, int]:
+    numbers = {name: int(match[1]) for name in names if (match := _LEADING_NUMBER.match(name))}
+    return numbers if len(set(numbers.values())) == len(names) else {}
+
+
+def _may_be_sorted_as_text(ordered: list[str], classes: int | None) -> bool:
+    """Whether training on folders with such names would have numbered the classes in another way."""
+    differs = ordered != sorted(ordered)
+    if all(map(str.isdigit, ordered)):
+        # An absent class 10 still comes before 2.
+        return differs or (classes or 0) > 10 ** min(map(len, ordered))
+    return differs and classes in (None, len(ordered))

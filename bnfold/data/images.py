@@ -1,0 +1,236 @@
+"""Reads an image as one sample of a model's input."""
+
+import shlex
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+
+from bnfold.data.listing import unreadable_image
+from bnfold.data.matching import ModelInput, Note
+from bnfold.errors import InputError
+from bnfold.graph.dtypes import FLOATS, Array, numpy_type
+from bnfold.graph.proto import TensorProto, text
+from bnfold.options import ImageOptions, Resize
+
+# More than the 108 million of a phone's largest photographs.
+MAX_PIXELS = 1 << 27
+# Pillow knows others, and hands some of those to outside programs.
+_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_FORMS_BY_BRAND = {b"ftypheic": "HEIC", b"ftypheix": "HEIC", b"ftypmif1": "HEIF", b"ftypavif": "AVIF"}
+# By EXIF's orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# Over the first, a note suggests --shape, with sides of the second.
+_MANY_PIXELS, _USUAL_SIDE = 4_000_000, 640
+_MODES = {1: ("L", "grey"), 3: ("RGB", "RGB"), 4: ("RGBA", "RGBA")}
+_RESIZED = {"stretch": "resized", "crop": "cropped", "letterbox": "letterboxed"}
+_LETTERBOX_GREY = "rgb(114, 114, 114)"
+# value = (pixel / 255 - mean) / deviation
+_RANGES: dict[str, tuple[list[float], list[float], str]] = {
+    "raw": ([0], [1 / 255], "from 0 to 255"),
+    "unit": ([0], [1], "from 0 to 1"),
+    "signed": ([0.5], [0.5], "from -1 to 1"),
+    "imagenet": (
+        [0.485, 0.456, 0.406],
+        [0.229, 0.224, 0.225],
+        "normalized with ImageNet's mean and standard deviation",
+    ),
+}
+
+
+class ImageLayout(NamedTuple):
+    """A size is None if the model takes any."""
+
+    channels: int
+    height: int | None
+    width: int | None
+    # Where the channels lie, counted from the end. None for a grey image that has no such axis.
+    axis: int | None
+
+
+def read_image(path: Path, wanted: ModelInput, options: ImageOptions, stride: int, note: Note) -> Array:
+    """A side that the model leaves free becomes the nearest multiple of `stride`."""
+    layout = _layout(wanted)
+    mode, colours = _MODES[layout.channels]
+    image = _decoded(path, mode, note)
+    width, height = (max(1, round(side / stride)) * stride for side in image.size)
+    image = _resized(image, (layout.width or width, layout.height or height), options.resize)
+    if not (layout.width and layout.height) and image.width * image.height > _MANY_PIXELS:
+        flag = shlex.quote(
+            f"{text(wanted.name)}={','.join(map(str, _shape(wanted, layout, _USUAL_SIDE, _USUAL_SIDE)))}"
+        )
+        note(
+            f"some pictures have over {_MANY_PIXELS:,} pixels, which takes much memory; shrink them with --shape {flag}"
+        )
+    values, scaling = _scaled(np.atleast_3d(np.asarray(image)), wanted, options)
+    if options.bgr and layout.channels > 1:
+        values, colours = values[..., [2, 1, 0, 3][: layout.channels]], colours.replace("RGB", "BGR")
+    size = "at their own size"
+    if stride > 1:
+        size = f"{_RESIZED[options.resize]} to the nearest multiples of {stride} pixels, which the model needs"
+    if layout.width and layout.height:
+        size = f"{_RESIZED[options.resize]} to {image.width} x {image.height}"
+        size += " (the model's imgsz)" if layout != _declared_layout(wanted) else ""
+    order = {None: "", -3: ", channels first", -1: ", channels last"}[layout.axis]
+    note(f"images are {colours}, {size}{order}, with pixels {scaling}")
+    sample = values[..., 0] if layout.axis is None else np.moveaxis(values, -1, layout.axis)
+    return sample[None] if sample.ndim < len(wanted.likely_shape or ()) else sample
+
+
+def require_known_depth(paths: Sequence[Path]) -> None:
+    """Cameras store 10, 12 or 14 bits in a 16-bit file, which doesn't say so. Such pictures would be nearly black."""
+    peak = 0
+    for path in paths:
+        with _explained(path), open(path, "rb") as opened, _opened(path, opened) as file:
+            if not (file.mode.startswith("I;16") or ";16" in str(file.tile)) or file.format in ("BMP", "PPM"):
+                return
+            # Pillow keeps only the upper 8 bits of colours.
+            values = np.asarray(file) if file.mode.startswith("I") else 257 * np.asarray(file.convert("RGB"), int)
+        if (peak := max(peak, int(values.max()))) >= 1 << 14:
+            return
+    if peak:
+        cause = f"{paths[0]} and any other pictures have 16 bits, but no value over {peak}, so their range is unknown"
+        raise InputError(f"{cause}; scale them to 65535 or to 8 bits, or save the model's inputs as arrays")
+
+
+def blank_image(wanted: ModelInput, height: int, width: int) -> Array | None:
+    """One batch of that size. None if the model or --shape sets the size."""
+    layout = _layout(wanted)
+    return (
+        None
+        if layout.height and layout.width
+        else np.zeros(_shape(wanted, layout, height, width), numpy_type(wanted.elem_type))
+    )
+
+
+def _shape(wanted: ModelInput, layout: ImageLayout, height: int, width: int) -> tuple[int, ...]:
+    sides = [layout.height or height, layout.width or width]
+    sample = {None: sides, -3: [layout.channels, *sides], -1: [*sides, layout.channels]}[layout.axis]
+    return (wanted.fixed_batch or 1, *sample) if len(sample) < len(wanted.likely_shape or ()) else tuple(sample)
+
+
+def _resized(image: Image.Image, size: tuple[int, int], resize: Resize) -> Image.Image:
+    if resize == "crop":
+        return ImageOps.fit(image, size, Image.Resampling.BILINEAR)
+    if resize == "stretch":
+        return image.resize(size, Image.Resampling.BILINEAR)
+    # ImageOps.pad would round a thin picture's shorter side to nothing.
+    zoom = min(size[0] / image.width, size[1] / image.height)
+    width, height = (max(1, round(side * zoom)) for side in image.size)
+    canvas = Image.new(image.mode, size, _LETTERBOX_GREY)
+    canvas.paste(
+        image.resize((width, height), Image.Resampling.BILINEAR), ((size[0] - width) // 2, (size[1] - height) // 2)
+    )
+    return canvas
+
+
+def _layout(wanted: ModelInput) -> ImageLayout:
+    layout = _declared_layout(wanted)
+    if wanted.usual_size and not (layout.height or layout.width):
+        return layout._replace(height=wanted.usual_size[0], width=wanted.usual_size[1])
+    return layout
+
+
+def _declared_layout(wanted: ModelInput) -> ImageLayout:
+    sizes = [size if isinstance(size, int) else None for size in wanted.likely_shape or ()]
+    if len(sizes) in (3, 4):
+        first, middle, last = sizes[-3:]
+        # If both axes could be the channels, take the smaller one.
+        if first and first in _MODES and not (last and last in _MODES and last < first):
+            return ImageLayout(first, middle, last, -3)
+        if last and last in _MODES:
+            return ImageLayout(last, first, middle, -1)
+        if first is None and len(sizes) == 3:
+            return ImageLayout(1, middle, last, None)
+    hint = (
+        f"give its sizes with --shape {text(wanted.name)}=1,3,224,224"
+        if None in (sizes[1:] or [None])
+        else "give arrays"
+    )
+    raise InputError(f"the input {wanted} is not known to be an image of 1, 3 or 4 channels; {hint}")
+
+
+def _decoded(path: Path, mode: str, note: Note) -> Image.Image:
+    # Given a name, Pillow maps a grey TIFF into memory, and then gets a rotated one's width wrong.
+    with _explained(path), open(path, "rb") as opened, _opened(path, opened) as file:
+        image = _upright(file, note)
+        # Converting 16 bits would cut them off at 255. Pillow gives those of a PGM as 32.
+        if image.mode.startswith("I;16") or (image.mode, file.format) == ("I", "PPM"):
+            image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+        if image.mode in ("I", "F"):
+            raise InputError(f"the image {path} has 32-bit pixels, whose range is unknown; save it as an array")
+        return image.convert(mode)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except Image.DecompressionBombError:
+        raise InputError(f"the image {path} has over {MAX_PIXELS:,} pixels, which is the limit; shrink it") from None
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, IndexError) as error:
+        cause = "it is damaged, or is not an image" if isinstance(error, UnidentifiedImageError) else error
+        raise InputError(f"cannot read the image {path}: {cause}; save it again, or remove it") from None
+
+
+def _opened(path: Path, file: BinaryIO) -> ImageFile.ImageFile:
+    # Phones keep the suffix .jpg on such a photo when it is shared.
+    if form := _FORMS_BY_BRAND.get(file.read(12)[4:]):
+        raise unreadable_image(path, form)
+    image = Image.open(file, formats=_FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return image
+
+
+def _upright(file: Image.Image, note: Note) -> Image.Image:
+    file.load()  # this turns a TIFF upright
+    try:
+        orientation = file.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # damaged tags raise whatever their parser happens to
+        note("some pictures have damaged EXIF data, and are used as they are stored")
+        return file
+    # ImageOps.exif_transpose would write the other tags again, and fail on a damaged one.
+    return file.transpose(_TURNS[orientation]) if isinstance(orientation, int) and orientation in _TURNS else file
+
+
+def _scaled(values: Array, wanted: ModelInput, options: ImageOptions) -> tuple[Array, str]:
+    """The values, with the channels last, and their range in words."""
+    pixels = options.pixels or "unit"
+    if wanted.elem_type not in FLOATS:
+        if options.mean or options.std:
+            raise InputError(f"the input {wanted} takes integers, so --mean and --std can't apply; leave them out")
+        if pixels not in ("raw", "unit") or wanted.elem_type == TensorProto.INT8:
+            raise InputError(
+                f"the input {wanted} can't hold pixels of --pixels {pixels}; leave that out, or give arrays"
+            )
+        return values, "from 0 to 255, since the model takes integers"
+    mean, deviation, words = _RANGES[pixels]
+    if len(mean) not in (1, values.shape[-1]):
+        raise InputError(f"--pixels imagenet needs 3 channels, but the input is {wanted}; choose unit or signed")
+    values = values.astype(np.float64) if pixels == "raw" else (values / 255 - mean) / deviation
+    words += f" (--pixels {pixels})"
+    colours = values[..., :3]
+    for flag, given, apply, verb in (
+        ("--mean", options.mean, np.subtract, "minus"),
+        ("--std", options.std, np.divide, "divided by"),
+    ):
+        if len(set(given)) > colours.shape[-1]:
+            raise InputError(f"{flag} has a value for each colour, but the input {wanted} is grey; give one number")
+        if given:
+            apply(colours, given[: colours.shape[-1]], out=colours)
+            words += f", {verb} {','.join(f'{number:g}' for number in given)}"
+    return values, words

@@ -1,0 +1,176 @@
+"""Matches a user's arrays to a model's inputs: by name, by shape and by type. What is ambiguous is refused."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bnfold.data.files import Saved
+from bnfold.errors import InputError
+from bnfold.graph.dtypes import FLOATS, NATIVE, READABLE, Array, DType, elem_type_of, numpy_type
+from bnfold.graph.proto import ModelProto, TensorProto, text
+from bnfold.graph.signature import Shape, fits
+from bnfold.wording import counted, listed
+
+# Takes a line about what was assumed, for the report.
+Note = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """One of a model's inputs."""
+
+    name: str
+    description: str
+    elem_type: int
+    shape: Shape | None
+    # The same, with the sizes that --shape gives, and those that the layers after it need.
+    likely_shape: Shape | None
+    # 1 for a sequence with time first.
+    batch_axis: int = 0
+    # The height and width that the model's metadata gives.
+    usual_size: tuple[int, int] | None = None
+
+    def __str__(self) -> str:
+        return f"`{text(self.name)}` {self.description}"
+
+    def batch_first(self) -> "ModelInput":
+        shapes = [
+            shape and (shape[1], shape[0], *shape[2:]) for shape in (self.shape, self.likely_shape) if self.batch_axis
+        ]
+        return replace(self, shape=shapes[0], likely_shape=shapes[1]) if shapes else self
+
+    def swapped(self, array: Array) -> Array:
+        """With the batch axis first, or back in its place. An array may stack whole batches, or be one sample."""
+        stacked = array.ndim - len(self.likely_shape or ())
+        return array.swapaxes(stacked, stacked + 1) if self.batch_axis and stacked >= 0 else array
+
+    @property
+    def fixed_batch(self) -> int | None:
+        return self.shape[0] if self.shape and isinstance(self.shape[0], int) else None
+
+
+def sample_axes(feeds: Mapping[str, Any], inputs: Sequence[ModelInput]) -> tuple[int, dict[str, int]]:
+    """The number of samples in a batch, and the sample axis of each input that has a row for each of them."""
+    arrays = {wanted: feeds[wanted.name] for wanted in inputs if isinstance(feeds[wanted.name], np.ndarray)}
+    lengths = {
+        wanted: array.shape[wanted.batch_axis] for wanted, array in arrays.items() if array.ndim > wanted.batch_axis
+    }
+    # A vector alone is one sample, such as a waveform.
+    count = next((length for wanted, length in lengths.items() if arrays[wanted].ndim > 1), 1) or 1
+    return count, {wanted.name: wanted.batch_axis for wanted, length in lengths.items() if length == count}
+
+
+def usual_image_size(model: ModelProto) -> tuple[int, int] | None:
+    """The height and width that Ultralytics records as `imgsz`, as in "[640, 640]" or "640"."""
+    recorded = next((text(entry.value) for entry in model.metadata_props if entry.key == "imgsz"), "")
+    match = re.fullmatch(r"[\[(]?([1-9][0-9]{0,3})(?:, ?([1-9][0-9]{0,3}))?[\])]?", recorded.strip())
+    return (int(match[1]), int(match[2] or match[1])) if match else None
+
+
+def by_name(source: str, saved: Saved, inputs: Sequence[ModelInput], note: Note) -> dict[str, Array]:
+    """Unnamed arrays go to the remaining inputs in order. Extra arrays that look like more samples are an error."""
+    lacking = [wanted for wanted in inputs if wanted.name not in saved.named]
+    spare = saved.unnamed[len(lacking) :]
+    if len(saved.unnamed) < len(lacking) or any(_arranged(array, lacking[-1].shape) for array in spare):
+        found = [f"`{text(name)}`" for name in (*saved.named, *saved.others)]
+        if saved.unnamed:
+            found.append(counted(len(saved.unnamed), "unnamed array"))
+        hint = "stack the samples in one array" if spare else "save them under those names, in a .npz file"
+        takes = ", ".join(map(str, inputs))
+        raise InputError(f"{source} holds {listed(found) or 'no input'}, but the model takes {takes}; {hint}")
+    unused = [f"`{text(name)}`" for name in saved.others]
+    if spare:
+        unused.append(counted(len(spare), "unnamed array"))
+    if unused:
+        note(f"no input takes {listed(unused)}")
+    if lacking[1:]:
+        note("arrays without a name are in the order of the inputs")
+    return saved.named | {wanted.name: array for wanted, array in zip(lacking, saved.unnamed, strict=False)}
+
+
+def in_batches(source: str, array: Array, wanted: ModelInput, note: Note) -> list[Array]:
+    """Views of the array that suit the input, except that the last may have too few samples."""
+    found, shape = _arranged(array, wanted.shape), wanted.likely_shape
+    said = f"{source}: `{text(wanted.name)}` is {array.dtype.name}{list(wanted.swapped(array).shape)}"
+    if shape and len(shape) > 2 and array.ndim >= len(shape) - 1 and not _arranged(array, shape):
+        channels = 1 - len(shape)
+        for start, end, has, takes in ((-1, channels, "last", "first"), (channels, -1, "first", "last")):
+            if _arranged(np.moveaxis(array, start, end), shape):
+                raise InputError(
+                    f"{said}, with its channels {has}, but the model takes them {takes}, as {wanted.description}; "
+                    f"transpose it with np.moveaxis(x, {start}, {end})"
+                )
+    if not found:
+        raise InputError(f"{said}, but the model takes {wanted.description}; convert it")
+    batches, assumption = found
+    if assumption:
+        note(f"`{text(wanted.name)}` {assumption}")
+    return batches
+
+
+def _arranged(array: Array, shape: Shape | None) -> tuple[list[Array], str | None] | None:
+    if shape is None or fits(shape, array.shape):
+        return [array], None
+    if not array.size:
+        return None
+    if len(shape) > 1 and fits(shape[1:], array.shape):
+        return [array[None]], "is one sample, without its batch axis"
+    if array.ndim and fits(shape, array.shape[1:]):
+        return [array[at, ...] for at in range(len(array))], "has one batch for each index of its first axis"
+    step = shape[0] if shape and isinstance(shape[0], int) else None
+    if step and len(shape) > 1 and array.ndim and fits(shape[1:], array.shape[1:]):
+        batches = [array[start : start + step] for start in range(0, len(array), step)]
+        return batches, f"has its samples along the first axis, and the model takes {step} at a time"
+    if len(shape) == 4 and array.ndim in (2, 3):
+        for axis in (1 - len(shape), -1):
+            if shape[axis] == 1 and (found := _arranged(np.expand_dims(array, axis), shape)):
+                return found[0], "is grey, and has no axis for its one channel"
+    return None
+
+
+def in_type(source: str, array: Array, wanted: ModelInput, note: Note) -> Array:
+    """A float may be rounded to a narrower one. Any other cast must keep every value."""
+    dtype, said = _dtype(wanted.elem_type), f"{source}: `{text(wanted.name)}` is {array.dtype.name}"
+    is_text = array.dtype.kind in "OSU"
+    if is_text and wanted.elem_type == TensorProto.STRING:
+        return (np.char.decode(array, errors="replace") if array.dtype.kind == "S" else array).astype(object)
+    # np.save writes a type that NumPy lacks, such as bfloat16, as plain bytes.
+    is_raw = array.dtype.type is np.void
+    if is_raw and dtype and wanted.elem_type not in NATIVE and array.dtype.itemsize == dtype.itemsize:
+        return np.array(array.view(dtype), order="C")
+    if (
+        dtype is None
+        or is_text
+        or is_raw
+        or array.dtype.kind in "mM"
+        or (array.dtype.kind == "c") > (dtype.kind == "c")
+    ):
+        raise InputError(f"{said}, but the model takes {wanted.description}; convert it")
+    with np.errstate(all="ignore"):
+        # Only NumPy's own types can be cast to all others.
+        plain = array if array.dtype.kind in "biuc" or array.dtype.itemsize > 2 else array.astype(np.float32)
+        cast = np.array(plain, dtype, order="C")
+        if elem_type_of(array) == wanted.elem_type:
+            return cast
+        if wanted.elem_type in FLOATS and (array.dtype.kind == "f" or elem_type_of(array) in FLOATS):
+            is_kept = np.isfinite(cast) == np.isfinite(plain)
+        else:
+            is_kept = (cast.astype(plain.dtype) == plain) & ((cast < 0) == (plain < 0))
+    if not is_kept.all():
+        value = plain[~is_kept].flat[0]
+        raise InputError(f"{said} and holds {value}, which doesn't fit the model's {wanted.description}; convert it")
+    note(f"`{text(wanted.name)}` was cast from {array.dtype.name} to {dtype.name}")
+    return cast
+
+
+def _dtype(elem_type: int) -> DType | None:
+    """None unless the type is numeric."""
+    if elem_type in READABLE:
+        return numpy_type(elem_type)
+    from onnx import helper
+
+    is_number = elem_type != TensorProto.STRING and elem_type in helper.get_all_tensor_dtypes()
+    return helper.tensor_dtype_to_np_dtype(elem_type) if is_number else None

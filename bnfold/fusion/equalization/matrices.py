@@ -1,0 +1,81 @@
+"""Any layer's weights in one form: [groups, outputs of a group, inputs of a group, taps of the kernel]."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from bnfold.fusion.rules.layers import Linear
+from bnfold.graph.dtypes import Array
+from bnfold.graph.tensors import Tensor
+
+
+class Entries(NamedTuple):
+    """Some (output, input) positions of a layer's weights, each with the absolute maximum over its kernel."""
+
+    outputs: Array
+    inputs: Array
+    magnitudes: Array
+
+
+@dataclass(frozen=True)
+class Matrix:
+    # Reads the weights again on each call, so that only one layer's are in memory.
+    read: Callable[[], Array]
+    shape: tuple[int, int, int, int]
+    # The share of the taps that reach any one result. It is less than 1 in a strided ConvTranspose.
+    density: float = 1.0
+
+    @classmethod
+    def of(cls, layer: Linear, weights: Tensor) -> "Matrix":
+        groups = max(layer.inputs.groups, layer.outputs.groups)
+        axes = sorted((layer.outputs.axis, layer.inputs.axis))
+        first, second = (weights.shape[axis] for axis in axes)
+        stored = (groups, first // groups, second, weights.size // (first * second))
+        order = (0, 1, 2, 3) if layer.outputs.axis == axes[0] else (0, 2, 1, 3)
+
+        def read() -> Array:
+            return np.moveaxis(weights.wide(), axes, (0, 1)).reshape(stored).transpose(order)
+
+        op = layer.node.op
+        sharing = prod(layer.node.attribute("strides", ())) if op == "ConvTranspose" else 1
+        shape = (groups, stored[order[1]], stored[order[2]], stored[3])
+        return cls(read, shape, 1 / max(1, stored[3] if op == "MatMul" else sharing))
+
+    @classmethod
+    def diagonal(cls, factors: Array) -> "Matrix":
+        return cls(lambda: factors.reshape(-1, 1, 1, 1), (factors.size, 1, 1, 1))
+
+
+def over_taps(function: np.ufunc, weights: Array) -> Array:
+    """Reduce the last axis. A kernel has so few taps that NumPy's own reduction is several times slower."""
+    total = weights[..., 0].copy()
+    for tap in range(1, weights.shape[-1]):
+        function(total, weights[..., tap], out=total)
+    return total
+
+
+def forward(matrix: Array, values: Array) -> Array:
+    """y[o] = sum over i of matrix[o, i] * values[i], within each group."""
+    return np.asarray(np.einsum("goi,gi->go", matrix, values.reshape(len(matrix), -1)).ravel())
+
+
+def backward(matrix: Array, values: Array) -> Array:
+    """x[i] = sum over o of matrix[o, i] * values[o], within each group."""
+    return np.asarray(np.einsum("goi,go->gi", matrix, values.reshape(len(matrix), -1)).ravel())
+
+
+def strongest(weights: Array, input_scales: Array, output_scales: Array) -> Entries:
+    """Where |W[o, i]| * s[o] / s[i] is largest in each row and in each column. The layer's maximum is among these."""
+    maxima = over_taps(np.maximum, np.abs(weights))
+    groups, height, width = maxima.shape
+    best_inputs = (maxima / input_scales.astype(maxima.dtype).reshape(groups, 1, width)).argmax(2)
+    best_outputs = (maxima * output_scales.astype(maxima.dtype).reshape(groups, height, 1)).argmax(1)
+    first_rows = np.arange(groups)[:, None] * height
+    of_rows = (first_rows + np.arange(height)) * width + best_inputs
+    of_columns = (first_rows + best_outputs) * width + np.arange(width)
+    places = np.union1d(of_rows, of_columns)
+    outputs = places // width
+    return Entries(outputs, outputs // height * width + places % width, maxima.ravel()[places].astype(np.float64))

@@ -1,0 +1,140 @@
+"""Predicts the noise that int8 adds, as a function of the scales s, and minimizes it.
+
+Each quantized tensor, of weights or of activations, adds one term:
+
+    step^2 / 12 * sum over groups of (sum over o of sensitivity[o] / s[o]^2) * (sum over i of energy[i] * s[i]^2)
+
+`step` is the quantization scale. For weights it is max(|W[o, i]| * s[o] / s[i]) / 127. For an activation it is the sum
+of the maxima on both sides of zero, over 255, and there is no i. The total is convex in log s.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from bnfold.fusion.equalization.matrices import Entries
+from bnfold.fusion.equalization.network import UNTRACKED, Layer, Network
+from bnfold.fusion.equalization.statistics import Statistics
+from bnfold.graph.dtypes import Array
+
+WEIGHT_STEPS, _ACTIVATION_STEPS = 127, 255
+# Extra weight for an input's mean: the error that it causes is the same at every pixel, so pooling doesn't reduce it.
+_MEAN_WEIGHT = 4
+# A maximum has a gradient for one entry only, so a p-norm of this order replaces it.
+_ORDER = 16
+_MOMENTUM, _LARGEST_MOVE = 0.7, 0.1
+_TINY = 1e-150
+
+
+class ScaleLimits(NamedTuple):
+    """The interval of each log scale."""
+
+    low: Array
+    high: Array
+
+
+class NoiseTerm(NamedTuple):
+    """`sensitivity` and `energy` have a row for each group, and so have the channels `outputs` and `inputs`."""
+
+    maxima: list[Entries]
+    outputs: Array
+    sensitivity: Array
+    inputs: Array
+    energy: Array
+
+
+def weight_term(layer: Layer, entries: Entries, statistics: Statistics, sensitivity: Array) -> NoiseTerm:
+    groups, _, _, taps = layer.matrix.shape
+    inputs, outputs = layer.inputs.reshape(groups, -1), layer.outputs.reshape(groups, -1)
+    energy = statistics.variance[inputs] + (1 + _MEAN_WEIGHT) * statistics.mean[inputs] ** 2
+    maximum = Entries(layer.outputs[entries.outputs], layer.inputs[entries.inputs], entries.magnitudes / WEIGHT_STEPS)
+    return NoiseTerm([maximum], outputs, sensitivity[outputs], inputs, energy * taps * layer.matrix.density)
+
+
+def activation_term(channels: Array, statistics: Statistics, sensitivity: Array) -> NoiseTerm:
+    values, nothing = statistics.values[channels], np.full(len(channels), UNTRACKED)
+    reaches = [np.maximum(side, 0, dtype=np.float64) for side in (values.max(1), -values.min(1))]
+    maxima = [Entries(channels, nothing, reach / _ACTIVATION_STEPS) for reach in reaches]
+    return NoiseTerm(maxima, channels[None], sensitivity[channels][None], nothing[None, :1], np.ones((1, 1)))
+
+
+@dataclass
+class _Runs:
+    """Arrays of unequal length, end to end, so that one call works on all of them."""
+
+    lengths: Array
+
+    def __post_init__(self) -> None:
+        self._starts = np.cumsum(self.lengths) - self.lengths
+
+    def reduce(self, function: np.ufunc, values: Array) -> Array:
+        return np.asarray(function.reduceat(values, self._starts))
+
+    def spread(self, values: Array) -> Array:
+        return np.repeat(values, self.lengths)
+
+
+class NoiseModel:
+    """The sum of some terms. Its argument is the log of each scale."""
+
+    def __init__(self, network: Network, terms: Sequence[NoiseTerm]) -> None:
+        def scales(parts: Iterator[Array]) -> Array:
+            return np.asarray(network.scale_of[np.concatenate(list(parts), axis=None)])
+
+        def row_lengths(arrays: Iterator[Array]) -> _Runs:
+            return _Runs(np.concatenate([np.full(len(rows), rows.shape[1]) for rows in arrays]))
+
+        maxima = [_without_zeros(maximum) for term in terms for maximum in term.maxima]
+        self._count = network.scale_count
+        self._rows = scales(maximum.outputs for maximum in maxima)
+        self._columns = scales(maximum.inputs for maximum in maxima)
+        self._log_magnitudes = np.log(np.concatenate([maximum.magnitudes for maximum in maxima]) + _TINY)
+        self._entries_of_maxima = _Runs(np.array([len(maximum.magnitudes) for maximum in maxima]))
+        self._maxima_of_terms = _Runs(np.array([len(term.maxima) for term in terms]))
+        self._groups_of_terms = _Runs(np.array([len(term.outputs) for term in terms]))
+        self._outputs, self._inputs = scales(term.outputs for term in terms), scales(term.inputs for term in terms)
+        self._outputs_of_groups = row_lengths(term.outputs for term in terms)
+        self._inputs_of_groups = row_lengths(term.inputs for term in terms)
+        self._sensitivity = np.concatenate([term.sensitivity for term in terms], axis=None)
+        self._energy = np.concatenate([term.energy for term in terms], axis=None)
+
+    def at(self, logs: Array) -> tuple[Array, Array, Array]:
+        """Each term's noise; and for each scale, a >= 0 and b >= 0 with  d noise / d log s = 2 * (b - a)."""
+        entries, squares = self._entries_of_maxima, np.exp(2 * logs)
+        sizes = self._log_magnitudes + logs[self._rows] - logs[self._columns]
+        largest = entries.reduce(np.maximum, sizes)
+        powers = np.exp(_ORDER * np.maximum(sizes - entries.spread(largest), -20))
+        sums = entries.reduce(np.add, powers)
+        maxima = np.exp(largest) * sums ** (1 / _ORDER)
+        steps = self._maxima_of_terms.reduce(np.add, maxima)
+
+        sensitivities, energies = self._sensitivity / squares[self._outputs], self._energy * squares[self._inputs]
+        sensitivity = self._outputs_of_groups.reduce(np.add, sensitivities)
+        energy = self._inputs_of_groups.reduce(np.add, energies)
+        variances = self._groups_of_terms.spread(steps**2 / 12)
+        noise = self._groups_of_terms.reduce(np.add, variances * sensitivity * energy)
+
+        by_entry = powers * entries.spread(self._maxima_of_terms.spread(noise / steps) * maxima / sums)
+        by_output = sensitivities * self._outputs_of_groups.spread(variances * energy)
+        by_input = energies * self._inputs_of_groups.spread(variances * sensitivity)
+        up = np.bincount(self._outputs, by_output, self._count) + np.bincount(self._columns, by_entry, self._count)
+        down = np.bincount(self._inputs, by_input, self._count) + np.bincount(self._rows, by_entry, self._count)
+        return noise, up, down
+
+    def minimize(self, logs: Array, limits: ScaleLimits, steps: int) -> Array:
+        """log s += log(a / b) / (2 * order), with momentum. It is stable: no gradient grows faster than s^order."""
+        logs, velocity = logs.clip(*limits), np.zeros(self._count)
+        for _ in range(steps):
+            _, up, down = self.at(logs)
+            move = np.nan_to_num(np.log(up + _TINY) - np.log(down + _TINY)) / (2 * _ORDER)
+            velocity = _MOMENTUM * velocity + move.clip(-_LARGEST_MOVE, _LARGEST_MOVE)
+            logs = (logs + velocity).clip(*limits)
+        return logs
+
+
+def _without_zeros(maximum: Entries) -> Entries:
+    """Drop zeros, which are most of a Relu's negative side. The first entry stays, so that none is empty."""
+    kept = (maximum.magnitudes > 0) | (np.arange(len(maximum.magnitudes)) == 0)
+    return Entries(*(field[kept] for field in maximum))

@@ -1,0 +1,101 @@
+"""Predicts the distribution of each channel without data.
+
+A channel is represented by equally likely values and its two extremes. A layer's output is taken to be normal, and a
+pointwise step applies its function to the values.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from bnfold.fusion.equalization.matrices import forward, over_taps
+from bnfold.fusion.equalization.network import UNTRACKED, Layer, Network
+from bnfold.fusion.rewriting.chain_values import batch_norm_transform, epsilon_of
+from bnfold.fusion.rewriting.reasons import CannotFold
+from bnfold.fusion.rewriting.view import View
+from bnfold.fusion.rules.targets import OUTPUT_SIDE
+from bnfold.graph.analysis.operators import BATCH_NORM
+from bnfold.graph.dtypes import Array
+
+_POINTS = 32
+_QUANTILES = np.array([NormalDist().inv_cdf((point + 0.5) / _POINTS) for point in range(_POINTS)])
+# Real activations have long tails: a channel reaches this many deviations, and about this share of its values do.
+_EXTREME, _SHARE_OF_AN_EXTREME = 6, 1e-3
+SHARES = np.r_[np.full(_POINTS, (1 - 2 * _SHARE_OF_AN_EXTREME) / _POINTS), [_SHARE_OF_AN_EXTREME] * 2]
+# Without normalizations, an error of the prediction grows from layer to layer. Squares must stay finite in float32.
+_LARGEST = 1e15
+# The correlation of neighbouring pixels.
+_ALIKE = 0.5
+
+
+class Normal(NamedTuple):
+    mean: Array
+    deviation: Array
+
+
+class Statistics(NamedTuple):
+    # One row for each channel; SHARES gives the weight of each column.
+    values: Array
+    mean: Array
+    variance: Array
+
+
+def recorded_by_normalizations(view: View) -> dict[str, Normal]:
+    """The statistics that training recorded, by tensor. Read them before folding removes them.
+
+    before a normalization:  mean, sqrt(var)
+    after it:                beta, |gamma| * sqrt(var / (var + epsilon))
+    """
+    graph, recorded = view.index.root, {}
+    for node in (node for node in graph.nodes if node.op == BATCH_NORM):
+        with suppress(CannotFold):
+            mean, std, gamma, beta = batch_norm_transform(view, node).terms.astype(np.float64)
+            deviation = np.sqrt(np.maximum(std**2 - epsilon_of(node), 0))
+            recorded[node.output] = Normal(beta, np.abs(gamma) * deviation / std)
+            if (producer := graph.producers.get(node.input(0))) and producer.op in OUTPUT_SIDE:
+                recorded.setdefault(node.input(0), Normal(mean, deviation))
+    return recorded
+
+
+def through_layer(layer: Layer, mean: Array, variance: Array) -> Normal:
+    """Taking channels as independent, and the pixels under a kernel as correlated by r:
+
+    mean = bias + sum(W) @ mean,  variance = (r * sum(W)^2 + (1 - r) * sum(W^2)) @ variance,  summed over the taps
+    """
+    weights, density = layer.matrix.read(), layer.matrix.density
+    sums, squares = density * over_taps(np.add, weights), density * over_taps(np.add, np.square(weights))
+    means, variances = forward(sums, mean), forward(_ALIKE * np.square(sums) + (1 - _ALIKE) * squares, variance)
+    return Normal(layer.bias + means, np.sqrt(variances))
+
+
+def predict(network: Network, recorded: Mapping[str, Normal]) -> Statistics:
+    known = np.full((2, network.count), np.nan)
+    for name, normal in recorded.items():
+        if name in network.tensors and network.tensors[name].shape == normal.mean.shape:
+            known[:, network.tensors[name]] = normal
+    found = Statistics(np.zeros((network.count, len(SHARES)), np.float32), *np.zeros((2, network.count)))
+    # Shuffle each layer's values, so that two tensors in a sum are independent.
+    rng = np.random.default_rng(0)
+
+    def drawn(normal: Normal) -> Array:
+        points = np.r_[rng.permutation(_QUANTILES), -_EXTREME, _EXTREME]
+        return np.asarray(normal.mean[:, None] + normal.deviation[:, None] * points)
+
+    def store(channels: Array, values: Array) -> None:
+        values = found.values[channels] = np.nan_to_num(values).clip(-_LARGEST, _LARGEST)
+        mean = found.mean[channels] = values @ SHARES
+        found.variance[channels] = np.square(values - mean[:, None]) @ SHARES
+
+    store(np.array([UNTRACKED]), drawn(Normal(np.zeros(1), np.ones(1))))
+    for step in network.steps:
+        if not np.isnan(own := known[:, step.outputs]).any():
+            values = drawn(Normal(*own))
+        elif isinstance(step, Layer):
+            values = drawn(through_layer(step, found.mean[step.inputs], found.variance[step.inputs]))
+        else:
+            values = step.function(*(found.values[operand].astype(np.float64) for operand in step.operands))
+        store(step.outputs, values)
+    return found

@@ -1,0 +1,81 @@
+"""The input positions that a Conv's kernel covers, and the sum of kernels that fit inside one another."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bnfold.fusion.rewriting.plan import BIAS
+from bnfold.fusion.rewriting.reasons import CannotFold
+from bnfold.fusion.rewriting.view import View
+from bnfold.graph.dtypes import Array
+from bnfold.graph.index import Node
+from bnfold.graph.tensors import InMemory, Tensor
+
+
+class Window(NamedTuple):
+    weights: Tensor
+    bias: Array
+    groups: int
+    strides: tuple[int, ...]
+    # Per spatial axis: the offsets of the kernel's taps from the output position, and the change in length.
+    taps: tuple[range, ...]
+    growth: tuple[int, ...]
+
+    @property
+    def channels(self) -> tuple[int, int]:
+        return self.weights.shape[1] * self.groups, self.weights.shape[0]
+
+    def holds(self, other: "Window") -> bool:
+        """Whether the other's kernel lies within this one, so that the merged Conv costs no more than this does."""
+        return (
+            (self.channels, self.strides, self.growth) == (other.channels, other.strides, other.growth)
+            and other.groups % self.groups == 0
+            and all(set(theirs) <= set(ours) for ours, theirs in zip(self.taps, other.taps, strict=True))
+        )
+
+
+def identity(beside: Window) -> Window:
+    """The depthwise Conv of size 1 that changes nothing, for the input of `beside`."""
+    channels, spatial = beside.channels[0], len(beside.strides)
+    weights = InMemory(np.ones((channels, 1, *[1] * spatial)), beside.weights.elem_type)
+    return Window(weights, np.zeros(channels), channels, (1,) * spatial, (range(1),) * spatial, (0,) * spatial)
+
+
+def of_conv(view: View, node: Node) -> Window | None:
+    try:
+        weights = view.parameter(node, 1)
+        bias = view.parameter(node, BIAS).wide() if node.input(BIAS) else np.zeros(weights.shape[:1])
+    except CannotFold:
+        return None
+    kernel, groups = weights.shape[2:], node.attribute("group", 1)
+    strides, dilations = (node.attribute(name) or [1] * len(kernel) for name in ("strides", "dilations"))
+    pads = node.attribute("pads") or [0] * 2 * len(kernel)
+    if not kernel or {len(strides), len(dilations), len(pads) / 2} != {len(kernel)} or bias.shape != weights.shape[:1]:
+        return None
+    if min(groups, *dilations) < 1 or weights.shape[0] % groups:
+        return None
+    spans = [(size - 1) * dilation for size, dilation in zip(kernel, dilations, strict=True)]
+    if (mode := node.attribute("auto_pad", "NOTSET")).startswith("SAME"):
+        # The padding then depends on the input's size. For a kernel of 1 it is negative, and past a stride of 2
+        # onnxruntime crops by half of it.
+        if any(stride > (1 if span else 2) for stride, span in zip(strides, spans, strict=True)):
+            return None
+        halves = [span // 2 for span in spans], [span - span // 2 for span in spans]
+        pads = [*halves[mode == "SAME_LOWER"], *halves[mode != "SAME_LOWER"]]
+    taps = [range(-pad, span - pad + 1, step) for pad, span, step in zip(pads, spans, dilations, strict=False)]
+    growth = [sum(pads[axis :: len(kernel)]) - span for axis, span in enumerate(spans)]
+    return Window(weights, bias, groups, tuple(strides), tuple(taps), tuple(growth))
+
+
+def summed(target: Window, terms: list[tuple[Window, Array]]) -> Array:
+    """Sum the weights of several windows in the target's shape, each times a factor per output channel."""
+    total = np.zeros(target.weights.shape)
+    outputs, target_width = total.shape[:2]
+    for window, factor in terms:
+        width = window.weights.shape[1]
+        taps = [[ours.index(tap) for tap in theirs] for ours, theirs in zip(target.taps, window.taps, strict=True)]
+        rows, columns, *spatial = np.ix_(range(outputs), range(width), *taps)
+        first_column = rows // (outputs // window.groups) * width % target_width
+        scaled = window.weights.wide() * factor.reshape(-1, *[1] * (total.ndim - 1))
+        total[(rows, first_column + columns, *spatial)] += scaled
+    return total

@@ -1,0 +1,217 @@
+"""Finds chains: runs of nodes that together are one affine transform. `chain_values` reads their values."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+from bnfold.fusion.rewriting.view import View
+from bnfold.graph.analysis.constants import Variable
+from bnfold.graph.analysis.operators import ARITHMETIC, BATCH_NORM, RESHAPING, SCALER, SCALING
+from bnfold.graph.dtypes import FLOATS
+from bnfold.graph.index import Graph, Node
+from bnfold.graph.proto import TensorProto
+
+_CHAIN_OPERATORS = (BATCH_NORM, SCALER, *ARITHMETIC)
+_BETWEEN_INPUT_AND_PREPROCESSING = RESHAPING | {"Cast", "Gather", "Slice", "Split", "Transpose"}
+# The operators between the ReduceMean and the result in an exported x / sqrt(mean + epsilon).
+_DIVIDING_BY_A_DEVIATION = {"Div", "Mul", "Reciprocal", "Sqrt", "Pow", "Add", "Cast", "CastLike"}
+_MEANS = ("GlobalAveragePool", "ReduceMean", "ReduceSum", "ReduceSumSquare")
+_LONGEST_PATTERN = 7
+
+
+class Link(NamedTuple):
+    """Arithmetic with a constant."""
+
+    node: Node
+    # Which input is the data.
+    position: int
+    # The axes along which the constant varies, counted from the last.
+    axes: frozenset[int]
+
+    @property
+    def data(self) -> str:
+        return self.node.inputs[self.position]
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Consecutive nodes that are one transform. Only the last may have other consumers."""
+
+    nodes: list[Node]
+    # Which input of the first node is the data.
+    position: int = 0
+    # Normalizations are counted, and each one that stays gets a reason.
+    is_normalization: bool = True
+    # Preprocessing is arithmetic on a graph input. It folds like a normalization.
+    is_preprocessing: bool = False
+
+    @property
+    def head(self) -> Node:
+        """The node that stands for the chain in a report."""
+        return self.nodes[-1] if self.nodes[-1].op == BATCH_NORM else self.nodes[0]
+
+    @property
+    def is_lone_arithmetic(self) -> bool:
+        """Fold a lone Mul or Add only through linear operators, so that runtimes still see their fusion patterns."""
+        return not (self.is_normalization or self.is_preprocessing)
+
+    @property
+    def graph(self) -> Graph:
+        return self.nodes[0].graph
+
+    @property
+    def data(self) -> str:
+        return self.nodes[0].inputs[self.position]
+
+    @property
+    def result(self) -> str:
+        return self.nodes[-1].output
+
+
+Chains = dict[Node, Chain]
+
+
+def find_chains(view: View) -> Chains:
+    """Every chain by its head, in topological order within each graph. No node is in two."""
+    chains, taken = {}, set[Node]()
+    for graph in view.index.graphs:
+        for node in sorted(
+            (n for n in graph.nodes if n.op in _CHAIN_OPERATORS and not n.removed), key=attrgetter("position")
+        ):
+            if node not in taken:
+                for chain in _chains_from(view, node, taken):
+                    chains[chain.head] = chain
+                    taken.update(chain.nodes)
+    return chains
+
+
+def link_at(view: View, node: Node | None) -> Link | None:
+    """An overridable constant counts too, so that the chain is reported with that reason."""
+    if node is None or node.op not in ARITHMETIC or len(node.inputs) != 2 or view.is_too_old:
+        return None
+    found = [view.constants.get(node.graph, name) for name in node.inputs]
+    is_data = [isinstance(operand, Variable) and operand.cause != "overridable" for operand in found]
+    if is_data.count(True) != 1 or (node.op == "Div" and is_data[1]):
+        return None
+    position = is_data.index(True)
+    constant, name = found[1 - position], node.inputs[1 - position]
+    if isinstance(constant, Variable):
+        elem_type, shape = view.shapes.elem_type(node.graph, name), view.shapes.any_shape(node.graph, name)
+    else:
+        elem_type, shape = constant.elem_type, constant.shape
+    if elem_type not in FLOATS or shape is None:
+        return None
+    axes = frozenset(axis for axis in range(-len(shape), 0) if shape[axis] != 1)
+    # A constant that broadcasts its data to a larger shape is not a transform of it.
+    data = view.shapes.quick(node.graph, node.inputs[position]).shape
+    widens = data is not None and (len(shape) > len(data) or any(data[axis] == 1 for axis in axes))
+    return None if widens else Link(node, position, axes)
+
+
+def next_link(view: View, link: Link) -> Link | None:
+    following = link_at(view, link.node.graph.sole_consumer(link.node.output))
+    return following if following and following.data == link.node.output else None
+
+
+def ends_a_layer_norm(graph: Graph, name: str) -> bool:
+    """Whether a tensor was divided by a deviation that the graph computes, as in a decomposed LayerNorm."""
+    paths = {(name, False)}
+    for _ in range(_LONGEST_PATTERN):
+        producers = [(found, under_root) for path_end, under_root in paths if (found := graph.producers.get(path_end))]
+        if any(under_root and node.op in _MEANS for node, under_root in producers):
+            return True
+        paths = {
+            (read, under_root or node.op in ("Sqrt", "Pow"))
+            for node, under_root in producers
+            if node.op in _DIVIDING_BY_A_DEVIATION and (under_root or node.op != "Add")
+            for read in node.inputs
+        }
+    return False
+
+
+def _ends_a_group_norm(graph: Graph, name: str) -> bool:
+    """PyTorch exports it as an InstanceNormalization of the groups, between two Reshapes."""
+    operators: list[str] = []
+    while len(operators) < 2 and (producer := graph.producers.get(name)):
+        if producer.op != "Cast":
+            operators.append(producer.op)
+        name = producer.input(0)
+    return operators == ["Reshape", "InstanceNormalization"]
+
+
+def _chains_from(view: View, first: Node, taken: set[Node]) -> Iterator[Chain]:
+    """The chains in the run of arithmetic that starts at a node. All of the run is added to `taken`."""
+    if first.op in (BATCH_NORM, SCALER):
+        yield Chain([first])
+        return
+    links, link = [], link_at(view, first)
+    while link:
+        links.append(link)
+        link = next_link(view, link)
+    taken.update(link.node for link in links)
+    if not links:
+        return
+    if cancelling := _cancelled_by_a_batch_norm(links):
+        yield cancelling
+        return
+    links = links[_part_of_what_precedes(links) :]
+    on_input = bool(links) and is_graph_input(view, first.graph, links[0].data)
+    for run in _along_one_axis(links):
+        yield from _classified(run, on_input and run[0] is links[0])
+
+
+def _cancelled_by_a_batch_norm(links: list[Link]) -> Chain | None:
+    """PyTorch trains a quantized Conv on weights that already hold the normalization's scale. It then divides that
+    scale out, adds the bias, and normalizes."""
+    graph, operators = links[0].node.graph, [link.node.op for link in links]
+    layer, norm = graph.producers.get(links[0].data), graph.sole_consumer(links[-1].node.output)
+    weights = layer and graph.scope(layer.input(1)).producers.get(layer.input(1))
+    if not (weights and weights.op == "DequantizeLinear" and operators in (["Div"], ["Div", "Add"])):
+        return None
+    is_normalized = norm and norm.op == BATCH_NORM and norm.input(0) == links[-1].node.output
+    return Chain([*(link.node for link in links), norm]) if norm and is_normalized else None
+
+
+def _part_of_what_precedes(links: list[Link]) -> int:
+    """How many of the first links are a MatMul's bias, or the scale and shift that end a computed normalization."""
+    first = links[0]
+    producer = first.node.graph.producers.get(first.data)
+    if first.node.op == "Add":
+        return int(producer is not None and producer.op == "MatMul")
+    patterns = (ends_a_layer_norm, _ends_a_group_norm) if first.node.op == "Mul" and first.axes else ()
+    if any(ends(first.node.graph, first.data) for ends in patterns):
+        return 2 if links[1:] and links[1].node.op == "Add" else 1
+    return 0
+
+
+def _along_one_axis(links: list[Link]) -> Iterator[list[Link]]:
+    run, axes = list[Link](), frozenset[int]()
+    for link in links:
+        if run and len(axes | link.axes) > 1:
+            yield run
+            run, axes = [], frozenset()
+        run.append(link)
+        axes |= link.axes
+    if run:
+        yield run
+
+
+def _classified(run: list[Link], on_input: bool) -> Iterator[Chain]:
+    per_channel = [at for at, link in enumerate(run) if len(link.axes) == 1]
+    is_normalization = {run[at].node.op in SCALING for at in per_channel} == {True, False}
+    on_input &= len(run[0].axes) < 2
+    # The scalars at either end may belong to an activation, such as GELU's last factor.
+    start, end = (0, len(run)) if on_input else (per_channel[0], per_channel[-1] + 1) if is_normalization else (0, 0)
+    yield from (Chain([link.node], link.position, False) for link in run[:start])
+    if end:
+        yield Chain([link.node for link in run[start:end]], run[start].position, is_normalization, on_input)
+    yield from (Chain([link.node], link.position, False) for link in run[end:])
+
+
+def is_graph_input(view: View, graph: Graph, name: str) -> bool:
+    while (producer := graph.producers.get(name)) and producer.op in _BETWEEN_INPUT_AND_PREPROCESSING:
+        name = producer.input(0)
+    # Booleans and int64 are masks and indices, which no layer reads.
+    is_data = view.shapes.quick(graph, name).elem_type not in (TensorProto.BOOL, TensorProto.INT64)
+    return graph.owner is None and name in graph.inputs and is_data

@@ -1,0 +1,38 @@
+"""Recognises a hard-swish: HardSwish(x), x * HardSigmoid(x), or x * Clip(x + 3) with a division by 6 on either."""
+
+from typing import NamedTuple
+
+from bnfold.fusion.rewriting.chain_values import constant_operand
+from bnfold.fusion.rewriting.view import View
+from bnfold.graph.analysis.operators import SCALING
+from bnfold.graph.index import Node
+
+
+class HardSwish(NamedTuple):
+    """Only the operators are matched, and not their constants."""
+
+    data: str
+    # The nodes that compute the other factor from the data, in order.
+    gate: list[Node]
+
+
+def hard_swishes(view: View) -> dict[str, str]:
+    """Maps the output of each hard-swish to its input."""
+    nodes = (node for node in view.index.root.nodes if not node.removed and node not in view.excluded)
+    return {node.output: found.data for node in nodes if (found := hard_swish_at(view, node))}
+
+
+def hard_swish_at(view: View, node: Node) -> HardSwish | None:
+    if node.op == "HardSwish":
+        return HardSwish(node.input(0), [])
+    for data, factor in (node.inputs, node.inputs[::-1]) if node.op == "Mul" and len(node.inputs) == 2 else ():
+        producers = node.graph.producers
+        gate = [producers[factor]] if factor in producers else []
+        if gate and gate[0].op in SCALING and (position := constant_operand(view, gate[0])) is not None:
+            gate[:0] = filter(None, [producers.get(gate[0].input(1 - position))])
+        if gate and gate[0].op == "Clip" and (shift := producers.get(gate[0].input(0))):
+            if shift.op == "Add" and data in shift.inputs:
+                return HardSwish(data, [shift, *gate])
+        elif gate and gate[0].op == "HardSigmoid" and gate[0].input(0) == data:
+            return HardSwish(data, gate)
+    return None

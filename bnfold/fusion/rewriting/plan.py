@@ -1,0 +1,153 @@
+"""A plan holds all edits of one fold, and changes nothing until it is applied."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from bnfold.fusion.result import FoldKind
+from bnfold.fusion.rewriting import numerics
+from bnfold.fusion.rewriting.chains import Chain
+from bnfold.fusion.rewriting.view import View
+from bnfold.graph.dtypes import Array
+from bnfold.graph.index import Graph, Node, Use
+from bnfold.graph.proto import NodeProto, set_attribute, set_tensors
+from bnfold.graph.tensors import InMemory, Tensor
+
+# MatMul has no bias input. A bias planned at this position becomes an Add after it.
+BIAS = 2
+
+
+@dataclass
+class Plan:
+    view: View
+    # The nodes that take the transform into their constants.
+    layers: list[Node] = field(default_factory=list)
+    constants: dict[Use, Tensor] = field(default_factory=dict)
+    # None removes an attribute.
+    attributes: dict[tuple[Node, str], list[float] | None] = field(default_factory=dict)
+    # For a consumer of a shared DequantizeLinear: a copy of that node for its own constants, not yet in the graph.
+    copies: dict[Use, Node] = field(default_factory=dict)
+    # For weights that must stay stored as they are: what to multiply them by, in place of storing their `constants`.
+    factors: dict[Use, Array] = field(default_factory=dict)
+    # Tensors whose values change, and which therefore need a fresh name.
+    changed: dict[tuple[Graph, str], None] = field(default_factory=dict)
+    # For each layer, the largest weight of each output channel, before and after.
+    maxima: dict[Node, tuple[Array, Array]] = field(default_factory=dict)
+
+    @property
+    def added_nodes(self) -> int:
+        products = sum(self._own_factor(use) is None for use in self.factors)
+        return (
+            len(self.copies)
+            + products
+            + sum(node.op == "MatMul" and position == BIAS for node, position in self.constants)
+        )
+
+    def get(self, node: Node, position: int) -> Tensor:
+        """A constant input, with what this plan has done to it so far."""
+        return self.constants.get((node, position)) or self.view.parameter(node, position)
+
+    def has(self, node: Node, position: int) -> bool:
+        return (node, position) in self.constants or bool(node.input(position))
+
+    def put(self, node: Node, position: int, values: Array, like: Tensor) -> None:
+        numerics.check_overflow(values, like.elem_type, node)
+        self.constants[node, position] = InMemory(np.asarray(values), like.elem_type, like.external)
+
+    def note_maxima(self, node: Node, before: Array, after: Array) -> None:
+        self.maxima[node] = self.maxima.get(node, (before,))[0], after
+
+    def apply(self) -> None:
+        """Store the constants, and rename every changed tensor."""
+        nodes: dict[Node, Node] = {}
+        for (consumer, position), copy in self.copies.items():
+            original = copy.graph.producers[copy.output]
+            set_tensors(copy.proto, copy.inputs, [self.view.index.derived(copy.output, "bnfold")])
+            if copy.proto.name:
+                copy.proto.name = self.view.index.unique(f"{copy.label}_bnfold")
+            nodes[copy] = copy.graph.insert_after(original, copy.proto)
+            consumer.graph.set_input(consumer, position, nodes[copy].output)
+        for use in self.factors:
+            self._multiply(use)
+        names: dict[Tensor, str] = {}
+        for (planned, position), tensor in self.constants.items():
+            node = nodes.get(planned, planned)
+            old = node.input(position)
+            if tensor not in names:
+                names[tensor] = node.graph.add_constant(tensor, old or node.input(1), "bnfold" if old else "bias")
+            name = names[tensor]
+            if node.op == "MatMul" and position == BIAS:
+                result = node.output
+                node.graph.set_output(node, self.view.index.derived(result, "unbiased"))
+                node.graph.append_node(node, "Add", name, result, "bias")
+            else:
+                node.graph.set_input(node, position, name)
+        for (node, attribute), value in self.attributes.items():
+            set_attribute(node.proto, attribute, value)
+            node.graph.touch(node)
+        for graph, name in self.changed:
+            graph.rename(name)
+
+    def _own_factor(self, use: Use) -> Use | None:
+        """The constant of a Mul that gives these weights to one layer, if it can take the factors and stay small."""
+        (layer, position), factors = use, self.factors[use]
+        product = layer.graph.producers.get(layer.input(position))
+        if (
+            product
+            and product.op == "Mul"
+            and layer.graph.sole_consumer(product.output)
+            and product not in self.view.excluded
+        ):
+            at = min((0, 1), key=lambda at: self.view.constant(product, at).size)
+            own = self.view.constant(product, at)
+            if prod(np.broadcast_shapes(own.shape, factors.shape)) == max(own.size, factors.size):
+                return product, at
+        return None
+
+    def _multiply(self, use: Use) -> None:
+        (layer, position), factors, elem_type = use, self.factors[use], self.constants.pop(use).elem_type
+        graph, weights = layer.graph, layer.input(position)
+        if own := self._own_factor(use):
+            self.constants[own] = InMemory(self.view.constant(*own).wide() * factors, elem_type)
+            self.changed[graph, weights] = None
+            return
+        scaled = self.view.index.derived(weights, "bnfold")
+        factor = graph.add_constant(InMemory(factors, elem_type), weights, "scale")
+        graph.insert_before(layer, NodeProto(op_type="Mul", input=[weights, factor], output=[scaled]))
+        graph.set_input(layer, position, scaled)
+
+
+# The part of a fold that reads weights. It runs only after the walk has succeeded on every path.
+Arithmetic = Callable[[Plan], None]
+
+
+class Fold(NamedTuple):
+    """What happened to some nodes, for the report."""
+
+    head: Node
+    kind: FoldKind
+    layers: Sequence[Node]
+    nodes: Sequence[Node]
+    # The node that now makes the normalized values, if one does.
+    result_node: Node | None = None
+    is_normalization: bool = True
+
+    @classmethod
+    def of(cls, chain: Chain, kind: FoldKind, layers: Sequence[Node], result_node: Node | None = None) -> "Fold":
+        return cls(chain.head, kind, layers, chain.nodes, result_node, chain.is_normalization)
+
+
+class Rewrite(NamedTuple):
+    """What every pass returns: new constants, and then the changes to the nodes."""
+
+    plan: Plan
+    rewire: Callable[[], list[Fold]]
+    # The nodes that it removes.
+    removes: Sequence[Node] = ()
+
+    def apply(self) -> list[Fold]:
+        self.plan.apply()
+        return self.rewire()

@@ -1,0 +1,75 @@
+"""Per-channel arithmetic on a layer's weights, block by block."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bnfold.graph.dtypes import Array
+from bnfold.graph.tensors import Tensor
+from bnfold.kernels._fuse import scale_weights
+
+
+@dataclass(frozen=True)
+class ChannelLayout:
+    """Where the channels of one side of a layer lie in its weights.
+
+    Along `axis`; and if that is not axis 0, each of `groups` runs of rows has channels of its own.
+    """
+
+    shape: tuple[int, ...]
+    axis: int
+    groups: int = 1
+
+    @property
+    def count(self) -> int:
+        return self.shape[self.axis] * self.groups
+
+    def spread(self, vector: Array, start: int, rows: int) -> Array:
+        """A value per channel, to broadcast against the block of `rows` rows at `start`."""
+        shape = [1] * len(self.shape)
+        if self.axis == 0:
+            shape[0] = rows
+            return vector[start : start + rows].reshape(shape)
+        shape[0], shape[self.axis] = self.groups, -1
+        return vector.reshape(shape) if self.groups == 1 else vector.reshape(shape)[self._groups_of(start, rows)]
+
+    def reduce(self, function: np.ufunc, block: Array, start: int, totals: Array) -> None:
+        """Merge each channel's part of a block into `totals`."""
+        rows = len(block)
+        if self.axis == 0:
+            totals[start : start + rows] = function.reduce(block.reshape(rows, -1), axis=1)
+        elif self.groups == 1:
+            function(totals, function.reduce(block, self._axes_but(self.axis)), out=totals)
+        else:
+            partial: Any = function.reduce(block, self._axes_but(0, self.axis))
+            function.at(totals.reshape(self.groups, -1), self._groups_of(start, rows), partial)
+
+    def _groups_of(self, start: int, rows: int) -> Array:
+        return np.arange(start, start + rows) // (self.shape[0] // self.groups)
+
+    def _axes_but(self, *kept: int) -> tuple[int, ...]:
+        return tuple(axis for axis in range(len(self.shape)) if axis not in kept)
+
+
+def maxima(weights: Tensor, channels: ChannelLayout) -> Array:
+    """Each channel's largest magnitude."""
+    totals = np.zeros(channels.count)
+    for start, block in weights.blocks():
+        channels.reduce(np.maximum, np.abs(block, out=block), start, totals)
+    return totals
+
+
+def scaled(weights: Tensor, channels: ChannelLayout, gamma: Array, std: Array) -> Tensor:
+    def edit(block: Array, start: int) -> None:
+        scale_weights(block, channels.spread(gamma, start, len(block)), channels.spread(std, start, len(block)), block)
+
+    return weights.edited(edit, gamma.dtype)
+
+
+def response(weights: Tensor, inputs: ChannelLayout, outputs: ChannelLayout, shift: Array) -> Array:
+    """What a constant `shift` on each input channel adds to each output channel, summed in float64."""
+    totals = np.zeros(outputs.count)
+    for start, block in weights.blocks():
+        outputs.reduce(np.add, block * inputs.spread(shift, start, len(block)), start, totals)
+    return totals

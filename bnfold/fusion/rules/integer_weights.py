@@ -1,0 +1,38 @@
+"""Folds into weights that a Cast reads from stored integers. A Mul takes the factors, and the integers stay."""
+
+from bnfold.fusion.rewriting import numerics
+from bnfold.fusion.rewriting.plan import Plan
+from bnfold.fusion.rewriting.reasons import CannotFold
+from bnfold.fusion.rewriting.view import View
+from bnfold.fusion.rewriting.weights import ChannelLayout
+from bnfold.graph.dtypes import FLOATS, Array
+from bnfold.graph.index import Node
+from bnfold.graph.tensors import Tensor
+
+
+def is_cast_from_integers(view: View, layer: Node, position: int) -> bool:
+    pending, seen = [layer.input(position)], set()
+    while pending:
+        name = pending.pop()
+        if (node := layer.graph.scope(name).producers.get(name)) and node not in seen:
+            seen.add(node)
+            source = view.constants.get(node.graph, node.input(0)) if node.op in ("Cast", "CastLike") else None
+            # A shape is cast too, but has few values.
+            if (
+                isinstance(source, Tensor)
+                and source.elem_type not in FLOATS
+                and source.size > len(view.constant(layer, position).shape)
+            ):
+                return True
+            pending += node.inputs
+    return False
+
+
+def scale(plan: Plan, layer: Node, position: int, channels: ChannelLayout, factors: Array) -> None:
+    weights = plan.view.constant(layer, position)
+    factors = plan.factors.get((layer, position), 1) * channels.spread(factors, 0, channels.shape[0])
+    if factors.size > channels.count:
+        cause = f"the weights of {layer} are stored as integers, and would need nearly a float factor each"
+        raise CannotFold("quantized", f"{cause}; {plan.view.quantization_hint}", layer)
+    numerics.check_overflow(factors, weights.elem_type, layer)
+    plan.factors[layer, position] = factors

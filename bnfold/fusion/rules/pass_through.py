@@ -1,0 +1,131 @@
+"""The table of pass-through operators: those that an affine transform can cross.
+
+A backward rule is given the transforms needed on a node's outputs, and returns the transforms on its inputs that have
+that effect. A forward rule is given the transforms still to be applied to its inputs, and returns those for its
+outputs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bnfold.fusion.rewriting.affine import Affine, Transforms
+from bnfold.fusion.rewriting.reasons import CannotFold
+from bnfold.fusion.rewriting.view import View
+from bnfold.fusion.rules import joins, selections, single_input
+from bnfold.fusion.rules.joins import ShiftOperand
+from bnfold.graph.analysis.operators import SCALING, SUMS
+from bnfold.graph.dtypes import Array
+from bnfold.graph.index import Node
+
+
+class PassThrough(NamedTuple):
+    backward: Callable[[View, Node, Transforms, ShiftOperand], Transforms]
+    forward: Callable[[View, Node, Transforms], Transforms]
+    # Whether a lone Mul or Add may cross it.
+    passes_arithmetic: bool = True
+    # Whether it can drop channels, or send them to different outputs.
+    selects: bool = False
+
+
+def pass_backward(view: View, node: Node, wanted: Transforms, shift_operand: ShiftOperand) -> Transforms:
+    transforms = PASS_THROUGH[node.op].backward(view, node, wanted, shift_operand)
+    assert len(transforms) == len(node.inputs), f"the rule for {node.op} must answer for each input"
+    return transforms
+
+
+def pass_forward(view: View, node: Node, pending: Transforms) -> Transforms:
+    transforms = PASS_THROUGH[node.op].forward(view, node, pending)
+    assert len(transforms) == len(node.outputs), f"the rule for {node.op} must answer for each output"
+    # The transform may be the identity on the selected channels.
+    return (
+        [None if transform and transform.is_identity else transform for transform in transforms]
+        if PASS_THROUGH[node.op].selects
+        else transforms
+    )
+
+
+def follow_channels(view: View, node: Node, numbers: Sequence[Array | None]) -> list[Array | None]:
+    """Given a number from 1 up for each channel of the inputs, the numbers at the outputs. 0 is any other channel.
+
+    The forward rules move a scale with its channel, so a scale of `number + 1` shows where each channel goes.
+    """
+    scales = [
+        None if channels is None else Affine.of(np.zeros(channels.shape), gamma=channels + 1) for channels in numbers
+    ]
+    return [
+        np.rint(transform.scale).astype(int) - 1 if transform else None
+        for transform in pass_forward(view, node, scales)
+    ]
+
+
+def _single_input(
+    rule: Callable[[View, Node, Affine, bool], Affine],
+    *,
+    outputs: int = 1,
+    arithmetic: bool = True,
+    selects: bool = False,
+) -> PassThrough:
+    """From the first input to the first output. The operator may have `outputs`; the transform affects no other."""
+
+    def backward(view: View, node: Node, wanted: Transforms, _: ShiftOperand) -> Transforms:
+        if wanted[0] is None or any(wanted[1:]):
+            raise CannotFold("no-layer", f"it reads a secondary output of {node}", node)
+        return [rule(view, node, wanted[0], False), *[None] * (len(node.inputs) - 1)]
+
+    def forward(view: View, node: Node, pending: Transforms) -> Transforms:
+        return [rule(view, node, _data_transform(node, pending), True), *[None] * (min(outputs, len(node.outputs)) - 1)]
+
+    return PassThrough(backward, forward, arithmetic, selects)
+
+
+def _join(
+    backward: Callable[[View, Node, Affine, ShiftOperand], Transforms],
+    forward: Callable[[View, Node, Transforms], Affine],
+    arithmetic: bool = True,
+) -> PassThrough:
+    """From any of the inputs to the one output."""
+    return PassThrough(
+        lambda view, node, wanted, shift_operand: backward(view, node, _data_transform(node, wanted), shift_operand),
+        lambda view, node, pending: [forward(view, node, pending)],
+        passes_arithmetic=arithmetic,
+    )
+
+
+def _data_transform(node: Node, transforms: Transforms) -> Affine:
+    if transforms[0] is None or any(transforms[1:]):
+        raise CannotFold("no-layer", f"{node} reads it as a parameter", node)
+    return transforms[0]
+
+
+PASS_THROUGH: dict[str, PassThrough] = {
+    **dict.fromkeys(("Cast", "CastLike"), _single_input(single_input.cast)),
+    **dict.fromkeys(("Relu", "LeakyRelu", "PRelu"), _single_input(single_input.rectifier, arithmetic=False)),
+    **dict.fromkeys(("Reshape", "Flatten"), _single_input(single_input.reshape)),
+    **dict.fromkeys(("Squeeze", "Unsqueeze"), _single_input(single_input.squeeze)),
+    **dict.fromkeys(("MaxPool", "GlobalMaxPool"), _single_input(single_input.max_pool, outputs=2)),
+    **dict.fromkeys(("AveragePool", "GlobalAveragePool"), _single_input(single_input.average_pool)),
+    **dict.fromkeys(("ReduceMean", "ReduceMax", "ReduceMin"), _single_input(single_input.reduce)),
+    **dict.fromkeys(("Resize", "Upsample"), _single_input(single_input.resize)),
+    "Dropout": _single_input(single_input.dropout, outputs=2),
+    "Identity": _single_input(single_input.identity),
+    "Pad": _single_input(single_input.pad),
+    "Transpose": _single_input(single_input.transpose),
+    **dict.fromkeys(SUMS, _join(joins.sum_backward, joins.sum_forward)),
+    **dict.fromkeys(SCALING, _join(joins.product_backward, joins.product_forward, arithmetic=False)),
+    "Concat": _join(joins.concat_backward, joins.concat_forward),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _single_input(selections.depth_and_space)),
+    # A lone Mul or Add after a Gather belongs to an embedding, which runtimes fuse with the next LayerNorm.
+    "Gather": _single_input(selections.gather, arithmetic=False, selects=True),
+    "Slice": _single_input(selections.slice_, selects=True),
+    "Split": PassThrough(
+        selections.split_backward,
+        lambda view, node, pending: selections.split_forward(view, node, _data_transform(node, pending)),
+        selects=True,
+    ),
+}
+
+
+def blocked_by(node: Node) -> CannotFold:
+    return CannotFold("no-layer", f"a scale and shift can't be folded into or moved across {node}", node)

@@ -1,0 +1,119 @@
+"""A model whose large tensors stay on disk until they are needed."""
+
+import copy
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bnfold.graph.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, READABLE, Array, numpy_type
+from bnfold.graph.proto import ModelProto, TensorProto, copied, stored_tensors
+from bnfold.graph.tensors import LARGE_BYTES, FileSpan, InMemory, Mapped, Stored, Tensor
+
+# Smaller tensors stay in the model file, as with onnx.save: runtimes read some of them while inferring shapes.
+_SMALLEST_EXTERNAL = 1024
+# Each mapped tensor holds a file descriptor, and a process may have only 256.
+_SMALLEST_MAPPED = 1 << 20
+_TYPED_FIELDS = {
+    FLOAT: "float_data",
+    DOUBLE: "double_data",
+    TensorProto.INT64: "int64_data",
+    TensorProto.UINT32: "uint64_data",
+    TensorProto.UINT64: "uint64_data",
+}
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Bytes in memory."""
+
+    data: bytes
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
+
+    def chunks(self) -> Iterator[Array]:
+        yield np.frombuffer(self.data, np.uint8)
+
+
+Payload = FileSpan | Buffer | Tensor
+
+
+class Model:
+    """A ModelProto in which the raw_data of each large or external tensor is a marker for bytes held elsewhere."""
+
+    def __init__(self, name: str, path: Path | None = None) -> None:
+        self.name, self.path = name, path
+        self.proto = ModelProto()
+        self.data_files: set[Path] = set()
+        self.file_bytes = 0
+        # Quicker than reading, but only for a caller that holds few weights at once, and drops them before it returns.
+        self.maps_weights = False
+        # Random, so that no model can contain it.
+        self.marker_prefix = os.urandom(16)
+        self._payloads: list[Payload] = []
+        self._mapped: dict[object, Mapped] = {}
+
+    def editable_copy(self) -> "Model":
+        """A copy with a proto of its own. It shares this model's large tensors."""
+        result = copy.copy(self)
+        result.proto = copied(self.proto)
+        return result
+
+    def marker_for(self, payload: Payload) -> bytes:
+        self._payloads.append(payload)
+        return self.marker_prefix + b"%d" % (len(self._payloads) - 1)
+
+    def payload(self, raw_data: bytes) -> Payload:
+        if raw_data.startswith(self.marker_prefix):
+            return self._payloads[int(raw_data[len(self.marker_prefix) :])]
+        return Buffer(raw_data)
+
+    def tensor(self, proto: TensorProto) -> Tensor | None:
+        """The tensor, unless NumPy lacks its type."""
+        elem_type, shape = proto.data_type, tuple(proto.dims)
+        if elem_type not in READABLE:
+            return None
+        if not proto.HasField("raw_data"):
+            return InMemory(_typed_values(proto).reshape(shape), elem_type)
+        payload, external = self.payload(proto.raw_data), proto.data_location == TensorProto.EXTERNAL
+        if isinstance(payload, Buffer):
+            return InMemory(np.frombuffer(payload.data, numpy_type(elem_type)).reshape(shape), elem_type)
+        if not isinstance(payload, FileSpan):
+            return payload
+        if self.maps_weights and payload.nbytes >= _SMALLEST_MAPPED:
+            return self._mapped.setdefault((payload, elem_type, shape), Mapped(payload, elem_type, shape, external))
+        return Stored(payload, elem_type, shape, external)
+
+    def store(self, tensor: Tensor, proto: TensorProto) -> None:
+        proto.data_type = tensor.elem_type
+        proto.dims.extend(tensor.shape)
+        size = tensor.nbytes
+        proto.raw_data = self.marker_for(tensor) if size >= LARGE_BYTES else tensor.array().tobytes()
+        if tensor.external and size >= _SMALLEST_EXTERNAL:
+            proto.data_location = TensorProto.EXTERNAL
+
+    def filled(self, proto: ModelProto) -> ModelProto:
+        """A copy of a proto that holds this model's markers, with every tensor's bytes in place."""
+        result = copied(proto)
+        for tensor in stored_tensors(result):
+            if tensor.raw_data.startswith(self.marker_prefix):
+                tensor.raw_data = b"".join(chunk.tobytes() for chunk in self.payload(tensor.raw_data).chunks())
+            if tensor.data_location == TensorProto.EXTERNAL:
+                tensor.ClearField("data_location")
+                del tensor.external_data[:]
+        return result
+
+
+def typed_field(tensor: TensorProto) -> list[float]:
+    field: list[float] = getattr(tensor, _TYPED_FIELDS.get(tensor.data_type, "int32_data"))
+    return field
+
+
+def _typed_values(tensor: TensorProto) -> Array:
+    values, dtype = np.array(typed_field(tensor)), numpy_type(tensor.data_type)
+    # 16-bit floats are stored as their bit patterns.
+    return values.astype(np.uint16).view(dtype) if tensor.data_type in (FLOAT16, BFLOAT16) else values.astype(dtype)

@@ -1,0 +1,99 @@
+"""Changes the float types and the constants of a model that is about to be run."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bnfold.graph.dtypes import FLOAT, FLOAT16, FLOATS, HUGE, Array, elem_type_of
+from bnfold.graph.model import Model
+from bnfold.graph.proto import GraphProto, ModelProto, NodeProto, TensorProto, all_nodes, subgraphs
+
+# Attributes whose value is an element type.
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
+_WEIGHTS_IN_ATTRIBUTES = ("LinearClassifier", "LinearRegressor", "Scaler")
+
+# Given a constant's name, values and stored type, returns the values to use.
+Adjust = Callable[[str, Array, int], Array]
+
+
+@dataclass(frozen=True)
+class Precision:
+    # The types that are replaced by float32, so that nothing is rounded to them as the model runs.
+    widened: frozenset[int] = frozenset()
+    # Whether huge constants become float16's largest value, as they do in a model converted to it.
+    saturates: bool = False
+    adjust: Adjust | None = None
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self.value(element) for element in value]
+        narrow = self.widened and isinstance(value, np.ndarray) and elem_type_of(value) in self.widened
+        return value.astype(np.float32) if narrow else value
+
+    def constant(self, name: str, values: Array) -> Array:
+        stored_type = elem_type_of(values)
+        if stored_type not in FLOATS:
+            return values
+        values = self.value(values)
+        if self.saturates and stored_type != FLOAT16 and (huge := np.isfinite(values) & (abs(values) >= HUGE)).any():
+            values = np.where(huge, np.copysign(FLOATS[FLOAT16].largest, values), values)
+        return np.asarray(self.adjust(name, values, stored_type) if self.adjust else values)
+
+    def rewrite(self, proto: ModelProto) -> None:
+        """Apply this precision to the tensors and types within a model, whose tensors must hold their bytes."""
+        if self == Precision():
+            return
+        reader = Model("a part of the model")
+        for name, tensor in list(_named_tensors(proto)):
+            if tensor.data_type in FLOATS and (stored := reader.tensor(tensor)):
+                values = self.constant(name, stored.array())
+                converted = TensorProto(name=tensor.name, dims=tensor.dims, raw_data=values.tobytes())
+                tensor.CopyFrom(converted)
+                tensor.data_type = elem_type_of(values)
+        for node in all_nodes(proto):
+            if self.adjust and node.op_type in _WEIGHTS_IN_ATTRIBUTES:
+                for setting in node.attribute:
+                    setting.floats[:] = self.constant(setting.name, np.array(setting.floats, np.float32)).tolist()
+        if self.widened:
+            for message, field in _type_fields(proto):
+                if getattr(message, field) in self.widened:
+                    setattr(message, field, FLOAT)
+
+
+def float_types(proto: ModelProto) -> set[int]:
+    """Every floating-point type that a model stores, declares or casts to."""
+    found = {tensor.data_type for _, tensor in _named_tensors(proto)}
+    return (found | {getattr(message, field) for message, field in _type_fields(proto)}) & FLOATS.keys()
+
+
+def _graphs(proto: ModelProto) -> list[GraphProto]:
+    return [proto.graph, *(graph for node in all_nodes(proto) for graph in subgraphs(node))]
+
+
+def _named_tensors(proto: ModelProto) -> Iterator[tuple[str, TensorProto]]:
+    for graph in _graphs(proto):
+        yield from ((tensor.name, tensor) for tensor in graph.initializer)
+        yield from ((sparse.values.name, sparse.values) for sparse in graph.sparse_initializer)
+    for node in _attribute_holders(proto):
+        for setting in node.attribute:
+            if setting.HasField("t") or setting.HasField("sparse_tensor"):
+                yield next(iter(node.output), ""), setting.t if setting.HasField("t") else setting.sparse_tensor.values
+
+
+def _type_fields(proto: ModelProto) -> Iterator[tuple[Any, str]]:
+    """Each place that names an element type, tensors aside, as a message and the name of its field."""
+    for graph in _graphs(proto):
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            declared = value.type
+            while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
+                declared = getattr(declared, kind).elem_type
+            if kind == "tensor_type":
+                yield declared.tensor_type, "elem_type"
+    for node in _attribute_holders(proto):
+        yield from ((setting, "i") for setting in node.attribute if setting.name in _TYPE_ATTRIBUTES)
+
+
+def _attribute_holders(proto: ModelProto) -> Iterator[NodeProto]:
+    return (node for node in all_nodes(proto) if node.attribute)

@@ -1,0 +1,181 @@
+"""Constant tensors that are read, and transformed, only when someone needs their values."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from bnfold.errors import InputError
+from bnfold.graph.dtypes import BITS, Array, DType, numpy_type, working_type
+
+# A tensor of this size or more is kept out of the proto.
+LARGE_BYTES = 1 << 13
+# Large tensors are processed in blocks that fit a core's own cache, so that no temporary is as large as they are.
+BLOCK_BYTES = 1 << 19
+BLOCK_VALUES = BLOCK_BYTES // np.dtype(np.float64).itemsize
+_MAX_PENDING_EDITS = 8
+
+Block = tuple[int, Array]
+# Changes in place a block of rows, given the number of its first row.
+Edit = Callable[[Array, int], None]
+
+
+@dataclass(frozen=True)
+class FileSpan:
+    """Bytes that stay in their file. It is open only while they are read, so that it can be replaced afterwards."""
+
+    path: Path
+    offset: int
+    nbytes: int
+
+    def chunks(self, chunk_bytes: int = BLOCK_BYTES) -> Iterator[Array]:
+        """The bytes, in one reused buffer."""
+        buffer = np.empty(min(chunk_bytes, self.nbytes), np.uint8)
+        try:
+            with open(self.path, "rb") as file:
+                file.seek(self.offset)
+                for start in range(0, self.nbytes, max(1, chunk_bytes)):
+                    chunk = buffer[: self.nbytes - start]
+                    if file.readinto(chunk.data) != len(chunk):
+                        raise InputError(f"{self.path} got shorter while it was being read; run bnfold again")
+                    yield chunk
+        except OSError as error:
+            raise InputError(f"cannot read {self.path}: {error.strerror}; check the file and its disk") from None
+
+    def read(self) -> Array:
+        return next(self.chunks(self.nbytes), np.empty(0, np.uint8))
+
+    def mapped(self) -> Array:
+        """As `read`, without a copy. The file stays open while the array lives."""
+        try:
+            return np.asarray(np.memmap(str(self.path), np.uint8, "r", self.offset, self.nbytes))
+        except (OSError, ValueError):  # some file systems can't map; any other cause is reported by reading
+            return self.read()
+
+
+class Tensor(ABC):
+    elem_type: int
+    shape: tuple[int, ...]
+    # Whether a tensor made from this one belongs in external data.
+    external = False
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * BITS[self.elem_type] // 8
+
+    @abstractmethod
+    def array(self) -> Array:
+        """The values in the tensor's own type. Callers must not change them."""
+
+    def wide(self) -> Array:
+        """The values in the working type; those of an edited tensor are not rounded yet."""
+        return self.array().astype(working_type(self.elem_type), copy=False)
+
+    def blocks(self) -> Iterator[Block]:
+        """Runs of rows, each with the number of its first row. The caller may overwrite them."""
+        values, step = np.atleast_1d(self.wide()), self._rows_per_block()
+        for start in range(0, len(values), step):
+            yield start, values[start : start + step].copy()
+
+    def chunks(self) -> Iterator[Array]:
+        """The bytes of raw_data."""
+        dtype = numpy_type(self.elem_type)
+        for _, block in self.blocks():
+            yield block.astype(dtype, copy=False).reshape(-1).view(np.uint8)
+
+    def edited(self, edit: Edit, work: DType) -> "Tensor":
+        """This tensor after `edit`, computed in `work` or wider."""
+        return Edited(self, (edit,), np.promote_types(work, working_type(self.elem_type))).settled()
+
+    def _rows_per_block(self) -> int:
+        return max(1, BLOCK_BYTES // max(1, prod(self.shape[1:]) * working_type(self.elem_type).itemsize))
+
+
+class InMemory(Tensor):
+    """Values in memory, perhaps more precise than the tensor's type."""
+
+    def __init__(self, values: Array, elem_type: int, external: bool = False) -> None:
+        self._values, self.elem_type, self.shape, self.external = values, elem_type, values.shape, external
+
+    def array(self) -> Array:
+        return self._values.astype(numpy_type(self.elem_type), copy=False)
+
+    def wide(self) -> Array:
+        return self._values if self._values.dtype.itemsize >= 4 else super().wide()
+
+
+class Stored(Tensor):
+    def __init__(self, span: FileSpan, elem_type: int, shape: tuple[int, ...], external: bool) -> None:
+        self._span, self.elem_type, self.shape, self.external = span, elem_type, shape, external
+
+    def array(self) -> Array:
+        return self._span.read().view(numpy_type(self.elem_type)).reshape(self.shape)
+
+    def blocks(self) -> Iterator[Block]:
+        dtype, step = numpy_type(self.elem_type), self._rows_per_block()
+        for count, chunk in enumerate(self._span.chunks(step * prod(self.shape[1:]) * dtype.itemsize)):
+            rows = chunk.view(dtype).reshape(-1, *self.shape[1:])
+            yield count * step, rows.astype(working_type(self.elem_type), copy=False)
+
+
+class Mapped(Stored):
+    """Its readers share one mapping for as long as any holds it, so each page is looked up only once."""
+
+    _mapping: "weakref.ref[Array] | None" = None
+
+    def array(self) -> Array:
+        values = self._mapping() if self._mapping else None
+        if values is None:
+            values = self._span.mapped().view(numpy_type(self.elem_type)).reshape(self.shape)
+            self._mapping = weakref.ref(values)
+        return values
+
+
+class Recomputed(Tensor):
+    """A large tensor that is computed on each use, so that only one is in memory at a time."""
+
+    def __init__(self, compute: Callable[[], Array], like: Tensor) -> None:
+        self._compute, self.elem_type, self.shape, self.external = compute, like.elem_type, like.shape, like.external
+
+    def array(self) -> Array:
+        return self._compute().astype(numpy_type(self.elem_type), copy=False)
+
+
+class Edited(Tensor):
+    """A tensor with edits pending. They run block by block, as its bytes stream out."""
+
+    def __init__(self, base: Tensor, edits: tuple[Edit, ...], work: DType) -> None:
+        self._base, self._edits, self._work = base, edits, work
+        self.elem_type, self.shape, self.external = base.elem_type, base.shape, base.external
+
+    def array(self) -> Array:
+        return self.wide().astype(numpy_type(self.elem_type), copy=False)
+
+    def wide(self) -> Array:
+        return self._apply(self._base.wide().astype(self._work), 0)
+
+    def blocks(self) -> Iterator[Block]:
+        for start, block in self._base.blocks():
+            yield start, self._apply(block.astype(self._work, copy=False), start)
+
+    def edited(self, edit: Edit, work: DType) -> Tensor:
+        return Edited(self._base, (*self._edits, edit), np.promote_types(work, self._work)).settled()
+
+    def settled(self) -> Tensor:
+        """Apply the edits now if the tensor is small, or if so many are pending that each read would be slow."""
+        if self.nbytes < LARGE_BYTES or len(self._edits) > _MAX_PENDING_EDITS:
+            return InMemory(self.wide(), self.elem_type, self.external)
+        return self
+
+    def _apply(self, block: Array, start: int) -> Array:
+        for edit in self._edits:
+            edit(block, start)
+        return block

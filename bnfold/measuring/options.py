@@ -1,0 +1,101 @@
+"""The goals, and the other options that `compare` and `quantize` share."""
+
+# ruff: noqa: RUF009 (`option` returns a field)
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from math import isfinite
+from pathlib import Path
+from typing import Any, ClassVar
+
+from bnfold.errors import UsageError
+from bnfold.options import RunOptions, as_globs, option, require_choice
+from bnfold.targets import TARGETS, TargetName, TargetRules
+
+# Takes the other model's outputs, the original's, and the labels or None. Each list has an entry for each sample.
+Metric = Callable[[list[dict[str, Any]], list[dict[str, Any]], list[Any] | None], float]
+DEFAULT_MIN_SNR = 20.0
+
+
+@dataclass(frozen=True)
+class Goals:
+    """How close a lossy model must be to its original. Every goal that is given must hold."""
+
+    help_heading: ClassVar[str] = "Goals: exit 1 unless all hold"
+
+    min_snr: float | None = option(None, "The least signal to noise in any output, or part of one.", "DB")
+    min_agreement: float | None = option(None, "How often the top class must be the original's: 0 to 1.", "SHARE")
+    max_drop: float | None = option(
+        None, "The most that top-1 accuracy on your labels, or --metric, may fall: 1 is one hundredth.", "POINTS"
+    )
+    metric: Metric | str | None = option(
+        None,
+        "Your own measure: NAME(outputs, reference, labels) gives a score from 0 to 1.",
+        "FILE.py:NAME",
+        flag_type=str,
+    )
+
+    def __post_init__(self) -> None:
+        if self.min_snr is not None and not isfinite(self.min_snr):
+            raise UsageError(f"--min-snr is {self.min_snr}; give a finite number of decibels")
+        if self.min_agreement is not None and not 0 <= self.min_agreement <= 1:
+            raise UsageError(f"--min-agreement is {self.min_agreement:g}; give a share from 0 to 1, such as 0.98")
+        if self.max_drop is not None and not 0 < self.max_drop <= 100:
+            cure = "give a number of points over 0, which no samples could show, and up to 100"
+            raise UsageError(f"--max-drop is {self.max_drop:g}; {cure}")
+        if not (self.metric is None or isinstance(self.metric, str) or callable(self.metric)):
+            raise UsageError(f"metric is of type {type(self.metric).__name__}; pass a function")
+
+    @property
+    def by_flag(self) -> dict[str, float]:
+        """The limits that are set."""
+        limits = {"--min-snr": self.min_snr, "--min-agreement": self.min_agreement, "--max-drop": self.max_drop}
+        return {flag: limit for flag, limit in limits.items() if limit is not None}
+
+    @property
+    def are_set(self) -> bool:
+        return bool(self.by_flag)
+
+    @property
+    def count_classes(self) -> bool:
+        """Whether a goal needs an output with class scores or numbers."""
+        return self.min_agreement is not None or (self.max_drop is not None and self.metric is None)
+
+
+@dataclass(frozen=True)
+class LossyOptions:
+    """What `compare` and `quantize` share."""
+
+    run: RunOptions
+    goals: Goals = field(default_factory=Goals)
+    target: TargetName = option("onnxruntime", "The runtime that the model is deployed in, and judged in.")
+    input_check: bool = option(True, "Take data that doesn't fit the statistics that the model has stored.")
+    ignore_output: Sequence[str] = option(
+        (), "Leave these outputs out of the figures and the goals. Repeatable.", "GLOB", as_globs, list[str]
+    )
+    # A pattern then need not match in this model.
+    is_one_of_several: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("target", self.target, TargetName)
+
+    @property
+    def rules(self) -> TargetRules:
+        return TARGETS[self.target]
+
+    @property
+    def files_read(self) -> dict[Path, str]:
+        metric = self.goals.metric
+        return self.run.files_read | ({metric_file_and_name(metric)[0]: "--metric"} if isinstance(metric, str) else {})
+
+
+def metric_file_and_name(metric: str) -> tuple[Path, str]:
+    file, _, name = metric.rpartition(":")
+    if not (file and name.isidentifier()):
+        raise UsageError(
+            f"--metric {metric} is not understood; name a file and a function in it, as in score.py:recall"
+        )
+    if not os.path.isfile(file):
+        raise UsageError(f"the --metric file {file} does not exist; check the path")
+    return Path(file), name

@@ -1,0 +1,240 @@
+"""Pairs tensors by their values, where their names don't serve. Both models run on one input.
+
+The constants here and in `sketches` only decide which pairs are proposed. A wrong pair costs time, or a precise place.
+"""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import replace
+from functools import reduce
+from operator import or_
+
+import numpy as np
+
+from bnfold.data.generated import Inputs, NoInputsError, Shapes
+from bnfold.graph.analysis.dataflow import Dataflow, Step
+from bnfold.graph.analysis.facts import ModelFacts, is_discontinuous
+from bnfold.graph.dtypes import FLOAT, FLOAT16, FLOATS, SIXTEEN_BIT, Array, is_float
+from bnfold.graph.model import Model
+from bnfold.graph.precision import float_types
+from bnfold.measuring.pairing.change import layer_depths, layers_among
+from bnfold.measuring.pairing.diff import Diff
+from bnfold.measuring.pairing.pairs import Pairing, names_seen_from_elsewhere
+from bnfold.measuring.pairing.sketches import SMALL_FAULT, Match, Sketch, channel_matches, equal_matches, sketches_of
+from bnfold.runtime.engine import Values
+from bnfold.runtime.limits import memory_limit
+from bnfold.runtime.runners import StagedRunner
+from bnfold.runtime.sessions import DoesNotRunError
+
+# How far rounding moves a sketch. Errors add in squares, so float32's grow 24 times in a sum of 3 x 3 x 64 terms.
+# 16-bit models run in float32 here, so only their stored constants are rounded.
+_ROUNDING, _ROUNDING_IN_16_BITS = 24 * FLOATS[FLOAT].epsilon, FLOATS[FLOAT16].epsilon
+# Likewise, 900 layers make an error only this many times as large. A larger jump has a cause of its own.
+_JUMP = 30
+# Limits on time: each guess at each fault runs both models once.
+_MOST_FAULTS, _MOST_GUESSES = 3, 4
+
+# For tensors of the second model that get the original's values: the original's name, and the value.
+_Forced = dict[str, tuple[str, Array]]
+
+
+def diff_by_names_or_values(
+    diff: Diff, models: Sequence[Model], runner: StagedRunner, inputs: Inputs, is_lossy: bool
+) -> Diff:
+    """`diff` pairs by names, and `runner` runs its original. If the models don't run, the names have to do."""
+    if _names_suffice(diff, is_lossy):
+        return diff
+    runners = [replace(runner, flow=Dataflow.of(model)) for model in models]
+
+    def at_size(shapes: Shapes) -> Pairing:
+        sample = next(inputs.samples(shapes))
+        with memory_limit(diff.weight_bytes, sample.nbytes):
+            matcher = _Matcher(runners, sample.feeds, is_lossy)
+            for _ in range(0 if is_lossy else _MOST_FAULTS):
+                if not matcher.step_over_a_fault():
+                    break
+            return matcher.pairing(diff.pairing)
+
+    try:
+        return Diff.of(models[0], models[1], inputs.at_first_size_that_runs(at_size, DoesNotRunError))
+    except (DoesNotRunError, NoInputsError):
+        return diff
+    finally:
+        runner.engine.close_sessions()
+
+
+def _names_suffice(diff: Diff, is_lossy: bool) -> bool:
+    """Whether the names leave only small regions, and seem to mean the same in both models."""
+    for change in diff.changes:
+        steps = min(len(region.steps) for region in change.regions)
+        if steps > 1 and any(len(layers_among(region.steps)) > 1 for region in change.regions):
+            return False
+        # A layer with its bias or its activation is small, unless the second step could hide the first one's fault.
+        if not is_lossy and steps > (1 if is_discontinuous(diff.other, change.other.steps) else 2):
+            return False
+    first, second = (layer_depths(flow.steps) for flow in diff.flows)
+    return all(first[name] == second[name] for name in diff.shared.difference(diff.other.outputs))
+
+
+class _Matcher:
+    """`old` is always a name in the original, and `new` one in the second model."""
+
+    def __init__(self, runners: Sequence[StagedRunner], feeds: Values, is_lossy: bool) -> None:
+        self._runners, self._feeds, self._is_lossy = runners, feeds, is_lossy
+        self._original, self._other = flows = [runner.flow for runner in runners]
+        has_16_bits = any(float_types(flow.model.proto) & SIXTEEN_BIT for flow in flows)
+        self._rounding = _ROUNDING_IN_16_BITS if has_16_bits else _ROUNDING
+        self._first = self._sketches(runners[0], {})
+        self._forced: _Forced = {}
+        self._matches = self._matched(self._forced)
+
+    def pairing(self, by_name: Pairing) -> Pairing:
+        lasting = self._without_differences_that_end(dict(self._matches))
+        matches = {match.first.name: match for match in lasting.values() if match.kind != "partial"}
+        pairs = {old: match.second.name for old, match in matches.items()}
+        pairs |= {old: new for new, (old, _) in self._forced.items()}
+
+        fixed = set().union(*(names_seen_from_elsewhere(runner.flow.model.proto) for runner in self._runners))
+        kept = by_name if self._agrees_with(by_name) else by_name.without(by_name.names.keys() - fixed)
+        taken_old, taken_new = fixed.union(kept.names), fixed.union(kept.names.values())
+        free = {old: new for old, new in pairs.items() if old not in taken_old and new not in taken_new}
+        pairs = self._without_crossed(free)
+
+        # Fitting factors is worth it only where it parts two layers.
+        rescaled = {old for old in pairs.keys() & matches.keys() if matches[old].kind == "rescaled"}
+        exact = {*kept.names.values(), *(new for old, new in pairs.items() if old not in rescaled)}
+        needed = {name for step in self._deep_regions(exact) for name in step.outputs}
+        pairs = {old: new for old, new in pairs.items() if new in exact or new in needed}
+        layouts = {old: match.layout for old, match in matches.items() if old in pairs and match.layout}
+        return Pairing({**kept.names, **pairs}, kept.rescaled | (rescaled & pairs.keys()), layouts, self._cleared())
+
+    def step_over_a_fault(self) -> bool:
+        """After a large fault nothing agrees. Guess which tensor follows it, give that the original's value, and see.
+
+        Returns whether that made later tensors agree.
+        """
+        agreeing = len(self._agreeing(self._matches))
+        for old, new in self._guesses()[:_MOST_GUESSES]:
+            forced = self._forced | {new: (old, self._runners[0].values_of(self._feeds, [old])[old])}
+            matches = self._matched(forced)
+            if len(self._agreeing(matches)) > agreeing + self._pointwise_consumers(new):
+                self._forced, self._matches = forced, matches
+                return True
+        return False
+
+    def _cleared(self) -> frozenset[str]:
+        agreeing = self._agreeing(self._matches)
+        steps = self._other.region(agreeing, self._matches.keys() - agreeing.keys()).steps
+        return frozenset(name for step in steps for name in step.outputs)
+
+    def _without_crossed(self, pairs: Mapping[str, str]) -> dict[str, str]:
+        """If one model computes `b` from `a`, and the other `a` from `b`, the two were mixed up: unpair `b`."""
+        bits = {old: 1 << at for at, old in enumerate(pairs)}
+        before, after = dict[str, int](), dict[str, int]()
+        for step in self._original.steps:
+            reached = reduce(or_, (before.get(name, 0) | bits.get(name, 0) for name in step.reads), 0)
+            before |= dict.fromkeys(step.outputs, reached)
+        new_bits = {new: bits[old] for old, new in pairs.items()}
+        for step in reversed(self._other.steps):
+            reached = reduce(or_, (after.get(name, 0) | new_bits.get(name, 0) for name in step.outputs), 0)
+            after |= {name: after.get(name, 0) | reached for name in step.reads}
+        return {old: new for old, new in pairs.items() if not before[old] & after.get(new, 0)}
+
+    def _agreeing(self, matches: Mapping[str, Match]) -> dict[str, str]:
+        return {new: match.first.name for new, match in matches.items() if self._agrees(match)}
+
+    def _pointwise_consumers(self, name: str) -> int:
+        """These agree whatever the guess, since no layer lies between."""
+        inner = [step for step in self._other.consumers.get(name, ()) if step.outputs[0] not in self._other.outputs]
+        return len(inner) - len(layers_among(inner))
+
+    def _guesses(self) -> list[tuple[str, str]]:
+        """Tensors of one shape that lie one layer after those that agree, where several layers have no partner."""
+        agreeing = self._agreeing(self._matches) | {new: old for new, (old, _) in self._forced.items()}
+        explained = set(self._other.region(agreeing, ()).steps)
+        if explained.issuperset(self._deep_regions({*self._matches, *self._forced})):
+            return []
+        old_shapes, new_shapes = ({one.name: one.shape for one in side} for side in (self._first, self._second))
+        olds, news = _one_layer_after(self._original, agreeing.values()), _one_layer_after(self._other, agreeing)
+        return [
+            (old, new) for new in news if new in new_shapes for old in olds if old_shapes.get(old) == new_shapes[new]
+        ]
+
+    def _deep_regions(self, paired: Set[str]) -> list[Step]:
+        """The second model's steps in the regions of several layers that these pairs leave."""
+        ends = (name for name in (*paired, *self._other.outputs) if name in self._other.producers)
+        regions = (self._other.region([name], paired) for name in ends)
+        return [step for region in regions if len(layers_among(region.steps)) > 1 for step in region.steps]
+
+    def _agrees_with(self, by_name: Pairing) -> bool:
+        """One name may have moved in a fold. Several that mean other tensors are numbers that have shifted."""
+        olds, news = ({sketch.name: sketch for sketch in reversed(side)} for side in (self._first, self._second))
+        contradicted = 0
+        for old, new in by_name.names.items():
+            match = None if old in by_name.rescaled else self._matches.get(new)
+            if match and match.kind == "equal" and match.first.name != old and old in olds:
+                contradicted += not any(map(self._agrees, equal_matches([olds[old]], [news[new]])))
+        return contradicted < 2
+
+    def _sketches(self, runner: StagedRunner, forced: Values) -> list[Sketch]:
+        flow = copy.copy(runner.flow)
+        flow.steps = [step for step in flow.steps if forced.keys().isdisjoint(step.outputs)]
+        wanted = flow.producers.keys() - ModelFacts(flow.model).shape_tensors - forced.keys()
+        sketches: list[Sketch] = []
+        for name, values in replace(runner, flow=flow).each_array(self._feeds | forced):
+            if name in wanted and is_float(values):
+                sketches += sketches_of(name, values)
+        return sketches
+
+    def _matched(self, forced: _Forced) -> dict[str, Match]:
+        """By the second model's names. No tensor is in two matches."""
+        self._second = self._sketches(self._runners[1], {new: value for new, (_, value) in forced.items()})
+        first = _except(self._first, {old for old, _ in forced.values()})
+        proposed = list(equal_matches(first, self._second))
+        close = list(filter(self._agrees, proposed))
+        by_channel = channel_matches(
+            _except(first, {match.first.name for match in close}),
+            _except(self._second, {match.second.name for match in close}),
+        )
+        proposed += (match for match in by_channel if self._is_lossy or match.error < SMALL_FAULT)
+        matches, taken = dict[str, Match](), set[str]()
+        for match in sorted(proposed, key=self._preference):
+            if match.second.name not in matches and match.first.name not in taken:
+                matches[match.second.name] = match
+                taken.add(match.first.name)
+        return matches
+
+    def _preference(self, match: Match) -> tuple[object, ...]:
+        """Among tensors with the same values: the same operator, the same layout, and the latest with the latest."""
+        old, new = self._original.producers[match.first.name], self._other.producers[match.second.name]
+        is_plain = match.kind == "equal" and not match.layout
+        error = max(match.error * (1 if is_plain else 2), self._rounding)
+        return error, not is_plain, old.op != new.op, -new.position, -old.position
+
+    def _without_differences_that_end(self, matches: dict[str, Match]) -> dict[str, Match]:
+        """Tensors that are only alike show where a fault lies. If the next pairs agree far better, there is none."""
+        largest = dict.fromkeys(self._other.outputs, np.inf)
+        for step in reversed(self._other.steps):
+            for name in step.outputs:
+                following = largest.get(name, 0)
+                if name in matches and matches[name].error > _JUMP * max(following, self._rounding):
+                    del matches[name]
+                for read in step.reads:
+                    largest[read] = max(largest.get(read, 0), matches[name].error if name in matches else following)
+        return matches
+
+    def _agrees(self, match: Match) -> bool:
+        return match.error <= _JUMP * self._rounding
+
+
+def _except(sketches: Iterable[Sketch], names: Set[str]) -> list[Sketch]:
+    return [sketch for sketch in sketches if sketch.name not in names]
+
+
+def _one_layer_after(flow: Dataflow, agreeing: Iterable[str]) -> list[str]:
+    """The tensors that layers read, and that the agreeing ones reach through at most one layer."""
+    explained = set(flow.region(agreeing, ()).steps)
+    later = [step for step in flow.steps if step not in explained]
+    depths = layer_depths(later)
+    read = dict.fromkeys(name for layer in layers_among(later) for name in layer.reads)
+    return [name for name in read if name in depths and depths[name] <= 1]

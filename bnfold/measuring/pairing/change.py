@@ -1,0 +1,84 @@
+"""A change: a paired tensor that two models compute differently."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from bnfold.graph.analysis.dataflow import Region, Step
+from bnfold.graph.analysis.operators import LAYERS
+from bnfold.measuring.pairing.renaming import AS_COMPUTED
+
+# Rounding errors add in squares, so after this many layers they are twice those of one.
+_DEEP = 2**2
+
+
+@dataclass(eq=False)
+class Change:
+    """A paired tensor, and the region of each model that computes it from the nearest other paired tensors."""
+
+    tensor: str
+    original: Region
+    other: Region
+    # Of the second model's layers, the first after which no values were seen to agree.
+    suspect: Step | None = None
+    # If the regions have the same operators in the same order: the position of the only step that differs.
+    odd_step: int | None = None
+
+    @property
+    def regions(self) -> tuple[Region, Region]:
+        return self.original, self.other
+
+    @cached_property
+    def leaves(self) -> list[str]:
+        return list(dict.fromkeys((*self.original.leaves, *self.other.leaves)))
+
+    @cached_property
+    def operators(self) -> set[str]:
+        return {step.proto.op_type for region in self.regions for step in region.steps}
+
+    @cached_property
+    def layers(self) -> list[Step]:
+        return layers_among(self.other.steps)
+
+    @property
+    def named_step(self) -> Step:
+        """The step to name in a report: the only one that differs, the only layer, the suspect, or else the last."""
+        if self.odd_step is not None:
+            return self.other.steps[self.odd_step]
+        if len(self.layers) == 1:
+            return self.layers[0]
+        before_a_conversion = [step for step in self.other.steps if step.outputs[0].endswith(AS_COMPUTED)]
+        return self.suspect or (before_a_conversion or self.other.steps)[-1]
+
+    @property
+    def named_in_original(self) -> Step:
+        if self.odd_step is not None:
+            return self.original.steps[self.odd_step]
+        layers = layers_among(self.original.steps)
+        if self.named_step in self.layers and len(layers) == len(self.layers):
+            return layers[self.layers.index(self.named_step)]
+        return self.original.steps[-1]
+
+    @cached_property
+    def is_deep(self) -> bool:
+        """Whether it has a loop or so many layers that rounding errors add up, as in a whole model."""
+        has_loop = any(step.op in ("Loop", "Scan") for step in self.other.steps)
+        return has_loop or layer_depths(self.other.steps)[self.tensor] >= _DEEP
+
+    @property
+    def channel_axis(self) -> int:
+        """Where the channels most likely lie."""
+        return -1 if self.operators & {"MatMul", "LayerNormalization"} and "Conv" not in self.operators else 1
+
+
+def layers_among(steps: Iterable[Step]) -> list[Step]:
+    return [step for step in steps if step.proto.op_type in LAYERS]
+
+
+def layer_depths(steps: Iterable[Step]) -> dict[str, int]:
+    """For each result of these steps, the most layers among them on any path to it."""
+    depths: dict[str, int] = {}
+    for step in steps:
+        before = max((depths.get(name, 0) for name in step.reads), default=0)
+        depths |= dict.fromkeys(step.outputs, before + (step.proto.op_type in LAYERS))
+    return depths

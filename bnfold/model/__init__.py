@@ -1,1 +1,0 @@
-"""A model in memory: its tensors, and an editable index of its graphs."""

@@ -1,0 +1,220 @@
+"""The options of every command that runs a model, and how options are declared.
+
+Each option is declared once, as a field made by `option`. Its flag, its help and its keyword follow from that.
+"""
+
+# ruff: noqa: RUF009 (`option` returns a field)
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields, is_dataclass
+from functools import partial
+from math import isfinite
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Protocol, TypeVar, get_args
+
+from bnfold.errors import UsageError
+
+_Options = TypeVar("_Options")
+
+Pixels = Literal["raw", "unit", "signed", "imagenet"]
+Resize = Literal["stretch", "crop", "letterbox"]
+ShapeRequests = Mapping[str, int | Sequence[int]]
+
+
+class Progress(Protocol):
+    def __call__(self, activity: str, share_done: float = 0, /) -> None: ...
+
+
+def option(
+    default: object,
+    description: str,
+    metavar: str | None = None,
+    read: Callable[[Any], object] | None = None,
+    flag_type: Any = None,
+) -> Any:
+    """`read` turns what a flag or a keyword gave into the field's value. `flag_type` is the flag's, if that differs."""
+    metadata = {"help": description, "metavar": metavar, "read": read, "flag_type": flag_type}
+    return (
+        field(default_factory=dict, metadata=metadata) if default == {} else field(default=default, metadata=metadata)
+    )
+
+
+def as_globs(given: str | Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def require_choice(name: str, value: str | None, choices: object) -> None:
+    if value is not None and value not in get_args(choices):
+        raise UsageError(f"{name} is {value!r}; choose one of {', '.join(get_args(choices))}")
+
+
+def require_at_least(flag: str, value: int | None, least: int) -> None:
+    if value is not None and value < least:
+        raise UsageError(f"{flag} is {value}; give {least} or more")
+
+
+def declared_options(group: Any) -> Iterator[tuple[type, "Field[Any]"]]:
+    """The options of one of these classes and of those that it holds, each with its class."""
+    for declared in fields(group):
+        if is_dataclass(declared.type):
+            yield from declared_options(declared.type)
+        elif declared.metadata:
+            yield group, declared
+
+
+def from_keywords(group: type[_Options], keywords: Mapping[str, Any]) -> _Options:
+    """Takes each field from the keyword of its name. One that is absent or None keeps its default."""
+    values: dict[str, object] = {}
+    for declared in fields(group):  # type: ignore[arg-type]
+        if isinstance(declared.type, type) and is_dataclass(declared.type):
+            values[declared.name] = from_keywords(declared.type, keywords)
+        elif (given := keywords.get(declared.name)) is not None:
+            read = declared.metadata.get("read")
+            values[declared.name] = read(given) if read else given
+    return group(**values)
+
+
+def flag_of(declared: "Field[Any]") -> str:
+    return f"--{'no-' if declared.default is True else ''}{declared.name.replace('_', '-')}"
+
+
+def flags_given(options: Any) -> dict[str, object]:
+    """The flags that give these options, with their values."""
+    given: dict[str, object] = {}
+    for declared in fields(options):
+        value = getattr(options, declared.name)
+        if is_dataclass(declared.type):
+            given |= flags_given(value)
+        elif declared.metadata and value not in (declared.default, {}):
+            given[flag_of(declared)] = value
+    return given
+
+
+def command_words(flags: Mapping[str, object]) -> Iterator[str]:
+    """As a user would type these flags and their values."""
+    for flag, value in flags.items():
+        if isinstance(value, bool):
+            yield flag
+            continue
+        if isinstance(value, Mapping):
+            texts = [f"{name}={_as_typed(sizes)}" for name, sizes in value.items()]
+        elif isinstance(value, list | tuple) and not all(isinstance(part, float) for part in value):
+            texts = list(map(str, value))
+        else:
+            texts = [_as_typed(value)]
+        for text in texts:
+            yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+
+
+def _as_typed(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(_as_typed, value))
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def as_paths(given: Any) -> tuple[Path, ...]:
+    return (Path(given),) if isinstance(given, str | os.PathLike) else tuple(map(Path, given))
+
+
+def _as_numbers(flag: str, given: Any) -> tuple[float, ...]:
+    parts = given.strip("[]()").split(",") if isinstance(given, str) else given
+    try:
+        return tuple(map(float, parts)) if isinstance(parts, Iterable) else (float(parts),)
+    except ValueError:
+        raise UsageError(f"{flag} {given} is not understood; write three numbers, as in 0.5,0.5,0.5") from None
+
+
+def _as_shapes(given: ShapeRequests | Iterable[str]) -> ShapeRequests:
+    if isinstance(given, Mapping):
+        return dict(given)
+    shapes = {}
+    for request in given:
+        name, _, sizes = request.rpartition("=")
+        parts = [part.strip() for part in sizes.strip("[]()").replace("x", ",").split(",")]
+        if not name or not all(part.isascii() and part.isdigit() for part in parts):
+            raise UsageError(f"--shape {request} is not understood; write NAME=1,3,224,224 or DIMENSION=8")
+        shapes[name] = [int(part) for part in parts]
+    return shapes
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    """How a picture becomes an input, in the order of these fields. `mean` and `std` are in RGB order."""
+
+    help_heading: ClassVar[str] = "Pictures in --inputs"
+
+    resize: Resize = option("stretch", "Stretch a picture to the input's size, crop its centre, or centre it on grey.")
+    pixels: Pixels | None = option(
+        None,
+        "The range of its values: 0 to 255, 0 to 1, -1 to 1, or ImageNet's. "
+        "quantize needs this, --mean or --std. Otherwise it is unit.",
+    )
+    mean: Sequence[float] = option((), "Subtract this after --pixels.", "R,G,B", partial(_as_numbers, "--mean"), str)
+    std: Sequence[float] = option((), "Then divide by this.", "R,G,B", partial(_as_numbers, "--std"), str)
+    bgr: bool = option(False, "Last, put the channels in the order blue, green, red.")
+
+    def __post_init__(self) -> None:
+        require_choice("resize", self.resize, Resize)
+        require_choice("pixels", self.pixels, Pixels)
+        for flag, values in (("--mean", self.mean), ("--std", self.std)):
+            if len(values) not in (0, 1, 3) or not all(map(isfinite, values)):
+                raise UsageError(f"{flag} is {list(values)}; give three finite numbers as R,G,B, or one for all")
+        if any(deviation <= 0 for deviation in self.std):
+            raise UsageError(f"--std is {list(self.std)}; pixels are divided by it, so give positive numbers")
+
+    @property
+    def states_scaling(self) -> bool:
+        return bool(self.pixels or self.mean or self.std)
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """What to feed a model, and what onnxruntime needs to run it."""
+
+    help_heading: ClassVar[str] = "Running the models"
+
+    inputs: Path | None = option(None, "Your data: a .npy, .npz or .pb file, an image, or a folder of them.", "PATH")
+    images: ImageOptions = field(default_factory=ImageOptions)
+    shape: ShapeRequests = option(
+        {}, "An input's shape, or NAME=8 for a named dimension. Repeatable.", "NAME=1,3,224,224", _as_shapes, list[str]
+    )
+    custom_ops: Sequence[Path] = option(
+        (), "A library of onnxruntime custom operators. Repeatable.", "LIB", as_paths, list[Path]
+    )
+    runs: int = option(1, "How many sets of random inputs to try.", "N")
+    seed: int = option(0, "The seed of the random inputs.", "N")
+    # Whether `inputs` is a temporary folder of the arrays that a Python caller gave.
+    inputs_are_from_memory: bool = False
+
+    def __post_init__(self) -> None:
+        require_at_least("--runs", self.runs, 1)
+        require_at_least("--seed", self.seed, 0)
+        if not self.inputs and (flags := list(flags_given(self.images))):
+            cause = f"there are no pictures to apply {' and '.join(flags)} to"
+            raise UsageError(f"{cause}; name some with --inputs, or drop {'those flags' if flags[1:] else 'the flag'}")
+        for library in self.custom_ops:
+            if not library.is_file():
+                raise UsageError(f"the --custom-ops library {library} does not exist; check the path")
+
+    @property
+    def hint(self) -> str:
+        """What to do when a model doesn't run."""
+        if self.inputs:
+            return "check --inputs, shrink large pictures with --shape, or give kernels with --custom-ops"
+        return "give real data with --inputs, sizes with --shape or kernels with --custom-ops"
+
+    @property
+    def files_read(self) -> dict[Path, str]:
+        return ({self.inputs: "--inputs"} if self.inputs else {}) | dict.fromkeys(self.custom_ops, "--custom-ops")
+
+
+class CommandOptions(Protocol):
+    """All that one command was asked for."""
+
+    @property
+    def run(self) -> RunOptions: ...
+
+    @property
+    def files_read(self) -> dict[Path, str]:
+        """The files and folders that the flags name, each with its flag."""

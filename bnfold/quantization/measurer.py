@@ -1,0 +1,90 @@
+"""Measures a plan's model in its target, on the samples of one role."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from bnfold.data.batch import Batch
+from bnfold.deployment.runtimes import runtime_of
+from bnfold.errors import InputError
+from bnfold.graph.dtypes import is_float
+from bnfold.graph.io.write import saved
+from bnfold.graph.proto import text
+from bnfold.measuring.goals import Figures, no_classes
+from bnfold.measuring.options import Goals
+from bnfold.measuring.outputs import GROUPS, OutputErrors
+from bnfold.measuring.reference import OutputForms, Reference
+from bnfold.measuring.scores import scorer_for
+from bnfold.measuring.trials import NoiseMeter, worst_db
+from bnfold.quantization.plan import Plan
+from bnfold.quantization.samples import Role, Split
+from bnfold.quantization.writer import written
+from bnfold.wording import listed, quoted
+
+
+class Measurer:
+    """Noise shows on the samples that stay in memory. A goal that counts changed answers takes them all."""
+
+    def __init__(self, forms: OutputForms, split: Split, role: Role, folder: Path) -> None:
+        self._forms, self._split, self._role, self._path = forms, split, role, folder / "candidate.onnx"
+        kept = split.kept(role)
+        self._others = sorted(set(split.indices[role]).difference(kept))
+        self.references = [self._reference(batch) for batch in split.pieces(role, kept)]
+
+    @cached_property
+    def meter(self) -> NoiseMeter:
+        return NoiseMeter(self.references)
+
+    def require_measurable(self, goals: Goals) -> None:
+        """Scores the original against itself, so that a bad output, bad labels or a bad metric show before any work."""
+        errors = OutputErrors(self._forms, scorer_for(goals, self._split.inputs))
+        for reference in self._references_for(goals):
+            errors.add(reference, reference.values)
+        if fault := errors.unmeasurable("give other data with --inputs"):
+            raise InputError(fault)
+        if not any(level.signal for level in errors.levels()):
+            names = listed(quoted(map(text, self._forms.names)))
+            raise InputError(
+                f"the output {names} is empty or zero on --inputs, so it can't be measured; give other data"
+            )
+        if errors.scorer:
+            errors.scorer.drop()
+        if goals.min_agreement is not None and all(output.agreement is None for output in errors.results()):
+            raise no_classes()
+
+    def figures(self, plan: Plan, goals: Goals) -> Figures:
+        runner = runtime_of(plan.options.target).quick_runner(saved(written(plan), self._path), plan.network.custom_ops)
+        errors, samples = OutputErrors(self._forms, scorer_for(goals, self._split.inputs), GROUPS), 0
+        for reference in self._references_for(goals):
+            errors.add(reference, runner.outputs(reference.batch.feeds))
+            samples += reference.batch.count
+        return Figures([*errors.results()], errors.scorer.drop() if errors.scorer else None, samples, errors.levels())
+
+    def emulator_loss_db(self, plan: Plan) -> float:
+        """What the target's emulator loses against the file, on a few samples. It is 0 for a target without one."""
+        runtime, custom_ops = runtime_of(plan.options.target), plan.network.custom_ops
+        if not (runtime.runs_here and runtime.most_samples):
+            return 0
+        model, references = saved(written(plan), self._path), self.references[: runtime.most_samples]
+        spelled, emulated = (
+            worst_db(np.mean([self.meter.noise(known, runner.outputs(known.batch.feeds)) for known in references], 0))
+            for runner in (runtime.quick_runner(model, custom_ops), runtime.runner(model, custom_ops))
+        )
+        return spelled - emulated if emulated < spelled else 0
+
+    def _references_for(self, goals: Goals) -> Iterator[Reference]:
+        counts_answers = goals.count_classes or goals.metric is not None
+        others = self._split.pieces(self._role, self._others if counts_answers else [])
+        return chain(self.references, map(self._reference, others))
+
+    def _reference(self, batch: Batch) -> Reference:
+        reference = self._forms.run(batch)
+        for name, values in reference.outputs.items():
+            if is_float(values) and np.isnan(values).any():
+                cause = f"the original gives NaN in `{text(name)}` on {batch.kind}"
+                other_cure = ", or leave that output out with --ignore-output" if self._forms.names[1:] else ""
+                raise InputError(f"{cause}; prepare the data as the model expects it{other_cure}")
+        return reference

@@ -1,0 +1,1 @@
+"""The steps that improve a plan. `table` lists them in order."""

@@ -1,0 +1,100 @@
+"""Rescales channels, so that each uses much of its tensor's range. The layers on both sides take the factors.
+
+This is equalizing, with measured statistics in place of predicted ones, and with the plan's own placement.
+"""
+
+from collections.abc import Set
+
+import numpy as np
+
+from bnfold.fusion.equalization.limits import element_types, narrowed, within_types
+from bnfold.fusion.equalization.matrices import Entries, backward, over_taps
+from bnfold.fusion.equalization.network import UNTRACKED, Crossing, Layer
+from bnfold.fusion.equalization.network import Network as Channels
+from bnfold.fusion.equalization.noise import WEIGHT_STEPS, NoiseTerm, ScaleLimits, activation_term, weight_term
+from bnfold.fusion.equalization.rescale import plan_rescale
+from bnfold.fusion.equalization.sensitivity import sensitivities
+from bnfold.fusion.equalization.solver import Solver
+from bnfold.fusion.equalization.statistics import Statistics
+from bnfold.fusion.rewriting.reasons import CannotFold
+from bnfold.quantization.calibration import Calibration
+from bnfold.quantization.method.channels import edited_model, followed_channels, measured_statistics
+from bnfold.quantization.method.weights import weight_limits
+from bnfold.quantization.plan import Plan
+
+# With one scale for a layer's weights accuracy is scarce, so a Min may add this many times the share to the time that
+# it is predicted to take off the noise.
+_TIME_FOR_NOISE = 10
+
+
+def balance_channels(plan: Plan, calibration: Calibration) -> Plan:
+    view, channels = followed_channels(plan.network)
+    if channels.scale_count == 1 or not plan.full.sources.keys() & channels.tensors.keys():
+        return plan
+    statistics = measured_statistics(plan.network, channels, calibration)
+    solver = _PlanSolver(plan, channels, statistics)
+    limits = within_types(view, channels, element_types(view, channels), statistics, solver.entries)
+    without_min, with_min = {clip: _below_ceiling(clip, statistics) for clip in channels.crossings}, set[Crossing]()
+    if without_min and plan.options.per_tensor and plan.may_add_float_nodes:
+        costs = plan.time_of_a_node(clip.node.output for clip in without_min)
+        with_min = solver.worthwhile(limits, without_min, lambda clip: costs[clip.node.output] / _TIME_FOR_NOISE)
+    solver.solve(narrowed(limits, channels, without_min, with_min), with_min, rounds=2)
+    try:
+        rewrite = plan_rescale(view, channels, np.exp(solver.logs).astype(np.float32)[channels.scale_of], with_min)
+    except CannotFold:  # a constant would overflow
+        return plan
+    rewrite.apply()
+    return Plan(plan.network.with_model(edited_model(view)), plan.options, balanced=len(rewrite.plan.layers))
+
+
+def _below_ceiling(clip: Crossing, statistics: Statistics) -> ScaleLimits:
+    """A Relu6 keeps its bound, which clamps no more than a range does. A channel that reaches it keeps its scale."""
+    reach = statistics.values[clip.channels].max(1)
+    return ScaleLimits(np.where(reach < np.float32(clip.ceiling), -np.inf, 0), np.log(clip.ceiling / reach).clip(0))
+
+
+class _PlanSolver(Solver):
+    def __init__(self, plan: Plan, channels: Channels, statistics: Statistics) -> None:
+        sensitivity = sensitivities(channels, statistics)
+        for step in channels.steps:  # a channel that is seldom active here may matter on other samples
+            sensitivity[step.outputs] += np.median(sensitivity[step.outputs])
+        # Biases are corrected, so an input's mean causes no error.
+        super().__init__(channels, statistics._replace(mean=np.zeros(channels.count)), sensitivity)
+        limits, self._per_tensor = weight_limits(plan), plan.options.per_tensor
+        self._limits = {
+            step.outputs[0]: limits.get(layer.weight, WEIGHT_STEPS) for step, layer in plan.network.layers.items()
+        }
+        quantized = (channels.tensors.get(name) for name in dict.fromkeys(plan.full.sources.values()))
+        self._activations = [
+            activation_term(own.ravel(), statistics, sensitivity) for own in quantized if own is not None
+        ]
+
+    def _terms(self, added_nodes: Set[Crossing]) -> list[NoiseTerm]:
+        terms = list(self._activations)
+        for layer, entries in self.entries.items():
+            limit, is_depthwise = self._limits.get(layer.node.output), layer.matrix.shape[2] == 1
+            if limit and (self._per_tensor or not is_depthwise):
+                term = (
+                    weight_term(layer, entries, self._statistics, self._sensitivity)
+                    if self._per_tensor
+                    else self._per_channel_term(layer)
+                )
+                terms.append(term._replace(energy=term.energy * (WEIGHT_STEPS / limit) ** 2))
+        return terms
+
+    def _per_channel_term(self, layer: Layer) -> NoiseTerm:
+        """Each row has a step of its own. Their weighted sum is taken to grow as the largest column does."""
+        groups, _, width, taps = layer.matrix.shape
+        scales, sensitivity = np.exp(self.logs[self._network.scale_of[layer.inputs]]), self._sensitivity[layer.outputs]
+        peaks = over_taps(np.maximum, np.abs(layer.matrix.read()))
+        columns = np.sqrt(backward(np.square(peaks), sensitivity))
+        rows = np.square((peaks / scales.reshape(groups, 1, width)).max(2)).ravel() @ sensitivity
+        energy = (
+            self._statistics.variance[layer.inputs]
+            * taps
+            / groups
+            * np.nan_to_num(rows / (columns / scales).max() ** 2)
+        )
+        nothing = np.full(len(columns), UNTRACKED)
+        maximum = Entries(nothing, layer.inputs, columns / WEIGHT_STEPS)
+        return NoiseTerm([maximum], nothing[None, :1], np.ones((1, 1)), layer.inputs[None], energy[None])

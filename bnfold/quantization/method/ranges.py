@@ -1,0 +1,102 @@
+"""Gives each quantized activation its range."""
+
+from dataclasses import replace
+from functools import partial
+from math import inf, log
+from typing import NamedTuple
+
+import numpy as np
+
+from bnfold.data.batch import Batch
+from bnfold.graph.analysis.dataflow import Step
+from bnfold.graph.dtypes import Array
+from bnfold.graph.proto import attribute
+from bnfold.quantization.calibration import Calibration
+from bnfold.quantization.network import Network
+from bnfold.quantization.plan import Plan, Range
+
+_STEPS = 255
+# Below this, x * Sigmoid(x) is under 0.007.
+_SILU_FLAT = -7.0
+
+
+class Bounds(NamedTuple):
+    """Each is one number, or has one for each channel, shaped to broadcast against the tensor."""
+
+    low: Array | float
+    high: Array | float
+
+
+def measure_ranges(plan: Plan, calibration: Calibration) -> Plan:
+    """The extremes of the samples, with room for those of other samples, as far as the tensor's readers can tell."""
+    bounds = {name: bounds_of(plan.network, name) for name in plan.full.sources.values()}
+    pieces: dict[str, list[tuple[float, float, int]]] = {name: [] for name in bounds}
+    for found in calibration.observe(plan.network, {name: partial(_extremes, own) for name, own in bounds.items()}):
+        for name, own in found.items():
+            pieces[name].append(own)
+    seen, ranges = {}, {}
+    for name, (low, high) in bounds.items():
+        extremes = np.array(pieces[name] or [(0, 0, 1)])
+        seen[name] = Range(float(extremes[:, 0].min()), float(extremes[:, 1].max()))
+        ranges[name] = _range(extremes, Range(float(np.min(low)), float(np.max(high))))
+    return replace(plan, seen=seen, widest=ranges, ranges=ranges)
+
+
+def _extremes(bounds: Bounds, values: Array, _: Batch) -> tuple[float, float, int]:
+    if np.ndim(bounds.low):
+        values = values.clip(*bounds)
+    low, high = values.min(initial=0), values.max(initial=0)
+    if not np.isfinite(high - low):
+        finite = values[np.isfinite(values)]
+        low, high = finite.min(initial=0), finite.max(initial=0)
+    return float(low), float(high), values.size
+
+
+def _range(pieces: Array, bounds: Range) -> Range:
+    """With h more at one end, rounding adds (width + h)^2 / (12 * 255^2) to each value's squared error.
+
+    The pieces' extremes have about an exponential tail, of some scale b. If `count` values were seen, clipping adds
+    2 * b^2 * exp(-h / b) / count. The sum is least at h = b * log(12 * 255^2 * b / (count * width)).
+    """
+    lows, highs = (pieces[:, end].clip(*bounds) for end in (0, 1))
+    if not (width := highs.max() - lows.min()):
+        return Range(0, min(1.0, bounds.high) or 1.0)  # a branch that these samples leave at zero
+
+    def room(extremes: Array) -> float:
+        tail = float(extremes.std()) * 6**0.5 / np.pi
+        return tail * max(0, log(12 * _STEPS**2 * tail / (pieces[:, 2].sum() * width))) if tail else 0
+
+    return Range(max(float(lows.min()) - room(lows), bounds.low), min(float(highs.max()) + room(highs), bounds.high))
+
+
+def bounds_of(network: Network, name: str) -> Bounds:
+    """What the tensor can't exceed, or what makes no difference to its readers."""
+    readers, producer = network.readers(name), network.flow.producers.get(name)
+    if len(readers) == 1 and (factors := network.positive_factors(readers[0])) is not None:
+        low, high = bounds_of(network, readers[0].outputs[0])
+        return Bounds(low / factors, high / factors)
+    own = network.clamp_bounds(producer) if producer else None
+    own = (0, 1) if producer and producer.op in ("HardSigmoid", "Sigmoid", "Softmax") else own
+    lows, highs = zip(*(_read_within(network, name) or [(-inf, inf)]), strict=True)
+    low, high = own or (-inf, inf)
+    return Bounds(min(0, max(low, min(lows))), max(0, min(high, max(highs))))
+
+
+def _read_within(network: Network, name: str) -> list[tuple[float, float]]:
+    """For each reader, the interval outside which it is constant."""
+    readers, found = network.readers(name), dict[Step, tuple[float, float]]()
+    for step in readers:
+        if step.op == "HardSigmoid":
+            slope, offset = attribute(step.proto, "alpha", 0.2), attribute(step.proto, "beta", 0.5)
+            found[step] = (-offset / slope, (1 - offset) / slope) if slope > 0 else (-inf, inf)
+        elif step.op == "HardSwish":
+            found[step] = -3, inf
+        elif step.op == "Sigmoid" and (products := network.readers(step.outputs[0])) and set(products) <= set(readers):
+            found[step] = _SILU_FLAT, inf
+        elif step.reads[0] == name and (bounds := network.clamp_bounds(step)):
+            found[step] = bounds
+    for step in readers:
+        gates = [network.flow.producers.get(other) for other in step.reads if other != name] if step.op == "Mul" else []
+        if gates and gates[0] in found and gates[0].op in ("HardSigmoid", "Sigmoid"):
+            found[step] = found[gates[0]][0], inf
+    return [found.get(step, (-inf, inf)) for step in readers]

@@ -1,0 +1,65 @@
+"""The options of `quantize`."""
+
+# ruff: noqa: RUF009 (`option` returns a field)
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from bnfold.errors import UsageError
+from bnfold.measuring.options import DEFAULT_MIN_SNR, LossyOptions
+from bnfold.options import as_globs, option, require_choice
+from bnfold.targets import ActivationType, Fallback
+
+
+@dataclass(frozen=True)
+class QuantizeOptions(LossyOptions):
+    fallback: Fallback | None = option(
+        None, "The precision of the tensors that a goal keeps out of int8. By default, the target's usual one."
+    )
+    activations: ActivationType | None = option(
+        None, "The type of the quantized activations. By default, the target's usual one."
+    )
+    keep_float: Sequence[str] = option((), "Leave these nodes unquantized. Repeatable.", "GLOB", as_globs, list[str])
+    per_tensor: bool = option(False, "One scale for a layer's weights, and not one for each channel.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.run.inputs is None:
+            raise UsageError("quantize needs data to calibrate on; name some real samples, such as 64, with --inputs")
+        for flag, value, known, possible in (
+            ("fallback", self.fallback, Fallback, self.rules.fallbacks),
+            ("activations", self.activations, ActivationType, self.rules.activations),
+        ):
+            require_choice(flag, value, known)
+            if value is not None and value not in possible:
+                raise UsageError(f"--target {self.target} can't run --{flag} {value}; choose {' or '.join(possible)}")
+        if self.keep_float and "float" not in self.rules.fallbacks:
+            raise UsageError(f"--target {self.target} runs no node in float; leave --keep-float out, and set a goal")
+
+    def with_min_snr(self, min_snr: float | str | None) -> "QuantizeOptions":
+        """With no goal given, it is DEFAULT_MIN_SNR. "none" asks for none."""
+        is_unwanted = self.goals.are_set if min_snr is None else str(min_snr).lower() == "none"
+        if is_unwanted:
+            return self
+        try:
+            decibels = DEFAULT_MIN_SNR if min_snr is None else float(min_snr)
+        except ValueError:
+            raise UsageError(f"--min-snr {min_snr} is not understood; give a number of decibels, or none") from None
+        return replace(self, goals=replace(self.goals, min_snr=decibels))
+
+    @property
+    def activation_type(self) -> ActivationType:
+        return self.activations or self.rules.activations[0]
+
+    @property
+    def higher_precision(self) -> Fallback:
+        return self.fallback or self.rules.fallbacks[0]
+
+    @property
+    def searches(self) -> bool:
+        """Whether any tensor may be kept in higher precision."""
+        return self.goals.are_set and self.higher_precision != "none"
+
+    @property
+    def may_use_int16(self) -> bool:
+        return self.higher_precision == "int16" and self.goals.are_set

@@ -1,0 +1,1 @@
+"""Makes the float model that is quantized."""

@@ -1,0 +1,176 @@
+"""Makes the float model that is quantized: in float32, in canonical forms, and with its normalizations folded."""
+
+from collections.abc import Iterator
+
+from bnfold.errors import InputError
+from bnfold.fusion.driver import apply_passes, fold_model
+from bnfold.fusion.options import FoldOptions, Leftover
+from bnfold.graph.analysis.operators import LAYERS, LINEAR, RECURRENT
+from bnfold.graph.analysis.qdq import quantized_nodes
+from bnfold.graph.dtypes import FLOAT, FLOAT16
+from bnfold.graph.index import Index
+from bnfold.graph.io.read import load
+from bnfold.graph.model import Model
+from bnfold.graph.order import in_order
+from bnfold.graph.precision import Precision, float_types
+from bnfold.graph.proto import (
+    ModelProto,
+    NodeProto,
+    all_nodes,
+    label,
+    set_attribute,
+    standard_opset,
+    with_inputs_renamed,
+)
+from bnfold.graph.signature import fed_inputs
+from bnfold.quantization.options import QuantizeOptions
+from bnfold.quantization.preparation.canonical_forms import (
+    CLAMPS,
+    GELUS,
+    GEMMS,
+    HARD_SWISHES,
+    LEFT_CONSTANTS,
+    MEANS,
+    OLD_RESIZES,
+    ONE_TAP_CONVS,
+    PADDED_CONVS,
+    PADS,
+    WEIGHTS,
+)
+from bnfold.runtime.sessions import brief
+from bnfold.wording import counted
+
+# A scale for each channel needs the first, and 16-bit integers and Gelu the second.
+_INT8_OPSET, _INT16_OPSET = 13, 21
+# The oldest IR version that has each of those opsets.
+_IR_VERSIONS = {_INT8_OPSET: 7, _INT16_OPSET: 10}
+_FIRST_RESIZE_WITH_MODES = 11
+_LARGEST_BYTES = 1 << 30
+
+
+def require_quantizable(model: Model) -> None:
+    nodes = list(all_nodes(model.proto))
+    for node in quantized_nodes(nodes):
+        cause = f"the model is quantized already: it has the {node.op_type} `{label(node)}`"
+        raise InputError(f"{cause}; name its float original, or measure it with `bnfold compare`")
+    for node in (node for node in nodes if node.op_type in LAYERS - LINEAR):
+        cause = f"the {node.op_type} `{label(node)}` has no int8 form"
+        raise InputError(
+            f"{cause}; name the model as it was before `fuse --target onnxruntime` or onnxruntime's optimizer"
+        )
+    if float_types(model.proto).isdisjoint((FLOAT, FLOAT16)) or not any(
+        node.op_type in LINEAR | RECURRENT for node in nodes
+    ):
+        raise no_layers()
+    if model.file_bytes > _LARGEST_BYTES:
+        cause = "the model is over 1 GiB, and quantizing holds it in memory several times"
+        raise InputError(f"{cause}; run `bnfold fuse`, and then onnxruntime's quantize_static")
+
+
+def no_layers() -> InputError:
+    return InputError(
+        "the model has no Conv, Gemm or MatMul with stored float weights to quantize; export it in float32"
+    )
+
+
+def prepared(original: Model, options: QuantizeOptions) -> tuple[Model, list[str]]:
+    """Also returns what was done, in words."""
+    model, done = original.editable_copy(), []
+    Index(model).inline_every_call()
+    _freeze_initializers(model.proto)
+    if FLOAT16 in float_types(model.proto):
+        model = load(_in_float32(model))
+        done.append("converted float16 to float32, except for the inputs and outputs")
+    is_for_npu = options.rules.quantizes == "everything"
+    opset = _INT16_OPSET if options.may_use_int16 or is_for_npu else _INT8_OPSET
+    if (old := standard_opset(model.proto)) < opset:
+        model = load(with_opset(model, opset))
+        apply_passes(model, [OLD_RESIZES] if old < _FIRST_RESIZE_WITH_MODES else [])
+        done.append(f"raised the opset from {old} to {opset}, which the quantized operators need")
+    if count := apply_passes(model, [CLAMPS, HARD_SWISHES, *([GELUS] if is_for_npu else [])]):
+        done.append(f"gave {counted(count, 'activation')} the standard operators")
+    leftover: Leftover = "conv" if is_for_npu else "keep"
+    result = fold_model(model, FoldOptions(leftover=leftover)).result
+    if folds := sum(fold.is_normalization for fold in result.folded):
+        done.append(f"folded {folds} of {counted(result.before.normalizations, 'normalization')}")
+    elif result.folded:
+        done.append(f"folded {counted(len(result.folded), 'scale or shift')} into the weights")
+    if is_for_npu and options.may_use_int16 and (count := apply_passes(model, [LEFT_CONSTANTS])):
+        done.append(f"moved the constant of {counted(count, 'matrix product')} to the right, for the NPU's compiler")
+    if count := apply_passes(model, [GEMMS]):
+        done.append(f"gave {counted(count, 'Gemm')} plain weights and a vector as its bias")
+    if count := apply_passes(model, [PADS]):
+        done.append(f"gave {counted(count, 'Pad')} an amount for every axis")
+    if count := apply_passes(model, [PADDED_CONVS]):
+        done.append(f"gave {counted(count, 'Conv')} the padding of the Pad before it")
+    if is_for_npu and options.may_use_int16 and (count := apply_passes(model, [ONE_TAP_CONVS])):
+        done.append(f"padded the 1 x 1 kernel of {counted(count, 'depthwise Conv')} with zeros, for the NPU's compiler")
+    if count := apply_passes(model, [MEANS]):
+        done.append(f"made {counted(count, 'ReduceMean')} over the pixels a GlobalAveragePool")
+    apply_passes(model, [WEIGHTS])
+    nodes = in_order(model.proto.graph.node)
+    del model.proto.graph.node[:]
+    model.proto.graph.node.extend(nodes)
+    return model, done
+
+
+def _freeze_initializers(proto: ModelProto) -> None:
+    inputs = fed_inputs(proto)
+    del proto.graph.input[:]
+    proto.graph.input.extend(inputs)
+    proto.ir_version = max(proto.ir_version, 4)
+
+
+def _in_float32(model: Model) -> ModelProto:
+    """Integer kernels have float32 around them."""
+    proto = model.filled(model.proto)
+    Precision(frozenset({FLOAT16})).rewrite(proto)
+    graph, source = proto.graph, model.proto.graph
+    inputs, outputs = (
+        {value.name: f"{value.name}_float32" for value in values if value.type.tensor_type.elem_type == FLOAT16}
+        for values in (source.input, source.output)
+    )
+
+    def casts(names: dict[str, str], to: int) -> Iterator[NodeProto]:
+        for old, new in names.items():
+            set_attribute(cast := NodeProto(op_type="Cast", input=[old], output=[new]), "to", to)
+            yield cast
+
+    nodes = [with_inputs_renamed(node, inputs | outputs) for node in graph.node]
+    for node in nodes:
+        node.output[:] = [outputs.get(name, name) for name in node.output]
+    inner = [value for value in graph.value_info if value.name not in inputs | outputs]
+    for field, items in (
+        (
+            graph.node,
+            [
+                *casts(inputs, FLOAT),
+                *nodes,
+                *casts({new: old for old, new in outputs.items() if old not in inputs}, FLOAT16),
+            ],
+        ),
+        (graph.input, source.input),
+        (graph.output, source.output),
+        (graph.value_info, inner),
+    ):
+        del field[:]
+        field.extend(items)  # type: ignore[arg-type]
+    return proto
+
+
+def with_opset(model: Model, opset: int) -> ModelProto:
+    """The converter loses metadata, so only the graph's body is taken from it."""
+    from onnx import version_converter
+
+    proto = model.proto
+    try:
+        converted = version_converter.convert_version(model.filled(proto), opset)
+    except Exception as error:  # the converter's errors have no common base
+        cause = f"int8 needs opset {opset}, and onnx can't convert the model from {standard_opset(proto)}"
+        raise InputError(f"{cause} ({brief(error)}); export it again with opset {opset} or later") from None
+    del proto.opset_import[:], proto.graph.node[:], proto.graph.initializer[:]
+    proto.opset_import.extend(converted.opset_import)
+    proto.graph.node.extend(converted.graph.node)
+    proto.graph.initializer.extend(converted.graph.initializer)
+    proto.ir_version = max(proto.ir_version, _IR_VERSIONS[opset])
+    return proto

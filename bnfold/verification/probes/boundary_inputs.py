@@ -1,0 +1,98 @@
+"""What kind of test inputs suit a change, and at which tensors they enter."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from bnfold.graph.analysis.dataflow import Dataflow, Region, Step
+from bnfold.graph.analysis.operators import AFFINE, CHANNELS_FIRST_LAYERS, LOCAL, POOLS, PRODUCTS, READS_SHAPE_ONLY
+from bnfold.graph.dtypes import is_float
+from bnfold.graph.proto import attribute
+from bnfold.measuring.pairing.change import Change
+from bnfold.measuring.pairing.diff import Diff
+from bnfold.measuring.pairing.factors import Factors
+
+# The odd side that a 31 x 31 kernel needs, the largest in use. A larger patch would save nothing over the real size.
+_LARGEST_PATCH = 33
+# A limit on time. Past it, a change is tested on its real values alone.
+_MAX_DERIVED = 32
+_ORDERING = {"ArgMax", "ArgMin", "Hardmax", "TopK"}
+_SATURATING = {"Erf", "Exp", "LogSoftmax", "Sigmoid", "Softmax", "Softplus", "Tanh"}
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """Where synthetic values enter a change: the `free` tensors, and the original's steps from them to its leaves."""
+
+    free: list[str]
+    steps: list[Step]
+    # Every tensor that those steps and the two regions start from.
+    needs: list[str]
+
+
+def boundary_of(diff: Diff, change: Change) -> Boundary | None:
+    """None if the leaves depend on each other through too many steps.
+
+    Two regions with different leaves may rely on how those are related: one reads a tensor, and the other reads its
+    Sigmoid. So the latest leaf is computed from earlier ones, until both regions start from the same tensors.
+    """
+    original, inside = diff.original, set(change.original.steps)
+    sides = [_data_leaves(diff, region) for region in change.regions]
+    derived: dict[str, Region] = {}
+    for _ in range(_MAX_DERIVED):
+        regions = {name: original.region([name], diff.shared) for name in sides[0] | sides[1] if name in diff.shared}
+        entangled = [name for name, region in regions.items() if not inside.isdisjoint(region.steps)]
+        if not regions or (sides[0] == sides[1] and not entangled):
+            starts = [*change.leaves, *(name for region in derived.values() for name in region.leaves)]
+            steps = sorted({step for region in derived.values() for step in region.steps}, key=attrgetter("position"))
+            return Boundary(sorted(sides[0] | sides[1]), steps, [name for name in starts if name not in derived])
+        latest = max(entangled or regions, key=lambda name: (original.producers[name].position, name))
+        derived[latest] = regions[latest]
+        sides = [side - {latest} | _data_leaves(diff, regions[latest]) if latest in side else side for side in sides]
+    return None
+
+
+def is_affine(diff: Diff, change: Change) -> bool:
+    sides = zip(diff.flows, change.regions, strict=True)
+    products = ((flow, step) for flow, region in sides for step in region.steps if step.op in PRODUCTS)
+    return change.operators <= AFFINE and all(_has_constant_factors(flow, step) for flow, step in products)
+
+
+def may_tie(change: Change) -> bool:
+    """Whether it orders what a function gave that rounds very large or very small inputs to one value."""
+    return not change.operators.isdisjoint(_ORDERING) and not change.operators.isdisjoint(_SATURATING)
+
+
+def patch_side(
+    diff: Diff, change: Change, boundary: Boundary, real: dict[str, Any], factors: Mapping[str, Factors]
+) -> int | None:
+    """The odd side length of a small image that is enough to test a change. None if it needs the real size."""
+    steps = change.original.steps
+    channels_first = {step.reads[0] for step in steps if step.proto.op_type in CHANNELS_FIRST_LAYERS | POOLS}
+    channels_first.update(name for name in boundary.needs if name in factors and factors[name].has_channels_first)
+    extents = {np.shape(real[name])[2:] if is_float(real[name]) else () for name in boundary.free}
+    if boundary.steps or not change.operators <= LOCAL or not channels_first.issuperset(boundary.needs):
+        return None
+    if len(extents) != 1 or () in extents:
+        return None
+    span, stride = 1, 1
+    for step in steps:
+        weights = diff.original.initializer_of(step.reads[1]) if "Conv" in step.op and step.reads[1:] else None
+        kernel = attribute(step.proto, "kernel_shape") or (weights.dims[2:] if weights is not None else ())
+        span += stride * (max(kernel, default=1) - 1) * max(attribute(step.proto, "dilations") or [1])
+        stride *= max(attribute(step.proto, "strides") or [1])
+    return (span + stride) | 1 if span + stride <= _LARGEST_PATCH else None
+
+
+def _has_constant_factors(flow: Dataflow, product: Step) -> bool:
+    is_constant = [flow.is_constant(name) for name in product.reads]
+    return is_constant.count(False) == 1 and (product.op != "Div" or is_constant[1])
+
+
+def _data_leaves(diff: Diff, region: Region) -> set[str]:
+    """The leaves whose values a region reads, less those that follow from shapes."""
+    read = {name for step in region.steps if step.op not in READS_SHAPE_ONLY for name in step.reads}
+    return {name for name in region.leaves if name in read and name not in diff.facts[0].shape_tensors}

@@ -1,0 +1,74 @@
+"""Finds the values of its input at which a node's result jumps, bends or stops: thresholds, keys and limits."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from math import inf, nan
+
+import numpy as np
+
+from bnfold.graph.analysis.operators import COMPARISONS, MAPPINGS
+from bnfold.graph.dtypes import FLOAT, FLOATS, NATIVE, Array, is_float
+from bnfold.verification.probes.settings import Site
+
+CLAMPS = {"Clip", "Max", "Min"}
+# The result depends on which side of a constant the input lies.
+THRESHOLDS = CLAMPS | COMPARISONS | {"Binarizer", "Mod", "Shrink", "ThresholdedRelu"}
+ROUNDINGS = {"Ceil", "Floor", "Round"}
+_LIMIT_ATTRIBUTES = ("activation_params", "alpha", "lambd", "max", "min", "threshold")
+# Those of a mapping that hold its keys.
+_KEY_ATTRIBUTES = ("cats_", "keys_", "replaced_value_")
+
+
+def new_numbers(site: Site, theirs: list[Site]) -> Array:
+    """The numbers of a node that none of these nodes has."""
+    known = {key for other in theirs for key, _ in _keyed(other)}
+    return np.array([number for key, number in _keyed(site) if key not in known], object)
+
+
+def _numbers(site: Site) -> list[Array]:
+    """The values of its input at which a node's result jumps, bends or stops. A key may be a string."""
+    op, attributes = site.step.proto.op_type, site.attributes
+    if op == "IsNaN" or (op in COMPARISONS and len(set(site.step.reads)) == 1):
+        return [np.array([nan])]
+    if op == "IsInf":
+        signs = {"detect_positive": inf, "detect_negative": -inf}
+        return [np.array([value for name, value in signs.items() if attributes.get(name, 1)])]
+    if op in ROUNDINGS:
+        return [np.arange(-2, 2) + 0.5] if op == "Round" else []
+    if op == "Cast":
+        dtype = NATIVE.get(int(attributes.get("to", 0)), np.dtype(float))
+        is_narrow = dtype.kind in "iu" and dtype.itemsize < 8
+        return [np.array([np.iinfo(dtype).min, np.iinfo(dtype).max])] if is_narrow else []
+    if op == "Slice":
+        limits = site.constants.get(1), site.constants.get(2), attributes.get("starts"), attributes.get("ends")
+        return [values for values in limits if values is not None]
+    if op == "Trilu":
+        return [abs(site.constants.get(1, np.zeros(1))) + 1]
+    if op in MAPPINGS:
+        keys = [values for name, values in attributes.items() if name.startswith(_KEY_ATTRIBUTES)]
+        return keys or [np.zeros(1)]
+    if op not in THRESHOLDS and "activation" not in attributes:
+        return []
+    numbers = [attributes[name] for name in _LIMIT_ATTRIBUTES if name in attributes]
+    numbers += [*site.constants.values()] if op in THRESHOLDS else []
+    # The type's extreme is how a clamp spells an absent bound, and how a comparison tests for a finite value.
+    is_extreme = [abs(values) >= FLOATS[FLOAT].largest if is_float(values) else np.False_ for values in numbers]
+    if op in COMPARISONS and any(map(np.any, is_extreme)):
+        return [np.array([-inf, inf, nan])]
+    ordinary = [values[~extreme] for values, extreme in zip(numbers, is_extreme, strict=True)]
+    return [*ordinary, np.zeros(1)] if op == "Mod" else ordinary
+
+
+def _keyed(site: Site) -> Iterator[tuple[Hashable, object]]:
+    """Each number of a node, with a key that is equal for a number of the same meaning in the other model."""
+    op = site.step.proto.op_type
+    for values in _numbers(site):
+        columns: list[Iterable[object]] = [site.comparable(values)]
+        if op == "OneHotEncoder" or (op in THRESHOLDS and values.size > 1):
+            columns.append(range(values.size))
+        elif op in MAPPINGS:
+            # What a key maps to is part of its meaning.
+            for name, mapped in sorted(site.attributes.items()):
+                if name.startswith(("cats_", "imputed_", "values_")):
+                    entries = site.comparable(mapped)
+                    columns.append(entries if mapped.shape == values.shape else [tuple(entries)] * values.size)
+        yield from zip(zip(*columns, strict=True), values.ravel().tolist(), strict=True)

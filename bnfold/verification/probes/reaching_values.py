@@ -1,0 +1,75 @@
+"""The values that reach a difference, in a tensor's type, and which of them a tensor has taken."""
+
+from math import floor, isfinite
+
+import numpy as np
+
+from bnfold.graph.dtypes import FLOAT16, FLOATS, Array, is_float
+from bnfold.verification.probes.differences import Difference, Need
+
+# A relative step that survives rounding, even to float16.
+_BESIDE = FLOATS[FLOAT16].epsilon
+
+
+def values_to_try(difference: Difference, like: Array) -> Array:
+    """For a tensor of the type of `like`: the difference's values, and for a threshold or a key those around them."""
+    if difference.need is Need.ROWS:
+        return _rows(difference, like)
+    if difference.need is Need.INTEGERS and like.dtype.kind not in "iu":
+        return like.ravel()[:0]
+    return _in_type(difference.values, like, with_neighbours=difference.need not in (Need.INDICES, Need.INTEGERS))
+
+
+def values_needed(difference: Difference, like: Array) -> Array:
+    """What the difference's own tensor must take."""
+    if difference.need is Need.SIDES:
+        values = values_to_try(difference, like)
+        return np.asarray(values[_intervals(difference, values) % 2 == 0])
+    return _rows(difference, like) if difference.need is Need.ROWS else _in_type(difference.values, like, False)
+
+
+def not_among(difference: Difference, needed: Array, seen: Array) -> Array:
+    """Those of the needed values that the seen ones don't stand in for."""
+    if difference.need is Need.ROWS:
+        rows = {row.tobytes() for row in seen.reshape(-1, seen.shape[-1])}
+        is_seen = np.array([row.tobytes() in rows for row in needed], bool)
+    elif difference.need is Need.SIDES:
+        is_seen = np.isin(_intervals(difference, needed), _intervals(difference, seen[seen == seen]))
+    elif needed.dtype == object:
+        strings = set(seen.ravel().tolist())
+        is_seen = np.array([string in strings for string in needed], bool)
+    else:
+        is_seen = np.isin(needed, seen) | ((needed != needed) & (seen != seen).any())
+    return np.asarray(needed[~is_seen])
+
+
+def _rows(difference: Difference, like: Array) -> Array:
+    rows = np.zeros((len(difference.rows), like.shape[-1]))
+    for row, columns in zip(rows, difference.rows, strict=True):
+        row[list(columns)] = list(columns.values())
+    return rows.astype(like.dtype)
+
+
+def _in_type(values: Array, like: Array, with_neighbours: bool) -> Array:
+    """Those of the numbers or strings that a tensor of this type can hold."""
+    if like.dtype == bool:
+        return np.array([False, True])
+    if like.dtype == object:
+        strings = sorted({value for value in values.tolist() if isinstance(value, str)})
+        return np.array([*strings, max(strings, default="") + "?"] if with_neighbours else strings, object)
+    numbers = [value for value in values.tolist() if not isinstance(value, str)]
+    if not is_float(like):
+        limits, offsets = np.iinfo(like.dtype), (-1, 0, 1) if with_neighbours else (0,)
+        whole = {floor(number) + offset for number in numbers if isfinite(number) for offset in offsets}
+        return np.array(sorted(number for number in whole if limits.min <= number <= limits.max), like.dtype)
+    ends = np.unique(np.array(numbers, np.float64))
+    beside = _BESIDE * np.maximum(np.abs(ends), _BESIDE)
+    # A tensor of whole numbers can take only the last two.
+    around = np.concatenate([ends - beside, ends + beside, (ends[1:] + ends[:-1]) / 2, ends // 1 - 1, ends // 1 + 1])
+    return np.unique(np.concatenate([ends, around[np.isfinite(around) & with_neighbours]]).astype(like.dtype))
+
+
+def _intervals(difference: Difference, values: Array) -> Array:
+    """For each value, an even number if it lies between two of the difference's numbers, and an odd one if on one."""
+    ends = np.unique(difference.values.astype(values.dtype if is_float(values) else np.float64))
+    return np.asarray(np.searchsorted(ends, values, "left") + np.searchsorted(ends, values, "right"))

@@ -1,0 +1,142 @@
+"""Synthetic values for the leaves of a change. They show faults that the model's own values may hide."""
+
+import zlib
+from collections.abc import Sequence
+from functools import cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from bnfold.data.generated import MAX_GENERATED_BYTES
+from bnfold.graph.analysis.consumers import Consumers
+from bnfold.graph.analysis.ranges import Bounds
+from bnfold.graph.dtypes import FLOATS, Array, broadcasts, is_float, working_type
+from bnfold.measuring.pairing.change import Change
+from bnfold.measuring.pairing.diff import Diff
+from bnfold.measuring.pairing.distance import abs_max
+from bnfold.measuring.pairing.factors import Factors
+from bnfold.runtime.engine import Missing, Values
+from bnfold.verification.context import Context
+from bnfold.verification.probes.boundary_inputs import boundary_of, is_affine
+
+# Exceeds a Clip's bounds, and is as large as unscaled pixels.
+LARGE = 2.0**8
+# Small enough for an epsilon to matter.
+SMALL = 2.0**-10
+# An affine region has no bounds to stay near. At this scale, weights of 1e-9 of the bias weigh as much as it.
+LARGE_FOR_AFFINE = 2.0**30
+
+# For an axis whose size nothing tells. Four strides of 2 leave one value of it.
+_FREE_SIZE = 2**4
+# Of a real tensor. The largest of so many normal values is below 4 deviations, which gives the typical size.
+_SAMPLED_VALUES, _PEAK_OVER_TYPICAL = 256, 4
+
+
+class SyntheticInputs:
+    """Makes the values for the tensors of one pair of graphs."""
+
+    def __init__(self, context: Context, diff: Diff) -> None:
+        self._context, self._diff, self._flow, self._facts = context, diff, diff.original, diff.facts[0]
+        self._consumers = Consumers(diff.original)
+        self.boundary_of = cache(lambda change: boundary_of(diff, change))
+
+    def values(
+        self,
+        changes: Sequence[Change],
+        real: Values,
+        side: int | None,
+        amplitude: float,
+        draw: int,
+        for_a_fit: bool = False,
+        given: Values | None = None,
+    ) -> Values:
+        """For the leaves of changes that are of one kind. `given` has values that take the place of random ones."""
+        context, affine = self._context, is_affine(self._diff, changes[0])
+        boundaries = [boundary for change in changes if (boundary := self.boundary_of(change))]
+        values = {name: real[name] for boundary in boundaries for name in boundary.needs}
+        for name in dict.fromkeys(name for boundary in boundaries for name in boundary.free):
+            values[name] = self._value(name, real[name], amplitude, draw, side, any_range=affine or for_a_fit)
+            values[name] = (given or values).get(name, values[name])
+            if self._diff.pairing.rescaled and is_float(values[name]):
+                values[name] = self._for_equalized(name, values[name], not affine, for_a_fit)
+        derived = [name for name in changes[0].leaves if name not in boundaries[0].needs]
+        return values | context.engine.evaluate(
+            self._flow, boundaries[0].steps, derived, values, context.precision, True
+        )
+
+    def is_fixed(self, name: str) -> bool:
+        """Whether a leaf must keep its real values."""
+        return name in self._facts.exact_tensors or name in self._facts.masks
+
+    def bounds(self, side: int, name: str) -> Bounds:
+        """The values that a tensor can hold, and that the original goes on to accept."""
+        low, high = self._diff.facts[side].tight_bounds(self._diff.flows[side], name)
+        rows = self._consumers.index_limit(name) if side == 0 else None
+        return Bounds(np.maximum(low, -rows), np.minimum(high, rows - 1)) if rows else Bounds(low, high)
+
+    def possible(self, side: int, name: str, values: Array) -> Array:
+        """Those of the values that a tensor could hold. Rows of values are moved into its bounds."""
+        if values.dtype == object:
+            return values
+        facts, (low, high) = self._diff.facts[side], self.bounds(side, name)
+        if values.ndim > 1:
+            return np.asarray(values.clip(low, high), values.dtype) if broadcasts(low, values) else values
+        is_possible = (values >= low.min()) & (values <= high.max())
+        if is_float(values) and name in facts.whole_numbers:
+            is_possible &= values % 1 == 0
+        elif is_float(values) and facts.may_hold_nan(self._diff.flows[side], name):
+            is_possible |= np.isnan(values)
+        return np.asarray(values[is_possible])
+
+    def _for_equalized(self, name: str, test_values: Array, bounded: bool, for_a_fit: bool) -> Array:
+        """A scale crosses a Relu6 only for the values that the equalized model's own layers can give."""
+        factors, damping = self._context.factors.get(name, Factors(np.ones(()), np.ones(())))
+        if not broadcasts(factors, test_values):
+            return test_values
+        values = test_values
+        if bounded:
+            low, high = self._diff.facts[1].bounds(self._diff.other, name)
+            values = _within(values, low / factors, high / factors) if broadcasts(low, test_values) else values
+        if (damping < 1).any():
+            values = values * (damping if for_a_fit else damping == 1)
+        return np.asarray(values, test_values.dtype)
+
+    def _value(self, name: str, real: Any, amplitude: float, draw: int, side: int | None, any_range: bool) -> Any:
+        """Random values in place of a real or Missing one. With `side`, a batch of two small images."""
+        if isinstance(real, Missing):
+            elem_type, shape = self._guess(name)
+            if elem_type not in FLOATS or prod(shape) * np.float64().itemsize > MAX_GENERATED_BYTES:
+                return real
+            real = np.broadcast_to(np.zeros((), working_type(elem_type)), shape)
+        if not is_float(real) or not real.size or name in self._facts.exact_tensors:
+            return real
+        sample = real.flat[:: max(1, real.size // _SAMPLED_VALUES) | 1]
+        # Whole numbers are a mask, a count or a class, and a rewrite may rely on that.
+        may_be_whole = not any_range and (sample.any() or name in self._facts.masks) and np.isfinite(sample).all()
+        if may_be_whole and (real == np.rint(real)).all():
+            return real
+        if amplitude > 1 and np.isfinite(typical := abs_max(sample) / _PEAK_OVER_TYPICAL):
+            amplitude *= min(max(typical, 1), LARGE)
+        images = 2 if amplitude else 1  # a second image of zeros would repeat the first
+        shape = real.shape if side is None else (images, real.shape[1], *[side] * (real.ndim - 2))
+        # Seeded by the real values, so that equal tensors get equal replacements.
+        values = self._context.normal.take(shape, zlib.crc32(sample.tobytes(), draw)).astype(real.dtype, copy=False)
+        values *= amplitude
+        return values if any_range else _within(values, *self._facts.bounds(self._flow, name))
+
+    def _guess(self, name: str) -> tuple[int, tuple[int, ...]]:
+        expected, (elem_type, known) = self._consumers.shape(name), self._facts.type_and_shape(self._flow, name)
+        known = (None,) * (expected.rank or (2 if -1 in expected.sizes else 4)) if known is None else known
+        return elem_type or expected.elem_type, tuple(
+            size if isinstance(size, int) else expected.size(axis, len(known)) or (_FREE_SIZE if axis else 1)
+            for axis, size in enumerate(known)
+        )
+
+
+def _within(values: Array, low: Array, high: Array) -> Array:
+    """A rewrite after a Relu may rely on never seeing a negative value, and likewise for other bounds."""
+    if not broadcasts(low, values):
+        low, high = low.min(), high.max()
+    mirrored = np.where(low >= 0, low + np.abs(values), np.where(high <= 0, high - np.abs(values), values))
+    return np.asarray(mirrored.clip(low, high), values.dtype)

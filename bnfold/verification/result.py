@@ -1,0 +1,66 @@
+"""What `verify` returns."""
+
+from dataclasses import dataclass, field
+
+from bnfold.errors import Status
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One tensor, as both models compute it. `error` is infinite when shapes, types or NaNs disagree.
+
+    `error` is relative to the tensor's absolute maximum. `channel_error` is the worst channel's error relative to its
+    own size, and `allowance` is its error bound. `witness` describes an input on which the models differ.
+    """
+
+    tensor: str
+    node: str
+    op_type: str
+    error: float
+    tolerance: float
+    passed: bool
+    channel: int | None = None
+    note: str | None = None
+    channel_error: float | None = None
+    allowance: float | None = None
+    witness: str | None = None
+    layer: str = ""
+    # What the original calls `node`.
+    original_node: str = ""
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """A changed tensor for which there is no evidence either way."""
+
+    tensor: str
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    status: Status
+    message: str
+    changes: tuple[Comparison, ...] = ()
+    outputs: tuple[Comparison, ...] = ()
+    unchecked: tuple[Unchecked, ...] = ()
+    interface: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # The assumptions made to fit the user's data to the model.
+    assumed: tuple[str, ...] = ()
+    # How many of the user's samples, or else of the first random ones, the models ran on.
+    samples: int = 0
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+    @property
+    def first_difference(self) -> Comparison | None:
+        return next((tensor for tensor in (*self.changes, *self.outputs) if not tensor.passed), None)
+
+    def __bool__(self) -> bool:
+        # So that `assert verify(...)` can fail.
+        return self.ok
