@@ -17,12 +17,12 @@ _FIRST_LOOK = 256
 
 
 @dataclass(frozen=True)
-class QuantizedWeight:
+class IntegerWeight:
     flow: Dataflow
     dequantize: Step
 
     @classmethod
-    def of(cls, flow: Dataflow, dequantize: Step) -> "QuantizedWeight | None":
+    def of(cls, flow: Dataflow, dequantize: Step) -> "IntegerWeight | None":
         is_stored = all(name in flow.stored for name in dequantize.reads)
         return cls(flow, dequantize) if is_stored and not is_bias(flow, dequantize) else None
 
@@ -74,7 +74,7 @@ def is_bias(flow: Dataflow, dequantize: Step) -> bool:
 
 
 def float_weights(
-    weights: Mapping[str, QuantizedWeight], float_models: Iterable[Dataflow]
+    weights: Mapping[str, IntegerWeight], float_models: Iterable[Dataflow]
 ) -> dict[str, tuple[str, Array]]:
     """The name and the values before rounding, of each weight that one of the models has."""
     found: dict[str, tuple[str, Array]] = {}
@@ -101,7 +101,7 @@ def _candidates(flow: Dataflow, names: Iterable[str]) -> Iterator[tuple[str, Arr
             yield name, values.T
 
 
-def _rounds_to(weight: QuantizedWeight, candidates: Iterable[tuple[str, Array]]) -> tuple[str, Array] | None:
+def _rounds_to(weight: IntegerWeight, candidates: Iterable[tuple[str, Array]]) -> tuple[str, Array] | None:
     values, steps = weight.values_and_steps()
 
     def is_within_a_step(candidate: Array, count: int | None) -> bool:

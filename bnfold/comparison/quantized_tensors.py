@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from bnfold.comparison.float_weights import QuantizedWeight, float_weights, is_bias
+from bnfold.comparison.float_weights import IntegerWeight, float_weights, is_bias
 from bnfold.comparison.operator_form import QUANTIZED
 from bnfold.graph.analysis.constants import Constants
 from bnfold.graph.analysis.dataflow import Dataflow, Step
@@ -62,7 +62,7 @@ class QdqModel:
         self._model = copy.copy(flow.model)
         self._model.proto = copied(flow.model.proto)
         dequantizers = [step for step in (*flow.static.values(), *flow.steps) if is_dequantize(step)]
-        weights = {step.outputs[0]: weight for step in dequantizers if (weight := QuantizedWeight.of(flow, step))}
+        weights = {step.outputs[0]: weight for step in dequantizers if (weight := IntegerWeight.of(flow, step))}
         floats, chains = float_weights(weights, versions), _measurable_chains(flow, dequantizers, weights)
         rng = np.random.default_rng(0)
         self._noisy = {

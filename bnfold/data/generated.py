@@ -61,7 +61,7 @@ class Aspect(Flag):
     PARITY = auto()
 
 
-class OtherSize(NamedTuple):
+class SizeChoice(NamedTuple):
     shapes: Shapes
     differs_in: Aspect
 
@@ -155,13 +155,13 @@ class Inputs:
         flags = dict.fromkeys(self._flags(shapes), run % 2 == 0)
         return self._sample(shapes, run, Integers.ONES, flags)
 
-    def other_sizes(self, first: Shapes) -> list[OtherSize]:
+    def other_sizes(self, first: Shapes) -> list[SizeChoice]:
         """Sizes that differ from `first`, the most different first. A model may run on only some of them."""
         if self._options.inputs:
             return []
         if first in self._with_a_past():
             return [
-                OtherSize(shapes, Aspect.BATCH | Aspect.SIDES) for shapes in self._with_a_past(batch=2, past=_PAST + 3)
+                SizeChoice(shapes, Aspect.BATCH | Aspect.SIDES) for shapes in self._with_a_past(batch=2, past=_PAST + 3)
             ]
         side, length = next(size for size in _SIZES if self._shapes_for(1, *size) == first)
         # Of the form 2^k + 1, a length stays odd through k strides of 2. One side grows, and one shrinks.
@@ -177,10 +177,10 @@ class Inputs:
             )
             for batch in (2, 1)
         ]
-        sizes: list[OtherSize] = []
+        sizes: list[SizeChoice] = []
         for shapes, aspects in (*choices, (self._shapes_for(2, side, length), Aspect.BATCH)):
             if shapes not in (first, *(size.shapes for size in sizes)) and self._can_generate(shapes):
-                sizes.append(OtherSize(shapes, aspects))
+                sizes.append(SizeChoice(shapes, aspects))
         return sizes
 
     def of_length(self, first: Shapes, length: int) -> Shapes | None:

@@ -9,7 +9,7 @@ from bnfold.fusion.options import FoldOptions
 from bnfold.fusion.passes import activations, branches, layer_norm
 from bnfold.fusion.result import Equalization, Folded, FuseResult, Kept, Size
 from bnfold.fusion.rewriting.chains import Chain, Chains
-from bnfold.fusion.rewriting.plan import Fold, Plan
+from bnfold.fusion.rewriting.plan import Fold, FoldPlan
 from bnfold.fusion.rewriting.reasons import HINTS, CannotFold, hint_for
 from bnfold.fusion.rewriting.view import View
 from bnfold.fusion.weight_ranges import WeightRanges, spread_warnings
@@ -36,11 +36,11 @@ class FoldLog:
         self._warnings: list[str] = []
         self.obstacles: dict[Node, CannotFold] = {}
 
-    def note(self, folds: list[Fold], plan: Plan) -> None:
+    def note(self, folds: list[Fold], plan: FoldPlan) -> None:
         self._folds += folds
         self._ranges_seen.note_folded(plan.maxima)
 
-    def note_equalized(self, plan: Plan, nodes_added: int, not_crossed: int) -> None:
+    def note_equalized(self, plan: FoldPlan, nodes_added: int, not_crossed: int) -> None:
         self._equalization = Equalization(len(plan.layers), nodes_added, not_crossed)
         self._ranges_seen.note_equalized(plan.maxima)
 

@@ -59,7 +59,7 @@ class TestInput:
     edit: Edit | None = None
 
 
-class Batch:
+class ChangeBatch:
     """Changes that run together, in one session for each model."""
 
     def __init__(self, context: Context, diff: Diff, changes: Sequence[Change]) -> None:

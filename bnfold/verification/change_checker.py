@@ -13,7 +13,7 @@ from bnfold.measuring.pairing.change import Change
 from bnfold.measuring.pairing.diff import Diff
 from bnfold.runtime.engine import Missing, Values, undefined
 from bnfold.runtime.sessions import DoesNotRunError
-from bnfold.verification.change_batch import Batch, Results, TestInput
+from bnfold.verification.change_batch import ChangeBatch, Results, TestInput
 from bnfold.verification.context import Context
 from bnfold.verification.evidence import Evidence, Findings
 from bnfold.verification.probes.reach import Reach
@@ -35,7 +35,7 @@ class _Stage(NamedTuple):
     changes: list[Change]
     real: TestInput
     # The changes that are compared as a whole, and their results on the real values, if they could be run yet.
-    batch: Batch
+    batch: ChangeBatch
     results: Results | None
 
 
@@ -144,7 +144,7 @@ class ChangeChecker:
     def _stage(self, changes: list[Change], real: TestInput) -> _Stage:
         """An equalized region can't run yet, since the factors of its inputs are fitted as it is judged."""
         whole = [change for change in changes if not self._is_covered_by_branches(change)]
-        batch = Batch(self._context, self.diff, whole)
+        batch = ChangeBatch(self._context, self.diff, whole)
         runs_now = is_small(real.values) and not self.diff.pairing.rescaled
         return _Stage(changes, real, batch, batch.run(real) if runs_now else None)
 

@@ -12,7 +12,7 @@ from bnfold.graph.dtypes import is_float
 from bnfold.measuring.pairing.change import Change
 from bnfold.measuring.pairing.diff import Diff
 from bnfold.runtime.engine import Missing, Values, first_missing, total_bytes
-from bnfold.verification.change_batch import Batch, Results, TestInput, is_smooth
+from bnfold.verification.change_batch import ChangeBatch, Results, TestInput, is_smooth
 from bnfold.verification.context import Context
 from bnfold.verification.factor_fitting import fit
 from bnfold.verification.probes.boundary_inputs import is_affine, may_tie, patch_side
@@ -63,7 +63,7 @@ class Evidence:
         boundary = None if is_done else self._synthetic.boundary_of(change)
         return {change.tensor, *change.leaves, *(boundary.needs if boundary else ())}
 
-    def gather(self, whole: Batch, real: TestInput, results: Results | None) -> Verdicts:
+    def gather(self, whole: ChangeBatch, real: TestInput, results: Results | None) -> Verdicts:
         changes = whole.changes
         for change in changes:
             if change.tensor in self._diff.pairing.rescaled and change.tensor not in self._context.factors:
@@ -72,7 +72,7 @@ class Evidence:
         untested = (change for change in changes if not self._findings[change].is_tested)
         fresh = [change for change in untested if not has_failed(verdicts[change])]
         for group, side in self._groups(fresh, real.values):
-            batch = whole if group == changes else Batch(self._context, self._diff, group)
+            batch = whole if group == changes else ChangeBatch(self._context, self._diff, group)
             self._test_synthetic(batch, side, real.values, verdicts)
             passed = [change for change in group if has_passed(verdicts[change])]
             self._test_inactive_units(passed, side, real.values)
@@ -114,7 +114,7 @@ class Evidence:
         for members in groups.values():
             yield [change for change, _ in members], max(side or 0 for _, side in members) or None
 
-    def _test_synthetic(self, batch: Batch, side: int | None, real: Values, verdicts: Verdicts) -> None:
+    def _test_synthetic(self, batch: ChangeBatch, side: int | None, real: Values, verdicts: Verdicts) -> None:
         lacks_evidence = not all(isinstance(verdicts[change], Comparison) for change in batch.changes)
         found: Verdicts = {}
         for test_input in self._test_inputs(batch.changes, side, real, lacks_evidence):
@@ -130,13 +130,13 @@ class Evidence:
             self._findings[change].holds_at_any_size = bool(side)
         # Recheck at the real size before reporting a mismatch.
         if side and (others := [change for change in found if not self._findings[change].holds_at_any_size]):
-            self._test_synthetic(Batch(self._context, self._diff, others), None, real, verdicts)
+            self._test_synthetic(ChangeBatch(self._context, self._diff, others), None, real, verdicts)
         for change in agreed if side else found:
             verdicts[change] = stronger(verdicts[change], found[change])
 
     def _test_inactive_units(self, changes: list[Change], side: int | None, real: Values) -> None:
         if changes := list(filter(may_hide_units, changes)):
-            batch, found = Batch(self._context, self._diff, changes), dict[Change, Verdict]()
+            batch, found = ChangeBatch(self._context, self._diff, changes), dict[Change, Verdict]()
             for draw in range(_DEEP_DRAWS):
                 values = self._synthetic.values(changes, real, side, 1.0, draw)
                 verdicts = batch.judge(TestInput(values, _in_words(1), synthetic=True, edit=with_a_slope))
@@ -146,7 +146,10 @@ class Evidence:
 
     def _counterexample(self, change: Change, real: Values) -> Verdict:
         """A unit with a positive weight is on if that weight's input is large, and the others are zero."""
-        batch, rng = Batch(self._context, self._diff, [change]), np.random.default_rng(self._context.options.run.seed)
+        batch, rng = (
+            ChangeBatch(self._context, self._diff, [change]),
+            np.random.default_rng(self._context.options.run.seed),
+        )
         zeros, boundary = self._synthetic.values([change], real, None, 0.0, 0), self._synthetic.boundary_of(change)
         assert boundary
         for draw in range(SEARCHED_INPUTS // (1 + SEARCHED_INPUTS * total_bytes(zeros.values()) // _SEARCHED_BYTES)):
@@ -194,7 +197,7 @@ class Evidence:
         inverted = TestInput(
             leaves, "each If's other branch, with real values", synthetic=True, edit=with_the_other_branch
         )
-        verdict = Batch(self._context, self._diff, [change]).judge(inverted)[change]
+        verdict = ChangeBatch(self._context, self._diff, [change]).judge(inverted)[change]
         return verdict if has_failed(verdict) else None
 
 

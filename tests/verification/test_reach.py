@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from bnfold.verification.change_batch import Batch
+from bnfold.verification.change_batch import ChangeBatch
 from tests.helpers.nets import Net, run
 from tests.helpers.pairs import anonymous, copied, in_float16, verified
 
@@ -464,14 +464,14 @@ def test_float16_may_round_a_threshold_but_not_move_it(limit, status):
 
 
 def test_a_size_is_not_given_a_large_integer(monkeypatch):
-    def refusing_large_sizes(batch, test_input, run=Batch.run):
+    def refusing_large_sizes(batch, test_input, run=ChangeBatch.run):
         assert np.max(test_input.values.get("x1", 0)) < 100
         return run(batch, test_input)
 
     def zeros(n, given, size):
         return n.ConstantOfShape(size(n, given(1, dtype=np.int64)))
 
-    monkeypatch.setattr(Batch, "run", refusing_large_sizes)
+    monkeypatch.setattr(ChangeBatch, "run", refusing_large_sizes)
     model, other = pair(zeros, lambda n, x: n.Add(x, x), lambda n, x: n.Mul(x, 2))
     assert verified(model, anonymous(other)).ok
 

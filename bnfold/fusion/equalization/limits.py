@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 import numpy as np
 
 from bnfold.fusion.equalization.matrices import Entries
-from bnfold.fusion.equalization.network import UNTRACKED, Crossing, Layer, Network
+from bnfold.fusion.equalization.network import UNTRACKED, ChannelNetwork, Crossing, LinearStep
 from bnfold.fusion.equalization.noise import ScaleLimits
 from bnfold.fusion.equalization.statistics import Statistics
 from bnfold.fusion.rewriting.view import View
@@ -21,7 +21,7 @@ _MARGIN = 1e-3
 _MOST_COLOURS = 4
 
 
-def element_types(view: View, network: Network) -> dict[int, Array]:
+def element_types(view: View, network: ChannelNetwork) -> dict[int, Array]:
     """For each floating-point type, which scales apply to a tensor of that type."""
     found = {elem_type: np.zeros(network.scale_count, bool) for elem_type in FLOATS}
     for name, channels in network.tensors.items():
@@ -35,7 +35,11 @@ def are_powers_of_two(types: Mapping[int, Array]) -> Array:
 
 
 def within_types(
-    view: View, network: Network, types: Mapping[int, Array], statistics: Statistics, entries: Mapping[Layer, Entries]
+    view: View,
+    network: ChannelNetwork,
+    types: Mapping[int, Array],
+    statistics: Statistics,
+    entries: Mapping[LinearStep, Entries],
 ) -> ScaleLimits:
     """`entries` holds the absolute maximum of each row and column of a layer's weights, before scaling."""
     span = np.log(np.where(types[FLOAT16], _SPAN_IN_FLOAT16, _SPAN))
@@ -75,7 +79,7 @@ def _leads(lines: Array, magnitudes: Array) -> Array:
     return np.asarray((magnitudes == maxima[lines]) & (magnitudes > 0))
 
 
-def limits_without_extra_nodes(view: View, network: Network, may_prove: bool) -> dict[Crossing, ScaleLimits]:
+def limits_without_extra_nodes(view: View, network: ChannelNetwork, may_prove: bool) -> dict[Crossing, ScaleLimits]:
     """The limits on each crossing's scales if no node is added for it.
 
     Clip(s * x, 0, c) = s * Clip(x, 0, c)  for a channel whose x and s * x both stay below c, whatever the input.
@@ -98,7 +102,7 @@ def limits_without_extra_nodes(view: View, network: Network, may_prove: bool) ->
 
 def narrowed(
     limits: ScaleLimits,
-    network: Network,
+    network: ChannelNetwork,
     without_nodes: Mapping[Crossing, ScaleLimits],
     added_nodes: Container[Crossing],
 ) -> ScaleLimits:
@@ -110,7 +114,7 @@ def narrowed(
     return ScaleLimits(low, high)
 
 
-def below_saturation(network: Network, logs: Array, limits: ScaleLimits) -> ScaleLimits:
+def below_saturation(network: ChannelNetwork, logs: Array, limits: ScaleLimits) -> ScaleLimits:
     """Limits that avoid int8 saturation on x86 without VNNI, which adds two products in 16 bits.
 
     Only a layer that reads an image often has two neighbouring inputs near 255. In such a layer, keep

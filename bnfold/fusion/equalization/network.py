@@ -19,7 +19,7 @@ UNTRACKED = 0
 
 
 @dataclass(eq=False)
-class Layer:
+class LinearStep:
     """outputs = weights @ inputs + bias. It takes any scale on either side: W'[o, i] = W[o, i] * s[o] / s[i]."""
 
     node: Node
@@ -55,13 +55,13 @@ class Crossing:
     # A Clip's upper bound.
     ceiling: float = 0
     # The layer that represents the added Div of an entry or an exit.
-    added: Layer | None = None
+    added: LinearStep | None = None
 
 
 @dataclass
-class Network:
+class ChannelNetwork:
     count: int = 1
-    steps: list[Layer | Pointwise] = field(default_factory=list)
+    steps: list[LinearStep | Pointwise] = field(default_factory=list)
     # For each tensor, the numbers of its channels, shaped to broadcast against it.
     tensors: dict[str, Array] = field(default_factory=dict)
     # The channels of each tensor that gets its own quantization scale.
@@ -75,8 +75,8 @@ class Network:
     scale_of: Array = field(default_factory=lambda: np.zeros(1, int))
 
     @property
-    def layers(self) -> list[Layer]:
-        return [step for step in self.steps if isinstance(step, Layer)]
+    def layers(self) -> list[LinearStep]:
+        return [step for step in self.steps if isinstance(step, LinearStep)]
 
     @property
     def scale_count(self) -> int:

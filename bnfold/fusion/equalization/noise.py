@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bnfold.fusion.equalization.matrices import Entries
-from bnfold.fusion.equalization.network import UNTRACKED, Layer, Network
+from bnfold.fusion.equalization.network import UNTRACKED, ChannelNetwork, LinearStep
 from bnfold.fusion.equalization.statistics import Statistics
 from bnfold.graph.dtypes import Array
 
@@ -45,7 +45,7 @@ class NoiseTerm(NamedTuple):
     energy: Array
 
 
-def weight_term(layer: Layer, entries: Entries, statistics: Statistics, sensitivity: Array) -> NoiseTerm:
+def weight_term(layer: LinearStep, entries: Entries, statistics: Statistics, sensitivity: Array) -> NoiseTerm:
     groups, _, _, taps = layer.matrix.shape
     inputs, outputs = layer.inputs.reshape(groups, -1), layer.outputs.reshape(groups, -1)
     energy = statistics.variance[inputs] + (1 + _MEAN_WEIGHT) * statistics.mean[inputs] ** 2
@@ -79,7 +79,7 @@ class _Runs:
 class NoiseModel:
     """The sum of some terms. Its argument is the log of each scale."""
 
-    def __init__(self, network: Network, terms: Sequence[NoiseTerm]) -> None:
+    def __init__(self, network: ChannelNetwork, terms: Sequence[NoiseTerm]) -> None:
         def scales(parts: Iterator[Array]) -> Array:
             return np.asarray(network.scale_of[np.concatenate(list(parts), axis=None)])
 

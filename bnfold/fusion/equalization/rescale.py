@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 import numpy as np
 
-from bnfold.fusion.equalization.network import Crossing, Layer, Network
+from bnfold.fusion.equalization.network import ChannelNetwork, Crossing, LinearStep
 from bnfold.fusion.rewriting.affine import Affine
 from bnfold.fusion.rewriting.chain_values import constant_operand, operand_values
-from bnfold.fusion.rewriting.plan import Fold, Plan, Rewrite
+from bnfold.fusion.rewriting.plan import Fold, FoldPlan, Rewrite
 from bnfold.fusion.rewriting.view import View
 from bnfold.fusion.rules import layers
 from bnfold.fusion.rules.targets import INPUT_SIDE, OUTPUT_SIDE, constant_input
@@ -19,9 +19,9 @@ from bnfold.graph.tensors import InMemory
 from bnfold.paths import EQUALIZED
 
 
-def plan_rescale(view: View, network: Network, scales: Array, added_nodes: Collection[Crossing]) -> Rewrite:
+def plan_rescale(view: View, network: ChannelNetwork, scales: Array, added_nodes: Collection[Crossing]) -> Rewrite:
     """`scales` has one value for each channel."""
-    plan = Plan(view)
+    plan = FoldPlan(view)
     # Each tensor's scale at its consumers, and at its producer. They differ where a node is added in between.
     as_read = {name: scales[channels] for name, channels in network.tensors.items()}
     added = {crossing.added: crossing.node.output for crossing in network.crossings if crossing.added}
@@ -52,7 +52,7 @@ def _times(scales: Array) -> Affine:
     return Affine.of(scales, gamma=scales)
 
 
-def _rescale_layer(plan: Plan, layer: Layer, scales: Array, as_read: dict[str, Array], after: Array) -> None:
+def _rescale_layer(plan: FoldPlan, layer: LinearStep, scales: Array, as_read: dict[str, Array], after: Array) -> None:
     view, node, before = plan.view, layer.node, scales[layer.inputs]
     plan.layers.append(node)
     if node.op in SCALING:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from bnfold.fusion.equalization.matrices import forward, over_taps
-from bnfold.fusion.equalization.network import UNTRACKED, Layer, Network
+from bnfold.fusion.equalization.network import UNTRACKED, ChannelNetwork, LinearStep
 from bnfold.fusion.equalization.noise import WEIGHT_STEPS, ScaleLimits
 from bnfold.fusion.equalization.statistics import Statistics
 from bnfold.graph.dtypes import Array
@@ -34,7 +34,7 @@ def rounding_costs(weights: Array, shrinks: Array, mean: Array, variance: Array)
 
 
 def with_best_rounding(
-    network: Network, logs: Array, limits: ScaleLimits, statistics: Statistics, fixed: Array
+    network: ChannelNetwork, logs: Array, limits: ScaleLimits, statistics: Statistics, fixed: Array
 ) -> Array:
     """Visits layers in topological order. The first layer that produces a channel chooses its scale."""
     logs, done = logs.copy(), fixed.copy()
@@ -49,7 +49,7 @@ def with_best_rounding(
     return logs
 
 
-def _best_shrinks(layer: Layer, before: Array, after: Array, room: Array, statistics: Statistics) -> Array:
+def _best_shrinks(layer: LinearStep, before: Array, after: Array, room: Array, statistics: Statistics) -> Array:
     """The log of each output's shrink, which is at most its `room`."""
     groups, height = layer.matrix.shape[:2]
     # Taps outermost, so that a sum over them adds whole planes.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from bnfold.fusion.equalization.matrices import backward, over_taps
-from bnfold.fusion.equalization.network import Layer, Network, Pointwise
+from bnfold.fusion.equalization.network import ChannelNetwork, LinearStep, Pointwise
 from bnfold.fusion.equalization.statistics import SHARES, Statistics
 from bnfold.graph.dtypes import Array
 
@@ -13,14 +13,14 @@ _NUDGE = 1e-3
 _FLOOR = 1e-3
 
 
-def sensitivities(network: Network, statistics: Statistics) -> Array:
+def sensitivities(network: ChannelNetwork, statistics: Statistics) -> Array:
     """g[c]: the ratio of noise to signal at the outputs, for noise of variance 1 in channel c."""
     sensitivity = np.zeros(network.count)
     for step in reversed(network.steps):
         after, variance = sensitivity[step.outputs], statistics.variance[step.outputs]
         if not after.any():  # an output, or the input of something unknown
             after += 1 / (variance.sum() + _TINY)
-        if isinstance(step, Layer):
+        if isinstance(step, LinearStep):
             np.add.at(sensitivity, step.inputs, before_layer(step, after, statistics.variance[step.inputs], variance))
         else:
             for position, operand in enumerate(step.operands):
@@ -29,7 +29,7 @@ def sensitivities(network: Network, statistics: Statistics) -> Array:
     return sensitivity
 
 
-def before_layer(layer: Layer, after: Array, input_variance: Array, output_variance: Array) -> Array:
+def before_layer(layer: LinearStep, after: Array, input_variance: Array, output_variance: Array) -> Array:
     """g[i] = c * sum over o of W[o, i]^2 * g[o]
 
     The inputs are not really independent. c makes the layer keep the ratio of noise to signal, so that this error

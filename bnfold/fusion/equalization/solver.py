@@ -7,7 +7,7 @@ import numpy as np
 
 from bnfold.fusion.equalization.limits import narrowed
 from bnfold.fusion.equalization.matrices import Entries, strongest
-from bnfold.fusion.equalization.network import Crossing, Layer, Network
+from bnfold.fusion.equalization.network import ChannelNetwork, Crossing, LinearStep
 from bnfold.fusion.equalization.noise import NoiseModel, NoiseTerm, ScaleLimits, activation_term, weight_term
 from bnfold.fusion.equalization.statistics import Statistics
 from bnfold.graph.dtypes import Array
@@ -26,10 +26,10 @@ class Solver:
     """Tracks only the few weights that may be a layer's maximum, to save memory. New scales can change which those
     are, so the weights are read again after each round."""
 
-    def __init__(self, network: Network, statistics: Statistics, sensitivity: Array) -> None:
+    def __init__(self, network: ChannelNetwork, statistics: Statistics, sensitivity: Array) -> None:
         self._network, self._statistics, self._sensitivity = network, statistics, sensitivity
         self.logs = np.zeros(network.scale_count)
-        self.entries: dict[Layer, Entries] = {}
+        self.entries: dict[LinearStep, Entries] = {}
         self._add_strongest_entries()
 
     def solve(self, limits: ScaleLimits, added_nodes: Set[Crossing], rounds: int) -> None:
@@ -90,7 +90,7 @@ class Solver:
             self.entries[layer] = Entries(*(field[distinct] for field in both))
 
 
-def _terms_of_crossings(network: Network, terms: list[NoiseTerm]) -> dict[Crossing, list[int]]:
+def _terms_of_crossings(network: ChannelNetwork, terms: list[NoiseTerm]) -> dict[Crossing, list[int]]:
     """The terms that depend on a crossing's scales, or on its added node."""
     crossings_at: dict[int, set[Crossing]] = defaultdict(set)
     for crossing in network.crossings:

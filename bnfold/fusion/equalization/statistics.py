@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bnfold.fusion.equalization.matrices import forward, over_taps
-from bnfold.fusion.equalization.network import UNTRACKED, Layer, Network
+from bnfold.fusion.equalization.network import UNTRACKED, ChannelNetwork, LinearStep
 from bnfold.fusion.rewriting.chain_values import batch_norm_transform, epsilon_of
 from bnfold.fusion.rewriting.reasons import CannotFold
 from bnfold.fusion.rewriting.view import View
@@ -60,7 +60,7 @@ def recorded_by_normalizations(view: View) -> dict[str, Normal]:
     return recorded
 
 
-def through_layer(layer: Layer, mean: Array, variance: Array) -> Normal:
+def through_layer(layer: LinearStep, mean: Array, variance: Array) -> Normal:
     """Taking channels as independent, and the pixels under a kernel as correlated by r:
 
     mean = bias + sum(W) @ mean,  variance = (r * sum(W)^2 + (1 - r) * sum(W^2)) @ variance,  summed over the taps
@@ -71,7 +71,7 @@ def through_layer(layer: Layer, mean: Array, variance: Array) -> Normal:
     return Normal(layer.bias + means, np.sqrt(variances))
 
 
-def predict(network: Network, recorded: Mapping[str, Normal]) -> Statistics:
+def predict(network: ChannelNetwork, recorded: Mapping[str, Normal]) -> Statistics:
     known = np.full((2, network.count), np.nan)
     for name, normal in recorded.items():
         if name in network.tensors and network.tensors[name].shape == normal.mean.shape:
@@ -93,7 +93,7 @@ def predict(network: Network, recorded: Mapping[str, Normal]) -> Statistics:
     for step in network.steps:
         if not np.isnan(own := known[:, step.outputs]).any():
             values = drawn(Normal(*own))
-        elif isinstance(step, Layer):
+        elif isinstance(step, LinearStep):
             values = drawn(through_layer(step, found.mean[step.inputs], found.variance[step.inputs]))
         else:
             values = step.function(*(found.values[operand].astype(np.float64) for operand in step.operands))

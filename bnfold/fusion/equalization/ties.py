@@ -12,7 +12,7 @@ import numpy as np
 
 from bnfold.fusion.equalization.curves import curve_of
 from bnfold.fusion.equalization.matrices import Matrix
-from bnfold.fusion.equalization.network import UNTRACKED, Crossing, Layer, Network, Pointwise
+from bnfold.fusion.equalization.network import UNTRACKED, ChannelNetwork, Crossing, LinearStep, Pointwise
 from bnfold.fusion.rewriting.affine import Affine
 from bnfold.fusion.rewriting.chain_values import (
     batch_norm_transform,
@@ -37,7 +37,7 @@ from bnfold.graph.index import Node, Use
 _NOT_FOLLOWED = "its channels can't be followed"
 
 
-def find_network(view: View, crosses_activations: bool) -> Network:
+def find_network(view: View, crosses_activations: bool) -> ChannelNetwork:
     builder = _NetworkBuilder(view, crosses_activations)
     for node in sorted(view.index.root.nodes):
         if not node.removed and node not in view.excluded and not view.is_constant_result(node):
@@ -65,7 +65,7 @@ def connected(count: int, first: Array, second: Array) -> Array:
 class _NetworkBuilder:
     def __init__(self, view: View, crosses_activations: bool) -> None:
         self._view, self._graph, self._crosses = view, view.index.root, crosses_activations
-        self._network = Network()
+        self._network = ChannelNetwork()
         self._tensors = self._network.tensors
         self._ties: list[Array] = [np.full((2, 1), UNTRACKED)]
         # The consumers that can take their input at any scale.
@@ -93,7 +93,7 @@ class _NetworkBuilder:
         for name in filter(self._tensors.__contains__, node.outputs):
             self._pin(self._tensors[name])
 
-    def finish(self) -> Network:
+    def finish(self) -> ChannelNetwork:
         network = self._network
         for name, channels in self._tensors.items():
             try:
@@ -266,11 +266,13 @@ class _NetworkBuilder:
         if data is not None:
             self._scalable_uses.add((node, position))
 
-    def _add_layer(self, node: Node, shape: tuple[int, ...], matrix: Matrix, bias: Array, data: Array | None) -> Layer:
+    def _add_layer(
+        self, node: Node, shape: tuple[int, ...], matrix: Matrix, bias: Array, data: Array | None
+    ) -> LinearStep:
         if not (np.isfinite(bias).all() and np.isfinite(matrix.read()).all()):
             raise CannotFold("invalid-parameters", f"a constant of {node} is NaN or infinite", node)
         inputs = np.full(matrix.shape[0] * matrix.shape[2], UNTRACKED) if data is None else data.ravel()
-        layer = Layer(node, inputs, self._new_channels(node, shape).ravel(), matrix, bias)
+        layer = LinearStep(node, inputs, self._new_channels(node, shape).ravel(), matrix, bias)
         self._network.steps.append(layer)
         return layer
 

@@ -1,6 +1,6 @@
 """Names the activation after a fold, and merges it into its layer for onnxruntime."""
 
-from bnfold.fusion.rewriting.plan import Fold, Plan, Rewrite
+from bnfold.fusion.rewriting.plan import Fold, FoldPlan, Rewrite
 from bnfold.fusion.rewriting.view import View
 from bnfold.graph.analysis.ranges import clip_bounds
 from bnfold.graph.dtypes import FLOAT, FLOATS
@@ -75,4 +75,4 @@ def plan_activation(view: View, layer: Node) -> Rewrite | None:
             opsets.add(domain=_RUNTIME_DOMAIN, version=1)
         return []
 
-    return Rewrite(Plan(view), rewire, [activation])
+    return Rewrite(FoldPlan(view), rewire, [activation])

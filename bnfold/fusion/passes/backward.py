@@ -9,7 +9,7 @@ from bnfold.fusion.rewriting import numerics
 from bnfold.fusion.rewriting.affine import Affine, Transforms
 from bnfold.fusion.rewriting.chain_values import constant_operand
 from bnfold.fusion.rewriting.chains import Chain
-from bnfold.fusion.rewriting.plan import Arithmetic, Plan
+from bnfold.fusion.rewriting.plan import Arithmetic, FoldPlan
 from bnfold.fusion.rewriting.reasons import CannotFold, Code
 from bnfold.fusion.rewriting.view import View, not_constant
 from bnfold.fusion.rules.joins import ShiftOperand
@@ -30,7 +30,7 @@ class BackwardWalk:
     ) -> None:
         self._view, self._source, self._graph = view, source, source.graph
         self._failures, self._shift_operand, self._compensate = failures, shift_operand, compensate
-        self._plan = Plan(view)
+        self._plan = FoldPlan(view)
         self._compensation = ForwardWalk(self._plan, source.graph, failures)
         self._arithmetic: list[Arithmetic] = []
         # For each tensor: the transform that it needs, the consumers that need it, and the tensor it was reached from.
@@ -44,7 +44,7 @@ class BackwardWalk:
         # Whether giving the shift to another operand of a sum could succeed.
         self.split_a_shift = False
 
-    def run(self, affine: Affine) -> Plan:
+    def run(self, affine: Affine) -> FoldPlan:
         """Raises CannotFold if there is no plan."""
         self._want(self._source.data, affine)
         while self._waiting:

@@ -21,7 +21,7 @@ from bnfold.fusion.rewriting import numerics
 from bnfold.fusion.rewriting.affine import Affine
 from bnfold.fusion.rewriting.chain_values import transform_of
 from bnfold.fusion.rewriting.chains import Chain, Chains, link_at
-from bnfold.fusion.rewriting.plan import BIAS, Fold, Plan, Rewrite
+from bnfold.fusion.rewriting.plan import BIAS, Fold, FoldPlan, Rewrite
 from bnfold.fusion.rewriting.reasons import CannotFold
 from bnfold.fusion.rewriting.view import View
 from bnfold.fusion.rules.integer_weights import is_cast_from_integers
@@ -175,7 +175,7 @@ def _merge(view: View, chains: Chains, tree: Summand, target: Summand, group: di
     def merged() -> Array:
         return windows.summed(group[target], [(window, factors[leaf]) for leaf, window in group.items()])
 
-    plan, weights = Plan(view, layers=[conv]), group[target].weights
+    plan, weights = FoldPlan(view, layers=[conv]), group[target].weights
     numerics.check_overflow(merged(), weights.elem_type, conv)
     plan.constants[conv, 1] = Recomputed(merged, weights)
     if conv.input(BIAS) or bias.any():

@@ -12,7 +12,7 @@ from bnfold.fusion.rewriting import numerics
 from bnfold.fusion.rewriting.affine import Affine
 from bnfold.fusion.rewriting.chain_values import transform_of
 from bnfold.fusion.rewriting.chains import Chain
-from bnfold.fusion.rewriting.plan import Fold, Plan, Rewrite
+from bnfold.fusion.rewriting.plan import Fold, FoldPlan, Rewrite
 from bnfold.fusion.rewriting.reasons import CannotFold
 from bnfold.fusion.rewriting.view import View
 from bnfold.fusion.rules.joins import ShiftOperand
@@ -104,7 +104,7 @@ def _into_a_constant(view: View, chain: Chain) -> Rewrite | None:
         graph.remove(last)
         return [Fold.of(chain, "constant", consumers)]
 
-    return Rewrite(Plan(view), rewire, chain.nodes)
+    return Rewrite(FoldPlan(view), rewire, chain.nodes)
 
 
 def _backward(view: View, chain: Chain, affine: Affine, failures: FailureCache, compensate: bool) -> Rewrite:
@@ -124,7 +124,7 @@ def _backward(view: View, chain: Chain, affine: Affine, failures: FailureCache, 
 
 def _first_successful_walk(
     view: View, chain: Chain, affine: Affine, failures: FailureCache, compensate: bool
-) -> tuple[BackwardWalk, Plan]:
+) -> tuple[BackwardWalk, FoldPlan]:
     obstacles = []
     for shift_operand in get_args(ShiftOperand):
         walk = BackwardWalk(view, chain, failures, shift_operand, compensate)
@@ -177,7 +177,7 @@ def _require_no_broadcast(view: View, chain: Chain, affine: Affine) -> None:
                 raise CannotFold("axis", f"{chain.head} broadcasts `{chain.data}` over the channels", chain.head)
 
 
-def _if_cheaper(chain: Chain, plan: Plan) -> Plan:
+def _if_cheaper(chain: Chain, plan: FoldPlan) -> FoldPlan:
     # Trading a normalization for a bias is a gain; trading one Add for another is not.
     if plan.added_nodes > len(chain.nodes) - (not chain.is_normalization):
         removed = len(chain.nodes)

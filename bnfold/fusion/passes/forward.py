@@ -5,7 +5,7 @@ from heapq import heappop, heappush
 
 from bnfold.fusion.passes.failures import FailureCache
 from bnfold.fusion.rewriting.affine import Affine, Transforms
-from bnfold.fusion.rewriting.plan import Arithmetic, Plan
+from bnfold.fusion.rewriting.plan import Arithmetic, FoldPlan
 from bnfold.fusion.rewriting.reasons import CannotFold
 from bnfold.fusion.rewriting.view import View
 from bnfold.fusion.rules.pass_through import PASS_THROUGH, blocked_by, pass_forward
@@ -16,9 +16,9 @@ from bnfold.graph.index import Graph, Node, Use
 
 def plan_forward(
     view: View, graph: Graph, name: str, affine: Affine, failures: FailureCache, layers: Container[str] = INPUT_SIDE
-) -> Plan:
+) -> FoldPlan:
     """The plan that makes `layers` apply `affine` in place of `name`'s producer. Raises CannotFold if there is none."""
-    plan = Plan(view)
+    plan = FoldPlan(view)
     walk = ForwardWalk(plan, graph, failures, layers)
     walk.push(affine, view.value_uses(graph, name))
     for arithmetic in walk.run():
@@ -29,7 +29,9 @@ def plan_forward(
 
 
 class ForwardWalk:
-    def __init__(self, plan: Plan, graph: Graph, failures: FailureCache, layers: Container[str] = INPUT_SIDE) -> None:
+    def __init__(
+        self, plan: FoldPlan, graph: Graph, failures: FailureCache, layers: Container[str] = INPUT_SIDE
+    ) -> None:
         self._plan, self._view, self._graph = plan, plan.view, graph
         self._failures, self._layers = failures, layers
         # For each node reached, the transform that is still to be applied to each input.

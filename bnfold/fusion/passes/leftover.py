@@ -6,7 +6,7 @@ from bnfold.fusion.rewriting import numerics
 from bnfold.fusion.rewriting.affine import Affine
 from bnfold.fusion.rewriting.chain_values import stored_transform, transform_of
 from bnfold.fusion.rewriting.chains import Chain
-from bnfold.fusion.rewriting.plan import Fold, Plan, Rewrite
+from bnfold.fusion.rewriting.plan import Fold, FoldPlan, Rewrite
 from bnfold.fusion.rewriting.reasons import CannotFold
 from bnfold.fusion.rewriting.view import View
 from bnfold.graph.analysis.operators import BATCH_NORM, SCALER
@@ -47,7 +47,7 @@ def plan_leftover(view: View, chain: Chain, as_conv: bool) -> Rewrite | None:
         nodes = replace_chain(view, chain, steps, elem_type, chain.result)
         return [Fold.of(chain, "leftover", nodes, nodes[-1])]
 
-    return Rewrite(Plan(view), rewire, chain.nodes)
+    return Rewrite(FoldPlan(view), rewire, chain.nodes)
 
 
 def replace_chain(view: View, chain: Chain, steps: list[NewNode], elem_type: int, result: str) -> list[Node]:

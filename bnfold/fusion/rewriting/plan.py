@@ -21,7 +21,7 @@ BIAS = 2
 
 
 @dataclass
-class Plan:
+class FoldPlan:
     view: View
     # The nodes that take the transform into their constants.
     layers: list[Node] = field(default_factory=list)
@@ -121,7 +121,7 @@ class Plan:
 
 
 # The part of a fold that reads weights. It runs only after the walk has succeeded on every path.
-Arithmetic = Callable[[Plan], None]
+Arithmetic = Callable[[FoldPlan], None]
 
 
 class Fold(NamedTuple):
@@ -143,7 +143,7 @@ class Fold(NamedTuple):
 class Rewrite(NamedTuple):
     """What every pass returns: new constants, and then the changes to the nodes."""
 
-    plan: Plan
+    plan: FoldPlan
     rewire: Callable[[], list[Fold]]
     # The nodes that it removes.
     removes: Sequence[Node] = ()

@@ -1,7 +1,7 @@
 """Folds into weights that a Cast reads from stored integers. A Mul takes the factors, and the integers stay."""
 
 from bnfold.fusion.rewriting import numerics
-from bnfold.fusion.rewriting.plan import Plan
+from bnfold.fusion.rewriting.plan import FoldPlan
 from bnfold.fusion.rewriting.reasons import CannotFold
 from bnfold.fusion.rewriting.view import View
 from bnfold.fusion.rewriting.weights import ChannelLayout
@@ -28,7 +28,7 @@ def is_cast_from_integers(view: View, layer: Node, position: int) -> bool:
     return False
 
 
-def scale(plan: Plan, layer: Node, position: int, channels: ChannelLayout, factors: Array) -> None:
+def scale(plan: FoldPlan, layer: Node, position: int, channels: ChannelLayout, factors: Array) -> None:
     weights = plan.view.constant(layer, position)
     factors = plan.factors.get((layer, position), 1) * channels.spread(factors, 0, channels.shape[0])
     if factors.size > channels.count:

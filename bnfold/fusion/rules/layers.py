@@ -7,7 +7,7 @@ import numpy as np
 from bnfold.fusion.rewriting import numerics, weights
 from bnfold.fusion.rewriting.affine import Affine
 from bnfold.fusion.rewriting.chain_values import constant_operand
-from bnfold.fusion.rewriting.plan import BIAS, Arithmetic, Plan
+from bnfold.fusion.rewriting.plan import BIAS, Arithmetic, FoldPlan
 from bnfold.fusion.rewriting.reasons import CannotFold
 from bnfold.fusion.rewriting.view import View
 from bnfold.fusion.rewriting.weights import ChannelLayout
@@ -66,7 +66,7 @@ def linear_output(view: View, node: Node, affine: Affine) -> Arithmetic:
     layer = linear(view, node)
     channel = _per_channel(node, affine, layer.output_axis, layer.outputs.count, "output")
 
-    def fold(plan: Plan) -> None:
+    def fold(plan: FoldPlan) -> None:
         if channel.scales:
             if quantized.dequantizer(node, layer.weight_position):
                 quantized.scale(plan, node, layer.weight_position, layer.outputs, channel)
@@ -88,7 +88,7 @@ def linear_input(view: View, node: Node, position: int, affine: Affine) -> Arith
         raise CannotFold("padding" if node.op in CONVOLUTIONS else "axis", f"{node} {layer.uneven}", node)
     numerics.check_cancellation(channel, view.parameter(node, layer.weight_position).elem_type)
 
-    def fold(plan: Plan) -> None:
+    def fold(plan: FoldPlan) -> None:
         if channel.shifts:
             added = weights.response(plan.get(node, layer.weight_position), layer.inputs, layer.outputs, channel.shift)
             added = _as_bias(layer, Affine.of(added, beta=added * node.attribute("alpha", 1.0))).beta
@@ -121,7 +121,7 @@ def recurrent_input(view: View, node: Node, position: int, affine: Affine) -> Ar
     channel = _per_channel(node, affine, -1, features.count, "input")
     numerics.check_cancellation(channel, stored.elem_type)
 
-    def fold(plan: Plan) -> None:
+    def fold(plan: FoldPlan) -> None:
         if channel.shifts:
             added = plan.get(node, 1).wide() @ channel.shift
             added = np.concatenate([added, np.zeros_like(added)], axis=1)
@@ -144,7 +144,7 @@ def linear_model_input(view: View, node: Node, _: int, affine: Affine) -> Arithm
     channel = _per_channel(node, affine, -1, rows.shape[1], "input")
     numerics.check_cancellation(channel, FLOAT)
 
-    def fold(plan: Plan) -> None:
+    def fold(plan: FoldPlan) -> None:
         shifted = rows @ channel.shift + (intercepts if intercepts.size else 0)
         for name, values in (("coefficients", rows * channel.scale), ("intercepts", shifted)):
             numerics.check_overflow(values, FLOAT, node)
@@ -167,7 +167,7 @@ def _as_bias(layer: Linear, channel: Affine) -> Affine:
     return channel.reshaped([-1, 1]) if layer.output_axis == -2 else channel
 
 
-def _bias(plan: Plan, layer: Linear) -> tuple[Array, Tensor]:
+def _bias(plan: FoldPlan, layer: Linear) -> tuple[Array, Tensor]:
     """What the layer adds to its result, and a tensor whose type and storage a new bias should have."""
     node = layer.node
     if not plan.has(node, BIAS):
@@ -195,7 +195,7 @@ def _bias_add(view: View, layer: Linear, shape: tuple[int, ...]) -> tuple[Node, 
 
 
 def _scale_weights(
-    plan: Plan, node: Node, position: int, channels: ChannelLayout, channel: Affine
+    plan: FoldPlan, node: Node, position: int, channels: ChannelLayout, channel: Affine
 ) -> tuple[Array, Array]:
     tensor, std, gamma = plan.get(node, position), channel.std, channel.gamma
     before = weights.maxima(tensor, channels)

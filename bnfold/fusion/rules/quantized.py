@@ -6,7 +6,7 @@ import numpy as np
 
 from bnfold.fusion.rewriting import numerics
 from bnfold.fusion.rewriting.affine import Affine
-from bnfold.fusion.rewriting.plan import Plan
+from bnfold.fusion.rewriting.plan import FoldPlan
 from bnfold.fusion.rewriting.reasons import CannotFold
 from bnfold.fusion.rewriting.view import View
 from bnfold.fusion.rewriting.weights import ChannelLayout
@@ -55,7 +55,7 @@ def float_part(view: View, node: Node, position: int) -> Tensor:
     return InMemory(np.zeros(()), source.attribute("output_dtype") or scales.elem_type, scales.external)
 
 
-def scale(plan: Plan, layer: Node, position: int, channels: ChannelLayout, channel: Affine) -> None:
+def scale(plan: FoldPlan, layer: Node, position: int, channels: ChannelLayout, channel: Affine) -> None:
     view, node = plan.view, dequantizer(layer, position)
     assert node
     scales, factors = view.parameter(node, 1), channel.scale.astype(np.float64)
@@ -96,7 +96,7 @@ def _require_per_channel(view: View, layer: Node, node: Node, channels: ChannelL
         )
 
 
-def _own_dequantizer(plan: Plan, layer: Node, position: int, node: Node) -> Node:
+def _own_dequantizer(plan: FoldPlan, layer: Node, position: int, node: Node) -> Node:
     """The node itself or, if other layers read it too, a copy for this one."""
     if node.graph.sole_consumer(node.output) is layer:
         plan.changed[node.graph, node.output] = None
@@ -109,7 +109,7 @@ def _own_dequantizer(plan: Plan, layer: Node, position: int, node: Node) -> Node
 
 
 def _scale_float_weights(
-    plan: Plan, layer: Node, quantize: Node, dequantize: Node, channels: ChannelLayout, factors: Array
+    plan: FoldPlan, layer: Node, quantize: Node, dequantize: Node, channels: ChannelLayout, factors: Array
 ) -> None:
     """Scale the weights and their quantization scales together, so that each keeps its integer, up to sign."""
     view = plan.view
@@ -171,7 +171,7 @@ def _same_grid(view: View, quantize: Node, dequantize: Node) -> bool:
 
 
 def _mirroring(
-    plan: Plan, layer: Node, node: Node, integers: Array, channels: ChannelLayout, signs: Array
+    plan: FoldPlan, layer: Node, node: Node, integers: Array, channels: ChannelLayout, signs: Array
 ) -> Callable[[Array], Array]:
     """The function that makes each channel's integers mean `sign` times what they did. It may move the zero points."""
     if node.input(2) and not plan.view.is_constant(node, 2):

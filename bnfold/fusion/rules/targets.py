@@ -12,7 +12,7 @@ from bnfold.fusion.rewriting import numerics
 from bnfold.fusion.rewriting.affine import Affine
 from bnfold.fusion.rewriting.chain_values import epsilon_of, from_channel_axis, operand_values, stored_transform
 from bnfold.fusion.rewriting.chains import Link, link_at, next_link
-from bnfold.fusion.rewriting.plan import BIAS, Arithmetic, Plan
+from bnfold.fusion.rewriting.plan import BIAS, Arithmetic, FoldPlan
 from bnfold.fusion.rewriting.reasons import CannotFold
 from bnfold.fusion.rewriting.view import View
 from bnfold.fusion.rules import layers
@@ -40,7 +40,7 @@ def _normalization_output(view: View, node: Node, affine: Affine) -> Arithmetic:
     if node.input(BIAS) and view.parameter(node, BIAS).shape != own.shape:
         raise CannotFold("axis", f"the scale and bias of {node} differ in shape", node)
 
-    def fold(plan: Plan) -> None:
+    def fold(plan: FoldPlan) -> None:
         scale = plan.get(node, 1)
         if own.scales:
             plan.put(node, 1, own.with_shift_times(0)(scale.wide()), scale)
@@ -60,7 +60,7 @@ def _batch_norm_input(view: View, node: Node, position: int, affine: Affine) -> 
         raise CannotFold("ill-conditioned", f"a zero scale would make the variance of {node} undefined", node)
     numerics.check_cancellation(pending, view.shapes.elem_type(node.graph, node.input(0)))
 
-    def fold(plan: Plan) -> None:
+    def fold(plan: FoldPlan) -> None:
         # Use the statistics of the new input, so that later folds check cancellation correctly.
         mean, std, gamma, _ = stored.terms.astype(np.float64)
         scale, epsilon = pending.scale.astype(np.float64), epsilon_of(node)
@@ -97,7 +97,7 @@ def _arithmetic_input(view: View, node: Node, _: int, affine: Affine) -> Arithme
         raise CannotFold("ill-conditioned", f"{node} would have to be divided by a zero scale", node)
     numerics.check_cancellation(affine, view.shapes.elem_type(node.graph, links[0].data))
 
-    def fold(plan: Plan) -> None:
+    def fold(plan: FoldPlan) -> None:
         scale, shift = affine.scale.astype(np.float64), affine.shift
         for (link, position, _), constant in zip(links, constants, strict=True):
             if link.op in SCALING:

@@ -9,8 +9,7 @@ import numpy as np
 
 from bnfold.fusion.equalization.limits import element_types, narrowed, within_types
 from bnfold.fusion.equalization.matrices import Entries, backward, over_taps
-from bnfold.fusion.equalization.network import UNTRACKED, Crossing, Layer
-from bnfold.fusion.equalization.network import Network as Channels
+from bnfold.fusion.equalization.network import UNTRACKED, ChannelNetwork, Crossing, LinearStep
 from bnfold.fusion.equalization.noise import WEIGHT_STEPS, NoiseTerm, ScaleLimits, activation_term, weight_term
 from bnfold.fusion.equalization.rescale import plan_rescale
 from bnfold.fusion.equalization.sensitivity import sensitivities
@@ -54,7 +53,7 @@ def _below_ceiling(clip: Crossing, statistics: Statistics) -> ScaleLimits:
 
 
 class _PlanSolver(Solver):
-    def __init__(self, plan: Plan, channels: Channels, statistics: Statistics) -> None:
+    def __init__(self, plan: Plan, channels: ChannelNetwork, statistics: Statistics) -> None:
         sensitivity = sensitivities(channels, statistics)
         for step in channels.steps:  # a channel that is seldom active here may matter on other samples
             sensitivity[step.outputs] += np.median(sensitivity[step.outputs])
@@ -82,7 +81,7 @@ class _PlanSolver(Solver):
                 terms.append(term._replace(energy=term.energy * (WEIGHT_STEPS / limit) ** 2))
         return terms
 
-    def _per_channel_term(self, layer: Layer) -> NoiseTerm:
+    def _per_channel_term(self, layer: LinearStep) -> NoiseTerm:
         """Each row has a step of its own. Their weighted sum is taken to grow as the largest column does."""
         groups, _, width, taps = layer.matrix.shape
         scales, sensitivity = np.exp(self.logs[self._network.scale_of[layer.inputs]]), self._sensitivity[layer.outputs]

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from bnfold.data.batch import Batch
-from bnfold.fusion.equalization.network import Network as Channels
+from bnfold.fusion.equalization.network import ChannelNetwork
 from bnfold.fusion.equalization.statistics import Normal, Statistics, predict
 from bnfold.fusion.equalization.ties import find_network
 from bnfold.fusion.rewriting.view import View
@@ -26,7 +26,7 @@ _OWN_ROOM, _COMMON_ROOM = 1.25, 0.3
 _USUAL_GAP = 1.5
 
 
-def followed_channels(network: Network) -> tuple[View, Channels]:
+def followed_channels(network: Network) -> tuple[View, ChannelNetwork]:
     """In a copy of the model. No scale reaches a weight that is shared, since each reader would need its own."""
     model = network.model.editable_copy()
     graph = model.proto.graph
@@ -62,7 +62,7 @@ def _with_rank(name: str, rank: int) -> ValueInfoProto:
     return value
 
 
-def measured_statistics(network: Network, channels: Channels, calibration: Calibration) -> Statistics:
+def measured_statistics(network: Network, channels: ChannelNetwork, calibration: Calibration) -> Statistics:
     """A channel's extremes are those that matter to its readers, with room for what the samples didn't show."""
     made = {step.node.output for step in channels.steps} & network.activations
     numbers = {name: own for name, own in channels.tensors.items() if name in made and _fits(own, network.shapes[name])}

@@ -20,7 +20,7 @@ _STEPS = 255
 _SILU_FLAT = -7.0
 
 
-class Bounds(NamedTuple):
+class UsefulRange(NamedTuple):
     """Each is one number, or has one for each channel, shaped to broadcast against the tensor."""
 
     low: Array | float
@@ -42,7 +42,7 @@ def measure_ranges(plan: Plan, calibration: Calibration) -> Plan:
     return replace(plan, seen=seen, widest=ranges, ranges=ranges)
 
 
-def _extremes(bounds: Bounds, values: Array, _: Batch) -> tuple[float, float, int]:
+def _extremes(bounds: UsefulRange, values: Array, _: Batch) -> tuple[float, float, int]:
     if np.ndim(bounds.low):
         values = values.clip(*bounds)
     low, high = values.min(initial=0), values.max(initial=0)
@@ -69,17 +69,17 @@ def _range(pieces: Array, bounds: Range) -> Range:
     return Range(max(float(lows.min()) - room(lows), bounds.low), min(float(highs.max()) + room(highs), bounds.high))
 
 
-def bounds_of(network: Network, name: str) -> Bounds:
+def bounds_of(network: Network, name: str) -> UsefulRange:
     """What the tensor can't exceed, or what makes no difference to its readers."""
     readers, producer = network.readers(name), network.flow.producers.get(name)
     if len(readers) == 1 and (factors := network.positive_factors(readers[0])) is not None:
         low, high = bounds_of(network, readers[0].outputs[0])
-        return Bounds(low / factors, high / factors)
+        return UsefulRange(low / factors, high / factors)
     own = network.clamp_bounds(producer) if producer else None
     own = (0, 1) if producer and producer.op in ("HardSigmoid", "Sigmoid", "Softmax") else own
     lows, highs = zip(*(_read_within(network, name) or [(-inf, inf)]), strict=True)
     low, high = own or (-inf, inf)
-    return Bounds(min(0, max(low, min(lows))), max(0, min(high, max(highs))))
+    return UsefulRange(min(0, max(low, min(lows))), max(0, min(high, max(highs))))
 
 
 def _read_within(network: Network, name: str) -> list[tuple[float, float]]:

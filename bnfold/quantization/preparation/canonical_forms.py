@@ -8,7 +8,7 @@ import numpy as np
 
 from bnfold.fusion.passes.table import Pass, Round, nodes_of
 from bnfold.fusion.rewriting.hard_swish import hard_swish_at
-from bnfold.fusion.rewriting.plan import BIAS, Fold, Plan, Rewrite
+from bnfold.fusion.rewriting.plan import BIAS, Fold, FoldPlan, Rewrite
 from bnfold.fusion.rewriting.view import View
 from bnfold.graph.analysis.operators import LINEAR, RECURRENT, SCALING
 from bnfold.graph.analysis.ranges import clip_bounds
@@ -87,7 +87,7 @@ def _as_gelu(now: Round, node: Node) -> Rewrite | None:
 
 def _as_plain_gemm(now: Round, node: Node) -> Rewrite | None:
     """An integer kernel takes no `alpha` or `beta`, and only a vector as its bias."""
-    view, plan = now.view, Plan(now.view)
+    view, plan = now.view, FoldPlan(now.view)
     if not view.is_constant(node, 1) or (weights := view.constant(node, 1)).elem_type != FLOAT:
         return None
     if (alpha := node.attribute("alpha", 1.0)) != 1:
@@ -268,7 +268,7 @@ def _rewrite(view: View, rewire: Callable[[], None]) -> Rewrite:
         rewire()
         return []
 
-    return Rewrite(Plan(view), with_nothing_folded)
+    return Rewrite(FoldPlan(view), with_nothing_folded)
 
 
 def _clamp(view: View, node: Node) -> _Clamp | None:

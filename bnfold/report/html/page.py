@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from bnfold.report.contents import Name, Names, Numeric, Obstacle, Page, pieces
-from bnfold.report.html.plots import Layout
+from bnfold.report.html.plots import PlotLayout
 from bnfold.wording import printable
 
 # A browser may break a line at a hyphen or a space. It must not within a flag, or a number with its exponent or unit.
@@ -35,7 +35,7 @@ def render(page: Page) -> Iterator[str]:
         "obstacle": lambda cell: isinstance(cell, Obstacle),
     }
     environment.filters |= {"text": _text, "name": lambda name: _text(Name(name)), "printable": printable}
-    environment.globals |= {"layout_of": Layout}
+    environment.globals |= {"layout_of": PlotLayout}
     style, script = (files("bnfold.report.html").joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
     # The page's policy lets this one script run, and no other.
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()

@@ -19,7 +19,7 @@ _LOGARITHMIC_TICKS = ((1, 1.2, 1.5, 2, 3, 5, 7), (1, 2, 5))
 _LONGEST_CALLOUT = 42
 
 
-class Layout:
+class PlotLayout:
     def __init__(self, plot: Plot) -> None:
         self._plot = plot
         points = [point for series in plot.series for point in series.points]

@@ -19,7 +19,7 @@ from bnfold.measuring.pairing.change import Change
 from bnfold.measuring.pairing.diff import Diff
 from bnfold.measuring.pairing.distance import distance
 from bnfold.runtime.engine import Missing, Values
-from bnfold.verification.change_batch import Batch, TestInput
+from bnfold.verification.change_batch import ChangeBatch, TestInput
 from bnfold.verification.context import STAGE_BYTES, Context
 from bnfold.verification.probes.branches import can_swap_branches, with_the_other_branch
 from bnfold.verification.probes.differences import Difference, Need, setting_differences, table_differences
@@ -108,8 +108,8 @@ class Reach:
         return [difference for difference in found if difference.values.size or difference.rows]
 
     @cached_property
-    def _batch(self) -> Batch:
-        return Batch(self._context, self._diff, [self._change])
+    def _batch(self) -> ChangeBatch:
+        return ChangeBatch(self._context, self._diff, [self._change])
 
     def _verdicts(self, real: Values) -> Iterator[Verdict]:
         if not (self._boundary and self._of_values):
