@@ -1,16 +1,16 @@
 """The steps of `fuse`: read, fold, check the limits, write, verify, and move the file into place."""
 
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from bnfold.errors import RejectedError
+from bnfold.errors import InputError, RejectedError
 from bnfold.fusion.driver import fold_model
 from bnfold.fusion.log import FoldOutcome
 from bnfold.fusion.options import FoldOptions, FuseOptions
-from bnfold.fusion.result import FuseResult
+from bnfold.fusion.result import FuseResult, Suggestion
 from bnfold.fusion.rewriting.view import require_matches
-from bnfold.fusion.suggestions import suggestions
 from bnfold.graph.analysis.operators import BATCH_NORM
 from bnfold.graph.io.read import load
 from bnfold.graph.io.write import FileLayout, Output, check_destination, on_disk
@@ -108,3 +108,20 @@ def _check_limits(options: FoldOptions, outcome: FoldOutcome, result: FuseResult
         if limit is not None and count > limit:
             message = f"{counted(count, noun)} would stay, which is more than {flag} {limit}; {hint}"
             raise RejectedError(message, replace(result, status="gate-failed"))
+
+
+def suggestions(read_again: Callable[[], Model], outcome: FoldOutcome) -> Iterator[Suggestion]:
+    result = outcome.result
+    nodes_now = result.after.nodes - (result.equalization.nodes_added if result.equalization else 0)
+    for flag, options in outcome.promising_flags.items():
+        try:
+            other = fold_model(read_again(), replace(options, equalize=False, equalize_activations=False)).result
+        except InputError:  # damage that only this flag runs into
+            continue
+        normalizations, nodes = _folded(other) - _folded(result), nodes_now - other.after.nodes
+        if normalizations > 0 or (normalizations == 0 and nodes > 0):
+            yield Suggestion(flag, normalizations, nodes)
+
+
+def _folded(result: FuseResult) -> int:
+    return sum(fold.is_normalization and fold.kind != "leftover" for fold in result.folded)

@@ -1,4 +1,4 @@
-"""Judges a plan's model on the held-out samples, as `compare` would, and at other sizes than theirs."""
+"""Judges a plan's model on the held-out samples, as `compare` would, and at other sizes than theirs. Also times it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -8,6 +8,7 @@ from math import floor, prod
 from pathlib import Path
 from typing import NamedTuple
 
+from bnfold.comparison.bench import timed
 from bnfold.comparison.options import CompareOptions
 from bnfold.comparison.result import CompareResult
 from bnfold.comparison.steps import HeldOut, compare_models
@@ -24,12 +25,12 @@ from bnfold.measuring.reference import OutputForms, Reference
 from bnfold.measuring.result import WORST_DB
 from bnfold.measuring.tensor_errors import Level
 from bnfold.options import Progress
-from bnfold.quantization.original_outputs import with_original_outputs
+from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.plan import Plan
-from bnfold.quantization.result import OtherSize
+from bnfold.quantization.result import LatencyRatio, OtherSize
 from bnfold.quantization.samples import Split
 from bnfold.quantization.search import Search
-from bnfold.quantization.writer import written
+from bnfold.quantization.writer import with_original_outputs, written
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.sessions import DoesNotRunError
 
@@ -38,6 +39,9 @@ _OTHER_SIZE_MARGIN_DB = 6.0
 _RESIZED_SAMPLES = 4
 # A runtime may go wrong once the batch is larger than a layer is wide. Its largest tensor limits the batch too.
 _LARGEST_BATCH, _LARGE_BATCH_BYTES = 1025, 1 << 25
+
+# Both models' rounds then take about a second, unless one run is longer than a round.
+_ROUNDS = 21
 
 
 class Judged(NamedTuple):
@@ -135,3 +139,20 @@ def _snr_db(level: Level, usual: Sequence[Level]) -> float:
     alike = [other for other in usual if other.name == level.name] or [o for o in usual if o.source == level.source]
     least_power = min((other.signal / other.values for other in alike), default=0)
     return decibels(max(level.signal, least_power * level.values), level.noise)
+
+
+def latency_of(
+    original: Model, quantized: Model, batch: Batch, options: QuantizeOptions, progress: Progress
+) -> LatencyRatio | None:
+    """None if the target can't be timed here, or can't run the original."""
+    runtime = runtime_of(options.target)
+    if not runtime.is_quick:
+        return None
+    progress("timing both models", 0.9)
+    try:
+        runners = [runtime.quick_runner(model, options.run.custom_ops) for model in (original, quantized)]
+        timing = timed(runners, batch.feeds, _ROUNDS, True, lambda *_: None)
+    except DoesNotRunError:
+        return None
+    before, after = timing.original.median_ms, timing.fused.median_ms
+    return LatencyRatio(before, after, after / before)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import inf
+from math import inf, prod
 from pathlib import Path
 from typing import NamedTuple
 
@@ -190,3 +190,23 @@ def _channel_axis(node: NodeProto, position: int, shape: tuple[int, ...]) -> int
         return 1
     is_lookup = node.op_type == "Gather" and position == 0 and len(shape) == 2 and attribute(node, "axis", 0) == 0
     return 0 if is_lookup and min(shape) >= _SHORTEST_EMBEDDING else None
+
+
+def shares_of_work(network: Network) -> dict[Step, float]:
+    """Each step's share of the multiply-adds. In a subgraph, whose sizes are unknown, each weight counts once."""
+    work = {step: count for step in network.flow.steps if (count := multiply_adds(network, step))}
+    total = sum(work.values())
+    return {step: count / total for step, count in work.items()}
+
+
+def multiply_adds(network: Network, step: Step) -> int:
+    weights = sum(prod(network.shapes[weight.name]) for weight in network.stored_weights.get(step, ()))
+    if step.op not in LINEAR | RECURRENT or not network.shapes.keys() >= {*step.proto.input[:2]}:
+        return 0 if step.op == "Gather" else weights
+    data, kernel = (network.shapes[name] for name in step.proto.input[:2])
+    if step.op in RECURRENT:
+        return prod(data[:2]) * (prod(kernel) + prod(network.shapes.get(step.proto.input[2], ())))
+    if step.op == "ConvTranspose":
+        return prod(data) * prod(kernel[1:])
+    depth = prod(kernel[1:]) if step.op == "Conv" else data[0 if attribute(step.proto, "transA") else -1]
+    return prod(network.shapes.get(step.outputs[0], (0,))) * depth

@@ -12,8 +12,7 @@ import numpy as np
 from bnfold.fusion.rewriting.plan import BIAS
 from bnfold.graph.analysis.dataflow import Step
 from bnfold.graph.dtypes import Array
-from bnfold.quantization.multiply_adds import multiply_adds, shares_of_work
-from bnfold.quantization.network import Network, Weight
+from bnfold.quantization.network import Network, Weight, multiply_adds, shares_of_work
 from bnfold.quantization.npu.attention_masks import MILD_MASK
 from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.placement import (

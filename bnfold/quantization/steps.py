@@ -28,8 +28,7 @@ from bnfold.measuring.reference import OutputForms, Reference, judged_outputs
 from bnfold.measuring.scores import fewest_samples, require_labels, too_few_samples
 from bnfold.options import Progress, RunOptions
 from bnfold.quantization.calibration import Calibration
-from bnfold.quantization.judging import Judge
-from bnfold.quantization.latency import latency_of
+from bnfold.quantization.judging import Judge, latency_of
 from bnfold.quantization.measurer import Measurer
 from bnfold.quantization.method.table import METHOD
 from bnfold.quantization.network import Network

@@ -18,12 +18,11 @@ from bnfold.measuring.pairing.distance import Distance, abs_max, as_array, dista
 from bnfold.measuring.pairing.region_runner import Edit, RegionRunner
 from bnfold.runtime.engine import Missing, Values, first_missing
 from bnfold.verification.context import Context
-from bnfold.verification.error_bounds import MAX_NOISE, ROUNDING, ErrorBound
+from bnfold.verification.error_bounds import MAX_NOISE, ROUNDING, ErrorBound, Tolerance, working_type_at
 from bnfold.verification.perturbation import Perturbation, measure_rounding
 from bnfold.verification.probes.boundary_inputs import is_affine
 from bnfold.verification.result import Comparison, Unchecked
 from bnfold.verification.threads import for_both_models
-from bnfold.verification.tolerance import Tolerance, working_type_at
 from bnfold.verification.verdicts import WITHIN_ROUNDING, Verdicts, has_passed, unchecked
 from bnfold.wording import listed
 

@@ -26,11 +26,10 @@ from bnfold.runtime.runners import FIRST_GROWTH
 from bnfold.runtime.sessions import Cause, RunError
 from bnfold.verification.change_batch import TestInput
 from bnfold.verification.context import STAGE_BYTES, Context
-from bnfold.verification.error_bounds import MARGIN
+from bnfold.verification.error_bounds import MARGIN, Tolerance
 from bnfold.verification.perturbation import Perturbation, measure_rounding
 from bnfold.verification.result import Comparison
 from bnfold.verification.threads import HALF_THE_CORES, is_small, start
-from bnfold.verification.tolerance import Tolerance
 from bnfold.verification.verdicts import WITHIN_ROUNDING
 from bnfold.verification.whole_file import WholeFile
 

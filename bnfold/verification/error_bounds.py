@@ -1,19 +1,12 @@
-"""The error bound: how far apart two values may be, which is a few times as far as rounding alone moves them.
-
-A channel passes if, in root mean squares,
-
-    difference^2 <= (RELATIVE * its own size)^2 + (MARGIN * its response to rounding)^2 + floor^2
-
-The first term settles nearly every float32 change. The others need the response, which is measured by running both
-models with every constant and input perturbed by one rounding error. docs/verification.md has the measurements.
-"""
+"""How far apart two values may be: the error bound, which is a few times their rounding, and the tolerance."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnfold.graph.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS, SIXTEEN_BIT, Array
+from bnfold.graph.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, SIXTEEN_BIT, Array
+from bnfold.measuring.pairing.diff import Diff
 from bnfold.measuring.pairing.distance import Distance, as_array, distance, same_form, squares_moved
 
 # One rounding error. A 16-bit constant is rounded once, by at most half an epsilon. The wider types are also used for
@@ -40,6 +33,11 @@ _PASSES_BELOW = {0: 1, 1: 0.5, 2: 0.5, 4: 1, 8: 1, 16: 1, 32: 1, _MAX_DRAWS: 1}
 _FAILS_ABOVE = {16: 3, 32: 2}
 # Two draws give a response this many times too low in one channel of a thousand, so never in most channels.
 _CLEAR_FAILURE = 10 * MARGIN
+
+# By the narrowest type on the way to a tensor. Five epsilons of a 16-bit type; in the wider ones, long sums need more.
+_DEFAULTS = {DOUBLE: 1e-10, FLOAT: 1e-4, FLOAT16: 5e-3, BFLOAT16: 4e-2, None: 0.0}
+# Errors add in squares, so a hundred layers make them this many times as large. Outputs and deep regions get that.
+_DEEP_FACTOR = 10
 
 
 class ErrorBound:
@@ -117,3 +115,28 @@ class ErrorBound:
 
     def _clear(self) -> None:
         self._cleared = self._cleared | (self.ratios <= _PASSES_BELOW.get(self._draws, 0))
+
+
+class Tolerance(NamedTuple):
+    limit: float
+    # Whether it comes from --tolerance.
+    is_chosen: bool
+
+    @classmethod
+    def at(cls, diff: Diff, tensor: str, chosen: float | None, deep: bool) -> "Tolerance":
+        limit = _DEFAULTS[diff.narrowest_type(tensor)] if chosen is None else chosen
+        return cls(limit * (_DEEP_FACTOR if deep else 1), chosen is not None)
+
+    def verdict(self, error: float, is_primary: bool) -> bool | None:
+        """Whether an error passes. None if that depends on how much of it rounding explains.
+
+        --tolerance applies to the user's inputs. Other inputs fail only if rounding doesn't explain them either.
+        """
+        if self.is_chosen and (is_primary or error <= self.limit):
+            return error <= self.limit
+        return None
+
+
+def working_type_at(diff: Diff, tensor: str) -> int:
+    """The type whose arithmetic limits a tensor's precision."""
+    return DOUBLE if diff.narrowest_type(tensor) == DOUBLE else FLOAT

@@ -16,10 +16,8 @@ from bnfold.graph.tensors import BLOCK_VALUES
 from bnfold.measuring.pairing.diff import Diff
 from bnfold.measuring.pairing.distance import abs_max
 from bnfold.runtime.engine import Missing, Values
-from bnfold.verification.context import Context
-from bnfold.verification.error_bounds import FLOAT16_STEP, ROUNDING
-from bnfold.verification.probes.random_pool import RandomPool
-from bnfold.verification.tolerance import working_type_at
+from bnfold.verification.context import Context, RandomPool
+from bnfold.verification.error_bounds import FLOAT16_STEP, ROUNDING, working_type_at
 
 # Half a block, since each step holds two, and within the pool of random signs.
 _BLOCK_VALUES = BLOCK_VALUES // 2

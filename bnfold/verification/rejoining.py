@@ -19,7 +19,7 @@ from bnfold.measuring.pairing.distance import distance, same_form
 from bnfold.measuring.pairing.region_runner import RegionRunner
 from bnfold.runtime.engine import Missing, Values, undefined
 from bnfold.verification.context import Context
-from bnfold.verification.tolerance import Tolerance
+from bnfold.verification.error_bounds import Tolerance
 
 # A difference is followed for the paired tensors of about one block, and further only on the way to another failure.
 _MOST_TENSORS = 8

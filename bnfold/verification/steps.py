@@ -27,8 +27,8 @@ from bnfold.verification.context import Context
 from bnfold.verification.input_loop import InputLoop
 from bnfold.verification.options import VerifyOptions
 from bnfold.verification.result import Comparison, Unchecked, VerifyResult
-from bnfold.verification.status import summary
 from bnfold.verification.threads import share_between_threads
+from bnfold.verification.verdicts import summary
 from bnfold.verification.whole_file import WholeFile, load_failure
 from bnfold.wording import listed, quoted
 

@@ -4,7 +4,7 @@ A channel is represented by equally likely values and its two extremes. A layer'
 pointwise step applies its function to the values.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from statistics import NormalDist
 from typing import NamedTuple
@@ -18,7 +18,14 @@ from bnfold.fusion.rewriting.reasons import CannotFold
 from bnfold.fusion.rewriting.view import View
 from bnfold.fusion.rules.targets import OUTPUT_SIDE
 from bnfold.graph.analysis.operators import BATCH_NORM
+from bnfold.graph.analysis.ranges import clip_bounds
 from bnfold.graph.dtypes import Array
+from bnfold.graph.index import Node
+
+Curve = Callable[[Array], Array]
+
+# The mean of a whole image still varies from one image to the next, by about this share of a pixel's deviation.
+_POOLED_DEVIATION = 0.5
 
 _POINTS = 32
 _QUANTILES = np.array([NormalDist().inv_cdf((point + 0.5) / _POINTS) for point in range(_POINTS)])
@@ -29,6 +36,29 @@ SHARES = np.r_[np.full(_POINTS, (1 - 2 * _SHARE_OF_AN_EXTREME) / _POINTS), [_SHA
 _LARGEST = 1e15
 # The correlation of neighbouring pixels.
 _ALIKE = 0.5
+
+
+def curve_of(view: View, node: Node) -> Curve | None:
+    match node.op:
+        case "Relu":
+            return lambda x: np.maximum(x, 0)
+        case "LeakyRelu" | "PRelu":
+            is_stored = view.is_constant(node, 1)
+            slope = float(view.parameter(node, 1).wide().mean()) if is_stored else node.attribute("alpha", 0.01)
+            return lambda x: np.where(x > 0, x, slope * x)
+        case "Clip" if bounds := clip_bounds(view.constants, node):
+            return lambda x: x.clip(bounds[0], bounds[1])
+        case "HardSigmoid":
+            return lambda x: np.clip(node.attribute("alpha", 0.2) * x + node.attribute("beta", 0.5), 0, 1)
+        case "HardSwish":
+            return lambda x: x * np.clip(x / 6 + 0.5, 0, 1)
+        case "Sigmoid":
+            return lambda x: (1 + np.tanh(x / 2)) / 2
+        case "Tanh":
+            return np.tanh
+        case "GlobalAveragePool" | "ReduceMean":
+            return lambda x: _POOLED_DEVIATION * x + (1 - _POOLED_DEVIATION) * x.mean(1, keepdims=True)
+    return None
 
 
 class Normal(NamedTuple):

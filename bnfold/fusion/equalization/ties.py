@@ -10,9 +10,9 @@ from math import prod
 
 import numpy as np
 
-from bnfold.fusion.equalization.curves import curve_of
 from bnfold.fusion.equalization.matrices import Matrix
 from bnfold.fusion.equalization.network import UNTRACKED, ChannelNetwork, Crossing, LinearStep, Pointwise
+from bnfold.fusion.equalization.statistics import curve_of
 from bnfold.fusion.rewriting.affine import Affine
 from bnfold.fusion.rewriting.chain_values import (
     batch_norm_transform,

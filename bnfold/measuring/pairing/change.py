@@ -6,7 +6,7 @@ from functools import cached_property
 
 from bnfold.graph.analysis.dataflow import Region, Step
 from bnfold.graph.analysis.operators import LAYERS
-from bnfold.measuring.pairing.renaming import AS_COMPUTED
+from bnfold.measuring.pairing.pairs import AS_COMPUTED
 
 # Rounding errors add in squares, so after this many layers they are twice those of one.
 _DEEP = 2**2

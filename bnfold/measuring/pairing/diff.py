@@ -22,8 +22,7 @@ from bnfold.graph.proto import (
     text,
 )
 from bnfold.measuring.pairing.change import Change
-from bnfold.measuring.pairing.pairs import Pairing, pair_equal_names
-from bnfold.measuring.pairing.renaming import with_original_names
+from bnfold.measuring.pairing.pairs import Pairing, pair_equal_names, with_original_names
 
 _PLAIN = {AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.STRING, AttributeProto.FLOATS, AttributeProto.INTS}
 
