@@ -40,6 +40,14 @@ class FloatNode:
 
 
 @dataclass(frozen=True)
+class PreciseLayer:
+    """A layer that a goal takes out of int8, and the tensor in `high_precision` that does so."""
+
+    node: str
+    tensor: str
+
+
+@dataclass(frozen=True)
 class LatencyRatio:
     """The median time of one run in the target. `ratio` is the int8 model's over the original's."""
 
@@ -62,6 +70,7 @@ class QuantizeResult:
     int8_share: float = 0
     fallback: str = "float"
     high_precision: tuple[Sensitivity, ...] = ()
+    high_precision_layers: tuple[PreciseLayer, ...] = ()
     float_nodes: tuple[FloatNode, ...] = ()
     nodes_to_exclude: tuple[str, ...] = ()
     calibration_samples: int = 0

@@ -15,7 +15,7 @@ from bnfold.measuring.tensor_errors import DEVIATIONS
 from bnfold.quantization.judging import Judged
 from bnfold.quantization.noise import Item
 from bnfold.quantization.plan import Plan
-from bnfold.quantization.result import FloatNode, QuantizeResult, TradeOff
+from bnfold.quantization.result import FloatNode, PreciseLayer, QuantizeResult, TradeOff
 from bnfold.quantization.search import Search
 from bnfold.wording import counted, kernels_in_words, listed
 
@@ -65,6 +65,7 @@ def result_of(original: Dataflow, plan: Plan, search: Search, judged: Judged) ->
         judged_in=runtime_of(options.target).judged_in,
         fallback=options.higher_precision,
         high_precision=tuple(entry for item, entry in blamed.items() if item in plan.precise),
+        high_precision_layers=tuple(_precise_layers(plan, names)),
         float_nodes=tuple(_float_nodes(plan)),
         nodes_to_exclude=tuple(dict.fromkeys(map(names.node, (*kept_float, *changed)))),
         other_sizes=judged.other_sizes,
@@ -122,6 +123,15 @@ def _with_shares(plan: Plan, search: Search, names: _OriginalNames) -> dict[Item
         kind: Literal["weight", "activation"] = "activation" if isinstance(item, str) else "weight"
         found[item] = Sensitivity(text(names.tensor(name)), names.node(step), kind, noise[item] / total)
     return found
+
+
+def _precise_layers(plan: Plan, names: _OriginalNames) -> Iterator[PreciseLayer]:
+    full = plan.full
+    for step, layer in plan.network.layers.items():
+        if step in full.bits and plan.placement.bits.get(step) != full.bits[step]:
+            sources = (full.sources.get(name) for name in (layer.data, *full.absorbed.get(step, step).outputs))
+            tensor = next((source for source in sources if source and source in plan.precise), layer.data)
+            yield PreciseLayer(names.node(step), text(names.tensor(tensor)))
 
 
 def _float_nodes(plan: Plan) -> Iterator[FloatNode]:

@@ -163,7 +163,7 @@ def test_the_npu_compiles_a_wide_normalization_that_stays_in_16_bits(channels, k
         x = n.Relu(n.bn(n.Relu(n.input("batch", channels, 2, 3)), channels, gamma=1 / loud))
         return n.conv(x, channels=(channels, 4))
 
-    samples, unseen = (normal(count, channels, 2, 3, seed=count) * loud.reshape(-1, 1, 1) for count in (64, 8))
+    samples, unseen = (normal(count, channels, 2, 3, seed=count) * loud.reshape(-1, 1, 1) for count in (128, 8))
     result = bnfold.quantize(model := build(pre_activation), inputs=samples, target="qnn", min_snr=30)
     assert [channels, 1, *kernel] in [list(tensor.dims) for tensor in result.model.graph.initializer]
     assert result.high_precision
@@ -260,7 +260,7 @@ def test_the_npu_computes_a_16_bit_silu_after_a_conv(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [pytest.param({"target": "qnn", "min_snr": 10}, marks=needs_qnn), {"fallback": "int16", "min_snr": 32}],
+    [pytest.param({"target": "qnn", "min_snr": 10}, marks=needs_qnn), {"fallback": "int16", "min_snr": 33.5}],
     ids=["8 bits", "another target"],
 )
 def test_elsewhere_a_silu_reads_one_copy_of_its_input(options):

@@ -101,6 +101,8 @@ def test_data_that_shows_no_ranges_is_refused(x, said):
 def test_the_search_keeps_no_more_in_float_than_the_goal_needs():
     result, fresh = bnfold.quantize(MODEL, inputs=X), normal(1000, 32, seed=1)
     assert [tensor.node for tensor in result.high_precision] == ["loud"]
+    (layer,), (*_, loud, last) = result.high_precision_layers, MODEL.graph.node
+    assert (layer.node, layer.tensor) == (last.name, loud.output[0])
     assert result.int8_share > 0.96
     assert snr(output_of(MODEL, fresh), output_of(result.model, fresh)) > 20
     assert bnfold.quantize(MODEL, inputs=X, min_snr=-5).int8_share == 1
