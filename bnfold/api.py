@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from bnfold.collisions import require_no_collision
+from bnfold.comparison import job as comparison
 from bnfold.comparison.options import CompareOptions
 from bnfold.comparison.result import CompareResult
 from bnfold.errors import OutputError
+from bnfold.fusion import job as fusion
 from bnfold.fusion.options import FoldOptions, FoldTarget, FuseOptions, Leftover
 from bnfold.fusion.result import FuseResult
-from bnfold.jobs import exact, lossy
 from bnfold.measuring.options import Metric
 from bnfold.options import (
     CommandOptions,
@@ -26,11 +27,13 @@ from bnfold.options import (
     from_keywords,
 )
 from bnfold.paths import FUSED_SUFFIX, INT8_SUFFIX, PathLike, default_output
+from bnfold.quantization import job as quantization
 from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.result import QuantizeResult
 from bnfold.report.files import check_reports, write_failure, write_reports
 from bnfold.report.runs import Invocation, Run
 from bnfold.targets import ActivationType, Fallback, TargetName
+from bnfold.verification import job as verification
 from bnfold.verification.options import VerifyOptions
 from bnfold.verification.result import VerifyResult
 
@@ -89,7 +92,7 @@ def fuse(
         check = replace(from_keywords(VerifyOptions, keywords), own_output=True)
         options = FuseOptions(from_keywords(FoldOptions, keywords), check if verifies else None, dry_run)
         reports.check(options, output, None if dry_run else FUSED_SUFFIX)
-        return reports.written(exact.fuse(model, output, options, _as_text(progress)))
+        return reports.written(fusion.fuse(model, output, options, _as_text(progress)))
 
 
 def verify(
@@ -117,7 +120,7 @@ def verify(
     given = dict(locals())
     with _Reports(report, "verify", original, fused) as reports, _with_data_in_files(given) as keywords:
         reports.check(options := from_keywords(VerifyOptions, keywords))
-        return reports.written(exact.verify(original, fused, options, _as_text(progress)))
+        return reports.written(verification.verify(original, fused, options, _as_text(progress)))
 
 
 def compare(
@@ -155,7 +158,7 @@ def compare(
     given = dict(locals())
     with _Reports(report, "compare", original, other) as reports, _with_data_in_files(given) as keywords:
         reports.check(options := from_keywords(CompareOptions, keywords))
-        return reports.written(lossy.compare(original, other, options, _as_text(progress)))
+        return reports.written(comparison.compare(original, other, options, _as_text(progress), fusion.folded_versions))
 
 
 def quantize(
@@ -195,7 +198,7 @@ def quantize(
     with _Reports(report, "quantize", model) as reports, _with_data_in_files(given) as keywords:
         options = from_keywords(QuantizeOptions, keywords).with_min_snr(min_snr)
         reports.check(options, output, INT8_SUFFIX)
-        return reports.written(lossy.quantize(model, output, options, _as_text(progress)))
+        return reports.written(quantization.quantize(model, output, options, _as_text(progress)))
 
 
 class _Reports:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from bnfold.cli import signals, terminal
 from bnfold.cli.session import Session
 from bnfold.errors import BnfoldError, InputError, OutputError, UsageError, wants_traceback
-from bnfold.jobs import exact
+from bnfold.fusion import job as fusion
 from bnfold.options import Progress
 from bnfold.paths import (
     Found,
@@ -66,7 +66,7 @@ def _convert_several(
     if folder:
         outputs = {model: folder / found.models[model] / path.name for model, path in outputs.items()}
     session.check(list(outputs), outputs if command.writes else {})
-    exact.require_matches_in_any(*command.patterns, outputs)
+    fusion.require_matches_in_any(*command.patterns, outputs)
     session.note_left_out(found.left_out)
     notes = [f"{counted(len(skipped), 'earlier output')} skipped"] if skipped else []
     session.notes += notes

@@ -11,8 +11,8 @@ from bnfold.cli.conversion import Conversion, convert, document_of, folder_hint,
 from bnfold.cli.flags import Display
 from bnfold.cli.session import Session
 from bnfold.errors import InputError
+from bnfold.fusion import job as fusion
 from bnfold.fusion.options import FuseOptions
-from bnfold.jobs import exact
 from bnfold.options import Progress
 from bnfold.paths import (
     FUSED_SUFFIX,
@@ -25,6 +25,7 @@ from bnfold.paths import (
 from bnfold.report.lines import fuse_lines, verify_lines
 from bnfold.report.runs import Result, Run, worst
 from bnfold.runtime.process import reusing_children
+from bnfold.verification import job as verification
 from bnfold.verification.options import VerifyOptions
 from bnfold.verification.result import VerifyResult
 from bnfold.wording import Line
@@ -32,7 +33,7 @@ from bnfold.wording import Line
 
 def fuse(models: list[Path], output: Path | None, options: FuseOptions, display: Display, recursive: bool) -> int:
     def job(model: Path, path: Path, is_one_of_several: bool, progress: Progress) -> Result:
-        return exact.fuse(model, path, replace(options, is_one_of_several=is_one_of_several), progress)
+        return fusion.fuse(model, path, replace(options, is_one_of_several=is_one_of_several), progress)
 
     session = Session("inspect" if options.dry_run else "fuse", options, display)
     lines = partial(fuse_lines, verbose=display.verbose, dry_run=options.dry_run)
@@ -59,7 +60,7 @@ def verify(original: Path, fused: Path | None, options: VerifyOptions, display: 
         for pair in pairs:
             try:
                 with terminal.progress() as progress:
-                    run = Run.of(pair, exact.verify(*pair, options, progress))
+                    run = Run.of(pair, verification.verify(*pair, options, progress))
             except Exception as error:
                 run = Run.of(pair, unless_fatal(error, in_folder))
             lines = verify_lines(run.result, verbose=display.verbose) if isinstance(run.result, VerifyResult) else ()

@@ -19,7 +19,7 @@ from bnfold.graph.proto import ModelProto
 from bnfold.options import Progress, RunOptions
 from bnfold.paths import PathLike, default_output
 from bnfold.runtime.process import Child
-from bnfold.verification.in_child import verify_in
+from bnfold.verification.job import verify_in
 from bnfold.wording import counted
 
 _NOTABLE_GROWTH, _NOTABLE_BYTES = 1.25, 1 << 12

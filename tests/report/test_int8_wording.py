@@ -10,7 +10,6 @@ import pytest
 
 from bnfold.comparison.result import Gate
 from bnfold.errors import RejectedError
-from bnfold.jobs import lossy
 from bnfold.measuring.result import MetricDrop
 from bnfold.quantization.result import FloatNode, LatencyRatio
 from tests.helpers.int8 import normal
@@ -33,7 +32,7 @@ def shown(command, sample, monkeypatch):
                 return result
             raise RejectedError(result.message, result)
 
-        monkeypatch.setattr(lossy, "quantize", quantize)
+        monkeypatch.setattr("bnfold.quantization.job.quantize", quantize)
         np.save("x.npy", np.zeros(1))
         ran = command("quantize", sample(), "--inputs", "x.npy", *BOTH, *flags)
         return ran.json if "--json" in flags else [(ran.out + ran.err).replace("`", ""), *pages()]
@@ -117,7 +116,7 @@ def test_the_command_that_a_report_suggests_runs_as_typed(command, sample):
 
 
 def test_compare_gives_a_metric_s_drop(command, sample, monkeypatch):
-    monkeypatch.setattr(lossy, "compare", lambda *_: replace(QUANTIZED.comparison, metric=METRIC))
+    monkeypatch.setattr("bnfold.comparison.job.compare", lambda *_, **__: replace(QUANTIZED.comparison, metric=METRIC))
     for text in (command("compare", sample(), "resnet.onnx", *BOTH).out, *pages()):
         assert "top-1 accuracy 85.00% -> 84.60%" in text and "-0.12 to 0.92" in text
 

@@ -15,7 +15,6 @@ from bnfold.comparison.result import Gate, LayerCloseness
 from bnfold.fusion import steps
 from bnfold.fusion.result import Ranges, Span
 from bnfold.fusion.rewriting.reasons import HINTS
-from bnfold.jobs import exact, lossy
 from bnfold.measuring.result import OutputCloseness, PartCloseness
 from tests.helpers.nets import ROOT, build
 from tests.helpers.pairs import fused, input_of, scaled
@@ -278,7 +277,7 @@ def test_the_verdict_says_whether_equalizing_helped(command, save, make, verdict
 def test_equalizing_that_widens_the_spread_is_not_called_a_help(command, save, monkeypatch):
     result = bnfold.fuse(model := build(lambda n: n.conv(n.Relu(n.bn(n.conv())))), equalize=True)
     wider = Ranges("y", "conv", Span(1, 1, 2), Span(1, 1, 2), equalized=Span(1, 1, 8))
-    monkeypatch.setattr(exact, "fuse", lambda *_: replace(result, ranges=(wider,)))
+    monkeypatch.setattr("bnfold.fusion.job.fuse", lambda *_: replace(result, ranges=(wider,)))
     command("fuse", save(model), "--equalize", *BOTH)
     assert all("did not help" in page and "lose 2.0 bits" in page for page in pages())
 
@@ -309,7 +308,7 @@ def test_one_wrong_layer_is_one_row_and_one_marker(command, save):
 
 
 def compared(command, sample, monkeypatch, **fields):
-    monkeypatch.setattr(lossy, "compare", lambda *_: replace(QUANTIZED.comparison, **fields))
+    monkeypatch.setattr("bnfold.comparison.job.compare", lambda *_, **__: replace(QUANTIZED.comparison, **fields))
     return command("compare", sample(), "resnet.onnx", "-v", *BOTH)
 
 

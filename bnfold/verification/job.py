@@ -1,4 +1,4 @@
-"""Verifies in a child process, and works out what a crash there means."""
+"""Runs `verify` in a child process, and works out what a crash there means."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -6,8 +6,14 @@ from pathlib import Path
 
 from bnfold.options import Progress, RunOptions
 from bnfold.runtime.process import Child, CrashError
+from bnfold.sources import Source, with_fused
 from bnfold.verification.options import VerifyOptions
 from bnfold.verification.result import VerifyResult
+
+
+def verify(original: Source, fused: "Source | None", options: VerifyOptions, progress: Progress) -> VerifyResult:
+    with verifying_child(progress) as child, with_fused(original, fused) as paths:
+        return verify_in(child, *paths, options)
 
 
 def verifying_child(progress: Progress) -> Child:

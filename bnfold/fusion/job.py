@@ -1,4 +1,4 @@
-"""`fuse` and `verify`."""
+"""Runs `fuse`. Imports are late, so that the child process that verifies starts first."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bnfold.errors import InputError
-from bnfold.fusion.options import FuseOptions
+from bnfold.fusion.options import FoldOptions, FuseOptions
 from bnfold.fusion.result import FuseResult
-from bnfold.jobs.sources import Source, with_fused
 from bnfold.options import Progress
 from bnfold.paths import PathLike
-from bnfold.verification.in_child import verify_in, verifying_child
-from bnfold.verification.options import VerifyOptions
-from bnfold.verification.result import VerifyResult
+from bnfold.sources import Source
+from bnfold.verification.job import verifying_child
 
 if TYPE_CHECKING:
     from bnfold.graph.model import Model
@@ -40,6 +38,11 @@ def require_matches_in_any(flag: str, globs: Sequence[str], models: Iterable[Pat
     require_matches(flag, globs, readable())
 
 
-def verify(original: Source, fused: "Source | None", options: VerifyOptions, progress: Progress) -> VerifyResult:
-    with verifying_child(progress) as child, with_fused(original, fused) as paths:
-        return verify_in(child, *paths, options)
+def folded_versions(path: Path) -> Iterator["Model"]:
+    """Yields the folded forms of a model that a user may have given to a quantizer, each when it is asked for."""
+    from bnfold.fusion.driver import fold_model
+    from bnfold.graph.io.read import load
+
+    for options in (FoldOptions(), FoldOptions(equalize=True), FoldOptions(equalize_activations=True)):
+        fold_model(model := load(path), options)
+        yield model

@@ -1,4 +1,4 @@
-"""The child process reads files, and a caller may give a path or a ModelProto."""
+"""Gives each model a file, since the child process reads files and a caller may pass a ModelProto."""
 
 import os
 from collections.abc import Iterator
