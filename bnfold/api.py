@@ -1,82 +1,43 @@
-"""The public functions. Each fills one options object from its keywords, runs a job, and writes the reports."""
+"""The public functions. Each makes its options from its keywords, and hands them to the runner."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 
-from bnfold.collisions import require_no_collision
-from bnfold.comparison import job as comparison
 from bnfold.comparison.options import CompareOptions
 from bnfold.comparison.result import CompareResult
 from bnfold.errors import OutputError
-from bnfold.fusion import job as fusion
-from bnfold.fusion.options import FoldOptions, FoldTarget, FuseOptions, Leftover
+from bnfold.fusion.options import FoldOptions, FuseOptions
 from bnfold.fusion.result import FuseResult
-from bnfold.measuring.options import Metric
-from bnfold.options import (
-    CommandOptions,
-    ImageOptions,
-    Pixels,
-    Progress,
-    Resize,
-    ShapeRequests,
-    as_paths,
-    from_keywords,
-)
-from bnfold.paths import FUSED_SUFFIX, INT8_SUFFIX, PathLike, default_output
-from bnfold.quantization import job as quantization
+from bnfold.keywords import CompareKeywords, FuseKeywords, QuantizeKeywords, VerifyKeywords, with_keywords
+from bnfold.options import ImageOptions, as_paths, from_keywords
+from bnfold.paths import PathLike, default_output
 from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.result import QuantizeResult
-from bnfold.report.files import check_reports, write_failure, write_reports
+from bnfold.report.files import write_failure
 from bnfold.report.runs import Invocation, Run
-from bnfold.targets import ActivationType, Fallback, TargetName
-from bnfold.verification import job as verification
+from bnfold.runner import OUTPUT_SUFFIXES, CommandRunner
 from bnfold.verification.options import VerifyOptions
 from bnfold.verification.result import VerifyResult
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
     from onnx import ModelProto
 
-    Arrays = ArrayLike | Mapping[str, ArrayLike]
-    Data = str | os.PathLike[str] | Arrays | Iterable[Arrays]
-
-_Result = TypeVar("_Result", FuseResult, VerifyResult, CompareResult, QuantizeResult)
+_Keywords = Mapping[str, Any]
 
 
+@with_keywords(FoldOptions, VerifyOptions)
 def fuse(
     model: "PathLike | ModelProto",
     output: PathLike | None = None,
     *,
-    target: FoldTarget = "onnx",
-    leftover: Leftover = "keep",
-    merge_branches: bool = False,
-    layer_norm: bool = False,
-    freeze_initializers: bool = False,
-    equalize: bool = False,
-    equalize_activations: bool = False,
-    exclude: str | Sequence[str] = (),
-    max_left: int | None = None,
-    max_kept: int | None = None,
-    fold_input_scaling: bool = False,
     verify: bool = True,
     dry_run: bool = False,
-    inputs: "Data | None" = None,
-    resize: Resize = "stretch",
-    pixels: Pixels | None = None,
-    mean: float | Sequence[float] = (),
-    std: float | Sequence[float] = (),
-    bgr: bool = False,
-    shape: ShapeRequests | None = None,
-    custom_ops: PathLike | Sequence[PathLike] = (),
-    runs: int = 1,
-    seed: int = 0,
-    tolerance: float | None = None,
-    report: PathLike | Sequence[PathLike] = (),
-    progress: Callable[[str], None] | None = None,
+    **keywords: Unpack[FuseKeywords],
 ) -> FuseResult:
     """Fold, verify and write, as `bnfold fuse` does; with `dry_run`, only report, as `bnfold inspect` does.
 
@@ -85,107 +46,47 @@ def fuse(
 
     Raises InputError or OutputError, or RejectedError if the result differs, can't be verified or fails a gate.
     """
-    given, verifies = dict(locals()), verify and not dry_run
-    if inputs is not None and not verifies:  # nothing reads the data
+    given, verifies = dict(keywords), verify and not dry_run
+    if given.get("inputs") is not None and not verifies:  # nothing reads the data
         given |= {"inputs": None, **vars(ImageOptions())}
-    with _Reports(report, "inspect" if dry_run else "fuse", model) as reports, _with_data_in_files(given) as keywords:
-        check = replace(from_keywords(VerifyOptions, keywords), own_output=True)
-        options = FuseOptions(from_keywords(FoldOptions, keywords), check if verifies else None, dry_run)
-        reports.check(options, output, None if dry_run else FUSED_SUFFIX)
-        return reports.written(fusion.fuse(model, output, options, _as_text(progress)))
+
+    def options_from(values: _Keywords) -> FuseOptions:
+        check = replace(from_keywords(VerifyOptions, values), own_output=True)
+        return FuseOptions(from_keywords(FoldOptions, values), check if verifies else None, dry_run)
+
+    return cast(FuseResult, _run("inspect" if dry_run else "fuse", model, output, given, options_from))
 
 
+@with_keywords(VerifyOptions)
 def verify(
-    original: "PathLike | ModelProto",
-    fused: "PathLike | ModelProto | None" = None,
-    *,
-    inputs: "Data | None" = None,
-    resize: Resize = "stretch",
-    pixels: Pixels | None = None,
-    mean: float | Sequence[float] = (),
-    std: float | Sequence[float] = (),
-    bgr: bool = False,
-    shape: ShapeRequests | None = None,
-    custom_ops: PathLike | Sequence[PathLike] = (),
-    runs: int = 1,
-    seed: int = 0,
-    tolerance: float | None = None,
-    report: PathLike | Sequence[PathLike] = (),
-    progress: Callable[[str], None] | None = None,
+    original: "PathLike | ModelProto", fused: "PathLike | ModelProto | None" = None, **keywords: Unpack[VerifyKeywords]
 ) -> VerifyResult:
     """Check that two models compute the same. `fused` defaults to where `fuse` writes by default.
 
     A difference is a result whose `ok` is false, not an error. Raises InputError for an unusable model or option.
     """
-    given = dict(locals())
-    with _Reports(report, "verify", original, fused) as reports, _with_data_in_files(given) as keywords:
-        reports.check(options := from_keywords(VerifyOptions, keywords))
-        return reports.written(verification.verify(original, fused, options, _as_text(progress)))
+    return cast(VerifyResult, _run("verify", original, fused, keywords, partial(from_keywords, VerifyOptions)))
 
 
+@with_keywords(CompareOptions)
 def compare(
-    original: "PathLike | ModelProto",
-    other: "PathLike | ModelProto | None" = None,
-    *,
-    min_snr: float | None = None,
-    min_agreement: float | None = None,
-    max_drop: float | None = None,
-    metric: Metric | str | None = None,
-    target: TargetName = "onnxruntime",
-    input_check: bool = True,
-    ignore_output: str | Sequence[str] = (),
-    sensitivity: bool = False,
-    optimized: bool = False,
-    outputs: "Data | None" = None,
-    inputs: "Data | None" = None,
-    resize: Resize = "stretch",
-    pixels: Pixels | None = None,
-    mean: float | Sequence[float] = (),
-    std: float | Sequence[float] = (),
-    bgr: bool = False,
-    shape: ShapeRequests | None = None,
-    custom_ops: PathLike | Sequence[PathLike] = (),
-    runs: int = 1,
-    seed: int = 0,
-    report: PathLike | Sequence[PathLike] = (),
-    progress: Callable[[str], None] | None = None,
+    original: "PathLike | ModelProto", other: "PathLike | ModelProto | None" = None, **keywords: Unpack[CompareKeywords]
 ) -> CompareResult:
     """Measure how close a model that is meant to be lossy, such as a quantized one, is to its original.
 
     In place of `other`, `outputs` gives the results that another runtime computed from `inputs`.
     A missed goal is a result whose `ok` is false. Raises InputError for an unusable model or option.
     """
-    given = dict(locals())
-    with _Reports(report, "compare", original, other) as reports, _with_data_in_files(given) as keywords:
-        reports.check(options := from_keywords(CompareOptions, keywords))
-        return reports.written(comparison.compare(original, other, options, _as_text(progress), fusion.folded_versions))
+    return cast(CompareResult, _run("compare", original, other, keywords, partial(from_keywords, CompareOptions)))
 
 
+@with_keywords(QuantizeOptions)
 def quantize(
     model: "PathLike | ModelProto",
     output: PathLike | None = None,
     *,
-    inputs: "Data | None" = None,
     min_snr: float | Literal["none"] | None = None,
-    min_agreement: float | None = None,
-    max_drop: float | None = None,
-    metric: Metric | str | None = None,
-    target: TargetName = "onnxruntime",
-    input_check: bool = True,
-    ignore_output: str | Sequence[str] = (),
-    fallback: Fallback | None = None,
-    keep_float: str | Sequence[str] = (),
-    per_tensor: bool = False,
-    activations: ActivationType | None = None,
-    resize: Resize = "stretch",
-    pixels: Pixels | None = None,
-    mean: float | Sequence[float] = (),
-    std: float | Sequence[float] = (),
-    bgr: bool = False,
-    shape: ShapeRequests | None = None,
-    custom_ops: PathLike | Sequence[PathLike] = (),
-    report: PathLike | Sequence[PathLike] = (),
-    progress: Callable[[str], None] | None = None,
+    **keywords: Unpack[QuantizeKeywords],
 ) -> QuantizeResult:
     """Make the fastest int8 model that meets the goals on `inputs`, in the target, as `bnfold quantize` does.
 
@@ -194,52 +95,48 @@ def quantize(
 
     Raises InputError or OutputError, or RejectedError if a goal can't be met or the result can't be measured.
     """
-    given = dict(locals(), min_snr=None)
-    with _Reports(report, "quantize", model) as reports, _with_data_in_files(given) as keywords:
-        options = from_keywords(QuantizeOptions, keywords).with_min_snr(min_snr)
-        reports.check(options, output, INT8_SUFFIX)
-        return reports.written(quantization.quantize(model, output, options, _as_text(progress)))
+
+    def options_from(values: _Keywords) -> QuantizeOptions:
+        return from_keywords(QuantizeOptions, values).with_min_snr(min_snr)
+
+    return cast(QuantizeResult, _run("quantize", model, output, keywords, options_from))
 
 
-class _Reports:
-    """Writes the reports of one call, whether it returns a result or raises."""
+def _run(command: str, first: Any, second: Any, keywords: _Keywords, options_from: Callable[[_Keywords], Any]) -> Any:
+    """Runs a command on a model, with a second model or else the output. It writes the reports even if it raises."""
+    models = [first, second] if command in ("verify", "compare") and second is not None else [first]
+    names = [str(model) if _is_path(model) else "a ModelProto" for model in models]
+    paths, outputs = [Path(model) for model in models if _is_path(model)], {}
+    if command in OUTPUT_SUFFIXES and (second is not None or paths):
+        source = paths[0] if paths else Path(os.devnull)
+        outputs[source] = default_output(source, OUTPUT_SUFFIXES[command]) if second is None else Path(second)
+    reports, progress = as_paths(keywords.get("report", ())), keywords.get("progress") or (lambda _: None)
+    line, runner = f"bnfold.{'fuse' if command == 'inspect' else command}()", None
+    try:
+        with _with_data_in_files(keywords) as values:
+            runner = CommandRunner(command, line, options_from(values), reports)
+            runner.check(paths, outputs)
+            result = runner.result_of(first, second, lambda activity, _=0: progress(activity))
+    except BaseException as error:
+        named = [*paths, *outputs.values()]
+        if runner:
+            runner.write_failure(runner.described(names, error), named)
+        else:
+            write_failure(reports, Invocation(command, line), Run.of_error(names, error), named)
+        raise
+    runner.runs.append(runner.described(names, result))
+    if failures := runner.write_reports():
+        raise OutputError(failures[0])
+    return result
 
-    def __init__(self, report: PathLike | Sequence[PathLike], command: str, *models: object) -> None:
-        self._paths = as_paths(report)
-        self._invocation = Invocation(command, f"bnfold.{command.replace('inspect', 'fuse')}()")
-        self._models = [Path(model) for model in models if isinstance(model, str | os.PathLike)]
-        given = (model for model in models if model is not None)
-        self._names = [model if isinstance(model, str | os.PathLike) else "a ModelProto" for model in given]
-        self._named, self._is_written = list(self._models), False
 
-    def __enter__(self) -> "_Reports":
-        return self
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if error and not self._is_written:
-            write_failure(self._paths, self._invocation, Run.of(self._names, error), self._named)
-
-    def check(self, options: CommandOptions, output: PathLike | None = None, suffix: str | None = None) -> None:
-        """Call this before any work. With `suffix`, the call writes a model."""
-        self._invocation = Invocation.of(self._invocation.command, self._invocation.line, options)
-        outputs, others = {}, options.files_read
-        if suffix and (output is not None or self._models):
-            model = self._models[0] if self._models else Path(os.devnull)
-            outputs[model] = default_output(model, suffix) if output is None else Path(output)
-        self._named += [*outputs.values(), *others]
-        require_no_collision(self._models, outputs, self._paths, others, isinstance(options, QuantizeOptions))
-        check_reports(self._paths)
-
-    def written(self, result: _Result) -> _Result:
-        self._is_written = True
-        if failures := write_reports(self._paths, self._invocation, [Run.of(self._names, result)]):
-            raise OutputError(failures[0])
-        return result
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
 
 
 @contextmanager
-def _with_data_in_files(keywords: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """The child process reads files, so arrays wait in temporary ones."""
+def _with_data_in_files(keywords: _Keywords) -> Iterator[dict[str, Any]]:
+    """Saves the arrays among the keywords in temporary files, since the child process reads files."""
     with ExitStack() as stack:
         changed = dict(keywords)
         for name in ("inputs", "outputs"):
@@ -250,7 +147,3 @@ def _with_data_in_files(keywords: Mapping[str, Any]) -> Iterator[dict[str, Any]]
 
                 changed |= {name: stack.enter_context(spooled(data, name)), f"{name}_are_from_memory": True}
         yield changed
-
-
-def _as_text(progress: Callable[[str], None] | None) -> Progress:
-    return lambda activity, _=0: progress(activity) if progress else None

@@ -21,6 +21,10 @@ class InputError(BnfoldError):
     """A model, a data file or an option is unusable."""
 
 
+class ModelFileError(InputError):
+    """A model can't be loaded. The message names its file."""
+
+
 class UsageError(InputError):
     """An option is unusable, whatever the model."""
 

@@ -207,14 +207,3 @@ class RunOptions:
     @property
     def files_read(self) -> dict[Path, str]:
         return ({self.inputs: "--inputs"} if self.inputs else {}) | dict.fromkeys(self.custom_ops, "--custom-ops")
-
-
-class CommandOptions(Protocol):
-    """All that one command was asked for."""
-
-    @property
-    def run(self) -> RunOptions: ...
-
-    @property
-    def files_read(self) -> dict[Path, str]:
-        """The files and folders that the flags name, each with its flag."""

@@ -1,22 +1,13 @@
 """Phrases that messages and reports share."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from bnfold.verification.result import Comparison
 
 _MOST_LISTED = 3
-# Starts the last part of a missed goal's message, which may be a command to copy.
-TO_ACCEPT_LESS = "; to accept less, "
-
-
-class Line(NamedTuple):
-    """A heading, which a terminal shows in `style`, and plain text."""
-
-    heading: str
-    text: str
-    style: str = "bold"
 
 
 def printable(text: str) -> str:
@@ -40,9 +31,37 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def files_written(model: object, data: object | None, quote: str = "") -> str:
+def limited(lines: Sequence[str], most: int, noun: str) -> list[str]:
+    """The first lines, and one that counts the rest."""
+    rest = [f"and {counted(len(lines) - most, f'more {noun}')}, which -v lists"] if lines[most:] else []
+    return [*lines[:most], *rest]
+
+
+def shortened(text: str) -> str:
+    """Shortens long names to their end, which is the most specific part of a module path."""
+    return re.sub(r"`[^`]*`", lambda name: name[0] if len(name[0]) < 50 else f"`...{name[0][-43:]}", text)
+
+
+def brief(lines: Iterable[str], most: int, noun: str) -> list[str]:
+    return limited([*map(shortened, lines)], most, noun)
+
+
+def shape_lines(shapes: Mapping[str, Sequence[int]]) -> list[str]:
+    return [f"input `{name}` {list(shape)}" for name, shape in shapes.items()]
+
+
+def shapes_in_words(shapes: Mapping[str, tuple[int, ...]]) -> str:
+    """Names the inputs, and gives each shape once: "inputs `ids` and `mask` [1, 128], `past` [1, 4]"."""
+    groups = []
+    for shape in dict.fromkeys(shapes.values()):
+        names = quoted(name for name in shapes if shapes[name] == shape)
+        groups.append(f"{' and '.join(names) if len(names) == 2 else listed(names)} {list(shape)}")
+    return f"{'inputs' if len(shapes) > 1 else 'input'} {listed(groups)}" if shapes else "no input"
+
+
+def files_written(model: object, data: object | None) -> str:
     """Names a model's file, and the file of its external data, which must be copied with it."""
-    return f"{quote}{model}{quote}" + (f", with its weights in {quote}{data}{quote}" if data else "")
+    return f"{model}" + (f", with its weights in {data}" if data else "")
 
 
 def kernels_in_words(fallback: str, has_higher_precision: bool) -> str:

@@ -60,7 +60,7 @@ def run(arguments: list[str]) -> int:
         named = Counter(Path(part) for word in arguments for part in {word, word.partition("=")[2] or word}) - Counter(
             reports
         )
-        write_failure(reports, Invocation(command, COMMAND_LINE.get()), Run((), status, message), list(named))
+        write_failure(reports, Invocation(command, COMMAND_LINE.get()), Run.stopped((), status, message), list(named))
     if "--json" in arguments:
         with suppress(terminal.StdoutError):
             terminal.show_json(arguments[0], status=status, message=message)

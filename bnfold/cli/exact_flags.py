@@ -30,18 +30,18 @@ def fuse(
     recursive: RecursiveFlag = False,
 ) -> int:
     """Fold normalizations into weights, verify the result, and write it."""
-    from bnfold.cli import exact_commands
+    from bnfold.cli import commands
 
     options = FuseOptions(fold, None if no_verify else replace(check, own_output=True))
-    return exact_commands.fuse(models, output, options, display, recursive)
+    return commands.convert("fuse", models, output, options, display, recursive)
 
 
 @with_flags()
 def inspect(models: Models, fold: FoldOptions, display: Display, recursive: RecursiveFlag = False) -> int:
     """Show what fuse would do, and why a normalization would stay. Writes nothing."""
-    from bnfold.cli import exact_commands
+    from bnfold.cli import commands
 
-    return exact_commands.fuse(models, None, FuseOptions(fold, dry_run=True), display, recursive)
+    return commands.convert("inspect", models, None, FuseOptions(fold, dry_run=True), display, recursive)
 
 
 @with_flags()
@@ -53,9 +53,9 @@ def verify(
     recursive: RecursiveFlag = False,
 ) -> int:
     """Check that two models, or each X.onnx and X.fused.onnx in a folder, compute the same."""
-    from bnfold.cli import exact_commands
+    from bnfold.cli import commands
 
-    return exact_commands.verify(original, fused, options, display, recursive)
+    return commands.verify(original, fused, options, display, recursive)
 
 
 COMMANDS = (fuse, inspect, verify)

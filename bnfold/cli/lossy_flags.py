@@ -42,9 +42,9 @@ def quantize(
     recursive: RecursiveFlag = False,
 ) -> int:
     """Write the fastest int8 model that meets your accuracy goals on --inputs, in your target runtime."""
-    from bnfold.cli import lossy_commands
+    from bnfold.cli import commands
 
-    return lossy_commands.quantize(models, output, options.with_min_snr(min_snr), display, recursive)
+    return commands.convert("quantize", models, output, options.with_min_snr(min_snr), display, recursive)
 
 
 @with_flags()
@@ -57,9 +57,9 @@ def compare(
     ] = None,
 ) -> int:
     """Measure how much accuracy an int8 or float16 model has lost, and at which layers."""
-    from bnfold.cli import lossy_commands
+    from bnfold.cli import commands
 
-    return lossy_commands.compare(original, other, options, display)
+    return commands.measure("compare", original, other, options, display)
 
 
 @with_flags()
@@ -73,9 +73,9 @@ def bench(
     json: JsonFlag = False,
 ) -> int:
     """Time two models in onnxruntime, with its optimizations off and on."""
-    from bnfold.cli import lossy_commands
+    from bnfold.cli import commands
 
-    return lossy_commands.bench(original, other, replace(run, runs=runs), Display(json))
+    return commands.measure("bench", original, other, replace(run, runs=runs), Display(json))
 
 
 COMMANDS = (quantize, compare, bench)

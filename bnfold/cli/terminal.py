@@ -6,13 +6,14 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
+from bnfold.cli.document import as_json, schema_of
 from bnfold.options import Progress
-from bnfold.report.document import as_json, schema_of
-from bnfold.wording import Line, printable
+from bnfold.wording import printable
 
-_HEADING_WIDTH = 12
+if TYPE_CHECKING:
+    from bnfold.report.contents import Fact
 
 
 class StdoutError(Exception):
@@ -32,22 +33,15 @@ def reopen_closed_streams() -> bool:
     return was_open
 
 
-def show(lines: Iterable[Line]) -> None:
-    if not sys.stdout.isatty():
-        show_text(
-            "".join(f"{line.heading:{_HEADING_WIDTH}}{printable(line.text)}".rstrip(" ") + "\n" for line in lines)
-        )
-        return
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+def show(facts: "Iterable[Fact]", verbose: bool) -> None:
+    from bnfold.report import text  # --help starts sooner without it
 
-    table = Table.grid()
-    table.add_column(width=_HEADING_WIDTH)
-    table.add_column(overflow="fold")
-    for line in lines:
-        table.add_row(Text(line.heading, line.style), Text(printable(line.text)))
-    Console().print(table)
+    if sys.stdout.isatty():
+        from rich.console import Console
+
+        Console().print(text.coloured(facts, verbose))
+    else:
+        show_text(text.plain(facts, verbose))
 
 
 def show_json(command: str, /, **fields: Any) -> None:

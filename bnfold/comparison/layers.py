@@ -82,7 +82,8 @@ class LayerErrors:
                 layer = text(written.get(producer.outputs[0], producer.outputs[0]))
                 node, tensor = text(producer.proto.name) or layer, text(originals[name])
                 drop = before[step] - min(left, expected_db)
-                found.append(LayerCloseness(tensor, node, measured[name], drop, len(found), layer))
+                activated_db = left if left > measured[name] else None
+                found.append(LayerCloseness(tensor, node, measured[name], drop, len(found), layer, activated_db))
         return sorted(found, key=lambda layer: -layer.drop_db)
 
 

@@ -18,6 +18,8 @@ class LayerCloseness:
     drop_db: float
     depth: int
     layer: str
+    # Set if the figure is higher after the tensor's activation, which cuts noise off. `drop_db` then counts to this.
+    activated_snr_db: float | None = None
 
 
 @dataclass(frozen=True)

@@ -130,7 +130,14 @@ class FuseResult:
     ranges: tuple[Ranges, ...] = ()
     # The file that holds the external data of `output`, if it has any.
     output_data: Path | None = None
+    # Why nothing was written, unless the status is ok.
+    message: str | None = None
 
     @property
     def is_changed(self) -> bool:
         return bool(self.folded or (self.equalization and self.equalization.layers))
+
+    @property
+    def is_applied(self) -> bool:
+        """Whether a fused model was written or returned. A dry run and a failure only tell what would change."""
+        return self.output is not None or self.model is not None

@@ -64,7 +64,7 @@ def fuse_model(
             verification = verify_in(child, original, fused, options.verify)
             result = replace(result, status=verification.status, verification=verification)
             if not verification.ok:
-                raise RejectedError(verification.message, result)
+                raise RejectedError(verification.message, replace(result, message=verification.message))
 
         if pending:
             pending.commit()
@@ -107,7 +107,7 @@ def _check_limits(options: FoldOptions, outcome: FoldOutcome, result: FuseResult
     ):
         if limit is not None and count > limit:
             message = f"{counted(count, noun)} would stay, which is more than {flag} {limit}; {hint}"
-            raise RejectedError(message, replace(result, status="gate-failed"))
+            raise RejectedError(message, replace(result, status="gate-failed", message=message))
 
 
 def suggestions(read_again: Callable[[], Model], outcome: FoldOutcome) -> Iterator[Suggestion]:

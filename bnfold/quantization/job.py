@@ -10,11 +10,11 @@ from bnfold.errors import RejectedError
 from bnfold.measuring.options import Goals
 from bnfold.options import Progress, command_words, flags_given
 from bnfold.paths import INT8_SUFFIX, PathLike, default_output, temporary_folder
+from bnfold.quantization.description import describe
 from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.result import QuantizeResult
 from bnfold.runtime.process import Child, CrashError
 from bnfold.sources import Source, as_file
-from bnfold.wording import TO_ACCEPT_LESS
 
 
 def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, progress: Progress) -> QuantizeResult:
@@ -39,8 +39,9 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
             result = QuantizeResult("unverified", crash_message(crash, options))
         result = replace(result, target=options.target, fallback=options.higher_precision)
         if result.accepts_min_snr is not None:
-            cure = _how_to_accept(model.path, path, options, result.accepts_min_snr)
-            result = replace(result, message=f"{result.message}{TO_ACCEPT_LESS}{cure}")
+            command = _accepting_command(model.path, path, options, result.accepts_min_snr)
+            result = replace(result, cause=result.message, accepting_command=command)
+            result = replace(result, message=describe(result).failure)
         if not result.ok:
             raise RejectedError(result.message, result)
         quantized = load(made)
@@ -51,14 +52,14 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
         return replace(result, output=path, model=None if model.path else quantized.filled(quantized.proto))
 
 
-def _how_to_accept(model: Path | None, output: Path | None, options: QuantizeOptions, min_snr: float) -> str:
+def _accepting_command(model: Path | None, output: Path | None, options: QuantizeOptions, min_snr: float) -> str | None:
     if model is None or options.run.inputs_are_from_memory:
-        return f"call it with min_snr={min_snr:g} as the only goal"
+        return None
     flags = flags_given(replace(options, goals=Goals(min_snr)))
     flags |= {} if output == default_output(model, INT8_SUFFIX) else {"--output": output}
     words = [f"./{model}" if str(model).startswith("-") else str(model)]
     words += command_words(flags)
-    return f"run: {shlex.join(['bnfold', 'quantize', *words])}"
+    return shlex.join(["bnfold", "quantize", *words])
 
 
 def _quantize_file(progress: Progress, path: Path, output: Path, options: QuantizeOptions) -> QuantizeResult:

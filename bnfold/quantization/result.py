@@ -82,6 +82,9 @@ class QuantizeResult:
     uncertainty_db: float | None = None
     # If a goal was missed: a `min_snr` with which the same call passes.
     accepts_min_snr: float | None = None
+    # With that: `message` without its cure, and the command that passes, if the model and the data are files.
+    cause: str | None = None
+    accepting_command: str | None = None
     # What was done to the float model first, in words.
     preparation: tuple[str, ...] = ()
     other_sizes: tuple[OtherSize, ...] = ()

@@ -1,1 +1,1 @@
-"""Results in the forms that people and programs read."""
+"""Lays out the description of a result as terminal text, Markdown or HTML. It knows no command."""

@@ -1,12 +1,17 @@
-"""The parts of a report, whatever its form. In a text, backticks enclose the names from a model."""
+"""What a result has to say, whatever lays it out: a terminal, Markdown or HTML.
+
+Each command's `description.py` makes a `Description`. In a text, backticks enclose the names from a model.
+"""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from bnfold.fusion.result import Neighbour
 from bnfold.wording import printable
+
+# How many points of a plot are named in it.
+MOST_CALLOUTS = 3
 
 
 class Name(str):
@@ -21,11 +26,18 @@ class Names(tuple[str, ...]):
     """A cell with several names. It shows the first, and HTML has the others behind it."""
 
 
+class NearbyNode(NamedTuple):
+    node: str
+    op_type: str
+    side: Literal["before", "itself", "after", "elsewhere"]
+    is_obstacle: bool
+
+
 class Obstacle(NamedTuple):
     """A cell with why a normalization stays. HTML has the operators around the node behind it."""
 
     reason: str
-    neighbours: Sequence[Neighbour]
+    neighbours: Sequence[NearbyNode]
 
 
 Cell = str | Names | Obstacle
@@ -96,6 +108,47 @@ class Section:
     plot: Plot | None = None
 
 
+Tone = Literal["plain", "good", "caution", "bad", "hint"]
+
+
+class Fact(NamedTuple):
+    """A heading and its lines. One without lines is left out."""
+
+    heading: str
+    lines: Sequence[str]
+    tone: Tone = "plain"
+    # The lines for -v, if those differ.
+    verbose_lines: Sequence[str] | None = None
+    # Whether one of the sections has all of it in a table, which a report then shows in its place.
+    has_table: bool = False
+
+
+class Description(NamedTuple):
+    """A terminal shows the facts. A report starts with the verdict, shows the same facts, and adds the sections."""
+
+    verdict: str
+    # If the result is a failure: what went wrong and, where it is known apart from that, what to do.
+    cause: str = ""
+    cure: str = ""
+    facts: Sequence[Fact] = ()
+    # They are made only when a report asks for them.
+    sections: Callable[[], Iterable[Section]] = tuple
+    warnings: Sequence[str] = ()
+    # Why a result that passed is still no good news, in a few words.
+    caution: str = ""
+    # Its row in the table of several models, by the columns' titles.
+    figures: Mapping[str, str] = {}
+    # How many samples the models ran on, and a remark on which those were.
+    samples: int = 0
+    samples_remark: str = ""
+    # For each tensor that had to be equal in two models, whether it was. None if no such test was asked for.
+    agreements: Sequence[bool] | None = None
+
+    @property
+    def failure(self) -> str:
+        return f"{self.cause}; {self.cure}" if self.cure else self.cause
+
+
 @dataclass(frozen=True)
 class ModelPart:
     """About one model, or one pair. The sections are made when they are asked for, so that memory stays flat."""
@@ -103,6 +156,8 @@ class ModelPart:
     models: Sequence[Name]
     status: str
     verdict: str
+    # Pairs of a heading and a line. A line that belongs to the heading before it has an empty one.
+    facts: Sequence[tuple[str, str]]
     sections: Callable[[], Iterable[Section]]
 
 
@@ -119,6 +174,8 @@ class Page:
     # For several models. It has a row for each part.
     verdict: str = ""
     overview: Table | None = None
+    # Whether everything passed, and yet a model has a caution.
+    has_caution: bool = False
 
 
 def pieces(text: str) -> list[tuple[str, bool]]:

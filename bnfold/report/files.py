@@ -6,14 +6,11 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from bnfold.errors import EXIT_CODES, BnfoldError, OutputError, UsageError, explained, wants_traceback
 from bnfold.paths import check_writable, create, keep_mode, same_file, shared_mode, temporary_beside
+from bnfold.report.contents import Page
 from bnfold.report.runs import Invocation, Run
-
-if TYPE_CHECKING:
-    from bnfold.report.contents import Page
 
 # Each module has a `render(page)`, and is imported only when it is asked for.
 _WRITERS = {".md": "bnfold.report.markdown", ".html": "bnfold.report.html.page"}
@@ -96,7 +93,7 @@ def _is_job_summary(path: Path) -> bool:
     return same_file(path, Path(os.environ.get("GITHUB_STEP_SUMMARY", ""))) and not os.path.isdir(path)
 
 
-def _append_to_job_summary(path: Path, page: "Page") -> None:
+def _append_to_job_summary(path: Path, page: Page) -> None:
     from bnfold.report import markdown
 
     with open(path, "a", encoding="utf-8", errors="backslashreplace", newline="\n") as file:

@@ -33,19 +33,26 @@ def _blocks(page: Page) -> Iterator[str]:
         models = page.parts[0].models
         yield f"**Verdict:** {_text(page.parts[0].verdict)}"
         yield f"**{'Models' if models[1:] else 'Model'}:** {' and '.join(map(_text, models))}" if models else ""
-    yield "\n".join(f"- {heading}: {_text(value)}" for heading, value in page.facts)
+    yield _facts(page.facts)
     if page.notes:
         yield from ("### Left out", _points(page.notes))
     for part in page.parts:
         if page.overview:
             yield f"### {' and '.join(map(_text, part.models))}: {part.status}"
             yield f"**Verdict:** {_text(part.verdict)}"
+        level = "####" if page.overview else "###"
+        if part.facts:
+            yield from (f"{level} Result", _facts(part.facts))
         for section in part.sections():
-            yield f"{'####' if page.overview else '###'} {section.title}"
-            yield _points(section.points)
-            for table in section.tables:
-                if table.markdown_rows:
-                    yield from (_text(table.caption), _table(table))
+            tables = [table for table in section.tables if table.markdown_rows]
+            if section.points or tables:
+                yield from (f"{level} {section.title}", _points(section.points))
+            for table in tables:
+                yield from (_text(table.caption), _table(table))
+
+
+def _facts(facts: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"- {heading}: {_text(line)}" if heading else f"  - {_text(line)}" for heading, line in facts)
 
 
 def _points(points: Iterable[str]) -> str:

@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 from bnfold.cli import app
+from bnfold.quantization.description import describe
 from bnfold.report.files import write_reports
 from bnfold.report.runs import Invocation, Run
 from tests.helpers import browsers
@@ -40,7 +41,8 @@ def reports(tmp_path_factory):
             ("folder", [*models, "absent.onnx"]),
         ):
             app.run(["fuse", *words, "--max-left", "1000", "--report", f"{name}.html"])
-    write_reports([folder / "int8.html"], Invocation("quantize", "bnfold quantize"), [Run.of(["m.onnx"], QUANTIZED)])
+    run = Run(["m.onnx"], "ok", describe(QUANTIZED))
+    write_reports([folder / "int8.html"], Invocation("quantize", "bnfold quantize"), [run])
     return folder
 
 

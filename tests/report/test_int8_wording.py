@@ -144,7 +144,7 @@ def test_the_file_that_holds_the_weights_is_named(command, save, line, external)
     np.save("x.npy", normal(16, 32, 4, 4)), Path("out.onnx.data").write_text("this name is taken")
     arguments = *line.split(), "model.onnx", "-o", "out.onnx"
     for text in (command(*arguments, *BOTH).out, *pages()):
-        named = re.search(r"(?i)wrote +(.*)", text)[1]
+        named = re.search(r"(?i)wrote:? +(.*)", text)[1]
         assert named == ("out.onnx, with its weights in out.onnx.1.data" if external else "out.onnx")
     assert command(*arguments, "--json").json["output_data"] == ("out.onnx.2.data" if external else None)
 

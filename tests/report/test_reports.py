@@ -231,7 +231,7 @@ def test_a_failed_fuse_claims_no_fold_and_gives_the_reason(command, sample):
     ran = command("fuse", sample("speech"), "--leftover", "mul-add", "--max-kept", 0, *BOTH)
     assert "Folded" not in ran.out and "--leftover conv" in ran.err
     for page in pages():
-        assert "would fold" in page and "No model was written" in page and "After" not in page
+        assert "Would fold" in page and "No model was written" in page and "After" not in page
     assert command("fuse", "speech.onnx", "--leftover", "conv", "--max-kept", 0).code == 0
 
 

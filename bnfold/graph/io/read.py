@@ -7,7 +7,7 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from bnfold.errors import InputError
+from bnfold.errors import InputError, ModelFileError
 from bnfold.graph.dtypes import BITS, READABLE, type_name
 from bnfold.graph.functions import Functions
 from bnfold.graph.io import wire
@@ -67,19 +67,19 @@ def _read(path: Path) -> Model:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise InputError(f"{path} is a folder or a device, not a file; name the .onnx file")
+            raise ModelFileError(f"{path} is a folder or a device, not a file; name the .onnx file")
         if status.st_size == 0:
-            raise InputError(f"{path} is empty; export or download the model again")
+            raise ModelFileError(f"{path} is empty; export or download the model again")
         if status.st_size > wire.PROTOBUF_LIMIT:
-            raise InputError(f"{path} is over protobuf's limit of 2 GB; save the model with external data")
+            raise ModelFileError(f"{path} is over protobuf's limit of 2 GB; save the model with external data")
         model.file_bytes = status.st_size
         with open(path, "rb") as file:
             skeleton = wire.read_skeleton(file, status.st_size, lambda *span: model.marker_for(FileSpan(path, *span)))
         model.proto.ParseFromString(skeleton)
     except FileNotFoundError:
-        raise InputError(f"{path} does not exist; check the path") from None
+        raise ModelFileError(f"{path} does not exist; check the path") from None
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None
+        raise ModelFileError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None
     except DecodeError as error:
         raise _not_a_model(model, str(error)) from None
     return model
@@ -89,15 +89,15 @@ def _not_a_model(model: Model, detail: str) -> InputError:
     if model.path is None:
         return InputError("the model has no graph or no opset; pass a complete ModelProto")
     if "MaxDepth" in detail:
-        return InputError(f"{model.name} nests subgraphs more than {MAX_NESTING} deep; flatten its control flow")
+        return ModelFileError(f"{model.name} nests subgraphs more than {MAX_NESTING} deep; flatten its control flow")
     with open(model.path, "rb") as file:
         start = file.read(64)
     for (offset, magic), description in _OTHER_FORMATS.items():
         if start.startswith(magic, offset):
-            return InputError(f"{model.name} is {description}")
+            return ModelFileError(f"{model.name} is {description}")
     if start.startswith(b"\x08"):  # the IR version, with which every ONNX file begins
-        return InputError(f"{model.name} is a truncated or damaged ONNX file; export or download it again")
-    return InputError(f"{model.name} is not an ONNX model; export the model to ONNX first")
+        return ModelFileError(f"{model.name} is a truncated or damaged ONNX file; export or download it again")
+    return ModelFileError(f"{model.name} is not an ONNX model; export the model to ONNX first")
 
 
 def _expected_bytes(tensor: TensorProto) -> int | None:
@@ -114,7 +114,7 @@ def _check_size(model: Model, tensor: TensorProto) -> None:
     else:
         return
     if expected not in (None, found) or min(dims, default=0) < 0:
-        raise InputError(
+        raise ModelFileError(
             f"{model.name}: the tensor `{text(tensor.name)}` is {type_name(tensor.data_type)}{list(dims)} but holds "
             f"{found} {unit}; the model is damaged, so export it again"
         )

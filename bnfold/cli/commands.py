@@ -1,0 +1,157 @@
+"""What the commands do once their flags are parsed: find the models, run each, and return the exit code."""
+
+import os
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bnfold.cli.document import fields_of, schema_of
+from bnfold.cli.flags import Display
+from bnfold.cli.runner import TerminalRunner
+from bnfold.errors import BnfoldError, InputError, ModelFileError, OutputError, UsageError
+from bnfold.fusion.job import require_matches_in_any
+from bnfold.paths import (
+    FUSED_SUFFIX,
+    Found,
+    default_output,
+    expanded,
+    is_earlier_output,
+    models_among,
+    pairs_among,
+    same_file,
+)
+from bnfold.report.contents import Fact
+from bnfold.report.runs import Run, failures_first, tally
+from bnfold.report.text import overview_facts
+from bnfold.runner import OUTPUT_SUFFIXES
+from bnfold.runtime.process import reusing_children
+from bnfold.verification.options import VerifyOptions
+from bnfold.wording import counted, listed
+
+
+def convert(
+    command: str, paths: list[Path], output: Path | None, options: Any, display: Display, recursive: bool
+) -> int:
+    """Runs `fuse`, `inspect` or `quantize`, which make one model from each that they are given."""
+    paths, suffix = expanded(paths), OUTPUT_SUFFIXES.get(command, FUSED_SUFFIX)
+    if len(paths) > 1 or os.path.isdir(paths[0]):
+        runner = TerminalRunner(command, replace(options, is_one_of_several=True), display)
+        return _convert_several(runner, paths, output, suffix, recursive)
+    runner = TerminalRunner(command, options, display)
+    model, output = paths[0], output or default_output(paths[0], suffix)
+    runner.check(paths, {model: output} if command in OUTPUT_SUFFIXES else {})
+    outcome = runner.outcome_of(model, output, goes_on=True)
+    run = _conversion(runner, model, output, outcome)
+    if run.result is None:
+        raise BnfoldError(run.description.failure)
+    runner.add(run, run.description.facts)
+    return runner.finish(_document_of(run))
+
+
+@reusing_children()
+def _convert_several(
+    runner: TerminalRunner, paths: list[Path], folder: Path | None, suffix: str, recursive: bool
+) -> int:
+    if folder and not os.path.isdir(folder) and (os.path.lexists(folder) or folder.suffix.lower() == ".onnx"):
+        raise UsageError(f"there are several models, and -o {folder} is not a folder; name a folder")
+    found, options = models_among(paths, recursive), runner.options
+    skipped = [model for model in found.models if is_earlier_output(model, suffix)]
+    outputs = {model: default_output(model, suffix) for model in found.models if not is_earlier_output(model, suffix)}
+    if not outputs:
+        subject = f"{paths[0]} is a folder with" if len(paths) == 1 else f"{listed(map(str, paths))} hold"
+        cause = f"{subject} no .onnx file{' besides earlier outputs' if skipped else ''}"
+        raise InputError(f"{cause}; {_folder_hint(found, 'name a model')}")
+    if folder:
+        outputs = {model: folder / found.models[model] / path.name for model, path in outputs.items()}
+    runner.check(list(outputs), outputs if runner.command in OUTPUT_SUFFIXES else {})
+    if runner.command == "quantize":
+        require_matches_in_any("--keep-float", options.keep_float, outputs)
+    else:
+        require_matches_in_any("--exclude", options.fold.exclude, outputs)
+    runner.note_left_out(found.left_out)
+    notes = [f"{counted(len(skipped), 'earlier output')} skipped"] if skipped else []
+    runner.notes += notes
+    with runner.several([[model] for model in outputs]):
+        for number, (model, output) in enumerate(outputs.items()):
+            _convert_next(runner, model, output, (number, len(outputs)))
+    runs = runner.runs
+    documents = [{"schema": schema_of(runner.command)} | _document_of(run) for run in runs]
+    document = {"status": failures_first(runs)[0].status, "message": tally(runs), "models": documents}
+    overview = [*overview_facts(runs), Fact("", ["; ".join([tally(runs), *notes])])]
+    return runner.finish(document | {"skipped": skipped, "left_out": found.left_out}, overview)
+
+
+def _convert_next(runner: TerminalRunner, model: Path, output: Path, among: tuple[int, int]) -> None:
+    earlier = (run.result.output for run in runner.runs if run.result is not None)
+    if any(path and same_file(output, path) for path in earlier):
+        outcome = OutputError(f"{output} is already another model's output; rename one of the two")
+        run = runner.described([model], outcome)
+    else:
+        outcome = runner.outcome_of(model, output, goes_on=True, among=among)
+        run = _conversion(runner, model, output, outcome)
+    prefix = "" if isinstance(outcome, ModelFileError) else f"{model}: "
+    runner.add(run, [Fact("File", [str(model)]), *run.description.facts, Fact("", [""])], prefix)
+
+
+def _conversion(runner: TerminalRunner, model: Path, output: Path, outcome: object) -> Run:
+    """Describes the outcome. After a failure, a file at the output's path must not pass for the result."""
+    run = runner.described([model], outcome)
+    if run.status == "ok" or runner.command not in OUTPUT_SUFFIXES or not os.path.isfile(output):
+        return run
+    is_input, description = same_file(model, output), run.description
+    state = "is unchanged" if is_input else "is from an earlier run"
+    cause = f"{description.cause} ({'' if is_input else 'nothing was written: '}{output} {state})"
+    verdict = f"{description.verdict} `{output}` {state}."
+    return run._replace(description=description._replace(cause=cause, verdict=verdict))
+
+
+@reusing_children()
+def verify(original: Path, fused: Path | None, options: VerifyOptions, display: Display, recursive: bool) -> int:
+    runner, in_folder = TerminalRunner("verify", options, display), fused is None and os.path.isdir(original)
+    found = models_among([original], recursive) if in_folder else Found({}, [])
+    if in_folder:
+        pairs, alone = pairs_among(list(found.models))
+    else:
+        pairs, alone = [(original, fused or default_output(original))], []
+    if not pairs:
+        others = f" (without a partner: {', '.join(path.name for path in alone)})" if alone else ""
+        hint = _folder_hint(found, "run `bnfold fuse` first")
+        raise InputError(f"{original.resolve()} has no X.onnx and X.fused.onnx pair{others}; {hint}")
+    runner.check([*(model for pair in pairs for model in pair), *alone], {})
+    runner.note_left_out(found.left_out)
+    runner.notes += [f"`{path}` has no partner, and was not verified" for path in alone]
+    with runner.several(pairs) if in_folder else nullcontext():
+        for first, second in pairs:
+            run = runner.described([first, second], runner.outcome_of(first, second, goes_on=in_folder))
+            facts = [Fact("Pair", [f"{first} and {second}"]), *run.description.facts]
+            runner.add(run, facts, tells_failure=run.result is None)
+    decisive = _document_of(failures_first(runner.runs)[0])
+    document = {
+        "status": decisive["status"],
+        "message": decisive["message"],
+        "pairs": [*map(_document_of, runner.runs)],
+    }
+    last = [Fact("No partner", [", ".join(map(str, alone))], "caution")] if alone else []
+    return runner.finish(document | {"unpaired": alone, "left_out": found.left_out}, last)
+
+
+def measure(command: str, original: Path, other: Path | None, options: Any, display: Display) -> int:
+    """Runs `compare` or `bench`, which measure one pair of models."""
+    runner = TerminalRunner(command, options, display)
+    runner.check([original, other] if other else [original], {})
+    result = runner.outcome_of(original, other, goes_on=False)
+    run = runner.described([original, other or getattr(options, "outputs", "")], result)
+    runner.add(run, run.description.facts)
+    return runner.finish(fields_of(result))
+
+
+def _folder_hint(found: Found, otherwise: str) -> str:
+    return "its subfolders hold models, so add --recursive" if found.left_out else otherwise
+
+
+def _document_of(run: Run) -> dict[str, Any]:
+    document: dict[str, Any] = dict(zip(("original", "fused"), run.models, strict=False), status=run.status)
+    if run.result is not None:
+        document |= fields_of(run.result)
+    return document if run.status == "ok" else document | {"message": run.description.failure}
