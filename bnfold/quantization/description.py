@@ -130,15 +130,17 @@ def _precision_facts(result: QuantizeResult) -> Iterator[Fact]:
     """What is not in int8, and why."""
 
     def listing(heading: str, lines: list[str], noun: str) -> Fact:
-        return Fact(heading, brief(lines, _MOST_ENTRIES, noun), verbose_lines=lines, has_table=True)
+        indent = "" if heading else "  "
+        few = [indent + line for line in brief(lines, _MOST_ENTRIES, noun)]
+        return Fact(heading, few, verbose_lines=[indent + line for line in lines], has_table=True)
 
     yield listing("Left out", [f"`{entry.node}`: {entry.reason}" for entry in result.float_nodes], "node")
     if not result.high_precision:
         return
     yield Fact(f"In {result.fallback}", [_kept_for_goals(result)], has_table=True)
-    layers = [f"  layer `{layer.node}`, because of `{layer.tensor}`" for layer in result.high_precision_layers]
+    layers = [f"layer `{layer.node}`, because of `{layer.tensor}`" for layer in result.high_precision_layers]
     yield listing("", layers, "layer")
-    tensors = [f"  {entry.kind} `{entry.tensor}`: {_why_precise(entry)}" for entry in result.high_precision]
+    tensors = [f"{entry.kind} `{entry.tensor}`: {_why_precise(entry)}" for entry in result.high_precision]
     yield listing("", tensors, "tensor")
     if names := quoted(result.nodes_to_exclude):
         advice = "in another quantizer, exclude "

@@ -9,6 +9,8 @@ from bnfold.report.contents import Cell, Name, Names, Numeric, Obstacle, Page, T
 _NOT_FOR_A_SPAN = re.compile(r"[`|\\<>\[\]]")
 # Markup, and what GitHub turns into a link, a mention, a formula or an emoji. Within a word, `_` is none of those.
 _SPECIAL = re.compile(r"[`|\\<\[*~&#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
+# A name may also start a line, where its first character could open a quotation or a list.
+_SPECIAL_IN_NAMES = re.compile(rf"^[ >+\d-]|{_SPECIAL.pattern}", re.IGNORECASE)
 
 
 # GitHub drops a job summary of over 1 MiB.
@@ -74,9 +76,12 @@ def _cell(cell: Cell) -> str:
 
 
 def _text(text: str) -> str:
-    return "".join(
-        f"`{piece}`"
-        if is_name and not _NOT_FOR_A_SPAN.search(piece)
-        else _SPECIAL.sub(lambda sign: f"&#{ord(sign[0])};", piece)
-        for piece, is_name in pieces(text)
-    )
+    return "".join(_name(piece) if is_name else _SPECIAL.sub(_as_entity, piece) for piece, is_name in pieces(text))
+
+
+def _name(name: str) -> str:
+    return _SPECIAL_IN_NAMES.sub(_as_entity, name) if _NOT_FOR_A_SPAN.search(name) else f"`{name}`"
+
+
+def _as_entity(sign: re.Match[str]) -> str:
+    return f"&#{ord(sign[0])};"

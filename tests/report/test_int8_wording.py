@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bnfold.comparison.result import Gate
+from bnfold.comparison.result import Gate, Sensitivity
 from bnfold.errors import RejectedError
 from bnfold.measuring.result import MetricDrop
-from bnfold.quantization.result import FloatNode, LatencyRatio
+from bnfold.quantization.result import FloatNode, LatencyRatio, OtherSize, PreciseLayer
+from bnfold.verification.result import VerifyResult
 from tests.helpers.int8 import normal
 from tests.helpers.nets import build
 from tests.helpers.reports import BOTH, QUANTIZED, html_source, markdown, pages, words
@@ -154,3 +155,69 @@ def test_a_failed_run_reports_the_target_and_the_fallback_that_were_asked_for(co
     np.save("x.npy", np.arange(48).reshape(16, 3))  # past the table's last row
     ran = command("quantize", save(model), "--inputs=x.npy", "--target=tensorrt", "--fallback=none", "--json")
     assert (ran.code, ran.json["target"], ran.json["fallback"]) == (3, "tensorrt", "none")
+
+
+def test_every_form_says_that_the_prepared_model_was_verified(shown):
+    for text in shown(preparation=("folded 2 of 2 normalizations",), verification=VerifyResult("ok", "")):
+        assert re.search("Verified:? +the prepared float model computes the same", text)
+
+
+def test_a_model_that_missed_its_goal_was_never_timed_and_nothing_says_that_timing_failed(shown):
+    for text in shown(status="gate-failed", latency=None, output=None):
+        assert "Best found" in text and "timed" not in text
+
+
+def test_a_report_has_each_line_of_the_terminal(command, sample):
+    np.save("x.npy", normal(16, 3, 32, 32))
+    for line in ("fuse resnet.onnx --equalize", "quantize resnet.onnx --inputs x.npy --min-snr none"):
+        sample()
+        printed = command(*line.split(), *BOTH).out.replace("`", "").splitlines()
+        assert len(printed) > 4 and all(row[12:] in page for row in printed for page in pages())
+
+
+def test_the_layers_in_float_are_listed_each_with_the_tensor_that_keeps_it_there(shown):
+    blamed = (Sensitivity("made_in_int8_out", "made_in_int8", "activation", 0.6),)
+    layers = (PreciseLayer("reader", "made_in_int8_out"),)
+    terminal, *reports = shown(high_precision=blamed, high_precision_layers=layers, nodes_to_exclude=("reader",))
+    assert "layer reader, because of made_in_int8_out" in terminal
+    assert all(re.search(r"reader\s*made_in_int8_out", page.partition("What is not in int8")[2]) for page in reports)
+    assert not any(re.search("made_in_int8(?!_out)", text) for text in (terminal, *reports))
+
+
+@pytest.mark.parametrize(
+    ("ratio", "banner", "start"),
+    [(1.21, "caution", "is 21% slower than"), (1.0, "caution", "is no faster than"), (0.5, "ok", "meets --min-snr 20")],
+)
+def test_a_model_that_is_no_faster_gets_no_green_banner(shown, ratio, banner, start):
+    for page in shown(latency=LatencyRatio(10, 10 * ratio, ratio))[1:]:
+        assert re.search(rf"bnfold quantize: ok\s+(Verdict: )?The int8 model for onnxruntime {start}", page)
+    assert re.search(r'<header [^>]*class="(\w+)"', html_source())[1] == banner
+
+
+def test_a_summary_counts_the_models_that_are_no_faster(shown, sample):
+    for page in shown(sample("mobilenet"), latency=LatencyRatio(10, 12, 1.2), output=None)[1:]:
+        assert "2 models: 2 ok; 2 are no faster than the original." in page
+    assert re.search(r'<header [^>]*class="caution"', html_source())
+
+
+@pytest.mark.parametrize(
+    ("shapes", "said"),
+    [
+        ({"ids": (1, 8)}, "input ids [1, 8]"),
+        ({"ids": (1, 8), "mask": (1, 8)}, "inputs ids and mask [1, 8]"),
+        ({"ids": (1, 8), "past": (1, 2), "mask": (1, 8)}, "inputs ids and mask [1, 8], past [1, 2]"),
+    ],
+)
+def test_another_size_gives_each_shape_once(shown, shapes, said):
+    assert all(f"21.0 dB with {said}\n" in text for text in shown(other_sizes=(OtherSize(shapes, 21, True),)))
+
+
+def test_a_missed_goal_has_its_cause_and_its_cure_as_fields(command, sample):
+    """The model's name holds the words that join the two in the message."""
+    model = Path(sample("mobilenet")).rename("a; to accept less, b.onnx")
+    np.save("x.npy", normal(16, 3, 32, 32)), Path("out.onnx").write_text("earlier")
+    found = command("quantize", model, "--inputs", "x.npy", "--min-snr", 90, "-o", "out.onnx", "--json", *BOTH).json
+    earlier = "(nothing was written: out.onnx is from an earlier run)"
+    assert found["message"] == f"{found['cause']} {earlier}; to accept less, run: {found['accepting_command']}"
+    assert shlex.split(found["accepting_command"])[2] == model.name
+    assert all("out.onnx is from an earlier run" in page for page in pages())

@@ -339,3 +339,29 @@ def test_the_outputs_that_fail_a_gate_are_marked(command, sample, monkeypatch):
     classes = (OutputCloseness("agrees", 30, 1, 0.99), OutputCloseness("disagrees", 30, 1, 0.5), *outputs)
     compared(command, sample, monkeypatch, outputs=classes, gates=(Gate("--min-agreement", 0.9, False),))
     assert [name.strip() for name in marked()] == ["disagrees"] and all("Top class" in page for page in pages())
+
+
+def test_equalizing_that_leaves_the_median_spread_is_not_called_a_help(command, save, monkeypatch):
+    result = bnfold.fuse(model := build(lambda n: n.conv(n.Relu(n.bn(n.conv())))), equalize=True)
+    narrowed = Ranges("y", "conv", Span(1, 1, 16), Span(1, 1, 16), equalized=Span(1, 1, 2))
+    others = [Ranges(name, name, Span(1, 1, 2), Span(1, 1, 2)) for name in "ab"]
+    monkeypatch.setattr("bnfold.fusion.job.fuse", lambda *_: replace(result, ranges=(narrowed, *others)))
+    command("fuse", save(model), "--equalize", *BOTH)
+    for page in pages():
+        assert "helped" not in page and "median spread 2.0x -> 2.0x" in page and "gain 3.0 bits" in page
+
+
+def test_a_low_layer_that_loses_nothing_is_explained(command, save):
+    def clipped(least):
+        return build(lambda n: n.conv(n.Relu(n.Max(n.conv(), np.float32(least), name="cut"))))
+
+    ran = command("compare", save(clipped(-100)), save(clipped(-0.1), "other.onnx"), "-v", *BOTH)
+    assert re.search(r"nothing at `cut`, leaving [\d.]+ dB \(equal after its activation", ran.out)
+    assert re.search(r"cut [^<]*loses nothing, leaving [\d.]+ dB \(equal after its activation", plots()[0])
+    assert all("After its activation" in page and "the activation cuts the noise off" in page for page in pages())
+
+
+def test_a_name_that_starts_a_line_opens_no_markdown_block(command, sample, monkeypatch):
+    names = ["first", "> a|b", "- a|b", "1. a|b"]
+    compared(command, sample, monkeypatch, outputs=tuple(OutputCloseness(name, 30, 1, None) for name in names))
+    assert all(f"{name}: 30.0 dB" in pages()[0] for name in names)
