@@ -67,14 +67,14 @@ def with_flags(*, without: Sequence[str] = ()) -> Callable[[Command], Command]:
     """
 
     def decorated(command: Command) -> Command:
-        own, listed = inspect.signature(command).parameters, list[inspect.Parameter]()
+        declared, listed = inspect.signature(command).parameters, list[inspect.Parameter]()
         negated = set[str]()
-        for parameter in own.values():
+        for parameter in declared.values():
             if parameter.annotation is Display:
                 listed += inspect.signature(_display_flags).parameters.values()
             elif is_dataclass(parameter.annotation):
                 for group, option in declared_options(parameter.annotation):
-                    if option.name not in (*own, *without):
+                    if option.name not in (*declared, *without):
                         listed.append(_parameter_for(option, getattr(group, "help_heading", None)))
                         negated |= {option.name} if option.default is True else set()
             else:
@@ -84,8 +84,8 @@ def with_flags(*, without: Sequence[str] = ()) -> Callable[[Command], Command]:
         @wraps(command)
         def expanded(**values: Any) -> int:
             keywords = {name: not value if name in negated else value for name, value in values.items()}
-            arguments = {name: keywords.pop(name) for name in own if name in keywords}
-            for name, parameter in own.items():
+            arguments = {name: keywords.pop(name) for name in declared if name in keywords}
+            for name, parameter in declared.items():
                 if parameter.annotation is Display:
                     arguments[name] = _display_flags(values["report"], values["json"], values["verbose"])
                 elif name not in arguments:

@@ -1,7 +1,6 @@
 """Describes the results of `compare` and `bench`, for the terminal and the reports."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from math import inf
@@ -180,7 +179,7 @@ def _signal_plot(layers: Sequence[LayerCloseness]) -> tuple[str, Plot]:
     def point(layer: LayerCloseness, callout: str = "") -> Point:
         label = f"{layer.node} (tensor {layer.tensor}): loses {_loss(layer)}, leaving {_what_is_left(layer)}"
         level = inf if is_lossy and layer.snr_db > _NEARLY_EXACT_DB else plot_level(layer.snr_db)
-        return Point(layer.depth, level, label, callout)
+        return Point(layer.depth, level, label, callout, layer.node)
 
     worst = [layer for layer in layers[:MOST_CALLOUTS] if layer.drop_db >= _NEGLIGIBLE_DB]
     series = [
@@ -190,7 +189,7 @@ def _signal_plot(layers: Sequence[LayerCloseness]) -> tuple[str, Plot]:
     drops = ", ".join(f"`{layer.node}` ({_loss(layer)})" for layer in worst)
     conclusion = f"the signal to noise drops most at {drops}" if worst else "no layer loses anything"
     plot = decibel_plot("depth", series)
-    return conclusion, replace(plot, above=f"> {_NEARLY_EXACT_DB}") if is_lossy else plot
+    return conclusion, plot._replace(above=f"> {_NEARLY_EXACT_DB}") if is_lossy else plot
 
 
 def decibel_plot(x_title: str, series: Sequence[Series]) -> Plot:

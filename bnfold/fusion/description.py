@@ -94,9 +94,9 @@ def _equalizing_verdict(result: FuseResult) -> str:
 
 
 def _median_spread(ranges: Sequence[Ranges], stage: int) -> float:
-    from statistics import median  # slow to import
-
-    return median(layer.stages[stage].spread for layer in ranges)
+    # Importing `statistics` would slow down a short run.
+    spreads = sorted(layer.stages[stage].spread for layer in ranges)
+    return (spreads[(len(spreads) - 1) // 2] + spreads[len(spreads) // 2]) / 2
 
 
 def _facts(result: FuseResult, check: Description) -> Iterator[Fact]:
@@ -266,7 +266,7 @@ def _spread_plot(result: FuseResult, stages: Sequence[str]) -> tuple[list[str], 
     for depth, layer in enumerate(result.ranges):
         values = [span.spread for span in layer.stages[: len(stages)]]
         figures = ", ".join(f"{stage} {value:.1f}x" for stage, value in zip(stages, values, strict=True))
-        points = [Point(depth, value, f"{layer.node}: {figures}") for value in values]
+        points = [Point(depth, value, f"{layer.node}: {figures}", node=layer.node) for value in values]
         if layer in named:
             highest = values.index(max(values))
             points[highest] = points[highest]._replace(callout=f"{layer.node} {values[old]:.1f}x -> {values[new]:.1f}x")

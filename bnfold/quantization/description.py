@@ -1,7 +1,6 @@
 """Describes the result of `quantize`, for the terminal and the reports."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from bnfold.comparison.description import (
@@ -253,7 +252,7 @@ def _trade_off_plot(result: QuantizeResult, comparison: CompareResult) -> tuple[
         f"{name} has {figures}, on the held-out samples; "
         f"the search began at {_trade_off(result.trade_offs[0], result.fallback)}"
     )
-    return conclusion, replace(plot, lines=[sorted(tried)], goal=goal, x_span=(90, 100))
+    return conclusion, plot._replace(lines=[sorted(tried)], goal=goal, x_span=(90, 100))
 
 
 def _trade_off(tried: TradeOff, fallback: str) -> str:

@@ -5,7 +5,6 @@ Each command's `description.py` makes a `Description`. In a text, backticks encl
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from bnfold.wording import printable
@@ -43,8 +42,7 @@ class Obstacle(NamedTuple):
 Cell = str | Names | Obstacle
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     columns: Sequence[str]
     # The most important first.
     rows: Sequence[Sequence[Cell]]
@@ -58,7 +56,7 @@ class Table:
     def without_empty_columns(self) -> "Table":
         filled = [at for at in range(len(self.columns)) if any(row[at] for row in self.rows)]
         rows = [[row[at] for at in filled] for row in self.rows]
-        return replace(self, columns=[self.columns[at] for at in filled], rows=rows)
+        return self._replace(columns=[self.columns[at] for at in filled], rows=rows)
 
 
 class Point(NamedTuple):
@@ -68,6 +66,8 @@ class Point(NamedTuple):
     label: str
     # Written in the plot, so that the points that matter most can be read without pointing at them.
     callout: str = ""
+    # The layer that the point stands for, as in the first column of its section's table.
+    node: str = ""
 
 
 class Series(NamedTuple):
@@ -79,8 +79,7 @@ class Series(NamedTuple):
     points: Sequence[Point]
 
 
-@dataclass(frozen=True)
-class Plot:
+class Plot(NamedTuple):
     """A point that the axis can't hold lies on a row of its own, above or below the others, with that row's name."""
 
     x_title: str
@@ -98,8 +97,7 @@ class Plot:
     x_span: Sequence[float] = ()
 
 
-@dataclass(frozen=True)
-class Section:
+class Section(NamedTuple):
     """With a plot, the first of the points is its conclusion. Markdown leaves out the plot."""
 
     title: str
@@ -149,8 +147,7 @@ class Description(NamedTuple):
         return f"{self.cause}; {self.cure}" if self.cure else self.cause
 
 
-@dataclass(frozen=True)
-class ModelPart:
+class ModelPart(NamedTuple):
     """About one model, or one pair. The sections are made when they are asked for, so that memory stays flat."""
 
     models: Sequence[Name]
@@ -161,8 +158,7 @@ class ModelPart:
     sections: Callable[[], Iterable[Section]]
 
 
-@dataclass(frozen=True)
-class Page:
+class Page(NamedTuple):
     title: str
     status: str
     # Failures first.

@@ -4,7 +4,6 @@ import platform
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
@@ -30,7 +29,7 @@ def page_of(invocation: Invocation, runs: Sequence[Run], notes: Sequence[str], h
     failed = range(sum(run.status != "ok" for run in runs))
     table = Table(columns, rows, markdown_rows=len(rows), html_rows=None, failed=failed).without_empty_columns()
     remarks = "".join(f"; {count} {'is' if count == 1 else 'are'} {caution}" for caution, count in cautions.items())
-    return replace(page, verdict=f"{tally(runs)}{remarks}.", overview=table)
+    return page._replace(verdict=f"{tally(runs)}{remarks}.", overview=table)
 
 
 def _part(run: Run) -> ModelPart:

@@ -140,8 +140,8 @@ def _plot(nodes: Sequence[_ChangedNode]) -> tuple[str, Plot]:
         among = f", the worst of {len(node.tensors)}" if node.tensors[1:] else ""
         label = f"{worst.node} (tensor {worst.tensor}{among}): {error_in_words(worst)}"
         error, limit = error_and_limit(worst)
-        limits.append(Point(node.depth, limit, label))
-        point = Point(node.depth, error, label, worst.node if node in named else "")
+        limits.append(Point(node.depth, limit, label, node=worst.node))
+        point = Point(node.depth, error, label, worst.node if node in named else "", worst.node)
         (differing if node.failures else agreeing).append(point)
     series = [
         Series("allowed", "faint", "dash", limits),
