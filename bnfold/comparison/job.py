@@ -42,7 +42,7 @@ def compare(
 
 def crash_message(crash: CrashError, options: LossyOptions) -> str:
     """Says what crashed and what to do. A target's own runtime runs in the same process as onnxruntime."""
-    if crash.in_runtime and options.target in ("openvino", "qnn"):
+    if crash.in_runtime and options.rules.has_own_runtime:
         return f"{crash}, or the runtime for --target {options.target} did; upgrade that, or choose another --target"
     return f"{crash}; {options.run.hint}"
 

@@ -32,4 +32,4 @@ class CompareOptions(LossyOptions):
 
     @property
     def judges_both_runs(self) -> bool:
-        return self.goals.are_set or self.as_deployed or (self.target != "onnxruntime" and not self.optimized)
+        return self.goals.are_set or self.as_deployed or not (self.rules.is_reference or self.optimized)

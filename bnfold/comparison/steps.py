@@ -22,7 +22,6 @@ from bnfold.data.copies import Sketches, require_enough_samples
 from bnfold.data.generated import Inputs, NoInputsError, Shapes
 from bnfold.data.input_check import InputCheck
 from bnfold.data.saved_outputs import SavedOutputs
-from bnfold.deployment.runtimes import runtime_of
 from bnfold.errors import InputError
 from bnfold.graph.analysis.dataflow import Dataflow
 from bnfold.graph.analysis.qdq import is_dequantize
@@ -82,7 +81,8 @@ def compare_models(
     held_out: HeldOut | None = None,
 ) -> Measured:
     """`folder` takes temporary files."""
-    runtime, file = runtime_of(options.target), models[1]
+    options.rules.require_installed()
+    file = models[1]
     _require_same_names(*(model.proto for model in models))
     _take_fixed_sizes(*(model.proto for model in models))
     ends = [PluginEnd(model, options.run.custom_ops) for model in models]
@@ -112,7 +112,7 @@ def compare_models(
         blame = Blame(diff.original, Dataflow.of(other), versions) if options.sensitivity else None
         new_scorer, kept = partial(scorer_for, options.goals, inputs), list[Reference]()
         deployed, groups = loaded_in_target(other, options), GROUPS if held_out else 1
-        comparer = ModelComparer(forms, new_scorer, groups, partners, deployed, runtime.most_samples)
+        comparer = ModelComparer(forms, new_scorer, groups, partners, deployed, options.rules.emulated_samples)
         result = measured(
             comparer, batches, options, hint, progress, kept if blame else None, are_distinct=bool(held_out)
         )
@@ -195,8 +195,8 @@ def measured(
     outputs, where = judged_figures(comparer, options, warnings)
     _require_classes(bool(unjudged) or any(output.agreement is not None for output in outputs), options)
     message = f"measured on {'your data' if options.run.inputs else 'random inputs'}{where}"
-    if options.target != "onnxruntime" and not comparer.deployed_failure:
-        message += f"; judged in {runtime_of(options.target).judged_in}"
+    if not options.rules.is_reference and not comparer.deployed_failure:
+        message += f"; judged in {options.rules.judged_in}"
     layers = tuple(comparer.finish())
     result = CompareResult("ok", message, outputs, layers, tuple(warnings), shapes, done, samples=count - lacking)
     if not (unjudged or any(output.problem for output in outputs)):

@@ -5,7 +5,6 @@ from math import inf
 
 from bnfold.comparison.comparers import Comparer
 from bnfold.comparison.options import CompareOptions
-from bnfold.deployment.runtimes import REFUSED_HINT, runtime_of
 from bnfold.graph.dtypes import BFLOAT16
 from bnfold.graph.model import Model
 from bnfold.graph.precision import float_types
@@ -20,11 +19,16 @@ _EQUAL_DB, NOTABLE_DB, _NEARLY_EXACT_DB = 0.1, 3.0, 100.0
 
 
 def loaded_in_target(model: Model, options: CompareOptions) -> Runner | DoesNotRunError | None:
-    """Raises DoesNotRunError if onnxruntime can't load the model with its optimizations off either."""
-    if BFLOAT16 in float_types(model.proto) and not options.optimized and options.target == "onnxruntime":
-        return None  # onnxruntime has no kernels for it, so such a model is measured in float32
+    """The model's runner in the target, the target's refusal, or None if it is not run there.
+
+    Raises DoesNotRunError if onnxruntime can't load the model with its optimizations off either.
+    """
+    if not options.rules.exists_here:
+        return None
+    if options.rules.lacks_bfloat16 and BFLOAT16 in float_types(model.proto) and not options.optimized:
+        return None  # such a model is measured in float32
     try:
-        return runtime_of(options.target).load(model, options.run.custom_ops)
+        return options.rules.load(model, options.run.custom_ops)
     except DoesNotRunError as error:
         try:
             FileRunner(model, options.run.custom_ops, optimize=False)
@@ -34,13 +38,11 @@ def loaded_in_target(model: Model, options: CompareOptions) -> Runner | DoesNotR
 
 
 def unjudged_in_target(comparer: Comparer, options: CompareOptions) -> list[str]:
-    title = runtime_of(options.target).title
-    if comparer.deployed_failure and options.target == "onnxruntime":
-        return [f"the second model runs only with onnxruntime's optimizations off: {comparer.deployed_failure}"]
     if comparer.deployed_failure:
-        return [f"{title} can't run the second model: {comparer.deployed_failure}; {REFUSED_HINT}"]
+        return [options.rules.explain_failure(comparer.deployed_failure)]
     counts_answers = replace(options.goals, min_snr=None).are_set
     if counts_answers and _lower_in_target(comparer.on_emulated_samples, comparer, NOTABLE_DB):
+        title = options.rules.title
         return [f"{title} is much less exact than the file, and too slow to count answers in; judge with --min-snr"]
     return []
 
@@ -49,7 +51,7 @@ def judged_figures(
     comparer: Comparer, options: CompareOptions, warnings: list[str]
 ) -> tuple[tuple[OutputCloseness, ...], str]:
     """Also returns where they were measured, if that matters."""
-    spelled, where = _by_name(comparer.outputs), f", in {runtime_of(options.target).title}"
+    spelled, where = _by_name(comparer.outputs), f", in {options.rules.title}"
     if comparer.deployed_failure and options.optimized:
         return (), ""
     if comparer.deployed_failure or not (deployed := _by_name(comparer.deployed)):
@@ -77,7 +79,7 @@ def judged_figures(
 def judged_drop(comparer: Comparer, options: CompareOptions) -> MetricDrop | None:
     """From the same runs as `judged_figures`."""
     runs = [comparer.outputs]
-    if not comparer.deployed_failure and any(comparer.deployed.results()) and runtime_of(options.target).is_quick:
+    if not comparer.deployed_failure and any(comparer.deployed.results()) and options.rules.is_quick:
         if options.judges_both_runs:
             runs.append(comparer.deployed)
         elif options.optimized:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from bnfold.errors import UsageError
 from bnfold.options import RunOptions, as_globs, option, require_choice
-from bnfold.targets import TARGETS, TargetName, TargetRules
+from bnfold.targets import TARGETS, Target, TargetName
 
 # Takes the other model's outputs, the original's, and the labels or None. Each list has an entry for each sample.
 Metric = Callable[[list[dict[str, Any]], list[dict[str, Any]], list[Any] | None], float]
@@ -81,7 +81,7 @@ class LossyOptions:
         require_choice("target", self.target, TargetName)
 
     @property
-    def rules(self) -> TargetRules:
+    def rules(self) -> Target:
         return TARGETS[self.target]
 
     @property

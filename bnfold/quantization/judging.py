@@ -14,7 +14,6 @@ from bnfold.comparison.result import CompareResult
 from bnfold.comparison.steps import HeldOut, compare_models
 from bnfold.data.batch import Batch
 from bnfold.data.other_sizes import at_other_sizes, dynamic_axes, large_batch
-from bnfold.deployment.runtimes import runtime_of
 from bnfold.graph.io.write import saved
 from bnfold.graph.model import Model
 from bnfold.measuring.accumulators import decibels
@@ -33,6 +32,7 @@ from bnfold.quantization.search import Search
 from bnfold.quantization.writer import with_original_outputs, written
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.sessions import DoesNotRunError
+from bnfold.targets.runners import quick_runner
 
 # Samples of another size are few, and are not real ones. So they may miss the goal by this much, which is one bit.
 _OTHER_SIZE_MARGIN_DB = 6.0
@@ -102,7 +102,7 @@ class Judge:
         self._progress("running other sizes", 0.8)
         runner = None
         for references in self._references_at_other_sizes(plan):
-            runner = runner or runtime_of(plan.options.target).quick_runner(saved(model, path), plan.network.custom_ops)
+            runner = runner or quick_runner(plan.options.rules, saved(model, path), plan.network.custom_ops)
             errors = OutputErrors(self._forms)
             try:
                 for reference in references:
@@ -145,12 +145,11 @@ def latency_of(
     original: Model, quantized: Model, batch: Batch, options: QuantizeOptions, progress: Progress
 ) -> LatencyRatio | None:
     """None if the target can't be timed here, or can't run the original."""
-    runtime = runtime_of(options.target)
-    if not runtime.is_quick:
+    if not options.rules.is_quick:
         return None
     progress("timing both models", 0.9)
     try:
-        runners = [runtime.quick_runner(model, options.run.custom_ops) for model in (original, quantized)]
+        runners = [quick_runner(options.rules, model, options.run.custom_ops) for model in (original, quantized)]
         timing = timed(runners, batch.feeds, _ROUNDS, True, lambda *_: None)
     except DoesNotRunError:
         return None

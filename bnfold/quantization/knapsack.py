@@ -43,7 +43,7 @@ def in_order_of_gain(plan: Plan, noise: Mapping[Item, Array], allowed: float) ->
         for step in own
     }
     total = sum(plan.work.get(step, 0.0) for step in work) or 1
-    keeps_weights = plan.options.rules.quantizes == "everything"
+    keeps_weights = 16 in plan.options.rules.integer_widths
     layer_noise = {
         step: noise.get(layer.weight, zero)
         for step, layer in network.layers.items()

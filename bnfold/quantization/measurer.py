@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from bnfold.data.batch import Batch
-from bnfold.deployment.runtimes import runtime_of
 from bnfold.errors import InputError
 from bnfold.graph.dtypes import is_float
 from bnfold.graph.io.write import saved
@@ -22,6 +21,7 @@ from bnfold.measuring.trials import NoiseMeter, worst_db
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.samples import Role, Split
 from bnfold.quantization.writer import written
+from bnfold.targets.runners import quick_runner, runner_in
 from bnfold.wording import listed, quoted
 
 
@@ -56,7 +56,7 @@ class Measurer:
             raise no_classes()
 
     def figures(self, plan: Plan, goals: Goals) -> Figures:
-        runner = runtime_of(plan.options.target).quick_runner(saved(written(plan), self._path), plan.network.custom_ops)
+        runner = quick_runner(plan.options.rules, saved(written(plan), self._path), plan.network.custom_ops)
         errors, samples = OutputErrors(self._forms, scorer_for(goals, self._split.inputs), GROUPS), 0
         for reference in self._references_for(goals):
             errors.add(reference, runner.outputs(reference.batch.feeds))
@@ -65,13 +65,13 @@ class Measurer:
 
     def emulator_loss_db(self, plan: Plan) -> float:
         """What the target's emulator loses against the file, on a few samples. It is 0 for a target without one."""
-        runtime, custom_ops = runtime_of(plan.options.target), plan.network.custom_ops
-        if not (runtime.runs_here and runtime.most_samples):
+        target, custom_ops = plan.options.rules, plan.network.custom_ops
+        if not (target.exists_here and target.emulated_samples):
             return 0
-        model, references = saved(written(plan), self._path), self.references[: runtime.most_samples]
+        model, references = saved(written(plan), self._path), self.references[: target.emulated_samples]
         spelled, emulated = (
             worst_db(np.mean([self.meter.noise(known, runner.outputs(known.batch.feeds)) for known in references], 0))
-            for runner in (runtime.quick_runner(model, custom_ops), runtime.runner(model, custom_ops))
+            for runner in (quick_runner(target, model, custom_ops), runner_in(target, model, custom_ops))
         )
         return spelled - emulated if emulated < spelled else 0
 

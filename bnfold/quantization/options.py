@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from bnfold.errors import UsageError
 from bnfold.measuring.options import DEFAULT_MIN_SNR, LossyOptions
 from bnfold.options import as_globs, option, require_choice
-from bnfold.targets import ActivationType, Fallback
+from bnfold.targets.target import ActivationType, Fallback, RewriteName
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class QuantizeOptions(LossyOptions):
             require_choice(flag, value, known)
             if value is not None and value not in possible:
                 raise UsageError(f"--target {self.target} can't run --{flag} {value}; choose {' or '.join(possible)}")
-        if self.keep_float and "float" not in self.rules.fallbacks:
+        if self.keep_float and not self.rules.runs_float_nodes:
             raise UsageError(f"--target {self.target} runs no node in float; leave --keep-float out, and set a goal")
 
     def with_min_snr(self, min_snr: float | str | None) -> "QuantizeOptions":
@@ -63,3 +63,8 @@ class QuantizeOptions(LossyOptions):
     @property
     def may_use_int16(self) -> bool:
         return self.higher_precision == "int16" and self.goals.are_set
+
+    @property
+    def rewrites(self) -> set[RewriteName]:
+        """The rewrites of the float model that the target asks for."""
+        return self.rules.rewrites(self.may_use_int16)

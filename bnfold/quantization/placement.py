@@ -8,7 +8,7 @@ from bnfold.graph.analysis.dataflow import Step
 from bnfold.graph.analysis.operators import CONVOLUTIONS, EXACT_INPUTS, READS_SHAPE_ONLY, REARRANGING
 from bnfold.graph.proto import attribute, subgraphs
 from bnfold.quantization.network import Network
-from bnfold.targets import TargetRules
+from bnfold.targets import Target
 
 # They have integer kernels, and their results get a scale of their own.
 _ARITHMETIC = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul", "Sigmoid"}
@@ -36,7 +36,7 @@ class Placement:
         return found
 
 
-def placed(network: Network, rules: TargetRules, in_float: Set[str] = frozenset()) -> Placement:
+def placed(network: Network, rules: Target, in_float: Set[str] = frozenset()) -> Placement:
     """With 8 bits wherever the target has use for them, except in the tensors `in_float`."""
     result, activations = Placement(), network.activations - in_float
     layers = {step for step, layer in network.layers.items() if step.op in rules.integer_layers} - network.kept_float

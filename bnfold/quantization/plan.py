@@ -1,6 +1,5 @@
 """A plan is all that is decided about an int8 model, as plain data. Each step reads one, and returns a better one."""
 
-import platform
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnfold.fusion.rewriting.plan import BIAS
 from bnfold.graph.analysis.dataflow import Step
 from bnfold.graph.dtypes import Array
 from bnfold.quantization.network import Network, Weight, multiply_adds, shares_of_work
@@ -30,7 +28,6 @@ SMALLEST_SCALE = 1e-15
 # Measured in onnxruntime: for each value, one pass over a tensor takes as long as this many int8 multiply-adds. A
 # float node between integer kernels, with its conversions, takes as long as this many passes.
 _MULTIPLY_ADDS_FOR_A_VALUE, _BETWEEN_INTEGER_KERNELS = 50, 6
-_X86 = "AMD64", "x86_64"
 
 
 class Range(NamedTuple):
@@ -150,30 +147,21 @@ class Plan:
     @property
     def int8_share(self) -> float:
         """The share of the multiply-adds that integer kernels do."""
-        steps = (
-            step
-            for step in self.work
-            if self.placement.bits.get(step) in self._integer_widths and step not in self.without_signed_kernel
-        )
+        bits, widths = self.placement.bits, self.options.rules.integer_widths
+        steps = (step for step in self.work if bits.get(step) in widths and step not in self.without_integer_kernel)
         return min(1.0, round(sum(self.work[step] for step in steps), 9))
 
     @cached_property
-    def without_signed_kernel(self) -> set[Step]:
-        """The quantized layers that this processor runs in float, because of --activations int8."""
-        options, placement = self.options, self.placement
-        if not (
-            options.rules.converts_int8_on_x86 and options.activation_type == "int8" and platform.machine() in _X86
-        ):
-            return set()
+    def without_integer_kernel(self) -> dict[Step, str]:
+        """The quantized layers that the target runs in float all the same, each with the reason."""
+        options, placement, reasons = self.options, self.placement, {}
         readers = placement.readers() | {name: self.network.flow.consumers.get(name, []) for name in placement.written}
-        return {
-            step
-            for step in self.network.layers.keys() & placement.bits.keys()
-            for name in (*placement.inputs[step], *placement.absorbed.get(step, step).outputs)
-            if step.op != "Gemm"
-            and len(readers.get(name, ())) > 1
-            and (name in placement.inputs[step] or name in placement.written)
-        }
+        for step in self.network.layers.keys() & placement.bits.keys():
+            results = placement.written.keys() & placement.absorbed.get(step, step).outputs
+            shares_a_tensor = any(len(readers[name]) > 1 for name in (*placement.inputs[step], *results))
+            if reason := options.rules.why_in_float(step.op, options.activation_type, shares_a_tensor):
+                reasons[step] = reason
+        return reasons
 
     def is_in_8_bits(self, item: str | Weight) -> bool:
         """Whether the written model rounds this activation or weight to 8 bits. A float layer keeps float weights."""
@@ -184,17 +172,8 @@ class Plan:
             steps = [placement.written.get(item), *placement.readers().get(item, ())]
             return any(placement.bits.get(step) == 8 for step in steps if step)
         readers = [step for step, weights in self.network.stored_weights.items() if item in weights]
-        return any(step in self.weights_alone or placement.bits.get(step) in self._integer_widths for step in readers)
-
-    @property
-    def _integer_widths(self) -> tuple[int, ...]:
-        """The widths of activations that the target multiplies by int8 weights."""
-        return (8, 16) if self.options.rules.quantizes == "everything" else (8,)
-
-    @property
-    def may_add_float_nodes(self) -> bool:
-        """An NPU would round what such a node computes, which undoes its use."""
-        return self.options.rules.quantizes != "everything"
+        widths = self.options.rules.integer_widths
+        return any(step in self.weights_alone or placement.bits.get(step) in widths for step in readers)
 
     def time_of_a_node(self, names: Iterable[str]) -> dict[str, float]:
         """For each tensor, about the share that an elementwise float node on it adds to the model's time."""
@@ -218,24 +197,22 @@ class Plan:
             extent = extent._replace(low=min(extent.low, MILD_MASK))
         return self.grid_for(extent, bits)
 
-    def own_grid(self, step: Step, name: str) -> Grid | None:
-        """For an input of a quantized step, if the copy that other steps read won't do."""
-        bits = self.placement.bits[step]
-        if step.op == "InstanceNormalization" and name == step.proto.input[BIAS]:
-            largest = float(np.abs(self.network.array(name)).max())
+    def separate_grid(self, step: Step, name: str) -> Grid | None:
+        """The grid for an input of a quantized step, if the target needs another copy than other steps read."""
+        network, bits = self.network, self.placement.bits[step]
+        is_constant, is_shared = network.flow.is_constant(name), len(network.readers(name)) > 1
+        if not (copy := self.options.rules.input_copy(step, name, bits, is_constant, is_shared)):
+            return None
+        if copy.bits == 32:
+            largest = float(np.abs(network.array(name)).max())
             product = self.grid(step.reads[0], bits).scale * self.grid(step.reads[1], bits).scale
             return Grid(np.float32(max(float(product), largest / _LARGEST_BIAS)), np.int32(0))
-        if step.op == "MatMul" and self.network.flow.is_constant(name):
-            return self.grid(name, 8)  # an NPU multiplies by no 16-bit constant
-        is_silu = step.op == "Sigmoid" and len(self.network.readers(name)) > 1
-        if is_silu and bits == 16 and self.options.rules.miscompiles_16_bit_silu:
-            shared = self.grid(name, bits)
-            return shared._replace(scale=2 * shared.scale)  # any other scale keeps the compiler from merging them
-        return None
+        grid = self.grid(name, copy.bits)
+        return grid._replace(scale=grid.scale * copy.scale_factor)
 
     def grid_for(self, extent: Range, bits: int) -> Grid:
         rules = self.options.rules
-        extent = extent._replace(high=max(extent.high, extent.low + rules.least_width))
+        extent = extent._replace(high=max(extent.high, extent.low + rules.narrowest_range))
         return Grid.of(extent, self.options.activation_type.replace("8", str(bits)), rules.is_symmetric)
 
     def keeping(self, precise: frozenset[str | Weight]) -> "Plan":

@@ -73,8 +73,8 @@ class Search:
 
     @property
     def most_cost(self) -> float:
-        """On an NPU, 16 bits are integer work too."""
-        return 2.0 if self._plan.options.rules.quantizes == "everything" else MOST_IN_HIGHER_PRECISION
+        """The share of the work that may be in higher precision. There is no limit if that is integer work too."""
+        return 2.0 if 16 in self._plan.options.rules.integer_widths else MOST_IN_HIGHER_PRECISION
 
     def meets(self, precise: frozenset[Item], goals: Goals) -> bool:
         return not goals.are_set or self._budget_used(precise, goals) <= 1

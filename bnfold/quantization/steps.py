@@ -15,7 +15,6 @@ from bnfold.data.dataset import Dataset
 from bnfold.data.generated import Inputs
 from bnfold.data.input_check import InputCheck
 from bnfold.data.spool import spooled
-from bnfold.deployment.runtimes import REFUSED_HINT, RefusedError, runtime_of
 from bnfold.fusion.rewriting.view import require_matches
 from bnfold.graph.analysis.dataflow import Dataflow
 from bnfold.graph.dtypes import elem_type_of
@@ -43,6 +42,8 @@ from bnfold.quantization.search import Search
 from bnfold.quantization.verdict import no_gain, result_of
 from bnfold.runtime.runners import StagedRunner, runner_for
 from bnfold.runtime.sessions import DoesNotRunError
+from bnfold.targets.runners import RefusedError
+from bnfold.targets.target import REFUSED_HINT
 from bnfold.verification.options import VerifyOptions
 from bnfold.verification.result import VerifyResult
 from bnfold.verification.steps import verify_files
@@ -52,7 +53,7 @@ from bnfold.wording import counted, listed
 @np.errstate(all="ignore")
 def quantize_file(progress: Progress, path: Path, output: Path, options: QuantizeOptions) -> QuantizeResult:
     """Writes `output`, whatever the verdict. Its folder also takes temporary files."""
-    runtime_of(options.target)  # a missing package shows before any work
+    options.rules.require_installed()
     original = load_to_run(path)
     require_quantizable(original)
     if not options.is_one_of_several:
@@ -97,6 +98,7 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
         model = without_shape_arithmetic(model, first.feeds, options.run)
         shapes = listed(f"`{text(name)}` {list(shape)}" for name, shape in first.shapes.items())
         preparation.append(f"fixed the shapes, which the target needs: {shapes}")
+    if "mild masks" in options.rewrites:
         model, masks = with_mild_masks(model)
         if masks:
             preparation.append(f"after verifying, raised {counted(masks, 'attention mask')} to {MILD_MASK:g}")

@@ -7,7 +7,6 @@ from typing import Literal
 
 from bnfold.comparison.result import CompareResult, Sensitivity
 from bnfold.comparison.target_run import NOTABLE_DB
-from bnfold.deployment.runtimes import runtime_of
 from bnfold.graph.analysis.dataflow import Dataflow, Step
 from bnfold.graph.proto import label, text
 from bnfold.measuring.goals import Figures
@@ -62,7 +61,7 @@ def result_of(original: Dataflow, plan: Plan, search: Search, judged: Judged) ->
         comparison,
         int8_share=plan.int8_share,
         target=options.target,
-        judged_in=runtime_of(options.target).judged_in,
+        judged_in=options.rules.judged_in,
         fallback=options.higher_precision,
         high_precision=tuple(entry for item, entry in blamed.items() if item in plan.precise),
         high_precision_layers=tuple(_precise_layers(plan, names)),
@@ -104,7 +103,8 @@ def _why_missed(plan: Plan, search: Search, comparison: CompareResult) -> str:
     if not search.meets(plan.precise, plan.options.goals):
         return f"{missed} can't be met" + (" with at least half of the work in int8" if search.most_cost < 1 else "")
     if search.emulator_loss_db > NOTABLE_DB:
-        return f"{missed} holds in onnxruntime, but the NPU's emulator loses {search.emulator_loss_db:.0f} dB more"
+        loss = f"{plan.options.rules.title} loses {search.emulator_loss_db:.0f} dB more"
+        return f"{missed} holds in onnxruntime, but {loss}"
     return f"{missed} held on the other samples, but not on those held out, so give more samples"
 
 
@@ -144,8 +144,8 @@ def _float_nodes(plan: Plan) -> Iterator[FloatNode]:
             reason = network.uncalibrated[step.outputs[0]]
         elif step in network.kept_float:
             reason = "it matches --keep-float"
-        elif step in plan.without_signed_kernel:
-            reason = "on x86, onnxruntime runs it in float with --activations int8; use uint8 there"
+        elif step in plan.without_integer_kernel:
+            reason = plan.without_integer_kernel[step]
         elif step in plan.full.bits or step not in plan.work:
             continue
         elif step in plan.weights_alone and step.op in ("If", "Loop", "Scan"):

@@ -91,7 +91,7 @@ class _Writer:
             self._only_copy[name] = self._rounded[name, bits] = copy
 
     def _copy_for(self, step: Step, name: str) -> str:
-        if grid := self._plan.own_grid(step, name):
+        if grid := self._plan.separate_grid(step, name):
             return self._new_copy(name, grid)
         if (key := (name, self._placement.bits[step])) not in self._rounded:
             self._rounded[key] = self._new_copy(name, self._plan.grid(*key))
@@ -130,7 +130,7 @@ class _Writer:
         return found
 
     def _weight_bits(self, bits: int) -> int:
-        return 8 if self._plan.options.rules.quantizes == "everything" else bits
+        return 8 if bits in self._plan.options.rules.integer_widths else bits
 
     def _bias(self, layer: Layer, weight_bits: int) -> Array | None:
         if layer.step in self._plan.biases and weight_bits == 8:
@@ -160,11 +160,11 @@ class _Writer:
             for position, weight in self._network.weights_of(reader).items():
                 if weight in self._plan.precise:
                     continue
-                is_for_onnxruntime = self._plan.options.rules.dequantizes_at_run_time
-                if is_for_onnxruntime and reader is node and node.op_type == "Gather":
+                is_at_run_time = self._plan.options.rules.dequantizes_at_run_time
+                if is_at_run_time and reader is node and node.op_type == "Gather":
                     yield from self._looked_up(node, weight)
                     return
-                if is_for_onnxruntime and (reader is not node or node.op_type in RECURRENT):
+                if is_at_run_time and (reader is not node or node.op_type in RECURRENT):
                     yield from (nodes := self._folded_at_load(weight))
                 else:
                     yield from (nodes := [self._dequantized(weight.name, self._plan.weights[weight])])

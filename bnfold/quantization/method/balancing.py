@@ -34,7 +34,7 @@ def balance_channels(plan: Plan, calibration: Calibration) -> Plan:
     solver = _PlanSolver(plan, channels, statistics)
     limits = within_types(view, channels, element_types(view, channels), statistics, solver.entries)
     without_min, with_min = {clip: _below_ceiling(clip, statistics) for clip in channels.crossings}, set[Crossing]()
-    if without_min and plan.options.per_tensor and plan.may_add_float_nodes:
+    if without_min and plan.options.per_tensor and plan.options.rules.runs_float_nodes:
         costs = plan.time_of_a_node(clip.node.output for clip in without_min)
         with_min = solver.worthwhile(limits, without_min, lambda clip: costs[clip.node.output] / _TIME_FOR_NOISE)
     solver.solve(narrowed(limits, channels, without_min, with_min), with_min, rounds=2)

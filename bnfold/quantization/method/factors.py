@@ -37,8 +37,10 @@ class _Place(NamedTuple):
 
 def add_factors(plan: Plan, calibration: Calibration) -> Plan:
     """A node is added if it lowers the noise by a larger factor than it raises the time."""
+    if not plan.options.rules.runs_float_nodes:  # the Mul's other side would be rounded too
+        return plan
     helped: dict[_Place, dict[Item, None]] = defaultdict(dict)
-    for place, item in _places(plan) if plan.may_add_float_nodes else ():
+    for place, item in _places(plan):
         helped[place][item] = None
     if not helped:
         return plan
@@ -65,8 +67,7 @@ def _places(plan: Plan) -> Iterator[tuple[_Place, Item]]:
         for name in (layer.data, result := full.absorbed.get(step, step).outputs[0]):
             axis = 1 if step.op == "Conv" else len(network.shapes[name]) - 1
             is_free = name in channels.tensors and channels.scale_of[channels.tensors[name]].all()
-            has_one_pixel = step.op == "Conv" and prod(network.shapes[name][2:]) == 1
-            if has_one_pixel and plan.options.rules.miscompiles_factors_of_one_pixel:
+            if not plan.options.rules.takes_factors(step.op, network.shapes[name]):
                 continue
             if not is_free and axis >= 0 and network.shapes[name][axis] > 1:
                 names = [name, *(_within_the_activation(plan, readers, name) if name == result else ())]

@@ -25,8 +25,10 @@ _FIRST_AXES_AS_INPUT = 18
 
 
 def scale_tokens(plan: Plan, calibration: Calibration) -> Plan:
+    if not plan.options.rules.runs_float_nodes:
+        return plan
     network, readers = plan.network, dict[str, list[Layer]]()
-    for step, layer in network.layers.items() if plan.may_add_float_nodes else ():
+    for step, layer in network.layers.items():
         is_float_anyway = layer.data not in plan.full.written
         if step.op == "MatMul" and step in plan.full.bits and is_float_anyway and len(network.shapes[layer.data]) > 2:
             readers.setdefault(layer.data, []).append(layer)

@@ -27,7 +27,7 @@ _SAMPLES = 4
 
 def keep_uncalibrated_in_float(plan: Plan, calibration: Calibration) -> Plan:
     network = plan.network
-    if "float" not in plan.options.rules.fallbacks:
+    if not plan.options.rules.runs_float_nodes:
         return plan
     tensors = dict.fromkeys(_growing(plan, calibration), "its range grows with a size that the model leaves free")
     for step in _with_an_untaken_branch(network, calibration):

@@ -40,7 +40,7 @@ from bnfold.quantization.preparation.canonical_forms import (
 from bnfold.runtime.sessions import brief
 from bnfold.wording import counted
 
-# A scale for each channel needs the first, and 16-bit integers and Gelu the second.
+# A scale for each channel needs the first, and 16-bit integers the second.
 _INT8_OPSET, _INT16_OPSET = 13, 21
 # The oldest IR version that has each of those opsets.
 _IR_VERSIONS = {_INT8_OPSET: 7, _INT16_OPSET: 10}
@@ -81,21 +81,20 @@ def prepared(original: Model, options: QuantizeOptions) -> tuple[Model, list[str
     if FLOAT16 in float_types(model.proto):
         model = load(_in_float32(model))
         done.append("converted float16 to float32, except for the inputs and outputs")
-    is_for_npu = options.rules.quantizes == "everything"
-    opset = _INT16_OPSET if options.may_use_int16 or is_for_npu else _INT8_OPSET
+    opset = max(_INT16_OPSET if options.may_use_int16 else _INT8_OPSET, options.rules.least_opset)
     if (old := standard_opset(model.proto)) < opset:
         model = load(with_opset(model, opset))
         apply_passes(model, [OLD_RESIZES] if old < _FIRST_RESIZE_WITH_MODES else [])
         done.append(f"raised the opset from {old} to {opset}, which the quantized operators need")
-    if count := apply_passes(model, [CLAMPS, HARD_SWISHES, *([GELUS] if is_for_npu else [])]):
+    if count := apply_passes(model, [CLAMPS, HARD_SWISHES, *([GELUS] if "Gelu" in options.rewrites else [])]):
         done.append(f"gave {counted(count, 'activation')} the standard operators")
-    leftover: Leftover = "conv" if is_for_npu else "keep"
+    leftover: Leftover = "conv" if "normalizations as Convs" in options.rewrites else "keep"
     result = fold_model(model, FoldOptions(leftover=leftover)).result
     if folds := sum(fold.is_normalization for fold in result.folded):
         done.append(f"folded {folds} of {counted(result.before.normalizations, 'normalization')}")
     elif result.folded:
         done.append(f"folded {counted(len(result.folded), 'scale or shift')} into the weights")
-    if is_for_npu and options.may_use_int16 and (count := apply_passes(model, [LEFT_CONSTANTS])):
+    if "constants on the right" in options.rewrites and (count := apply_passes(model, [LEFT_CONSTANTS])):
         done.append(f"moved the constant of {counted(count, 'matrix product')} to the right, for the NPU's compiler")
     if count := apply_passes(model, [GEMMS]):
         done.append(f"gave {counted(count, 'Gemm')} plain weights and a vector as its bias")
@@ -103,7 +102,7 @@ def prepared(original: Model, options: QuantizeOptions) -> tuple[Model, list[str
         done.append(f"gave {counted(count, 'Pad')} an amount for every axis")
     if count := apply_passes(model, [PADDED_CONVS]):
         done.append(f"gave {counted(count, 'Conv')} the padding of the Pad before it")
-    if is_for_npu and options.may_use_int16 and (count := apply_passes(model, [ONE_TAP_CONVS])):
+    if "wider kernels" in options.rewrites and (count := apply_passes(model, [ONE_TAP_CONVS])):
         done.append(f"padded the 1 x 1 kernel of {counted(count, 'depthwise Conv')} with zeros, for the NPU's compiler")
     if count := apply_passes(model, [MEANS]):
         done.append(f"made {counted(count, 'ReduceMean')} over the pixels a GlobalAveragePool")

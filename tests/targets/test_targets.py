@@ -2,9 +2,9 @@
 
 import subprocess
 import sys
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import onnx
@@ -14,7 +14,6 @@ import bnfold
 from bnfold.comparison.options import CompareOptions
 from bnfold.comparison.steps import compare_files
 from bnfold.comparison.target_run import with_loss_of
-from bnfold.deployment import runtimes
 from bnfold.graph.io.read import load
 from bnfold.measuring.result import OutputCloseness
 from bnfold.options import RunOptions
@@ -23,6 +22,8 @@ from bnfold.quantization.npu.attention_masks import with_mild_masks
 from bnfold.quantization.search import Search
 from bnfold.runtime.process import Child, CrashError
 from bnfold.runtime.runners import FileRunner
+from bnfold.targets import TARGETS, TargetName
+from bnfold.targets.qnn import Qnn
 from tests.helpers.int8 import detector, normal, output_of, quantized, snr, snr_about_zero
 from tests.helpers.nets import Net, build, constants, operators
 from tests.helpers.quantizing import classifier, encoder, in_int8
@@ -313,8 +314,8 @@ def test_an_output_without_numbers_in_the_emulator_hides_no_loss_of_another(monk
         def outputs(self, feeds):
             return {name: values * 1.1 for name, values in super().outputs(feeds).items()}
 
-    emulated = runtimes.Runtime("an emulator", partial(Emulator, optimize=False), most_samples=4)
-    monkeypatch.setitem(runtimes._RUNTIMES, "qnn", emulated)
+    monkeypatch.setattr(Qnn, "package", None)
+    monkeypatch.setattr(Qnn, "load", lambda _, model, custom_ops: Emulator(model, custom_ops, optimize=False))
     n = Net()
     x = n.input(1, 4)
     onnx.save(n.model(n.Sqrt(x), n.Neg(x)), path := tmp_path / "model.onnx")
@@ -327,11 +328,11 @@ def test_an_output_without_numbers_in_the_emulator_hides_no_loss_of_another(monk
 
 
 def test_the_search_aims_higher_by_what_the_emulator_loses(monkeypatch):
-    monkeypatch.setattr(runtimes, "_this_platform", lambda: ("darwin", "arm64"))
+    monkeypatch.setattr("bnfold.targets.target._this_platform", lambda: ("darwin", "arm64"))
     assert not in_int8(build(classifier), X, target="qnn", min_snr=10).result.high_precision
     monkeypatch.setattr(Measurer, "emulator_loss_db", lambda *_: 40)
     assert in_int8(build(classifier), X, target="qnn", min_snr=10).result.high_precision
-    with pytest.raises(AssertionError, match="the NPU's emulator loses 40 dB more"):
+    with pytest.raises(AssertionError, match="Qualcomm's NPU emulator loses 40 dB more"):
         monkeypatch.setattr(Search, "meets", lambda *_: True)
         in_int8(build(classifier), X, target="qnn", min_snr=90)
 
@@ -397,15 +398,27 @@ def test_a_flag_that_contradicts_the_target_is_refused(command, save, flags):
     assert (ran.code, ran.err.count("\n"), flags[2] in ran.err) == (2, 1, True) and not Path("model.int8.onnx").exists()
 
 
+def test_every_name_has_its_target():
+    assert tuple(TARGETS) == get_args(TargetName)
+    assert [name for name, target in TARGETS.items() if target.has_own_runtime] == ["openvino", "qnn"]
+
+
+def test_reading_the_rules_imports_no_runtime():
+    reading = "[(target.judged_in, target.rewrites(True)) for target in TARGETS.values()]"
+    absent = "assert not {'numpy', 'onnx', 'onnxruntime', 'openvino'} & set(sys.modules)"
+    code = f"import sys; from bnfold.targets import TARGETS; {reading}; {absent}"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_a_missing_package_gets_its_install_command(monkeypatch):
-    monkeypatch.setattr(runtimes, "find_spec", lambda _: None)
-    monkeypatch.setattr(runtimes, "_this_platform", lambda: ("linux", "x86_64"))
+    monkeypatch.setattr("bnfold.targets.target.find_spec", lambda _: None)
+    monkeypatch.setattr("bnfold.targets.target._this_platform", lambda: ("linux", "x86_64"))
     with pytest.raises(bnfold.InputError, match=r"pip install 'bnfold\[qnn\]'"):
         in_int8(build(classifier), X, target="qnn")
 
 
 def test_where_a_target_does_not_exist_the_file_is_written_by_its_rules(monkeypatch):
-    monkeypatch.setattr(runtimes, "find_spec", lambda _: None)
-    monkeypatch.setattr(runtimes, "_this_platform", lambda: ("darwin", "arm64"))
+    monkeypatch.setattr("bnfold.targets.target.find_spec", lambda _: None)
+    monkeypatch.setattr("bnfold.targets.target._this_platform", lambda: ("darwin", "arm64"))
     made = in_int8(build(classifier), X, target="qnn", min_snr=20)
     assert "it was not run in Qualcomm's NPU emulator" in made.result.judged_in and made.snr_on(UNSEEN[:1]) > 25

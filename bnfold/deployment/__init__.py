@@ -1,1 +1,0 @@
-"""Runs a model where it will be deployed. Only the child process imports this."""

@@ -1,0 +1,17 @@
+"""The runtimes that an int8 model can be made for. Each has one file, with its rules, its quirks and its runner.
+
+Options and `--help` read the rules, so those files import numpy, onnx and their runtime only inside functions.
+"""
+
+from typing import Literal
+
+from bnfold.targets.onnxruntime import OnnxRuntime
+from bnfold.targets.openvino import OpenVino
+from bnfold.targets.qnn import Qnn
+from bnfold.targets.target import ActivationType, Fallback, Target
+from bnfold.targets.tensorrt import TensorRt
+
+__all__ = ["TARGETS", "ActivationType", "Fallback", "Target", "TargetName"]
+
+TargetName = Literal["onnxruntime", "openvino", "tensorrt", "qnn"]
+TARGETS = {target.name: target for target in (OnnxRuntime(), OpenVino(), TensorRt(), Qnn())}

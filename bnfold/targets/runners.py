@@ -1,0 +1,45 @@
+"""Chooses the runner for a model in its target. Only the child process imports this."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from bnfold.graph.model import Model
+from bnfold.graph.signature import float_inputs
+from bnfold.runtime.engine import Values
+from bnfold.runtime.runners import FileRunner, Runner, in_types
+from bnfold.runtime.sessions import DoesNotRunError
+from bnfold.targets.target import Target
+
+
+class RefusedError(DoesNotRunError):
+    """The target takes no such model, whatever the data."""
+
+
+class CompiledRunner:
+    """Makes a Runner of a target's function that returns the outputs by position, or raises DoesNotRunError."""
+
+    def __init__(self, model: Model, run: Callable[[Values], Any]) -> None:
+        self._run, self._float_inputs = run, float_inputs(model.proto)
+        self._outputs = [value.name for value in model.proto.graph.output]
+
+    def outputs(self, feeds: Values) -> Values:
+        results = self._run(in_types(self._float_inputs, feeds))
+        return {name: results[at] for at, name in enumerate(self._outputs)}
+
+
+def runner_in(target: Target, model: Model, custom_ops: Sequence[Path]) -> Runner:
+    """Loads a model in a target that exists here and has a runner. Raises RefusedError."""
+    try:
+        runner = target.load(model, custom_ops)
+    except DoesNotRunError as error:
+        raise RefusedError(f"{target.title} can't load the model: {error}") from None
+    assert runner
+    return runner
+
+
+def quick_runner(target: Target, model: Model, custom_ops: Sequence[Path]) -> Runner:
+    """Loads a model in the target if that is quick, or else in onnxruntime with its optimizations off."""
+    if target.is_quick:
+        return runner_in(target, model, custom_ops)
+    return FileRunner(model, custom_ops, optimize=False, timed=True)
