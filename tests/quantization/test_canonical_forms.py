@@ -5,14 +5,8 @@ import pytest
 
 from bnfold.fusion.driver import apply_passes
 from bnfold.graph.io.read import load
-from bnfold.quantization.preparation.canonical_forms import (
-    CLAMPS,
-    GELUS,
-    HARD_SWISHES,
-    LEFT_CONSTANTS,
-    MEANS,
-    PADDED_CONVS,
-)
+from bnfold.quantization.npu.rewrites import GELUS, LEFT_CONSTANTS
+from bnfold.quantization.preparation.canonical_forms import CLAMPS, HARD_SWISHES, MEANS, PADDED_CONVS
 from tests.helpers.nets import assert_close, build, constants, feeds, operators, run
 
 

@@ -23,16 +23,14 @@ from bnfold.graph.proto import (
     with_inputs_renamed,
 )
 from bnfold.graph.signature import fed_inputs
+from bnfold.quantization.npu.rewrites import GELUS, LEFT_CONSTANTS, ONE_TAP_CONVS
 from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.preparation.canonical_forms import (
     CLAMPS,
-    GELUS,
     GEMMS,
     HARD_SWISHES,
-    LEFT_CONSTANTS,
     MEANS,
     OLD_RESIZES,
-    ONE_TAP_CONVS,
     PADDED_CONVS,
     PADS,
     WEIGHTS,
