@@ -1,8 +1,4 @@
-"""Calls the user's metric in the user's own process: a function from a notebook or a closure can't be sent to another.
-
-The work runs in a thread of the child process. When it needs a score, the call to the child returns with the question,
-and the next call brings the answer.
-"""
+"""Calls the user's metric in the user's own process, since a closure or a notebook's function can't be pickled."""
 
 import runpy
 import sys
@@ -10,8 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from queue import SimpleQueue
-from threading import Thread
 from traceback import walk_tb
 from typing import Any, TypeVar, cast
 
@@ -21,7 +15,7 @@ from bnfold.errors import UsageError
 from bnfold.graph.dtypes import Array
 from bnfold.measuring.options import LossyOptions, Metric, metric_file_and_name
 from bnfold.measuring.result import MetricDrop
-from bnfold.options import Progress
+from bnfold.runtime.child import ask_parent
 from bnfold.runtime.process import Child
 from bnfold.runtime.streams import stdout_to_stderr
 
@@ -42,48 +36,18 @@ class Question:
     labels: list[Any] | None
 
 
-# In the child. The first takes a Question, the work's result or its exception.
-_for_the_parent: SimpleQueue[object] = SimpleQueue()
-_answers: SimpleQueue[MetricDrop] = SimpleQueue()
-
-
 def ask(question: Question) -> MetricDrop:
-    """For work that `call_with_metric` started."""
-    _for_the_parent.put(question)
-    return _answers.get()
+    """Has the parent score these outputs. For work that `call_with_metric` started."""
+    return cast(MetricDrop, ask_parent(question))
 
 
 def call_with_metric(child: Child, work: Callable[..., _Result], *arguments: object, options: LossyOptions) -> _Result:
-    """Call `work(progress, *arguments, options)` in the child, where the options have only the metric's name."""
+    """Calls `work(progress, *arguments, options)` in the child, where the options have only the metric's name."""
     if (metric := options.goals.metric) is None:
         return child.call(work, *arguments, options)
     user = _UserMetric(metric)
-    reply = child.call(_start, work, *arguments, replace(options, goals=replace(options.goals, metric=user.name)))
-    while isinstance(reply, Question):
-        reply = child.call(_resume, user.drop(reply))
-    return cast(_Result, reply)
-
-
-def _start(progress: Progress, work: Callable[..., object], *arguments: object) -> object:
-    def run() -> None:
-        try:
-            _for_the_parent.put(work(progress, *arguments))
-        except Exception as error:
-            _for_the_parent.put(error)
-
-    Thread(target=run, daemon=True).start()
-    return _next_reply()
-
-
-def _resume(_: Progress, answer: MetricDrop) -> object:
-    _answers.put(answer)
-    return _next_reply()
-
-
-def _next_reply() -> object:
-    if isinstance(reply := _for_the_parent.get(), Exception):
-        raise reply
-    return reply
+    with_its_name = replace(options, goals=replace(options.goals, metric=user.name))
+    return child.call_and_answer(user.drop, work, *arguments, with_its_name)
 
 
 class _UserMetric:

@@ -7,13 +7,22 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from importlib import import_module
 from queue import SimpleQueue
 from typing import Any
 
 from bnfold.errors import BnfoldError, InternalError
 from bnfold.runtime.process import CrashError, Reply
+
+_ASK: ContextVar[Callable[[object], Any]] = ContextVar("ask the parent")
+
+
+def ask_parent(question: object) -> Any:
+    """Waits for the parent's answer. Only a function that `Child.call_and_answer` called may ask, in its own thread."""
+    return _ASK.get()(question)
 
 
 def main() -> None:
@@ -43,6 +52,11 @@ def main() -> None:
         finally:
             os._exit(0)
 
+    def ask(question: object) -> Any:
+        reply("asked", question)
+        return pending.get()
+
+    _ASK.set(ask)
     threading.Thread(target=listen, daemon=True).start()
     while True:
         function, arguments, keywords = pending.get()

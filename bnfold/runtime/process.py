@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, Concatenate, Literal, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar, cast
 
 from bnfold.runtime.limits import STUCK
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # the child is started before the slower imports
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-Reply = Literal["progress", "returned", "raised"]
+Reply = Literal["progress", "asked", "returned", "raised"]
 
 _DEFAULT_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
@@ -55,11 +55,10 @@ class Child(AbstractContextManager["Child"]):
     def __init__(self, progress: "Progress", preload: str = "bnfold") -> None:
         self._preload, self._progress = preload, progress
         self._process: subprocess.Popen[bytes] | None = None
-        self._is_busy = False
 
     def __exit__(self, *_: object) -> None:
         process, self._process, spares = self._process, None, _SPARES.get()
-        if process and spares is not None and not self._is_busy:
+        if process and spares is not None:
             spares.append(process)
         elif process:
             _end(process)
@@ -85,24 +84,36 @@ class Child(AbstractContextManager["Child"]):
         *arguments: _Arguments.args,
         **keywords: _Arguments.kwargs,
     ) -> _Result:
-        """Call a module-level function in the child. After a CrashError, the next call gets a new process."""
-        process = self.start()
-        assert process.stdin and process.stdout
-        self._is_busy = True
-        with suppress(OSError):  # a child that has already ended may still have said why
-            pickle.dump((function, arguments, keywords), process.stdin)
-            process.stdin.flush()
+        """Calls a module-level function in the child. After an error, the next call gets a new process."""
+        return self.call_and_answer(None, function, *arguments, **keywords)
+
+    def call_and_answer(
+        self,
+        answer: Callable[[Any], object] | None,
+        function: "Callable[Concatenate[Progress, _Arguments], _Result]",
+        *arguments: _Arguments.args,
+        **keywords: _Arguments.kwargs,
+    ) -> _Result:
+        """Like `call`. Whenever the function calls `child.ask_parent`, this process gives it `answer(question)`."""
+        # Only a process that has returned may serve another call.
+        process, self._process = self.start(), None
         try:
-            while (reply := pickle.load(process.stdout))[0] == "progress":
-                self._progress(*reply[1])
-        except (EOFError, pickle.UnpicklingError):
-            reply = "raised", _crash(process.wait())
-        if reply[0] == "raised":
-            self._process = None
+            _send(process, (function, arguments, keywords))
+            while True:
+                kind, content = _receive(process)
+                if kind == "progress":
+                    self._progress(*content)
+                elif kind == "asked":
+                    assert answer
+                    _send(process, answer(content))
+                elif kind == "raised":
+                    raise content
+                else:
+                    self._process = process
+                    return cast(_Result, content)
+        except BaseException:
             _end(process)
-            raise reply[1]
-        self._is_busy = False
-        return cast(_Result, reply[1])
+            raise
 
 
 @contextmanager
@@ -119,6 +130,21 @@ def reusing_children() -> Iterator[None]:
         _SPARES.reset(token)
         for process in spares:
             _end(process)
+
+
+def _send(process: "subprocess.Popen[bytes]", message: object) -> None:
+    assert process.stdin
+    with suppress(OSError):  # a child that has already ended may still have said why
+        pickle.dump(message, process.stdin)
+        process.stdin.flush()
+
+
+def _receive(process: "subprocess.Popen[bytes]") -> tuple[Reply, Any]:
+    assert process.stdout
+    try:
+        return cast(tuple[Reply, Any], pickle.load(process.stdout))
+    except (EOFError, pickle.UnpicklingError):
+        return "raised", _crash(process.wait())
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:

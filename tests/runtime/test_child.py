@@ -7,8 +7,15 @@ import sys
 
 import pytest
 
-from bnfold.runtime.process import Child
+from bnfold.runtime.child import ask_parent
+from bnfold.runtime.process import Child, CrashError, reusing_children
 from tests.helpers.nets import ROOT
+
+
+@pytest.fixture(autouse=True)
+def outside_the_root(monkeypatch):
+    """The child imports nothing from the current folder, and must import this module."""
+    monkeypatch.chdir(ROOT / "tests")
 
 
 def variable(_, name):
@@ -20,9 +27,38 @@ def test_telemetry_is_off_unless_the_user_chose(monkeypatch, given, expected):
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", given or "")
     if given is None:
         monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
-    monkeypatch.chdir(ROOT / "tests")
     with Child(lambda *_: None) as child:
         assert child.call(variable, "ORT_DISABLE_TELEMETRY") == expected
+
+
+def sum_of_answers(progress, *questions):
+    progress("asking")
+    return sum(map(ask_parent, questions)), os.getpid()
+
+
+def crashing_after_a_question(_):
+    os._exit(ask_parent(None))
+
+
+def test_the_parent_answers_questions_in_the_middle_of_a_call():
+    seen = []
+    with Child(seen.append) as child:
+        first, second = (child.call_and_answer(abs, sum_of_answers, -1, 2, number) for number in (-3, 4))
+    assert (first[0], second[0], seen) == (6, 7, ["asking"] * 2) and first[1] == second[1]
+
+
+def test_a_child_that_got_no_answer_serves_no_other_call():
+    with reusing_children(), Child(lambda *_: None) as child:
+        waiting = child.start()
+        with pytest.raises(ZeroDivisionError):
+            child.call_and_answer(lambda number: 1 / number, sum_of_answers, 0)
+        assert waiting.poll() is not None
+        assert child.call_and_answer(abs, sum_of_answers, -1)[0] == 1
+
+
+def test_a_crash_after_an_answer_is_reported():
+    with Child(lambda *_: None) as child, pytest.raises(CrashError, match="exit code 7"):
+        child.call_and_answer(lambda _: 7, crashing_after_a_question)
 
 
 def test_a_run_leaves_nothing_in_the_home_folder(sample, tmp_path):
