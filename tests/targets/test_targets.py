@@ -18,6 +18,7 @@ from bnfold.graph.io.read import load
 from bnfold.measuring.result import OutputCloseness
 from bnfold.options import RunOptions
 from bnfold.quantization.measurer import Measurer
+from bnfold.quantization.method.factors import add_factors
 from bnfold.quantization.npu.attention_masks import with_mild_masks
 from bnfold.quantization.search import Search
 from bnfold.runtime.process import Child, CrashError
@@ -142,7 +143,7 @@ def test_the_npu_gets_a_scale_for_each_column_of_a_matmul(tmp_path):
 @pytest.mark.parametrize(("shape", "order"), [((1, 32, 16), 1), ((32,), 1), ((16, 6), -1)])
 def test_the_npu_multiplies_16_bits_by_a_constant_that_is_no_plain_weight(shape, order, tmp_path):
     model = build(lambda n: n.MatMul(*(n.conv(n.input("batch", 6, 32), (6, 6), (1,)), n.normal(*shape))[::order]))
-    result, unseen = bnfold.quantize(model, inputs=normal(64, 6, 32), target="qnn", min_snr=37), normal(8, 6, 32)
+    result, unseen = bnfold.quantize(model, inputs=normal(64, 6, 32), target="qnn", min_snr=39), normal(8, 6, 32)
     assert result.high_precision
     assert snr(output_of(model, unseen), in_target("qnn", result.model, unseen, tmp_path)) > 35
 
@@ -165,7 +166,7 @@ def test_the_npu_compiles_a_wide_normalization_that_stays_in_16_bits(channels, k
         return n.conv(x, channels=(channels, 4))
 
     samples, unseen = (normal(count, channels, 2, 3, seed=count) * loud.reshape(-1, 1, 1) for count in (128, 8))
-    result = bnfold.quantize(model := build(pre_activation), inputs=samples, target="qnn", min_snr=30)
+    result = bnfold.quantize(model := build(pre_activation), inputs=samples, target="qnn", min_snr=26)
     assert [channels, 1, *kernel] in [list(tensor.dims) for tensor in result.model.graph.initializer]
     assert result.high_precision
     assert snr(output_of(model, unseen), in_target("qnn", result.model, unseen, tmp_path)) > 27
@@ -254,19 +255,31 @@ def with_silu(n):
 
 @needs_qnn
 def test_the_npu_computes_a_16_bit_silu_after_a_conv(tmp_path):
-    made = in_int8(build(with_silu), X, target="qnn", min_snr=40)
+    made = in_int8(build(with_silu), X, target="qnn", min_snr=37)
     assert made.nodes("Sigmoid")[0].input[0] not in made.nodes("Mul")[0].input
     assert snr(output_of(made.original, UNSEEN), in_target("qnn", made.model, UNSEEN, tmp_path)) > 38
 
 
+def with_silu_of_large_values(n):
+    """The SiLU's input varies little about 100, so it has under 0 dB in 8 bits, and over 30 in 16."""
+    x = n.Relu(n.padded_conv(n.input("batch", 3, 8, 8), channels=(3, 32)))
+    x = n.Conv(x, n.normal(4, 32, 1, 1, scale=0.05), np.full(4, 100, np.float32))
+    return n.conv(n.Mul(x, n.Sigmoid(x)), channels=(4, 4))
+
+
 @pytest.mark.parametrize(
-    "options",
-    [pytest.param({"target": "qnn", "min_snr": 10}, marks=needs_qnn), {"fallback": "int16", "min_snr": 33.5}],
+    ("make", "options", "integers"),
+    [
+        pytest.param(with_silu, {"target": "qnn", "min_snr": 10}, np.uint8, marks=needs_qnn),
+        (with_silu_of_large_values, {"fallback": "int16", "min_snr": 15}, np.uint16),
+    ],
     ids=["8 bits", "another target"],
 )
-def test_elsewhere_a_silu_reads_one_copy_of_its_input(options):
-    made = in_int8(build(with_silu), X, **options)
-    assert any(made.nodes("Sigmoid")[0].input[0] in product.input for product in made.nodes("Mul"))
+def test_elsewhere_a_silu_reads_one_copy_of_its_input(make, options, integers):
+    made = in_int8(build(make), X, without=[add_factors], **options)  # after factors, a SiLU runs in float
+    (copy,) = (node for node in made.nodes("DequantizeLinear") if node.output == made.nodes("Sigmoid")[0].input)
+    assert constants(made.model)[copy.input[2]].dtype == integers
+    assert any(copy.output[0] in product.input for product in made.nodes("Mul"))
 
 
 @needs_qnn
