@@ -4,28 +4,24 @@ import re
 import shlex
 import subprocess
 import sys
+from math import floor
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 
 import bnfold
-from bnfold.comparison.result import CompareResult
 from bnfold.data.batching import BatchSizer
 from bnfold.data.dataset import Dataset
 from bnfold.data.generated import Inputs
 from bnfold.graph.analysis.dataflow import Dataflow
 from bnfold.graph.io.read import load
-from bnfold.measuring.ends import Source
 from bnfold.measuring.goals import Figures, budget_used
 from bnfold.measuring.options import Goals
 from bnfold.measuring.result import MetricDrop, OutputCloseness
-from bnfold.measuring.tensor_errors import Level
 from bnfold.options import RunOptions
-from bnfold.quantization import samples, search, steps
-from bnfold.quantization.judging import Judge, Judged
+from bnfold.quantization import samples, steps
 from bnfold.quantization.options import QuantizeOptions
 from bnfold.runtime.runners import runner_for
 from tests.helpers.classifiers import pictures
@@ -235,37 +231,57 @@ def test_tensors_and_nodes_have_the_originals_names():
     assert {*result.nodes_to_exclude, *(entry.node for entry in result.high_precision)} <= {node.name for node in nodes}
 
 
-def test_a_lower_goal_is_suggested_until_its_own_model_passes(monkeypatch):
-    """A goal that the best model meets may choose a faster one, which the held-out samples then fail."""
-    held_out_db = {"best": 18.4, "faster": 16.7, "fastest": 16.1}
+def test_a_lower_goal_is_suggested_until_its_own_model_passes(tmp_path):
+    """A goal that the best model meets may choose a faster one, which the held-out samples then fail.
 
-    def judged(_, plan, *__):
-        return Judged(CompareResult("ok", "", (OutputCloseness("y", held_out_db[plan.precise], 1, None),)), (), ())
-
-    monkeypatch.setattr(Judge, "judged", judged)
-    best = SimpleNamespace(precise="best")
-    chooses = SimpleNamespace(best=lambda goals: SimpleNamespace(precise={18: "faster", 16: "fastest"}[goals.min_snr]))
-    assert Judge(None, None, None, None).accepting_goal(chooses, best, judged(None, best), None) == 16
-
-
-@pytest.mark.parametrize(("error", "meets"), [(0.01, True), (0.3, False)])
-def test_the_calibrating_samples_may_show_a_spread_that_the_choosing_ones_lack(error, meets):
-    def measurer(noise, error):
-        level = Level(Source("y"), None, 1, noise, 8, error)
-        output = OutputCloseness("y", level.snr_db, 1, None)
-        return SimpleNamespace(figures=lambda *_: Figures([output], None, 8, [level]))
-
-    calibration = SimpleNamespace(progress=lambda *_: None, split=SimpleNamespace(counts={"judge": 8}))
-    found = search.Search(SimpleNamespace(keeping=set), calibration, measurer(0.008, 0.01), measurer(0.001, error))
-    assert found.meets(frozenset(), Goals(20)) == meets
+    Those are twice as large as the others here, so each tensor in int8 clips them.
+    """
+    model = build(lambda n: n.MatMul(n.Relu(n.MatMul(n.input("batch", 32), n.normal(32, 64))), n.normal(64, 4)))
+    x = X.copy()
+    x[roles_of(X, tmp_path)[2]] *= 2
+    best = in_this_process(tmp_path, model, Goals(100), x1=x)
+    faster = in_this_process(tmp_path, model, Goals(floor(best.comparison.worst_snr_db)), x1=x)
+    assert best.high_precision and not faster.high_precision and not faster.ok
+    assert best.accepts_min_snr == floor(faster.comparison.worst_snr_db)
+    assert in_this_process(tmp_path, model, Goals(best.accepts_min_snr), x1=x).ok
 
 
-def test_a_costly_tensor_that_a_later_one_makes_needless_returns_to_int8(monkeypatch):
-    monkeypatch.setattr(search, "in_order_of_gain", lambda *_: [("free", 0), ("costly", 0.2), ("decisive", 0.1)])
-    monkeypatch.setattr(search.Search, "noise", {})
-    monkeypatch.setattr(search.Search, "meets", lambda _, precise, goals: "decisive" in precise)
-    plan = SimpleNamespace(options=QuantizeOptions(RunOptions(Path())), keeping=set)
-    assert search.Search(plan, None, None, None).best(Goals(20)) == {"free", "decisive"}
+@pytest.mark.parametrize(("gain", "in_float"), [(1, []), (10, ["loud"])])
+def test_the_calibrating_samples_may_show_a_spread_that_the_choosing_ones_lack(tmp_path, gain, in_float):
+    """The noise of one calibrating sample is multiplied by `gain`. The third input supplies nearly all the signal."""
+    model = build(lambda n: n.Add(n.Mul(with_one_bad_tensor(n), n.input("batch", 1)), n.input("batch", 4)))
+    x, gains = normal(512, 32), np.ones((512, 1), np.float32)
+    gains[roles_of(x, tmp_path)[0][0]] = gain
+    names = (value.name for value in model.graph.input)
+    data = dict(zip(names, (x, gains, 20 * normal(512, 4, seed=1)), strict=True))
+    (all_in_int8,) = in_this_process(tmp_path, model, Goals(0), **data).trade_offs
+    # Samples that are alike need a margin of about 1 dB, and the largest margin is 3 dB.
+    result = in_this_process(tmp_path, model, Goals(all_in_int8.snr_db - 2.3), **data)
+    assert [tensor.node for tensor in result.high_precision] == in_float
+
+
+def with_three_noisy_tensors(n):
+    """In float, a table costs none of the work, `needless` a hundredth of it, and `decisive` a third."""
+    x = source = n.input("batch", 32)
+    for _ in range(4):
+        x = n.Tanh(n.MatMul(x, n.normal(32, 32, scale=32**-0.5)))
+
+    def branch(name, loudness, width):
+        weights = n.normal(32, width, scale=32**-0.5)
+        loud = n.Add(x, n.Mul(n.ReduceMean(source, axes=[1]), loudness), name=name)
+        return n.MatMul(loud, weights - weights.mean(0))
+
+    rows = n.Gather(n.normal(8, 8) + 100, n.input("batch", dtype=np.int64), name="free")
+    terms = branch("needless", 130.0, 2), branch("decisive", 200.0, 72), rows
+    return n.Sum(*(n.Slice(term, [0], [2], [1]) for term in terms))
+
+
+def test_a_costly_tensor_that_a_later_one_makes_needless_returns_to_int8(tmp_path):
+    model = build(with_three_noisy_tensors)
+    result = in_this_process(tmp_path, model, Goals(7.5), x1=X, **{model.graph.input[1].name: np.arange(256) % 8})
+    assert {tensor.node for tensor in result.high_precision} == {"free", "decisive"}
+    # The two cheap tensors come first, and miss the goal.
+    assert any(tried.tensors == 2 and tried.int8_share > 0.9 and tried.snr_db < 7.5 for tried in result.trade_offs)
 
 
 def test_a_prepared_model_that_differs_stops_the_run(tmp_path, monkeypatch):
