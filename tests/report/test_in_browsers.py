@@ -14,12 +14,17 @@ from bnfold.report.files import write_reports
 from bnfold.report.runs import Invocation, Run
 from tests.helpers import browsers
 from tests.helpers.browsers import DESKTOP, END, ENTER, HEIGHT, PHONE, RIGHT, TAB
-from tests.helpers.nets import SAMPLES
+from tests.helpers.nets import SAMPLES, build
 from tests.helpers.reports import HOSTILE, QUANTIZED, dense_net, with_hostile_names
 
 NO_SCRIPTS, NO_STYLES = "script-src 'none'", "default-src 'none'"
 SEARCH, FIRST_CELLS = "#search input", "tbody td:first-child"
 LAYERS = 104
+# They differ at the start, in the middle and at the end.
+LONG_NAMES = [
+    f"/model/{side}/stages.{stage}/blocks/residual_branch/channel_mixer/{last}/Conv"
+    for side, stage, last in (("encoder", 1, "up"), ("decoder", 1, "up"), ("encoder", 2, "up"), ("encoder", 1, "down"))
+]
 
 
 @pytest.fixture(scope="module", params=browsers.BROWSERS)
@@ -34,10 +39,12 @@ def reports(tmp_path_factory):
     with chdir(folder):
         onnx.save(dense_net(blocks=13, layers=8), "dense.onnx")
         onnx.save(with_hostile_names(), "hostile.onnx")
+        onnx.save(build(lambda n: [n.bn(n.conv(name=name)) for name in LONG_NAMES]), "long.onnx")
         models = [shutil.copy(path, path.name) for path in SAMPLES]
         for name, words in (
             ("dense", ["dense.onnx"]),
             ("hostile", ["hostile.onnx"]),
+            ("long", ["long.onnx"]),
             ("folder", [*models, "absent.onnx"]),
         ):
             app.run(["fuse", *words, "--max-left", "1000", "--report", f"{name}.html"])
@@ -104,6 +111,15 @@ def test_a_search_opens_the_model_and_the_list_that_hold_the_match(browser, repo
     tensor = browser.value("all('td details ul code').pop().textContent")
     browser.type(SEARCH, tensor)
     assert tensor in browser.texts("td code")
+
+
+def test_shortened_labels_keep_what_tells_the_names_apart(browser, reports):
+    browser.open(reports / "long.html", DESKTOP, policy=NO_SCRIPTS)
+    whole = [text.split()[0] for text in browser.texts(".callout")]
+    assert len(whole) == 6 and set(whole) <= set(LONG_NAMES)
+    browser.open(reports / "long.html", PHONE, policy=NO_SCRIPTS)
+    for name, label in zip(whole, browser.texts(".callout"), strict=True):
+        assert "…" in label and all(part in label.split()[0] for part in re.findall(r"..coder|\d|up|down", name))
 
 
 def test_sorting_takes_in_the_rows_that_were_hidden(browser, reports):

@@ -4,9 +4,13 @@ Across, positions are percentages, and downward they are pixels. So a plot fills
 at one size, and needs no script.
 """
 
+import re
+from collections import Counter
+from itertools import pairwise
 from math import ceil, floor, inf, isfinite, log10
 
 from bnfold.report.contents import Plot
+from bnfold.wording import printable
 
 # In pixels.
 _AREA_HEIGHT, _LINE_HEIGHT = 220, 19
@@ -15,8 +19,10 @@ _MARGIN = 2
 _MOST_TICKS = 8
 # The ticks within one power of ten, from fine to coarse.
 _LOGARITHMIC_TICKS = ((1, 1.2, 1.5, 2, 3, 5, 7), (1, 2, 5))
-# As many characters as a phone has room for.
-_LONGEST_CALLOUT = 42
+# As many characters as a phone has room for, and as a desktop or a sheet of paper has.
+_CALLOUT_LENGTHS = (42, 84)
+# A number or a word, with the punctuation before it. A very long one is several parts, so that some of it fits.
+_PART = re.compile(r"[\W_]{0,4}(?:\d{1,12}|[^\W\d_]{1,12})|.")
 
 
 class PlotLayout:
@@ -38,7 +44,11 @@ class PlotLayout:
 
         # Each callout has a line of its own above the plot's area.
         named = sorted(point for point in points if point.callout)
-        self.callouts = [(point, _cut(point.callout), _LINE_HEIGHT * row) for row, point in enumerate(named, 1)]
+        shortener = _Shortener({printable(point.node) for point in points})
+        self.callouts = [
+            (point, [shortener.fit(printable(point.callout), room) for room in _CALLOUT_LENGTHS], _LINE_HEIGHT * row)
+            for row, point in enumerate(named, 1)
+        ]
         self._top = _LINE_HEIGHT * (len(named) + 1)
         self.bottom = self._top + _AREA_HEIGHT
         self.y_ticks = [(self._pixels(level), label) for level, label in labels.items()]
@@ -83,6 +93,31 @@ def _logarithmic_ticks(low: float, high: float) -> list[float]:
     return _round_numbers(low, high)
 
 
-def _cut(text: str) -> str:
-    """The end of a name is its most specific part."""
-    return text if len(text) <= _LONGEST_CALLOUT else f"…{text[1 - _LONGEST_CALLOUT :]}"
+class _Shortener:
+    """Leaves out what most of a plot's names share, so that what tells them apart stays."""
+
+    def __init__(self, names: set[str]) -> None:
+        self._total = len(names)
+        self._counts = Counter(key for name in names for key in {key for _, key in _keyed_parts(name)})
+
+    def fit(self, text: str, room: int) -> str:
+        parts = _keyed_parts(text)
+        # Among equals, the end of a name is its most specific part.
+        kept = sorted(range(len(parts)), key=lambda at: (self._commonness(*parts[at]), -at))[:room]
+        while True:
+            with_gaps = "".join(part if at in kept else "…" for at, (part, _) in enumerate(parts))
+            if len(shortened := re.sub("…[…./_]*", "…", with_gaps)) <= room:
+                return shortened
+            kept.pop()
+
+    def _commonness(self, part: str, key: str) -> int:
+        """Coarse, so that words that are about as common go from left to right, which leaves fewer gaps."""
+        quarters = round(4 * self._counts[key] / self._total)
+        # A block's number is short and says the most.
+        return -1 if part[-1].isdecimal() and quarters < 4 else quarters
+
+
+def _keyed_parts(text: str) -> list[tuple[str, str]]:
+    """Each part with what it is counted as. A number counts with its word: `block1` is not `conv1`."""
+    parts = pairwise(["", *_PART.findall(text)])
+    return [(part, before + part if part[-1].isdecimal() else part) for before, part in parts]
