@@ -1,5 +1,6 @@
 """Drives Chromium or Firefox by W3C WebDriver, which is JSON over HTTP to a driver that this starts."""
 
+import base64
 import html
 import json
 import os
@@ -20,6 +21,7 @@ BROWSERS = {
     "firefox": (["firefox-esr", "firefox"], ["geckodriver", "--websocket-port=0"], "moz:firefoxOptions", ["-headless"]),
 }
 ENTER, TAB, RIGHT, END = "\ue007", "\ue004", "\ue014", "\ue010"
+BACKSPACE, SHIFT = "\ue003", "\ue008"
 PHONE, DESKTOP = 390, 1280
 HEIGHT = 700
 
@@ -51,6 +53,15 @@ class Browser:
         self.call("/url", {"url": frame.resolve().as_uri()})
         self.call("/frame", {"id": 0})
 
+    def printed(self, page, centimetres):
+        """The text on each sheet of paper of that height."""
+        if not shutil.which("pdftotext"):
+            pytest.skip("needs pdftotext")
+        self.call("/url", {"url": page.resolve().as_uri()})
+        pdf = base64.b64decode(self.call("/print", {"page": {"width": 21, "height": centimetres}}))
+        text = subprocess.run(["pdftotext", "-", "-"], input=pdf, capture_output=True, check=True).stdout
+        return text.decode().split("\f")
+
     def value(self, expression, *arguments):
         """Evaluates JavaScript, which has `all(selector)`, `shown(selector)` and `box(element)`."""
         script = f"""
@@ -70,8 +81,10 @@ class Browser:
     def type(self, selector, keys):
         self.call(f"/element/{self._element(selector)}/value", {"text": keys})
 
-    def press(self, keys):
+    def press(self, keys, holding=None):
         presses = [{"type": kind, "value": key} for key in keys for kind in ("keyDown", "keyUp")]
+        if holding:
+            presses = [{"type": "keyDown", "value": holding}, *presses, {"type": "keyUp", "value": holding}]
         self.call("/actions", {"actions": [{"type": "key", "id": "keys", "actions": presses}]})
 
     def point_at(self, places):
