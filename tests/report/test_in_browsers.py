@@ -13,7 +13,7 @@ from bnfold.quantization.description import describe
 from bnfold.report.files import write_reports
 from bnfold.report.runs import Invocation, Run
 from tests.helpers import browsers
-from tests.helpers.browsers import DESKTOP, END, ENTER, HEIGHT, PHONE, RIGHT, TAB
+from tests.helpers.browsers import BACKSPACE, DESKTOP, END, ENTER, HEIGHT, PHONE, RIGHT, SHIFT, TAB
 from tests.helpers.nets import SAMPLES, build
 from tests.helpers.reports import HOSTILE, QUANTIZED, dense_net, with_hostile_names
 
@@ -79,6 +79,8 @@ def test_the_keyboard_goes_from_layer_to_layer_with_the_caption_in_view(browser,
         browser.press(keys)
         text, place = browser.value("[all('figcaption')[1].textContent, box(all('figcaption')[1])]")
         assert place["top"] >= 0 and place["bottom"] <= 301
+        marker, bar = browser.value("[box(all('.current')[0]), box(all('#search')[0])]")
+        assert bar["bottom"] <= marker["top"] + 1 and marker["bottom"] <= place["top"] + 1
         captions.append(text.partition(":")[0])
     assert len(set(captions)) == 3 and captions[0] == "Conv_0"
 
@@ -113,6 +115,72 @@ def test_a_search_opens_the_model_and_the_list_that_hold_the_match(browser, repo
     assert tensor in browser.texts("td code")
 
 
+def marked(browser):
+    """For each plot that is shown, the layers whose markers are not dimmed."""
+    return browser.value("""shown(".plot").map((plot) => {
+      const bright = [...plot.querySelectorAll("rect")].filter((marker) => getComputedStyle(marker).opacity === "1");
+      return [...new Set(bright.map((marker) => marker.dataset.node))].sort();
+    })""")
+
+
+# Whether all of an element's first line can be seen, with nothing on top of it.
+IS_IN_VIEW = """((element) => {
+  const { left, top } = element.getClientRects()[0];
+  return [2, 10].every((down) => element.contains(document.elementFromPoint(left + 5, top + down)));
+})"""
+
+
+def test_a_search_marks_its_layers_in_the_plots(browser, reports):
+    browser.open(reports / "dense.html")
+    at_first = marked(browser), browser.texts("figcaption")
+    browser.type(SEARCH, "onv_10")
+    assert marked(browser) == 2 * [["Conv_10", "Conv_100", "Conv_101", "Conv_102", "Conv_103"]]
+    browser.press(6 * BACKSPACE + "Conv_10")
+    assert marked(browser) == 2 * [["Conv_10"]]
+    assert [re.split("[ :]", text)[0] for text in browser.texts("figcaption")] == 2 * ["Conv_10"]
+    browser.press(7 * BACKSPACE)
+    assert (marked(browser), browser.texts("figcaption")) == at_first
+
+
+@pytest.mark.parametrize("width", [PHONE, DESKTOP])
+def test_the_row_of_that_very_name_is_first_and_in_view(browser, reports, width):
+    tables = f"all('section:has(figure)').map((section) => [...section.querySelectorAll('{FIRST_CELLS}')])"
+    browser.open(reports / "dense.html", width)
+    browser.value("all('section:has(figure) th:first-child button').forEach((title) => (title.click(), title.click()))")
+    order = browser.value(f"{tables}.flat().map((cell) => cell.textContent)")
+    browser.type(SEARCH, "Conv_1")
+    firsts = f"{tables}.map((cells) => cells.find((cell) => cell.checkVisibility()))"
+    assert browser.value(f"{firsts}.map((cell) => cell.textContent)") == 2 * ["Conv_1"]
+    assert browser.value(f"{firsts}.some({IS_IN_VIEW}) && {IS_IN_VIEW}(all('#matches')[0])")
+    browser.press(6 * BACKSPACE)
+    assert browser.value(f"{tables}.flat().map((cell) => cell.textContent)") == order
+
+
+@pytest.mark.parametrize("width", [PHONE, DESKTOP])
+def test_a_search_stays_in_the_readers_section_and_returns_to_the_same_place(browser, reports, width):
+    figure = "all('figure')[1]"
+    browser.open(reports / "dense.html", width)
+    browser.value("all('label input').forEach((checkbox) => (checkbox.checked = true))")
+    browser.value(f"scrollBy(0, box({figure}).top - 120)")
+    for text in ("Conv_7", "no such name"):
+        browser.value(f"all('{SEARCH}')[0].focus()")
+        browser.press(text)
+        if text == "Conv_7":
+            assert browser.value(f"{IS_IN_VIEW}({figure}.parentElement.querySelector('td'))")
+        browser.press(len(text) * BACKSPACE)
+        assert browser.value(f"box({figure}).top") == pytest.approx(120, abs=2)
+
+
+@pytest.mark.parametrize(
+    "copied", ["`{name}`", "`...{end}`:", "...{end}", " `...{end}", "…{end}", "/model/dec…up/Conv"]
+)
+def test_a_name_is_found_as_the_terminal_or_a_plot_shows_it(browser, reports, copied):
+    name = LONG_NAMES[1]
+    browser.open(reports / "long.html")
+    browser.type(SEARCH, copied.format(name=name, end=name[8:]))
+    assert marked(browser) == 2 * [[name]]
+
+
 def test_shortened_labels_keep_what_tells_the_names_apart(browser, reports):
     browser.open(reports / "long.html", DESKTOP, policy=NO_SCRIPTS)
     whole = [text.split()[0] for text in browser.texts(".callout")]
@@ -128,6 +196,18 @@ def test_paper_has_each_plot_whole_with_nothing_on_top(browser, reports, centime
     with_legend = [sheet for sheet in sheets for legend in ("relative error", "lower is better") if legend in sheet]
     assert len(with_legend) == 2 and all("depth" in sheet.splitlines() for sheet in with_legend)
     assert not re.search("Point at|Find a node|Show all", "".join(sheets))
+
+
+@pytest.mark.parametrize(("width", "policy"), [(DESKTOP, None), (800, None), (800, NO_SCRIPTS), (PHONE, None)])
+def test_the_focus_never_hides_behind_the_search_bar_or_a_header(browser, reports, width, policy):
+    browser.open(reports / "dense.html", width, policy=policy, height=400)
+    browser.value("all('label input').forEach((checkbox) => (checkbox.checked = true))")
+    # Backwards, since the focus then comes in at the top of the screen.
+    for start in ("all('label input').pop()", "all('section:first-of-type summary')[30]"):
+        browser.value(f"{start}.focus()")
+        for _ in range(15):
+            browser.press(TAB, holding=SHIFT)
+            assert browser.value(f"{IS_IN_VIEW}(document.activeElement)")
 
 
 def test_sorting_takes_in_the_rows_that_were_hidden(browser, reports):
@@ -170,10 +250,12 @@ BROKEN = """(() => {
 })()"""
 
 
-@pytest.mark.parametrize(("name", "policy"), [("dense", None), ("dense", NO_SCRIPTS), ("folder", None), ("int8", None)])
+@pytest.mark.parametrize(
+    ("name", "policy"), [("dense", None), ("dense", NO_SCRIPTS), ("folder", None), ("int8", None), ("long", None)]
+)
 def test_a_phone_shows_every_cell_and_breaks_no_number_or_flag(browser, reports, name, policy):
     browser.open(reports / f"{name}.html", PHONE, policy=policy)
-    browser.value("all('details, label input').forEach((each) => (each.open = each.checked = true))")
+    browser.value("all('details, label input').forEach((part) => (part.open = part.checked = true))")
     assert browser.value("all('td').filter((cell) => cell.textContent && !cell.checkVisibility()).length") == 0
     boxes = browser.value("shown('html, td, .plot text').map(box)")
     assert all(0 <= box["left"] <= box["right"] <= PHONE for box in boxes)
@@ -228,4 +310,7 @@ def test_names_stay_text(browser, reports):
     browser.open(reports / "open.html")
     browser.type(SEARCH, HOSTILE[1])
     assert removed == 1 and HOSTILE[1] in browser.texts(FIRST_CELLS)
+    browser.value(f"all('{SEARCH}')[0].value = ''")
+    browser.type(SEARCH, f"`{HOSTILE[4]} 1`")
+    assert marked(browser) == 2 * [[f"{HOSTILE[4]} 1"]]
     assert browser.value("[document.title, all('script, h6, img').length]") == ["bnfold fuse: ok", 1]
