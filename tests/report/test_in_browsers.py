@@ -193,7 +193,8 @@ def test_shortened_labels_keep_what_tells_the_names_apart(browser, reports):
 @pytest.mark.parametrize("centimetres", [14, 17, 20])
 def test_paper_has_each_plot_whole_with_nothing_on_top(browser, reports, centimetres):
     sheets = browser.printed(reports / "long.html", centimetres)
-    with_legend = [sheet for sheet in sheets for legend in ("relative error", "lower is better") if legend in sheet]
+    legends = ("(?m)^relative error", "lower is better")
+    with_legend = [sheet for sheet in sheets for legend in legends if re.search(legend, sheet)]
     assert len(with_legend) == 2 and all("depth" in sheet.splitlines() for sheet in with_legend)
     assert not re.search("Point at|Find a node|Show all", "".join(sheets))
 
