@@ -100,9 +100,12 @@ def _contrast(rows: Array) -> Array:
 
 def _far_from_earlier(sketches: Array, contrasts: Array, most_share: float) -> list[int]:
     sketches = sketches[:, sketches.std(0) > 0]
-    # Each value counts alike, so that one large feature doesn't hide the others.
-    scaled = sketches / sketches.std(0)
-    share = min(most_share, (_BY_CHANCE / len(scaled)) ** (1 / max(1, scaled.shape[1])))
+    # Large values are scaled down, so that they don't hide the others. Scaling small ones up would magnify their noise.
+    deviations = sketches.std(0)
+    scaled = sketches / np.maximum(deviations, np.median(deviations) if deviations.size else 0)
+    variances = scaled.var(0)
+    dimensions = variances.sum() ** 2 / np.square(variances).sum() if variances.size else 1
+    share = min(most_share, (_BY_CHANCE / len(scaled)) ** (1 / dimensions))
     centred = scaled - np.median(scaled, 0)
     limits = share**2 * np.minimum(np.square(centred).sum(1), np.square(scaled).sum(1))
 
