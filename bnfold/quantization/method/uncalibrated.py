@@ -21,6 +21,8 @@ from bnfold.runtime.limits import memory_limit
 
 # A sum doubles at twice the length, and a norm at four times. A range has less room than this for other samples.
 _GROWTH = 1.7
+# After such a tensor, an offset may hide most of the growth at the sizes that are tried.
+_LATER_GROWTH = 1.2
 # Enough that one sample's chance peak doesn't decide.
 _SAMPLES = 4
 
@@ -60,10 +62,12 @@ def _growing(plan: Plan, calibration: Calibration) -> set[str]:
 
     usual, growing = [peaks(batch) for batch in batches], set[str]()
     for resized in at_other_sizes(network.flow, batches, peaks):
-        for name in names:
-            before = max(found.get(name, 0) for found in usual)
-            if max(found.get(name, 0) for found in resized.values()) > _GROWTH * before > 0:
-                growing.add(name)
+        before, after = (
+            {name: max(found.get(name, 0) for found in runs) for name in names} for runs in (usual, resized.values())
+        )
+        growing |= {name for name in names if after[name] > _GROWTH * before[name] > 0}
+        later = names & depending_on(network.flow, growing)
+        growing |= {name for name in later if after[name] > _LATER_GROWTH * before[name] > 0}
     return growing
 
 
