@@ -87,6 +87,8 @@ def compare_models(
     _take_fixed_sizes(*(model.proto for model in models))
     ends = [PluginEnd(model, options.run.custom_ops) for model in models]
     names, models = judged_outputs(ends[0], options), _with_the_same_outputs(*ends)
+    # `quantize` has copied the original's own plugins.
+    not_run = None if held_out else ends[0].difference_from(ends[1])
     diff = Diff.of(models[0], models[1], pair_by_name(models[0].proto, models[1].proto))
     runner = runner_for(diff.flows, options.run)
     inputs = held_out.inputs if held_out else _checked_inputs(runner, options)
@@ -113,9 +115,7 @@ def compare_models(
         new_scorer, kept = partial(scorer_for, options.goals, inputs), list[Reference]()
         deployed, groups = loaded_in_target(other, options), GROUPS if held_out else 1
         comparer = ModelComparer(forms, new_scorer, groups, partners, deployed, options.rules.emulated_samples)
-        result = measured(
-            comparer, batches, options, hint, progress, kept if blame else None, are_distinct=bool(held_out)
-        )
+        result = measured(comparer, batches, options, hint, progress, kept if blame else None, bool(held_out), not_run)
         levels = comparer.outputs.levels()
         if blame and result.outputs:
             del comparer, deployed  # they hold the target's session
@@ -169,8 +169,12 @@ def measured(
     progress: Progress,
     kept: list[Reference] | None = None,
     are_distinct: bool = False,
+    not_run: str | None = None,
 ) -> CompareResult:
-    """The figures and the verdict. The original's results for the first batches are added to `kept`."""
+    """The figures and the verdict. The original's results for the first batches are added to `kept`.
+
+    `not_run` describes a difference between the models that the figures can't show.
+    """
     done, count, lacking, held, shapes = 0, 0, 0, 0, Shapes()
     sketches = Sketches() if options.goals.are_set and options.run.inputs and not are_distinct else None
     for batch in batches:
@@ -185,7 +189,7 @@ def measured(
         if kept is not None and held < _KEPT_BYTES:
             kept.append(reference)
             held += reference.nbytes
-    warnings, unjudged = [*_warnings(comparer, options)], []
+    warnings, unjudged = [*_warnings(comparer, options)], [not_run] if not_run else []
     if fault := comparer.outputs.unmeasurable(options.run.hint):
         unjudged.append(fault)
     elif lacking:

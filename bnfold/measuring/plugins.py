@@ -3,13 +3,17 @@
 The tensors that they read become outputs in the meantime, so that the rest of the model can be run and measured.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
+
+import numpy as np
 
 from bnfold.graph.analysis.dataflow import Dataflow, Step
 from bnfold.graph.analysis.facts import ModelFacts
+from bnfold.graph.dtypes import is_float
 from bnfold.graph.model import Model
-from bnfold.graph.proto import ModelProto, ValueInfoProto, label, set_tensors, text
+from bnfold.graph.proto import AttributeProto, ModelProto, ValueInfoProto, label, set_tensors, text
 from bnfold.measuring.ends import steps_after_the_layers
 from bnfold.runtime.sessions import unknown_operators
 from bnfold.wording import listed, quoted
@@ -49,6 +53,28 @@ class PluginEnd:
         plugins = listed(f"the {text(step.proto.op_type)} `{label(step.proto)}`" for step in self._plugins)
         read = listed(quoted(map(text, self.stands_for)))
         return (f"onnxruntime has no kernel for {plugins}, so that was not run; its input {read} is measured instead",)
+
+    def difference_from(self, other: "PluginEnd") -> str | None:
+        """A message if the steps that were taken off differ between the two models. No run can show that."""
+        for mine, theirs in zip_longest(self._described_steps(), other._described_steps()):
+            if not (mine and theirs and mine[1:] == theirs[1:]):
+                cause = f"the models differ at {(mine or theirs)[0]}, which can't be run"
+                return f"{cause}; give a kernel with --custom-ops, or export both models without that node"
+        return None
+
+    def _described_steps(self) -> Iterator[tuple[Step, str, list[int], list[str]]]:
+        """Each step with its operator, the positions of its computed inputs, and its settings."""
+        flow, facts = Dataflow.of(self.model), ModelFacts(self.model)
+        computed = [*self.stands_for, *(name for step in self.steps for name in step.outputs)]
+        for step in self.steps:
+            constants = [tensor.array() for name in step.reads if (tensor := facts.constant(flow, name))]
+            # A converter rounds floats to float16, and a later opset makes some attributes inputs.
+            constants = [values.astype(np.float16) if is_float(values) else values for values in constants]
+            settings = [str(values.ravel().tolist()) for values in constants]
+            for setting in step.proto.attribute:
+                is_list = not step.proto.domain and setting.type == AttributeProto.INTS
+                settings.append(str(list(setting.ints) if is_list else setting.SerializeToString()))
+            yield step, step.op, [computed.index(name) for name in step.reads if name in computed], sorted(settings)
 
     def as_model(self) -> Model:
         """The steps that were taken off, with their constants and the model's outputs that they make."""
