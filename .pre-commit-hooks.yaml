@@ -5,5 +5,5 @@
   args: [--max-kept, "0"]
   language: python
   files: (?i)\.onnx$
-  exclude: (?i)\.fused\.onnx$
+  exclude: (?i)\.(fused|int8)\.onnx$
   require_serial: true

@@ -2,7 +2,7 @@ name: bnfold
 description: Fold the normalizations of ONNX models, verify the result, and write a job summary.
 inputs:
   models:
-    description: Files or folders, one on each line. For verify and compare, the two models of a pair.
+    description: Files or folders, one on each line. For verify and compare, the two models of a pair, or a folder of pairs.
     required: true
   command:
     description: fuse, inspect, verify, compare or quantize.

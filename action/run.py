@@ -13,8 +13,8 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 COMMANDS = ("fuse", "inspect", "verify", "compare", "quantize")
-
-
+# Each has an extra of its own name.
+TARGETS_WITH_EXTRAS = ("openvino", "qnn", "tensorrt")
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -22,17 +22,36 @@ class StepError(Exception):
     pass
 
 
+def split(flags: str) -> list[str]:
+    """Splits as a POSIX shell does, except that on Windows a backslash belongs to a path and escapes nothing."""
+    lexer = shlex.shlex(flags, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    if sys.platform == "win32":
+        lexer.escape = ""
+    try:
+        return list(lexer)
+    except ValueError:
+        raise StepError("the action's flags have a quote that is not closed; close it") from None
+
+
 def arguments(summary: Path) -> list[str]:
     command, report = os.environ["BNFOLD_COMMAND"], os.environ["BNFOLD_REPORT"]
     if command not in COMMANDS:
         raise StepError(f"the action's command is not known; choose one of {', '.join(COMMANDS)}")
-    try:
-        flags = shlex.split(os.environ["BNFOLD_FLAGS"])
-    except ValueError:
-        raise StepError("the action's flags have a quote that is not closed; close it") from None
+    flags = split(os.environ["BNFOLD_FLAGS"])
     models = [line.strip() for line in os.environ["BNFOLD_MODELS"].splitlines() if line.strip()]
     reports = [f"--report={path}" for path in (summary, report) if path]
     return [command, "--json", *reports, *flags, "--", *models]
+
+
+def extras_for(words: list[str]) -> list[str]:
+    """The extras that a command line needs: its target's, and the one for an HTML report."""
+    flags = words[: words.index("--")]
+    joined = [f"{flag}={flags[at + 1]}" for at, flag in enumerate(flags[:-1]) if flag in ("--report", "--target")]
+    given = [word.lower() for word in (*flags, *joined)]
+    extras = [target for target in TARGETS_WITH_EXTRAS if f"--target={target}" in given]
+    has_html = any(word.startswith("--report=") and word.endswith(".html") for word in given)
+    return [*extras, "report"] if has_html else extras
 
 
 def run(words: list[str | Path], capture: int | None = None) -> "subprocess.CompletedProcess[bytes]":
@@ -50,13 +69,13 @@ def run(words: list[str | Path], capture: int | None = None) -> "subprocess.Comp
     return subprocess.CompletedProcess(words, process.returncode, *output)
 
 
-def installed(folder: Path) -> Path:
+def installed(folder: Path, extras: list[str]) -> Path:
     """The Python of an environment with bnfold, which a second use of the action in the job finds again."""
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not python.exists():
         # A copy of a relocatable Python can't find its library. Windows allows links only with a privilege.
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
-    requirement = f"{CHECKOUT}[report]" if os.environ["BNFOLD_REPORT"] else str(CHECKOUT)
+    requirement = f"{CHECKOUT}[{','.join(extras)}]" if extras else str(CHECKOUT)
     if run([python, "-I", "-m", "pip", "install", "-q", requirement]).returncode:
         raise StepError(
             "pip could not install bnfold; see the log, and check that the action's python is 3.11 or later"
@@ -80,7 +99,8 @@ def main() -> int:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.default_int_handler)
         words = arguments(summary)
-        ran = run([installed(temporary / "bnfold"), "-I", "-m", "bnfold", *words], subprocess.PIPE)
+        python = installed(temporary / "bnfold", extras_for(words))
+        ran = run([python, "-I", "-m", "bnfold", *words], subprocess.PIPE)
         # On one stream with the two markers, so that it stays between them.
         sys.stdout.buffer.write(ran.stderr)
         if not (summary.exists() and ran.stdout.startswith(b"{")):

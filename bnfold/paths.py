@@ -115,16 +115,18 @@ def models_among(paths: Sequence[Path], recursive: bool) -> Found:
     )
 
 
-def pairs_among(models: Sequence[Path]) -> tuple[list[tuple[Path, Path]], list[Path]]:
-    """Each model with its fused model, and the models without a partner."""
-    by_spelling = {_with_plain_suffix(model): model for model in models} | {model: model for model in models}
-    pairs = [(model, by_spelling[default_output(model)]) for model in models if default_output(model) in by_spelling]
+def pairs_among(models: Sequence[Path], suffix: str) -> tuple[list[tuple[Path, Path]], list[Path]]:
+    """Pairs each model with its output of this suffix. Also returns those left alone, less other commands' outputs."""
+    by_spelling = {_with_plain_suffix(model, suffix): model for model in models} | {model: model for model in models}
+    partners = {model: by_spelling.get(default_output(model, suffix)) for model in models}
+    pairs = [(model, partner) for model, partner in partners.items() if partner]
     paired = {model for pair in pairs for model in pair}
-    return pairs, [model for model in models if model not in paired]
+    expected = (model for model in models if model.name.lower().endswith(suffix) or not is_earlier_output(model))
+    return pairs, [model for model in expected if model not in paired]
 
 
-def is_earlier_output(model: Path, suffix: str) -> bool:
-    return model.name.lower().endswith((FUSED_SUFFIX, suffix))
+def is_earlier_output(model: Path) -> bool:
+    return model.name.lower().endswith((FUSED_SUFFIX, INT8_SUFFIX))
 
 
 def _models_in(folder: Path) -> list[Path]:
@@ -151,7 +153,7 @@ def _models_below(top: Path) -> Iterator[Path]:
 
 def _holds_a_model(folder: Path) -> bool:
     with suppress(InputError):
-        return any(not is_earlier_output(model, INT8_SUFFIX) for model in _models_below(folder))
+        return any(not is_earlier_output(model) for model in _models_below(folder))
     return False
 
 
@@ -162,5 +164,5 @@ def _entries(folder: Path) -> list[Path]:
         raise InputError(f"cannot list {folder}: {error.strerror}; check its permissions") from None
 
 
-def _with_plain_suffix(model: Path) -> Path:
-    return model.with_name(model.name[: -len(FUSED_SUFFIX)] + model.name[-len(FUSED_SUFFIX) :].lower())
+def _with_plain_suffix(model: Path, suffix: str) -> Path:
+    return model.with_name(model.name[: -len(suffix)] + model.name[-len(suffix) :].lower())

@@ -1,6 +1,8 @@
 """Phrases that messages and reports share."""
 
 import re
+import shlex
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -25,6 +27,19 @@ def listed(items: Iterable[str], separator: str = ", ") -> str:
 
 def quoted(names: Iterable[str]) -> list[str]:
     return [f"`{name}`" for name in names]
+
+
+def command_line(words: Iterable[str]) -> str:
+    """Joins words as they must be typed in this system's shell."""
+    return " ".join(map(_quoted_for_windows if sys.platform == "win32" else shlex.quote, words))
+
+
+def _quoted_for_windows(word: str) -> str:
+    """cmd.exe keeps single quotes. `subprocess.list2cmdline` leaves its operators, such as &, unquoted."""
+    if re.fullmatch(r"[\w+=:,./\\-]+", word):
+        return word
+    # Backslashes are doubled only before a quote, which includes the closing one.
+    return '"' + re.sub(r'(\\+)(?="|\Z)', r"\1\1", word).replace('"', '""') + '"'
 
 
 def counted(count: int, noun: str) -> str:

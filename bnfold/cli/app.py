@@ -1,7 +1,6 @@
 """Runs a command line, and handles the errors that end one."""
 
 import errno
-import shlex
 from collections import Counter
 from contextlib import suppress
 from itertools import pairwise, takewhile
@@ -14,6 +13,7 @@ from bnfold import __version__
 from bnfold.cli import exact_flags, signals, terminal
 from bnfold.cli.flags import COMMAND_LINE, Command, HelpFlag, switch
 from bnfold.errors import EXIT_CODES, InputError, explained, wants_traceback
+from bnfold.wording import command_line
 
 
 def _root(
@@ -35,7 +35,7 @@ def _root(
 def run(arguments: list[str]) -> int:
     """Run a command line, and return its exit code. Every failure is one line, and JSON too if that was asked for."""
     signals.start_interrupting()
-    COMMAND_LINE.set(shlex.join(["bnfold", *arguments]))
+    COMMAND_LINE.set(command_line(["bnfold", *arguments]))
     try:
         if not terminal.reopen_closed_streams():
             raise terminal.StdoutError("stdout is closed; send it to a file or to /dev/null")

@@ -4,7 +4,7 @@ import os
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bnfold.cli.document import fields_of, schema_of
 from bnfold.cli.flags import Display
@@ -28,6 +28,9 @@ from bnfold.runner import OUTPUT_SUFFIXES
 from bnfold.runtime.process import reusing_children
 from bnfold.verification.options import VerifyOptions
 from bnfold.wording import counted, listed
+
+if TYPE_CHECKING:
+    from bnfold.comparison.options import CompareOptions
 
 
 def convert(
@@ -56,8 +59,8 @@ def _convert_several(
     if folder and not os.path.isdir(folder) and (os.path.lexists(folder) or folder.suffix.lower() == ".onnx"):
         raise UsageError(f"there are several models, and -o {folder} is not a folder; name a folder")
     found, options = models_among(paths, recursive), runner.options
-    skipped = [model for model in found.models if is_earlier_output(model, suffix)]
-    outputs = {model: default_output(model, suffix) for model in found.models if not is_earlier_output(model, suffix)}
+    skipped = [model for model in found.models if is_earlier_output(model)]
+    outputs = {model: default_output(model, suffix) for model in found.models if not is_earlier_output(model)}
     if not outputs:
         subject = f"{paths[0]} is a folder with" if len(paths) == 1 else f"{listed(map(str, paths))} hold"
         cause = f"{subject} no .onnx file{' besides earlier outputs' if skipped else ''}"
@@ -109,18 +112,11 @@ def _conversion(runner: TerminalRunner, model: Path, output: Path, outcome: obje
 @reusing_children()
 def verify(original: Path, fused: Path | None, options: VerifyOptions, display: Display, recursive: bool) -> int:
     runner, in_folder = TerminalRunner("verify", options, display), fused is None and os.path.isdir(original)
-    found = models_among([original], recursive) if in_folder else Found({}, [])
     if in_folder:
-        pairs, alone = pairs_among(list(found.models))
+        pairs, others = _pairs_in(runner, original, "fuse", recursive)
     else:
-        pairs, alone = [(original, fused or default_output(original))], []
-    if not pairs:
-        others = f" (without a partner: {', '.join(path.name for path in alone)})" if alone else ""
-        hint = _folder_hint(found, "run `bnfold fuse` first")
-        raise InputError(f"{original.resolve()} has no X.onnx and X.fused.onnx pair{others}; {hint}")
-    runner.check([*(model for pair in pairs for model in pair), *alone], {})
-    runner.note_left_out(found.left_out)
-    runner.notes += [f"`{path}` has no partner, and was not verified" for path in alone]
+        pairs, others = [(original, fused or default_output(original))], _Unpaired([], [])
+        runner.check(pairs[0], {})
     with runner.several(pairs) if in_folder else nullcontext():
         for first, second in pairs:
             run = runner.described([first, second], runner.outcome_of(first, second, goes_on=in_folder))
@@ -132,8 +128,52 @@ def verify(original: Path, fused: Path | None, options: VerifyOptions, display: 
         "message": decisive["message"],
         "pairs": [*map(_document_of, runner.runs)],
     }
-    last = [Fact("No partner", [", ".join(map(str, alone))], "caution")] if alone else []
-    return runner.finish(document | {"unpaired": alone, "left_out": found.left_out}, last)
+    return runner.finish(document | others._asdict(), others.facts())
+
+
+def compare(original: Path, other: Path | None, options: "CompareOptions", display: Display, recursive: bool) -> int:
+    if other or options.outputs or not os.path.isdir(original):
+        return measure("compare", original, other, options, display)
+    runner = TerminalRunner("compare", replace(options, is_one_of_several=True), display)
+    pairs, others = _pairs_in(runner, original, "quantize", recursive)
+    with reusing_children(), runner.several(pairs):
+        for number, (first, second) in enumerate(pairs):
+            outcome = runner.outcome_of(first, second, goes_on=True, among=(number, len(pairs)))
+            run = runner.described([first, second], outcome)
+            facts = [Fact("Pair", [f"{first} and {second}"]), *run.description.facts, Fact("", [""])]
+            runner.add(run, facts, "" if isinstance(outcome, ModelFileError) else f"{second}: ")
+    runs = runner.runs
+    documents = [_document_of(run, second_role="other") for run in runs]
+    document = {"status": failures_first(runs)[0].status, "message": tally(runs), "pairs": documents}
+    overview = [*overview_facts(runs), Fact("", [tally(runs)]), *others.facts()]
+    return runner.finish(document | others._asdict(), overview)
+
+
+class _Unpaired(NamedTuple):
+    """What a folder of pairs holds besides: models without a partner, and subfolders with models."""
+
+    unpaired: list[Path]
+    left_out: list[Path]
+
+    def facts(self) -> list[Fact]:
+        return [Fact("No partner", [", ".join(map(str, self.unpaired))], "caution")] if self.unpaired else []
+
+
+def _pairs_in(
+    runner: TerminalRunner, folder: Path, maker: str, recursive: bool
+) -> tuple[list[tuple[Path, Path]], _Unpaired]:
+    """Finds each model of a folder that has an output of the command `maker`, and notes the others in the reports."""
+    found, suffix = models_among([folder], recursive), OUTPUT_SUFFIXES[maker]
+    pairs, alone = pairs_among(list(found.models), suffix)
+    if not pairs:
+        others = f" (without a partner: {', '.join(path.name for path in alone)})" if alone else ""
+        hint = _folder_hint(found, f"run `bnfold {maker}` first")
+        raise InputError(f"{folder.resolve()} has no X.onnx and X{suffix} pair{others}; {hint}")
+    runner.check(list(found.models), {})
+    runner.note_left_out(found.left_out)
+    done = "verified" if runner.command == "verify" else "compared"
+    runner.notes += [f"`{path}` has no partner, and was not {done}" for path in alone]
+    return pairs, _Unpaired(alone, found.left_out)
 
 
 def measure(command: str, original: Path, other: Path | None, options: Any, display: Display) -> int:
@@ -150,8 +190,8 @@ def _folder_hint(found: Found, otherwise: str) -> str:
     return "its subfolders hold models, so add --recursive" if found.left_out else otherwise
 
 
-def _document_of(run: Run) -> dict[str, Any]:
-    document: dict[str, Any] = dict(zip(("original", "fused"), run.models, strict=False), status=run.status)
+def _document_of(run: Run, second_role: str = "fused") -> dict[str, Any]:
+    document: dict[str, Any] = dict(zip(("original", second_role), run.models, strict=False), status=run.status)
     if run.result is not None:
         document |= fields_of(run.result)
     return document if run.status == "ok" else document | {"message": run.description.failure}

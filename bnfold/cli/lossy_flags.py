@@ -49,17 +49,18 @@ def quantize(
 
 @with_flags()
 def compare(
-    original: Original,
+    original: Annotated[Path, typer.Argument(help="An ONNX model, or a folder of pairs.", metavar="ORIGINAL")],
     options: CompareOptions,
     display: Display,
     other: Annotated[
         Path | None, typer.Argument(help="A lossy version of it, such as a quantized one.", metavar="OTHER")
     ] = None,
+    recursive: RecursiveFlag = False,
 ) -> int:
-    """Measure how much accuracy an int8 or float16 model has lost, and at which layers."""
+    """Measure how much accuracy an int8 or float16 model has lost, and where. In a folder, each X.int8.onnx."""
     from bnfold.cli import commands
 
-    return commands.measure("compare", original, other, options, display)
+    return commands.compare(original, other, options, display, recursive)
 
 
 @with_flags()

@@ -27,6 +27,7 @@ def describe(result: CompareResult) -> Description:
         facts=[*_facts(result)],
         sections=partial(_sections, result),
         warnings=result.warnings,
+        figures={"Signal to noise": decibels(result.worst_snr_db)} if result.outputs else {},
         samples=result.samples,
     )
 

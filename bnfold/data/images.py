@@ -1,6 +1,5 @@
 """Reads an image as one sample of a model's input."""
 
-import shlex
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from bnfold.errors import InputError
 from bnfold.graph.dtypes import FLOATS, Array, numpy_type
 from bnfold.graph.proto import TensorProto, text
 from bnfold.options import ImageOptions, Resize
+from bnfold.wording import command_line
 
 # More than the 108 million of a phone's largest photographs.
 MAX_PIXELS = 1 << 27
@@ -68,9 +68,8 @@ def read_image(path: Path, wanted: ModelInput, options: ImageOptions, stride: in
     width, height = (max(1, round(side / stride)) * stride for side in image.size)
     image = _resized(image, (layout.width or width, layout.height or height), options.resize)
     if not (layout.width and layout.height) and image.width * image.height > _MANY_PIXELS:
-        flag = shlex.quote(
-            f"{text(wanted.name)}={','.join(map(str, _shape(wanted, layout, _USUAL_SIDE, _USUAL_SIDE)))}"
-        )
+        sizes = ",".join(map(str, _shape(wanted, layout, _USUAL_SIDE, _USUAL_SIDE)))
+        flag = command_line([f"{text(wanted.name)}={sizes}"])
         note(
             f"some pictures have over {_MANY_PIXELS:,} pixels, which takes much memory; shrink them with --shape {flag}"
         )

@@ -3,7 +3,6 @@
 Wrongly prepared data gives an int8 model the wrong ranges, and then a good figure on that same data.
 """
 
-import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -25,6 +24,7 @@ from bnfold.graph.signature import float_inputs
 from bnfold.options import ImageOptions, Pixels, RunOptions, command_words, flags_given
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.runners import StagedRunner
+from bnfold.wording import command_line
 
 # Rightly prepared data was at most 2.1 times off on seven trained networks, and --pixels unit in place of a
 # standardization at least 2.7 times.
@@ -164,7 +164,7 @@ class InputCheck:
         for scaling in self._usual_scalings():
             images = replace(scaling, resize=self._images.resize, bgr=self._images.bgr)
             if fit := self._fit(self._reader.some_batches(images)):
-                found.append((fit.distance, shlex.join(command_words(flags_given(scaling)))))
+                found.append((fit.distance, command_line(command_words(flags_given(scaling)))))
         return min(found)
 
     @cached_property

@@ -1,6 +1,5 @@
 """Sums how close a second model's outputs are to the original's, and gives each one's figures."""
 
-import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
@@ -14,7 +13,7 @@ from bnfold.measuring.ends import Source
 from bnfold.measuring.reference import OutputForms, Reference
 from bnfold.measuring.result import MetricDrop, OutputCloseness, PartCloseness
 from bnfold.measuring.tensor_errors import Level, TensorErrors
-from bnfold.wording import listed, quoted
+from bnfold.wording import command_line, listed, quoted
 
 # Enough groups of samples for a standard error that is good to a fifth.
 GROUPS = 16
@@ -92,7 +91,7 @@ class OutputErrors:
         names = [text(name) for name in self._forms.names if name in self._with_values and not self._measured(name)]
         if names:
             other_cure = (
-                f", or leave it out with --ignore-output {shlex.quote(names[0])}" if self._forms.names[1:] else ""
+                f", or leave it out with --ignore-output {command_line(names[:1])}" if self._forms.names[1:] else ""
             )
             return f"the output {listed(quoted(names))} holds no finite numbers on these inputs; {hint}{other_cure}"
         if len(self.always_empty) == len(self._forms.names):

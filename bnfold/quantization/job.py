@@ -1,6 +1,5 @@
 """Runs `quantize` in a child process, and moves its file into place. Only the child imports onnxruntime."""
 
-import shlex
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.result import QuantizeResult
 from bnfold.runtime.process import Child, CrashError
 from bnfold.sources import Source, as_file
+from bnfold.wording import command_line
 
 
 def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, progress: Progress) -> QuantizeResult:
@@ -59,7 +59,7 @@ def _accepting_command(model: Path | None, output: Path | None, options: Quantiz
     flags |= {} if output == default_output(model, INT8_SUFFIX) else {"--output": output}
     words = [f"./{model}" if str(model).startswith("-") else str(model)]
     words += command_words(flags)
-    return shlex.join(["bnfold", "quantize", *words])
+    return command_line(["bnfold", "quantize", *words])
 
 
 def _quantize_file(progress: Progress, path: Path, output: Path, options: QuantizeOptions) -> QuantizeResult:

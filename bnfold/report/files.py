@@ -11,6 +11,7 @@ from bnfold.errors import EXIT_CODES, BnfoldError, OutputError, UsageError, expl
 from bnfold.paths import check_writable, create, keep_mode, same_file, shared_mode, temporary_beside
 from bnfold.report.contents import Page
 from bnfold.report.runs import Invocation, Run
+from bnfold.wording import command_line
 
 # Each module has a `render(page)`, and is imported only when it is asked for.
 _WRITERS = {".md": "bnfold.report.markdown", ".html": "bnfold.report.html.page"}
@@ -40,7 +41,8 @@ def check_reports(paths: Iterable[Path]) -> None:
         try:
             import_module(_WRITERS[path.suffix.lower()])
         except ImportError as error:
-            hint = "install bnfold with its extra, as in pip install '.[report]', or ask for a .md report"
+            install = command_line(["pip", "install", ".[report]"])
+            hint = f"install bnfold with its extra, as in {install}, or ask for a .md report"
             raise UsageError(f"--report {path} needs Jinja2 ({error}); {hint}") from None
 
 

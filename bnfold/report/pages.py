@@ -12,7 +12,8 @@ from bnfold.report.contents import Description, ModelPart, Name, Numeric, Page, 
 from bnfold.report.runs import Invocation, Run, failures_first, overview, tally
 from bnfold.wording import counted
 
-_PACKAGES = ("onnx", "onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-qnn", "openvino", "numpy")
+_RUNTIMES = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-qnn", "openvino")
+_PACKAGES = ("onnx", *_RUNTIMES, "tensorrt-rtx-cu13-libs", "numpy")
 
 
 def page_of(invocation: Invocation, runs: Sequence[Run], notes: Sequence[str], has_overview: bool) -> Page:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from bnfold.errors import UsageError
+from bnfold.wording import command_line
 
 if TYPE_CHECKING:
     from bnfold.graph.analysis.dataflow import Step
@@ -132,11 +133,15 @@ class Target(ABC):
         system, processor = _this_platform()
         return f"{where}; it was not run in {self.title}, which doesn't exist for {system} on {processor}"
 
+    @property
+    def install_command(self) -> str:
+        return command_line(["pip", "install", f"bnfold[{self.name}]"])
+
     def require_installed(self) -> None:
         """Raises UsageError if the target's package could be installed, and isn't."""
         if self.package and self.exists_here and not find_spec(self.package.module):
             cause = f"--target {self.name} judges the model in {self.title}, which is not installed"
-            raise UsageError(f"{cause}; run: pip install 'bnfold[{self.name}]'")
+            raise UsageError(f"{cause}; run: {self.install_command}")
 
 
 def _this_platform() -> tuple[str, str]:

@@ -1,6 +1,7 @@
-"""`fuse` and `inspect` on several files or a folder."""
+"""The commands on several files or a folder."""
 
 import os
+import re
 import subprocess
 
 import onnx
@@ -97,3 +98,38 @@ def test_one_child_process_serves_a_whole_folder(command, save, monkeypatch):
     )
     assert (command("fuse", "models").code, command("verify", "models").code) == (0, 0)
     assert [each.poll() is not None for each in started] == [True, True]
+
+
+def test_an_int8_output_is_not_fused_and_needs_no_partner(command, save):
+    save(FOLDS, "m.onnx"), save(FOLDS, "m.int8.onnx")
+    fused = command("fuse", ".", "--json").json
+    assert ([run["original"] for run in fused["models"]], fused["skipped"]) == (["m.onnx"], ["m.int8.onnx"])
+    assert command("verify", "--json").json["unpaired"] == []
+
+
+def test_compare_takes_a_folder_of_pairs_and_goes_on_past_a_failure(command, save):
+    other_weights = build(lambda n: n.bn(n.conv()), seed=5)
+    for name in ("a", "b", "c", "c.INT8", "c.fused", "alone", "orphan.int8", "more/d", "more/d.int8"):
+        save(FOLDS, f"{name}.onnx")
+    save(other_weights, "b.int8.onnx").with_name("a.int8.onnx").write_text("junk")
+    ran = command("compare", ".", "--min-snr", 20, "--json")
+    found = [(pair["original"], pair["other"], pair["status"]) for pair in ran.json["pairs"]]
+    assert found == [
+        ("a.onnx", "a.int8.onnx", "error"),
+        ("b.onnx", "b.int8.onnx", "gate-failed"),
+        ("c.onnx", "c.INT8.onnx", "ok"),
+    ]
+    assert (ran.code, ran.json["unpaired"], ran.json["left_out"]) == (1, ["alone.onnx", "orphan.int8.onnx"], ["more"])
+    assert "error: b.int8.onnx: " in ran.err
+    shown = command("compare", ".", "--recursive", "--report", "r.md").out.splitlines()
+    assert shown[-2].strip() == "4 models: 3 ok, 1 error" and shown[-1].startswith("No partner")
+    assert re.fullmatch(r"ok +-?[\d.]+ dB +b.onnx", shown[-5])
+    with open("r.md", encoding="utf-8") as report:
+        assert "has no partner, and was not compared" in report.read()
+
+
+def test_compare_says_how_to_get_a_pair(command, save):
+    save(FOLDS, "m.onnx"), save(FOLDS, "m.fused.onnx")
+    ran = command("compare", ".")
+    assert ran.code == 2
+    assert ran.err.endswith("X.int8.onnx pair (without a partner: m.onnx); run `bnfold quantize` first\n")

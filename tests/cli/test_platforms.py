@@ -10,6 +10,7 @@ from pathlib import Path
 import onnx
 import pytest
 
+from bnfold.wording import command_line
 from tests.helpers.nets import BN, build, operators
 
 MODEL = build(lambda n: n.bn(n.conv(channels=(64, 64)), 64))
@@ -100,3 +101,20 @@ def test_the_input_s_data_under_another_case_is_not_deleted(command, save, tmp_p
     (tmp_path / "out.onnx.data").hardlink_to(tmp_path / "OUT.ONNX.data")
     assert command("fuse", path, "-o", "out.onnx", "--no-verify").code == 0
     assert (tmp_path / "out.onnx.data").exists()
+
+
+@pytest.mark.parametrize(
+    ("word", "on_windows", "elsewhere"),
+    [
+        ("x=1,3", "x=1,3", "x=1,3"),
+        (r"C:\data\m.onnx", r"C:\data\m.onnx", r"'C:\data\m.onnx'"),
+        ("R&D", '"R&D"', "'R&D'"),
+        ("my data\\", r'"my data\\"', r"'my data\'"),
+        (r"a\"b", r'"a\\""b"', r"""'a\"b'"""),
+        ("", '""', "''"),
+    ],
+)
+def test_a_suggested_command_is_quoted_for_the_system_s_shell(word, on_windows, elsewhere, monkeypatch):
+    for system, typed in (("win32", on_windows), ("linux", elsewhere)):
+        monkeypatch.setattr(sys, "platform", system)
+        assert command_line(["bnfold", word]) == f"bnfold {typed}"

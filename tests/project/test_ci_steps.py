@@ -9,11 +9,13 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
 
+from bnfold.targets import TARGETS
 from tests.helpers.manual import blocks, page
 from tests.helpers.nets import ROOT
 
@@ -125,7 +127,8 @@ def test_the_gitlab_job():
 def test_the_hook():
     (hook,) = yaml.safe_load(PRE_COMMIT)["repos"][0]["hooks"]
     add_a_model_that_keeps_some("speech.ONNX")
-    Path("models/junk.fused.onnx").write_text("an earlier output is not looked at")
+    for name in ("junk.fused.onnx", "junk.int8.onnx"):
+        Path("models", name).write_text("an earlier output is not looked at")
     for words in (["init", "-q"], ["add", "models"]):
         subprocess.run(["git", *words], check=True)
     ran = subprocess.run(
@@ -150,6 +153,52 @@ def test_the_action_passes_on_a_cancel_and_links_python(tmp_path, monkeypatch):
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    monkeypatch.setenv("BNFOLD_REPORT", "")
     monkeypatch.setitem(action["installed"].__globals__, "run", lambda words: subprocess.CompletedProcess(words, 0))
-    assert action["installed"](tmp_path / "environment").is_symlink()
+    assert action["installed"](tmp_path / "environment", []).is_symlink()
+
+
+def requirement_for(flags, report, monkeypatch, folder):
+    """What the action asks pip for."""
+    action, asked = runpy.run_path(str(ROOT / "action" / "run.py"))["main"], []
+    given = {"COMMAND": "quantize", "MODELS": "--target=qnn", "FLAGS": flags, "REPORT": report}
+    for name, value in given.items():
+        monkeypatch.setenv(f"BNFOLD_{name}", value)
+    for name in ("GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY"):
+        monkeypatch.setenv(name, str(folder / name))
+    monkeypatch.setenv("RUNNER_TEMP", str(folder))
+    monkeypatch.setattr("venv.create", lambda *_, **__: None)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    failure = subprocess.CompletedProcess([], 1)
+    monkeypatch.setitem(action.__globals__, "run", lambda words: asked.append(words[-1]) or failure)
+    assert action() == 2
+    return asked[0].removeprefix(str(ROOT))
+
+
+@pytest.mark.parametrize(
+    ("flags", "report", "extras"),
+    [
+        ("--target openvino", "r.html", "[openvino,report]"),
+        ("--inputs qnn --target=openvino", "r.md", "[openvino]"),
+        ("--target onnxruntime", "", ""),
+        ("--report R.HTML", "", "[report]"),
+    ],
+)
+def test_the_action_installs_the_extras_that_its_flags_need(flags, report, extras, monkeypatch, tmp_path):
+    assert requirement_for(flags, report, monkeypatch, tmp_path) == extras
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_action_installs_each_extra_that_a_target_has(target, monkeypatch, tmp_path):
+    extras = tomllib.loads(page("pyproject.toml"))["project"]["optional-dependencies"]
+    expected = f"[{target}]" if target in extras else ""
+    assert requirement_for(f"--target {target}", "", monkeypatch, tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("system", "words"),
+    [("win32", [r"data\a#1", r"\\host\my data", "b c"]), ("linux", ["dataa#1", r"\host\my data", "b c"])],
+)
+def test_the_action_keeps_backslashes_on_windows(system, words, monkeypatch):
+    split = runpy.run_path(str(ROOT / "action" / "run.py"))["split"]
+    monkeypatch.setattr(sys, "platform", system)
+    assert split(r"""data\a#1 "\\host\my data" 'b c'""") == words

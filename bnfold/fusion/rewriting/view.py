@@ -16,7 +16,7 @@ from bnfold.graph.model import Model
 from bnfold.graph.proto import label
 from bnfold.graph.signature import Shape
 from bnfold.graph.tensors import Tensor
-from bnfold.wording import listed
+from bnfold.wording import command_line, listed
 
 # The rules were checked against the operators' definitions in these opsets.
 FIRST_OPSET, LAST_OPSET = 7, 29
@@ -160,7 +160,7 @@ def require_matches(flag: str, globs: Sequence[str], models: Iterable[Model]) ->
         if not (unmatched := [glob for glob in unmatched if not any(_matches(glob, node) for node in nodes)]):
             return
     if unmatched:
-        hint = "give a node's name, which `bnfold inspect -v` shows, or a pattern such as '*head*'"
+        hint = f"give a node's name, which `bnfold inspect -v` shows, or a pattern such as {command_line(['*head*'])}"
         raise UsageError(f"{flag} {listed(map(repr, unmatched))} matches no node; {hint}")
 
 
