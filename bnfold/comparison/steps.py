@@ -113,7 +113,7 @@ def compare_models(
         other = other if other is file else saved(other, folder / "measured.onnx")
         blame = Blame(diff.original, Dataflow.of(other), versions) if options.sensitivity else None
         new_scorer, kept = partial(scorer_for, options.goals, inputs), list[Reference]()
-        deployed, groups = loaded_in_target(other, options), GROUPS if held_out else 1
+        deployed, groups = loaded_in_target(other, ends[1].body, first.feeds, options), GROUPS if held_out else 1
         comparer = ModelComparer(forms, new_scorer, groups, partners, deployed, options.rules.emulated_samples)
         result = measured(comparer, batches, options, hint, progress, kept if blame else None, bool(held_out), not_run)
         levels = comparer.outputs.levels()
@@ -121,7 +121,8 @@ def compare_models(
             del comparer, deployed  # they hold the target's session
             runner.engine.close_sessions()
             result = blame.added_to(result, kept, partners.in_file, options.run, progress)
-        return Measured(replace(result, assumed=(*inputs.assumed, *ends[0].notes)), levels)
+        assumed = (*inputs.assumed, *ends[0].notes, *options.rules.unchecked(ends[1].body))
+        return Measured(replace(result, assumed=assumed), levels)
 
     try:
         return inputs.at_first_size_that_runs(at_size, DoesNotRunError)

@@ -10,6 +10,7 @@ from bnfold.graph.model import Model
 from bnfold.graph.precision import float_types
 from bnfold.measuring.outputs import OutputErrors
 from bnfold.measuring.result import MetricDrop, OutputCloseness
+from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import FileRunner, Runner
 from bnfold.runtime.sessions import DoesNotRunError, RunError
 
@@ -18,16 +19,20 @@ from bnfold.runtime.sessions import DoesNotRunError, RunError
 _EQUAL_DB, NOTABLE_DB, _NEARLY_EXACT_DB = 0.1, 3.0, 100.0
 
 
-def loaded_in_target(model: Model, options: CompareOptions) -> Runner | DoesNotRunError | None:
+def loaded_in_target(
+    model: Model, shipped: Model, feeds: Values, options: CompareOptions
+) -> Runner | DoesNotRunError | None:
     """The model's runner in the target, the target's refusal, or None if it is not run there.
 
-    Raises DoesNotRunError if onnxruntime can't load the model with its optimizations off either.
+    `shipped` is the model without the outputs that were added for measuring. Raises DoesNotRunError if onnxruntime
+    can't load the model with its optimizations off either.
     """
     if not options.rules.exists_here:
         return None
     if options.rules.lacks_bfloat16 and BFLOAT16 in float_types(model.proto) and not options.optimized:
         return None  # such a model is measured in float32
     try:
+        options.rules.check(shipped, feeds)
         return options.rules.load(model, options.run.custom_ops)
     except DoesNotRunError as error:
         try:

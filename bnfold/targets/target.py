@@ -16,6 +16,7 @@ from bnfold.wording import command_line
 if TYPE_CHECKING:
     from bnfold.graph.analysis.dataflow import Step
     from bnfold.graph.model import Model
+    from bnfold.runtime.engine import Values
     from bnfold.runtime.runners import Runner
 
 Fallback = Literal["float", "int16", "none"]
@@ -92,7 +93,7 @@ class Target(ABC):
 
     # None if the target needs only onnxruntime.
     package: Package | None = None
-    # False if `load` only checks a model.
+    # False if `load` gives None.
     has_runner = True
     # An emulator is so slow that it runs only this many samples.
     emulated_samples: int | None = None
@@ -106,6 +107,13 @@ class Target(ABC):
     @abstractmethod
     def load(self, model: Model, custom_ops: Sequence[Path]) -> Runner | None:
         """Loads a model's file, in the child process. Raises DoesNotRunError if the target refuses it."""
+
+    def check(self, model: Model, feeds: Values) -> None:  # noqa: B027 (most targets check as they load)
+        """Raises DoesNotRunError if a target that can't run here would refuse the model, for inputs like these."""
+
+    def unchecked(self, model: Model) -> list[str]:
+        """Says which parts of a model `check` leaves out."""
+        return []
 
     def explain_failure(self, error: Exception) -> str:
         """The message for a compared model that runs node by node, and not in the target."""

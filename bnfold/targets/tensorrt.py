@@ -1,17 +1,26 @@
-"""The target `tensorrt`. A model is checked against the chapter "Explicit Quantization" of TensorRT's manual."""
+"""The target `tensorrt`. Nothing runs in it, since that needs a GPU.
+
+NVIDIA's builder checks a model if it is installed. Otherwise the rules here do, which are from the chapter "Explicit
+Quantization" of TensorRT's manual.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bnfold.targets.target import Target
+from bnfold.wording import listed
 
 if TYPE_CHECKING:
     from bnfold.graph.analysis.constants import Constants
     from bnfold.graph.index import Node
     from bnfold.graph.model import Model
+    from bnfold.runtime.engine import Values
+
+_QUANTIZED_TYPES = ("int8", "int4", "float8e4m3fn", "float4e2m1")
 
 
 class TensorRt(Target):
@@ -24,46 +33,98 @@ class TensorRt(Target):
     is_symmetric = True
     has_float_biases = True
     has_runner = False
-    caveat = ", and against TensorRT's documented rules; it was not run in TensorRT, which needs a GPU"
 
     def load(self, model: Model, custom_ops: Sequence[Path]) -> None:
-        from bnfold.graph.analysis.constants import Constants
-        from bnfold.graph.index import Index
-        from bnfold.runtime.sessions import DoesNotRunError
+        return None
 
-        index = Index(model)
-        constants = Constants(index)
-        for node in index.nodes():
-            if fault := _fault(constants, node):
-                raise DoesNotRunError(f"{node} {fault}")
+    def check(self, model: Model, feeds: Values) -> None:
+        if _has_builder():
+            from bnfold.targets.tensorrt_builder import build
+
+            build(model, feeds)
+        else:
+            _check_rules(model)
+
+    def unchecked(self, model: Model) -> list[str]:
+        if not _has_builder():
+            return []
+        from bnfold.graph.analysis.dataflow import Dataflow
+        from bnfold.targets.tensorrt_builder import unbuildable_steps
+
+        steps = listed(map(str, unbuildable_steps(Dataflow.of(model))))
+        return [f"NVIDIA's builder can't judge {steps} here, so the model was built only up to there"] if steps else []
+
+    @property
+    def has_own_runtime(self) -> bool:
+        return _has_builder()
+
+    @property
+    def judged_in(self) -> str:
+        checked = "NVIDIA's builder takes it"
+        if not _has_builder():
+            checked = "only TensorRT's documented rules were checked (the extra `tensorrt` adds NVIDIA's builder)"
+        return f"{super().judged_in}; {checked}, and it was not run in TensorRT, which needs a GPU"
 
 
-def _fault(constants: Constants, node: Node) -> str | None:
+def _has_builder() -> bool:
+    return find_spec("tensorrt_rtx_bindings") is not None and find_spec("tensorrt_rtx_libs") is not None
+
+
+def _check_rules(model: Model) -> None:
+    from bnfold.graph.analysis.constants import Constants
+    from bnfold.graph.index import Index
+    from bnfold.runtime.sessions import DoesNotRunError
+
+    index = Index(model)
+    constants = Constants(index)
+    for node in index.nodes():
+        if fault := _fault(model, constants, node):
+            raise DoesNotRunError(f"{node} {fault}")
+
+
+def _fault(model: Model, constants: Constants, node: Node) -> str | None:
     from bnfold.graph.analysis.operators import QUANTIZERS
     from bnfold.graph.analysis.qdq import quantized_nodes
-    from bnfold.graph.proto import TensorProto
+    from bnfold.graph.dtypes import type_name
     from bnfold.graph.tensors import Tensor
 
     if node.op.startswith("com.microsoft::"):
         return "is an operator of onnxruntime's own"
     if node.op not in QUANTIZERS:
-        if quantized_nodes([node.proto]):
+        if quantized_nodes([node.proto]) and node.proto.domain != "trt":
             return "is an integer operator, and TensorRT takes only QuantizeLinear and DequantizeLinear"
         return None
-    data, scale, zero_point = (constants.get(node.graph, node.input(at)) if node.input(at) else None for at in range(3))
-    if not isinstance(scale, Tensor) or (node.input(2) and not isinstance(zero_point, Tensor)):
-        return "has a scale or a zero point that is not a constant"
-    integers = node.output if node.op == "QuantizeLinear" else node.input(0)
-    elem_type = (
-        zero_point.elem_type if isinstance(zero_point, Tensor) else constants.shapes.elem_type(node.graph, integers)
-    )
-    if elem_type != TensorProto.INT8:
-        return "has integers that are not int8"
-    if isinstance(zero_point, Tensor) and zero_point.array().any():
+    quantized = node.input(2) or (node.output if node.op == "QuantizeLinear" else node.input(0))
+    if (found := type_name(constants.shapes.elem_type(node.graph, quantized))) not in _QUANTIZED_TYPES:
+        return f"has values that are {found}, and not int8, int4, FP8 or FP4"
+    if node.input(2) and not _is_zero(model, constants, node):
         return "has a zero point that is not 0"
+    scale = constants.get(node.graph, node.input(1))
+    has_blocks = node.attribute("block_size", 0) > 0
+    if not isinstance(scale, Tensor):
+        # The scales of blocks may be quantized themselves.
+        return None if has_blocks else "has a scale that is not a constant"
     if not (scale.array() > 0).all():
         return "has a scale that is not positive"
-    return _axis_fault(node, isinstance(data, Tensor)) if scale.size > 1 else None
+    is_constant = node.input(0) in node.graph.scope(node.input(0)).initializers
+    is_constant |= isinstance(constants.get(node.graph, node.input(0)), Tensor)
+    return _axis_fault(node, is_constant) if scale.size > 1 and not has_blocks else None
+
+
+def _is_zero(model: Model, constants: Constants, node: Node) -> bool:
+    """Whether a node's zero point is a constant 0. NumPy has no types for 4 bits and FP8, so their bytes are read."""
+    from bnfold.graph.tensors import Tensor
+
+    name = node.input(2)
+    if isinstance(zero_point := constants.get(node.graph, name), Tensor):
+        return not zero_point.array().any()
+    graph = node.graph.scope(name)
+    producer = graph.producers.get(name)
+    stored = producer.attribute("value") if producer and producer.op == "Constant" else graph.initializers.get(name)
+    if stored is None:
+        return False
+    chunks = model.payload(stored.raw_data).chunks()
+    return not any(stored.int32_data) and not any(chunk.any() for chunk in chunks)
 
 
 def _axis_fault(node: Node, is_constant: bool) -> str | None:

@@ -219,7 +219,7 @@ def test_a_mask_works_on_the_npu_though_no_sample_had_padding(tmp_path):
     assert snr(output_of(model, padded), in_target("qnn", result.model, padded, tmp_path)) > 23
 
 
-@pytest.mark.parametrize(("target", "cure"), [("qnn", "choose another --target"), ("tensorrt", "check --inputs")])
+@pytest.mark.parametrize(("target", "cure"), [("qnn", "choose another --target"), ("onnxruntime", "check --inputs")])
 def test_a_crash_names_the_target_if_that_was_run(monkeypatch, target, cure):
     def crash(*_, **__):
         raise CrashError("onnxruntime crashed (SIGSEGV)", in_runtime=True)
@@ -350,51 +350,6 @@ def test_the_search_aims_higher_by_what_the_emulator_loses(monkeypatch):
         in_int8(build(classifier), X, target="qnn", min_snr=90)
 
 
-def test_a_file_for_tensorrt_follows_its_rules():
-    made = in_int8(build(classifier), X, target="tensorrt")
-    stored = constants(made.model)
-    zero_points = [stored[node.input[2]] for node in made.nodes("QuantizeLinear") + made.nodes("DequantizeLinear")]
-    assert all(values.dtype == np.int8 and not values.any() for values in zero_points)
-    assert all(stored[layer.input[2]].dtype == np.float32 for layer in made.nodes("Conv"))
-    assert len(made.rounded) == 4 and made.rounded.isdisjoint(layer.output[0] for layer in made.nodes("Conv"))
-    (residual,) = made.nodes("Add")
-    assert {node.output[0] for node in made.nodes("DequantizeLinear")} & set(residual.input)
-    assert np.abs(made.weights_of(made.nodes("Conv")[0])).max() == 127
-    assert snr(output_of(made.original, UNSEEN), output_of(made.model, UNSEEN)) > 25
-    assert "not run in TensorRT" in made.result.judged_in
-
-
-def edited(model, op_type, position, change):
-    node = next(node for node in model.graph.node if node.op_type == op_type)
-    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == node.input[position])
-    tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(change(onnx.numpy_helper.to_array(tensor))), tensor.name))
-    return model
-
-
-@pytest.mark.parametrize(
-    ("spoil", "said"),
-    [
-        (lambda model: model, None),
-        (lambda model: edited(model, "QuantizeLinear", 2, lambda zero: zero + np.int8(1)), "zero point that is not 0"),
-        (lambda _: quantized(build(classifier), X), "not int8"),
-        (lambda model: edited(model, "QuantizeLinear", 1, np.negative), "not positive"),
-        (
-            lambda model: edited(
-                edited(model, "QuantizeLinear", 1, lambda v: v.repeat(3)), "QuantizeLinear", 2, lambda v: v.repeat(3)
-            ),
-            "each channel of an activation",
-        ),
-        (lambda _: quantized(build(classifier), X, quant_format=0), "not int8"),
-    ],
-)
-def test_compare_holds_any_file_against_tensorrts_rules(spoil, said):
-    model = build(classifier)
-    result = bnfold.compare(
-        model, spoil(in_int8(model, X, target="tensorrt").model), inputs=X, target="tensorrt", min_snr=-20
-    )
-    assert (result.status, said in result.message) == ("unverified", True) if said else result.ok
-
-
 @pytest.mark.parametrize(
     "flags",
     [
@@ -413,7 +368,6 @@ def test_a_flag_that_contradicts_the_target_is_refused(command, save, flags):
 
 def test_every_name_has_its_target():
     assert tuple(TARGETS) == get_args(TargetName)
-    assert [name for name, target in TARGETS.items() if target.has_own_runtime] == ["openvino", "qnn"]
 
 
 def test_reading_the_rules_imports_no_runtime():
