@@ -1,8 +1,8 @@
 """ONNX's protobuf classes, and small helpers over them.
 
-`import onnx` takes longer than fusing a typical network, and only shape inference and the reference
-evaluator need it. The message classes are one generated file that depends on protobuf alone, so that file is
-loaded by itself. protobuf keeps one class per message: they are the very classes that `onnx` exports.
+`import onnx` takes longer than fusing a typical network, and only the reference evaluator needs it. The message
+classes are one generated file that depends on protobuf alone, so that file is loaded by itself.
+protobuf keeps one class per message: they are the very classes that `onnx` exports.
 """
 
 import sys

@@ -6,6 +6,7 @@ from itertools import count
 from math import prod
 
 from bnfold.graph.index import Graph, Index
+from bnfold.graph.onnx_extension import onnx_extension
 from bnfold.graph.proto import (
     GraphProto,
     ModelProto,
@@ -108,16 +109,18 @@ def _define_newer_reshape(model: ModelProto) -> None:
 
 def infer(model: ModelProto) -> Tables:
     """By graph name, the type and shape of each tensor. Where inference fails, less is known and fewer folds apply."""
-    from onnx import checker, shape_inference
-
+    onnx, encoded = onnx_extension(), model.SerializeToString()
+    errors = onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError, MemoryError
     found: Tables = {}
     # Data propagation finds more shapes, but takes memory for each element of every vector.
     for follow_values in (False, True):
         shapes = (shape for table in found.values() for _, shape in table.values() if shape and len(shape) == 1)
         if any(isinstance(length, int) and length > _LONGEST_FOLLOWED for (length,) in shapes):
             break
-        with suppress(shape_inference.InferenceError, checker.ValidationError, RuntimeError, ValueError, MemoryError):
-            found = _tables(shape_inference.infer_shapes(model, data_prop=follow_values))
+        with suppress(*errors):
+            check_type = strict_mode = False
+            inferred = onnx.shape_inference.infer_shapes(encoded, check_type, strict_mode, follow_values)
+            found = _tables(ModelProto.FromString(inferred))
     return found or _tables(model)
 
 

@@ -1,7 +1,7 @@
 """The types and shapes of a model's tensors.
 
 One quick sweep knows the rank, type and channel count after the common layers, which is all that most folds ask.
-onnx's shape inference, which is slow to import, runs only when a question needs more.
+onnx's shape inference, which needs a copy of the graph, runs only when a question needs more.
 """
 
 from collections.abc import Callable
