@@ -48,6 +48,8 @@ def kernel(height, width, **attributes):
         (lambda n: parallel(n, kernel(1, 3), kernel(3, 3), kernel(3, 1), kernel(3, 3, group=2)), {"Conv": 1}),
         (lambda n: parallel(n, kernel(3, 3, strides=[2, 2]), kernel(1, 1, strides=[2, 2])), {"Conv": 1}),
         (lambda n: parallel(n, kernel(5, 5), kernel(3, 3, dilations=[2, 2], pads=[2] * 4)), {"Conv": 1}),
+        (lambda n: parallel(n, kernel(5, 5), kernel(3, 3, dilations=[2, 2], pads=[2] * 4, group=2)), {"Conv": 1}),
+        (lambda n: parallel(n, *[kernel(3, 3, dilations=[2, 2], pads=[2] * 4)] * 2), {"Conv": 1}),
         (lambda n: parallel(n, {"kernel": (2, 2), "auto_pad": "SAME_LOWER"}, kernel(1, 1)), {"Conv": 1}),
         (lambda n: n.Add(n.Add(n.conv(x := n.opaque()), n.input(2, 4, 4, 4)), n.padded_conv(x)), {"Conv": 1, "Add": 1}),
         (lambda n: n.Sum(n.conv(x := n.opaque()), n.padded_conv(x), n.input(2, 4, 4, 4)), {"Conv": 1, "Sum": 1}),
@@ -77,6 +79,15 @@ def kernel(height, width, **attributes):
 )
 def test_merge_branches(make, left):
     assert operators(fold(build(make), merge_branches=True).model) == left | {"Tanh": 1}
+
+
+@pytest.mark.parametrize(("second", "convs"), [(3e38, 2), (-3e38, 1)])
+def test_branches_merge_unless_their_sum_overflows(second, convs):
+    def make(n):
+        x = n.opaque()
+        return n.Add(*(n.Conv(x, np.full((4, 4, 1, 1), weight, np.float32)) for weight in (3e38, second)))
+
+    assert operators(bnfold.fuse(build(make), merge_branches=True, verify=False).model)["Conv"] == convs
 
 
 def test_a_surviving_branch_names_the_flag():

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -27,7 +28,7 @@ from bnfold.fusion.rewriting.view import View
 from bnfold.fusion.rules.integer_weights import is_cast_from_integers
 from bnfold.graph.analysis.operators import BATCH_NORM, SUMS
 from bnfold.graph.analysis.shapes import TensorInfo
-from bnfold.graph.dtypes import Array
+from bnfold.graph.dtypes import FLOATS, Array
 from bnfold.graph.index import Graph, Node
 from bnfold.graph.tensors import Recomputed
 
@@ -149,10 +150,10 @@ def _tree(view: View, root: Node) -> Summand:
 
 
 def _merge(view: View, chains: Chains, tree: Summand, target: Summand, group: dict[Summand, Window]) -> Rewrite:
-    if any(term.conv and is_cast_from_integers(view, term.conv, 1) for term in group):
-        raise CannotFold("quantized", "a branch's weights are stored as integers, and would become floats")
     """The target Conv replaces the largest subtree around it whose leaves are all in the group. Other such subtrees
     are removed, and their weights are added to the Conv, divided by the factor that is still applied to it."""
+    if any(term.conv and is_cast_from_integers(view, term.conv, 1) for term in group):
+        raise CannotFold("quantized", "a branch's weights are stored as integers, and would become floats")
     view.require_known_opsets()
     conv, terms = target.conv, tree.within()
     assert conv
@@ -172,11 +173,11 @@ def _merge(view: View, chains: Chains, tree: Summand, target: Summand, group: di
     shifts = [factors[term] * term.affine.shift.reshape(-1) for term in inner if term.affine]
     bias = sum(shifts, sum((factors[leaf] * window.bias for leaf, window in group.items()), np.zeros(1)))
 
-    def merged() -> Array:
-        return windows.summed(group[target], [(window, factors[leaf]) for leaf, window in group.items()])
-
+    kernels = [(window, factors[leaf]) for leaf, window in group.items()]
+    merged = partial(windows.summed, group[target], kernels)
     plan, weights = FoldPlan(view, layers=[conv]), group[target].weights
-    numerics.check_overflow(merged(), weights.elem_type, conv)
+    if not windows.largest_in_sum(kernels).max() < FLOATS[weights.elem_type].largest:
+        numerics.check_overflow(merged(), weights.elem_type, conv)
     plan.constants[conv, 1] = Recomputed(merged, weights)
     if conv.input(BIAS) or bias.any():
         plan.put(conv, BIAS, bias, weights)

@@ -1,12 +1,13 @@
 """The input positions that a Conv's kernel covers, and the sum of kernels that fit inside one another."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bnfold.fusion.rewriting.plan import BIAS
 from bnfold.fusion.rewriting.reasons import CannotFold
 from bnfold.fusion.rewriting.view import View
+from bnfold.fusion.rewriting.weights import ChannelLayout, maxima
 from bnfold.graph.dtypes import Array
 from bnfold.graph.index import Node
 from bnfold.graph.tensors import InMemory, Tensor
@@ -72,10 +73,22 @@ def summed(target: Window, terms: list[tuple[Window, Array]]) -> Array:
     total = np.zeros(target.weights.shape)
     outputs, target_width = total.shape[:2]
     for window, factor in terms:
-        width = window.weights.shape[1]
-        taps = [[ours.index(tap) for tap in theirs] for ours, theirs in zip(target.taps, window.taps, strict=True)]
-        rows, columns, *spatial = np.ix_(range(outputs), range(width), *taps)
-        first_column = rows // (outputs // window.groups) * width % target_width
+        taps: list[Any] = [_positions(theirs, ours) for ours, theirs in zip(target.taps, window.taps, strict=True)]
         scaled = window.weights.wide() * factor.reshape(-1, *[1] * (total.ndim - 1))
-        total[(rows, first_column + columns, *spatial)] += scaled
+        if window.groups == target.groups:
+            total[:, :, *taps] += scaled
+        else:
+            rows, width = np.arange(outputs)[:, None], window.weights.shape[1]
+            first_column = rows // (outputs // window.groups) * width % target_width
+            total[rows, first_column + np.arange(width), *taps] += scaled
     return total
+
+
+def _positions(taps: range, among: range) -> slice:
+    return slice(among.index(taps[0]), among.index(taps[-1]) + 1, max(1, taps.step // among.step))
+
+
+def largest_in_sum(terms: list[tuple[Window, Array]]) -> Array:
+    """For each output channel, a bound on the magnitudes in `summed`. It takes far less time than the sum."""
+    largest = (maxima(window.weights, ChannelLayout(window.weights.shape, 0)) for window, _ in terms)
+    return np.asarray(sum(values * np.abs(factor) for values, (_, factor) in zip(largest, terms, strict=True)))
