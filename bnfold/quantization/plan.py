@@ -1,6 +1,6 @@
 """A plan is all that is decided about an int8 model, as plain data. Each step reads one, and returns a better one."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -146,22 +146,17 @@ class Plan:
 
     @property
     def int8_share(self) -> float:
-        """The share of the multiply-adds that integer kernels do."""
-        bits, widths = self.placement.bits, self.options.rules.integer_widths
-        steps = (step for step in self.work if bits.get(step) in widths and step not in self.without_integer_kernel)
-        return min(1.0, round(sum(self.work[step] for step in steps), 9))
+        """The share of the multiply-adds that is planned for integer kernels. The result's is read from the target."""
+        return self.share_of(self.integer_steps)
 
-    @cached_property
-    def without_integer_kernel(self) -> dict[Step, str]:
-        """The quantized layers that the target runs in float all the same, each with the reason."""
-        options, placement, reasons = self.options, self.placement, {}
-        readers = placement.readers() | {name: self.network.flow.consumers.get(name, []) for name in placement.written}
-        for step in self.network.layers.keys() & placement.bits.keys():
-            results = placement.written.keys() & placement.absorbed.get(step, step).outputs
-            shares_a_tensor = any(len(readers[name]) > 1 for name in (*placement.inputs[step], *results))
-            if reason := options.rules.why_in_float(step.op, options.activation_type, shares_a_tensor):
-                reasons[step] = reason
-        return reasons
+    @property
+    def integer_steps(self) -> set[Step]:
+        """The steps with multiply-adds that are planned for integer kernels."""
+        return {step for step in self.work if self.placement.bits.get(step) in self.options.rules.integer_widths}
+
+    def share_of(self, steps: Set[Step]) -> float:
+        """These steps' share of the multiply-adds."""
+        return min(1.0, round(sum(share for step, share in self.work.items() if step in steps), 9))
 
     def is_in_8_bits(self, item: str | Weight) -> bool:
         """Whether the written model rounds this activation or weight to 8 bits. A float layer keeps float weights."""

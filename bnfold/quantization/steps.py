@@ -123,7 +123,7 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
     if result.status == "gate-failed":
         result = replace(result, accepts_min_snr=judge.accepting_goal(search, plan, judged, folder / "other.onnx"))
     quantized = load(output)
-    if result.ok and not plan.int8_share and quantized.file_bytes > original.file_bytes:
+    if result.ok and not result.int8_share and quantized.file_bytes > original.file_bytes:
         result = replace(result, status="gate-failed", message=no_gain(result))
     timed = PluginEnd(quantized, options.run.custom_ops).body
     bodies = (

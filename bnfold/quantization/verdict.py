@@ -1,6 +1,6 @@
 """Turns a plan and its figures into the result of `quantize`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from math import inf, log10, sqrt
 from typing import Literal
@@ -11,6 +11,7 @@ from bnfold.graph.analysis.dataflow import Dataflow, Step
 from bnfold.graph.proto import label, text
 from bnfold.measuring.goals import Figures
 from bnfold.measuring.tensor_errors import DEVIATIONS
+from bnfold.quantization.chosen_kernels import steps_in_integer_kernels
 from bnfold.quantization.judging import Judged
 from bnfold.quantization.noise import Item
 from bnfold.quantization.plan import Plan
@@ -50,25 +51,29 @@ def result_of(original: Dataflow, plan: Plan, search: Search, judged: Judged) ->
     blamed = _with_shares(plan, search, names) if plan.precise or not comparison.ok else {}
     kept_float = [step for step in plan.network.flow.steps if step in plan.network.kept_float]
     changed = [step for step, bits in plan.full.bits.items() if plan.placement.bits.get(step) != bits]
-    trade_offs = tuple(
-        TradeOff(len(precise), plan.keeping(precise).int8_share, search.tried[precise].snr_db, precise == plan.precise)
-        for precise in sorted(search.tried, key=len)
-    )
+    in_integers = steps_in_integer_kernels(plan)
+    int8_share, lost = plan.share_of(in_integers), plan.integer_steps - in_integers
+
+    def trade_off(precise: frozenset[Item]) -> TradeOff:
+        is_chosen = precise == plan.precise
+        share = int8_share if is_chosen else plan.share_of(plan.keeping(precise).integer_steps - lost)
+        return TradeOff(len(precise), share, search.tried[precise].snr_db, is_chosen)
+
     uncertainty_db = _uncertainty_db(search, judged)
     result = QuantizeResult(
         "ok" if judged.ok else "gate-failed",
-        _figures_in_words(plan, comparison),
+        _figures_in_words(plan, int8_share, comparison),
         comparison,
-        int8_share=plan.int8_share,
+        int8_share=int8_share,
         target=options.target,
         judged_in=options.rules.judged_in,
         fallback=options.higher_precision,
         high_precision=tuple(entry for item, entry in blamed.items() if item in plan.precise),
         high_precision_layers=tuple(_precise_layers(plan, names)),
-        float_nodes=tuple(_float_nodes(plan)),
+        float_nodes=tuple(_float_nodes(plan, lost)),
         nodes_to_exclude=tuple(dict.fromkeys(map(names.node, (*kept_float, *changed)))),
         other_sizes=judged.other_sizes,
-        trade_offs=trade_offs,
+        trade_offs=tuple(map(trade_off, sorted(search.tried, key=len))),
         uncertainty_db=uncertainty_db,
         warnings=(*comparison.warnings, *_warnings(judged, uncertainty_db)),
     )
@@ -88,11 +93,11 @@ def no_gain(result: QuantizeResult) -> str:
     return f"{cause}{reason}; ship the float model"
 
 
-def _figures_in_words(plan: Plan, comparison: CompareResult) -> str:
+def _figures_in_words(plan: Plan, int8_share: float, comparison: CompareResult) -> str:
     metric = comparison.metric
     drop = f"a drop of {metric.drop:z.2f} points in {metric.name} and " if metric else ""
     kernels = kernels_in_words(plan.options.higher_precision, bool(plan.precise))
-    figures = f"{drop}{comparison.worst_snr_db:.1f} dB with {plan.int8_share:.0%} of the multiply-adds in {kernels}"
+    figures = f"{drop}{comparison.worst_snr_db:.1f} dB with {int8_share:.0%} of the multiply-adds in {kernels}"
     return f"{figures}, on {counted(comparison.samples, 'held-out sample')}"
 
 
@@ -134,9 +139,12 @@ def _precise_layers(plan: Plan, names: _OriginalNames) -> Iterator[PreciseLayer]
             yield PreciseLayer(names.node(step), text(names.tensor(tensor)))
 
 
-def _float_nodes(plan: Plan) -> Iterator[FloatNode]:
-    """The layers that no integer kernel runs, whatever the goals, and the nodes that --keep-float names."""
-    network = plan.network
+def _float_nodes(plan: Plan, lost: Set[Step]) -> Iterator[FloatNode]:
+    """The layers that no integer kernel runs, whatever the goals, and the nodes that --keep-float names.
+
+    `lost` has the layers that are quantized, and that the target ran in float all the same.
+    """
+    network, hint = plan.network, plan.options.rules.float_kernel_hint(plan.options.activation_type)
     for step in network.flow.steps:
         if step.outputs[0] in network.uncalibrated:
             if step not in plan.work:
@@ -144,8 +152,8 @@ def _float_nodes(plan: Plan) -> Iterator[FloatNode]:
             reason = network.uncalibrated[step.outputs[0]]
         elif step in network.kept_float:
             reason = "it matches --keep-float"
-        elif step in plan.without_integer_kernel:
-            reason = plan.without_integer_kernel[step]
+        elif step in lost:
+            reason = f"{plan.options.target} runs it in a float kernel, though it is quantized{hint}"
         elif step in plan.full.bits or step not in plan.work:
             continue
         elif step in plan.weights_alone and step.op in ("If", "Loop", "Scan"):

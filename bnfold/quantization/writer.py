@@ -1,12 +1,12 @@
 """Writes a float model and a plan as a model in QDQ form, with the original's outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from bnfold.fusion.rewriting.plan import BIAS
 from bnfold.graph.analysis.dataflow import Step
-from bnfold.graph.analysis.operators import RECURRENT
+from bnfold.graph.analysis.operators import DENSE_LAYERS, RECURRENT
 from bnfold.graph.dtypes import FLOAT, Array, elem_type_of
 from bnfold.graph.index import Index
 from bnfold.graph.model import Model
@@ -22,6 +22,7 @@ from bnfold.graph.proto import (
 )
 from bnfold.graph.tensors import InMemory
 from bnfold.measuring.plugins import PluginEnd
+from bnfold.quantization.kernel_forms import with_kernels_kept
 from bnfold.quantization.method.weights import rounded_to_nearest
 from bnfold.quantization.network import Layer, Weight
 from bnfold.quantization.plan import Grid, Plan, QuantizedWeight
@@ -30,12 +31,14 @@ from bnfold.quantization.preparation.steps import with_opset
 _INT16_LIMIT = 32767
 
 
-def written(plan: Plan) -> Model:
-    return _Writer(plan).model()
+def written(plan: Plan, node_names: Mapping[Step, str] | None = None) -> Model:
+    """`node_names` gives some steps' nodes other names."""
+    return _Writer(plan, node_names or {}).model()
 
 
 class _Writer:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, node_names: Mapping[Step, str]) -> None:
+        self._node_names = node_names
         self._plan, self._placement, self._network = plan, plan.placement, plan.network
         self._model, self._unique = plan.network.model.editable_copy(), Index(plan.network.model).unique
         self._nodes: list[NodeProto] = []
@@ -61,11 +64,15 @@ class _Writer:
             if not needed.isdisjoint(node.output):
                 kept.append(node)
                 needed.update(reads(node))
+        kept.reverse()
+        if self._plan.options.rules.needs_kernel_forms:
+            dense = (step for step in self._plan.integer_steps if step.op in DENSE_LAYERS)
+            kept = [*with_kernels_kept(self._network, kept, {step.outputs[0] for step in dense}, self._unique)]
         made = {name for node in kept for name in node.output}
         tensors = [tensor for tensor in graph.initializer if tensor.name in needed]
         values = [value for value in graph.value_info if value.name in made]
         del graph.node[:], graph.initializer[:], graph.value_info[:], graph.quantization_annotation[:]
-        graph.node.extend(reversed(kept))
+        graph.node.extend(kept)
         graph.initializer.extend(tensors)
         graph.value_info.extend(values)
         return self._model
@@ -75,6 +82,8 @@ class _Writer:
         copies = {name: self._only_copy[name] for name in step.reads if name in self._only_copy}
         copies |= {name: self._copy_for(step, name) for name in placement.inputs.get(step, ())}
         node = with_inputs_renamed(step.proto, copies)
+        if step in self._node_names:
+            node.name = self._node_names[step]
         if bits and step in self._network.layers:
             self._quantize_constants(node, self._network.layers[step], bits)
         if step in placement.absorbed:
@@ -135,7 +144,11 @@ class _Writer:
     def _bias(self, layer: Layer, weight_bits: int) -> Array | None:
         if layer.step in self._plan.biases and weight_bits == 8:
             return self._plan.biases[layer.step]
-        return self._network.array(layer.bias) if layer.bias else None
+        if layer.bias:
+            return self._network.array(layer.bias)
+        # onnxruntime merges a Gemm without a bias with a Sum or a Transpose after it, and then runs it in float.
+        channels = self._network.shapes[layer.weight.name][layer.weight.axis]
+        return np.zeros(channels, np.float32) if layer.step.op == "Gemm" else None
 
     def _quantize_constants(self, node: NodeProto, layer: Layer, bits: int) -> None:
         key = layer.weight, self._weight_bits(bits)

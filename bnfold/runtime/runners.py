@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -35,27 +35,37 @@ class FileRunner:
     """Loads a model's file as a whole, as a user's program would. Raises RunError if onnxruntime refuses it."""
 
     def __init__(
-        self, model: Model, custom_ops: Sequence[Path], *, optimize: bool, timed: bool = False, threads: int = 0
+        self,
+        model: Model,
+        custom_ops: Sequence[Path],
+        *,
+        optimize: bool,
+        timed: bool = False,
+        threads: int = 0,
+        configure: Callable[[Any], None] = lambda _: None,
     ) -> None:
+        """`configure` may change the session's options."""
         assert model.path
         self.loop_seconds, self._float_inputs = loop_seconds(model.file_bytes), float_inputs(model.proto)
         self._outputs = list(dict.fromkeys(value.name for value in model.proto.graph.output))
         timed |= optimize  # any other session may run beside a second one, which a waiting thread would slow down
         options = partial(session_options, custom_ops, timed=timed, optimize=optimize, threads=threads, spins=timed)
         plain, mapping = options(), options()
+        configure(plain)
+        configure(mapping)
         try:
             folder = str(model.path.absolute().parent)
             mapping.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-            self._session = Session(with_weights_in_place(model, model.path.name), mapping)
+            self.session = Session(with_weights_in_place(model, model.path.name), mapping)
         except (TypeError, ValueError):  # a path that is not UTF-8
-            self._session = Session(model.filled(model.proto), plain)
+            self.session = Session(model.filled(model.proto), plain)
         except RunError as error:
             if error.cause != Cause.INVALID:
                 raise
-            self._session = Session(model.proto, plain, str(model.path))  # to rule out a fault in the mapping
+            self.session = Session(model.proto, plain, str(model.path))  # to rule out a fault in the mapping
 
     def outputs(self, feeds: Values) -> Values:
-        return self._session.run(self._outputs, in_types(self._float_inputs, feeds), self.loop_seconds)
+        return self.session.run(self._outputs, in_types(self._float_inputs, feeds), self.loop_seconds)
 
 
 @dataclass(frozen=True)

@@ -126,6 +126,10 @@ class Session:
                 raise RunError(Cause.TIMEOUT, "it was stopped at the limit of time or memory") from None
             raise RunError(_cause(error), brief(error)) from None
 
+    def end_profiling(self) -> Path:
+        """Writes the profile of a session whose options enable one, and returns its file."""
+        return Path(self._native.end_profiling())
+
 
 def unknown_operators(proto: ModelProto) -> list[str]:
     """The operators that neither onnxruntime nor the model itself defines."""

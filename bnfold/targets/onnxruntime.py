@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-import platform
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from bnfold.targets.target import X86_WEIGHT_LIMIT, ActivationType, Target
+from bnfold.paths import temporary_folder
+from bnfold.targets.target import X86_WEIGHT_LIMIT, ActivationType, Kernel, KernelKind, Target
 
 if TYPE_CHECKING:
     from bnfold.graph.model import Model
+    from bnfold.runtime.engine import Values
     from bnfold.runtime.runners import Runner
 
-_X86 = "AMD64", "x86_64"
+_KINDS: dict[str, KernelKind] = {
+    **dict.fromkeys(("MatMulIntegerToFloat", "QGemm", "QLinearConv", "QLinearMatMul"), "integer layer"),
+    **dict.fromkeys(("Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"), "float layer"),
+    **dict.fromkeys(("FusedConv", "FusedGemm", "FusedMatMul"), "float layer"),
+    **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), "conversion"),
+}
+# The profile is JSON with an event on each line, but a node's name is not escaped in it.
+_KERNEL_EVENT = re.compile(r'"dur" *: *(\d+),.*?"name" *: *"(.*)_kernel_time".*"op_name" *: *"(\w+)"')
+_END_OF_A_RUN = re.compile(r'"name" *: *"model_run"')
+# The kernels of their subgraphs have events of their own.
+_CONTROL_FLOW = "If", "Loop", "Scan"
 
 
 class OnnxRuntime(Target):
@@ -24,19 +36,51 @@ class OnnxRuntime(Target):
     quantizes = "between layers"
     weight_limit = X86_WEIGHT_LIMIT
     dequantizes_at_run_time = True
+    needs_kernel_forms = True
     is_reference = True
     lacks_bfloat16 = True
 
-    def why_in_float(self, layer_op: str, activations: ActivationType, shares_a_tensor: bool) -> str | None:
+    def float_kernel_hint(self, activations: ActivationType) -> str:
         # On x86, only Gemm has a kernel for int8 activations. A tensor is converted to uint8 if one node reads it.
-        if activations == "int8" and shares_a_tensor and layer_op != "Gemm" and platform.machine() in _X86:
-            return "on x86, onnxruntime runs it in float with --activations int8; use uint8 there"
-        return None
+        return "; use --activations uint8 for x86" if activations == "int8" else ""
 
     def load(self, model: Model, custom_ops: Sequence[Path]) -> Runner:
         from bnfold.runtime.runners import FileRunner
 
         return FileRunner(model, custom_ops, optimize=True)
 
+    def kernels(self, model: Model, custom_ops: Sequence[Path], feeds: Values, runs: int) -> list[Kernel]:
+        return profiled_kernels(model, custom_ops, feeds, runs)
+
     def explain_failure(self, error: Exception) -> str:
         return f"the second model runs only with onnxruntime's optimizations off: {error}"
+
+
+def profiled_kernels(
+    model: Model, custom_ops: Sequence[Path], feeds: Values, runs: int, settings: Sequence[str] = ()
+) -> list[Kernel]:
+    """The kernels of the fastest run, in a default session with these configuration entries turned on."""
+    from bnfold.runtime.runners import FileRunner
+
+    with temporary_folder() as folder:
+
+        def configure(options: Any) -> None:
+            options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
+            for setting in settings:
+                options.add_session_config_entry(setting, "1")
+
+        runner = FileRunner(model, custom_ops, optimize=True, configure=configure)
+        try:
+            for _ in range(runs):
+                runner.outputs(feeds)
+        finally:
+            profile = runner.session.end_profiling().read_text("utf-8", errors="replace")
+    by_run = [
+        [
+            Kernel(name, op, _KINDS.get(op, "other"), int(microseconds) / 1e6)
+            for microseconds, name, op in _KERNEL_EVENT.findall(events)
+            if op not in _CONTROL_FLOW
+        ]
+        for events in _END_OF_A_RUN.split(profile)[:-1]
+    ]
+    return min(by_run, key=lambda kernels: sum(kernel.seconds for kernel in kernels))

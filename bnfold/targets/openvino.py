@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,12 +10,16 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bnfold.targets.target import X86_WEIGHT_LIMIT, Package, Target
+from bnfold.targets.target import X86_WEIGHT_LIMIT, ActivationType, Kernel, KernelKind, Package, Target
 
 if TYPE_CHECKING:
     from bnfold.graph.model import Model
     from bnfold.runtime.engine import Values
     from bnfold.runtime.runners import Runner
+
+_LAYERS = "Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNCell", "RNNSeq"
+_CONVERSIONS = "Convert", "FakeQuantize"
+_ARM = "aarch64", "arm64"
 
 
 class OpenVino(Target):
@@ -33,19 +38,45 @@ class OpenVino(Target):
         # With a dynamic batch, it computes such a Mul wrongly after a Conv's activation, if that has one pixel.
         return layer_op != "Conv" or prod(shape[2:]) != 1
 
+    def float_kernel_hint(self, activations: ActivationType) -> str:
+        return "; it has few integer kernels on Arm, so try --target arm" if platform.machine() in _ARM else ""
+
     def load(self, model: Model, custom_ops: Sequence[Path]) -> Runner:
-        from bnfold.targets.runners import CompiledRunner
+        return _runner(model, _compiled(model))
 
+    def kernels(self, model: Model, custom_ops: Sequence[Path], feeds: Values, runs: int) -> list[Kernel]:
+        runner = _runner(model, compiled := _compiled(model, PERF_COUNT="YES"))
+        for _ in range(runs):
+            runner.outputs(feeds)
+        return [_kernel(node.get_rt_info()) for node in compiled.get_runtime_model().get_ordered_ops()]
+
+
+def _compiled(model: Model, **settings: str) -> Any:
+    with _with_short_errors():
+        # On some processors, the default is to compute the float parts in 16 bits.
+        return _openvino().Core().compile_model(str(model.path), "CPU", {"INFERENCE_PRECISION_HINT": "f32", **settings})
+
+
+def _runner(model: Model, compiled: Any) -> Runner:
+    from bnfold.targets.runners import CompiledRunner
+
+    request, inputs = compiled.create_infer_request(), {name for port in compiled.inputs for name in port.names}
+
+    def run(feeds: Values) -> Any:
         with _with_short_errors():
-            # On some processors, the default is to compute the float parts in 16 bits.
-            compiled = _openvino().Core().compile_model(str(model.path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-        request, inputs = compiled.create_infer_request(), {name for port in compiled.inputs for name in port.names}
+            return request.infer({name: value for name, value in feeds.items() if name in inputs})
 
-        def run(feeds: Values) -> Any:
-            with _with_short_errors():
-                return request.infer({name: value for name, value in feeds.items() if name in inputs})
+    return CompiledRunner(model, run)
 
-        return CompiledRunner(model, run)
+
+def _kernel(info: Any) -> Kernel:
+    """Reads the run-time information of a node in the compiled graph."""
+    keys = "originalLayersNames", "layerType", "runtimePrecision", "execTimeMcs"
+    names, op, precision, microseconds = (info[key].astype(str) for key in keys)
+    kind: KernelKind = "conversion" if op in _CONVERSIONS else "other"
+    if op in _LAYERS:
+        kind = "integer layer" if precision in ("i8", "u8") else "float layer"
+    return Kernel(names, op, kind, int(microseconds) / 1e6 if microseconds.isdigit() else 0)
 
 
 @contextmanager

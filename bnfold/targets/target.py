@@ -43,6 +43,18 @@ class InputCopy(NamedTuple):
     scale_factor: int = 1
 
 
+KernelKind = Literal["integer layer", "float layer", "conversion", "other"]
+
+
+class Kernel(NamedTuple):
+    """A kernel that a runtime ran. Its `name` usually contains those of the nodes that it computes."""
+
+    name: str
+    op: str
+    kind: KernelKind
+    seconds: float
+
+
 class Target(ABC):
     # The value of --target, and what messages call it.
     name: str
@@ -66,6 +78,8 @@ class Target(ABC):
     has_float_biases = False
     # False if it dequantizes a weight once, as it compiles.
     dequantizes_at_run_time = False
+    # True if it has onnxruntime's optimizer, which can lose a Gemm's or a MatMul's kernel: see kernel_forms.py.
+    needs_kernel_forms = False
     narrowest_range = 0.0
     least_opset = 0
 
@@ -85,9 +99,9 @@ class Target(ABC):
         """The copy of its input `name` that a quantized step needs, if the one that other steps read won't do."""
         return None
 
-    def why_in_float(self, layer_op: str, activations: ActivationType, shares_a_tensor: bool) -> str | None:
-        """The reason why a quantized layer runs in float, if it does. A shared tensor has several readers."""
-        return None
+    def float_kernel_hint(self, activations: ActivationType) -> str:
+        """What is known of why it gives a quantized layer a float kernel, as the end of a sentence."""
+        return ""
 
     # How a file is run and judged.
 
@@ -115,6 +129,10 @@ class Target(ABC):
         """Says which parts of a model `check` leaves out."""
         return []
 
+    def kernels(self, model: Model, custom_ops: Sequence[Path], feeds: Values, runs: int) -> list[Kernel]:
+        """Profiles a model's file over some runs, if `tells_kernels`. Raises DoesNotRunError."""
+        raise NotImplementedError
+
     def explain_failure(self, error: Exception) -> str:
         """The message for a compared model that runs node by node, and not in the target."""
         return f"{self.title} can't run the second model: {error}; {REFUSED_HINT}"
@@ -132,6 +150,11 @@ class Target(ABC):
     def is_quick(self) -> bool:
         """Whether it can be searched in, and timed."""
         return self.exists_here and self.has_runner and self.emulated_samples is None
+
+    @property
+    def tells_kernels(self) -> bool:
+        """Whether `kernels` works on this machine."""
+        return self.is_quick
 
     @property
     def judged_in(self) -> str:

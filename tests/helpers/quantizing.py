@@ -35,9 +35,7 @@ class Quantized(NamedTuple):
     @property
     def kernels(self):
         """The operators that a default session runs."""
-        with tempfile.TemporaryDirectory() as folder:
-            default_session(self.model, f"{folder}/optimized.onnx")
-            return Counter(node.op_type for node in onnx.load(f"{folder}/optimized.onnx").graph.node)
+        return kernels_of(self.model)
 
     @property
     def rounded(self):
@@ -68,6 +66,19 @@ def default_session(model, optimized_path=""):
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
+def kernels_of(model):
+    """Counts the operators of a default session's optimized graph."""
+    with tempfile.TemporaryDirectory() as folder:
+        default_session(model, f"{folder}/optimized.onnx")
+        return Counter(node.op_type for node in onnx.load(f"{folder}/optimized.onnx").graph.node)
+
+
+def float_layers(model):
+    """The layers' operators that a default session computes in float."""
+    layers = "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"
+    return [op_type for op_type in kernels_of(model).elements() if op_type.removeprefix("Fused") in layers]
+
+
 def in_int8(model, data, without=(), min_snr=None, **options):
     """With no goal unless one is given, and less the steps `without`."""
     with tempfile.TemporaryDirectory() as name:
@@ -77,7 +88,7 @@ def in_int8(model, data, without=(), min_snr=None, **options):
         asked = QuantizeOptions(RunOptions(inputs), Goals(min_snr), input_check=False, **options)
         with (
             patch.object(steps, "METHOD", [entry for entry in METHOD if entry[1] not in without]),
-            patch.object(steps, "latency_of"),
+            patch.object(steps, "latency_of", return_value=None),
         ):
             result = steps.quantize_file(lambda *_: None, source, output, asked)
         assert result.ok, result.message
