@@ -20,8 +20,9 @@ from bnfold.measuring.outputs import OutputErrors, Scorer
 from bnfold.measuring.pairing.diff import Diff
 from bnfold.measuring.reference import OutputForms, Reference
 from bnfold.runtime.engine import Values
-from bnfold.runtime.runners import Runner, StagedRunner
+from bnfold.runtime.runners import Runner, StagedRunner, with_float16_rounding
 from bnfold.runtime.sessions import DoesNotRunError
+from bnfold.targets import Target
 
 # Saved results don't say their number format. A tensor this much better than the best inexact one counts as exact.
 _EXACT_MARGIN_DB = 3.0
@@ -83,14 +84,16 @@ class ModelComparer(Comparer):
         groups: int,
         partners: Partners,
         deployed: Runner | DoesNotRunError | None,
-        most_emulated: int | None,
+        target: Target,
     ) -> None:
         """`deployed` must have the partners of the measured tensors among its outputs."""
         super().__init__(forms, new_scorer, groups)
-        self._partners, self._deployed, self._left_to_emulate = partners, deployed, most_emulated
+        self._partners, self._deployed, self._left_to_emulate = partners, deployed, target.emulated_samples
         self.weight_bytes = 2 * partners.diff.weight_bytes
         self.deployed_failure = deployed if isinstance(deployed, DoesNotRunError) else None
         self._other = replace(self.original, flow=partners.diff.other, title="the second model")
+        if target.computes_in_float16:
+            self._other = with_float16_rounding(self._other)
         self._in_original = after_rounding(self.original.flow, partners.names) | {name: name for name in forms.watched}
         measured = partners.names.keys() - forms.selectors.keys()
         self.layers = LayerErrors(measured, partners.rescaled, TensorAxes(self.original, forms.batch, measured))

@@ -114,7 +114,7 @@ def compare_models(
         blame = Blame(diff.original, Dataflow.of(other), versions) if options.sensitivity else None
         new_scorer, kept = partial(scorer_for, options.goals, inputs), list[Reference]()
         deployed, groups = loaded_in_target(other, ends[1].body, first.feeds, options), GROUPS if held_out else 1
-        comparer = ModelComparer(forms, new_scorer, groups, partners, deployed, options.rules.emulated_samples)
+        comparer = ModelComparer(forms, new_scorer, groups, partners, deployed, options.rules)
         result = measured(comparer, batches, options, hint, progress, kept if blame else None, bool(held_out), not_run)
         levels = comparer.outputs.levels()
         if blame and result.outputs:

@@ -8,7 +8,16 @@ import numpy as np
 
 from bnfold.graph.dtypes import FLOAT, FLOAT16, FLOATS, HUGE, Array, elem_type_of
 from bnfold.graph.model import Model
-from bnfold.graph.proto import GraphProto, ModelProto, NodeProto, TensorProto, all_nodes, subgraphs
+from bnfold.graph.proto import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    all_nodes,
+    copied,
+    set_attribute,
+    subgraphs,
+)
 
 # Attributes whose value is an element type.
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
@@ -25,6 +34,8 @@ class Precision:
     # Whether huge constants become float16's largest value, as they do in a model converted to it.
     saturates: bool = False
     adjust: Adjust | None = None
+    # The tensors of the outermost graph that are computed in float32, and then rounded to float16's values.
+    rounded: frozenset[str] = frozenset()
 
     def value(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -60,6 +71,30 @@ class Precision:
             for message, field in _type_fields(proto):
                 if getattr(message, field) in self.widened:
                     setattr(message, field, FLOAT)
+        if self.rounded:
+            self._add_roundings(proto.graph)
+
+    def _add_roundings(self, graph: GraphProto) -> None:
+        nodes = []
+        for node in map(copied, graph.node):
+            nodes.append(node)
+            for position, name in enumerate(node.output):
+                if name in self.rounded:
+                    node.output[position] = f"{name} (unrounded)"
+                    nodes += rounding_to_float16(node.output[position], name)
+        del graph.node[:]
+        graph.node.extend(nodes)
+
+
+def rounding_to_float16(source: str, result: str) -> list[NodeProto]:
+    """The nodes that round a float32 tensor to float16's values. The result is float32 too."""
+    narrowed = f"{result} (float16)"
+    nodes = [
+        NodeProto(op_type="Cast", input=[old], output=[new]) for old, new in ((source, narrowed), (narrowed, result))
+    ]
+    set_attribute(nodes[0], "to", FLOAT16)
+    set_attribute(nodes[1], "to", FLOAT)
+    return nodes
 
 
 def float_types(proto: ModelProto) -> set[int]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from bnfold.graph.analysis.dataflow import Step
 from bnfold.graph.dtypes import Array
+from bnfold.quantization.float16 import Float16Part
 from bnfold.quantization.network import Network, Weight, multiply_adds, shares_of_work
 from bnfold.quantization.npu.attention_masks import MILD_MASK
 from bnfold.quantization.options import QuantizeOptions
@@ -108,6 +109,7 @@ class Plan:
     balanced: int = 0
     # What stays in higher precision: activations, and weights that no integer kernel reads.
     precise: frozenset[str | Weight] = frozenset()
+    float16: Float16Part = field(default_factory=Float16Part)
 
     @cached_property
     def work(self) -> dict[Step, float]:
@@ -200,7 +202,9 @@ class Plan:
             return None
         if copy.bits == 32:
             largest = float(np.abs(network.array(name)).max())
-            product = self.grid(step.reads[0], bits).scale * self.grid(step.reads[1], bits).scale
+            product = prod(
+                (self.separate_grid(step, read) or self.grid(read, bits)).scale for read in step.proto.input[:2]
+            )
             return Grid(np.float32(max(float(product), largest / _LARGEST_BIAS)), np.int32(0))
         grid = self.grid(name, copy.bits)
         return grid._replace(scale=grid.scale * copy.scale_factor)

@@ -135,7 +135,7 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
         result,
         latency=latency_of(*bodies, first, options, progress) if result.ok else None,
         calibration_samples=split.counts["calibrate"] + split.counts["choose"],
-        preparation=tuple(preparation),
+        preparation=(*preparation, *plan.float16.in_words()),
         verification=verification,
         bytes_after=quantized.file_bytes,
         warnings=(*warnings, *result.warnings),

@@ -22,6 +22,7 @@ from bnfold.graph.proto import (
 )
 from bnfold.graph.tensors import InMemory
 from bnfold.measuring.plugins import PluginEnd
+from bnfold.quantization.float16 import in_float16
 from bnfold.quantization.kernel_forms import with_kernels_kept
 from bnfold.quantization.method.weights import rounded_to_nearest
 from bnfold.quantization.network import Layer, Weight
@@ -33,7 +34,7 @@ _INT16_LIMIT = 32767
 
 def written(plan: Plan, node_names: Mapping[Step, str] | None = None) -> Model:
     """`node_names` gives some steps' nodes other names."""
-    return _Writer(plan, node_names or {}).model()
+    return in_float16(_Writer(plan, node_names or {}).model(), plan.float16)
 
 
 class _Writer:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,7 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from bnfold.graph.analysis.dataflow import Dataflow, Step
-from bnfold.graph.dtypes import BFLOAT16, FLOATS, Array, DType, elem_type_of
+from bnfold.graph.analysis.facts import ModelFacts
+from bnfold.graph.dtypes import BFLOAT16, FLOAT16, FLOATS, Array, DType, elem_type_of
 from bnfold.graph.model import Model
 from bnfold.graph.precision import Precision, float_types
 from bnfold.graph.signature import float_inputs
@@ -167,6 +168,20 @@ def runner_for(flows: Sequence[Dataflow], options: RunOptions) -> StagedRunner:
     # onnxruntime can't compute in bfloat16.
     widened = {BFLOAT16}.intersection(elem_type for flow in flows for elem_type in float_types(flow.model.proto))
     return StagedRunner(engine, flows[0], Precision(frozenset(widened)))
+
+
+def with_float16_rounding(runner: StagedRunner) -> StagedRunner:
+    """Makes a runner round each float16 tensor, as a GPU does.
+
+    On the CPU, onnxruntime computes float16 nodes in float32 and passes that on, which hides rounding and overflow.
+    """
+    flow, facts = runner.flow, ModelFacts(runner.flow.model)
+    if FLOAT16 not in facts.float_types:
+        return runner
+    computed = (*flow.producers, *flow.static)
+    rounded = frozenset(name for name in computed if facts.type_and_shape(flow, name)[0] == FLOAT16)
+    precision = replace(runner.precision, widened=runner.precision.widened | {FLOAT16}, rounded=rounded)
+    return replace(runner, precision=precision)
 
 
 def _largest_bytes(values: Iterable[object]) -> int:

@@ -1,13 +1,16 @@
 """Chooses the runner for a model in its target. Only the child process imports this."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from bnfold.graph.analysis.dataflow import Dataflow
 from bnfold.graph.model import Model
 from bnfold.graph.signature import float_inputs
+from bnfold.options import RunOptions
 from bnfold.runtime.engine import Values
-from bnfold.runtime.runners import FileRunner, Runner, in_types
+from bnfold.runtime.runners import FileRunner, Runner, in_types, runner_for, with_float16_rounding
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.targets.target import Target
 
@@ -42,4 +45,7 @@ def quick_runner(target: Target, model: Model, custom_ops: Sequence[Path]) -> Ru
     """Loads a model in the target if that is quick, or else in onnxruntime with its optimizations off."""
     if target.is_quick:
         return runner_in(target, model, custom_ops)
+    if target.computes_in_float16:
+        runner = runner_for([Dataflow.of(model)], RunOptions(custom_ops=custom_ops))
+        return with_float16_rounding(replace(runner, title="the int8 model"))
     return FileRunner(model, custom_ops, optimize=False, timed=True)

@@ -76,6 +76,8 @@ class Target(ABC):
     needs_fixed_shapes = False
     is_symmetric = False
     has_float_biases = False
+    # True if what is not in int8 is best written in float16, and each such tensor is then rounded to it.
+    computes_in_float16 = False
     # False if it dequantizes a weight once, as it compiles.
     dequantizes_at_run_time = False
     # True if it has onnxruntime's optimizer, which can lose a Gemm's or a MatMul's kernel: see kernel_forms.py.

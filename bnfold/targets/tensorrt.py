@@ -32,6 +32,8 @@ class TensorRt(Target):
     integer_layers = Target.integer_layers | {"ConvTranspose"}
     is_symmetric = True
     has_float_biases = True
+    computes_in_float16 = True
+    least_opset = 19  # for scales in float16
     has_runner = False
 
     def load(self, model: Model, custom_ops: Sequence[Path]) -> None:

@@ -54,7 +54,7 @@ def test_a_file_for_tensorrt_follows_its_rules():
     stored = constants(made.model)
     zero_points = [stored[node.input[2]] for node in made.nodes("QuantizeLinear") + made.nodes("DequantizeLinear")]
     assert all(values.dtype == np.int8 and not values.any() for values in zero_points)
-    assert all(stored[layer.input[2]].dtype == np.float32 for layer in made.nodes("Conv"))
+    assert all(stored[layer.input[2]].dtype == np.float16 for layer in made.nodes("Conv"))
     assert len(made.rounded) == 4 and made.rounded.isdisjoint(layer.output[0] for layer in made.nodes("Conv"))
     (residual,) = made.nodes("Add")
     assert {node.output[0] for node in made.nodes("DequantizeLinear")} & set(residual.input)

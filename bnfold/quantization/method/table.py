@@ -6,6 +6,7 @@ from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.method.balancing import balance_channels
 from bnfold.quantization.method.compensation import fit_layers
 from bnfold.quantization.method.factors import add_factors
+from bnfold.quantization.method.float16_nodes import choose_float16_nodes
 from bnfold.quantization.method.range_search import narrow_ranges
 from bnfold.quantization.method.ranges import measure_ranges
 from bnfold.quantization.method.token_scales import scale_tokens
@@ -22,4 +23,5 @@ METHOD: list[tuple[str, Callable[[Plan, Calibration], Plan]]] = [
     ("narrowing ranges", narrow_ranges),
     ("rounding weights", round_weights),
     ("fitting weights and biases", fit_layers),
+    ("choosing float types", choose_float16_nodes),
 ]

@@ -41,7 +41,7 @@ from bnfold.wording import counted
 # A scale for each channel needs the first, and 16-bit integers the second.
 _INT8_OPSET, _INT16_OPSET = 13, 21
 # The oldest IR version that has each of those opsets.
-_IR_VERSIONS = {_INT8_OPSET: 7, _INT16_OPSET: 10}
+_IR_VERSIONS = {_INT8_OPSET: 7, 19: 9, _INT16_OPSET: 10}
 _FIRST_RESIZE_WITH_MODES = 11
 _LARGEST_BYTES = 1 << 30
 
