@@ -79,6 +79,7 @@ class QuantizeKeywords(_LossyKeywords, total=False):
     fallback: Fallback | None
     keep_float: str | Sequence[str]
     per_tensor: bool
+    chip: int | None
     activations: ActivationType | None
 
 

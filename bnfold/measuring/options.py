@@ -76,13 +76,15 @@ class LossyOptions:
     )
     # A pattern then need not match in this model.
     is_one_of_several: bool = False
+    # Only `quantize` has a flag for it.
+    chip: int | None = None
 
     def __post_init__(self) -> None:
         require_choice("target", self.target, TargetName)
 
     @property
     def rules(self) -> Target:
-        return TARGETS[self.target]
+        return TARGETS[self.target] if self.chip is None else TARGETS[self.target].for_chip(self.chip)
 
     @property
     def files_read(self) -> dict[Path, str]:

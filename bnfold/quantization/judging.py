@@ -69,7 +69,13 @@ class Judge:
         """The model is written to `path`."""
         asked, model = plan.options, written(plan)
         options = CompareOptions(
-            asked.run, goals, asked.target, ignore_output=asked.ignore_output, is_one_of_several=True, as_deployed=True
+            asked.run,
+            goals,
+            asked.target,
+            ignore_output=asked.ignore_output,
+            is_one_of_several=True,
+            as_deployed=True,
+            chip=asked.chip,
         )
         models = [self._original.model.editable_copy(), saved(with_original_outputs(model, self._original), path)]
         held_out = HeldOut(self._split.inputs, partial(self._split.pieces, "judge", count=GROUPS))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from bnfold.errors import UsageError
 from bnfold.measuring.options import DEFAULT_MIN_SNR, LossyOptions
-from bnfold.options import as_globs, option, require_choice
+from bnfold.options import as_globs, option, require_at_least, require_choice
 from bnfold.targets.target import ActivationType, Fallback, RewriteName
 
 
@@ -21,9 +21,11 @@ class QuantizeOptions(LossyOptions):
     )
     keep_float: Sequence[str] = option((), "Leave these nodes unquantized. Repeatable.", "GLOB", as_globs, list[str])
     per_tensor: bool = option(False, "One scale for a layer's weights, and not one for each channel.")
+    chip: int | None = option(None, "For --target qnn: the soc_model to compile for, such as 57 for SM8650.", "N")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_at_least("--chip", self.chip, 1)
         if self.run.inputs is None:
             raise UsageError("quantize needs data to calibrate on; name some real samples, such as 64, with --inputs")
         for flag, value, known, possible in (

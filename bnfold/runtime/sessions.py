@@ -15,6 +15,7 @@ from bnfold.graph.analysis.operators import RANDOM
 from bnfold.graph.proto import ModelProto, all_nodes, domain_of, operator
 from bnfold.runtime.limits import loop_deadline
 
+_LONGEST_MESSAGE = 200
 _NO_MEMORY = ("bad_alloc", "bad allocation", "Failed to allocate")
 # The element types that onnxruntime hands to NumPy as they are, by its names for them.
 _RETURNABLE = re.compile(r"float|double|float16|bool|string|u?int(8|16|32|64)")
@@ -94,7 +95,9 @@ def brief(error: BaseException) -> str:
     """The end of a runtime's message, where the cause is, without source paths."""
     message = " ".join(str(error).split()).rpartition("Status Message: ")[2].rpartition("was false. ")[2]
     message = re.sub(r"^Load model from .*? failed:", "", message.split(" : ", 3)[-1]).strip()
-    return (message or type(error).__name__)[-200:].rstrip(".")
+    if len(message) > _LONGEST_MESSAGE:
+        message = "..." + message[-_LONGEST_MESSAGE - 1 :].split(" ", 1)[-1]
+    return (message or type(error).__name__).rstrip(".")
 
 
 class Session:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bnfold.errors import UsageError
 from bnfold.targets.target import InputCopy, Package, RewriteName, Target
 from bnfold.wording import counted, listed
 
@@ -15,6 +17,12 @@ if TYPE_CHECKING:
     from bnfold.graph.model import Model
     from bnfold.runtime.engine import Values
     from bnfold.runtime.runners import Runner
+
+_NORMALIZATIONS = ("InstanceNormalization", "LayerNormalization")
+# The emulator fails on these with an error about memory, and names no node.
+_RECURRENT = ("GRU", "LSTM")
+# onnxruntime's error when the NPU refuses a node after its layout was changed for it.
+_REFUSED_AFTER_LAYOUT = re.compile(r"Node '(.*?)(?:_token_\d+)?' OpType:(\w+) with domain:com\.ms\.internal\.nhwc")
 
 
 class Qnn(Target):
@@ -30,7 +38,20 @@ class Qnn(Target):
     least_opset = 21  # for Gelu
     package = Package("onnxruntime_qnn", frozenset({("linux", "x86_64")}))
     emulated_samples = 4
-    caveat = f", and on {emulated_samples} of the samples in {title}, with no fallback to the CPU"
+
+    def __init__(self, chip: int | None = None) -> None:
+        self._chip, which = chip, f" for chip {chip}" if chip else ""
+        self.caveat = f", and on {self.emulated_samples} of the samples in {self.title}{which}"
+        self.caveat += ", with no fallback to the CPU"
+
+    def for_chip(self, chip: int) -> Target:
+        return Qnn(chip)
+
+    def require_installed(self) -> None:
+        super().require_installed()
+        if self._chip and self.exists_here and not _knows(self._chip):
+            cure = "give the chip's `soc_model`, such as 57 for SM8650, or upgrade onnxruntime-qnn"
+            raise UsageError(f"Qualcomm's compiler doesn't know --chip {self._chip}; {cure}")
 
     def rewrites(self, has_16_bits: bool) -> set[RewriteName]:
         # The NPU has no Erf, and it quantizes normalizations and attention masks too.
@@ -41,8 +62,10 @@ class Qnn(Target):
         return names
 
     def input_copy(self, step: Step, name: str, bits: int, is_constant: bool, is_shared: bool) -> InputCopy | None:
-        if step.op == "InstanceNormalization" and name == step.proto.input[2]:
-            return InputCopy(32)
+        if step.op in _NORMALIZATIONS and is_constant and name in step.proto.input[2:]:
+            return InputCopy(32)  # with a narrower bias, the emulator gives wrong values, and some chips refuse it
+        if step.op == "LayerNormalization" and is_constant and name == step.proto.input[1]:
+            return InputCopy(8)  # the same holds for a 16-bit scale
         if step.op == "MatMul" and is_constant:
             return InputCopy(8)  # the NPU multiplies by no 16-bit constant
         if step.op == "Sigmoid" and is_shared and bits == 16:
@@ -62,9 +85,11 @@ class Qnn(Target):
                 cause = f"the input `{text(value.name)}` has a dynamic one"
                 raise DoesNotRunError(f"the NPU needs fixed shapes, and {cause}")
         try:
-            session = _session(model, "session.disable_cpu_ep_fallback")
+            session = _session(str(model.path), self._chip, "session.disable_cpu_ep_fallback")
         except Exception as error:  # onnxruntime's errors have no common base
-            raise DoesNotRunError(_nodes_left_to_the_cpu(model) or brief(error)) from None
+            raise DoesNotRunError(
+                _nodes_left_to_the_cpu(model, self._chip) or _recurrent_nodes(model) or brief(error)
+            ) from None
 
         def run(feeds: Values) -> Any:
             try:
@@ -75,29 +100,58 @@ class Qnn(Target):
         return CompiledRunner(model, run)
 
 
-def _nodes_left_to_the_cpu(model: Model) -> str:
+def _nodes_left_to_the_cpu(model: Model, chip: int | None) -> str:
     """Names the nodes that the NPU refuses, which onnxruntime's own error doesn't."""
     try:
-        parts = _session(model, "session.record_ep_graph_assignment_info").get_provider_graph_assignment_info()
-    except Exception:  # onnxruntime's errors have no common base
-        return ""
-    nodes = [node for part in parts if part.ep_name == "CPUExecutionProvider" for node in part.get_nodes()]
-    nodes = [node for node in nodes if not node.op_type.endswith("uantizeLinear")] or nodes
-    named = listed(
-        dict.fromkeys(f"the {node.op_type} `{node.name}`" if node.name else f"a {node.op_type}" for node in nodes)
-    )
+        session = _session(str(model.path), chip, "session.record_ep_graph_assignment_info")
+        parts = [
+            part for part in session.get_provider_graph_assignment_info() if part.ep_name == "CPUExecutionProvider"
+        ]
+        nodes = [(node.name, node.op_type) for part in parts for node in part.get_nodes()]
+    except Exception as error:  # onnxruntime's errors have no common base
+        nodes = _REFUSED_AFTER_LAYOUT.findall(str(error))
+    nodes = [(name, op) for name, op in nodes if not op.endswith("uantizeLinear")] or nodes
+    named = listed(f"the {op} `{name}`" if name else f"a {op}" for name, op in nodes)
     return f"the NPU leaves {counted(len(nodes), 'node')} to the CPU: {named}" if nodes else ""
 
 
-def _session(model: Model, setting: str) -> Any:
+def _recurrent_nodes(model: Model) -> str:
+    from bnfold.graph.proto import all_nodes, label
+
+    nodes = [node for node in all_nodes(model.proto) if node.op_type in _RECURRENT]
+    named = listed(f"the {node.op_type} `{label(node)}`" for node in nodes)
+    cure = "must be unrolled into MatMuls, or run on the CPU as a model of its own"
+    return f"it compiles no recurrent layer, so {named} {cure}" if nodes else ""
+
+
+def _knows(chip: int) -> bool:
+    """For a chip that the compiler doesn't know, it leaves every node to the CPU, and gives no reason."""
+    import numpy as np
+    from onnx import numpy_helper, parser
+
+    if chip > np.iinfo(np.int32).max:  # onnxruntime ignores such a number
+        return False
+    nodes = "a = DequantizeLinear(x, scale, zero) b = Add(a, a) y = QuantizeLinear(b, scale, zero)"
+    probe = parser.parse_model(f'<ir_version: 7, opset_import: ["": 13]> g (uint8[4] x) => (uint8[4] y) {{{nodes}}}')
+    for name, value in (("scale", np.ones((), np.float32)), ("zero", np.zeros((), np.uint8))):
+        probe.graph.initializer.append(numpy_helper.from_array(value, name))
+    try:
+        _session(probe.SerializeToString(), chip, "session.disable_cpu_ep_fallback")
+    except Exception:  # onnxruntime's errors have no common base
+        return False
+    return True
+
+
+def _session(model: str | bytes, chip: int | None, setting: str) -> Any:
     import onnxruntime
 
     devices, backend = _npu()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry(setting, "1")
-    options.add_provider_for_devices(devices, {"backend_path": backend, "offload_graph_io_quantization": "0"})
-    return onnxruntime.InferenceSession(str(model.path), options, enable_fallback=False)
+    settings = {"backend_path": backend, "offload_graph_io_quantization": "0", "soc_model": str(chip or 0)}
+    options.add_provider_for_devices(devices, settings)
+    return onnxruntime.InferenceSession(model, options, enable_fallback=False)
 
 
 @cache

@@ -89,6 +89,10 @@ class Target(ABC):
     def runs_float_nodes(self) -> bool:
         return "float" in self.fallbacks
 
+    def for_chip(self, chip: int) -> Target:
+        """The same target, compiling for one chip."""
+        raise UsageError(f"--chip is for --target qnn, and the target is {self.name}; leave it out, or add that")
+
     def rewrites(self, has_16_bits: bool) -> set[RewriteName]:
         """The rewrites that the float model needs before it is quantized."""
         return set()

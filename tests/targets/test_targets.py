@@ -23,6 +23,7 @@ from bnfold.quantization.npu.attention_masks import with_mild_masks
 from bnfold.quantization.search import Search
 from bnfold.runtime.process import Child, CrashError
 from bnfold.runtime.runners import FileRunner
+from bnfold.runtime.sessions import brief
 from bnfold.targets import TARGETS, TargetName
 from bnfold.targets.qnn import Qnn
 from tests.helpers.int8 import detector, normal, output_of, quantized, snr, snr_about_zero
@@ -293,6 +294,63 @@ def test_the_npu_takes_an_instance_normalization_and_a_gelu_spelled_with_erf(tmp
 
 
 @needs_qnn
+@pytest.mark.parametrize("options", [{"min_snr": 40}, {"min_snr": 40, "chip": 35}, {"fallback": "none"}], ids=str)
+def test_the_npu_gets_a_layer_normalization_with_an_8_bit_scale_and_a_32_bit_bias(options, tmp_path):
+    def make(n):
+        x = n.LayerNormalization(n.MatMul(n.input("batch", 6, 32), n.normal(32, 32)), n.positive(32), n.normal(32))
+        return n.Add(x, n.normal(32))
+
+    made, unseen = in_int8(build(make), normal(64, 6, 32), target="qnn", **options), normal(8, 6, 32, seed=1)
+    (layer,) = made.nodes("LayerNormalization")
+    assert [made.weights_of(layer, position).dtype for position in (1, 2)] == [np.uint8, np.int32]
+    in_emulator = in_target("qnn", made.model, unseen, tmp_path)
+    assert snr(output_of(made.original, unseen), in_emulator) > options.get("min_snr", 27) - 2
+
+
+@needs_qnn
+def test_the_compiler_checks_the_limits_of_the_chip(monkeypatch):
+    model, samples = build(lambda n: encoder(n, n.input("batch", 6, 32))), normal(64, 6, 32)
+    monkeypatch.setattr(Qnn, "input_copy", lambda *_: None)  # chip 35 takes no 16-bit scale in a LayerNormalization
+    assert "for chip 57" in in_int8(model, samples, target="qnn", chip=57, min_snr=36).result.judged_in
+    with pytest.raises(AssertionError, match="to the CPU: the LayerNormalization"):
+        in_int8(model, samples, target="qnn", chip=35, min_snr=36)
+
+
+@needs_qnn
+@pytest.mark.parametrize("chip", [0, 9999, 10**12])
+def test_a_chip_that_does_not_exist_is_refused_before_any_work(command, save, chip):
+    np.save("x.npy", X[:2])
+    ran = command("quantize", save(build(classifier)), "--inputs", "x.npy", "--target", "qnn", "--chip", chip)
+    assert (ran.code, ran.err.count("\n"), "--chip" in ran.err) == (2, 1, True)
+
+
+@needs_qnn
+@pytest.mark.parametrize(("op", "gates"), [("GRU", 3), ("LSTM", 4)])
+def test_the_npu_s_refusal_names_a_recurrent_layer(op, gates):
+    def make(n):
+        x = n.MatMul(n.input(1, 1, 16), n.normal(16, 16))
+        return getattr(n, op)(x, n.normal(1, 8 * gates, 16), n.normal(1, 8 * gates, 8), hidden_size=8)
+
+    with pytest.raises(bnfold.RejectedError, match=f"so the {op} `.*` must be unrolled"):
+        bnfold.quantize(build(make), inputs=list(normal(64, 1, 1, 16)), target="qnn")
+
+
+@needs_qnn
+def test_the_npu_s_refusal_names_a_node_whose_layout_was_changed_for_it():
+    def make(n):
+        return n.GroupNormalization(n.conv(n.input(1, 3, 8, 8), (3, 4)), n.positive(4), n.normal(4), num_groups=2)
+
+    model = build(make, opset=21)
+    model.graph.node[-1].name = "groups"
+    with pytest.raises(bnfold.RejectedError, match="to the CPU: the GroupNormalization `groups`;"):
+        bnfold.quantize(model, inputs=X, target="qnn")
+
+
+def test_a_long_error_is_cut_between_words():
+    assert brief(RuntimeError("selected " * 30 + "by it.")) == "..." + "selected " * 21 + "by it"
+
+
+@needs_qnn
 def test_the_npu_takes_a_vocabulary_and_rows_that_the_samples_did_not_read(tmp_path):
     def make(n):
         table = n.normal(30000, 384)
@@ -356,6 +414,7 @@ def test_the_search_aims_higher_by_what_the_emulator_loses(monkeypatch):
         ["--target", "openvino", "--fallback", "int16"],
         ["--target", "tensorrt", "--fallback", "int16"],
         ["--target", "tensorrt", "--activations", "uint8"],
+        ["--target", "tensorrt", "--chip", "57"],
         ["--target", "qnn", "--fallback", "float"],
         ["--target", "qnn", "--keep-float", "conv*"],
     ],
