@@ -69,8 +69,8 @@ class Qnn(Target):
         if step.op == "MatMul" and is_constant:
             return InputCopy(8)  # the NPU multiplies by no 16-bit constant
         if step.op == "Sigmoid" and is_shared and bits == 16:
-            # The compiler merges a 16-bit x * Sigmoid(x) into the Conv before it, and then computes wrong values.
-            # Any other scale keeps it from merging them.
+            # The compiler merges a 16-bit x * Sigmoid(x) into the Conv before it, and then computes wrong values
+            # (onnxruntime-qnn 2.7). Any other scale keeps it from merging them.
             return InputCopy(16, scale_factor=2)
         return None
 
