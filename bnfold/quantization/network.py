@@ -129,6 +129,17 @@ class Network:
         keeps_shape = self.shapes.get(step.reads[0]) == self.shapes.get(step.outputs[0])
         return factors if keeps_shape and (factors > 0).all() else None
 
+    def row_scaling(self, name: str) -> tuple[str, str] | None:
+        """x and m, if the tensor is x * (1 / m), where m is at least the largest magnitude in each row of x."""
+        steps, source = list[Step](), name
+        for op, position in (("Mul", 1), ("Reciprocal", 0), ("Max", 0), ("ReduceMax", 0), ("Abs", 0)):
+            if not (step := self.flow.producers.get(source)) or step.op != op:
+                return None
+            steps.append(step)
+            source = step.proto.input[position]
+        scales, is_same_tensor = steps[2].outputs[0], source == steps[0].proto.input[0]
+        return (source, scales) if is_same_tensor and self.shapes[scales] == (*self.shapes[source][:-1], 1) else None
+
     def weights_of(self, node: NodeProto) -> dict[int, Weight]:
         """By the position of their input."""
         found = {}

@@ -39,7 +39,7 @@ class Placement:
 def placed(network: Network, rules: Target, in_float: Set[str] = frozenset()) -> Placement:
     """With 8 bits wherever the target has use for them, except in the tensors `in_float`."""
     result, activations = Placement(), network.activations - in_float
-    layers = {step for step, layer in network.layers.items() if step.op in rules.integer_layers} - network.kept_float
+    layers = set(filter(rules.has_integer_kernel, network.layers)) - network.kept_float
     available = {network.layers[step].data for step in layers}
     for step in network.flow.steps:
         clamp = _absorbed_clamp(network, step) if rules.quantizes != "layer inputs" else None

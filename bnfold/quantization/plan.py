@@ -137,7 +137,7 @@ class Plan:
     @cached_property
     def weights_alone(self) -> dict[Step, list[Weight]]:
         """Those that are stored as integers only to make the file smaller, by the step that reads them as floats."""
-        has_kernel = {step for step in self.network.layers if step.op in self.options.rules.integer_layers}
+        has_kernel = set(filter(self.options.rules.has_integer_kernel, self.network.layers))
         return {
             step: weights
             for step, weights in self.network.stored_weights.items()
@@ -192,7 +192,10 @@ class Plan:
             extent = (self.widest if source in self.precise else self.ranges)[source]
         if source in self.network.masked:  # the samples may have no padding, and later inputs some
             extent = extent._replace(low=min(extent.low, MILD_MASK))
-        return self.grid_for(extent, bits)
+        grid, layers = self.grid_for(extent, bits), self.options.rules.needs_zero_point_0
+        if grid.zero_point and any(step.op in layers and step in self.full.bits for step in self.network.readers(name)):
+            return Grid.of(extent, "int8", is_symmetric=True)
+        return grid
 
     def separate_grid(self, step: Step, name: str) -> Grid | None:
         """The grid for an input of a quantized step, if the target needs another copy than other steps read."""

@@ -23,6 +23,7 @@ from bnfold.graph.proto import (
 from bnfold.graph.tensors import InMemory
 from bnfold.measuring.plugins import PluginEnd
 from bnfold.quantization.float16 import in_float16
+from bnfold.quantization.idle_scales import layers_without_row_scales
 from bnfold.quantization.kernel_forms import with_kernels_kept
 from bnfold.quantization.method.weights import rounded_to_nearest
 from bnfold.quantization.network import Layer, Weight
@@ -50,6 +51,10 @@ class _Writer:
         self._only_copy: dict[str, str] = {}
         self._outputs = {value.name for value in self._model.proto.graph.output}
         self._weights = self._layer_weights()
+        self._replacements = dict(layers_without_row_scales(plan))
+        # A layer in float needs these as floats, so a copy in integers would only make the file larger.
+        in_float = self._network.layers.keys() - self._placement.bits.keys() - plan.weights_alone.keys()
+        self._float_weights = {self._network.layers[step].weight.name for step in in_float}
 
     def model(self) -> Model:
         flow, absorbed = self._network.flow, set(self._placement.absorbed.values())
@@ -82,7 +87,7 @@ class _Writer:
         placement, bits = self._placement, self._placement.bits.get(step, 0)
         copies = {name: self._only_copy[name] for name in step.reads if name in self._only_copy}
         copies |= {name: self._copy_for(step, name) for name in placement.inputs.get(step, ())}
-        node = with_inputs_renamed(step.proto, copies)
+        node = with_inputs_renamed(self._replacements.get(step, step.proto), copies)
         if step in self._node_names:
             node.name = self._node_names[step]
         if bits and step in self._network.layers:
@@ -157,6 +162,7 @@ class _Writer:
         node.input[1] = self._nodes[-1].output[0]
         if (bias := self._bias(layer, key[1])) is None:
             return
+        set_attribute(node, "beta", None)  # a Gemm that had no bias may still have one
         name = layer.bias or f"{layer.weight.name}_bias"
         if self._plan.options.rules.has_float_biases:
             node.input[BIAS:] = [self._constant(name, bias)]
@@ -172,7 +178,7 @@ class _Writer:
         """For a node that computes in float."""
         for reader in self._network.nodes_within(node):
             for position, weight in self._network.weights_of(reader).items():
-                if weight in self._plan.precise:
+                if weight in self._plan.precise or weight.name in self._float_weights:
                     continue
                 is_at_run_time = self._plan.options.rules.dequantizes_at_run_time
                 if is_at_run_time and reader is node and node.op_type == "Gather":
@@ -181,13 +187,17 @@ class _Writer:
                 if is_at_run_time and (reader is not node or node.op_type in RECURRENT):
                     yield from (nodes := self._folded_at_load(weight))
                 else:
-                    yield from (nodes := [self._dequantized(weight.name, self._plan.weights[weight])])
+                    yield from (nodes := [self._dequantized(weight.name, self._integers_of(weight))])
                 reader.input[position] = nodes[-1].output[0]
         yield node
 
+    def _integers_of(self, weight: Weight) -> QuantizedWeight:
+        """A node that computes in float shares the integers of the layers that read the same weight."""
+        return self._weights.get((weight, 8)) or self._plan.weights[weight]
+
     def _folded_at_load(self, weight: Weight) -> list[NodeProto]:
         """onnxruntime computes a Cast and a Mul once, and a DequantizeLinear in every run, needed or not."""
-        stored = self._plan.weights[weight]
+        stored = self._integers_of(weight)
         integers, scales, _ = self._dequantized(weight.name, stored).input
         set_attribute(cast := self._node("Cast", [integers], f"{weight.name}_steps"), "to", FLOAT)
         shape = self._constant(f"{weight.name}_shape", np.array(stored.spread_scales.shape, np.int64))
@@ -196,10 +206,10 @@ class _Writer:
 
     def _looked_up(self, gather: NodeProto, table: Weight) -> list[NodeProto]:
         """Only the rows that are read are dequantized."""
-        integers, scales, _ = self._dequantized(table.name, self._plan.weights[table]).input
+        integers, scales, _ = self._dequantized(table.name, self._integers_of(table)).input
         result, indices = gather.output[0], gather.input[1]
         gather.input[0], gather.output[0] = integers, self._unique(f"{result}_int8")
-        if self._plan.weights[table].scales.size == 1:
+        if self._integers_of(table).scales.size == 1:
             return [gather, NodeProto(op_type="DequantizeLinear", input=[gather.output[0], scales], output=[result])]
         steps = self._node(
             "DequantizeLinear", [gather.output[0], self._constant("one", np.ones((), np.float32))], f"{result}_steps"

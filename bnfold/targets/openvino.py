@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from bnfold.targets.target import X86_WEIGHT_LIMIT, ActivationType, Kernel, KernelKind, Package, Target
 
 if TYPE_CHECKING:
+    from bnfold.graph.analysis.dataflow import Step
     from bnfold.graph.model import Model
     from bnfold.runtime.engine import Values
     from bnfold.runtime.runners import Runner
@@ -28,11 +29,19 @@ class OpenVino(Target):
     activations = ("uint8", "int8")
     fallbacks = ("float", "none")
     quantizes = "layer inputs"
+    integer_layers = Target.integer_layers | {"ConvTranspose"}
+    needs_zero_point_0 = frozenset({"ConvTranspose"})
     weight_limit = X86_WEIGHT_LIMIT
     needs_float_weights = frozenset({"GRU", "LSTM", "RNN"})
     package = Package(
         "openvino", frozenset({("linux", "x86_64"), ("linux", "aarch64"), ("win32", "AMD64"), ("darwin", "arm64")})
     )
+
+    def has_integer_kernel(self, layer: Step) -> bool:
+        from bnfold.graph.proto import attribute
+
+        is_grouped_transpose = layer.op == "ConvTranspose" and attribute(layer.proto, "group", 1) > 1
+        return super().has_integer_kernel(layer) and not is_grouped_transpose
 
     def takes_factors(self, layer_op: str, shape: Sequence[int]) -> bool:
         # With a dynamic batch, it computes such a Mul wrongly after a Conv's activation, if that has one pixel.

@@ -75,6 +75,8 @@ class Target(ABC):
     needs_float_weights = frozenset[str]()
     needs_fixed_shapes = False
     is_symmetric = False
+    # The layers whose integer kernel needs a zero point of 0 in its input.
+    needs_zero_point_0 = frozenset[str]()
     has_float_biases = False
     # True if what is not in int8 is best written in float16, and each such tensor is then rounded to it.
     computes_in_float16 = False
@@ -96,6 +98,9 @@ class Target(ABC):
     def rewrites(self, has_16_bits: bool) -> set[RewriteName]:
         """The rewrites that the float model needs before it is quantized."""
         return set()
+
+    def has_integer_kernel(self, layer: Step) -> bool:
+        return layer.op in self.integer_layers
 
     def takes_factors(self, layer_op: str, shape: Sequence[int]) -> bool:
         """Whether a Mul with a factor for each channel may be added to a layer's input or result of this shape."""

@@ -129,6 +129,20 @@ def test_openvino_gives_every_layer_of_a_random_graph_an_integer_kernel(tmp_path
     assert float_layers_in_openvino(paths) == [[]] * len(paths)
 
 
+@needs_openvino
+@pytest.mark.parametrize(("activation", "group"), [("Relu", 1), ("Tanh", 1), ("Relu", 2)])
+def test_openvino_gives_a_transposed_conv_an_integer_kernel_unless_it_has_groups(activation, group, tmp_path):
+    def make(n):
+        x = getattr(n, activation)(n.conv(n.input("batch", *[SIDE] * 3), (SIDE, SIDE)))
+        return n.ConvTranspose(x, n.normal(SIDE, SIDE // group, 2, 2), n.normal(SIDE), strides=[2, 2], group=group)
+
+    made = in_int8(build(make), normal(16, *[SIDE] * 3), target="openvino")
+    onnx.save(made.model, path := tmp_path / "int8.onnx")
+    assert float_layers_in_openvino([path]) == [["Deconvolution"] * (group > 1)]
+    assert (made.result.int8_share == 1, len(made.rounded)) == ((True, 2) if group == 1 else (False, 1))
+    assert made.result.comparison.worst_snr_db > 25
+
+
 def test_a_layer_that_loses_its_kernel_leaves_the_share_and_is_named(monkeypatch):
     def two_layers(n):
         first = n.Add(n.MatMul(n.input("batch", 8), n.normal(8, 24), name='a "quoted"\nname'), n.normal(24))

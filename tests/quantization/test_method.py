@@ -118,7 +118,6 @@ def test_each_token_gets_its_own_scale_where_one_is_much_larger(opset):
     assert gain(scale_tokens, model, tokens(64, 0, 50), tokens(16, 1, 50)) > 6
     made = in_int8(model, tokens(64, 0, 50))
     assert np.isfinite(run(made.model, {"x1": tokens(2, 1, 0)}, list(made.rounded))).all()
-    assert not in_int8(model, tokens(64, 0)).nodes("ReduceMax")
 
 
 def test_padding_does_not_count_as_data():

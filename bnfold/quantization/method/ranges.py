@@ -77,6 +77,7 @@ def bounds_of(network: Network, name: str) -> UsefulRange:
         return UsefulRange(low / factors, high / factors)
     own = network.clamp_bounds(producer) if producer else None
     own = (0, 1) if producer and producer.op in ("HardSigmoid", "Sigmoid", "Softmax") else own
+    own = (-1, 1) if network.row_scaling(name) else own
     lows, highs = zip(*(_read_within(network, name) or [(-inf, inf)]), strict=True)
     low, high = own or (-inf, inf)
     return UsefulRange(min(0, max(low, min(lows))), max(0, min(high, max(highs))))

@@ -1,8 +1,9 @@
-"""Gives each row of a MatMul's input a scale of its own, found at run time, where a few rows would set the range.
+"""Gives each row of a dense layer's input a scale of its own, found at run time, where the rows are tokens.
 
     x @ W = ((x / m) @ W) * m,  with m the largest magnitude in the row
 
-In a transformer a row is a token, and a few tokens, such as the separator, are many times as large as the others.
+A few tokens, such as the separator, are many times as large as the others. Every such layer gets the scales, since the
+calibration samples may lack those tokens.
 """
 
 from collections.abc import Mapping
@@ -10,54 +11,71 @@ from collections.abc import Mapping
 import numpy as np
 
 from bnfold.data.batch import Batch
+from bnfold.graph.analysis.operators import DENSE_LAYERS, RESHAPING
 from bnfold.graph.dtypes import FLOAT, Array
 from bnfold.graph.index import Index
 from bnfold.graph.model import Model
-from bnfold.graph.proto import NodeProto, TensorProto, set_attribute
+from bnfold.graph.proto import NodeProto, TensorProto, attribute, set_attribute
 from bnfold.graph.tensors import InMemory
 from bnfold.quantization.calibration import Calibration
-from bnfold.quantization.network import Layer
+from bnfold.quantization.network import Layer, Network
 from bnfold.quantization.plan import Plan
 
-# The nodes are added where the largest row is this many times the typical one. The rounding noise falls by its square.
-_LEAST_GAIN = 2
 _FIRST_AXES_AS_INPUT = 18
 
 
 def scale_tokens(plan: Plan, calibration: Calibration) -> Plan:
-    if not plan.options.rules.runs_float_nodes:
+    network, readers = plan.network, layers_to_scale(plan)
+    sums = {name: np.zeros(2) for name in readers}
+    for found in calibration.observe(network, dict.fromkeys(readers, _row_peaks)):
+        for name, summary in found.items():
+            sums[name] += summary
+    typical = {name: float(np.sqrt(squares / count)) for name, (count, squares) in sums.items() if count}
+    if not typical:
         return plan
+    model = _with_row_scales(network.model, readers, typical)
+    return Plan(network.with_model(model), plan.options, balanced=plan.balanced)
+
+
+def layers_to_scale(plan: Plan) -> dict[str, list[Layer]]:
+    """The layers that get row scales, by their input."""
     network, readers = plan.network, dict[str, list[Layer]]()
+    if not plan.options.rules.runs_float_nodes:
+        return readers
     for step, layer in network.layers.items():
         is_float_anyway = layer.data not in plan.full.written
-        if step.op == "MatMul" and step in plan.full.bits and is_float_anyway and len(network.shapes[layer.data]) > 2:
+        if step in plan.full.bits and is_float_anyway and _reads_tokens(network, layer):
             readers.setdefault(layer.data, []).append(layer)
-    seen = {name: np.zeros(3) for name in readers}
-    for found in calibration.observe(network, dict.fromkeys(readers, _row_peaks)):
-        for name, (count, squares, largest) in found.items():
-            seen[name] = np.array([seen[name][0] + count, seen[name][1] + squares, max(seen[name][2], largest)])
-    typical = {name: float(np.sqrt(squares / count)) for name, (count, squares, _) in seen.items() if count}
-    chosen = {name: peak for name, peak in typical.items() if seen[name][2] > _LEAST_GAIN * peak}
-    if not chosen:
-        return plan
-    return Plan(
-        network.with_model(_with_row_scales(network.model, readers, chosen)), plan.options, balanced=plan.balanced
-    )
+    return readers
 
 
-def _row_peaks(values: Array, _: Batch) -> tuple[int, float, float]:
-    """Their count, their sum of squares and the largest. A row of zeros is padding."""
+def _reads_tokens(network: Network, layer: Layer) -> bool:
+    """False if each row is a whole sample. A matrix may hold the tokens of all samples, as in GPT-2's export."""
+    if layer.step.op not in DENSE_LAYERS or attribute(layer.step.proto, "transA"):
+        return False
+    shape, producer = network.shapes[layer.data], network.flow.producers.get(layer.data)
+    if len(shape) != 2:
+        return len(shape) > 2
+    if producer and network.positive_factors(producer) is not None:
+        producer = network.flow.producers.get(producer.reads[0])
+    before = network.shapes.get(producer.reads[0], ()) if producer and producer.op in RESHAPING else ()
+    return shape[0] > network.batch.size or (len(before) > 2 and before[-1] == shape[-1])
+
+
+def _row_peaks(values: Array, _: Batch) -> tuple[int, float]:
+    """Their count and their sum of squares. A row of zeros is padding."""
     peaks = np.abs(values).max(-1).astype(np.float64)
     peaks = peaks[np.isfinite(peaks) & (peaks > 0)]
-    return peaks.size, float(peaks @ peaks), float(peaks.max(initial=0))
+    return peaks.size, float(peaks @ peaks)
 
 
 def _with_row_scales(model: Model, readers: Mapping[str, list[Layer]], typical_peaks: Mapping[str, float]) -> Model:
     index = Index(model.editable_copy())
     graph = index.root
     for name, typical in typical_peaks.items():
-        layers = [graph.producers[layer.step.outputs[0]] for layer in readers[name]]
-        sizes, peaks, scales, scaled = (index.derived(name, part) for part in ("abs", "peaks", "row_scales", "by_row"))
+        layers = {graph.producers[layer.step.outputs[0]]: layer.bias for layer in readers[name]}
+        parts = "abs", "peaks", "row_scales", "row_factors", "by_row"
+        sizes, peaks, scales, factors, scaled = (index.derived(name, part) for part in parts)
         largest = NodeProto(op_type="ReduceMax", input=[sizes], output=[peaks])
         if index.opset < _FIRST_AXES_AS_INPUT:
             set_attribute(largest, "axes", [-1])
@@ -69,13 +87,19 @@ def _with_row_scales(model: Model, readers: Mapping[str, list[Layer]], typical_p
             NodeProto(op_type="Abs", input=[name], output=[sizes]),
             largest,
             NodeProto(op_type="Max", input=[peaks, least], output=[scales]),
-            NodeProto(op_type="Div", input=[name, scales], output=[scaled]),
+            NodeProto(op_type="Reciprocal", input=[scales], output=[factors]),  # a Div takes twice a Mul's time
+            NodeProto(op_type="Mul", input=[name, factors], output=[scaled]),
         ):
             graph.insert_before(min(layers), node)
-        for layer in layers:
+        for layer, bias in layers.items():
             result = layer.output
             graph.set_input(layer, 0, scaled)
+            graph.set_input(layer, 2, "")
             graph.set_output(layer, index.derived(result, "by_row"))
-            graph.append_node(layer, "Mul", scales, result, "row_scales")
+            product = graph.append_node(
+                layer, "Mul", scales, index.derived(result, "product") if bias else result, "row_scales"
+            )
+            if bias:
+                graph.append_node(product, "Add", bias, result, "bias")
     index.commit()
     return index.model

@@ -15,6 +15,7 @@ from bnfold.graph.dtypes import Array
 from bnfold.graph.proto import nested_nodes, subgraphs
 from bnfold.measuring.ends import depending_on, is_layer
 from bnfold.quantization.calibration import Calibration
+from bnfold.quantization.method.token_scales import layers_to_scale
 from bnfold.quantization.network import Network
 from bnfold.quantization.plan import Plan
 from bnfold.runtime.limits import memory_limit
@@ -48,8 +49,12 @@ def keep_uncalibrated_in_float(plan: Plan, calibration: Calibration) -> Plan:
 
 def _growing(plan: Plan, calibration: Calibration) -> set[str]:
     """The quantized tensors that reach much further when samples are repeated or cropped to another size."""
-    network, names, split = plan.network, set(plan.full.sources), calibration.split
-    if not dynamic_axes(network.flow, network.batch):
+    network, split, readers = plan.network, calibration.split, plan.full.readers()
+    # A tensor whose rows get scales at run time may grow.
+    names = set(plan.full.sources) - {
+        name for name, layers in layers_to_scale(plan).items() if len(layers) == len(readers[name])
+    }
+    if not (names and dynamic_axes(network.flow, network.batch)):
         return set()
     batches = list(split.dataset.batches(split.some("calibrate", _SAMPLES), most_samples=1))
     runner = network.runner()

@@ -35,6 +35,7 @@ from bnfold.quantization.preparation.canonical_forms import (
     PADS,
     WEIGHTS,
 )
+from bnfold.quantization.preparation.dense_layers import EINSUMS, LEADING_ONES, TRANSPOSED_TABLES
 from bnfold.runtime.sessions import brief
 from bnfold.wording import counted
 
@@ -57,7 +58,7 @@ def require_quantizable(model: Model) -> None:
             f"{cause}; name the model as it was before `fuse --target onnxruntime` or onnxruntime's optimizer"
         )
     if float_types(model.proto).isdisjoint((FLOAT, FLOAT16)) or not any(
-        node.op_type in LINEAR | RECURRENT for node in nodes
+        node.op_type in LINEAR | RECURRENT | {"Einsum"} for node in nodes
     ):
         raise no_layers()
     if model.file_bytes > _LARGEST_BYTES:
@@ -86,6 +87,10 @@ def prepared(original: Model, options: QuantizeOptions) -> tuple[Model, list[str
         done.append(f"raised the opset from {old} to {opset}, which the quantized operators need")
     if count := apply_passes(model, [CLAMPS, HARD_SWISHES, *([GELUS] if "Gelu" in options.rewrites else [])]):
         done.append(f"gave {counted(count, 'activation')} the standard operators")
+    if count := apply_passes(model, [EINSUMS, LEADING_ONES]):
+        done.append(f"rewrote {counted(count, 'dense layer')} as a MatMul with a matrix of weights")
+    if options.rules.runs_float_nodes and (count := apply_passes(model, [TRANSPOSED_TABLES])):
+        done.append(f"made {counted(count, 'MatMul')} a Gemm that shares its weights with an embedding")
     leftover: Leftover = "conv" if "normalizations as Convs" in options.rewrites else "keep"
     result = fold_model(model, FoldOptions(leftover=leftover)).result
     if folds := sum(fold.is_normalization for fold in result.folded):
