@@ -154,7 +154,8 @@ class ChangeBatch:
         self, change: Change, test_input: TestInput, bound: ErrorBound, expected: Any
     ) -> Comparison | Unchecked:
         found, tolerance = bound.found, self._tolerance(change)
-        if not found.has_evidence:
+        # A constant, such as an empty cache, has no other values to show.
+        if not found.has_evidence and any(region.leaves for region in change.regions):
             return unchecked(self._diff, change, "the original gives no finite values there")
         within_tolerance = found.error <= tolerance.limit
         if (passed := tolerance.verdict(found.error, test_input.is_primary)) is None:

@@ -10,6 +10,7 @@ import bnfold
 from bnfold.graph.io.read import load
 from bnfold.quantization.method.balancing import balance_channels
 from bnfold.quantization.method.factors import add_factors
+from bnfold.quantization.method.token_scales import scale_tokens
 from bnfold.targets import TARGETS
 from bnfold.targets.runners import quick_runner
 from tests.helpers.int8 import normal, output_of, snr
@@ -21,7 +22,9 @@ F16, F32 = TensorProto.FLOAT16, TensorProto.FLOAT
 
 
 def for_tensorrt(make, data=X, **options):
-    return in_int8(build(make), data, without=[add_factors, balance_channels], target="tensorrt", **options)
+    return in_int8(
+        build(make), data, without=[add_factors, balance_channels, scale_tokens], target="tensorrt", **options
+    )
 
 
 def types(made, op_type):
@@ -78,6 +81,17 @@ def test_small_changes_about_a_large_offset_stay_in_float32(offset, expected):
     assert snr(output_of(made.original, UNSEEN), in_true_float16(made, UNSEEN)) > 28
 
 
+def test_float16_leaves_room_for_a_goal_that_takes_layers_out_of_int8():
+    def make(n):
+        given = n.input("batch", 16)
+        x = n.Tanh(n.MatMul(given, n.normal(16, 256, scale=0.25)))
+        quiet = n.Mul(n.ReduceMean(n.MatMul(x, n.normal(256, 16)), axes=[1]), 1e-3)
+        return n.Add(n.Add(n.Tanh(dense(n, n.Sin(given))), quiet), 4.0)
+
+    made = for_tensorrt(make, min_snr=58)
+    assert made.result.high_precision and snr(output_of(made.original, UNSEEN), in_true_float16(made, UNSEEN)) > 58
+
+
 @pytest.mark.parametrize(("gain", "expected"), [(1, F16), (1e5, F32)], ids=["dead", "amplified"])
 def test_a_tiny_scale_of_a_weight_is_raised_only_if_its_channel_does_not_matter(gain, expected):
     def make(n):
@@ -91,14 +105,15 @@ def test_a_tiny_scale_of_a_weight_is_raised_only_if_its_channel_does_not_matter(
     assert snr(output_of(made.original, UNSEEN), in_true_float16(made, UNSEEN)) > 30
 
 
-def test_a_mask_that_no_sample_shows_stays_in_float32_up_to_its_softmax():
+@pytest.mark.parametrize(("value", "expected"), [(-1e9, F32), (-65504.0, F32), (-1e4, F16)])
+def test_a_mask_that_no_sample_shows_stays_in_float32_up_to_its_softmax(value, expected):
     def attention(n):
         x = n.input("batch", 16)
-        mask = n.Mul(n.Cast(n.Less(x, -50.0), to=F32), -1e9)
+        mask = n.Mul(n.Cast(n.Less(x, -50.0), to=F32), value)
         return dense(n, n.Softmax(n.Add(dense(n, x), mask)))
 
     made = for_tensorrt(attention)
-    assert (types(made, "MatMul"), types(made, "Softmax")) == ([F16, F16], [F32])
+    assert (types(made, "MatMul"), types(made, "Softmax")) == ([F16, F16], [expected])
     assert np.isfinite(in_true_float16(made, np.full((1, 16), -60, np.float32))).all()
 
 
@@ -116,6 +131,14 @@ def test_an_epsilon_stays_in_float32_up_to_its_division(epsilon, expected):
 def test_what_follows_from_the_inputs_alone_stays_in_float32():
     made = for_tensorrt(lambda n: n.Cos(dense(n, n.Sin(n.input("batch", 16)))))
     assert types(made, "Sin") + types(made, "Cos") == [F32, F16]
+
+
+@pytest.mark.parametrize(("length", "expected"), [("length", F32), (6, F16)])
+def test_a_sum_over_a_size_that_is_free_stays_in_float32(length, expected):
+    def make(n):
+        return dense(n, n.ReduceSum(n.Relu(dense(n, n.input("batch", length, 16))), [1], keepdims=0))
+
+    assert types(for_tensorrt(make, normal(64, 6, 16)), "ReduceSum") == [expected]
 
 
 def test_readers_of_both_types_each_get_their_own_dequantized_copy():

@@ -175,3 +175,10 @@ def test_a_model_is_built_up_to_an_operator_that_only_the_full_tensorrt_has(scor
     )
     result = compared(model, model, ROWS)
     assert result.status == status and any("can't judge the NonZero `c`" in note for note in result.assumed)
+
+
+def test_an_output_that_is_an_empty_constant_does_not_stop_the_opset_from_being_raised():
+    text = "(float[N, 128] x) => (float[N, 64] y, float[0, 6] cache) {y = MatMul(x, W) cache = Identity(empty)}"
+    model = parsed(text, W=WEIGHTS, empty=np.zeros((0, 6), np.float32))
+    model.opset_import[0].version = 17
+    assert in_int8(model, normal(64, 128), target="tensorrt").result.verification.ok

@@ -127,7 +127,7 @@ def _out_of_range(plan: Plan, peaks: Mapping[str, float]) -> set[str]:
     small_scales = {name for name in plan.full.sources if plan.grid(name, 8).scale < _SMALLEST}
     # The samples may have no padding and no row of zeros, and then don't show what these constants are there for.
     fixed = {name for name in peaks if flow.is_constant(name) or name in network.facts.shape_tensors}
-    masks = {name for name in fixed if peaks[name] > _LARGEST}
+    masks = {name for name in fixed if peaks[name] > _LARGEST / 2}
     epsilons = {name for name in fixed if 0 < peaks[name] < _SMALLEST and set(network.shapes.get(name, ())) <= {1}}
     return large | small_scales | _reached(flow, masks, _PASS_A_MASK) | _reached(flow, epsilons, _PASS_AN_EPSILON)
 
