@@ -1,10 +1,11 @@
 """Runs the float model on the calibration samples, and hands over a summary of each wanted tensor."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -17,19 +18,35 @@ from bnfold.quantization.samples import Split
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+# For each tensor, a function that summarizes its values in one batch. It is called in several threads.
+Summaries = Mapping[str, Callable[[Array, Batch], Any]]
+
+
+class Observer(Protocol):
+    """Gathers statistics of some tensors. One pass over the samples can serve several observers."""
+
+    summaries: Summaries
+
+    def add(self, found: Mapping[str, Any]) -> None:
+        """Takes the summaries of one batch after another, in the data's order."""
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """What the steps learn from. `meter` holds some of its samples, with the original's outputs for them."""
+    """What the steps learn from. `meter()` holds some of its samples, with the original's outputs for them."""
 
     split: Split
-    meter: NoiseMeter
+    meter: Callable[[], NoiseMeter]
     progress: Progress
+    # Reports that a step of that name starts, and returns the function that takes its progress.
+    start_step: Callable[[str], Progress]
 
     @property
     def samples(self) -> int:
         return self.split.counts["calibrate"]
+
+    def step(self, name: str) -> "Calibration":
+        return replace(self, progress=self.start_step(name))
 
     def part(self, start: float, end: float) -> "Calibration":
         """For work that takes a step's progress from `start` to `end`."""
@@ -52,6 +69,20 @@ class Calibration:
             done += batch.count
             self.progress(f"sample {done} of {self.samples}", done / self.samples)
             yield found
+
+    def observe_with(self, network: Network, observers: Sequence[Observer]) -> None:
+        """Runs the samples once for all observers."""
+
+        def summarize(name: str, values: Array, batch: Batch) -> dict[Observer, Any]:
+            wanting = (observer for observer in observers if name in observer.summaries)
+            return {observer: observer.summaries[name](values, batch) for observer in wanting}
+
+        summaries = {name: partial(summarize, name) for observer in observers for name in observer.summaries}
+        for found in self.observe(network, summaries):
+            for observer in observers:
+                observer.add(
+                    {name: by_observer[observer] for name, by_observer in found.items() if observer in by_observer}
+                )
 
 
 def in_threads(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:

@@ -26,6 +26,7 @@ from bnfold.measuring.tensor_errors import Level
 from bnfold.options import Progress
 from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.plan import Plan
+from bnfold.quantization.planner import Planner
 from bnfold.quantization.result import LatencyRatio, OtherSize
 from bnfold.quantization.samples import Split
 from bnfold.quantization.search import Search
@@ -88,17 +89,17 @@ class Judge:
         sizes = (OtherSize(shapes, snr_db, snr_db >= least_db - _OTHER_SIZE_MARGIN_DB) for shapes, snr_db in found)
         return Judged(comparison, levels, tuple(sizes))
 
-    def accepting_goal(self, search: Search, plan: Plan, judged: Judged, path: Path) -> float | None:
+    def accepting_goal(self, planner: Planner, search: Search, plan: Plan, judged: Judged, path: Path) -> float | None:
         """A --min-snr with which another run passes. A lower goal may lead to another model, which is judged too."""
-        known, goal = {plan.precise: judged}, None
+        known, goal = {(search, plan.precise): judged}, None
         while judged.comparison.outputs and not any(output.problem for output in judged.comparison.outputs):
             if goal is not None and judged.highest_goal >= goal:
                 return goal
             goal = floor(judged.highest_goal)
-            plan = search.best(Goals(goal))
-            if plan.precise not in known:
-                known[plan.precise] = self.judged(plan, Goals(), path)
-            judged = known[plan.precise]
+            search, plan = planner.best(Goals(goal))
+            if (search, plan.precise) not in known:
+                known[search, plan.precise] = self.judged(plan, Goals(), path)
+            judged = known[search, plan.precise]
         return None
 
     def _at_other_sizes(

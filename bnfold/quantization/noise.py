@@ -1,19 +1,21 @@
 """Measures how much of the outputs' noise each quantized tensor of a plan causes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from bnfold.graph.analysis.dataflow import Step
 from bnfold.graph.dtypes import Array, elem_type_of
 from bnfold.graph.proto import AttributeProto, NodeProto, TensorProto, set_attribute
-from bnfold.measuring.ranking import BATCHES, noise_of_each
+from bnfold.measuring.ranking import noise_of_each
 from bnfold.measuring.trials import Rounding, Trials
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.network import Weight
 from bnfold.quantization.plan import Plan, Range
 
 Item = str | Weight
+# Gives the noise that each activation (for `str`) or each weight (for `Weight`) causes in each part of the outputs.
+NoiseOf = Callable[[type], dict[Item, Array]]
 
 # A limit on time. The trials only order the tensors, and the search measures its choice on all samples.
 _ROUNDS = 4
@@ -22,7 +24,7 @@ _ROUNDS = 4
 class PlanTrials:
     def __init__(self, plan: Plan, calibration: Calibration) -> None:
         self._plan, self._calibration = plan, calibration
-        self.trials = Trials(plan.network.flow, calibration.meter, plan.network.custom_ops)
+        self.trials = Trials(plan.network.flow, calibration.meter(), plan.network.custom_ops)
         self._readers: dict[Item, list[Step]] = {}
         for name, readers in plan.full.readers().items():
             self._readers[name] = readers
@@ -65,12 +67,6 @@ class PlanTrials:
                     [*nodes, corrected], {name: result, layer.bias: corrected.output[0]}, self._readers[item]
                 )
         return Rounding(nodes, {name: result}, self._readers[item])
-
-    def noise_of_all(self, items: Sequence[Item]) -> Array:
-        roundings = [self.rounding(item) for item in items if self.is_read(item)]
-        return next(
-            self.trials.each({0: roundings}, self.trials.batches(BATCHES), lambda _, measure: measure(roundings))
-        )[1]
 
     def noise_of_each(self, items: Sequence[Item]) -> dict[Item, Array]:
         roundings = {item: [self.rounding(item)] for item in items if self.is_read(item)}

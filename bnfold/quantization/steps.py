@@ -29,16 +29,15 @@ from bnfold.options import Progress, RunOptions
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.judging import Judge, latency_of
 from bnfold.quantization.measurer import Measurer
-from bnfold.quantization.method.table import METHOD
 from bnfold.quantization.network import Network
 from bnfold.quantization.npu.attention_masks import MILD_MASK, with_mild_masks
 from bnfold.quantization.npu.fixed_shapes import with_fixed_inputs, without_shape_arithmetic
 from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.plan import Plan
+from bnfold.quantization.planner import Planner
 from bnfold.quantization.preparation.steps import no_layers, prepared, require_quantizable
 from bnfold.quantization.result import QuantizeResult
 from bnfold.quantization.samples import Split, samples_to_give
-from bnfold.quantization.search import Search
 from bnfold.quantization.verdict import no_gain, result_of
 from bnfold.runtime.runners import StagedRunner, runner_for
 from bnfold.runtime.sessions import DoesNotRunError
@@ -80,7 +79,7 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
     calibrating = Measurer(forms, split, "calibrate", folder)
     choosing = Measurer(forms, split, "choose", folder) if split.counts["choose"] else calibrating
     Measurer(forms, split, "judge", folder).require_measurable(goals)
-    meter, first = calibrating.meter, calibrating.references[0].batch
+    first = calibrating.references[0].batch
     runner.engine.close_sessions()
 
     # 2. Prepare the float model, and go on only if it is shown to compute the same.
@@ -103,25 +102,23 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
         if masks:
             preparation.append(f"after verifying, raised {counted(masks, 'attention mask')} to {MILD_MASK:g}")
 
-    # 3. Make the best plan that has everything in int8.
+    # 3. Calibrate, and refine the plan until the goals hold on the validation samples.
     plan = Plan(Network(model, first, options.keep_float, options.run.custom_ops), options)
     if not (plan.network.stored_weights or plan.network.kept_float):
         raise no_layers()
-    for name, step in METHOD:
-        plan = step(plan, Calibration(split, meter, steps.next(name)))
+    calibration = Calibration(split, lambda: calibrating.meter, steps.progress, steps.next)
+    planner = Planner(plan, calibration, choosing, calibrating)
+    search, plan = planner.best(goals)
 
-    # 4. Keep tensors in higher precision until the goals hold.
-    calibration = Calibration(split, meter, steps.next("meeting the goals"))
-    search = Search(plan, calibration, choosing, calibrating)
-    plan = search.best(goals)
-
-    # 5. The held-out samples judge, once.
+    # 4. The held-out samples judge, once.
     judge = Judge(end, forms, split, progress := steps.next("judging"))
     judged = judge.judged(plan, goals, output)
     require_telling(judged.comparison, goals, partial(samples_to_give, chooses=options.searches))
     result = result_of(runner.flow, plan, search, judged)
     if result.status == "gate-failed":
-        result = replace(result, accepts_min_snr=judge.accepting_goal(search, plan, judged, folder / "other.onnx"))
+        result = replace(
+            result, accepts_min_snr=judge.accepting_goal(planner, search, plan, judged, folder / "other.onnx")
+        )
     quantized = load(output)
     if result.ok and not result.int8_share and quantized.file_bytes > original.file_bytes:
         result = replace(result, status="gate-failed", message=no_gain(result))
@@ -171,17 +168,23 @@ def _with_measured_outputs(model: Model, reference: Reference) -> Model:
 
 
 class _Steps:
-    """Numbers the steps in the progress that they report."""
+    """Puts the name of the current step before the progress that is reported.
+
+    How many steps the goals will need is not known, so each one gets a fixed share of what is left of the progress bar.
+    """
 
     def __init__(self, progress: Progress) -> None:
-        self._progress, self._done, self._count = progress, 0, len(METHOD) + 4
+        self._progress, self._name, self._count = progress, "", -1
 
     def next(self, name: str) -> Progress:
-        gc.collect()  # frees the sessions of the step before
-        done, self._done = self._done, self._done + 1
-        title = f"step {done + 1} of {self._count}, {name}"
-        self._progress(title, done / self._count)
-        return lambda activity, share=0: self._progress(f"{title}: {activity}", (done + share) / self._count)
+        if name != self._name:
+            gc.collect()  # frees the sessions of the step before
+            self._name, self._count = name, self._count + 1
+            self.progress("")
+        return self.progress
+
+    def progress(self, activity: str, share_done: float = 0) -> None:
+        self._progress(": ".join(filter(None, (self._name, activity))), 1 - 0.85 ** (self._count + share_done))
 
 
 def _verified(original: Model, model: Model, batch: Batch, options: QuantizeOptions) -> VerifyResult:

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections import Counter
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -12,8 +13,8 @@ import onnxruntime
 
 from bnfold.measuring.options import Goals
 from bnfold.options import RunOptions
-from bnfold.quantization import steps
-from bnfold.quantization.method.table import METHOD
+from bnfold.quantization import planner, steps
+from bnfold.quantization.method import steps as method
 from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.result import QuantizeResult
 from tests.helpers.int8 import snr_about_zero
@@ -79,6 +80,16 @@ def float_layers(model):
     return [op_type for op_type in kernels_of(model).elements() if op_type.removeprefix("Fused") in layers]
 
 
+@contextmanager
+def without_steps(functions):
+    with ExitStack() as stack:
+        for name in (function.__name__ for function in functions):
+            results = {"narrow_ranges": lambda plan, *_: (plan, {}), "places_for_factors": lambda *_: ()}
+            module = planner if name in results else method
+            stack.enter_context(patch.object(module, name, results.get(name, lambda plan, *_: plan)))
+        yield
+
+
 def in_int8(model, data, without=(), min_snr=None, **options):
     """With no goal unless one is given, and less the steps `without`."""
     with tempfile.TemporaryDirectory() as name:
@@ -87,7 +98,7 @@ def in_int8(model, data, without=(), min_snr=None, **options):
         np.savez(inputs, **as_feeds(model, data))
         asked = QuantizeOptions(RunOptions(inputs), Goals(min_snr), input_check=False, **options)
         with (
-            patch.object(steps, "METHOD", [entry for entry in METHOD if entry[1] not in without]),
+            without_steps(without),
             patch.object(steps, "latency_of", return_value=None),
         ):
             result = steps.quantize_file(lambda *_: None, source, output, asked)

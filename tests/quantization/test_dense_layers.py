@@ -5,7 +5,7 @@ import pytest
 
 from bnfold.fusion.driver import apply_passes
 from bnfold.graph.io.read import load
-from bnfold.quantization.method.factors import add_factors
+from bnfold.quantization.method.factors import places_for_factors
 from bnfold.quantization.preparation.dense_layers import EINSUMS, LEADING_ONES
 from tests.helpers.int8 import normal
 from tests.helpers.nets import assert_close, build, constants, feeds, operators, run
@@ -150,6 +150,6 @@ def test_a_layer_that_a_goal_keeps_in_float_loses_its_scales():
         angles = n.MatMul(n.input("batch", 6, 4), n.normal(4, 16, scale=100))
         return n.MatMul(n.Sin(angles), n.normal(16, 64))
 
-    made = in_int8(build(make), normal(64, 6, 4), min_snr=25, without=[add_factors])
+    made = in_int8(build(make), normal(64, 6, 4), min_snr=25, without=[places_for_factors])
     assert len(made.result.high_precision_layers) == len(made.nodes("ReduceMax")) == 1
     assert made.snr_on(normal(8, 6, 4, seed=1)) > 25

@@ -9,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 import bnfold
 from bnfold.graph.io.read import load
 from bnfold.quantization.method.balancing import balance_channels
-from bnfold.quantization.method.factors import add_factors
+from bnfold.quantization.method.factors import places_for_factors
 from bnfold.quantization.method.token_scales import scale_tokens
 from bnfold.targets import TARGETS
 from bnfold.targets.runners import quick_runner
@@ -23,7 +23,7 @@ F16, F32 = TensorProto.FLOAT16, TensorProto.FLOAT
 
 def for_tensorrt(make, data=X, **options):
     return in_int8(
-        build(make), data, without=[add_factors, balance_channels, scale_tokens], target="tensorrt", **options
+        build(make), data, without=[places_for_factors, balance_channels, scale_tokens], target="tensorrt", **options
     )
 
 

@@ -11,7 +11,7 @@ from onnxruntime.tools.onnx_model_utils import make_dim_param_fixed
 
 from bnfold.quantization import writer
 from bnfold.quantization.method.compensation import fit_layers
-from bnfold.quantization.method.factors import add_factors
+from bnfold.quantization.method.factors import places_for_factors
 from bnfold.quantization.method.range_search import narrow_ranges
 from tests.helpers.int8 import normal
 from tests.helpers.nets import Net, build
@@ -108,7 +108,7 @@ for path in sys.argv[1:]:
 
 def quickly_in_int8(seed, **options):
     """Half of the graphs skip the steps that a goal may not need."""
-    skipped = [add_factors, fit_layers] * (seed % 4 < 2)
+    skipped = [places_for_factors, fit_layers] * (seed % 4 < 2)
     return in_int8(*random_network(seed), without=[narrow_ranges, *skipped], **options)
 
 
@@ -174,7 +174,7 @@ def test_a_layer_that_loses_its_kernel_leaves_the_share_and_is_named(monkeypatch
 )
 def test_a_sum_is_written_only_where_the_kernel_would_be_lost(make, sums):
     model = build(lambda n: make(n, dense(n, n.input("batch", SIDE))))
-    made = in_int8(model, normal(32, SIDE), without=[add_factors])
+    made = in_int8(model, normal(32, SIDE), without=[places_for_factors])
     assert [len(node.input) for node in made.nodes("Sum")] == sums and float_layers(made.model) == []
     assert made.snr_on(normal(8, SIDE, seed=1)) > 25
-    assert not in_int8(model, normal(32, SIDE), without=[add_factors], target="tensorrt").nodes("Sum")
+    assert not in_int8(model, normal(32, SIDE), without=[places_for_factors], target="tensorrt").nodes("Sum")

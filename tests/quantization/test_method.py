@@ -5,7 +5,7 @@ import pytest
 
 from bnfold.quantization.method.balancing import balance_channels
 from bnfold.quantization.method.compensation import fit_layers
-from bnfold.quantization.method.factors import add_factors
+from bnfold.quantization.method.factors import places_for_factors
 from bnfold.quantization.method.layer_inputs import _rows
 from bnfold.quantization.method.range_search import narrow_ranges
 from bnfold.quantization.method.token_scales import scale_tokens
@@ -61,7 +61,7 @@ def test_balancing_leaves_room_for_a_channel_that_the_samples_hardly_excite():
     x = (normal(128, 64) / 50 + 5 * np.eye(64, dtype=np.float32)[np.random.default_rng(0).integers(0, 64, 128)])[
         ..., None, None
     ]
-    assert in_int8(model, x[:64], [add_factors]).snr_on(x[64:]) > 25
+    assert in_int8(model, x[:64], [places_for_factors]).snr_on(x[64:]) > 25
 
 
 def with_silu(n):
@@ -76,7 +76,7 @@ def with_loud_features(n):
 
 @pytest.mark.parametrize("make", [with_silu, with_loud_features])
 def test_factors_let_balancing_cross_other_operators(make):
-    assert gain(add_factors, build(make), X, UNSEEN) > 8
+    assert gain(places_for_factors, build(make), X, UNSEEN) > 8
 
 
 def test_with_one_scale_for_the_weights_a_relu6_gets_a_ceiling_for_each_channel():
@@ -154,7 +154,7 @@ def test_a_range_keeps_what_only_one_sample_needs():
     for loud_sample in range(4):
         x = normal(64, 16)
         x[loud_sample] *= 20
-        made = in_int8(model, x, [add_factors])
+        made = in_int8(model, x, [places_for_factors])
         fitted.append(made.snr_on(x[loud_sample, None]) > 25)
         held_out.append(made.result.comparison.worst_snr_db < 10)
     assert sum(fitted) == 3

@@ -18,7 +18,7 @@ from bnfold.graph.io.read import load
 from bnfold.measuring.result import OutputCloseness
 from bnfold.options import RunOptions
 from bnfold.quantization.measurer import Measurer
-from bnfold.quantization.method.factors import add_factors
+from bnfold.quantization.method.factors import places_for_factors
 from bnfold.quantization.npu.attention_masks import with_mild_masks
 from bnfold.quantization.search import Search
 from bnfold.runtime.process import Child, CrashError
@@ -277,7 +277,7 @@ def with_silu_of_large_values(n):
     ids=["8 bits", "another target"],
 )
 def test_elsewhere_a_silu_reads_one_copy_of_its_input(make, options, integers):
-    made = in_int8(build(make), X, without=[add_factors], **options)  # after factors, a SiLU runs in float
+    made = in_int8(build(make), X, without=[places_for_factors], **options)  # after factors, a SiLU runs in float
     (copy,) = (node for node in made.nodes("DequantizeLinear") if node.output == made.nodes("Sigmoid")[0].input)
     assert constants(made.model)[copy.input[2]].dtype == integers
     assert any(copy.output[0] in product.input for product in made.nodes("Mul"))

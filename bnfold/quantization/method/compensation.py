@@ -8,7 +8,7 @@ import numpy as np
 from bnfold.graph.analysis.dataflow import Step
 from bnfold.graph.dtypes import Array
 from bnfold.quantization.calibration import Calibration, in_threads
-from bnfold.quantization.method.layer_inputs import Moments, input_moments
+from bnfold.quantization.method.layer_inputs import Moments
 from bnfold.quantization.method.weights import weight_limits
 from bnfold.quantization.network import Layer
 from bnfold.quantization.plan import Plan, QuantizedWeight
@@ -19,37 +19,33 @@ _DAMPING = 0.01
 _COLUMNS_AT_ONCE = 64
 
 
-def fit_layers(plan: Plan, calibration: Calibration) -> Plan:
+def fit_layers(plan: Plan, moments: dict[Layer, Moments], calibration: Calibration) -> Plan:
     """A weight that several nodes read keeps its nearest integers, since what suits one input may harm another."""
     network, limits = plan.network, weight_limits(plan)
-    layers = [layer for step, layer in network.layers.items() if step in plan.full.bits]
     readers = Counter(weight for weights in network.stored_weights.values() for weight in weights)
-    moments = input_moments(plan, layers, calibration.part(0, 0.7))
 
     def fitted(layer: Layer) -> tuple[Layer, QuantizedWeight, Array | None]:
         own, weight, values = moments.pop(layer), plan.weights[layer.weight], network.array(layer.weight.name)
         takes_bias = layer.step.op != "MatMul"
         if readers[layer.weight] == 1:
             steps = own.in_blocks(_by_group(values / weight.spread_scales, layer, own))
-            integers = _compensated(steps, _damped_covariance(own, takes_bias), limits[layer.weight])
+            covariance = _damped_covariance(own, takes_bias, float(plan.grid(layer.data, 8).scale))
+            integers = _compensated(steps, covariance, limits[layer.weight])
             weight = weight._replace(integers=_as_stored(integers, layer, own, values.shape))
         return layer, weight, _corrected_bias(plan, layer, weight, own) if takes_bias else None
 
     weights, biases, count = dict(plan.weights), dict[Step, Array](), len(moments)
     for done, (layer, weight, bias) in enumerate(in_threads(fitted, list(moments)), 1):
-        calibration.part(0.7, 1).progress(f"layer {done} of {count}", done / count)
+        calibration.progress(f"layer {done} of {count}", done / count)
         weights[layer.weight] = weight
         biases |= {} if bias is None else {layer.step: bias}
     return replace(plan, weights=weights, biases=biases)
 
 
 def _corrected_bias(plan: Plan, layer: Layer, weight: QuantizedWeight, moments: Moments) -> Array:
-    """With it, the layer's mean result on rounded inputs is that of the float layer."""
-    exact, rounded = (
-        np.einsum("gdo,gd->go", _by_group(values, layer, moments), sums).ravel()
-        for values, sums in ((plan.network.array(layer.weight.name), moments.sum), (weight.values, moments.rounded_sum))
-    )
-    error = (exact - rounded) * plan.grid(layer.data, 8).scale / moments.count
+    """With it, the layer's mean result is that of the float layer."""
+    errors = _by_group(plan.network.array(layer.weight.name) - weight.values, layer, moments)
+    error = np.einsum("gdo,gd->go", errors, np.float32(moments.sum / moments.count)).ravel() * moments.unit
     return np.asarray(error + (plan.network.array(layer.bias) if layer.bias else 0), np.float32)
 
 
@@ -63,16 +59,17 @@ def _as_stored(blocks: Array, layer: Layer, moments: Moments, shape: tuple[int, 
     return (integers if layer.weight.axis else integers.swapaxes(1, 2)).reshape(shape)
 
 
-def _damped_covariance(moments: Moments, is_centred: bool) -> Array:
+def _damped_covariance(moments: Moments, is_centred: bool, input_step: float) -> Array:
     """A bias takes the error that the inputs' mean causes. With few rows, most covariances are chance."""
     covariance = moments.products.astype(np.float64) / moments.count
     if is_centred:
-        mean = moments.in_blocks(moments.rounded_sum[..., None] / moments.count)
+        mean = moments.in_blocks(moments.sum[..., None] / moments.count)
         covariance -= mean * mean.swapaxes(1, 2)
     variances = np.einsum("gii->gi", covariance)
     typical = variances.mean(1, keepdims=True)
-    # Rounding alone gives an input a variance of 1/12. The sums were in float32, so their own error counts too.
-    floor = 1 / 12 + np.finfo(np.float32).eps * np.einsum("gii->g", moments.products)[:, None] / moments.count**0.5
+    # Rounding adds a variance of step^2 / 12 to each input. The sums were in float32, so their own error counts too.
+    rounding = (input_step / (moments.unit or input_step)) ** 2 / 12
+    floor = rounding + np.finfo(np.float32).eps * np.einsum("gii->g", moments.products)[:, None] / moments.count**0.5
     variances += _DAMPING * typical + moments.width / moments.count * (typical + variances) / 2 + floor
     return covariance
 

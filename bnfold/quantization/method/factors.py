@@ -5,7 +5,7 @@ ones, can take the scale off before such an operator, or put one on after it.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -14,65 +14,76 @@ import numpy as np
 from bnfold.graph.analysis.dataflow import Step
 from bnfold.graph.dtypes import FLOAT
 from bnfold.graph.index import Index
-from bnfold.graph.model import Model
 from bnfold.graph.proto import NodeProto, attribute
 from bnfold.graph.tensors import InMemory
-from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.method.channels import followed_channels
-from bnfold.quantization.method.ranges import measure_ranges
-from bnfold.quantization.method.weights import round_weights
-from bnfold.quantization.noise import Item, PlanTrials
+from bnfold.quantization.network import Weight
+from bnfold.quantization.noise import Item, NoiseOf
 from bnfold.quantization.plan import Plan
 
 # About this share of a tensor's noise goes when its channels are balanced.
 _REMOVED = 0.75
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """A layer's input or result, and the axis of its channels."""
 
     tensor: str
     axis: int
 
 
-def add_factors(plan: Plan, calibration: Calibration) -> Plan:
-    """A node is added if it lowers the noise by a larger factor than it raises the time."""
-    if not plan.options.rules.runs_float_nodes:  # the Mul's other side would be rounded too
-        return plan
-    helped: dict[_Place, dict[Item, None]] = defaultdict(dict)
-    for place, item in _places(plan):
-        helped[place][item] = None
+def places_for_factors(float_plan: Plan, plan: Plan, noise_of: NoiseOf, noise_to_remove: float) -> tuple[Place, ...]:
+    """Where `float_plan` should get factors, judged by the noise in `plan`, which was calibrated from it.
+
+    A node is added if it lowers the noise by a larger factor than it raises the time, until enough noise is removed.
+    """
+    helped: dict[Place, dict[Item, None]] = defaultdict(dict)
+    # Without float nodes, the Mul's other side would be rounded too.
+    if plan.options.rules.runs_float_nodes:
+        for place, item in _places(float_plan, plan):
+            helped[place][item] = None
     if not helped:
-        return plan
-    rounded = round_weights(measure_ranges(plan, calibration.part(0, 0.2)), calibration)
-    trials = PlanTrials(rounded, calibration.part(0.2, 1))
-    noise = trials.noise_of_each(list(dict.fromkeys(item for items in helped.values() for item in items)))
-    left = float(trials.noise_of_all(list(dict.fromkeys((*rounded.ranges, *noise)))).sum())
+        return ()
+    noise = noise_of(str) | (noise_of(Weight) if plan.options.per_tensor else {})
+    total = left = float(sum(by_part.sum() for by_part in noise.values()))
     gains = {place: _REMOVED * sum(noise[item].sum() for item in helped[place] if item in noise) for place in helped}
-    costs, time, axes = plan.time_of_a_node(place.tensor for place in helped), 1.0, {}
+    costs, time, chosen = float_plan.time_of_a_node(place.tensor for place in helped), 1.0, []
     for place in sorted(helped, key=lambda place: -gains[place] / costs[place.tensor]):
         after = max(left - gains[place], (1 - _REMOVED) * left), time + costs[place.tensor]
-        if prod(after) < left * time:
-            axes[place.tensor], (left, time) = place.axis, after
-    return Plan(plan.network.with_model(_with_factors(plan, axes)), plan.options) if axes else plan
+        if prod(after) < left * time and total - left < noise_to_remove:
+            chosen.append(place)
+            left, time = after
+    return tuple(chosen)
 
 
-def _places(plan: Plan) -> Iterator[tuple[_Place, Item]]:
-    """Each with a tensor whose noise it would lower. Weights gain much only if they have one scale."""
-    network, full, readers = plan.network, plan.full, plan.full.readers()
+def _places(float_plan: Plan, plan: Plan) -> Iterator[tuple[Place, Item]]:
+    """Each place in `float_plan`, with each tensor of `plan` whose noise it would lower.
+
+    The two plans have the same layers, and may have other names for their tensors. Weights gain much only if they have
+    one scale.
+    """
+    network, readers = float_plan.network, plan.full.readers()
     channels = followed_channels(network)[1]
-    for step, layer in network.layers.items():
-        if step not in full.bits or attribute(step.proto, "transA"):
+    for layer, calibrated in zip(network.layers.values(), plan.network.layers.values(), strict=True):
+        step = layer.step
+        if step not in float_plan.full.bits or attribute(step.proto, "transA"):
             continue
-        for name in (layer.data, result := full.absorbed.get(step, step).outputs[0]):
-            axis = 1 if step.op == "Conv" else len(network.shapes[name]) - 1
+        result = _result_of(plan, calibrated.step)
+        for name, rounded in (
+            (layer.data, [calibrated.data]),
+            (_result_of(float_plan, step), [result, *_within_the_activation(plan, readers, result)]),
+        ):
+            shape = network.shapes[name]
+            axis = 1 if step.op == "Conv" else len(shape) - 1
             is_free = name in channels.tensors and channels.scale_of[channels.tensors[name]].all()
-            if not plan.options.rules.takes_factors(step.op, network.shapes[name]):
-                continue
-            if not is_free and axis >= 0 and network.shapes[name][axis] > 1:
-                names = [name, *(_within_the_activation(plan, readers, name) if name == result else ())]
-                items: list[Item] = [full.sources[own] for own in names if own in full.sources]
-                yield from ((_Place(name, axis), item) for item in items + [layer.weight] * plan.options.per_tensor)
+            if plan.options.rules.takes_factors(step.op, shape) and not is_free and axis >= 0 and shape[axis] > 1:
+                items: list[Item] = [plan.full.sources[tensor] for tensor in rounded if tensor in plan.full.sources]
+                items += [calibrated.weight] if plan.options.per_tensor else []
+                yield from ((Place(name, axis), item) for item in items)
+
+
+def _result_of(plan: Plan, layer: Step) -> str:
+    return plan.full.absorbed.get(layer, layer).outputs[0]
 
 
 def _within_the_activation(plan: Plan, readers: Mapping[str, list[Step]], name: str) -> list[str]:
@@ -85,11 +96,13 @@ def _within_the_activation(plan: Plan, readers: Mapping[str, list[Step]], name: 
     return [own for own in found[1:] if plan.network.layers.keys().isdisjoint(readers.get(own, ()))]
 
 
-def _with_factors(plan: Plan, axes: Mapping[str, int]) -> Model:
+def with_factors(plan: Plan, places: Sequence[Place]) -> Plan:
     """A layer's result gets its factors before all of its readers, and any other tensor only before the layers."""
+    if not places:
+        return plan
     network, index = plan.network, Index(plan.network.model.editable_copy())
     graph = index.root
-    for name, axis in axes.items():
+    for name, axis in dict(places).items():
         readers, shape = network.readers(name), network.shapes[name]
         if (plan.full.written.get(name) or network.flow.producers.get(name)) not in network.layers:
             readers = [step for step in readers if step in network.layers and step in plan.full.bits]
@@ -103,4 +116,4 @@ def _with_factors(plan: Plan, axes: Mapping[str, int]) -> Model:
             for node, at in uses:
                 graph.set_input(node, at, scaled)
     index.commit()
-    return index.model
+    return Plan(network.with_model(index.model), plan.options)

@@ -1,7 +1,7 @@
 """Measures the mean and the covariance of what each layer's weights are multiplied by."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import partial
 from math import ceil, prod
 
@@ -10,9 +10,9 @@ import numpy as np
 from bnfold.data.batch import Batch
 from bnfold.graph.dtypes import Array
 from bnfold.graph.proto import NodeProto, attribute
-from bnfold.quantization.calibration import Calibration, in_threads
+from bnfold.quantization.calibration import Summaries, in_threads
 from bnfold.quantization.network import Layer
-from bnfold.quantization.plan import Grid, Plan
+from bnfold.quantization.plan import Plan
 
 # From all samples together: enough for a mean, and for a covariance.
 _FEWEST_ROWS, _ROWS_FOR_A_COLUMN = 2048, 8
@@ -20,39 +20,42 @@ _FEWEST_ROWS, _ROWS_FOR_A_COLUMN = 2048, 8
 _WIDEST_BLOCK = 1152
 # Fewer rows than this are not worth a matrix product.
 _ROWS_AT_ONCE = 256
+# In units. Sums of its squares still fit float32.
+_LARGEST_VALUE = 1e12
 
 
 class Moments:
-    """Of rows that each hold the `depth` inputs of one result, counted in steps of the input's grid.
+    """Sums over rows that each hold the `depth` inputs of one result.
 
-    What the range cuts off is left out of `sum` too: it is rare, and no bias could make up for it.
+    Values are counted in a `unit` of about their own size, so that their products fit float32.
     """
 
-    def __init__(self, groups: int, depth: int, grid: Grid) -> None:
-        self.groups, self.depth, self.count = groups, depth, 0
-        self._grid, self._pending, self._blocks = grid, list[Array](), ceil(depth / _WIDEST_BLOCK)
+    def __init__(self, groups: int, depth: int) -> None:
+        self.groups, self.depth, self.count, self.unit = groups, depth, 0, 0.0
+        self._pending, self._blocks = list[Array](), ceil(depth / _WIDEST_BLOCK)
         self.width = ceil(depth / self._blocks)
-        self.sum, self.rounded_sum = np.zeros((2, groups, depth))
+        self.sum = np.zeros((groups, depth))
         self.products = np.zeros((groups * self._blocks, self.width, self.width), np.float32)
+
+    @property
+    def is_due(self) -> bool:
+        return sum(rows.shape[2] for rows in self._pending) >= _ROWS_AT_ONCE
 
     def add(self, rows: Array) -> None:
         """`rows` is [groups, depth, rows]."""
         self._pending.append(rows)
-        if sum(own.shape[2] for own in self._pending) >= _ROWS_AT_ONCE:
-            self.flush()
 
     def flush(self) -> None:
         if not self._pending:
             return
-        exact, self._pending = np.concatenate(self._pending, 2), []
-        limits, zero_point = np.iinfo(self._grid.zero_point.dtype), int(self._grid.zero_point)
-        exact /= self._grid.scale
-        np.fmin(np.fmax(exact, limits.min - zero_point, out=exact), limits.max - zero_point, out=exact)
-        rounded = np.rint(exact)
-        self.count += rounded.shape[2]
-        self.sum += exact.sum(2)
-        self.rounded_sum += rounded.sum(2)
-        blocks = self.in_blocks(rounded)
+        rows, self._pending = np.concatenate(self._pending, 2), []
+        if not np.isfinite(rows.sum()):
+            rows = np.nan_to_num(rows, posinf=0, neginf=0)
+        self.unit = self.unit or float(max(rows.max(), -rows.min()))
+        np.clip(rows / np.float32(self.unit or 1), -_LARGEST_VALUE, _LARGEST_VALUE, out=rows)
+        self.count += rows.shape[2]
+        self.sum += rows.sum(2)
+        blocks = self.in_blocks(rows)
         self.products += blocks @ blocks.swapaxes(1, 2)
 
     def in_blocks(self, values: Array) -> Array:
@@ -62,30 +65,38 @@ class Moments:
         return values.reshape(-1, self.width, values.shape[2])
 
 
-def input_moments(plan: Plan, layers: Sequence[Layer], calibration: Calibration) -> dict[Layer, Moments]:
-    """Of the layers that got any input."""
-    shapes, readers, moments = plan.network.shapes, dict[str, list[Layer]](), {}
-    for layer in (layer for layer in layers if layer.step.op != "ConvTranspose"):
-        readers.setdefault(layer.data, []).append(layer)
-        shape, groups = shapes[layer.weight.name], attribute(layer.step.proto, "group", 1)
-        moments[layer] = Moments(groups, prod(shape) // shape[layer.weight.axis], plan.grid(layer.data, 8))
+class LayerInputs:
+    """Observes the moments of each quantized layer's inputs, on a random choice of their rows."""
 
-    def rows_for(layer: Layer, values: Array, batch: Batch) -> Array:
-        wanted = max(_FEWEST_ROWS, _ROWS_FOR_A_COLUMN * moments[layer].width) * batch.count / calibration.samples
-        rng = np.random.default_rng(batch.numbers)
-        return _rows(layer.step.proto, shapes[layer.weight.name], values, ceil(wanted), rng)
+    def __init__(self, plan: Plan, samples: int) -> None:
+        self._shapes, self._samples = plan.network.shapes, samples
+        self._readers, self._moments = dict[str, list[Layer]](), dict[Layer, Moments]()
+        for step, layer in plan.network.layers.items():
+            if step in plan.full.bits and step.op != "ConvTranspose":
+                self._readers.setdefault(layer.data, []).append(layer)
+                shape, groups = self._shapes[layer.weight.name], attribute(step.proto, "group", 1)
+                self._moments[layer] = Moments(groups, prod(shape) // shape[layer.weight.axis])
+        self.summaries: Summaries = {name: partial(self._rows_by_layer, name) for name in self._readers}
 
-    def rows_for_each(name: str, values: Array, batch: Batch) -> list[Array]:
-        return [rows_for(layer, values, batch) for layer in readers[name]]
+    def add(self, found: Mapping[str, dict[Layer, Array]]) -> None:
+        for by_layer in found.values():
+            for layer, rows in by_layer.items():
+                self._moments[layer].add(rows)
+        deque(in_threads(Moments.flush, [moments for moments in self._moments.values() if moments.is_due]), 0)
 
-    def add(found: tuple[str, list[Array]]) -> None:
-        for layer, rows in zip(readers[found[0]], found[1], strict=True):
-            moments[layer].add(rows)
+    def moments(self) -> dict[Layer, Moments]:
+        """Of the layers that got any input. They are handed over, so that each can be freed once it is used."""
+        found, self._moments = self._moments, {}
+        deque(in_threads(Moments.flush, found.values()), 0)
+        return {layer: moments for layer, moments in found.items() if moments.count}
 
-    for found in calibration.observe(plan.network, {name: partial(rows_for_each, name) for name in readers}):
-        deque(in_threads(add, found.items()), 0)
-    deque(in_threads(Moments.flush, moments.values()), 0)
-    return {layer: own for layer, own in moments.items() if own.count}
+    def _rows_by_layer(self, name: str, values: Array, batch: Batch) -> dict[Layer, Array]:
+        found = {}
+        for layer in self._readers[name]:
+            in_all = max(_FEWEST_ROWS, _ROWS_FOR_A_COLUMN * self._moments[layer].width)
+            count, rng = ceil(in_all * batch.count / self._samples), np.random.default_rng(batch.numbers)
+            found[layer] = _rows(layer.step.proto, self._shapes[layer.weight.name], values, count, rng)
+        return found
 
 
 def _rows(node: NodeProto, shape: tuple[int, ...], values: Array, most: int, rng: np.random.Generator) -> Array:

@@ -1,12 +1,13 @@
 """Narrows the ranges of the noisiest tensors, for as long as the noise at the outputs falls."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
+from bnfold.graph.dtypes import Array
 from bnfold.measuring.trials import Measure, spread_over
 from bnfold.quantization.calibration import Calibration
-from bnfold.quantization.noise import PlanTrials
+from bnfold.quantization.noise import Item, PlanTrials
 from bnfold.quantization.plan import Plan, Range
 
 # A limit on time; and a share of the noise whose removal would gain only 0.04 dB.
@@ -20,9 +21,9 @@ _Result = TypeVar("_Result")
 _Noise = Callable[[Range], float]
 
 
-def narrow_ranges(plan: Plan, calibration: Calibration) -> Plan:
-    trials = PlanTrials(plan, calibration.part(0, 0.3))
-    found = trials.noise_of_each(list(plan.ranges))
+def narrow_ranges(plan: Plan, found: Mapping[Item, Array], calibration: Calibration) -> tuple[Plan, dict[str, float]]:
+    """`found` has each tensor's noise. Also returns, for each narrowed tensor, the share of its noise that is left."""
+    trials = PlanTrials(plan, calibration)
     noise = {name: float(found[name].sum()) for name in plan.ranges if name in found}
     noisiest = sorted(noise, key=lambda name: -noise[name])[:_MOST_TENSORS]
     batches = trials.trials.batches(_BATCHES)
@@ -37,25 +38,27 @@ def narrow_ranges(plan: Plan, calibration: Calibration) -> Plan:
         results: dict[str, _Result] = {}
         for name, result in trials.trials.each({name: [trials.rounding(name)] for name in names}, batches, measured):
             results[name] = result
-            calibration.progress(f"tensor {len(results)} of {len(names)}", start + 0.35 * len(results) / len(names))
+            calibration.progress(f"tensor {len(results)} of {len(names)}", start + 0.5 * len(results) / len(names))
         return results
 
     searched = [name for name in noisiest if noise[name] > _LEAST_SHARE * sum(noise.values())]
     paths = for_each(
-        searched, finding, lambda name, noise_of: _ever_narrower(plan.ranges[name], plan.seen[name], noise_of), 0.3
+        searched, finding, lambda name, noise_of: _ever_narrower(plan.ranges[name], plan.seen[name], noise_of), 0
     )
     others = [batch for batch in batches if batch not in finding] or finding
-    narrowed = [name for name, path in paths.items() if path[1:]]
-    ranges = for_each(narrowed, others, lambda name, noise_of: _confirmed(paths[name], noise_of), 0.65)
-    return replace(plan, ranges={**plan.ranges, **ranges})
+    narrowed = [name for name, path in paths.items() if len(path) > 1]
+    confirmed = for_each(narrowed, others, lambda name, noise_of: _confirmed([*paths[name]], noise_of), 0.5)
+    ranges = {name: extent for name, extent in confirmed.items() if extent != plan.ranges[name]}
+    noise_left = {name: paths[name][extent] / paths[name][plan.ranges[name]] for name, extent in ranges.items()}
+    return replace(plan, ranges={**plan.ranges, **ranges}), noise_left
 
 
-def _ever_narrower(extent: Range, seen: Range, noise_of: _Noise) -> list[Range]:
-    """Each has less noise than the one before."""
-    path, least = [extent], noise_of(extent)
+def _ever_narrower(extent: Range, seen: Range, noise_of: _Noise) -> dict[Range, float]:
+    """Ranges with their noise. Each has less than the one before."""
+    path = {extent: noise_of(extent)}
     for end in sorted(Range._fields, key=lambda end: -abs(getattr(extent, end))):
-        while (candidate := _narrower(path[-1], seen, end)) and (noise := noise_of(candidate)) < _MOST_LEFT * least:
-            path, least = [*path, candidate], noise
+        while (narrower := _narrower(extent, seen, end)) and (noise := noise_of(narrower)) < _MOST_LEFT * path[extent]:
+            extent, path[narrower] = narrower, noise
     return path
 
 

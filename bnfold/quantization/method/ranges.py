@@ -1,5 +1,6 @@
 """Gives each quantized activation its range."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from math import inf, log
@@ -11,7 +12,7 @@ from bnfold.data.batch import Batch
 from bnfold.graph.analysis.dataflow import Step
 from bnfold.graph.dtypes import Array
 from bnfold.graph.proto import attribute
-from bnfold.quantization.calibration import Calibration
+from bnfold.quantization.calibration import Summaries
 from bnfold.quantization.network import Network
 from bnfold.quantization.plan import Plan, Range
 
@@ -27,19 +28,26 @@ class UsefulRange(NamedTuple):
     high: Array | float
 
 
-def measure_ranges(plan: Plan, calibration: Calibration) -> Plan:
-    """The extremes of the samples, with room for those of other samples, as far as the tensor's readers can tell."""
-    bounds = {name: bounds_of(plan.network, name) for name in plan.full.sources.values()}
-    pieces: dict[str, list[tuple[float, float, int]]] = {name: [] for name in bounds}
-    for found in calibration.observe(plan.network, {name: partial(_extremes, own) for name, own in bounds.items()}):
-        for name, own in found.items():
-            pieces[name].append(own)
-    seen, ranges = {}, {}
-    for name, (low, high) in bounds.items():
-        extremes = np.array(pieces[name] or [(0, 0, 1)])
-        seen[name] = Range(float(extremes[:, 0].min()), float(extremes[:, 1].max()))
-        ranges[name] = _range(extremes, Range(float(np.min(low)), float(np.max(high))))
-    return replace(plan, seen=seen, widest=ranges, ranges=ranges)
+class Extremes:
+    """Observes the lowest and the highest value of each quantized activation, in each batch."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._bounds = plan, {name: bounds_of(plan.network, name) for name in plan.full.sources.values()}
+        self._batches: dict[str, list[tuple[float, float, int]]] = {name: [] for name in self._bounds}
+        self.summaries: Summaries = {name: partial(_extremes, bounds) for name, bounds in self._bounds.items()}
+
+    def add(self, found: Mapping[str, tuple[float, float, int]]) -> None:
+        for name, extremes in found.items():
+            self._batches[name].append(extremes)
+
+    def with_ranges(self) -> Plan:
+        """Each range has the samples' extremes and room for other samples, as far as its readers can tell."""
+        seen, ranges = {}, {}
+        for name, (low, high) in self._bounds.items():
+            extremes = np.array(self._batches[name] or [(0, 0, 1)])
+            seen[name] = Range(float(extremes[:, 0].min()), float(extremes[:, 1].max()))
+            ranges[name] = _range(extremes, Range(float(np.min(low)), float(np.max(high))))
+        return replace(self._plan, seen=seen, widest=ranges, ranges=ranges)
 
 
 def _extremes(bounds: UsefulRange, values: Array, _: Batch) -> tuple[float, float, int]:

@@ -7,14 +7,13 @@ import numpy as np
 from bnfold.errors import InputError
 from bnfold.graph.dtypes import Array
 from bnfold.graph.proto import text
-from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.network import Weight
 from bnfold.quantization.plan import SMALLEST_SCALE, Plan, QuantizedWeight
 
 _INT8_LIMIT = 127
 
 
-def round_weights(plan: Plan, _: Calibration) -> Plan:
+def round_weights(plan: Plan) -> Plan:
     limits = {weight: _INT8_LIMIT for weights in plan.weights_alone.values() for weight in weights}
     limits |= weight_limits(plan)
     weights = {weight: rounded_to_nearest(plan, weight, limit) for weight, limit in limits.items()}
