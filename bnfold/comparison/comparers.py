@@ -89,6 +89,8 @@ class ModelComparer(Comparer):
         """`deployed` must have the partners of the measured tensors among its outputs."""
         super().__init__(forms, new_scorer, groups)
         self._partners, self._deployed, self._left_to_emulate = partners, deployed, target.emulated_samples
+        # After this many batches, only the outputs are measured.
+        self.batches_with_layers = inf
         self.weight_bytes = 2 * partners.diff.weight_bytes
         self.deployed_failure = deployed if isinstance(deployed, DoesNotRunError) else None
         self._other = replace(self.original, flow=partners.diff.other, title="the second model")
@@ -100,10 +102,16 @@ class ModelComparer(Comparer):
 
     def add(self, batch: Batch) -> Reference:
         expected, actual, partners, watched = Values(), Values(), self._partners, self.forms.watched
-        first = _keeping(_tensors(self.original, batch, self._in_original), watched, expected)
-        second = ((name, partners.as_floats(name, new)) for name, new in _tensors(self._other, batch, partners.names))
+        with_layers, self.batches_with_layers = self.batches_with_layers > 0, self.batches_with_layers - 1
+        in_original, in_other = (
+            names if with_layers else {name: names[name] for name in watched & names.keys()}
+            for names in (self._in_original, partners.names)
+        )
+        first = _keeping(_tensors(self.original, batch, in_original), watched, expected)
+        second = ((name, partners.as_floats(name, new)) for name, new in _tensors(self._other, batch, in_other))
         for name, old, new in _side_by_side(first, _keeping(second, watched & partners.in_file.keys(), actual)):
-            self.layers.add(name, old, new, batch)
+            if with_layers:
+                self.layers.add(name, old, new, batch)
         reference = self.forms.reference(batch, expected)
         self.outputs.add(reference, actual)
         self.outputs.add_ends(reference, expected, actual)

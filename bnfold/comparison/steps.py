@@ -47,6 +47,8 @@ from bnfold.wording import counted, listed, quoted
 
 # --sensitivity uses the first batches, up to this many bytes of inputs and outputs.
 _KEPT_BYTES = 1 << 26
+# `quantize` judges only the outputs. Measuring every inner tensor takes several times as long.
+_HELD_OUT_BATCHES_WITH_LAYERS = 2
 
 
 class HeldOut(NamedTuple):
@@ -115,6 +117,8 @@ def compare_models(
         new_scorer, kept = partial(scorer_for, options.goals, inputs), list[Reference]()
         deployed, groups = loaded_in_target(other, ends[1].body, first.feeds, options), GROUPS if held_out else 1
         comparer = ModelComparer(forms, new_scorer, groups, partners, deployed, options.rules)
+        if held_out:
+            comparer.batches_with_layers = _HELD_OUT_BATCHES_WITH_LAYERS
         result = measured(comparer, batches, options, hint, progress, kept if blame else None, bool(held_out), not_run)
         levels = comparer.outputs.levels()
         if blame and result.outputs:

@@ -16,7 +16,7 @@ from bnfold.graph.proto import text
 from bnfold.runtime.runners import StagedRunner
 from bnfold.runtime.sessions import DoesNotRunError
 
-# Up to this size, decoded pictures stay in memory. That holds 200 of 224 x 224 pixels.
+# Up to this size, decoded pictures stay in memory. That holds 660 of 224 x 224 pixels, and so all that calibrate.
 _PICTURE_BYTES = 1 << 27
 
 

@@ -60,13 +60,38 @@ class ImageLayout(NamedTuple):
     axis: int | None
 
 
-def read_image(path: Path, wanted: ModelInput, options: ImageOptions, stride: int, note: Note) -> Array:
+class ImageCache:
+    """The latest decoded and resized images, up to a total size."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._images, self._room = dict[Path, Image.Image](), most_bytes
+
+    def get(self, path: Path) -> Image.Image | None:
+        return self._images.get(path)
+
+    def add(self, path: Path, image: Image.Image) -> None:
+        self._images[path] = image
+        self._room -= _bytes_of(image)
+        while self._room < 0:
+            self._room += _bytes_of(self._images.pop(next(iter(self._images))))
+
+
+def _bytes_of(image: Image.Image) -> int:
+    """Pillow stores a colour pixel in four bytes."""
+    return image.width * image.height * (1 if image.mode == "L" else 4)
+
+
+def read_image(
+    path: Path, wanted: ModelInput, options: ImageOptions, stride: int, note: Note, cache: ImageCache
+) -> Array:
     """A side that the model leaves free becomes the nearest multiple of `stride`."""
     layout = _layout(wanted)
     mode, colours = _MODES[layout.channels]
-    image = _decoded(path, mode, note)
-    width, height = (max(1, round(side / stride)) * stride for side in image.size)
-    image = _resized(image, (layout.width or width, layout.height or height), options.resize)
+    if (image := cache.get(path)) is None:
+        image = _decoded(path, mode, note)
+        width, height = (max(1, round(side / stride)) * stride for side in image.size)
+        image = _resized(image, (layout.width or width, layout.height or height), options.resize)
+        cache.add(path, image)
     if not (layout.width and layout.height) and image.width * image.height > _MANY_PIXELS:
         sizes = ",".join(map(str, _shape(wanted, layout, _USUAL_SIDE, _USUAL_SIDE)))
         flag = command_line([f"{text(wanted.name)}={sizes}"])

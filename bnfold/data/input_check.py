@@ -31,6 +31,8 @@ from bnfold.wording import command_line
 _MOST_OFF = 2.5
 # From this many values of a channel, its deviation is that far off by chance less than once in 100 times.
 _FEWEST_VALUES = 8
+# Of a channel in one batch. More would only take time.
+_MOST_VALUES = 2048
 # In the units of `_Fit.distance`. On those networks, the right scaling was always the nearest.
 _NOTABLY_NEARER = log(1.5)
 _SAY_HOW = "say how it was trained to get them, with --pixels raw|unit|signed|imagenet or with --mean and --std"
@@ -43,7 +45,9 @@ class _Moments:
         self.count, self._sums = 0, np.zeros((2, 1))
 
     def add(self, values: Array) -> None:
-        channels = np.moveaxis(values, 1, 0).reshape(values.shape[1], -1).astype(np.float64)
+        channels = np.moveaxis(values, 1, 0).reshape(values.shape[1], -1)
+        # An odd step meets every column of a picture whose width is even.
+        channels = channels[:, :: channels.shape[1] // _MOST_VALUES | 1].astype(np.float64)
         channels = channels[:, np.isfinite(channels).all(0)]
         self.count += channels.shape[1]
         self._sums = self._sums + np.array([channels.sum(1), np.square(channels).sum(1)])

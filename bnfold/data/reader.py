@@ -23,6 +23,7 @@ from bnfold.wording import counted, listed
 
 if TYPE_CHECKING:  # `fuse` checks the data without loading onnxruntime
     from bnfold.data.batching import BatchSizer
+    from bnfold.data.images import ImageCache
 
 # The size of a batch when nothing is known of the tensors that the model makes from it.
 _BATCH_BYTES = 1 << 23
@@ -49,7 +50,7 @@ class Reader:
         self.assumed: dict[str, None] = {}
         # How many samples each source held, of those that were read.
         self._counts: dict[Path, int] = {}
-        self._pictures, self._room_for_pictures = dict[tuple[Path, ImageOptions], Array](), 0
+        self._sources_to_check, self._room_for_pictures = listing.sources, 0
         if listing.are_images and len(inputs) != 1:
             raise InputError(f"{path} holds images, but the model takes {len(inputs)} inputs; save them in a .npz file")
         if options.shape and not listing.are_images:
@@ -73,15 +74,26 @@ class Reader:
 
     def some_batches(self, images: ImageOptions) -> Iterator[Batch]:
         """From a limited number of files, spread evenly. What is assumed for them is not noted."""
-        some, sources = copy.copy(self), self._listing.sources
+        some, sources = copy.copy(self), self._sources_to_check
         some._listing = self._listing._replace(sources=sources[:: -(-len(sources) // _SOME_FILES)])
         some._options, some.assumed, some._counts = replace(self._options, images=images), {}, {}
-        some._room_for_pictures = 0
         return some.batches()
 
     def keep_pictures(self, most_bytes: int) -> None:
-        """From now on, keep decoded pictures in memory, up to this size."""
+        """From now on, keep the latest decoded pictures in memory, up to this size."""
         self._room_for_pictures = most_bytes
+        vars(self).pop("_pictures", None)
+
+    def prefer_pictures(self, numbers: Iterable[int]) -> None:
+        """Make `some_batches` choose among these samples, if they are pictures, so that no others are decoded."""
+        if self._listing.are_images:
+            self._sources_to_check = [self._listing.sources[number] for number in numbers]
+
+    @cached_property
+    def _pictures(self) -> "ImageCache":
+        from bnfold.data.images import ImageCache
+
+        return ImageCache(self._room_for_pictures)
 
     def fixed_size(self, batch: Batch) -> int | None:
         """The only number of samples that the model takes. None if it takes any."""
@@ -240,15 +252,9 @@ class Reader:
             return {wanted.name: wanted.swapped(arrays[wanted.name]) for wanted in self._inputs}
         from bnfold.data.images import read_image
 
-        wanted, images = self._inputs[0], self._options.images
-        if (picture := self._pictures.get((path, images))) is None:
-            picture = in_type(
-                source, read_image(path, wanted, images, self._stride, self._note), wanted, lambda _: None
-            )
-            if picture.nbytes <= self._room_for_pictures:
-                self._pictures[path, images] = picture
-                self._room_for_pictures -= picture.nbytes
-        return {wanted.name: picture}
+        wanted = self._inputs[0]
+        picture = read_image(path, wanted, self._options.images, self._stride, self._note, self._pictures)
+        return {wanted.name: in_type(source, picture, wanted, lambda _: None)}
 
     def _with_its_batch_axis(self, source: str, wanted: ModelInput, arrays: Feeds) -> ModelInput:
         """Where nothing says so, a sequence has time first if its rows affect each other, and its columns don't."""

@@ -58,6 +58,11 @@ class Goals:
         return bool(self.by_flag)
 
     @property
+    def count_answers(self) -> bool:
+        """Whether each sample's answer is scored, by its class or by the user's metric."""
+        return self.count_classes or self.metric is not None
+
+    @property
     def count_classes(self) -> bool:
         """Whether a goal needs an output with class scores or numbers."""
         return self.min_agreement is not None or (self.max_drop is not None and self.metric is None)

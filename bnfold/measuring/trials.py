@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -51,8 +51,12 @@ class Rounding:
     readers: Collection[Step]
 
 
-# Gives each part's noise over its signal, with these roundings and no others.
-Measure = Callable[[Collection[Rounding]], Array]
+class Measure(Protocol):
+    def __call__(self, roundings: Collection[Rounding], weights: Mapping[int, float] | None = None) -> Array:
+        """Each part's noise over its signal, with these roundings and no others.
+
+        It is the mean over the trial's batches or, with `weights` for some of those, their weighted sum.
+        """
 
 
 class NoiseMeter:
@@ -120,9 +124,9 @@ class Trials:
         firsts = {trial: first_position(roundings) for trial, roundings in trials.items()}
         pending, start, runs = deque(sorted(trials, key=firsts.__getitem__)), 0, [self._stages(own) for own in values]
         with ThreadPoolExecutor(THREADS) as pool:
-            baselines = list(pool.map(self._baseline, batches))
             while pending:
-                measure = partial(self._measure, baselines, [dict(own) for own in values], start)
+                given = {batch: dict(tensors) for batch, tensors in zip(batches, values, strict=True)}
+                measure = partial(self._measure, self._baseline, given, start)
                 steps, *_ = pool.map(next, runs)
                 due = [pending.popleft() for _ in range(sum(firsts[trial] <= steps[-1].position for trial in pending))]
                 yield from zip(due, pool.map(work, due, [measure] * len(due)), strict=True)
@@ -131,7 +135,8 @@ class Trials:
     def against_the_original(self, roundings: Collection[Rounding]) -> Array:
         """On all batches. Any other difference from the original counts too."""
         references = self._meter.references
-        return self._measure(references, [self._runner.typed(own.batch.feeds) for own in references], 0, roundings)
+        given = {batch: self._runner.typed(reference.batch.feeds) for batch, reference in enumerate(references)}
+        return self._measure(references.__getitem__, given, 0, roundings)
 
     def _stages(
         self, values: Values, start: int = 0, edit: Callable[[tuple[Step, ...]], list[Step]] = list
@@ -145,8 +150,15 @@ class Trials:
         return reference.with_values({name: values[output] for name, output in self._outputs.items()})
 
     def _measure(
-        self, references: Sequence[Reference], given: Sequence[Values], start: int, roundings: Collection[Rounding]
+        self,
+        reference_of: Callable[[int], Reference],
+        given: Mapping[int, Values],
+        start: int,
+        roundings: Collection[Rounding],
+        weights: Mapping[int, float] | None = None,
     ) -> Array:
+        counts = {batch: self._meter.references[batch].batch.count for batch in given}
+        weights = weights or {batch: count / sum(counts.values()) for batch, count in counts.items()}
         edited, noise = set[Step](), []
 
         @cache
@@ -154,11 +166,12 @@ class Trials:
             edited.update(set(result := _with_roundings(roundings, steps)).difference(steps))
             return result
 
-        for reference, values in zip(references, map(dict, given), strict=True):
-            deque(self._stages(values, start, edit), 0)
-            noise.append(self._meter.noise(reference, {name: values[own] for name, own in self._outputs.items()}))
+        for batch, weight in weights.items():
+            deque(self._stages(values := dict(given[batch]), start, edit), 0)
+            outputs = {name: values[output] for name, output in self._outputs.items()}
+            noise.append(weight * self._meter.noise(reference_of(batch), outputs))
         self._runner.engine.close_sessions(edited)
-        return np.asarray(np.average(noise, 0, [reference.batch.count for reference in references]))
+        return np.asarray(np.sum(noise, 0))
 
 
 def first_position(roundings: Collection[Rounding]) -> int:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -40,10 +40,16 @@ class Calibration:
     progress: Progress
     # Reports that a step of that name starts, and returns the function that takes its progress.
     start_step: Callable[[str], Progress]
+    # Set if only that many of the samples are run.
+    most_samples: int | None = None
+
+    @cached_property
+    def _indices(self) -> list[int]:
+        return self.split.some("calibrate", self.most_samples or len(self.split.indices["calibrate"]))
 
     @property
     def samples(self) -> int:
-        return self.split.counts["calibrate"]
+        return len(self.split.dataset.numbers(self._indices))
 
     def step(self, name: str) -> "Calibration":
         return replace(self, progress=self.start_step(name))
@@ -65,7 +71,7 @@ class Calibration:
                 if isinstance(value, np.ndarray) and value.size
             }
 
-        for batch, found in in_threads(summarized, self.split.pieces("calibrate")) if summaries else ():
+        for batch, found in in_threads(summarized, self.split.pieces("calibrate", self._indices)) if summaries else ():
             done += batch.count
             self.progress(f"sample {done} of {self.samples}", done / self.samples)
             yield found
@@ -80,9 +86,7 @@ class Calibration:
         summaries = {name: partial(summarize, name) for observer in observers for name in observer.summaries}
         for found in self.observe(network, summaries):
             for observer in observers:
-                observer.add(
-                    {name: by_observer[observer] for name, by_observer in found.items() if observer in by_observer}
-                )
+                observer.add({name: made[observer] for name, made in found.items() if observer in made})
 
 
 def in_threads(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:

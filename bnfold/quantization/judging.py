@@ -41,8 +41,8 @@ _RESIZED_SAMPLES = 4
 # A runtime may go wrong once the batch is larger than a layer is wide. Its largest tensor limits the batch too.
 _LARGEST_BATCH, _LARGE_BATCH_BYTES = 1025, 1 << 25
 
-# Both models' rounds then take about a second, unless one run is longer than a round.
-_ROUNDS = 21
+# Both models' rounds then take under half a second, unless one run is longer than a round.
+_ROUNDS = 9
 
 
 class Judged(NamedTuple):
@@ -121,16 +121,17 @@ class Judge:
                 yield references[0].batch.shapes, min(figures)
 
     def _references_at_other_sizes(self, plan: Plan) -> Iterator[list[Reference]]:
+        """They are made from the last test samples, whose pictures are still in memory."""
         split, flow = self._split, self._forms.runner.flow
         if dynamic_axes(flow, split.dataset.first):
-            batches = list(split.dataset.batches(split.some("judge", _RESIZED_SAMPLES), most_samples=1))
+            batches = list(split.dataset.batches(split.indices["judge"][-_RESIZED_SAMPLES:], most_samples=1))
             yield from (list(found.values()) for found in at_other_sizes(flow, batches, self._reference))
         if split.dataset.has_dynamic_batch:
             network = plan.network
             sample_bytes = 4 * max(prod(network.shapes[name]) for name in network.activations) // network.batch.size
             size = min(max(2, _LARGE_BATCH_BYTES // max(1, sample_bytes)), _LARGEST_BATCH)
             with suppress(DoesNotRunError):
-                yield [self._reference(large_batch(list(split.dataset.batches(split.some("judge", size))), size))]
+                yield [self._reference(large_batch(list(split.dataset.batches(split.indices["judge"][-size:])), size))]
 
     def _reference(self, batch: Batch) -> Reference:
         runner = self._forms.runner

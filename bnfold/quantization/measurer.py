@@ -18,9 +18,11 @@ from bnfold.measuring.outputs import GROUPS, OutputErrors
 from bnfold.measuring.reference import OutputForms, Reference
 from bnfold.measuring.scores import scorer_for
 from bnfold.measuring.trials import NoiseMeter, worst_db
+from bnfold.quantization.calibration import in_threads
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.samples import Role, Split
 from bnfold.quantization.writer import written
+from bnfold.runtime.runners import StagedRunner
 from bnfold.targets.runners import quick_runner, runner_in
 from bnfold.wording import listed, quoted
 
@@ -28,11 +30,13 @@ from bnfold.wording import listed, quoted
 class Measurer:
     """Noise shows on the samples that stay in memory. A goal that counts changed answers takes them all."""
 
-    def __init__(self, forms: OutputForms, split: Split, role: Role, folder: Path) -> None:
+    def __init__(self, original: StagedRunner, forms: OutputForms, split: Split, role: Role, folder: Path) -> None:
+        """`original` runs the original model, and may be called from several threads."""
+        self._original = original
         self._forms, self._split, self._role, self._path = forms, split, role, folder / "candidate.onnx"
         kept = split.kept(role)
         self._others = sorted(set(split.indices[role]).difference(kept))
-        self.references = [self._reference(batch) for batch in split.pieces(role, kept)]
+        self.references = list(in_threads(self._reference, split.pieces(role, kept)))
 
     @cached_property
     def meter(self) -> NoiseMeter:
@@ -76,12 +80,11 @@ class Measurer:
         return spelled - emulated if emulated < spelled else 0
 
     def _references_for(self, goals: Goals) -> Iterator[Reference]:
-        counts_answers = goals.count_classes or goals.metric is not None
-        others = self._split.pieces(self._role, self._others if counts_answers else [])
-        return chain(self.references, map(self._reference, others))
+        others = self._split.pieces(self._role, self._others if goals.count_answers else [])
+        return chain(self.references, in_threads(self._reference, others))
 
     def _reference(self, batch: Batch) -> Reference:
-        reference = self._forms.run(batch)
+        reference = self._forms.reference(batch, self._original.values_of(batch.feeds, self._forms.watched))
         for name, values in reference.outputs.items():
             if is_float(values) and np.isnan(values).any():
                 cause = f"the original gives NaN in `{text(name)}` on {batch.kind}"

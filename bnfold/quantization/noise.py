@@ -7,11 +7,11 @@ import numpy as np
 from bnfold.graph.analysis.dataflow import Step
 from bnfold.graph.dtypes import Array, elem_type_of
 from bnfold.graph.proto import AttributeProto, NodeProto, TensorProto, set_attribute
-from bnfold.measuring.ranking import noise_of_each
+from bnfold.measuring.ranking import BATCHES, noise_of_each
 from bnfold.measuring.trials import Rounding, Trials
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.network import Weight
-from bnfold.quantization.plan import Plan, Range
+from bnfold.quantization.plan import Plan
 
 Item = str | Weight
 # Gives the noise that each activation (for `str`) or each weight (for `Weight`) causes in each part of the outputs.
@@ -36,14 +36,14 @@ class PlanTrials:
     def is_read(self, item: Item) -> bool:
         return bool(self._readers.get(item))
 
-    def rounding(self, item: Item, extent: Range | None = None) -> Rounding:
-        """As the plan rounds it, or with another range."""
+    def rounding(self, item: Item) -> Rounding:
+        """Rounds a tensor as the plan does."""
         name = item if isinstance(item, str) else item.name
         integers, scale, zero_point, result = (
             f"{name} ({part})" for part in ("integers", "scale", "zero point", "rounded")
         )
         if isinstance(item, str):
-            grid = self._plan.grid_for(extent, 8) if extent else self._plan.grid(item, 8)
+            grid = self._plan.grid(item, 8)
             nodes = [
                 _constant(scale, np.asarray(grid.scale)),
                 _constant(zero_point, np.asarray(grid.zero_point)),
@@ -67,6 +67,17 @@ class PlanTrials:
                     [*nodes, corrected], {name: result, layer.bias: corrected.output[0]}, self._readers[item]
                 )
         return Rounding(nodes, {name: result}, self._readers[item])
+
+    def clipping(self, name: str, end: str, bound: float) -> Rounding:
+        """Cuts an activation off at its "low" or its "high" end, and doesn't round it."""
+        limit, result = _constant(f"{name} (bound)", np.asarray(bound, np.float32)), f"{name} (clipped)"
+        clip = NodeProto(op_type="Max" if end == "low" else "Min", input=[name, *limit.output], output=[result])
+        return Rounding([limit, clip], {name: result}, self._readers[name])
+
+    def noise_of_all(self, items: Sequence[Item]) -> Array:
+        roundings = [self.rounding(item) for item in items if self.is_read(item)]
+        trials = self.trials.each({0: roundings}, self.trials.batches(BATCHES), lambda _, measure: measure(roundings))
+        return next(trials)[1]
 
     def noise_of_each(self, items: Sequence[Item]) -> dict[Item, Array]:
         roundings = {item: [self.rounding(item)] for item in items if self.is_read(item)}

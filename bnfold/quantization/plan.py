@@ -97,9 +97,9 @@ class QuantizedWeight(NamedTuple):
 class Plan:
     network: Network
     options: QuantizeOptions
-    # By the tensor that others take their range from: its extremes on the samples, those with room for other samples,
-    # which serve in 16 bits, and its range in 8 bits.
-    seen: Mapping[str, Range] = field(default_factory=dict)
+    # By the tensor that others take their range from: its extremes in the batch of each calibration sample, its range
+    # with room for other samples, which serves in 16 bits, and its range in 8 bits.
+    seen: Mapping[str, Mapping[int, Range]] = field(default_factory=dict)
     widest: Mapping[str, Range] = field(default_factory=dict)
     ranges: Mapping[str, Range] = field(default_factory=dict)
     weights: Mapping[Weight, QuantizedWeight] = field(default_factory=dict)

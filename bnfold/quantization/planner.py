@@ -12,6 +12,7 @@ from bnfold.measuring.result import WORST_DB
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.measurer import Measurer
 from bnfold.quantization.method.factors import Place, places_for_factors, with_factors
+from bnfold.quantization.method.float16_nodes import choose_float16_nodes
 from bnfold.quantization.method.range_search import narrow_ranges
 from bnfold.quantization.method.steps import calibrated
 from bnfold.quantization.method.uncalibrated import keep_uncalibrated_in_float
@@ -88,5 +89,9 @@ class Planner:
         if search not in self._by_wider:
             noise = search.noise_of(str)
             plan, noise_left = narrow_ranges(search.plan, noise, self._calibration.step("narrowing ranges"))
-            self._by_wider[search] = search.with_ranges_of(plan, noise_left) if noise_left else search
+            self._by_wider[search] = search
+            if noise_left:
+                self._by_wider[search] = search.with_ranges_of(
+                    choose_float16_nodes(plan, self._calibration), noise_left
+                )
         return self._by_wider[search]

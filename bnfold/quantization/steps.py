@@ -39,6 +39,7 @@ from bnfold.quantization.preparation.steps import no_layers, prepared, require_q
 from bnfold.quantization.result import QuantizeResult
 from bnfold.quantization.samples import Split, samples_to_give
 from bnfold.quantization.verdict import no_gain, result_of
+from bnfold.runtime.engine import Engine
 from bnfold.runtime.runners import StagedRunner, runner_for
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.targets.runners import RefusedError
@@ -76,11 +77,15 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
     runner = runner_for([Dataflow.of(fed)], options.run)
     split, warnings = _checked_data(runner, options)
     forms = OutputForms(runner, split.dataset.first, names, goals.count_classes)
-    calibrating = Measurer(forms, split, "calibrate", folder)
-    choosing = Measurer(forms, split, "choose", folder) if split.counts["choose"] else calibrating
-    Measurer(forms, split, "judge", folder).require_measurable(goals)
-    first = calibrating.references[0].batch
     runner.engine.close_sessions()
+    optimized = replace(runner, engine=Engine(options.run.custom_ops, runner.engine.loop_seconds, runs="in threads"))
+    measurer = partial(Measurer, optimized, forms, split, folder=folder)
+    calibrating = measurer("calibrate")
+    choosing = measurer("choose") if split.counts["choose"] else calibrating
+    # Wrong labels must show before any work, and those of the test samples decide the verdict.
+    (measurer("judge") if goals.count_answers else choosing).require_measurable(goals)
+    first = calibrating.references[0].batch
+    optimized.engine.close_sessions()
 
     # 2. Prepare the float model, and go on only if it is shown to compute the same.
     steps.next("preparing the float model")
@@ -151,6 +156,7 @@ def _checked_data(runner: StagedRunner, options: QuantizeOptions) -> tuple[Split
         require_enough_samples(dataset.distinct, dataset.given)
     split = Split(inputs, dataset, runner.flow, options.searches)
     if options.input_check:
+        inputs.reader.prefer_pictures(dataset.numbers(split.indices["calibrate"]))
         check.require_fitting_data()
     if split.counts["judge"] < (fewest := fewest_samples(options.goals)):
         judged = (

@@ -22,11 +22,14 @@ from bnfold.measuring.options import Goals
 from bnfold.measuring.result import MetricDrop, OutputCloseness
 from bnfold.options import RunOptions
 from bnfold.quantization import samples, steps
+from bnfold.quantization.method.factors import places_for_factors
+from bnfold.quantization.method.range_search import narrow_ranges
 from bnfold.quantization.options import QuantizeOptions
 from bnfold.runtime.runners import runner_for
 from tests.helpers.classifiers import pictures
 from tests.helpers.int8 import normal, output_of, snr
 from tests.helpers.nets import build
+from tests.helpers.quantizing import without_steps
 
 
 def with_one_bad_tensor(n, batch="batch"):
@@ -278,10 +281,11 @@ def with_three_noisy_tensors(n):
 
 def test_a_costly_tensor_that_a_later_one_makes_needless_returns_to_int8(tmp_path):
     model = build(with_three_noisy_tensors)
-    result = in_this_process(tmp_path, model, Goals(7.5), x1=X, **{model.graph.input[1].name: np.arange(256) % 8})
+    with without_steps([narrow_ranges, places_for_factors]):
+        result = in_this_process(tmp_path, model, Goals(11), x1=X, **{model.graph.input[1].name: np.arange(256) % 8})
     assert {tensor.node for tensor in result.high_precision} == {"free", "decisive"}
-    # The two cheap tensors come first, and miss the goal.
-    assert any(tried.tensors == 2 and tried.int8_share > 0.9 and tried.snr_db < 7.5 for tried in result.trade_offs)
+    # The two cheap tensors come first, and leave too little margin.
+    assert any(tried.tensors == 2 and tried.int8_share > 0.9 and tried.snr_db < 13 for tried in result.trade_offs)
 
 
 def test_a_prepared_model_that_differs_stops_the_run(tmp_path, monkeypatch):

@@ -23,6 +23,8 @@ from bnfold.quantization.plan import Plan
 
 # About this share of a tensor's noise goes when its channels are balanced.
 _REMOVED = 0.75
+# Factors need another calibration, which is not worth less than this share of the noise, or half a decibel.
+_LEAST_GAIN = 0.1
 
 
 class Place(NamedTuple):
@@ -35,7 +37,7 @@ class Place(NamedTuple):
 def places_for_factors(float_plan: Plan, plan: Plan, noise_of: NoiseOf, noise_to_remove: float) -> tuple[Place, ...]:
     """Where `float_plan` should get factors, judged by the noise in `plan`, which was calibrated from it.
 
-    A node is added if it lowers the noise by a larger factor than it raises the time, until enough noise is removed.
+    As many nodes are added as make the product of noise and time least, but no more than remove `noise_to_remove`.
     """
     helped: dict[Place, dict[Item, None]] = defaultdict(dict)
     # Without float nodes, the Mul's other side would be rounded too.
@@ -45,15 +47,17 @@ def places_for_factors(float_plan: Plan, plan: Plan, noise_of: NoiseOf, noise_to
     if not helped:
         return ()
     noise = noise_of(str) | (noise_of(Weight) if plan.options.per_tensor else {})
-    total = left = float(sum(by_part.sum() for by_part in noise.values()))
+    total = float(sum(by_part.sum() for by_part in noise.values()))
     gains = {place: _REMOVED * sum(noise[item].sum() for item in helped[place] if item in noise) for place in helped}
-    costs, time, chosen = float_plan.time_of_a_node(place.tensor for place in helped), 1.0, []
-    for place in sorted(helped, key=lambda place: -gains[place] / costs[place.tensor]):
-        after = max(left - gains[place], (1 - _REMOVED) * left), time + costs[place.tensor]
-        if prod(after) < left * time and total - left < noise_to_remove:
-            chosen.append(place)
-            left, time = after
-    return tuple(chosen)
+    costs = float_plan.time_of_a_node(place.tensor for place in helped)
+    ordered, outcomes = sorted(helped, key=lambda place: -gains[place] / costs[place.tensor]), [(total, 1.0)]
+    for place in ordered:
+        left, time = outcomes[-1]
+        if total - left >= noise_to_remove:
+            break
+        outcomes.append((max(left - gains[place], (1 - _REMOVED) * left), time + costs[place.tensor]))
+    count = min(range(len(outcomes)), key=lambda count: prod(outcomes[count]))
+    return tuple(ordered[:count]) if total - outcomes[count][0] > min(_LEAST_GAIN * total, noise_to_remove) else ()
 
 
 def _places(float_plan: Plan, plan: Plan) -> Iterator[tuple[Place, Item]]:

@@ -1,8 +1,15 @@
-"""Narrows the ranges of the noisiest tensors, for as long as the noise at the outputs falls."""
+"""Narrows the ranges of the noisiest tensors, for as long as the noise at the outputs falls.
 
-from collections.abc import Callable, Collection, Mapping
+    noise(range) = rounding noise * (width / first width)^2 + clipping noise at the low end + that at the high end
+
+The rounding noise is measured once. Clipping affects only the batches that reach past the end, and the few that reach
+furthest cause most of it. So a trial runs only a few batches, and weights each by the number that it stands for.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple
 
 from bnfold.graph.dtypes import Array
 from bnfold.measuring.trials import Measure, spread_over
@@ -12,68 +19,83 @@ from bnfold.quantization.plan import Plan, Range
 
 # A limit on time; and a share of the noise whose removal would gain only 0.04 dB.
 _MOST_TENSORS, _LEAST_SHARE = 20, 0.01
-# Some batches find the narrower ranges, and the others confirm them.
-_BATCHES, _BATCHES_TO_FIND = 48, 16
+# The batches that the trials choose from, and those that measure the rounding noise.
+_BATCHES, _BATCHES_FOR_ROUNDING = 48, 3
 # Each try moves one end to this share of its distance from zero, and stands if it leaves this share of the noise.
-_SHRINK, _MOST_LEFT = 0.65, 0.9
+_SHRINK, _MOST_LEFT = 0.7, 0.9
+# With the clipped batches ordered by how far they reach, those at these ranks stand for all up to the next rank.
+_RANKS = (0, 1, 3, 9)
 
-_Result = TypeVar("_Result")
-_Noise = Callable[[Range], float]
+
+class _Narrowed(NamedTuple):
+    extent: Range
+    share_of_noise_left: float
 
 
 def narrow_ranges(plan: Plan, found: Mapping[Item, Array], calibration: Calibration) -> tuple[Plan, dict[str, float]]:
     """`found` has each tensor's noise. Also returns, for each narrowed tensor, the share of its noise that is left."""
-    trials = PlanTrials(plan, calibration)
     noise = {name: float(found[name].sum()) for name in plan.ranges if name in found}
     noisiest = sorted(noise, key=lambda name: -noise[name])[:_MOST_TENSORS]
+    searched = [name for name in noisiest if noise[name] > _LEAST_SHARE * sum(noise.values()) and plan.seen[name]]
+    trials, references = PlanTrials(plan, calibration), calibration.meter().references
     batches = trials.trials.batches(_BATCHES)
-    finding = [batches[at] for at in spread_over(len(batches), min(_BATCHES_TO_FIND, (len(batches) + 1) // 2))]
 
-    def for_each(
-        names: Collection[str], batches: list[int], work: Callable[[str, _Noise], _Result], start: float
-    ) -> dict[str, _Result]:
-        def measured(name: str, measure: Measure) -> _Result:
-            return work(name, lambda extent: float(measure([trials.rounding(name, extent)]).sum()))
+    def search(name: str, measure: Measure) -> _Narrowed:
+        extremes = {at: [plan.seen[name].get(number) for number in references[at].batch.numbers] for at in batches}
+        return _least_noisy(trials, measure, name, plan.ranges[name], {at: _hull(extremes[at]) for at in batches})
 
-        results: dict[str, _Result] = {}
-        for name, result in trials.trials.each({name: [trials.rounding(name)] for name in names}, batches, measured):
-            results[name] = result
-            calibration.progress(f"tensor {len(results)} of {len(names)}", start + 0.5 * len(results) / len(names))
-        return results
-
-    searched = [name for name in noisiest if noise[name] > _LEAST_SHARE * sum(noise.values())]
-    paths = for_each(
-        searched, finding, lambda name, noise_of: _ever_narrower(plan.ranges[name], plan.seen[name], noise_of), 0
-    )
-    others = [batch for batch in batches if batch not in finding] or finding
-    narrowed = [name for name, path in paths.items() if len(path) > 1]
-    confirmed = for_each(narrowed, others, lambda name, noise_of: _confirmed([*paths[name]], noise_of), 0.5)
-    ranges = {name: extent for name, extent in confirmed.items() if extent != plan.ranges[name]}
-    noise_left = {name: paths[name][extent] / paths[name][plan.ranges[name]] for name, extent in ranges.items()}
-    return replace(plan, ranges={**plan.ranges, **ranges}), noise_left
+    ranges, noise_left = dict(plan.ranges), {}
+    roundings = {name: [trials.rounding(name)] for name in searched}
+    for done, (name, narrowed) in enumerate(trials.trials.each(roundings, batches, search), 1):
+        calibration.progress(f"tensor {done} of {len(searched)}", done / len(searched))
+        if narrowed.extent != ranges[name]:
+            ranges[name], noise_left[name] = narrowed
+    return replace(plan, ranges=ranges), noise_left
 
 
-def _ever_narrower(extent: Range, seen: Range, noise_of: _Noise) -> dict[Range, float]:
-    """Ranges with their noise. Each has less than the one before."""
-    path = {extent: noise_of(extent)}
-    for end in sorted(Range._fields, key=lambda end: -abs(getattr(extent, end))):
-        while (narrower := _narrower(extent, seen, end)) and (noise := noise_of(narrower)) < _MOST_LEFT * path[extent]:
-            extent, path[narrower] = narrower, noise
-    return path
+def _least_noisy(
+    trials: PlanTrials, measure: Measure, name: str, widest: Range, extremes: Mapping[int, Range]
+) -> _Narrowed:
+    """Moves in one end and then the other. `extremes` has the tensor's lowest and highest value in each batch."""
+    batches = list(extremes)
+    some = [batches[at] for at in spread_over(len(batches), _BATCHES_FOR_ROUNDING)]
+    rounding = float(measure([trials.rounding(name)], dict.fromkeys(some, 1 / len(some))).sum())
+    extent, least, clipping = widest, rounding, dict.fromkeys(Range._fields, 0.0)
+    for end in sorted(Range._fields, key=lambda end: -abs(getattr(widest, end))):
+        reach = {batch: abs(getattr(extremes[batch], end)) for batch in batches}
+        for narrower in _ever_narrower(extent, _hull(list(extremes.values())), end):
+            other_end = sum(clipping.values()) - clipping[end]
+            noise = rounding * (_width(narrower) / _width(widest)) ** 2 + other_end
+            if noise >= _MOST_LEFT * least:
+                break
+            bound = getattr(narrower, end)
+            clipped = float(measure([trials.clipping(name, end, bound)], _batches_past(abs(bound), reach)).sum())
+            if noise + clipped >= _MOST_LEFT * least:
+                break
+            extent, least, clipping[end] = narrower, noise + clipped, clipped
+    return _Narrowed(extent, least / rounding if rounding else 1)
 
 
-def _confirmed(path: list[Range], noise_of: _Noise) -> Range:
-    """A range fits the samples that found it too well, so go back until a step gains on other samples too."""
-    best, least = path[-1], noise_of(path[-1])
-    for wider in reversed(path[:-1]):
-        if least < _MOST_LEFT * (noise := noise_of(wider)):
-            break
-        best, least = wider, noise
-    return best
+def _ever_narrower(extent: Range, seen: Range, end: str) -> Iterator[Range]:
+    """Each cuts off values that were seen. Trials would always favour giving up the room left for other data."""
+    bound = min(getattr(extent, end), getattr(seen, end), key=abs)
+    while bound := bound * _SHRINK:
+        yield extent._replace(**{end: bound})
 
 
-def _narrower(extent: Range, seen: Range, end: str) -> Range | None:
-    """It cuts off values that were seen. The samples would always favour giving up the room that is left for others."""
-    result = extent._replace(**{end: min(getattr(extent, end), getattr(seen, end), key=abs) * _SHRINK})
-    # Rounding noise goes with the square of the width, so moving a short end can't gain enough.
-    return result if (result.high - result.low) ** 2 < _MOST_LEFT * (extent.high - extent.low) ** 2 else None
+def _batches_past(bound: float, reach: Mapping[int, float]) -> dict[int, float]:
+    """A few of the batches that reach past a bound, each with the share of all batches that it stands for."""
+    ordered = sorted((batch for batch in reach if reach[batch] > bound), key=lambda batch: -reach[batch])
+    counts = Counter(ordered[max(first for first in _RANKS if first <= rank)] for rank in range(len(ordered)))
+    # Other data will have samples that reach further than any of these, so the furthest counts twice.
+    counts[ordered[0]] += 1
+    return {batch: count / len(reach) for batch, count in counts.items()}
+
+
+def _hull(extremes: Sequence[Range | None]) -> Range:
+    known = [Range(0, 0), *filter(None, extremes)]
+    return Range(min(extent.low for extent in known), max(extent.high for extent in known))
+
+
+def _width(extent: Range) -> float:
+    return extent.high - extent.low

@@ -34,30 +34,32 @@ class Extremes:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._bounds = plan, {name: bounds_of(plan.network, name) for name in plan.full.sources.values()}
         self._batches: dict[str, list[tuple[float, float, int]]] = {name: [] for name in self._bounds}
+        self._by_sample: dict[str, dict[int, Range]] = {name: {} for name in self._bounds}
         self.summaries: Summaries = {name: partial(_extremes, bounds) for name, bounds in self._bounds.items()}
 
-    def add(self, found: Mapping[str, tuple[float, float, int]]) -> None:
-        for name, extremes in found.items():
-            self._batches[name].append(extremes)
+    def add(self, found: Mapping[str, tuple[Range, int, tuple[int, ...]]]) -> None:
+        for name, (extremes, values, samples) in found.items():
+            self._batches[name].append((*extremes, values))
+            self._by_sample[name] |= dict.fromkeys(samples, extremes)
 
     def with_ranges(self) -> Plan:
         """Each range has the samples' extremes and room for other samples, as far as its readers can tell."""
-        seen, ranges = {}, {}
+        ranges = {}
         for name, (low, high) in self._bounds.items():
             extremes = np.array(self._batches[name] or [(0, 0, 1)])
-            seen[name] = Range(float(extremes[:, 0].min()), float(extremes[:, 1].max()))
             ranges[name] = _range(extremes, Range(float(np.min(low)), float(np.max(high))))
-        return replace(self._plan, seen=seen, widest=ranges, ranges=ranges)
+        return replace(self._plan, seen=self._by_sample, widest=ranges, ranges=ranges)
 
 
-def _extremes(bounds: UsefulRange, values: Array, _: Batch) -> tuple[float, float, int]:
+def _extremes(bounds: UsefulRange, values: Array, batch: Batch) -> tuple[Range, int, tuple[int, ...]]:
+    """Also returns the number of values, and the batch's samples."""
     if np.ndim(bounds.low):
         values = values.clip(*bounds)
     low, high = values.min(initial=0), values.max(initial=0)
     if not np.isfinite(high - low):
         finite = values[np.isfinite(values)]
         low, high = finite.min(initial=0), finite.max(initial=0)
-    return float(low), float(high), values.size
+    return Range(float(low), float(high)), values.size, batch.numbers
 
 
 def _range(pieces: Array, bounds: Range) -> Range:
