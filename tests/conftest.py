@@ -5,7 +5,7 @@ from typing import NamedTuple
 import onnx
 import pytest
 
-from bnfold.cli import app
+from bnfold.cli import app, progress
 
 pytest.register_assert_rewrite("tests.helpers")
 
@@ -27,6 +27,7 @@ def command(capsys, tmp_path, monkeypatch):
     """Runs a command line in an empty folder."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BNFOLD_TRACEBACK", "1")
+    monkeypatch.setattr(progress, "_SILENT_SECONDS", 3600)  # on a busy machine, a short run may take long
     return lambda *words: Ran(app.run([str(word) for word in words]), *capsys.readouterr())
 
 

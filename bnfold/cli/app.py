@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from bnfold import __version__
-from bnfold.cli import exact_flags, signals, terminal
+from bnfold.cli import exact_flags, progress, signals, terminal
 from bnfold.cli.flags import COMMAND_LINE, Command, HelpFlag, switch
 from bnfold.errors import EXIT_CODES, InputError, explained, wants_traceback
 from bnfold.wording import command_line
@@ -47,7 +47,7 @@ def run(arguments: list[str]) -> int:
     except BaseException as error:
         signals.stop_interrupting()
         if signals.is_received() or isinstance(error, KeyboardInterrupt | typer.Abort):
-            status, message = "interrupted", "interrupted"
+            status, message = "interrupted", progress.interrupted()
         elif isinstance(error, Exception):
             status, message = "error", _explain(error)
         else:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bnfold.cli import signals, terminal
+from bnfold.cli import progress, signals, terminal
 from bnfold.cli.flags import COMMAND_LINE, Display
 from bnfold.errors import EXIT_CODES, RejectedError, UsageError, wants_traceback
 from bnfold.report.contents import Fact
@@ -22,8 +22,8 @@ class TerminalRunner(CommandRunner):
     def outcome_of(self, first: Path, second: Path | None, goes_on: bool, among: tuple[int, int] | None = None) -> Any:
         """Runs the job, and returns its result. With `goes_on`, an error that concerns only this model is returned."""
         try:
-            with terminal.progress(among) as progress:
-                return self.result_of(first, second, progress)
+            with progress.shown(among) as report:
+                return self.result_of(first, second, report)
         except Exception as error:
             if signals.is_received():
                 raise KeyboardInterrupt from None
@@ -65,7 +65,9 @@ class TerminalRunner(CommandRunner):
             self.runs += [self.described(models, interrupt) for models in rest[:1]]
             if rest[1:]:
                 self.notes.append(f"not started: {listed(f'`{models[0]}`' for models in rest[1:])}")
-            terminal.tell("error", f"interrupted, with {done} of {counted(len(planned), 'model')} finished")
+            terminal.tell(
+                "error", f"{progress.interrupted()}, with {done} of {counted(len(planned), 'model')} finished"
+            )
 
     def finish(self, document: Mapping[str, Any], last_facts: Iterable[Fact] = ()) -> int:
         """Returns the exit code. A report that fails is an error, unless the result itself is worse."""

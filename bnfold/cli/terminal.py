@@ -4,12 +4,11 @@ import errno
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
 from bnfold.cli.document import as_json, schema_of
-from bnfold.options import Progress
 from bnfold.wording import printable
 
 if TYPE_CHECKING:
@@ -60,28 +59,6 @@ def show_text(text: str) -> None:
 def tell(kind: str, message: str) -> None:
     with suppress(OSError):  # a closed stderr must not change the exit code
         _write(sys.stderr, f"{kind}: {printable(message)}\n")
-
-
-@contextmanager
-def progress(among: tuple[int, int] | None = None) -> Iterator[Progress]:
-    """`among` is how many models are done, and how many there are."""
-    if not sys.stderr.isatty():
-        yield lambda *_: None
-        return
-    from rich import progress as bars
-    from rich.console import Console
-
-    done, total = among or (0, 1)
-    prefix = f"model {done + 1} of {total}, " if among else ""
-    columns = bars.SpinnerColumn(), bars.BarColumn(20), bars.TextColumn("{task.description}", markup=False)
-    with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("starting", total=total, completed=done)
-
-        def show_step(activity: str, share_done: float = 0) -> None:
-            # A full bar would stop the spinner.
-            bar.update(task, description=prefix + printable(activity), completed=done + min(share_done, 0.99))
-
-        yield show_step
 
 
 def _write(stream: TextIO, text: str) -> None:

@@ -52,7 +52,7 @@ class Blame:
         ranked = _ranked(noise)
 
         def snr_db(in_float: int) -> float:
-            progress(f"measuring with {counted(in_float, 'tensor')} in float")
+            progress(f"measuring with tensors in float: {counted(in_float, 'tensor')}")
             rounded = (tensor for tensor in ranked[in_float:] if not tensor.is_estimated)
             return worst_db(trials.against_the_original([own for tensor in rounded for own in tensor.roundings]))
 
@@ -80,9 +80,12 @@ class Blame:
         )
 
     def _noise_of_each(self, trials: Trials, progress: Progress) -> dict[QuantizedTensor, float]:
+        def report(activity: str, share_done: float = 0) -> None:
+            progress(f"ranking the tensors by their noise: {activity}", share_done)
+
         def noise_of(tensors: Iterable[QuantizedTensor]) -> dict[QuantizedTensor, float]:
             roundings = {tensor: tensor.roundings for tensor in tensors}
-            found = noise_of_each(trials, roundings, progress, least_share=_LEAST_SHARE) if roundings else {}
+            found = noise_of_each(trials, roundings, report, least_share=_LEAST_SHARE) if roundings else {}
             return {tensor: float(found[tensor].sum()) for tensor in roundings}
 
         noise = noise_of(tensor for tensor in self._qdq.tensors if not tensor.is_estimated)
