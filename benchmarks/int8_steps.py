@@ -4,6 +4,7 @@ python benchmarks/int8_steps.py FOLDER [--classifier MODEL.onnx] [NAME ...]
 """
 
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,49 +14,37 @@ from networks import FURTHER_MODELS, MODELS, TEST, chosen_models, feeds_for
 from scoring import GIVEN, decibels_and_latency
 
 from bnfold.options import RunOptions
-from bnfold.quantization import steps
-from bnfold.quantization.method import table as method
+from bnfold.quantization import planner, steps
+from bnfold.quantization.method import steps as method
 from bnfold.quantization.options import QuantizeOptions
-from bnfold.quantization.writer import written
 
-# In the order in which they are added. Without any, ranges are measured and weights rounded to nearest.
+
+def unchanged(plan, *_):
+    return plan
+
+
+# In the order in which they are added, each with what stands in for it until then.
 ADDED = {
-    "+ fitting": method.fit_layers,
-    "+ balancing": method.balance_channels,
-    "+ factors": method.add_factors,
-    "+ token scales": method.scale_tokens,
-    "+ narrowing": method.narrow_ranges,
+    "+ fitting": (method, "fit_layers", unchanged),
+    "+ balancing": (method, "balance_channels", unchanged),
+    "+ token scales": (method, "scale_tokens", unchanged),
+    "+ narrowing": (planner, "narrow_ranges", lambda plan, *_: (plan, {})),
+    "+ factors": (planner, "places_for_factors", lambda *_: ()),
 }
 
 
-def plans_with_more_and_more_steps(plan, calibration):
-    """A step runs once for each plan that it is given."""
-    results = {}
-    for count in range(len(ADDED) + 1):
-        result = plan
-        for _, step in method.METHOD:
-            if step not in list(ADDED.values())[count:]:
-                key = step, id(result)
-                result = results[key] = results.get(key) or step(result, calibration)
-        yield result
-
-
 def levels_of(path, feeds):
-    levels = []
-
-    def score_each(plan, calibration):
-        for result in plans_with_more_and_more_steps(plan, calibration):
-            model = written(result)
-            levels.append(decibels_and_latency(onnx.load(path), model.filled(model.proto), feeds[GIVEN:])[0])
-        return result
-
-    with tempfile.TemporaryDirectory() as folder, patch.object(steps, "METHOD", [("scoring", score_each)]):
-        Path(folder, "inputs").mkdir()
+    with tempfile.TemporaryDirectory() as folder:
+        inputs, output = Path(folder, "inputs"), Path(folder, "int8.onnx")
+        inputs.mkdir()
         for number, feed in enumerate(feeds[:GIVEN]):
-            np.savez(Path(folder, "inputs", f"{number}.npz"), **feed)
-        options = QuantizeOptions(RunOptions(Path(folder, "inputs")))
-        steps.quantize_file(lambda *_: None, path, Path(folder, "int8.onnx"), options)
-    return levels
+            np.savez(inputs / f"{number}.npz", **feed)
+        for count in range(len(ADDED) + 1):
+            with ExitStack() as stack:
+                for stand_in in list(ADDED.values())[count:]:
+                    stack.enter_context(patch.object(*stand_in))
+                steps.quantize_file(lambda *_: None, path, output, QuantizeOptions(RunOptions(inputs)))
+            yield decibels_and_latency(onnx.load(path), onnx.load(output), feeds[GIVEN:])[0]
 
 
 def main():
