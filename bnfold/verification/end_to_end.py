@@ -79,6 +79,11 @@ class OutputChecker:
                 self._warn_if_amplified(outputs)
         return [output if output.passed else replace(output, witness=real.description) for output in outputs]
 
+    def original_refuses(self, feeds: Values) -> bool:
+        """Whether one run of the original's file shows that it fails on this input. A large file is not run."""
+        is_small_file = self._files[0].model.file_bytes <= _LARGEST_RUN_WHOLE
+        return is_small_file and _has_fault(self._run_whole(0, feeds) or {})
+
     def _warn_if_amplified(self, outputs: list[Comparison]) -> None:
         if any(output.passed and output.error > output.tolerance for output in outputs):
             cause = "each changed tensor agrees, but the outputs differ, because the model amplifies rounding errors"

@@ -1,6 +1,6 @@
 """Tries two models on one input after another, and keeps the strongest verdict on each change and output."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from bnfold.data.batch import Batch
@@ -26,14 +26,19 @@ from bnfold.wording import listed
 class InputLoop:
     def __init__(self, context: Context, diff: Diff, inputs: Inputs, files: list[WholeFile]) -> None:
         self._context, self._inputs = context, inputs
-        self._changes = ChangeChecker(context, diff)
         has_functions = any(flow.model.proto.functions for flow in diff.flows)
-        self._inlined = ChangeChecker(context, _inlined(diff)) if diff.changes and has_functions else None
+        self._diff, self._inlined_diff = diff, _inlined(diff) if diff.changes and has_functions else None
         self._output_checker = OutputChecker(context, diff, files)
-        self._verdicts: Verdicts = {}
-        self._outputs: dict[str, Comparison] = {}
+        self._forget_evidence()
         self._first_size: Shapes = {}
         self.input_shapes: Shapes = {}
+
+    def _forget_evidence(self) -> None:
+        """A run that fails midway loses its verdicts, so what it tested must be tested again."""
+        self._changes = ChangeChecker(self._context, self._diff)
+        self._inlined = ChangeChecker(self._context, self._inlined_diff) if self._inlined_diff else None
+        self._verdicts: Verdicts = {}
+        self._outputs: dict[str, Comparison] = {}
         self.samples = 0
 
     @property
@@ -63,16 +68,31 @@ class InputLoop:
         options, candidates = self._context.options, self._inputs.candidates()
         chosen_by_user = bool(options.run.inputs or options.run.shape)
         if chosen_by_user or candidates[1:]:
-            for shapes in candidates:
+            for tried, shapes in enumerate(self._likeliest_first(candidates), 1):
                 self._first_size = shapes
                 try:
                     return self._run(self._inputs.samples(self._first_size), is_primary=True, must_run=True)
                 except DoesNotRunError:
-                    if chosen_by_user and shapes is candidates[-1]:
+                    if chosen_by_user and tried == len(candidates):
                         raise
+                    self._forget_evidence()
         # The changes can still be checked one by one, on values of their own.
         self._first_size = candidates[0]
         return self._run(self._inputs.samples(self._first_size), is_primary=True, must_run=False)
+
+    def _likeliest_first(self, candidates: list[Shapes]) -> Iterator[Shapes]:
+        """Once a size has failed, those on which the original's file fails come last. That is far quicker to find."""
+        yield candidates[0]
+        failing = []
+        for shapes in candidates[1:]:
+            sample = self._inputs.random_sample(shapes)
+            with memory_limit(self._diff.weight_bytes, sample.nbytes):
+                fails = self._output_checker.original_refuses(sample.feeds)
+            if fails:
+                failing.append(shapes)
+            else:
+                yield shapes
+        yield from failing
 
     def run_other_inputs(self) -> None:
         """Other sizes, flags and integers, as far as the original runs on them and they could show anything new."""

@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from bnfold.runtime.runners import FileRunner
+from bnfold.verification.change_checker import ChangeChecker
 from bnfold.verification.threads import for_both_models, prefetched
 from tests.helpers.nets import build
 from tests.helpers.pairs import fused, input_of, scaled, verified
@@ -107,3 +108,33 @@ def test_both_models_run_at_once_only_if_that_pays_and_memory_allows(weight_byte
     results = for_both_models(lambda side: {"side": side, "thread": threading.get_ident()}, feeds, weight_bytes)
     assert [result["side"] for result in results] == [0, 1]
     assert len({result["thread"] for result in results}) == threads
+
+
+def runs_only_on_32_pixels(n):
+    """No input turns on the first channel that the last Conv reads."""
+    x = n.Relu(n.Conv(n.input(1, 4, "height", "width"), n.normal(4, 4, 1, 1), np.float32([-1e3, 0, 0, 0])))
+    x = n.Tanh(n.bn(n.conv(x)))
+    for _ in range(3):
+        x = n.Tanh(n.bn(n.conv(x)))
+    return n.Reshape(x, [4 * 32 * 32])
+
+
+def test_a_size_that_fails_in_a_later_stage_hides_no_fault():
+    original = build(runs_only_on_32_pixels)
+    right = fused(original)
+    wrong = scaled(right, input_of(right, "Conv", nth=1), np.s_[:, 0], 2)
+    assert list(verified(original, right, own_output=True).input_shapes.values()) == [(1, 4, 32, 32)]
+    assert verified(original, wrong, own_output=True).status == "mismatch"
+
+
+def test_after_one_size_fails_only_a_size_that_runs_is_checked(monkeypatch):
+    sizes, check = [], ChangeChecker.check
+
+    def noting(checker, real, must_run):
+        sizes.extend(value.shape[-1] for value in real.values.values())
+        return check(checker, real, must_run)
+
+    monkeypatch.setattr(ChangeChecker, "check", noting)
+    original = build(runs_only_on_32_pixels)
+    assert verified(original, fused(original), own_output=True).ok
+    assert sizes == [128, 32]
