@@ -1,6 +1,6 @@
 """What kind of test inputs suit a change, and at which tensors they enter."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from bnfold.graph.analysis.dataflow import Dataflow, Region, Step
-from bnfold.graph.analysis.operators import AFFINE, CHANNELS_FIRST_LAYERS, LOCAL, POOLS, PRODUCTS, READS_SHAPE_ONLY
+from bnfold.graph.analysis.operators import (
+    AFFINE,
+    CHANNELS_FIRST_LAYERS,
+    LOCAL,
+    POOLS,
+    PRODUCTS,
+    READS_SHAPE_ONLY,
+    REARRANGING,
+)
 from bnfold.graph.dtypes import is_float
 from bnfold.graph.proto import attribute
 from bnfold.measuring.pairing.change import Change
@@ -56,9 +64,14 @@ def boundary_of(diff: Diff, change: Change) -> Boundary | None:
 
 
 def is_affine(diff: Diff, change: Change) -> bool:
-    sides = zip(diff.flows, change.regions, strict=True)
-    products = ((flow, step) for flow, region in sides for step in region.steps if step.op in PRODUCTS)
-    return change.operators <= AFFINE and all(_has_constant_factors(flow, step) for flow, step in products)
+    """A result that is the shape of an affine tensor counts too, since no value changes it."""
+    for flow, region in zip(diff.flows, change.regions, strict=True):
+        for step, is_constant in _steps_on_data(flow, region):
+            if step.op in READS_SHAPE_ONLY and step is region.steps[-1]:
+                continue
+            if step.proto.op_type not in AFFINE or (step.op in PRODUCTS and not _is_scaling(step, is_constant)):
+                return False
+    return True
 
 
 def may_tie(change: Change) -> bool:
@@ -74,7 +87,9 @@ def patch_side(
     channels_first = {step.reads[0] for step in steps if step.proto.op_type in CHANNELS_FIRST_LAYERS | POOLS}
     channels_first.update(name for name in boundary.needs if name in factors and factors[name].has_channels_first)
     extents = {np.shape(real[name])[2:] if is_float(real[name]) else () for name in boundary.free}
-    if boundary.steps or not change.operators <= LOCAL or not channels_first.issuperset(boundary.needs):
+    sides = zip(diff.flows, change.regions, strict=True)
+    is_local = all(step.proto.op_type in LOCAL for side in sides for step, _ in _steps_on_data(*side))
+    if boundary.steps or not is_local or not channels_first.issuperset(boundary.needs):
         return None
     if len(extents) != 1 or () in extents:
         return None
@@ -87,8 +102,21 @@ def patch_side(
     return (span + stride) | 1 if span + stride <= _LARGEST_PATCH else None
 
 
-def _has_constant_factors(flow: Dataflow, product: Step) -> bool:
-    is_constant = [flow.is_constant(name) for name in product.reads]
+def _steps_on_data(flow: Dataflow, region: Region) -> Iterator[tuple[Step, list[bool]]]:
+    """The steps whose results depend on the values of the leaves, each with which of its inputs are constant.
+
+    That leaves out `Expand(CastLike(0, x), shape)`, which is how PyTorch's dynamo exporter writes a missing bias.
+    """
+    constants: set[str] = set()
+    for step in region.steps:
+        is_constant = [name in constants or flow.is_constant(name) for name in step.reads]
+        if (step.op == "CastLike" and any(is_constant[:1])) or (step.op in REARRANGING and all(is_constant)):
+            constants.update(step.outputs)
+        else:
+            yield step, is_constant
+
+
+def _is_scaling(product: Step, is_constant: list[bool]) -> bool:
     return is_constant.count(False) == 1 and (product.op != "Div" or is_constant[1])
 
 
