@@ -112,6 +112,7 @@ class FoldLog:
         )
         wanted = (chain for chain in chains.values() if self._is_excluded(chain) or self._hurts_int8(chain))
         on_purpose = sum(chain.is_normalization for chain in wanted)
+        promising = promising if always_advise or result.kept else {}
         return FoldOutcome(
             replace(result, equalization=self._equalization, ranges=tuple(ranges)), on_purpose, promising
         )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from bnfold.errors import InputError, RejectedError
@@ -46,11 +47,12 @@ def fuse_model(
         outcome = fold_model(model, options.fold, always_advise=options.dry_run)
         layout = FileLayout(model, unchanged=not outcome.result.is_changed)
         result = _with_bytes(outcome.result, bytes_before, layout, path)
-        if options.dry_run or result.kept:
-            result = replace(result, suggestions=tuple(suggestions(lambda: load(source), outcome)))
-        _check_limits(options.fold, outcome, result)
+        # This folds the model again for each flag, so it is left until the child is busy verifying.
+        advice = cache(lambda: tuple(suggestions(lambda: load(source), outcome)))
+        if message := _exceeded_limit(options.fold, outcome):
+            raise RejectedError(message, replace(result, status="gate-failed", message=message, suggestions=advice()))
         if options.dry_run:
-            return result
+            return replace(result, suggestions=advice())
 
         pending = temporaries.enter_context(Output(path, model)) if path else None
         if pending:
@@ -61,11 +63,14 @@ def fuse_model(
         if options.verify and result.is_changed:
             progress("verifying")
             fused = pending.temporary if pending else temporaries.enter_context(on_disk(model))
+            child.during_next_call(advice)
             verification = verify_in(child, original, fused, options.verify)
             result = replace(result, status=verification.status, verification=verification)
             if not verification.ok:
-                raise RejectedError(verification.message, replace(result, message=verification.message))
+                failed = replace(result, message=verification.message, suggestions=advice())
+                raise RejectedError(verification.message, failed)
 
+        result = replace(result, suggestions=advice())
         if pending:
             pending.commit()
             result = replace(result, output_data=pending.data_file)
@@ -95,7 +100,8 @@ def _with_bytes(result: FuseResult, bytes_before: int, layout: FileLayout, path:
     return replace(result, before=replace(result.before, bytes=bytes_before), after=after, warnings=warnings)
 
 
-def _check_limits(options: FoldOptions, outcome: FoldOutcome, result: FuseResult) -> None:
+def _exceeded_limit(options: FoldOptions, outcome: FoldOutcome) -> str | None:
+    result = outcome.result
     left = sum(kept.op_type == BATCH_NORM and kept.code not in ("excluded", "hurts-int8") for kept in result.kept)
     kept = result.after.normalizations - outcome.kept_on_purpose
     hint = "see the reasons given"
@@ -106,8 +112,8 @@ def _check_limits(options: FoldOptions, outcome: FoldOutcome, result: FuseResult
         (kept, "normalization", "--max-kept", options.max_kept),
     ):
         if limit is not None and count > limit:
-            message = f"{counted(count, noun)} would stay, which is more than {flag} {limit}; {hint}"
-            raise RejectedError(message, replace(result, status="gate-failed", message=message))
+            return f"{counted(count, noun)} would stay, which is more than {flag} {limit}; {hint}"
+    return None
 
 
 def suggestions(read_again: Callable[[], Model], outcome: FoldOutcome) -> Iterator[Suggestion]:

@@ -55,6 +55,7 @@ class Child(AbstractContextManager["Child"]):
     def __init__(self, progress: "Progress", preload: str = "bnfold") -> None:
         self._preload, self._progress = preload, progress
         self._process: subprocess.Popen[bytes] | None = None
+        self._meanwhile: list[Callable[[], object]] = []
 
     def __exit__(self, *_: object) -> None:
         process, self._process, spares = self._process, None, _SPARES.get()
@@ -78,6 +79,10 @@ class Child(AbstractContextManager["Child"]):
             )
         return self._process
 
+    def during_next_call(self, work: Callable[[], object]) -> None:
+        """This process will do `work` while the child works on the next call."""
+        self._meanwhile.append(work)
+
     def call(
         self,
         function: "Callable[Concatenate[Progress, _Arguments], _Result]",
@@ -99,6 +104,8 @@ class Child(AbstractContextManager["Child"]):
         process, self._process = self.start(), None
         try:
             _send(process, (function, arguments, keywords))
+            while self._meanwhile:
+                self._meanwhile.pop(0)()
             while True:
                 kind, content = _receive(process)
                 if kind == "progress":

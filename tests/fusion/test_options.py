@@ -90,6 +90,17 @@ def test_branches_merge_unless_their_sum_overflows(second, convs):
     assert operators(bnfold.fuse(build(make), merge_branches=True, verify=False).model)["Conv"] == convs
 
 
+@pytest.mark.parametrize("verify", [False, True])
+def test_a_flag_is_suggested_with_or_without_verifying(verify):
+    assert [found.flag for found in bnfold.fuse(build(repvgg), verify=verify).suggestions] == ["--merge-branches"]
+
+
+def test_a_run_that_fails_still_suggests_a_flag():
+    with pytest.raises(bnfold.RejectedError) as rejected:
+        bnfold.fuse(build(repvgg), max_left=0)
+    assert [found.flag for found in rejected.value.result.suggestions] == ["--merge-branches"]
+
+
 def test_a_surviving_branch_names_the_flag():
     result = fold(build(repvgg))
     assert [(kept.code, kept.flag) for kept in result.kept] == [("branches", "--merge-branches")]

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -75,3 +76,18 @@ def test_the_child_has_its_parents_bnfold_and_nothing_else_from_that_folder(tmp_
     code = "from bnfold import where; from bnfold.runtime.process import Child; print(Child(print).call(where.where))"
     ran = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert ran.stdout.strip() == str(tmp_path / "bnfold" / "where.py")
+
+
+def wait_for_file(_, path):
+    deadline = time.monotonic() + 60
+    while not path.exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return path.exists()
+
+
+def test_the_parent_works_once_while_the_child_does(tmp_path):
+    path = tmp_path / "made by the parent"
+    with Child(lambda *_: None) as child:
+        child.during_next_call(lambda: path.touch(exist_ok=False))
+        assert not path.exists()
+        assert child.call(wait_for_file, path) and child.call(wait_for_file, path)
