@@ -50,9 +50,14 @@ class Matrix:
 
 
 def over_taps(function: np.ufunc, weights: Array) -> Array:
-    """Reduce the last axis. A kernel has so few taps that NumPy's own reduction is several times slower."""
-    total = weights[..., 0].copy()
-    for tap in range(1, weights.shape[-1]):
+    """Reduce the last axis. A kernel has so few taps that NumPy's own reduction is several times slower.
+
+    With one tap, the result may share the weights' memory.
+    """
+    if weights.shape[-1] == 1:
+        return np.ascontiguousarray(weights[..., 0])
+    total: Array = function(weights[..., 0], weights[..., 1], order="C")
+    for tap in range(2, weights.shape[-1]):
         function(total, weights[..., tap], out=total)
     return total
 
@@ -72,7 +77,9 @@ def strongest(weights: Array, input_scales: Array, output_scales: Array) -> Entr
     maxima = over_taps(np.maximum, np.abs(weights))
     groups, height, width = maxima.shape
     best_inputs = (maxima / input_scales.astype(maxima.dtype).reshape(groups, 1, width)).argmax(2)
-    best_outputs = (maxima * output_scales.astype(maxima.dtype).reshape(groups, height, 1)).argmax(1)
+    scaled = maxima * output_scales.astype(maxima.dtype).reshape(groups, height, 1)
+    # Along this axis argmax transposes its input, which is quicker for booleans.
+    best_outputs = (scaled == scaled.max(1, keepdims=True)).argmax(1)
     first_rows = np.arange(groups)[:, None] * height
     of_rows = (first_rows + np.arange(height)) * width + best_inputs
     of_columns = (first_rows + best_outputs) * width + np.arange(width)

@@ -26,6 +26,7 @@ _MEAN_WEIGHT = 4
 _ORDER = 16
 _MOMENTUM, _LARGEST_MOVE = 0.7, 0.1
 _TINY = 1e-150
+_SPARE_BINS = 8
 
 
 class ScaleLimits(NamedTuple):
@@ -76,12 +77,30 @@ class _Runs:
         return np.repeat(values, self.lengths)
 
 
+class _ScaleIndices:
+    """The number of a scale for each of many values."""
+
+    def __init__(self, numbers: Array, count: int) -> None:
+        self._numbers, self._count = numbers, count
+        # Adding to one bin time after time is slow. Most values have the pinned scale, so those go to spare bins.
+        self._bins = np.where(numbers == 0, count + np.arange(len(numbers)) % _SPARE_BINS, numbers)
+
+    def gather(self, by_scale: Array) -> Array:
+        return by_scale.take(self._numbers, mode="wrap")  # the mode that checks no index
+
+    def sums(self, values: Array) -> Array:
+        """For each scale; 0 for the pinned one."""
+        totals = np.zeros(self._count + _SPARE_BINS)
+        np.add.at(totals, self._bins, values)
+        return totals[: self._count]
+
+
 class NoiseModel:
     """The sum of some terms. Its argument is the log of each scale."""
 
     def __init__(self, network: ChannelNetwork, terms: Sequence[NoiseTerm]) -> None:
-        def scales(parts: Iterator[Array]) -> Array:
-            return np.asarray(network.scale_of[np.concatenate(list(parts), axis=None)])
+        def scales(parts: Iterator[Array]) -> _ScaleIndices:
+            return _ScaleIndices(network.scale_of[np.concatenate(list(parts), axis=None)], self._count)
 
         def row_lengths(arrays: Iterator[Array]) -> _Runs:
             return _Runs(np.concatenate([np.full(len(rows), rows.shape[1]) for rows in arrays]))
@@ -101,26 +120,32 @@ class NoiseModel:
         self._energy = np.concatenate([term.energy for term in terms], axis=None)
 
     def at(self, logs: Array) -> tuple[Array, Array, Array]:
-        """Each term's noise; and for each scale, a >= 0 and b >= 0 with  d noise / d log s = 2 * (b - a)."""
+        """Each term's noise; and for each free scale, a >= 0 and b >= 0 with  d noise / d log s = 2 * (b - a)."""
         entries, squares = self._entries_of_maxima, np.exp(2 * logs)
-        sizes = self._log_magnitudes + logs[self._rows] - logs[self._columns]
+        # In place, since there are many entries and this runs hundreds of times.
+        sizes = self._rows.gather(logs)
+        sizes += self._log_magnitudes
+        sizes -= self._columns.gather(logs)
         largest = entries.reduce(np.maximum, sizes)
-        powers = np.exp(_ORDER * np.maximum(sizes - entries.spread(largest), -20))
+        sizes -= entries.spread(largest)
+        sizes *= _ORDER
+        powers = np.exp(sizes.clip(-20 * _ORDER, 0, out=sizes), out=sizes)
         sums = entries.reduce(np.add, powers)
         maxima = np.exp(largest) * sums ** (1 / _ORDER)
         steps = self._maxima_of_terms.reduce(np.add, maxima)
 
-        sensitivities, energies = self._sensitivity / squares[self._outputs], self._energy * squares[self._inputs]
+        sensitivities = self._sensitivity / self._outputs.gather(squares)
+        energies = self._energy * self._inputs.gather(squares)
         sensitivity = self._outputs_of_groups.reduce(np.add, sensitivities)
         energy = self._inputs_of_groups.reduce(np.add, energies)
         variances = self._groups_of_terms.spread(steps**2 / 12)
         noise = self._groups_of_terms.reduce(np.add, variances * sensitivity * energy)
 
-        by_entry = powers * entries.spread(self._maxima_of_terms.spread(noise / steps) * maxima / sums)
-        by_output = sensitivities * self._outputs_of_groups.spread(variances * energy)
-        by_input = energies * self._inputs_of_groups.spread(variances * sensitivity)
-        up = np.bincount(self._outputs, by_output, self._count) + np.bincount(self._columns, by_entry, self._count)
-        down = np.bincount(self._inputs, by_input, self._count) + np.bincount(self._rows, by_entry, self._count)
+        powers *= entries.spread(self._maxima_of_terms.spread(noise / steps) * maxima / sums)
+        sensitivities *= self._outputs_of_groups.spread(variances * energy)
+        energies *= self._inputs_of_groups.spread(variances * sensitivity)
+        up = self._outputs.sums(sensitivities) + self._columns.sums(powers)
+        down = self._inputs.sums(energies) + self._rows.sums(powers)
         return noise, up, down
 
     def minimize(self, logs: Array, limits: ScaleLimits, steps: int) -> Array:

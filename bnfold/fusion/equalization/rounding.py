@@ -26,9 +26,11 @@ def rounding_costs(weights: Array, shrinks: Array, mean: Array, variance: Array)
     if len(shrinks) > 1:
         weights = np.moveaxis(np.tile(np.moveaxis(weights, 3, 0), (1, 1, len(shrinks), 1)), 0, 3)
     shrunk = weights * (shrinks.repeat(height)[:, None, None] if len(shrinks) > 1 else shrinks[0]).astype(np.float32)
-    errors = np.rint(shrunk) - shrunk
+    errors = np.rint(shrunk)
+    errors -= shrunk
     total = over_taps(np.add, errors)
-    squares = np.square(total) + over_taps(np.add, np.square(errors))
+    squares = np.square(total)
+    squares += squares if weights.shape[-1] == 1 else over_taps(np.add, np.square(errors, out=shrunk))
     costs = (forward(total, mean) ** 2 + forward(squares, variance) / 2).reshape(groups, len(shrinks), height)
     return np.asarray(costs.transpose(1, 0, 2) / shrinks[:, None, None] ** 2)
 
