@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -67,15 +68,18 @@ def sketches_of(name: str, values: Array) -> Iterator[Sketch]:
     """One for each axis that the channels may lie on. A tensor whose values are all equal has none."""
     for axis in dict.fromkeys((1 % values.ndim, values.ndim - 1)) if values.ndim and values.size > 1 else ():
         channels, moved = values.shape[axis], np.moveaxis(values, axis, 0)
-        count = values.size // channels
-        # The first places are the same for any number of channels.
-        places = np.random.default_rng(0).choice(count, min(count, _VALUES), replace=False)
-        places = places[: max(_PLACES, _VALUES // channels)]
+        places = _places(values.size // channels)[: max(_PLACES, _VALUES // channels)]
         index: tuple[Any, ...] = np.unravel_index(places, moved.shape[1:]) if values.ndim > 1 else (None,)
         rows = moved[:, *index]
         rows = np.where(np.abs(rows) < HUGE, rows, 0)[:_MOST_CHANNELS].astype(np.float64)  # a mask would hide the rest
         if np.ptp(rows):
             yield Sketch(name, values.shape, axis, rows)
+
+
+@lru_cache
+def _places(count: int) -> Array:
+    """The first places are the same for any number of channels."""
+    return np.random.default_rng(0).choice(count, min(count, _VALUES), replace=False)
 
 
 def equal_matches(first: Iterable[Sketch], second: Iterable[Sketch]) -> Iterator[Match]:

@@ -74,18 +74,26 @@ class Site:
         )
         return (
             self.step.op,
-            *((name, values.dtype.kind, *self.comparable(values)) for name, values in settings),
+            *((name, values.dtype.kind, self._key_of(values)) for name, values in settings),
             *shapes,
         )
 
     def comparable(self, values: Array) -> list[object]:
         """The values in a form that is equal for equal settings, NaN among them."""
+        return ["NaN" if value != value else value for value in self._as_converted(values).ravel().tolist()]
+
+    def _key_of(self, values: Array) -> Hashable:
+        """As `comparable`, without an object for each of a layer's weights. Adding zero makes -0 equal to 0."""
         if not is_float(values):
-            return list(values.ravel().tolist())
-        if self.is_converted:
-            values = np.where(np.isinf(values), values, values.clip(-_LARGEST_CONVERTED, _LARGEST_CONVERTED))
-            values = np.where(abs(values) < FLOATS[FLOAT16].smallest_normal, 0, values).astype(np.float16)
-        return ["NaN" if value != value else value for value in values.ravel().tolist()]
+            return tuple(values.ravel().tolist())
+        wide = self._as_converted(values).astype(np.float64)
+        return np.where(np.isnan(wide), np.nan, wide + 0.0).tobytes()
+
+    def _as_converted(self, values: Array) -> Array:
+        if not (self.is_converted and is_float(values)):
+            return values
+        values = np.where(np.isinf(values), values, values.clip(-_LARGEST_CONVERTED, _LARGEST_CONVERTED))
+        return np.where(abs(values) < FLOATS[FLOAT16].smallest_normal, 0, values).astype(np.float16)
 
     def _stored(self, proto: TensorProto) -> Array | None:
         if proto.data_type == TensorProto.STRING:
