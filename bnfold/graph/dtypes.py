@@ -80,6 +80,23 @@ def working_type(elem_type: int) -> DType:
     return NATIVE[FLOAT if elem_type in SIXTEEN_BIT else elem_type]
 
 
+def as_float32(values: Array) -> Array:
+    """NumPy converts float16 in software, and a table of all 65,536 results is quicker."""
+    if values.dtype != np.float16 or values.size < 1 << 16:
+        return values.astype(np.float32)
+    table, patterns, result = _every_float16(), values.ravel().view(np.uint16), np.empty(values.size, np.float32)
+    for start in range(0, values.size, len(table)):  # in blocks, since `take` widens its indices
+        block = slice(start, start + len(table))
+        table.take(patterns[block], out=result[block], mode="wrap")
+    return result.reshape(values.shape)
+
+
+@cache
+def _every_float16() -> Array:
+    with np.errstate(invalid="ignore"):
+        return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+
 def broadcasts(small: Array, large: Array) -> bool:
     sizes = zip(small.shape[::-1], large.shape[::-1], strict=False)
     return small.ndim <= large.ndim and all(own in (1, size) for own, size in sizes)

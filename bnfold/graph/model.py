@@ -99,13 +99,16 @@ class Model:
     def filled(self, proto: ModelProto) -> ModelProto:
         """A copy of a proto that holds this model's markers, with every tensor's bytes in place."""
         result = copied(proto)
-        for tensor in stored_tensors(result):
+        self.fill(result)
+        return result
+
+    def fill(self, proto: ModelProto) -> None:
+        for tensor in stored_tensors(proto):
             if tensor.raw_data.startswith(self.marker_prefix):
                 tensor.raw_data = b"".join(chunk.tobytes() for chunk in self.payload(tensor.raw_data).chunks())
             if tensor.data_location == TensorProto.EXTERNAL:
                 tensor.ClearField("data_location")
                 del tensor.external_data[:]
-        return result
 
 
 def typed_field(tensor: TensorProto) -> list[float]:

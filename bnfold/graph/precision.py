@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnfold.graph.dtypes import FLOAT, FLOAT16, FLOATS, HUGE, Array, elem_type_of
+from bnfold.graph.dtypes import FLOAT, FLOAT16, FLOATS, HUGE, Array, as_float32, elem_type_of
 from bnfold.graph.model import Model
 from bnfold.graph.proto import (
+    AttributeProto,
     GraphProto,
     ModelProto,
     NodeProto,
@@ -41,7 +42,7 @@ class Precision:
         if isinstance(value, list):
             return [self.value(element) for element in value]
         narrow = self.widened and isinstance(value, np.ndarray) and elem_type_of(value) in self.widened
-        return value.astype(np.float32) if narrow else value
+        return as_float32(value) if narrow else value
 
     def constant(self, name: str, values: Array) -> Array:
         stored_type = elem_type_of(values)
@@ -56,19 +57,18 @@ class Precision:
         """Apply this precision to the tensors and types within a model, whose tensors must hold their bytes."""
         if self == Precision():
             return
-        reader = Model("a part of the model")
-        for name, tensor in list(_named_tensors(proto)):
+        reader, parts = Model("a part of the model"), _Parts.of(proto)
+        for name, tensor in _named_tensors(parts):
             if tensor.data_type in FLOATS and (stored := reader.tensor(tensor)):
                 values = self.constant(name, stored.array())
                 converted = TensorProto(name=tensor.name, dims=tensor.dims, raw_data=values.tobytes())
                 tensor.CopyFrom(converted)
                 tensor.data_type = elem_type_of(values)
-        for node in all_nodes(proto):
+        for node, setting in parts.attributes:
             if self.adjust and node.op_type in _WEIGHTS_IN_ATTRIBUTES:
-                for setting in node.attribute:
-                    setting.floats[:] = self.constant(setting.name, np.array(setting.floats, np.float32)).tolist()
+                setting.floats[:] = self.constant(setting.name, np.array(setting.floats, np.float32)).tolist()
         if self.widened:
-            for message, field in _type_fields(proto):
+            for message, field in _type_fields(parts):
                 if getattr(message, field) in self.widened:
                     setattr(message, field, FLOAT)
         if self.rounded:
@@ -99,36 +99,40 @@ def rounding_to_float16(source: str, result: str) -> list[NodeProto]:
 
 def float_types(proto: ModelProto) -> set[int]:
     """Every floating-point type that a model stores, declares or casts to."""
-    found = {tensor.data_type for _, tensor in _named_tensors(proto)}
-    return (found | {getattr(message, field) for message, field in _type_fields(proto)}) & FLOATS.keys()
+    parts = _Parts.of(proto)
+    found = {tensor.data_type for _, tensor in _named_tensors(parts)}
+    return (found | {getattr(message, field) for message, field in _type_fields(parts)}) & FLOATS.keys()
 
 
-def _graphs(proto: ModelProto) -> list[GraphProto]:
-    return [proto.graph, *(graph for node in all_nodes(proto) for graph in subgraphs(node))]
+class _Parts(NamedTuple):
+    """A model's graphs, and all attributes with their nodes. Walking a proto is slow, so it is done once."""
+
+    graphs: list[GraphProto]
+    attributes: list[tuple[NodeProto, AttributeProto]]
+
+    @classmethod
+    def of(cls, proto: ModelProto) -> "_Parts":
+        nodes = list(all_nodes(proto))
+        graphs = [proto.graph, *(graph for node in nodes for graph in subgraphs(node))]
+        return cls(graphs, [(node, setting) for node in nodes for setting in node.attribute])
 
 
-def _named_tensors(proto: ModelProto) -> Iterator[tuple[str, TensorProto]]:
-    for graph in _graphs(proto):
+def _named_tensors(parts: _Parts) -> Iterator[tuple[str, TensorProto]]:
+    for graph in parts.graphs:
         yield from ((tensor.name, tensor) for tensor in graph.initializer)
         yield from ((sparse.values.name, sparse.values) for sparse in graph.sparse_initializer)
-    for node in _attribute_holders(proto):
-        for setting in node.attribute:
-            if setting.HasField("t") or setting.HasField("sparse_tensor"):
-                yield next(iter(node.output), ""), setting.t if setting.HasField("t") else setting.sparse_tensor.values
+    for node, setting in parts.attributes:
+        if setting.HasField("t") or setting.HasField("sparse_tensor"):
+            yield next(iter(node.output), ""), setting.t if setting.HasField("t") else setting.sparse_tensor.values
 
 
-def _type_fields(proto: ModelProto) -> Iterator[tuple[Any, str]]:
+def _type_fields(parts: _Parts) -> Iterator[tuple[Any, str]]:
     """Each place that names an element type, tensors aside, as a message and the name of its field."""
-    for graph in _graphs(proto):
+    for graph in parts.graphs:
         for value in (*graph.input, *graph.output, *graph.value_info):
             declared = value.type
             while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
                 declared = getattr(declared, kind).elem_type
             if kind == "tensor_type":
                 yield declared.tensor_type, "elem_type"
-    for node in _attribute_holders(proto):
-        yield from ((setting, "i") for setting in node.attribute if setting.name in _TYPE_ATTRIBUTES)
-
-
-def _attribute_holders(proto: ModelProto) -> Iterator[NodeProto]:
-    return (node for node in all_nodes(proto) if node.attribute)
+    yield from ((setting, "i") for _, setting in parts.attributes if setting.name in _TYPE_ATTRIBUTES)

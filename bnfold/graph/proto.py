@@ -55,6 +55,8 @@ _EXPECTED = {
     ),
     **dict.fromkeys(("auto_pad", "mode"), AttributeProto.STRING),
 }
+# Most nodes are one of these, and looking through a node's attributes is slow.
+_WITHOUT_SUBGRAPHS = {"Add", "BatchNormalization", "Cast", "Concat", "Constant", "Conv", "Mul", "Relu", "Transpose"}
 
 
 def operator(node: NodeProto) -> str:
@@ -148,6 +150,8 @@ def standard_opset(model: ModelProto) -> int:
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
     found: list[GraphProto] = []
+    if node.op_type in _WITHOUT_SUBGRAPHS and not node.domain:
+        return found
     for setting in node.attribute:
         kind = setting.type
         if kind == AttributeProto.GRAPH and setting.HasField("g"):

@@ -61,7 +61,7 @@ def extract(
             graph.sparse_initializer.append(flow.sparse[name])
     graph.input.extend(_input_for(flow, name, value) for name, value in (*feeds.items(), *weights.items()))
     graph.output.extend(ValueInfoProto(name=name) for name in outputs)
-    model = flow.model.filled(model)
+    flow.model.fill(model)
     precision.rewrite(model)
     seed_random_nodes(model)
     return model, weights

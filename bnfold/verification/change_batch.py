@@ -1,6 +1,6 @@
 """Compares a batch of changes on one test input."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from bnfold.graph.analysis.dataflow import Step
 from bnfold.graph.analysis.facts import is_discontinuous
 from bnfold.graph.analysis.operators import APPROXIMATED, ARITHMETIC, CHANNELS_FIRST_LAYERS, REARRANGING
-from bnfold.graph.dtypes import BFLOAT16, FLOAT16, FLOATS, is_float
+from bnfold.graph.dtypes import BFLOAT16, FLOAT16, FLOATS, SIXTEEN_BIT, is_float
 from bnfold.graph.proto import label
 from bnfold.measuring.pairing.change import Change
 from bnfold.measuring.pairing.diff import Diff
@@ -64,6 +64,7 @@ class ChangeBatch:
     def __init__(self, context: Context, diff: Diff, changes: Sequence[Change]) -> None:
         self._context, self._diff, self.changes = context, diff, changes
         self._runners = cache(lambda edit: [RegionRunner(diff, side, changes, edit) for side in (0, 1)])
+        self._is_smooth = cache(partial(is_smooth, diff))
 
     def judge(self, test_input: TestInput, results: Results | None = None) -> Verdicts:
         """`results` are those of `run`, if they are known already."""
@@ -87,7 +88,10 @@ class ChangeBatch:
             and not isinstance(actual[change.tensor], Missing)
             and self._tolerance(change).verdict(bound.found.error, test_input.is_primary) is None
         }
-        measure_rounding(self._context, self._diff, doubtful, partial(self._run_perturbed, test_input))
+        if doubtful:
+            changes = [change for change in self.changes if change.tensor in doubtful]
+            run, for_both = partial(self._run_perturbed, test_input), partial(self._for_both, changes, test_input)
+            measure_rounding(self._context, self._diff, doubtful, run, for_both=for_both)
         for change, bound in bounds.items():
             verdicts[change] = self._verdict(change, test_input, bound, expected[change.tensor])
             if has_passed(verdicts[change]) and (idle := self._selector_without_result(change, test_input)):
@@ -101,12 +105,13 @@ class ChangeBatch:
             return self._context.run(runners[side], test_input.values, test_input.synthetic)
 
         if test_input.synthetic:
-            steps = {step for change in self.changes for step in change.original.steps}
-            return for_both_models(
-                run, test_input.values, sum(self._diff.original.weight_bytes[step] for step in steps)
-            )
+            return self._for_both(self.changes, test_input, run)
         is_pointless = all(isinstance(test_input.values[change.tensor], Missing) for change in self.changes)
         return test_input.values, test_input.values if is_pointless else run(1)
+
+    def _for_both(self, changes: Sequence[Change], test_input: TestInput, run: Callable[[int], Values]) -> Results:
+        steps = {step for change in changes for step in change.original.steps}
+        return for_both_models(run, test_input.values, sum(self._diff.original.weight_bytes[step] for step in steps))
 
     def _selector_without_result(self, change: Change, test_input: TestInput) -> Step | None:
         """Two regions that both found nothing may differ in what they would find."""
@@ -119,7 +124,7 @@ class ChangeBatch:
         return None
 
     def _error_bound(self, change: Change, test_input: TestInput, expected: Any, actual: Any) -> ErrorBound:
-        working_type, smooth = working_type_at(self._diff, change.tensor), cache(lambda: is_smooth(self._diff, change))
+        working_type, smooth = working_type_at(self._diff, change.tensor), partial(self._is_smooth, change)
         if isinstance(actual, Missing):
             return ErrorBound(expected, actual, Distance(np.inf, True, actual.reason), working_type, 0, smooth)
         axes = _channel_axes(change, expected) if test_input.by_channel else ()
@@ -222,6 +227,8 @@ def _terms_summed_otherwise(change: Change, test_input: TestInput, expected: Any
 
 def _rounding_of_all(diff: Diff, change: Change) -> float:
     """If an affine region has only 16-bit constants, their rounding can move a result by one rounding error."""
+    if SIXTEEN_BIT.isdisjoint(diff.facts[1].float_types):
+        return 0
     stored = diff.other.constants_of(name for step in change.other.steps for name in step.reads)[1]
     types = {diff.other.stored[name].data_type for name in stored if name in diff.other.stored} & FLOATS.keys()
     return ROUNDING[types.pop()] if types in ({FLOAT16}, {BFLOAT16}) and is_affine(diff, change) else 0

@@ -1,5 +1,6 @@
 """What every step of one verification works with."""
 
+import copy
 from dataclasses import dataclass, field
 from math import prod
 
@@ -38,6 +39,12 @@ class RandomPool:
     def around_one(cls, rng: np.random.Generator) -> "RandomPool":
         """Random signs, on magnitudes that differ enough for two of them not to cancel."""
         return cls(rng.choice([-1, 1], _POOL_SIZE) * rng.uniform(0.5, 1.5, _POOL_SIZE), rng)
+
+    def for_another_thread(self) -> "RandomPool":
+        """The same pool with a generator of its own, so that no result depends on which thread is first."""
+        pool = copy.copy(self)
+        pool._rng = self._rng.spawn(1)[0]
+        return pool
 
     def take(self, shape: tuple[int, ...], start: int | None = None) -> Array:
         start = int(self._rng.integers(_POOL_SIZE)) if start is None else start % _POOL_SIZE

@@ -174,7 +174,7 @@ class OutputChecker:
             is_decided = output.passed or self._tolerance(name).verdict(output.error, is_primary) is not None
             if may_be_rounding and not is_decided:
                 estimates[name] = _Amplification(output.error, may_jump, plain[0][name], plain[1][name])
-        measure_rounding(self._context, self._diff, estimates, run, times=MARGIN, in_turns=True)
+        measure_rounding(self._context, self._diff, estimates, run, times=MARGIN)
         explained = {name for name, estimate in estimates.items() if estimate.is_explained}
         return [
             replace(output, passed=True, note=WITHIN_ROUNDING) if output.tensor in explained else output

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnfold.graph.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, SIXTEEN_BIT, Array
+from bnfold.graph.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, SIXTEEN_BIT
 from bnfold.measuring.pairing.diff import Diff
 from bnfold.measuring.pairing.distance import Distance, as_array, distance, same_form, squares_moved
 
@@ -66,25 +66,7 @@ class ErrorBound:
             floor = max(floor, limits.smallest_normal / limits.epsilon**2)
             relative = max(RELATIVE[working_type], relative)
             self._fixed = relative**2 * found.sums.magnitudes + floor**2 * found.sums.channels.sizes
-        self._clear()
-
-    @property
-    def holds(self) -> bool:
-        return bool(self._cleared.all())
-
-    @property
-    def ratios(self) -> Array:
-        """Each channel's difference over its error bound."""
-        if self.found.sums is None:
-            return np.array([np.inf if self.found.error else 0])
-        allowed = self._fixed + MARGIN**2 * self._responses / max(1, self._draws)
-        differences = self.found.sums.differences
-        return np.sqrt(np.where(differences == 0, 0, differences / allowed))
-
-    @property
-    def excess(self) -> Array:
-        """The ratios, capped at 1 for the channels that have already passed."""
-        return np.where(self._cleared, np.minimum(self.ratios, 1), self.ratios)
+        self._judge()
 
     def needs_a_draw(self) -> bool:
         if self.holds or self.is_unstable:
@@ -111,10 +93,20 @@ class ErrorBound:
                 self._responses = self._responses + squares_moved(
                     before, after, expected, actual, self.found.sums.channels
                 )
-        self._clear()
+        self._judge()
 
-    def _clear(self) -> None:
-        self._cleared = self._cleared | (self.ratios <= _PASSES_BELOW.get(self._draws, 0))
+    def _judge(self) -> None:
+        # Each channel's difference over its error bound.
+        if self.found.sums is None:
+            ratios = np.array([np.inf if self.found.error else 0])
+        else:
+            allowed = self._fixed + MARGIN**2 * self._responses / self._draws if self._draws else self._fixed
+            differences = self.found.sums.differences
+            ratios = np.sqrt(np.where(differences == 0, 0, differences / allowed))
+        self._cleared = self._cleared | (ratios <= _PASSES_BELOW.get(self._draws, 0))
+        self.holds = bool(self._cleared.all())
+        # The ratios, capped at 1 for the channels that have already passed.
+        self.excess = np.where(self._cleared, np.minimum(ratios, 1), ratios)
 
 
 class Tolerance(NamedTuple):

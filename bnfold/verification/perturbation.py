@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Container, Mapping, Set
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -59,22 +60,21 @@ class Perturbation:
         # A block at a time, so that the several passes run in the processor's cache.
         for start in range(0, flat.size, _BLOCK_VALUES):
             block = slice(start, start + _BLOCK_VALUES)
-            result.reshape(-1)[block] = self._moved(flat[block], stored_type, together)
+            np.add(self._errors(flat[block], stored_type, together), flat[block], out=result.reshape(-1)[block])
         return result if np.isfinite(abs_max(result)) else np.where(np.isfinite(result), result, values)
 
-    def _moved(self, values: Array, stored_type: int, together: np.float32) -> Array:
-        moved = self._noise.take(values.shape).astype(np.promote_types(values.dtype, np.float32), copy=False)
-        moved *= self._times * max(ROUNDING[stored_type], ROUNDING[self._working_type])
+    def _errors(self, values: Array, stored_type: int, together: np.float32) -> Array:
+        errors = self._noise.take(values.shape).astype(np.promote_types(values.dtype, np.float32), copy=False)
+        errors *= self._times * max(ROUNDING[stored_type], ROUNDING[self._working_type])
         if stored_type == FLOAT16:
             magnitudes = np.abs(values)
             smallest = np.flatnonzero(magnitudes <= 2 * FLOAT16_STEP)
-            moved *= np.maximum(magnitudes, FLOAT16_STEP / ROUNDING[FLOAT16], out=magnitudes)
+            errors *= np.maximum(magnitudes, FLOAT16_STEP / ROUNDING[FLOAT16], out=magnitudes)
             # Converters raise all smaller values to the smallest, or lower them to zero, so these errors add up.
-            moved[smallest] += np.copysign(np.float32(1), values[smallest]) * together
+            errors[smallest] += np.copysign(np.float32(1), values[smallest]) * together
         else:
-            moved *= values
-        moved += values
-        return moved
+            errors *= values
+        return errors
 
 
 def _compared_as_given(flow: Dataflow, steps: Set[Step]) -> set[str]:
@@ -92,6 +92,9 @@ def _compared_as_given(flow: Dataflow, steps: Set[Step]) -> set[str]:
     return unrounded - rounded
 
 
+_Run = Callable[[int, list[str], Perturbation], Values]
+
+
 class Estimate(Protocol):
     """What is known so far of how far rounding moves one tensor."""
 
@@ -104,13 +107,13 @@ def measure_rounding(
     context: Context,
     diff: Diff,
     estimates: Mapping[str, Estimate],
-    run: Callable[[int, list[str], Perturbation], Values],
+    run: _Run,
     times: float = 1,
-    in_turns: bool = False,
+    for_both: Callable[[Callable[[int], Values]], tuple[Values, Values]] | None = None,
 ) -> None:
     """Draw until each estimate is settled. `run` computes some tensors in one model: 0 is the original.
 
-    With `in_turns`, a draw runs only one of the models.
+    `for_both` calls a function for each of the two models. Without it, they take turns, and a draw runs only one.
     """
     # Beside a model of 16 bits, a wider one's rounding rarely counts, so it is left out at first.
     narrower = [side for side in (0, 1) if diff.facts[side].float_types & SIXTEEN_BIT] or [0, 1]
@@ -120,10 +123,16 @@ def measure_rounding(
             draws += 1
             sides = narrower if draws <= _DRAWS_OF_THE_NARROWER else [0, 1]
             perturbations = {
-                side: Perturbation(context.signs, working_type, diff.facts[side].exact_tensors, times)
-                for side in ([sides[draws % len(sides)]] if in_turns else sides)
+                side: Perturbation(
+                    context.signs.for_another_thread(), working_type, diff.facts[side].exact_tensors, times
+                )
+                for side in (sides if for_both else [sides[draws % len(sides)]])
             }
-            results = {side: run(side, names, perturbation) for side, perturbation in perturbations.items()}
+            run_side = partial(_run_side, run, names, perturbations)
+            first, second = for_both(run_side) if for_both else map(run_side, (0, 1))
             for name in names:
-                first, second = (results[side][name] if side in results else _NOT_RUN for side in (0, 1))
-                estimates[name].add_draw((first, second))
+                estimates[name].add_draw((first[name], second[name]))
+
+
+def _run_side(run: _Run, names: list[str], perturbations: Mapping[int, Perturbation], side: int) -> Values:
+    return run(side, names, perturbations[side]) if side in perturbations else dict.fromkeys(names, _NOT_RUN)

@@ -120,8 +120,11 @@ class Dataflow:
         return name in self.stored or name in self.static or name in self.sparse
 
     def stored_bytes(self, name: str) -> int:
-        tensor = self.stored.get(name)
-        return 0 if tensor is None else prod(tensor.dims) * BITS.get(tensor.data_type, 8) // 8
+        return self._stored_bytes.get(name, 0)
+
+    @cached_property
+    def _stored_bytes(self) -> dict[str, int]:
+        return {name: prod(tensor.dims) * BITS.get(tensor.data_type, 8) // 8 for name, tensor in self.stored.items()}
 
     def initializer_of(self, name: str) -> TensorProto | None:
         """The initializer that a constant comes from, looking through Cast, Identity and DequantizeLinear."""

@@ -33,6 +33,7 @@ class ModelFacts:
     def __init__(self, model: Model) -> None:
         self._model, self._proto = model, model.proto
         self.float_types = float_types(model.proto)
+        self._narrowest_of_all = narrowest(self.float_types)
         self._narrowest: dict[Dataflow, dict[str, int | None]] = {}
 
     @cached_property
@@ -46,10 +47,11 @@ class ModelFacts:
     @cached_property
     def exact_tensors(self) -> set[str]:
         """The tensors that must be exact, such as a Resize's scales, and all that those are computed from."""
-        producers = {name: node for node in all_nodes(self._proto) for name in node.output}
-        pending = []
-        for node in all_nodes(self._proto):
-            pending += [name for at, name in enumerate(node.input) if at in EXACT_INPUTS.get(node.op_type, ())]
+        nodes, pending = list(all_nodes(self._proto)), []
+        producers = {name: node for node in nodes for name in node.output}
+        for node in nodes:
+            if positions := EXACT_INPUTS.get(node.op_type):
+                pending += [name for at, name in enumerate(node.input) if at in positions]
             if _is_discontinuous(node) and self.shape_tensors.issuperset(node.output):
                 pending += node.input
         found: set[str] = set()
@@ -121,7 +123,7 @@ class ModelFacts:
     def narrowest_type(self, flow: Dataflow, name: str) -> int | None:
         """The least precise floating-point type on the way to a tensor."""
         if len(self.float_types) < 2 or flow.graph is not self._proto.graph:
-            return narrowest(self.float_types)
+            return self._narrowest_of_all
         if flow not in self._narrowest:
             self._narrowest[flow] = _narrowest_types(flow)
         return self._narrowest[flow].get(name)

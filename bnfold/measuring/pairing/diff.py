@@ -99,7 +99,11 @@ class Diff:
         return text(step.proto.name) or self.written(step.outputs[0])
 
     def narrowest_type(self, name: str) -> int | None:
-        return narrowest(facts.narrowest_type(flow, name) for flow, facts in zip(self.flows, self.facts, strict=True))
+        first, second = (
+            self.facts[0].narrowest_type(self.original, name),
+            self.facts[1].narrowest_type(self.other, name),
+        )
+        return first if first == second else narrowest((first, second))
 
     def bodies(self, change: Change) -> list[tuple[str, "Diff"]]:
         """For an If, Loop or Scan whose subgraphs alone differ: each pair of those, with its attribute's name."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
@@ -31,8 +32,10 @@ class ChannelSlices:
     @property
     def sizes(self) -> Array:
         """How many values each channel has."""
-        lengths = [self._shape[axis] for axis in self._starts] or [1]
-        return np.repeat([prod(self._shape) / length for length in lengths], lengths)
+        sizes = np.full(self.count, float(prod(self._shape)))
+        for axis in self._starts:
+            sizes[self.along(axis)] /= self._shape[axis]
+        return sizes
 
     def along(self, axis: int) -> slice:
         """The numbers of the channels that lie along an axis."""
@@ -173,6 +176,6 @@ def _blocks(shape: tuple[int, ...]) -> Iterator[BlockIndex]:
     while split > 0 and inner * shape[split] <= BLOCK_VALUES:
         split, inner = split - 1, inner * shape[split]
     rows, whole = max(1, BLOCK_VALUES // inner), (slice(None),) * (len(shape) - split - 1)
-    for outer in np.ndindex(shape[:split]):
+    for outer in product(*map(range, shape[:split])):
         for start in range(0, shape[split], rows):
             yield (*(slice(at, at + 1) for at in outer), slice(start, start + rows), *whole)
