@@ -37,9 +37,10 @@ constraints:
 		--custom-compile-command "make constraints" -o constraints.txt
 
 # bnfold is installed beside its peers, so that every tool imports the same onnx.
-bench: .venv-bench/installed
+bench: .venv-bench/installed .venv-export/installed
+	.venv-export/$(SCRIPTS)/python benchmarks/export.py build/networks
 	.venv-bench/$(SCRIPTS)/python -m pip install -q --no-deps --force-reinstall .
-	.venv-bench/$(SCRIPTS)/python benchmarks/fusers.py $(BENCH)
+	.venv-bench/$(SCRIPTS)/python benchmarks/fusers.py --networks build/networks $(BENCH)
 	.venv-bench/$(SCRIPTS)/python benchmarks/kernels.py
 
 bench-int8:
@@ -60,4 +61,9 @@ $(VENV)/installed: pyproject.toml constraints.txt
 .venv-bench/installed: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/$(SCRIPTS)/python -m pip install -q . -r benchmarks/requirements.txt
+	touch $@
+
+.venv-export/installed: benchmarks/requirements-export.txt
+	$(PYTHON) -m venv .venv-export
+	.venv-export/$(SCRIPTS)/python -m pip install -q -r benchmarks/requirements-export.txt
 	touch $@

@@ -1,6 +1,6 @@
 """Times bnfold, its peers and cp as whole processes, in alternating rounds. Needs Linux or macOS, and 8 GB of disk.
 
-python benchmarks/fusers.py [--rounds N] [--real MODEL.onnx] [--peer NAME] [GROUP ...]
+python benchmarks/fusers.py [--rounds N] [--networks FOLDER] [--real MODEL.onnx] [--peer NAME] [GROUP ...]
 """
 
 import argparse
@@ -128,25 +128,49 @@ def ratios(results, start_up):
         yield f"{other}: past start-up, {growth:.1f} times {name}, in {memory:.1f} times its memory"
 
 
+def network_table(paths, rounds, helper):
+    """Each network's time as a multiple of onnxruntime's, and the median and the worst of those."""
+    tools, rows = ("bnfold", VERIFIED, EQUALIZED), []
+    yield "| Network | onnxruntime, seconds | `--no-verify` | Verified | `--equalize`, verified |"
+    yield "|---|--:|--:|--:|--:|"
+    for path in paths:
+        runs = run_group([(str(path), tool) for tool in ("onnxruntime", *tools)], rounds, helper)
+        if failed := [tool for (_, tool), run in runs.items() if isinstance(run.left, str)]:
+            raise SystemExit(f"{failed[0]} failed on {path}")
+        seconds = runs[path.stem, "onnxruntime"].seconds
+        rows.append([runs[path.stem, tool].seconds / seconds for tool in tools])
+        yield f"| {path.stem} | {seconds:.2f} | {' | '.join(f'{ratio:.1f}' for ratio in rows[-1])} |"
+    for title, summary in (("Median", median), ("Worst", max)):
+        yield f"| {title} | | {' | '.join(f'{summary(column):.1f}' for column in zip(*rows, strict=True))} |"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("groups", nargs="*", help=f"{', '.join(GROUPS)}; by default all")
+    parser.add_argument("groups", nargs="*", help=f"networks, {', '.join(GROUPS)}; by default all")
+    parser.add_argument("--networks", type=Path, help="a folder of models for the group `networks`; see export.py")
     parser.add_argument("--real", action="append", default=[], help="an exported .onnx model to add; repeatable")
     parser.add_argument("--peer", action="append", choices=PEERS, help="leave out the other peers; repeatable")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     peers = arguments.peer or PEERS
     groups = [[(path, tool) for tool in EVERY_TOOL] for path in arguments.real]
-    groups += [GROUPS[name] for name in arguments.groups or GROUPS]
+    chosen = arguments.groups or ["networks", *GROUPS]
+    groups += [GROUPS[name] for name in chosen if name != "networks"]
+    networks = sorted(arguments.networks.glob("*.onnx")) if arguments.networks and "networks" in chosen else []
     groups = [[(name, tool) for name, tool in group if tool in peers or tool not in PEERS] for group in groups]
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     # pip compiled the peers when it installed them, but bnfold may be an editable install.
     compileall.compile_dir(Path(find_spec("bnfold").origin).parent, quiet=1)
     print(", ".join(f"{name} {version(name)}" for name in ("onnx", "ml_dtypes", "numpy", "typer", *peers)))
-    print("\n| Model | Tool | Seconds | Peak MiB | Normalizations left |\n|---|---|--:|--:|--:|")
     lines = []
     # A child's peak memory starts from its parent's, so everything large happens in a helper process.
     with ProcessPoolExecutor(1, get_context("spawn")) as helper:
+        if networks:
+            print()
+            for line in network_table(networks, arguments.rounds, helper):
+                print(line, flush=True)
+        if groups:
+            print("\n| Model | Tool | Seconds | Peak MiB | Normalizations left |\n|---|---|--:|--:|--:|")
         for entries in groups:
             results = run_group(entries, arguments.rounds, helper)
             start_up = results.pop((START_UP, entries[0][1])).seconds
