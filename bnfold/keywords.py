@@ -76,6 +76,7 @@ class CompareKeywords(_LossyKeywords, _RandomInputKeywords, total=False):
 
 
 class QuantizeKeywords(_LossyKeywords, total=False):
+    max_time: float | None
     fallback: Fallback | None
     keep_float: str | Sequence[str]
     per_tensor: bool

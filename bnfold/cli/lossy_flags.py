@@ -30,8 +30,16 @@ def quantize(
         str | None,
         typer.Option(
             metavar="DB|none",
-            help=f"The least signal to noise in any output, or part of one. {DEFAULT_MIN_SNR:g}, unless another goal "
-            "is given.",
+            help=f"The least signal to noise in any output, or part of one. {DEFAULT_MIN_SNR:g}, unless another "
+            "accuracy goal is given.",
+            rich_help_panel=Goals.help_heading,
+        ),
+    ] = None,
+    max_time: Annotated[
+        float | None,
+        typer.Option(
+            metavar="RATIO",
+            help="The most that the result may take of the original's time in the target, such as 0.8.",
             rich_help_panel=Goals.help_heading,
         ),
     ] = None,
@@ -44,7 +52,8 @@ def quantize(
     """Write the fastest int8 model that meets your accuracy goals on --inputs, in your target runtime."""
     from bnfold.cli import commands
 
-    return commands.convert("quantize", models, output, options.with_min_snr(min_snr), display, recursive)
+    options = replace(options, max_time=max_time).with_min_snr(min_snr)
+    return commands.convert("quantize", models, output, options, display, recursive)
 
 
 @with_flags()

@@ -126,7 +126,8 @@ def compare_models(
             runner.engine.close_sessions()
             result = blame.added_to(result, kept, partners.in_file, options.run, progress)
         assumed = (*inputs.assumed, *ends[0].notes, *options.rules.unchecked(ends[1].body))
-        return Measured(replace(result, assumed=assumed), levels)
+        warnings = (*result.warnings, *options.rules.warnings(ends[1].body))
+        return Measured(replace(result, assumed=assumed, warnings=warnings), levels)
 
     try:
         return inputs.at_first_size_that_runs(at_size, DoesNotRunError)

@@ -18,17 +18,11 @@ from bnfold.comparison.description import (
     plot_level,
 )
 from bnfold.comparison.result import CompareResult, Sensitivity
-from bnfold.quantization.result import QuantizeResult, TradeOff
+from bnfold.quantization.result import MAX_TIME_FLAG, LatencyRatio, QuantizeResult, TradeOff
 from bnfold.report.contents import Description, Fact, Name, Numeric, Plot, Point, Section, Series, Table, Tone
 from bnfold.verification import description as verification
-from bnfold.wording import brief, counted, files_written, kernels_in_words, listed, quoted, shape_lines, shapes_in_words
+from bnfold.wording import brief, counted, files_written, kernels_in_words, quoted, shape_lines, shapes_in_words
 
-# A ratio of two times that lies between these is within the noise of timing.
-_NO_FASTER, _SLOWER = 0.95, 1.05
-# A run this short is mostly the fixed cost of calling each kernel.
-_TOO_SHORT_MS = 1.0
-# Even at four times the float kernels' speed, the integer ones then save less than a third of the layers' time.
-_LOW_INT8_SHARE = 0.4
 # How much is listed without -v.
 _MOST_ENTRIES = 5
 
@@ -48,7 +42,7 @@ def describe(result: QuantizeResult) -> Description:
         _verdict(result, comparison) if result.ok else f"No model was written for {result.target}: {cause}.",
         cause=cause,
         cure=_cure(result),
-        facts=[*_preparation_facts(result), *_facts(result, comparison)],
+        facts=[_slowness_fact(result), *_preparation_facts(result), *_facts(result, comparison)],
         sections=partial(_sections, result, comparison),
         warnings=_warnings(result),
         caution="no faster than the original" if _is_no_faster(result) else "",
@@ -77,20 +71,34 @@ def _cure(result: QuantizeResult) -> str:
 
 def _verdict(result: QuantizeResult, comparison: CompareResult) -> str:
     """The verdict on a model that was written. If the model is no faster than its original, that comes first."""
-    if comparison.gates:
+    if _has_accuracy_goal(comparison):
         goals = f"meets {' and '.join(map(gate_flag, comparison.gates))}, with"
     else:
-        goals = "had no goal to meet, so its accuracy was not judged. It has"
+        goals = f"had no {'accuracy ' if comparison.gates else ''}goal to meet, so its accuracy was not judged. It has"
     figure = f"{decibels(comparison.worst_snr_db)} on {counted(comparison.samples, 'held-out sample')}"
     accuracy = f"{goals} {figure}.{metric_sentence(comparison)} That was measured in {result.judged_in}."
     subject = f"The int8 model for {result.target}"
     if result.latency is None:
         return f"{subject} {accuracy} Its speed was not measured."
-    ratio = result.latency.ratio
-    if ratio < _NO_FASTER:
-        return f"{subject} {accuracy} It takes {_relative_time(ratio)}."
-    speed = f"{ratio - 1:.0%} slower" if ratio > _SLOWER else "no faster"
-    return f"{subject} is {speed} than the original here. It {accuracy}"
+    if not result.latency.is_no_faster:
+        return f"{subject} {accuracy} It takes {_relative_time(result.latency.ratio)}."
+    return f"{subject} is {_slowness(result, result.latency)}. It {accuracy}"
+
+
+def _slowness(result: QuantizeResult, latency: LatencyRatio) -> str:
+    speed = f"{latency.ratio - 1:.0%} slower" if latency.is_slower else "no faster"
+    return f"{speed} than the original here" + (f": {result.latency_cause}" if result.latency_cause else "")
+
+
+def _slowness_fact(result: QuantizeResult) -> Fact:
+    """It is empty unless a model was written that is no faster than its original."""
+    if not (result.ok and result.latency and result.latency.is_no_faster):
+        return Fact("Speed", [])
+    return Fact("Speed", [f"the int8 model is {_slowness(result, result.latency)}"], "caution")
+
+
+def _has_accuracy_goal(comparison: CompareResult) -> bool:
+    return any(gate.flag != MAX_TIME_FLAG for gate in comparison.gates)
 
 
 def _preparation_facts(result: QuantizeResult) -> Iterator[Fact]:
@@ -119,7 +127,9 @@ def _facts(result: QuantizeResult, comparison: CompareResult) -> Iterator[Fact]:
     yield Fact("Other sizes", other_sizes)
     yield metric_fact(comparison)
     outcomes = ", ".join(f"{gate_flag(gate)} {'met' if gate.passed else 'missed'}" for gate in comparison.gates)
-    tone: Tone = "bad" if not result.ok else "good" if comparison.gates else "caution"
+    tone: Tone = "bad" if not result.ok else "good" if _has_accuracy_goal(comparison) else "caution"
+    if outcomes and not _has_accuracy_goal(comparison):
+        outcomes += "; the accuracy was not judged"
     yield Fact("Goals", [outcomes or "none was set, so the accuracy was not judged"], tone)
     if result.output:
         yield Fact("Wrote", [Name(files_written(result.output, result.output_data))])
@@ -160,7 +170,7 @@ def _why_precise(tensor: Sensitivity) -> str:
 
 
 def _is_no_faster(result: QuantizeResult) -> bool:
-    return result.latency is not None and result.latency.ratio >= _NO_FASTER
+    return result.latency is not None and result.latency.is_no_faster
 
 
 def _relative_time(ratio: float) -> str:
@@ -168,27 +178,12 @@ def _relative_time(ratio: float) -> str:
 
 
 def _latency_lines(result: QuantizeResult) -> Iterator[str]:
-    """Only a model that is written gets timed, so a failure has no lines."""
+    """A model that misses an accuracy goal is not timed, and has no lines."""
     if timed := result.latency:
         times = f"{milliseconds(timed.original_ms)} -> {milliseconds(timed.quantized_ms)}"
         yield f"{_relative_time(timed.ratio)} in {result.target} here, from alternating runs (medians: {times})"
-        if _is_no_faster(result):
-            yield f"int8 is no faster here: {_why_no_faster(result, timed.original_ms)}"
     elif result.ok:
         yield f"the model cannot be timed in {result.target} here; time it on the device that will run it"
-
-
-def _why_no_faster(result: QuantizeResult, original_ms: float) -> str:
-    causes, is_short = [], original_ms < _TOO_SHORT_MS
-    if is_short:
-        causes.append("the model is too small to gain, since converting to and from int8 costs as much as it saves")
-    in_float = [*(entry.node for entry in result.float_nodes), *result.nodes_to_exclude]
-    if result.int8_share < _LOW_INT8_SHARE or (in_float and round(result.int8_share, 3) < 1):
-        where = f", at {listed(quoted(in_float))}" if in_float else ""
-        causes.append(f"{percent(1 - result.int8_share)} of the multiply-adds run in float{where}")
-    if not is_short and result.int8_share >= _LOW_INT8_SHARE:
-        causes.append("on this processor, the integer kernels save no more time than converting to and from int8 costs")
-    return "; ".join(causes)
 
 
 def _failed_verification(result: QuantizeResult) -> Iterator[Section]:
@@ -202,7 +197,7 @@ def _sections(result: QuantizeResult, comparison: CompareResult) -> Iterator[Sec
     yield Section("Outputs" if result.ok else "Outputs of the best model found", tables=[output_table(comparison)])
     if result.float_nodes or result.high_precision:
         yield Section("What is not in int8", tables=[*_precision_tables(result)])
-    if result.trade_offs and comparison.gates:
+    if result.trade_offs and _has_accuracy_goal(comparison):
         conclusion, plot = _trade_off_plot(result, comparison)
         rows = [(str(trial.tensors), percent(trial.int8_share), decibels(trial.snr_db)) for trial in result.trade_offs]
         columns = [*map(Numeric, (f"Tensors in {result.fallback}", "Int8 share", "Signal to noise"))]

@@ -55,7 +55,7 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
 def _accepting_command(model: Path | None, output: Path | None, options: QuantizeOptions, min_snr: float) -> str | None:
     if model is None or options.run.inputs_are_from_memory:
         return None
-    flags = flags_given(replace(options, goals=Goals(min_snr)))
+    flags = flags_given(replace(options, goals=Goals(min_snr), max_time=None))
     flags |= {} if output == default_output(model, INT8_SUFFIX) else {"--output": output}
     words = [f"./{model}" if str(model).startswith("-") else str(model)]
     words += command_words(flags)

@@ -153,11 +153,11 @@ def latency_of(
     original: Model, quantized: Model, batch: Batch, options: QuantizeOptions, progress: Progress
 ) -> LatencyRatio | None:
     """None if the target can't be timed here, or can't run the original."""
-    if not options.rules.is_quick:
+    if not options.rules.is_timed:
         return None
     progress("timing both models", 0.9)
     try:
-        runners = [quick_runner(options.rules, model, options.run.custom_ops) for model in (original, quantized)]
+        runners = [options.rules.load_to_time(model, options.run.custom_ops) for model in (original, quantized)]
         timing = timed(runners, batch.feeds, _ROUNDS, True, lambda *_: None)
     except DoesNotRunError:
         return None

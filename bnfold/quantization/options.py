@@ -4,6 +4,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import inf
 
 from bnfold.errors import UsageError
 from bnfold.measuring.options import DEFAULT_MIN_SNR, LossyOptions
@@ -13,6 +14,7 @@ from bnfold.targets.target import ActivationType, Fallback, RewriteName
 
 @dataclass(frozen=True)
 class QuantizeOptions(LossyOptions):
+    max_time: float | None = option(None, "The most that the result may take of the original's time.", "RATIO")
     fallback: Fallback | None = option(
         None, "The precision of the tensors that a goal keeps out of int8. By default, the target's usual one."
     )
@@ -35,11 +37,16 @@ class QuantizeOptions(LossyOptions):
             require_choice(flag, value, known)
             if value is not None and value not in possible:
                 raise UsageError(f"--target {self.target} can't run --{flag} {value}; choose {' or '.join(possible)}")
+        if self.max_time is not None and not 0 < self.max_time < inf:
+            raise UsageError(f"--max-time is {self.max_time:g}; give a ratio above 0, such as 0.8")
+        if self.max_time is not None and not self.rules.is_timed:
+            cause = f"--max-time needs a timing, and --target {self.target} can't be timed on this machine"
+            raise UsageError(f"{cause}; leave it out, and time the file on the device that will run it")
         if self.keep_float and not self.rules.runs_float_nodes:
             raise UsageError(f"--target {self.target} runs no node in float; leave --keep-float out, and set a goal")
 
     def with_min_snr(self, min_snr: float | str | None) -> "QuantizeOptions":
-        """With no goal given, it is DEFAULT_MIN_SNR. "none" asks for none."""
+        """With no accuracy goal given, it is DEFAULT_MIN_SNR. "none" asks for none."""
         is_unwanted = self.goals.are_set if min_snr is None else str(min_snr).lower() == "none"
         if is_unwanted:
             return self

@@ -11,6 +11,10 @@ from bnfold.verification.result import VerifyResult
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+MAX_TIME_FLAG = "--max-time"
+# A ratio of two times that lies this near to 1 is within the noise of timing.
+_TIMING_NOISE = 0.05
+
 
 @dataclass(frozen=True)
 class OtherSize:
@@ -55,6 +59,14 @@ class LatencyRatio:
     quantized_ms: float
     ratio: float
 
+    @property
+    def is_no_faster(self) -> bool:
+        return self.ratio >= 1 - _TIMING_NOISE
+
+    @property
+    def is_slower(self) -> bool:
+        return self.ratio > 1 + _TIMING_NOISE
+
 
 @dataclass(frozen=True)
 class QuantizeResult:
@@ -78,6 +90,8 @@ class QuantizeResult:
     # Where the figures were measured, in words, and what could not be run.
     judged_in: str = ""
     latency: LatencyRatio | None = None
+    # Where the time goes, in words, if the model is no faster than its original or misses `max_time`.
+    latency_cause: str | None = None
     # How far the worst part's signal to noise may lie from that on all data of this kind: two standard errors.
     uncertainty_db: float | None = None
     # If a goal was missed: a `min_snr` with which the same call passes.

@@ -38,6 +38,7 @@ from bnfold.quantization.planner import Planner
 from bnfold.quantization.preparation.steps import no_layers, prepared, require_quantizable
 from bnfold.quantization.result import QuantizeResult
 from bnfold.quantization.samples import Split, samples_to_give
+from bnfold.quantization.speed import with_speed_judged
 from bnfold.quantization.verdict import no_gain, result_of
 from bnfold.runtime.engine import Engine
 from bnfold.runtime.runners import StagedRunner, runner_for
@@ -133,7 +134,7 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
         if timed is quantized
         else (saved(end.body, folder / "original.onnx"), saved(timed, folder / "other.onnx"))
     )
-    return replace(
+    result = replace(
         result,
         latency=latency_of(*bodies, first, options, progress) if result.ok else None,
         calibration_samples=split.counts["calibrate"] + split.counts["choose"],
@@ -142,6 +143,7 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
         bytes_after=quantized.file_bytes,
         warnings=(*warnings, *result.warnings),
     )
+    return with_speed_judged(result, bodies, first.feeds, options)
 
 
 def _checked_data(runner: StagedRunner, options: QuantizeOptions) -> tuple[Split, list[str]]:

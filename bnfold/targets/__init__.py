@@ -5,6 +5,7 @@ Options and `--help` read the rules, so those files import numpy, onnx and their
 
 from typing import Literal
 
+from bnfold.targets.arm import Arm
 from bnfold.targets.onnxruntime import OnnxRuntime
 from bnfold.targets.openvino import OpenVino
 from bnfold.targets.qnn import Qnn
@@ -13,5 +14,5 @@ from bnfold.targets.tensorrt import TensorRt
 
 __all__ = ["TARGETS", "ActivationType", "Fallback", "Target", "TargetName"]
 
-TargetName = Literal["onnxruntime", "openvino", "tensorrt", "qnn"]
-TARGETS = {target.name: target for target in (OnnxRuntime(), OpenVino(), TensorRt(), Qnn())}
+TargetName = Literal["onnxruntime", "arm", "openvino", "tensorrt", "qnn"]
+TARGETS = {target.name: target for target in (OnnxRuntime(), Arm(), OpenVino(), TensorRt(), Qnn())}

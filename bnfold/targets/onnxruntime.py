@@ -42,7 +42,7 @@ class OnnxRuntime(Target):
 
     def float_kernel_hint(self, activations: ActivationType) -> str:
         # On x86, only Gemm has a kernel for int8 activations. A tensor is converted to uint8 if one node reads it.
-        return "; use --activations uint8 for x86" if activations == "int8" else ""
+        return "; use --activations uint8 for x86, or --target arm" if activations == "int8" else ""
 
     def load(self, model: Model, custom_ops: Sequence[Path]) -> Runner:
         from bnfold.runtime.runners import FileRunner

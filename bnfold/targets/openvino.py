@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import platform
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bnfold.targets.target import X86_WEIGHT_LIMIT, ActivationType, Kernel, KernelKind, Package, Target
+from bnfold.targets.target import X86_WEIGHT_LIMIT, ActivationType, Kernel, KernelKind, Package, Target, is_arm_host
 
 if TYPE_CHECKING:
     from bnfold.graph.analysis.dataflow import Step
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
 
 _LAYERS = "Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNCell", "RNNSeq"
 _CONVERSIONS = "Convert", "FakeQuantize"
-_ARM = "aarch64", "arm64"
 
 
 class OpenVino(Target):
@@ -48,7 +46,7 @@ class OpenVino(Target):
         return layer_op != "Conv" or prod(shape[2:]) != 1
 
     def float_kernel_hint(self, activations: ActivationType) -> str:
-        return "; it has few integer kernels on Arm, so try --target arm" if platform.machine() in _ARM else ""
+        return "; it has few integer kernels on Arm, so try --target arm" if is_arm_host() else ""
 
     def load(self, model: Model, custom_ops: Sequence[Path]) -> Runner:
         return _runner(model, _compiled(model))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -140,6 +140,16 @@ class Target(ABC):
         """Says which parts of a model `check` leaves out."""
         return []
 
+    def warnings(self, model: Model) -> Iterable[str]:
+        """Says which parts of a model that it takes will run slower than they could."""
+        return ()
+
+    def load_to_time(self, model: Model, custom_ops: Sequence[Path]) -> Runner:
+        """Loads a model's file as it is deployed, if `is_timed`. Raises DoesNotRunError."""
+        runner = self.load(model, custom_ops)
+        assert runner
+        return runner
+
     def kernels(self, model: Model, custom_ops: Sequence[Path], feeds: Values, runs: int) -> list[Kernel]:
         """Profiles a model's file over some runs, if `tells_kernels`. Raises DoesNotRunError."""
         raise NotImplementedError
@@ -159,8 +169,13 @@ class Target(ABC):
 
     @property
     def is_quick(self) -> bool:
-        """Whether it can be searched in, and timed."""
+        """Whether it can be searched in."""
         return self.exists_here and self.has_runner and self.emulated_samples is None
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether it can be timed on this machine."""
+        return self.is_quick
 
     @property
     def tells_kernels(self) -> bool:
@@ -184,6 +199,10 @@ class Target(ABC):
         if self.package and self.exists_here and not find_spec(self.package.module):
             cause = f"--target {self.name} judges the model in {self.title}, which is not installed"
             raise UsageError(f"{cause}; run: {self.install_command}")
+
+
+def is_arm_host() -> bool:
+    return _this_platform()[1].lower() in ("aarch64", "arm64")
 
 
 def _this_platform() -> tuple[str, str]:

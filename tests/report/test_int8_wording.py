@@ -64,21 +64,14 @@ def test_every_form_has_the_verdict_the_target_and_the_figures(shown):
     assert (document["target"], document["comparison"]["metric"]["drop_interval"]) == ("onnxruntime", [-0.12, 0.92])
 
 
-@pytest.mark.parametrize(
-    ("original_ms", "int8_share", "float_nodes", "causes"),
-    [
-        (0.2, 1, (), {"too small to gain"}),
-        (20, 0.3, FLOAT_LAYER, {"run in float, at upsample"}),
-        (0.2, 0.3, FLOAT_LAYER, {"too small to gain", "run in float, at upsample"}),
-        (20, 0.9, FLOAT_LAYER, {"run in float, at upsample", "on this processor"}),
-        (20, 1, (), {"on this processor"}),
-    ],
-)
-def test_it_says_why_int8_is_no_faster(shown, original_ms, int8_share, float_nodes, causes):
-    latency = LatencyRatio(original_ms, 0.99 * original_ms, 0.99)
-    for text in shown(latency=latency, int8_share=int8_share, float_nodes=float_nodes):
-        known = ("too small to gain", "run in float, at upsample", "on this processor")
-        assert "int8 is no faster here" in text and {cause for cause in known if cause in text} == causes
+def test_a_slower_model_says_so_first_and_why(shown):
+    for text in shown(latency=LatencyRatio(10, 12, 1.2), latency_cause="Mul adds 30%"):
+        assert text.index("20% slower than the original here: Mul adds 30%") < text.index(" dB")
+
+
+def test_a_goal_for_the_time_alone_does_not_judge_the_accuracy(shown):
+    for text in shown(comparison=replace(QUANTIZED.comparison, gates=(Gate("--max-time", 0.5, True),))):
+        assert "--max-time 0.5 met; the accuracy was not judged" in text and "meets" not in text
 
 
 def test_a_target_that_was_not_timed_gets_no_ratio(shown):
