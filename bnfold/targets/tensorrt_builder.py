@@ -125,6 +125,6 @@ def _reason(error: str) -> str:
     """Leaves out the failed conditions, error codes and places in NVIDIA's source."""
     if found := re.search(r"Error Code \d+: [\w ]+ \((.*?)(?: In \w+ at /|\)$)", error, re.MULTILINE):
         error = found[1]
-    error = re.sub(r"^.*Assertion failed: .*?: (?=[A-Z])|^Assertion .*? failed\. ", "", error.strip())
+    error = re.sub(r"^.*Assertion failed: .*?: (?=[A-Z])|^(Assertion |.*CHECK\().*? failed\. ", "", error.strip())
     error = " ".join(re.sub(rf"(I\w+Layer )?{_NODE_NAME.pattern}:?", "", error).split()).rstrip(".")
     return "it has no such operator" if error == "false" or "Plugin not found" in error else error

@@ -101,7 +101,7 @@ def in_type(dtype, zero_point=0):
     """PRODUCT, with its input and its weights in that type."""
     nodes = "q = QuantizeLinear(x, s, z)\n d = DequantizeLinear(q, s, z)\n w = DequantizeLinear(W, s, z)"
     text = f"(float[N, 128] x) => (float[N, 64] y) {{{nodes}\n y = MatMul(d, w)}}"
-    return parsed(text, W=(WEIGHTS * 16).astype(dtype), s=np.float32(1 / 16), z=np.array(zero_point, dtype))
+    return parsed(text, W=(WEIGHTS * 2).clip(-7, 7).astype(dtype), s=np.float32(0.5), z=np.array(zero_point, dtype))
 
 
 def in_blocks(dtype):
