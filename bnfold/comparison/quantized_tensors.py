@@ -70,6 +70,9 @@ class QdqModel:
             for result, weight in weights.items()
             if result not in floats
         }
+        gains = {gain for steps in chains.values() if (gain := self._gain(steps)) != 1}
+        factors = sorted({*gains, *(1 / gain for gain in gains)})
+        self._factors = {factor: self._stored(f"({factor})", np.array(factor, np.float32)) for factor in factors}
         self._take_out(chains, {name: values for name, (_, values) in floats.items()})
         self.float_flow = Dataflow.with_output_steps(self._model)
         self.tensors = self._tensors(chains, {result: name for result, (name, _) in floats.items()})
@@ -127,7 +130,19 @@ class QdqModel:
                 limit = self._stored(f"{result} ({op_type})", np.array(bound, self._parameters(dequantize)[0].dtype))
                 yield NodeProto(op_type=op_type, input=[source, limit], output=[clamped])
             source = clamped if abs(bound) < inf else source
-        yield NodeProto(op_type="Identity", input=[source], output=[result])
+        yield self._scaled(source, self._gain(chain), result)
+
+    def _gain(self, chain: Sequence[Step]) -> float:
+        """A DequantizeLinear with another scale than its QuantizeLinear multiplies the tensor by their ratio."""
+        if len(chain) < 2 or not all(step.reads[1] in self._flow.stored for step in (chain[0], chain[-1])):
+            return 1
+        before, after = (self._parameters(step)[0] for step in (chain[0], chain[-1]))
+        return float(after.item() / before.item()) if before.size == after.size == 1 and before.item() else 1
+
+    def _scaled(self, source: str, factor: float, result: str) -> NodeProto:
+        if factor == 1:
+            return NodeProto(op_type="Identity", input=[source], output=[result])
+        return NodeProto(op_type="Mul", input=[source, self._factors[factor]], output=[result])
 
     def _stored(self, name: str, values: Array) -> str:
         self._model.store(InMemory(values, elem_type_of(values)), self._model.proto.graph.initializer.add(name=name))
@@ -141,6 +156,9 @@ class QdqModel:
         own = {name: f"{name} (for {result})" for step in (*static, *steps) for name in step.outputs}
         start = {steps[0].reads[0]: result} if steps[1:] else {}
         nodes = [with_inputs_renamed(step.proto, own | start) for step in (*static, *steps)]
+        if (gain := self._gain(steps)) != 1:
+            nodes[len(static)].input[0] = unscaled = f"{result} (unscaled)"
+            nodes.insert(0, self._scaled(result, 1 / gain, unscaled))
         if result in self._noisy:
             nodes = [NodeProto(op_type="Identity", input=[self._noisy[result]], output=[result])]
         copies = {result: own[result]}
@@ -183,6 +201,8 @@ class QdqModel:
         node = self._activations.get(source) or self._activations.get(dequantize.outputs[0])
         if producer is None or producer.op in ("Clip", "Relu"):
             return -inf, inf
+        if producer.op == "Add" and self._gain(rounding_steps(self._flow, producer.reads[0])) != 1 and low == 0:
+            return 0, 1  # a HardSigmoid, as `quantize` writes it
         if node and node.op == "Clip":
             return clip_bounds(self._constants, node) or (-inf, inf)
         if node:

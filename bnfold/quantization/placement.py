@@ -10,8 +10,8 @@ from bnfold.graph.proto import attribute, subgraphs
 from bnfold.quantization.network import Network
 from bnfold.targets import Target
 
-# They have integer kernels, and their results get a scale of their own.
-_ARITHMETIC = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul", "Sigmoid"}
+# They have integer kernels, and their results get a scale of their own. The writer makes a HardSigmoid an Add.
+_ARITHMETIC = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "HardSigmoid", "LeakyRelu", "Mul", "Sigmoid"}
 # Inputs, by position, that are settings, and stay floats even where everything else is quantized.
 _SETTINGS = {**EXACT_INPUTS, "Clip": (1, 2), "Dropout": (1,), "Pad": (2,), "Pow": ()}
 

@@ -1,6 +1,6 @@
 """A plan is all that is decided about an int8 model, as plain data. Each step reads one, and returns a better one."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -80,6 +80,11 @@ class QuantizedWeight(NamedTuple):
     @property
     def values(self) -> Array:
         return np.asarray(self.integers * self.spread_scales, np.float32)
+
+    def padded(self, widths: Sequence[tuple[int, int]]) -> "QuantizedWeight":
+        """With zeros, as np.pad adds them."""
+        scales = np.pad(self.scales, widths[self.axis], "edge") if self.scales.size > 1 else self.scales
+        return QuantizedWeight(np.pad(self.integers, widths), scales, self.axis)
 
     def with_room_for(self, largest_biases: Array) -> "QuantizedWeight":
         """A bias must fit int32, so a channel whose weights are almost zero gets a wider scale.

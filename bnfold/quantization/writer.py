@@ -1,4 +1,4 @@
-"""Writes a float model and a plan as a model in QDQ form, with the original's outputs."""
+"""Writes a float model and a plan as a model in QDQ form."""
 
 from collections.abc import Iterator, Mapping
 
@@ -12,23 +12,19 @@ from bnfold.graph.index import Index
 from bnfold.graph.model import Model
 from bnfold.graph.order import reads
 from bnfold.graph.proto import (
-    STANDARD_DOMAINS,
-    GraphProto,
     NodeProto,
+    attribute,
     set_attribute,
-    set_tensors,
-    standard_opset,
     with_inputs_renamed,
 )
 from bnfold.graph.tensors import InMemory
-from bnfold.measuring.plugins import PluginEnd
+from bnfold.quantization.channel_padding import channel_axis, channel_padding
 from bnfold.quantization.float16 import in_float16
 from bnfold.quantization.idle_scales import layers_without_row_scales
 from bnfold.quantization.kernel_forms import with_kernels_kept
 from bnfold.quantization.method.weights import rounded_to_nearest
 from bnfold.quantization.network import Layer, Weight
 from bnfold.quantization.plan import Grid, Plan, QuantizedWeight
-from bnfold.quantization.preparation.steps import with_opset
 
 _INT16_LIMIT = 32767
 
@@ -49,8 +45,11 @@ class _Writer:
         self._stored: dict[int, tuple[QuantizedWeight, list[str]]] = {}
         # For a tensor that is written quantized, every reader gets this copy.
         self._only_copy: dict[str, str] = {}
+        # The integers behind each rounded activation.
+        self._integers: dict[str, str] = {}
         self._outputs = {value.name for value in self._model.proto.graph.output}
         self._weights = self._layer_weights()
+        self._padding = channel_padding(plan)
         self._replacements = dict(layers_without_row_scales(plan))
         # A layer in float needs these as floats, so a copy in integers would only make the file larger.
         in_float = self._network.layers.keys() - self._placement.bits.keys() - plan.weights_alone.keys()
@@ -74,7 +73,7 @@ class _Writer:
         if self._plan.options.rules.needs_kernel_forms:
             dense = (step for step in self._plan.integer_steps if step.op in DENSE_LAYERS)
             kept = [*with_kernels_kept(self._network, kept, {step.outputs[0] for step in dense}, self._unique)]
-        made = {name for node in kept for name in node.output}
+        made = {name for node in kept for name in node.output} - self._padding.tensors.keys()
         tensors = [tensor for tensor in graph.initializer if tensor.name in needed]
         values = [value for value in graph.value_info if value.name in made]
         del graph.node[:], graph.initializer[:], graph.value_info[:], graph.quantization_annotation[:]
@@ -92,6 +91,10 @@ class _Writer:
             node.name = self._node_names[step]
         if bits and step in self._network.layers:
             self._quantize_constants(node, self._network.layers[step], bits)
+        if not self._padding.tensors.keys().isdisjoint((*step.reads, *step.outputs)):
+            self._pad_channels(node, step)
+        if bits and step.op == "HardSigmoid" and self._plan.options.rules.quantizes == "between layers":
+            self._make_an_add(node, step, bits)
         if step in placement.absorbed:
             node.output[0] = placement.absorbed[step].outputs[0]
         results = {
@@ -105,7 +108,50 @@ class _Writer:
             copy = self._round(name, unrounded, self._plan.grid(name, bits), None if name == unrounded else name)
             self._only_copy[name] = self._rounded[name, bits] = copy
 
+    def _make_an_add(self, node: NodeProto, gate: Step, bits: int) -> None:
+        """HardSigmoid has no integer kernel. Its alpha goes into the input's scale, and the result's range clamps."""
+        alpha, beta = attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
+        if alpha <= 0 or beta <= 0 or gate in self._placement.absorbed:
+            return
+        data, grid = gate.reads[0], self._plan.grid(gate.reads[0], bits)
+        scaled = self._parameters(data, grid._replace(scale=np.float32(alpha * grid.scale)))
+        integer = grid.zero_point.dtype.type
+        offset = (
+            self._constant("one", np.asarray(integer(1))),
+            *self._parameters("beta", Grid(np.float32(beta), integer(0))),
+        )
+        self._nodes += (
+            self._node("DequantizeLinear", [self._integers[node.input[0]], *scaled], f"{data}_times_alpha"),
+            self._node("DequantizeLinear", [*offset], f"{gate.outputs[0]}_beta"),
+        )
+        node.op_type, node.input[:] = "Add", [dequantize.output[0] for dequantize in self._nodes[-2:]]
+        del node.attribute[:]
+
+    def _pad_channels(self, node: NodeProto, step: Step) -> None:
+        """Pads a node's float constants. A quantized Conv has its padding already."""
+        network, extra = self._network, self._padding.tensors.get(step.outputs[0], 0)
+        if step.op == "Conv" and network.layers[step].is_depthwise:
+            set_attribute(node, "group", attribute(node, "group") + extra)
+        if step in self._placement.bits:
+            return
+        for position, name in enumerate(step.proto.input):
+            if not network.is_float_constant(name):
+                continue
+            values = network.array(name)
+            if step.op == "Conv":
+                widths = self._padding.of_weights(network, step)[: values.ndim]
+            elif (axis := channel_axis(network, name, step.outputs[0])) is not None:
+                widths = [(0, extra if other == axis else 0) for other in range(values.ndim)]
+            else:
+                continue
+            node.input[position] = self._constant(f"{name}_padded", np.pad(values, widths))
+
     def _copy_for(self, step: Step, name: str) -> str:
+        if extra := self._padding.inputs.get(step):
+            amounts = np.zeros((2, len(self._network.shapes[name])), np.int64)
+            amounts[1, 1] = extra
+            self._nodes.append(self._node("Pad", [name, self._constant("pads", amounts.ravel())], f"{name}_padded"))
+            return self._round(f"{name}_padded", self._nodes[-1].output[0], self._plan.grid(name, 8))
         if grid := self._plan.separate_grid(step, name):
             return self._new_copy(name, grid)
         if (key := (name, self._placement.bits[step])) not in self._rounded:
@@ -125,6 +171,7 @@ class _Writer:
         dequantize = self._node("DequantizeLinear", [quantize.output[0], *parameters], f"{name}_rounded")
         dequantize.output[0] = result or dequantize.output[0]
         self._nodes += quantize, dequantize
+        self._integers[dequantize.output[0]] = quantize.output[0]
         return dequantize.output[0]
 
     def _layer_weights(self) -> dict[tuple[Weight, int], QuantizedWeight]:
@@ -158,9 +205,12 @@ class _Writer:
 
     def _quantize_constants(self, node: NodeProto, layer: Layer, bits: int) -> None:
         key = layer.weight, self._weight_bits(bits)
-        self._nodes.append(self._dequantized(layer.weight.name, self._weights[key]))
+        weight, bias = self._weights[key], self._bias(layer, key[1])
+        if layer.step.op == "Conv" and np.any(widths := self._padding.of_weights(self._network, layer.step)):
+            weight, bias = weight.padded(widths), None if bias is None else np.pad(bias, widths[0])
+        self._nodes.append(self._dequantized(layer.weight.name, weight))
         node.input[1] = self._nodes[-1].output[0]
-        if (bias := self._bias(layer, key[1])) is None:
+        if bias is None:
             return
         set_attribute(node, "beta", None)  # a Gemm that had no bias may still have one
         name = layer.bias or f"{layer.weight.name}_bias"
@@ -168,7 +218,7 @@ class _Writer:
             node.input[BIAS:] = [self._constant(name, bias)]
             return
         # A grouped ConvTranspose has one scale for the same channel of every group.
-        scales = self._weights[key].scales * self._plan.grid(layer.data, bits).scale
+        scales = weight.scales * self._plan.grid(layer.data, bits).scale
         scales = np.resize(scales, bias.size) if scales.size > 1 else scales
         integers = QuantizedWeight(np.rint(bias / scales.astype(np.float64)).astype(np.int32), scales, 0)
         self._nodes.append(self._dequantized(name, integers))
@@ -253,39 +303,3 @@ class _Writer:
 
     def _node(self, op_type: str, inputs: list[str], result: str) -> NodeProto:
         return NodeProto(op_type=op_type, input=inputs, output=[self._unique(result)])
-
-
-def with_original_outputs(quantized: Model, original: PluginEnd) -> Model:
-    """The tensors that were outputs only to be measured become inner ones."""
-    model = quantized.editable_copy()
-    graph = model.proto.graph
-    if original.steps:
-        _append(model, _at_opset(original.as_model(), standard_opset(model.proto)))
-    # The quantized model's own have the fixed sizes, if the target needs those.
-    known = {value.name: value for value in graph.output}
-    outputs = [known.get(value.name, value) for value in original.model.proto.graph.output]
-    del graph.output[:]
-    graph.output.extend(outputs)
-    return model
-
-
-def _at_opset(end: Model, opset: int) -> GraphProto:
-    """With the bytes of its constants, which the quantized model may not share."""
-    is_standard = any(node.domain in STANDARD_DOMAINS for node in end.proto.graph.node)
-    if is_standard and standard_opset(end.proto) < opset:
-        return with_opset(end, opset).graph
-    return end.filled(end.proto).graph
-
-
-def _append(model: Model, end: GraphProto) -> None:
-    """The end's constants and inner tensors get new names where the model has theirs."""
-    graph, unique = model.proto.graph, Index(model).unique
-    inner = [*(tensor.name for tensor in end.initializer), *(name for node in end.node for name in node.output if name)]
-    outputs = {value.name for value in end.output}
-    names = {name: unique(name) for name in inner if name not in outputs}
-    for tensor in end.initializer:
-        graph.initializer.append(tensor)
-        graph.initializer[-1].name = names[tensor.name]
-    for node in end.node:
-        graph.node.append(with_inputs_renamed(node, names))
-        set_tensors(graph.node[-1], list(graph.node[-1].input), [names.get(name, name) for name in node.output])

@@ -37,6 +37,7 @@ class OnnxRuntime(Target):
     weight_limit = X86_WEIGHT_LIMIT
     dequantizes_at_run_time = True
     needs_kernel_forms = True
+    pads_channels = True
     is_reference = True
     lacks_bfloat16 = True
 

@@ -84,6 +84,8 @@ class Target(ABC):
     dequantizes_at_run_time = False
     # True if it has onnxruntime's optimizer, which can lose a Gemm's or a MatMul's kernel: see kernel_forms.py.
     needs_kernel_forms = False
+    # True if some counts of channels get faster kernels: see channel_padding.py.
+    pads_channels = False
     narrowest_range = 0.0
     least_opset = 0
 

@@ -26,11 +26,11 @@ _FIRST_AXES_AS_INPUT = 18
 
 def scale_tokens(plan: Plan, calibration: Calibration) -> Plan:
     network, readers = plan.network, layers_to_scale(plan)
-    sums = {name: np.zeros(2) for name in readers}
+    peaks = {name: list[float]() for name in readers}
     for found in calibration.observe(network, dict.fromkeys(readers, _row_peaks)):
-        for name, summary in found.items():
-            sums[name] += summary
-    typical = {name: float(np.sqrt(squares / count)) for name, (count, squares) in sums.items() if count}
+        for name, of_a_piece in found.items():
+            peaks[name] += of_a_piece
+    typical = {name: float(np.median(of_all)) for name, of_all in peaks.items() if of_all}
     if not typical:
         return plan
     model = _with_row_scales(network.model, readers, typical)
@@ -62,11 +62,10 @@ def _reads_tokens(network: Network, layer: Layer) -> bool:
     return shape[0] > network.batch.size or (len(before) > 2 and before[-1] == shape[-1])
 
 
-def _row_peaks(values: Array, _: Batch) -> tuple[int, float]:
-    """Their count and their sum of squares. A row of zeros is padding."""
-    peaks = np.abs(values).max(-1).astype(np.float64)
-    peaks = peaks[np.isfinite(peaks) & (peaks > 0)]
-    return peaks.size, float(peaks @ peaks)
+def _row_peaks(values: Array, _: Batch) -> list[float]:
+    """Each row's largest magnitude. A row of zeros is padding."""
+    peaks = np.abs(values).max(-1)
+    return list(peaks[np.isfinite(peaks) & (peaks > 0)])
 
 
 def _with_row_scales(model: Model, readers: Mapping[str, list[Layer]], typical_peaks: Mapping[str, float]) -> Model:

@@ -1,5 +1,6 @@
 """Passes that give a float model one spelling for each thing, so that placement has to know only that one."""
 
+from functools import partial
 from math import inf
 
 import numpy as np
@@ -62,19 +63,20 @@ def _as_hard_sigmoid(now: Round, node: Node) -> Rewrite | None:
         return None
     if division and _sixth_of(view, division[0]) is not clip:
         return None
+    return rewiring(view, partial(_replace_by_gated, node, found.data, shift.proto.name))
 
-    def rewire() -> None:
-        gate = NodeProto(
-            op_type="HardSigmoid",
-            name=shift.proto.name,
-            input=[found.data],
-            output=[view.index.derived(node.output, "gate")],
-        )
-        set_attribute(gate, "alpha", 1 / 6)
-        node.graph.insert_after(shift, gate)
-        replace_node(node, "Mul", [found.data, gate.output[0]])
 
-    return rewiring(view, rewire)
+def _with_a_gate(now: Round, node: Node) -> Rewrite | None:
+    """HardSwish(x) is x * HardSigmoid(x), whose two nodes can run on integers."""
+    return rewiring(now.view, partial(_replace_by_gated, node, node.input(0), ""))
+
+
+def _replace_by_gated(node: Node, data: str, gate_name: str) -> None:
+    gate = NodeProto(op_type="HardSigmoid", name=gate_name, input=[data])
+    gate.output.append(node.graph.index.derived(node.output, "gate"))
+    set_attribute(gate, "alpha", 1 / 6)
+    node.graph.insert_before(node, gate)
+    replace_node(node, "Mul", [data, gate.output[0]])
 
 
 def _as_plain_gemm(now: Round, node: Node) -> Rewrite | None:
@@ -192,6 +194,7 @@ def _with_stored_constants(now: Round, node: Node) -> Rewrite | None:
 
 CLAMPS = Pass(lambda now: reversed([*nodes_of("Max", "Min", "Where")(now)]), _as_clip)
 HARD_SWISHES = Pass(lambda now: reversed([*nodes_of(*SCALING)(now)]), _as_hard_sigmoid)
+HARD_SWISH_NODES = Pass(nodes_of("HardSwish"), _with_a_gate)
 GEMMS = Pass(nodes_of("Gemm"), _as_plain_gemm)
 OLD_RESIZES = Pass(nodes_of("Resize"), _keep_opset10_resize_rounding)
 PADS = Pass(nodes_of("Pad"), _without_axes)

@@ -28,6 +28,7 @@ from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.preparation.canonical_forms import (
     CLAMPS,
     GEMMS,
+    HARD_SWISH_NODES,
     HARD_SWISHES,
     MEANS,
     OLD_RESIZES,
@@ -99,6 +100,8 @@ def prepared(original: Model, options: QuantizeOptions) -> tuple[Model, list[str
         done.append(f"folded {counted(len(result.folded), 'scale or shift')} into the weights")
     if "constants on the right" in options.rewrites and (count := apply_passes(model, [LEFT_CONSTANTS])):
         done.append(f"moved the constant of {counted(count, 'matrix product')} to the right, for the NPU's compiler")
+    if options.rules.quantizes == "between layers" and (count := apply_passes(model, [HARD_SWISH_NODES])):
+        done.append(f"split {counted(count, 'HardSwish node')} into a HardSigmoid and a Mul, which can run on integers")
     if count := apply_passes(model, [GEMMS]):
         done.append(f"gave {counted(count, 'Gemm')} plain weights and a vector as its bias")
     if count := apply_passes(model, [PADS]):

@@ -1,0 +1,125 @@
+"""Finds where channels of zeros make onnxruntime's int8 Convs faster. They change no result.
+
+Its fast kernels (mlas/lib/convsym.cpp) need a multiple of 16 channels in a depthwise Conv, and of 4 input channels in
+a dense one. A depthwise Conv gets more channels from the Convs before it, and the Convs after it weigh those by zero.
+"""
+
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+from bnfold.graph.analysis.dataflow import Step
+from bnfold.graph.analysis.operators import GLOBAL_POOLS, POOLS
+from bnfold.graph.proto import attribute
+from bnfold.quantization.network import Network, multiply_adds
+from bnfold.quantization.plan import Plan
+
+_DEPTHWISE_MULTIPLE, _INPUT_MULTIPLE, _OUTPUT_MULTIPLE = 16, 4, 16
+# Measured: for each multiply-add of a depthwise Conv, the fast kernel saves the time of this many in a dense Conv.
+_SAVED_MULTIPLY_ADDS = 16
+# Measured: with fewer pixels a Pad costs more than it saves, and with more taps the other kernel is as fast.
+_FEWEST_PIXELS, _MOST_TAPS = 32 * 32, 7 * 7
+# Each channel of the result comes from the same channel of the input, and is finite if that is.
+_BY_CHANNEL = POOLS | GLOBAL_POOLS | {"Clip", "Erf", "Gelu", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu"}
+_BY_CHANNEL |= {"Relu", "Sigmoid", "Tanh"}
+_OF_TWO_TENSORS = {"Add", "Mul", "Sub"}
+
+
+class ChannelPadding(NamedTuple):
+    """Each number is how many channels are added."""
+
+    # For each tensor that gets more channels from its producer.
+    tensors: dict[str, int]
+    # For each Conv whose input goes through a new Pad.
+    inputs: dict[Step, int]
+
+    def of_weights(self, network: Network, conv: Step) -> list[tuple[int, int]]:
+        """The widths for np.pad."""
+        layer = network.layers[conv]
+        inputs = 0 if layer.is_depthwise else self.tensors.get(layer.data) or self.inputs.get(conv, 0)
+        spatial_axes = len(network.shapes[layer.weight.name]) - 2
+        return [(0, self.tensors.get(conv.outputs[0], 0)), (0, inputs), *[(0, 0)] * spatial_axes]
+
+
+def channel_padding(plan: Plan) -> ChannelPadding:
+    network, padding = plan.network, ChannelPadding({}, {})
+    if not plan.options.rules.pads_channels:
+        return padding
+    convs = [step for step in network.layers if step.op == "Conv" and plan.placement.bits.get(step) == 8]
+    for step in convs:
+        layer, channels = network.layers[step], network.shapes[step.outputs[0]][1]
+        if layer.is_depthwise and (extra := -channels % _DEPTHWISE_MULTIPLE) and layer.data not in padding.tensors:
+            tensors = _with_the_same_channels(network, layer.data)
+            if tensors and _is_faster(plan, tensors, extra / channels):
+                padding.tensors.update(dict.fromkeys(tensors, extra))
+    for step in convs:
+        layer = network.layers[step]
+        outputs, inputs, *taps = network.shapes[layer.weight.name]
+        is_float_input = layer.data not in plan.placement.written and layer.data not in padding.tensors
+        has_fast_kernel = (outputs + padding.tensors.get(step.outputs[0], 0)) % _OUTPUT_MULTIPLE == 0
+        gains = prod(taps) <= _MOST_TAPS and prod(network.shapes[layer.data][2:]) >= _FEWEST_PIXELS
+        if is_float_input and has_fast_kernel and gains and _is_dense(network, step) and inputs % _INPUT_MULTIPLE:
+            padding.inputs[step] = -inputs % _INPUT_MULTIPLE
+    return padding
+
+
+def channel_axis(network: Network, constant: str, tensor: str) -> int | None:
+    """The axis of a constant that meets the tensor's channels as they broadcast, unless it is missing or has size 1."""
+    shape = network.array(constant).shape
+    axis = len(shape) - len(network.shapes[tensor]) + 1
+    return axis if axis >= 0 and shape[axis] > 1 else None
+
+
+def _with_the_same_channels(network: Network, start: str) -> list[str]:
+    """The tensors that must get new channels together with `start`. Empty if a node or an output can't take them."""
+    found, shape = {start: None}, network.shapes[start]
+    pending = [start]
+    while pending:
+        name = pending.pop()
+        producer, other_shape = network.flow.producers.get(name), network.shapes.get(name, ())
+        if producer is None or len(other_shape) != len(shape) or other_shape[1] != shape[1]:
+            return []
+        for step in (producer, *network.flow.consumers.get(name, ())):
+            if _is_dense(network, step):
+                continue
+            if not _keeps_channels(network, step) or step.outputs[0] in network.flow.outputs:
+                return []
+            tied = [tensor for tensor in _activations_of(network, step) if tensor not in found]
+            found |= dict.fromkeys(tied)
+            pending += tied
+    return list(found)
+
+
+def _activations_of(network: Network, step: Step) -> Iterator[str]:
+    return (name for name in (*step.reads, *step.outputs) if not network.flow.is_constant(name))
+
+
+def _can_be_padded(network: Network, step: Step) -> bool:
+    """Whether the step is a Conv that shares its weights with no other, and that --keep-float doesn't name."""
+    layer = network.layers.get(step)
+    is_free = step.op == "Conv" and step not in network.kept_float
+    return is_free and layer is not None and len(network.flow.consumers[layer.weight.name]) == 1
+
+
+def _is_dense(network: Network, step: Step) -> bool:
+    return _can_be_padded(network, step) and attribute(step.proto, "group", 1) == 1
+
+
+def _keeps_channels(network: Network, step: Step) -> bool:
+    if step.op == "Conv":
+        return _can_be_padded(network, step) and network.layers[step].is_depthwise
+    if step.op in _OF_TWO_TENSORS:
+        return all(network.is_float_constant(name) for name in step.reads if network.flow.is_constant(name))
+    return step.op in _BY_CHANNEL and len(step.outputs) == 1
+
+
+def _is_faster(plan: Plan, tensors: list[str], growth: float) -> bool:
+    """Weighs what the depthwise Convs save against the work that the dense Convs gain."""
+    network, saved, added = plan.network, 0.0, 0.0
+    for name in tensors:
+        for step in (network.flow.producers[name], *network.flow.consumers.get(name, ())):
+            if _is_dense(network, step):
+                added += growth * multiply_adds(network, step)
+            elif step.op == "Conv" and step.outputs[0] == name and plan.placement.bits.get(step) == 8:
+                saved += _SAVED_MULTIPLY_ADDS * multiply_adds(network, step)
+    return saved > added
