@@ -5,7 +5,6 @@ With no goal, or with no validation samples to show that one is met, every step 
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import inf
 
 from bnfold.measuring.options import Goals
 from bnfold.measuring.result import WORST_DB
@@ -54,7 +53,7 @@ class Planner:
 
     def _fastest(self, goals: Goals) -> tuple[Search, Plan]:
         if not self._float_plan.options.searches:
-            search = self._narrowed(self._with_factors(self._places(inf)))
+            search = self._narrowed(self._with_factors(self._places(None)))
             return search, search.plan
         tried = []
         for search in self._ever_more_accurate(goals):
@@ -68,16 +67,16 @@ class Planner:
         """The plans that have everything in int8, in the order in which they are tried."""
         yield (first := self._with_factors(()))
         excess = first.budget_used(frozenset(), goals)
-        places = self._places(first.noise_to_remove(goals))
+        places = self._places(first.share_of_noise_allowed(goals))
         if excess < _MOST_GAIN_BY_NARROWING or not places:
             yield self._narrowed(first)
         if places:
             yield self._with_factors(places)
             yield self._narrowed(self._with_factors(places))
 
-    def _places(self, noise_to_remove: float) -> tuple[Place, ...]:
+    def _places(self, may_stay: float | None) -> tuple[Place, ...]:
         first = self._with_factors(())
-        return places_for_factors(self._float_plan, first.plan, first.noise_of, noise_to_remove)
+        return places_for_factors(self._float_plan, first.plan, first.noise_of, may_stay)
 
     def _with_factors(self, places: tuple[Place, ...]) -> Search:
         if places not in self._by_factors:

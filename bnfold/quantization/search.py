@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from math import inf
 
 from bnfold.graph.dtypes import Array
 from bnfold.measuring.goals import Figures, budget_used, noise_ratio
@@ -51,13 +50,13 @@ class Search:
         search._noise = self._noise | {str: self.noise_of(str) | narrowed}
         return search
 
-    def noise_to_remove(self, goals: Goals) -> float:
-        """With everything in int8, the excess noise, summed over the outputs' parts. Infinite if it is unknown."""
+    def share_of_noise_allowed(self, goals: Goals) -> float | None:
+        """Of the noise with everything in int8, in all parts of the outputs. None unless the only goal is in dB."""
         if goals != Goals(goals.min_snr):
-            return inf
-        excess, levels = self.budget_used(frozenset(), goals), self.tried[frozenset()].levels
-        allowed = noise_ratio(self.tried[frozenset()].snr_db) / excess
-        return sum(max(0, noise_ratio(level.snr_db) - allowed) for level in levels) or inf
+            return None
+        used, figures = self.budget_used(frozenset(), goals), self.tried[frozenset()]
+        limit, noise = noise_ratio(figures.snr_db) / used, [noise_ratio(level.snr_db) for level in figures.levels]
+        return sum(min(part, limit) for part in noise) / sum(noise) if noise else None
 
     def fastest(self, goals: Goals) -> Plan:
         """The fastest plan that meets the goals with a margin or, if none does, the most accurate one."""

@@ -6,7 +6,6 @@ ones, can take the scale off before such an operator, or put one on after it.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -34,10 +33,11 @@ class Place(NamedTuple):
     axis: int
 
 
-def places_for_factors(float_plan: Plan, plan: Plan, noise_of: NoiseOf, noise_to_remove: float) -> tuple[Place, ...]:
+def places_for_factors(float_plan: Plan, plan: Plan, noise_of: NoiseOf, may_stay: float | None) -> tuple[Place, ...]:
     """Where `float_plan` should get factors, judged by the noise in `plan`, which was calibrated from it.
 
-    As many nodes are added as make the product of noise and time least, but no more than remove `noise_to_remove`.
+    A node is worth adding if it lowers the final noise by a larger factor than it raises the time. `may_stay` is the
+    share of the noise that a goal allows, and no node is added once that is reached.
     """
     helped: dict[Place, dict[Item, None]] = defaultdict(dict)
     # Without float nodes, the Mul's other side would be rounded too.
@@ -50,14 +50,15 @@ def places_for_factors(float_plan: Plan, plan: Plan, noise_of: NoiseOf, noise_to
     total = float(sum(by_part.sum() for by_part in noise.values()))
     gains = {place: _REMOVED * sum(noise[item].sum() for item in helped[place] if item in noise) for place in helped}
     costs = float_plan.time_of_a_node(place.tensor for place in helped)
-    ordered, outcomes = sorted(helped, key=lambda place: -gains[place] / costs[place.tensor]), [(total, 1.0)]
-    for place in ordered:
-        left, time = outcomes[-1]
-        if total - left >= noise_to_remove:
-            break
-        outcomes.append((max(left - gains[place], (1 - _REMOVED) * left), time + costs[place.tensor]))
-    count = min(range(len(outcomes)), key=lambda count: prod(outcomes[count]))
-    return tuple(ordered[:count]) if total - outcomes[count][0] > min(_LEAST_GAIN * total, noise_to_remove) else ()
+    # With a goal, later steps bring the noise down to what it allows. Without one, factors everywhere would leave this.
+    allowed = total * (1 - _REMOVED if may_stay is None else may_stay)
+    excess = total - allowed
+    chosen, removed = [], 0.0
+    for place in sorted(helped, key=lambda place: -gains[place] / costs[place.tensor]):
+        if removed < excess and gains[place] > allowed * costs[place.tensor] / (1 + costs[place.tensor]):
+            chosen.append(place)
+            removed += gains[place]
+    return tuple(chosen) if removed > min(_LEAST_GAIN * total, excess) else ()
 
 
 def _places(float_plan: Plan, plan: Plan) -> Iterator[tuple[Place, Item]]:
