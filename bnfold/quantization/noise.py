@@ -11,7 +11,7 @@ from bnfold.measuring.ranking import BATCHES, noise_of_each
 from bnfold.measuring.trials import Rounding, Trials
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.network import Weight
-from bnfold.quantization.plan import Plan
+from bnfold.quantization.plan import Plan, Range
 
 Item = str | Weight
 # Gives the noise that each activation (for `str`) or each weight (for `Weight`) causes in each part of the outputs.
@@ -67,6 +67,17 @@ class PlanTrials:
                     [*nodes, corrected], {name: result, layer.bias: corrected.output[0]}, self._readers[item]
                 )
         return Rounding(nodes, {name: result}, self._readers[item])
+
+    def rounding_without_clipping(self, name: str, extent: Range) -> Rounding:
+        """Rounds an activation to the steps of that range, and keeps the values outside it."""
+        scale, steps, integers, result = (f"{name} ({part})" for part in ("scale", "steps", "integers", "rounded"))
+        nodes = [
+            _constant(scale, np.asarray(self._plan.grid_for(extent, 8).scale)),
+            NodeProto(op_type="Div", input=[name, scale], output=[steps]),
+            NodeProto(op_type="Round", input=[steps], output=[integers]),
+            NodeProto(op_type="Mul", input=[integers, scale], output=[result]),
+        ]
+        return Rounding(nodes, {name: result}, self._readers[name])
 
     def clipping(self, name: str, end: str, bound: float) -> Rounding:
         """Cuts an activation off at its "low" or its "high" end, and doesn't round it."""

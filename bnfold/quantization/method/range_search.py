@@ -1,9 +1,9 @@
 """Narrows the ranges of the noisiest tensors, for as long as the noise at the outputs falls.
 
-    noise(range) = rounding noise * (width / first width)^2 + clipping noise at the low end + that at the high end
+    noise(range) = rounding noise + clipping noise at the low end + clipping noise at the high end
 
-The rounding noise is measured once. Clipping affects only the batches that reach past the end, and the few that reach
-furthest cause most of it. So a trial runs only a few batches, and weights each by the number that it stands for.
+Rounding noise is much the same in every batch. Clipping affects only the batches that reach past the end, and the few
+that reach furthest cause most of it. So a trial runs a few batches, each weighted by the number that it stands for.
 """
 
 from collections import Counter
@@ -21,8 +21,8 @@ from bnfold.quantization.plan import Plan, Range
 _MOST_TENSORS, _LEAST_SHARE = 20, 0.01
 # The batches that the trials choose from, and those that measure the rounding noise.
 _BATCHES, _BATCHES_FOR_ROUNDING = 48, 3
-# Each try moves one end to this share of its distance from zero, and stands if it leaves this share of the noise.
-_SHRINK, _MOST_LEFT = 0.7, 0.9
+# Each try moves one end to this share of its distance from zero, and stands if it removes this share of the noise.
+_SHRINK, _LEAST_GAIN = 0.7, 0.05
 # With the clipped batches ordered by how far they reach, those at these ranks stand for all up to the next rank.
 _RANKS = (0, 1, 3, 9)
 
@@ -59,21 +59,28 @@ def _least_noisy(
     """Moves in one end and then the other. `extremes` has the tensor's lowest and highest value in each batch."""
     batches = list(extremes)
     some = [batches[at] for at in spread_over(len(batches), _BATCHES_FOR_ROUNDING)]
-    rounding = float(measure([trials.rounding(name)], dict.fromkeys(some, 1 / len(some))).sum())
-    extent, least, clipping = widest, rounding, dict.fromkeys(Range._fields, 0.0)
+
+    def rounding_noise(extent: Range) -> float:
+        return float(
+            measure([trials.rounding_without_clipping(name, extent)], dict.fromkeys(some, 1 / len(some))).sum()
+        )
+
+    extent, clipping = widest, dict.fromkeys(Range._fields, 0.0)
+    first = rounding = rounding_noise(widest)
     for end in sorted(Range._fields, key=lambda end: -abs(getattr(widest, end))):
         reach = {batch: abs(getattr(extremes[batch], end)) for batch in batches}
         for narrower in _ever_narrower(extent, _hull(list(extremes.values())), end):
-            other_end = sum(clipping.values()) - clipping[end]
-            noise = rounding * (_width(narrower) / _width(widest)) ** 2 + other_end
-            if noise >= _MOST_LEFT * least:
+            # Rounding noise goes with the square of the width, unless most values round to zero.
+            gain = rounding * (1 - (_width(narrower) / _width(extent)) ** 2)
+            most_clipping = clipping[end] + gain - _LEAST_GAIN * (rounding + sum(clipping.values()))
+            if most_clipping <= clipping[end]:
                 break
             bound = getattr(narrower, end)
             clipped = float(measure([trials.clipping(name, end, bound)], _batches_past(abs(bound), reach)).sum())
-            if noise + clipped >= _MOST_LEFT * least:
+            if clipped >= most_clipping:
                 break
-            extent, least, clipping[end] = narrower, noise + clipped, clipped
-    return _Narrowed(extent, least / rounding if rounding else 1)
+            extent, rounding, clipping[end] = narrower, rounding_noise(narrower), clipped
+    return _Narrowed(extent, (rounding + sum(clipping.values())) / first if first else 1)
 
 
 def _ever_narrower(extent: Range, seen: Range, end: str) -> Iterator[Range]:
