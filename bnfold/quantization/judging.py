@@ -24,6 +24,7 @@ from bnfold.measuring.reference import OutputForms, Reference
 from bnfold.measuring.result import WORST_DB
 from bnfold.measuring.tensor_errors import Level
 from bnfold.options import Progress
+from bnfold.quantization.method.needless_factors import without_needless_factors
 from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.original_outputs import with_original_outputs
 from bnfold.quantization.plan import Plan
@@ -70,6 +71,9 @@ class Judge:
     def judged(self, plan: Plan, goals: Goals, path: Path) -> Judged:
         """The model is written to `path`."""
         asked, model = plan.options, written(plan)
+        # In float16, folding would round the weights a second time.
+        if plan.precise and not asked.rules.computes_in_float16:
+            model = without_needless_factors(model)
         options = CompareOptions(
             asked.run,
             goals,

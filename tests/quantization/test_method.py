@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from bnfold.measuring.trials import Trials
 from bnfold.quantization.method.balancing import balance_channels
 from bnfold.quantization.method.compensation import fit_layers
 from bnfold.quantization.method.factors import places_for_factors
@@ -64,8 +65,8 @@ def test_balancing_leaves_room_for_a_channel_that_the_samples_hardly_excite():
     assert in_int8(model, x[:64], [places_for_factors]).snr_on(x[64:]) > 25
 
 
-def with_silu(n):
-    x = uneven(n)
+def with_silu(n, x=None):
+    x = uneven(n, x)
     return evened(n, n.Mul(x, n.Sigmoid(x)))
 
 
@@ -77,6 +78,19 @@ def with_loud_features(n):
 @pytest.mark.parametrize("make", [with_silu, with_loud_features])
 def test_factors_let_balancing_cross_other_operators(make):
     assert gain(places_for_factors, build(make), X, UNSEEN) > 8
+
+
+def test_factors_beside_layers_that_end_up_in_float_are_folded_into_those():
+    def make(n):
+        x = n.Tanh(n.padded_conv(n.Relu(n.padded_conv(n.input("batch", 4, 8, 8), channels=(4, 64))), channels=(64, 64)))
+        return n.Add(with_silu(n, n.inputs[0].name), n.Div(n.conv(x, channels=(64, 8)), 1e5))
+
+    model = build(make)
+    all_in_int8, mixed = in_int8(model, X), in_int8(model, X, min_snr=60)
+    assert mixed.result.int8_share > 0.9 and mixed.snr_on(UNSEEN) > 60
+    # The one that stays is before the int8 branch.
+    assert [node.input[0] for node in mixed.nodes("Mul") if node.input[1] in constants(mixed.model)] == ["x1"]
+    assert sum(node.input[1] in constants(all_in_int8.model) for node in all_in_int8.nodes("Mul")) > 1
 
 
 def test_with_one_scale_for_the_weights_a_relu6_gets_a_ceiling_for_each_channel():
@@ -146,6 +160,25 @@ def test_a_range_is_narrowed_only_if_the_outputs_gain():
     )
     assert gain(narrow_ranges, cut_off_later, spiked(64, 0), spiked(32, 1)) > 10
     assert gain(narrow_ranges, passed_on, spiked(64, 0), spiked(1000, 1)) > -1
+
+
+def test_a_goal_that_the_first_plan_meets_gets_no_trial_and_no_factor(monkeypatch):
+    model, trials, each = build(with_silu), [], Trials.each
+    monkeypatch.setattr(Trials, "each", lambda *given: trials.append(given) or each(*given))
+    assert len(in_int8(model, X, min_snr=5).nodes("Mul")) == 1 and not trials
+    made = in_int8(model, X, min_snr=25)
+    assert len(made.nodes("Mul")) > 1 and trials and made.result.int8_share == 1 and made.snr_on(UNSEEN) > 25
+
+
+def test_a_goal_that_narrowing_meets_gets_no_factor():
+    def make(n):
+        x = n.Tanh(n.conv(n.input("batch", 4, 8, 8), channels=(4, 8)))
+        return n.conv(x, channels=(8, 8))
+
+    model, x = build(make), np.sinh(1.5 * X)
+    first = in_int8(model, x, min_snr=-20).result.trade_offs[0].snr_db
+    made = in_int8(model, x, min_snr=first + 1)
+    assert made.result.int8_share == 1 and not made.nodes("Mul") and made.snr_on(np.sinh(1.5 * UNSEEN)) > first + 1
 
 
 def test_a_range_keeps_what_only_one_sample_needs():
