@@ -26,6 +26,7 @@ def noise_of_each(
     progress: Progress,
     most_rounds: int | None = None,
     least_share: float = 0,
+    most_batches: int = BATCHES,
 ) -> dict[_Tensor, Array]:
     """Each tensor's noise in each part of the outputs. A group that was not split shares its noise out evenly.
 
@@ -35,7 +36,7 @@ def noise_of_each(
     groups, noise = _split(tuple(ordered), _FIRST_GROUPS), dict[_Tensor, Array]()
     splittable: dict[tuple[_Tensor, ...], float] = {}
     for turn in count(1):
-        for done, (group, by_part) in enumerate(_tried(trials, groups, roundings), 1):
+        for done, (group, by_part) in enumerate(_tried(trials, groups, roundings, most_batches), 1):
             share_done = turn - 1 + done / len(groups)
             progress(f"round {turn}, trial {done} of {len(groups)}", share_done / (most_rounds or share_done + 4))
             noise |= dict.fromkeys(group, by_part / len(group))
@@ -53,10 +54,13 @@ def noise_of_each(
 
 
 def _tried(
-    trials: Trials, groups: list[tuple[_Tensor, ...]], roundings: Mapping[_Tensor, Collection[Rounding]]
+    trials: Trials,
+    groups: list[tuple[_Tensor, ...]],
+    roundings: Mapping[_Tensor, Collection[Rounding]],
+    most_batches: int,
 ) -> Iterator[tuple[tuple[_Tensor, ...], Array]]:
     together = {group: [rounding for tensor in group for rounding in roundings[tensor]] for group in groups}
-    return trials.each(together, trials.batches(BATCHES), lambda group, measure: measure(together[group]))
+    return trials.each(together, trials.batches(most_batches), lambda group, measure: measure(together[group]))
 
 
 def _split(tensors: tuple[_Tensor, ...], ways: int) -> list[tuple[_Tensor, ...]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,14 +15,22 @@ from bnfold.quantization.plan import Plan
 _MOVING = 0.1
 
 
+class Candidate(NamedTuple):
+    item: Item
+    # The share that it takes of all the work that is quantized.
+    cost: float
+    # The share of the worst part's noise that is predicted to be left without this item and those before it.
+    noise_left: float
+
+
 def items_of(plan: Plan) -> list[Item]:
     """What may stay in higher precision. A layer's weights do so together with its input or its output."""
     stored = (weight for weights in plan.weights_alone.values() for weight in weights)
     return list(dict.fromkeys((*plan.full.sources.values(), *stored)))
 
 
-def in_order_of_gain(plan: Plan, noise: Mapping[Item, Array], allowed: float) -> Iterator[tuple[Item, float]]:
-    """Each item with its cost: the share that it takes of all that is quantized.
+def in_order_of_gain(plan: Plan, noise: Mapping[Item, Array], allowed: float) -> Iterator[Candidate]:
+    """All items, in the order in which to keep them in higher precision.
 
     `noise` has a value for each part of the outputs. A part counts by how far it is over the `allowed` noise.
     """
@@ -61,12 +70,13 @@ def in_order_of_gain(plan: Plan, noise: Mapping[Item, Array], allowed: float) ->
     )
     costs = np.array([sum(work[step] for step in sorted(steps[item], key=_position)) / total for item in items])
     left, is_taken = np.sum(list(noise.values()), 0), np.zeros(len(items), bool)
+    worst = float(left.max()) or 1
     for _ in items:
         excess = (left - allowed).clip(0) if (left > allowed).any() else left.clip(0)
         ratios = np.minimum(gains, excess).clip(0) @ excess / (costs.clip(0) + _MOVING * sizes / sizes.sum() + 1e-9)
         best = int(np.where(is_taken, -1, ratios).argmax())
-        yield items[best], max(0.0, float(costs[best]))
         left, is_taken[best] = left - gains[best], True
+        yield Candidate(items[best], max(0.0, float(costs[best])), float(left.max()) / worst)
         for step in sorted(steps[items[best]] & touched.keys(), key=_position):
             others = touched.pop(step)
             gains[others] -= layer_noise.get(step, zero)

@@ -33,6 +33,7 @@ class Measurer:
     def __init__(self, original: StagedRunner, forms: OutputForms, split: Split, role: Role, folder: Path) -> None:
         """`original` runs the original model, and may be called from several threads."""
         self._original = original
+        self._spreads: dict[str, float] | None = None
         self._forms, self._split, self._role, self._path = forms, split, role, folder / "candidate.onnx"
         kept = split.kept(role)
         self._others = sorted(set(split.indices[role]).difference(kept))
@@ -66,6 +67,12 @@ class Measurer:
             errors.add(reference, runner.outputs(reference.batch.feeds))
             samples += reference.batch.count
         return Figures([*errors.results()], errors.scorer.drop() if errors.scorer else None, samples, errors.levels())
+
+    def spreads(self, plan: Plan) -> dict[str, float]:
+        """How much each part's noise differs between samples. The first plan's figures serve for later ones too."""
+        if self._spreads is None:
+            self._spreads = self.figures(plan, Goals()).spreads
+        return self._spreads
 
     def emulator_loss_db(self, plan: Plan) -> float:
         """What the target's emulator loses against the file, on a few samples. It is 0 for a target without one."""

@@ -10,21 +10,26 @@ from bnfold.graph.proto import AttributeProto, NodeProto, TensorProto, set_attri
 from bnfold.measuring.ranking import BATCHES, noise_of_each
 from bnfold.measuring.trials import Rounding, Trials
 from bnfold.quantization.calibration import Calibration
-from bnfold.quantization.network import Weight
+from bnfold.quantization.network import Weight, multiply_adds
 from bnfold.quantization.plan import Plan, Range
 
 Item = str | Weight
 # Gives the noise that each activation (for `str`) or each weight (for `Weight`) causes in each part of the outputs.
 NoiseOf = Callable[[type], dict[Item, Array]]
 
-# A limit on time. The trials only order the tensors, and the search measures its choice on all samples.
-_ROUNDS = 4
+# Limits on time. The trials only order the tensors, and the search measures its choice on all samples. A group is split
+# only if it causes more of the noise than the average one does.
+_ROUNDS, _LEAST_SHARE = 4, 0.04
+# A large network averages the noise over many values, so a trial runs fewer of its batches: about this much work.
+_MULTIPLY_ADDS_IN_A_TRIAL, _FEWEST_BATCHES = 6e9, 2
 
 
 class PlanTrials:
     def __init__(self, plan: Plan, calibration: Calibration) -> None:
         self._plan, self._calibration = plan, calibration
         self.trials = Trials(plan.network.flow, calibration.meter(), plan.network.custom_ops)
+        work = sum(multiply_adds(plan.network, step) for step in plan.work)
+        self._batches = int(np.clip(_MULTIPLY_ADDS_IN_A_TRIAL // max(1, work), _FEWEST_BATCHES, BATCHES))
         self._readers: dict[Item, list[Step]] = {}
         for name, readers in plan.full.readers().items():
             self._readers[name] = readers
@@ -87,12 +92,16 @@ class PlanTrials:
 
     def noise_of_all(self, items: Sequence[Item]) -> Array:
         roundings = [self.rounding(item) for item in items if self.is_read(item)]
-        trials = self.trials.each({0: roundings}, self.trials.batches(BATCHES), lambda _, measure: measure(roundings))
+        trials = self.trials.each(
+            {0: roundings}, self.trials.batches(self._batches), lambda _, measure: measure(roundings)
+        )
         return next(trials)[1]
 
     def noise_of_each(self, items: Sequence[Item]) -> dict[Item, Array]:
         roundings = {item: [self.rounding(item)] for item in items if self.is_read(item)}
-        return noise_of_each(self.trials, roundings, self._calibration.progress, _ROUNDS) if roundings else {}
+        if not roundings:
+            return {}
+        return noise_of_each(self.trials, roundings, self._calibration.progress, _ROUNDS, _LEAST_SHARE, self._batches)
 
 
 def _constant(name: str, values: Array) -> NodeProto:

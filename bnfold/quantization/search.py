@@ -1,9 +1,8 @@
 """Finds the fewest tensors to keep in higher precision so that the goals hold. It never sees the held-out samples."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
 
 from bnfold.graph.dtypes import Array
 from bnfold.measuring.goals import Figures, budget_used, noise_ratio
@@ -60,19 +59,18 @@ class Search:
 
     def fastest(self, goals: Goals) -> Plan:
         """The fastest plan that meets the goals with a margin or, if none does, the most accurate one."""
-        costs: dict[Item, float] = {}
-        spent = 0.0
-        for item, cost in in_order_of_gain(self.plan, self.noise, _allowed_noise(goals) / 2):
-            spent += cost
-            if spent > self.most_cost:
+        candidates, spent = [], 0.0
+        for candidate in in_order_of_gain(self.plan, self.noise, _allowed_noise(goals) / 2):
+            if (spent := spent + candidate.cost) > self.most_cost:
                 break
-            costs[item] = cost
-        order = list(costs)
-        if not self.meets(frozenset(order), goals):
-            return self.plan.keeping(
-                min(frozenset(), frozenset(order), key=lambda precise: self.budget_used(precise, goals))
-            )
-        count = bisect_left(range(len(order)), True, 1, key=lambda count: self.meets(frozenset(order[:count]), goals))
+            candidates.append(candidate)
+        order, costs = [item for item, *_ in candidates], {item: cost for item, cost, _ in candidates}
+        excess = self.budget_used(frozenset(), goals)
+        predicted = 1 + sum(candidate.noise_left * excess > 1 for candidate in candidates)
+        count = _least(lambda count: self.meets(frozenset(order[:count]), goals), predicted, len(order))
+        if count is None:
+            best = min(frozenset(), frozenset(order), key=lambda precise: self.budget_used(precise, goals))
+            return self.plan.keeping(best)
         chosen = frozenset(order[:count])
         for item in sorted(order[: count - 1], key=lambda item: -costs[item])[:_TRIED_AGAIN]:
             if costs[item] and self.meets(chosen - {item}, goals):
@@ -103,11 +101,21 @@ class Search:
 
         Where a few samples cause most of the noise, a small set may well lack those, and seem all alike.
         """
-        return {name: max(spread, self._calibrating_spreads.get(name, 0)) for name, spread in figures.spreads.items()}
+        usual = self._calibrating.spreads(self.plan)
+        return {name: max(spread, usual.get(name, 0)) for name, spread in figures.spreads.items()}
 
-    @cached_property
-    def _calibrating_spreads(self) -> dict[str, float]:
-        return self._calibrating.figures(self.plan, Goals()).spreads
+
+def _least(is_enough: Callable[[int], bool], guess: int, most: int) -> int | None:
+    """The least count from 1 to `most` that is enough, or None. Steps from the guess double, and bisection ends it."""
+    too_few, enough, count, step = 0, most + 1, min(guess, most), 1
+    while too_few < count < enough:
+        if is_enough(count):
+            enough, count = count, count - step
+        else:
+            too_few, count = count, min(count + step, most)
+        step *= 2
+    least = bisect_left(range(enough), True, too_few + 1, key=is_enough)
+    return least if least <= most else None
 
 
 def _allowed_noise(goals: Goals) -> float:
