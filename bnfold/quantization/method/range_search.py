@@ -22,9 +22,11 @@ _MOST_TENSORS, _LEAST_SHARE = 20, 0.01
 # The batches that the trials choose from, and those that measure the rounding noise.
 _BATCHES, _BATCHES_FOR_ROUNDING = 48, 3
 # Each try moves one end to this share of its distance from zero, and stands if it removes this share of the noise.
-_SHRINK, _LEAST_GAIN = 0.7, 0.05
+_SHRINK, _LEAST_GAIN = 0.7, 0.07
 # With the clipped batches ordered by how far they reach, those at these ranks stand for all up to the next rank.
 _RANKS = (0, 1, 3, 9)
+# Other data will have batches that reach further than any of these, so the furthest stands for this many more.
+_UNSEEN_BATCHES = 2
 
 
 class _Narrowed(NamedTuple):
@@ -94,8 +96,7 @@ def _batches_past(bound: float, reach: Mapping[int, float]) -> dict[int, float]:
     """A few of the batches that reach past a bound, each with the share of all batches that it stands for."""
     ordered = sorted((batch for batch in reach if reach[batch] > bound), key=lambda batch: -reach[batch])
     counts = Counter(ordered[max(first for first in _RANKS if first <= rank)] for rank in range(len(ordered)))
-    # Other data will have samples that reach further than any of these, so the furthest counts twice.
-    counts[ordered[0]] += 1
+    counts[ordered[0]] += _UNSEEN_BATCHES
     return {batch: count / len(reach) for batch, count in counts.items()}
 
 
