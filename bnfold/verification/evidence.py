@@ -15,7 +15,7 @@ from bnfold.runtime.engine import Missing, Values, first_missing, total_bytes
 from bnfold.verification.change_batch import ChangeBatch, Results, TestInput, is_smooth
 from bnfold.verification.context import Context
 from bnfold.verification.factor_fitting import fit
-from bnfold.verification.probes.boundary_inputs import is_affine, may_tie, patch_side
+from bnfold.verification.probes.boundary_inputs import Patch, is_affine, may_tie, patch_for
 from bnfold.verification.probes.branches import can_swap_branches, with_the_other_branch
 from bnfold.verification.probes.inactive_units import SEARCHED_INPUTS, may_hide_units, sparse_versions, with_a_slope
 from bnfold.verification.probes.reach import Reach
@@ -71,11 +71,11 @@ class Evidence:
         verdicts = whole.judge(real, results)
         untested = (change for change in changes if not self._findings[change].is_tested)
         fresh = [change for change in untested if not has_failed(verdicts[change])]
-        for group, side in self._groups(fresh, real.values):
+        for group, patch in self._groups(fresh, real.values):
             batch = whole if group == changes else ChangeBatch(self._context, self._diff, group)
-            self._test_synthetic(batch, side, real.values, verdicts)
+            self._test_synthetic(batch, patch, real.values, verdicts)
             passed = [change for change in group if has_passed(verdicts[change])]
-            self._test_inactive_units(passed, side, real.values)
+            self._test_inactive_units(passed, patch, real.values)
         for change in changes:
             if not has_failed(verdicts[change]):
                 verdicts[change] = self._with_differences(change, real.values, verdicts[change])
@@ -93,31 +93,32 @@ class Evidence:
         boundary = None if self._findings[change].is_tested else self._synthetic.boundary_of(change)
         sources: list[Callable[[float, int], Values]] = []
         if boundary:
-            for side in dict.fromkeys((patch_side(self._diff, change, boundary, real, self._context.factors), None)):
-                sources.append(partial(self._synthetic.values, [change], real, side, for_a_fit=True))
+            for patch in dict.fromkeys((patch_for(self._diff, change, boundary, real, self._context.factors), None)):
+                sources.append(partial(self._synthetic.values, [change], real, patch, for_a_fit=True))
         sources.append(lambda *_: real)
         for source in sources:
             if factors := fit(self._context, self._diff, change, source):
                 self._context.factors[change.tensor] = factors
                 return
 
-    def _groups(self, changes: list[Change], real: Values) -> Iterator[tuple[list[Change], int | None]]:
-        """Changes that can share synthetic inputs, and the side of a small image that suits them all, if any."""
-        groups: dict[object, list[tuple[Change, int | None]]] = defaultdict(list)
+    def _groups(self, changes: list[Change], real: Values) -> Iterator[tuple[list[Change], Patch | None]]:
+        """Changes that can share synthetic inputs, and the small images that suit them all, if any."""
+        groups: dict[object, list[tuple[Change, Patch | None]]] = defaultdict(list)
         for change in changes:
             boundary = self._synthetic.boundary_of(change)
             if boundary and any(_can_be_replaced(real[name]) for name in boundary.free):
-                side = patch_side(self._diff, change, boundary, real, self._context.factors)
-                kind = (is_affine(self._diff, change), may_tie(change), side is None, _has_few_values(change, real))
+                patch = patch_for(self._diff, change, boundary, real, self._context.factors)
+                size = patch if patch is None or patch.real_width else "any side"
+                kind = (is_affine(self._diff, change), may_tie(change), size, _has_few_values(change, real))
                 # A change that derives its leaves runs alone, since another may replace those leaves.
-                groups[change if boundary.steps or change.is_deep else kind].append((change, side))
+                groups[change if boundary.steps or change.is_deep else kind].append((change, patch))
         for members in groups.values():
-            yield [change for change, _ in members], max(side or 0 for _, side in members) or None
+            yield [change for change, _ in members], max((patch for _, patch in members if patch), default=None)
 
-    def _test_synthetic(self, batch: ChangeBatch, side: int | None, real: Values, verdicts: Verdicts) -> None:
+    def _test_synthetic(self, batch: ChangeBatch, patch: Patch | None, real: Values, verdicts: Verdicts) -> None:
         lacks_evidence = not all(isinstance(verdicts[change], Comparison) for change in batch.changes)
         found: Verdicts = {}
-        for test_input in self._test_inputs(batch.changes, side, real, lacks_evidence):
+        for test_input in self._test_inputs(batch.changes, patch, real, lacks_evidence):
             for change, verdict in batch.judge(test_input).items():
                 # Zeros can show a fault, but they don't test the weights, so agreement on them is no evidence.
                 if test_input.amplitude or has_failed(verdict):
@@ -127,18 +128,18 @@ class Evidence:
         agreed = [change for change, verdict in found.items() if has_passed(verdict)]
         for change in agreed:
             self._findings[change].holds_for_any_values = is_smooth(self._diff, change)
-            self._findings[change].holds_at_any_size = bool(side)
+            self._findings[change].holds_at_any_size = patch is not None
         # Recheck at the real size before reporting a mismatch.
-        if side and (others := [change for change in found if not self._findings[change].holds_at_any_size]):
+        if patch and (others := [change for change in found if not self._findings[change].holds_at_any_size]):
             self._test_synthetic(ChangeBatch(self._context, self._diff, others), None, real, verdicts)
-        for change in agreed if side else found:
+        for change in agreed if patch else found:
             verdicts[change] = stronger(verdicts[change], found[change])
 
-    def _test_inactive_units(self, changes: list[Change], side: int | None, real: Values) -> None:
+    def _test_inactive_units(self, changes: list[Change], patch: Patch | None, real: Values) -> None:
         if changes := list(filter(may_hide_units, changes)):
             batch, found = ChangeBatch(self._context, self._diff, changes), dict[Change, Verdict]()
             for draw in range(_DEEP_DRAWS):
-                values = self._synthetic.values(changes, real, side, 1.0, draw)
+                values = self._synthetic.values(changes, real, patch, 1.0, draw)
                 verdicts = batch.judge(TestInput(values, _in_words(1), synthetic=True, edit=with_a_slope))
                 found |= {change: verdict for change, verdict in verdicts.items() if has_failed(verdict)}
             for change in found:
@@ -163,11 +164,11 @@ class Evidence:
         return unchecked(self._diff, change, "it differs in a unit that no input turned on")
 
     def _test_inputs(
-        self, changes: Sequence[Change], side: int | None, real: Values, lacks_evidence: bool
+        self, changes: Sequence[Change], patch: Patch | None, real: Values, lacks_evidence: bool
     ) -> Iterator[TestInput]:
         first = changes[0]
         affine = is_affine(self._diff, first)
-        few_values = side is None and _has_few_values(first, real)
+        few_values = patch is None and _has_few_values(first, real)
         draws = 1 if not few_values else _DEEP_DRAWS if first.is_deep else _ENOUGH_VALUES
         # In an affine region, large values test the weights, and real values test the bias.
         if affine:
@@ -177,7 +178,7 @@ class Evidence:
         else:
             amplitudes = [*[1.0] * draws, LARGE, SMALL]
         for draw, amplitude in enumerate([*amplitudes, 0.0]):
-            values = self._synthetic.values(changes, real, side, amplitude, draw)
+            values = self._synthetic.values(changes, real, patch, amplitude, draw)
             # On zeros a layer gives only its bias. That can nearly cancel in a channel, so compare the whole tensor.
             only_bias = affine and not amplitude and not first.operators.isdisjoint(LAYERS)
             yield TestInput(values, _in_words(amplitude), synthetic=True, amplitude=amplitude, by_channel=not only_bias)

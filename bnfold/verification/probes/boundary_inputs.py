@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from math import ceil
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from bnfold.graph.analysis.operators import (
     READS_SHAPE_ONLY,
     REARRANGING,
 )
-from bnfold.graph.dtypes import is_float
+from bnfold.graph.dtypes import Array, is_float
 from bnfold.graph.proto import attribute
 from bnfold.measuring.pairing.change import Change
 from bnfold.measuring.pairing.diff import Diff
@@ -39,6 +40,17 @@ class Boundary:
     steps: list[Step]
     # Every tensor that those steps and the two regions start from.
     needs: list[str]
+
+
+class Patch(NamedTuple):
+    """Small images that take the place of a change's leaves."""
+
+    side: int
+    # If the leaves have several resolutions: the real width of the widest. The others shrink in proportion.
+    real_width: int = 0
+
+    def side_for(self, real: Array) -> int:
+        return int(self.side * real.shape[-1] // self.real_width) if self.real_width else self.side
 
 
 def boundary_of(diff: Diff, change: Change) -> Boundary | None:
@@ -79,27 +91,52 @@ def may_tie(change: Change) -> bool:
     return not change.operators.isdisjoint(_ORDERING) and not change.operators.isdisjoint(_SATURATING)
 
 
-def patch_side(
+def patch_for(
     diff: Diff, change: Change, boundary: Boundary, real: dict[str, Any], factors: Mapping[str, Factors]
-) -> int | None:
-    """The odd side length of a small image that is enough to test a change. None if it needs the real size."""
+) -> Patch | None:
+    """The smallest images that test a change, with odd sides if possible. None if it needs the real size."""
     steps = change.original.steps
-    channels_first = {step.reads[0] for step in steps if step.proto.op_type in CHANNELS_FIRST_LAYERS | POOLS}
-    channels_first.update(name for name in boundary.needs if name in factors and factors[name].has_channels_first)
     extents = {np.shape(real[name])[2:] if is_float(real[name]) else () for name in boundary.free}
     sides = zip(diff.flows, change.regions, strict=True)
     is_local = all(step.proto.op_type in LOCAL for side in sides for step, _ in _steps_on_data(*side))
-    if boundary.steps or not is_local or not channels_first.issuperset(boundary.needs):
+    if boundary.steps or not is_local or not extents or () in extents:
         return None
-    if len(extents) != 1 or () in extents:
-        return None
+    channels_first = {step.reads[0] for step in steps if step.proto.op_type in CHANNELS_FIRST_LAYERS | POOLS}
+    channels_first.update(name for name in boundary.needs if name in factors and factors[name].has_channels_first)
+    affine = is_affine(diff, change)
+    for step in reversed(steps):
+        if affine and step.op == "Concat" and step.outputs[0] in channels_first and attribute(step.proto, "axis") == 1:
+            channels_first.update(step.reads)
     span, stride = 1, 1
     for step in steps:
         weights = diff.original.initializer_of(step.reads[1]) if "Conv" in step.op and step.reads[1:] else None
         kernel = attribute(step.proto, "kernel_shape") or (weights.dims[2:] if weights is not None else ())
         span += stride * (max(kernel, default=1) - 1) * max(attribute(step.proto, "dilations") or [1])
-        stride *= max(attribute(step.proto, "strides") or [1])
-    return (span + stride) | 1 if span + stride <= _LARGEST_PATCH else None
+        stride *= _stride_of(step)
+    if span + stride > _LARGEST_PATCH or not channels_first.issuperset(boundary.needs):
+        return None
+    if len(extents) == 1:
+        return Patch((span + stride) | 1)
+    # Leaves of several resolutions, as in a DenseNet, still fit together if the side is a multiple of the stride.
+    # That is no odd side, so both models must stride with the same nodes.
+    widest: tuple[int, ...] = max(extents)
+    first, second = (
+        [(step.op, list(step.proto.attribute)) for step in region.steps if _stride_of(step) > 1]
+        for region in change.regions
+    )
+    if first == second and affine and all(_is_strided(widest, size, stride) for size in extents):
+        return Patch(stride * (ceil(span / stride) + 1), widest[-1])
+    return None
+
+
+def _stride_of(step: Step) -> int:
+    return int(max(attribute(step.proto, "strides") or [1]))
+
+
+def _is_strided(large: tuple[int, ...], small: tuple[int, ...], stride: int) -> bool:
+    """Whether `large` is `small` times a divisor of the stride."""
+    ratio = large[-1] // max(1, small[-1])
+    return ratio > 0 and stride % ratio == 0 and large == tuple(ratio * size for size in small)
 
 
 def _steps_on_data(flow: Dataflow, region: Region) -> Iterator[tuple[Step, list[bool]]]:

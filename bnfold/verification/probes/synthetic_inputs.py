@@ -18,7 +18,7 @@ from bnfold.measuring.pairing.distance import abs_max
 from bnfold.measuring.pairing.factors import Factors
 from bnfold.runtime.engine import Missing, Values
 from bnfold.verification.context import Context
-from bnfold.verification.probes.boundary_inputs import boundary_of, is_affine
+from bnfold.verification.probes.boundary_inputs import Patch, boundary_of, is_affine
 
 # Exceeds a Clip's bounds, and is as large as unscaled pixels.
 LARGE = 2.0**8
@@ -45,7 +45,7 @@ class SyntheticInputs:
         self,
         changes: Sequence[Change],
         real: Values,
-        side: int | None,
+        patch: Patch | None,
         amplitude: float,
         draw: int,
         for_a_fit: bool = False,
@@ -56,7 +56,7 @@ class SyntheticInputs:
         boundaries = [boundary for change in changes if (boundary := self.boundary_of(change))]
         values = {name: real[name] for boundary in boundaries for name in boundary.needs}
         for name in dict.fromkeys(name for boundary in boundaries for name in boundary.free):
-            values[name] = self._value(name, real[name], amplitude, draw, side, any_range=affine or for_a_fit)
+            values[name] = self._value(name, real[name], amplitude, draw, patch, any_range=affine or for_a_fit)
             values[name] = (given or values).get(name, values[name])
             if self._diff.pairing.rescaled and is_float(values[name]):
                 values[name] = self._for_equalized(name, values[name], not affine, for_a_fit)
@@ -102,8 +102,8 @@ class SyntheticInputs:
             values = values * (damping if for_a_fit else damping == 1)
         return np.asarray(values, test_values.dtype)
 
-    def _value(self, name: str, real: Any, amplitude: float, draw: int, side: int | None, any_range: bool) -> Any:
-        """Random values in place of a real or Missing one. With `side`, a batch of two small images."""
+    def _value(self, name: str, real: Any, amplitude: float, draw: int, patch: Patch | None, any_range: bool) -> Any:
+        """Random values in place of a real or Missing one. With `patch`, a batch of two small images."""
         if isinstance(real, Missing):
             elem_type, shape = self._guess(name)
             if elem_type not in FLOATS or prod(shape) * np.float64().itemsize > MAX_GENERATED_BYTES:
@@ -119,7 +119,7 @@ class SyntheticInputs:
         if amplitude > 1 and np.isfinite(typical := abs_max(sample) / _PEAK_OVER_TYPICAL):
             amplitude *= min(max(typical, 1), LARGE)
         images = 2 if amplitude else 1  # a second image of zeros would repeat the first
-        shape = real.shape if side is None else (images, real.shape[1], *[side] * (real.ndim - 2))
+        shape = real.shape if patch is None else (images, real.shape[1], *[patch.side_for(real)] * (real.ndim - 2))
         # Seeded by the real values, so that equal tensors get equal replacements.
         values = self._context.normal.take(shape, zlib.crc32(sample.tobytes(), draw)).astype(real.dtype, copy=False)
         values *= amplitude
