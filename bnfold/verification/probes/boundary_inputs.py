@@ -95,7 +95,7 @@ def patch_for(
     diff: Diff, change: Change, boundary: Boundary, real: dict[str, Any], factors: Mapping[str, Factors]
 ) -> Patch | None:
     """The smallest images that test a change, with odd sides if possible. None if it needs the real size."""
-    steps = change.original.steps
+    steps, affine = change.original.steps, is_affine(diff, change)
     extents = {np.shape(real[name])[2:] if is_float(real[name]) else () for name in boundary.free}
     sides = zip(diff.flows, change.regions, strict=True)
     is_local = all(step.proto.op_type in LOCAL for side in sides for step, _ in _steps_on_data(*side))
@@ -103,7 +103,6 @@ def patch_for(
         return None
     channels_first = {step.reads[0] for step in steps if step.proto.op_type in CHANNELS_FIRST_LAYERS | POOLS}
     channels_first.update(name for name in boundary.needs if name in factors and factors[name].has_channels_first)
-    affine = is_affine(diff, change)
     for step in reversed(steps):
         if affine and step.op == "Concat" and step.outputs[0] in channels_first and attribute(step.proto, "axis") == 1:
             channels_first.update(step.reads)

@@ -138,5 +138,9 @@ def _within(values: Array, low: Array, high: Array) -> Array:
     """A rewrite after a Relu may rely on never seeing a negative value, and likewise for other bounds."""
     if not broadcasts(low, values):
         low, high = low.min(), high.max()
-    mirrored = np.where(low >= 0, low + np.abs(values), np.where(high <= 0, high - np.abs(values), values))
+    mirrored = np.where(high <= 0, high - np.abs(values), values) if (high <= 0).any() else values
+    if (low >= 0).all():
+        mirrored = low + np.abs(values)
+    elif (low >= 0).any():
+        mirrored = np.where(low >= 0, low + np.abs(values), mirrored)
     return np.asarray(mirrored.clip(low, high), values.dtype)
