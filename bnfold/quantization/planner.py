@@ -14,6 +14,7 @@ from bnfold.quantization.method.factors import Place, places_for_factors, with_f
 from bnfold.quantization.method.float16_nodes import choose_float16_nodes
 from bnfold.quantization.method.range_search import narrow_ranges
 from bnfold.quantization.method.steps import calibrated
+from bnfold.quantization.method.token_scales import with_cheap_factors
 from bnfold.quantization.method.uncalibrated import keep_uncalibrated_in_float
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.search import Search
@@ -28,7 +29,7 @@ class Planner:
     def __init__(self, plan: Plan, calibration: Calibration, choosing: Measurer, calibrating: Measurer) -> None:
         """`plan` has only the float model. Each plan that is made from it is kept, for a call with other goals."""
         self._calibration, self._choosing, self._calibrating = calibration, choosing, calibrating
-        self._float_plan = keep_uncalibrated_in_float(plan, calibration)
+        self._float_plan = with_cheap_factors(keep_uncalibrated_in_float(plan, calibration))
         self._by_factors: dict[tuple[Place, ...], Search] = {}
         self._by_wider: dict[Search, Search] = {}
 

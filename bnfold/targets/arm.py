@@ -35,7 +35,7 @@ class Arm(Target):
     dequantizes_at_run_time = True
     needs_kernel_forms = True
     has_runner = False
-    caveat = "; the int8 share is from the kernels that it chooses for Arm"
+    caveat = ", which gives the values of Arm's kernels on any host"
 
     @property
     def tells_kernels(self) -> bool:

@@ -153,3 +153,12 @@ def test_a_layer_that_a_goal_keeps_in_float_loses_its_scales():
     made = in_int8(build(make), normal(64, 6, 4), min_snr=25, without=[places_for_factors])
     assert len(made.result.high_precision_layers) == len(made.nodes("ReduceMax")) == 1
     assert made.snr_on(normal(8, 6, 4, seed=1)) > 25
+
+
+@pytest.mark.parametrize(("outputs", "is_cheap"), [(8, False), (4096, True)])
+def test_loud_channels_before_row_scales_get_factors_for_any_goal_if_those_are_cheap(outputs, is_cheap):
+    loudness = np.geomspace(1, 100, 16, dtype=np.float32)
+    model = build(lambda n: n.MatMul(n.Abs(n.input("batch", 2, 16)), n.normal(16, outputs) / loudness[:, None]))
+    made = in_int8(model, normal(64, 2, 16) * loudness, min_snr=0)
+    assert len(made.nodes("Mul")) == 2 + is_cheap
+    assert (made.snr_on(normal(8, 2, 16, seed=1) * loudness) > 30) == is_cheap

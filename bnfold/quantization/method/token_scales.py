@@ -18,10 +18,14 @@ from bnfold.graph.model import Model
 from bnfold.graph.proto import NodeProto, TensorProto, attribute, set_attribute
 from bnfold.graph.tensors import InMemory
 from bnfold.quantization.calibration import Calibration
+from bnfold.quantization.method.channels import followed_channels
+from bnfold.quantization.method.factors import Place, with_factors
 from bnfold.quantization.network import Layer, Network
 from bnfold.quantization.plan import Plan
 
 _FIRST_AXES_AS_INPUT = 18
+# A share of the model's time that is within the noise of timing.
+_UNNOTICED_TIME = 0.03
 
 
 def scale_tokens(plan: Plan, calibration: Calibration) -> Plan:
@@ -35,6 +39,26 @@ def scale_tokens(plan: Plan, calibration: Calibration) -> Plan:
         return plan
     model = _with_row_scales(network.model, readers, typical)
     return Plan(network.with_model(model), plan.options, balanced=plan.balanced)
+
+
+def with_cheap_factors(plan: Plan) -> Plan:
+    """Adds factors before all row scales, whatever the goal, if together they take no noticeable time.
+
+    A row's loudest channel sets its scale. Unbalanced, a decoder can meet a goal and be far worse on some tokens.
+    """
+    network, readers = plan.network, layers_to_scale(plan)
+    if not readers:
+        return plan
+    channels = followed_channels(network)[1]
+    names = [
+        name
+        for name, layers in readers.items()
+        if not (name in channels.tensors and channels.scale_of[channels.tensors[name]].all())
+        and all(len(network.readers(layer.weight.name)) == 1 for layer in layers)  # a shared weight takes no scale
+    ]
+    if sum(plan.time_of_a_node(names).values()) > _UNNOTICED_TIME:
+        return plan
+    return with_factors(plan, [Place(name, len(network.shapes[name]) - 1) for name in names])
 
 
 def layers_to_scale(plan: Plan) -> dict[str, list[Layer]]:
