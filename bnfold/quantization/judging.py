@@ -26,13 +26,13 @@ from bnfold.measuring.tensor_errors import Level
 from bnfold.options import Progress
 from bnfold.quantization.method.needless_factors import without_needless_factors
 from bnfold.quantization.options import QuantizeOptions
-from bnfold.quantization.original_outputs import with_original_outputs
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.planner import Planner
 from bnfold.quantization.result import LatencyRatio, OtherSize
 from bnfold.quantization.samples import Split
 from bnfold.quantization.search import Search
 from bnfold.quantization.writer import written
+from bnfold.quantization.writing.original_outputs import with_original_outputs
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.targets.runners import quick_runner

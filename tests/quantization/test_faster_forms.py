@@ -97,7 +97,7 @@ def test_a_first_conv_gets_four_input_channels_where_that_is_faster(side, channe
         (lambda n, x: n.HardSigmoid(x, alpha=0.5, beta=0.25), True),
         (lambda n, x: n.HardSigmoid(x, alpha=-0.5), False),
         (lambda n, x: n.HardSigmoid(x, beta=-0.25), False),
-        (lambda n, x: n.Relu(n.HardSigmoid(x)), False),
+        (lambda n, x: n.Relu(n.HardSigmoid(n.Mul(x, 0.4))), False),
     ],
 )
 def test_a_hard_sigmoid_between_convs_runs_on_integers(activation, is_integer):

@@ -1,4 +1,4 @@
-"""Finds where channels of zeros make onnxruntime's int8 Convs faster. They change no result.
+"""Adds channels of zeros where they make onnxruntime's int8 Convs faster. They change no result.
 
 Its fast kernels (mlas/lib/convsym.cpp) need a multiple of 16 channels in a depthwise Conv, and of 4 input channels in
 a dense one. A depthwise Conv gets more channels from the Convs before it, and the Convs after it weigh those by zero.
@@ -8,11 +8,14 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from bnfold.graph.analysis.dataflow import Step
 from bnfold.graph.analysis.operators import GLOBAL_POOLS, POOLS
-from bnfold.graph.proto import attribute
+from bnfold.graph.proto import NodeProto, attribute, set_attribute
 from bnfold.quantization.network import Network, multiply_adds
 from bnfold.quantization.plan import Plan
+from bnfold.quantization.writing.builder import Builder
 
 _DEPTHWISE_MULTIPLE, _INPUT_MULTIPLE, _OUTPUT_MULTIPLE = 16, 4, 16
 # Measured: for each multiply-add of a depthwise Conv, the fast kernel saves the time of this many in a dense Conv.
@@ -63,7 +66,34 @@ def channel_padding(plan: Plan) -> ChannelPadding:
     return padding
 
 
-def channel_axis(network: Network, constant: str, tensor: str) -> int | None:
+def pad_node(new: Builder, plan: Plan, padding: ChannelPadding, step: Step, node: NodeProto) -> None:
+    """Pads a node's float constants. A quantized Conv has its padding already."""
+    network, extra = plan.network, padding.tensors.get(step.outputs[0], 0)
+    if step.op == "Conv" and network.layers[step].is_depthwise:
+        set_attribute(node, "group", attribute(node, "group") + extra)
+    if step in plan.placement.bits:
+        return
+    for position, name in enumerate(step.proto.input):
+        if not network.is_float_constant(name):
+            continue
+        values = network.array(name)
+        if step.op == "Conv":
+            widths = padding.of_weights(network, step)[: values.ndim]
+        elif (axis := _channel_axis(network, name, step.outputs[0])) is not None:
+            widths = [(0, extra if other == axis else 0) for other in range(values.ndim)]
+        else:
+            continue
+        node.input[position] = new.constant(f"{name}_padded", np.pad(values, widths))
+
+
+def input_pad(new: Builder, name: str, rank: int, extra: int) -> NodeProto:
+    """A Pad that gives a tensor `extra` more channels."""
+    amounts = np.zeros((2, rank), np.int64)
+    amounts[1, 1] = extra
+    return new.node("Pad", [name, new.constant("pads", amounts.ravel())], f"{name}_padded")
+
+
+def _channel_axis(network: Network, constant: str, tensor: str) -> int | None:
     """The axis of a constant that meets the tensor's channels as they broadcast, unless it is missing or has size 1."""
     shape = network.array(constant).shape
     axis = len(shape) - len(network.shapes[tensor]) + 1

@@ -1,0 +1,34 @@
+"""Writes a quantized HardSigmoid as an Add, since onnxruntime has an integer kernel only for that.
+
+    HardSigmoid(x) = Clip(alpha * x + beta, 0, 1)
+
+alpha goes into the scale with which x is dequantized, and the range of the result does the work of the Clip.
+"""
+
+import numpy as np
+
+from bnfold.graph.analysis.dataflow import Step
+from bnfold.graph.proto import NodeProto, attribute
+from bnfold.quantization.plan import Grid, Plan
+from bnfold.quantization.writing.builder import Builder
+
+
+def hard_sigmoid_as_add(new: Builder, plan: Plan, gate: Step, node: NodeProto, integers: str) -> list[NodeProto]:
+    """Changes `node` if it can, and returns the nodes that must come before it. `integers` are those of its input."""
+    alpha, beta, bits = attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5), plan.placement.bits[gate]
+    data, result = gate.reads[0], plan.placement.absorbed.get(gate, gate).outputs[0]
+    grid, result_grid = plan.grid(data, bits), plan.grid(result, bits)
+    limits = np.iinfo(result_grid.zero_point.dtype)
+    clamps = result_grid.zero_point == limits.min and result_grid.scale <= np.float32(1 / (limits.max - limits.min))
+    if alpha <= 0 or beta <= 0 or not clamps:
+        return []
+    integer = grid.zero_point.dtype.type
+    scaled = [integers, *new.parameters(data, grid._replace(scale=np.float32(alpha * grid.scale)))]
+    offset = [new.constant("one", np.asarray(integer(1))), *new.parameters("beta", Grid(np.float32(beta), integer(0)))]
+    operands = [
+        new.node("DequantizeLinear", scaled, f"{data}_times_alpha"),
+        new.node("DequantizeLinear", offset, f"{result}_beta"),
+    ]
+    node.op_type, node.input[:] = "Add", [operand.output[0] for operand in operands]
+    del node.attribute[:]
+    return operands
