@@ -212,6 +212,8 @@ def shares_of_work(network: Network) -> dict[Step, float]:
 
 def multiply_adds(network: Network, step: Step) -> int:
     weights = sum(prod(network.shapes[weight.name]) for weight in network.stored_weights.get(step, ()))
+    if step.op == "Einsum" and len(step.proto.input) == 2 and network.shapes.keys() >= {*step.reads, *step.outputs}:
+        return _einsum_multiply_adds(step, network.shapes)
     if step.op not in LINEAR | RECURRENT or not network.shapes.keys() >= {*step.proto.input[:2]}:
         return 0 if step.op == "Gather" else weights
     data, kernel = (network.shapes[name] for name in step.proto.input[:2])
@@ -221,3 +223,15 @@ def multiply_adds(network: Network, step: Step) -> int:
         return prod(data) * prod(kernel[1:])
     depth = prod(kernel[1:]) if step.op == "Conv" else data[0 if attribute(step.proto, "transA") else -1]
     return prod(network.shapes.get(step.outputs[0], (0,))) * depth
+
+
+def _einsum_multiply_adds(step: Step, shapes: Mapping[str, tuple[int, ...]]) -> int:
+    """Without an axis that both inputs sum over, it is no matrix product, and counts as none."""
+    terms, sizes = attribute(step.proto, "equation", "").replace(" ", "").partition("->")[0], dict[str, int]()
+    for term, name in zip(terms.split(","), step.proto.input, strict=True):
+        before, _, after = term.partition("...")
+        shape = shapes[name]
+        sizes |= dict(zip(before, shape, strict=False)) | dict(zip(after[::-1], shape[::-1], strict=False))
+    result = attribute(step.proto, "equation", "").partition("->")[2]
+    summed = [size for label, size in sizes.items() if terms.count(label) > 1 and label not in result]
+    return prod(shapes[step.outputs[0]]) * prod(summed) if summed else 0

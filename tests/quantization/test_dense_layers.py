@@ -8,7 +8,7 @@ from bnfold.graph.io.read import load
 from bnfold.quantization.method.factors import places_for_factors
 from bnfold.quantization.preparation.dense_layers import EINSUMS, LEADING_ONES
 from tests.helpers.int8 import normal
-from tests.helpers.nets import assert_close, build, constants, feeds, operators, run
+from tests.helpers.nets import Net, assert_close, build, constants, feeds, operators, run
 from tests.helpers.quantizing import float_layers, in_int8
 
 
@@ -75,6 +75,17 @@ def test_both_spellings_get_integer_kernels_and_keep_their_names():
     assert in_int8(build(make), normal(32, 6, 16), keep_float=["heads"]).result.float_nodes[0].node == "heads"
 
 
+@pytest.mark.parametrize(
+    ("equation", "work"), [("bqd,bkd->bqk", 6 * 6 * 8), ("...qd,...kd", 6 * 6 * 8), ("bqd,bqd->bqd", 0)]
+)
+def test_an_einsum_of_two_computed_tensors_counts_as_float_work(equation, work):
+    def make(n):
+        x = n.MatMul(n.input("batch", 6, 16), n.normal(16, 8))
+        return n.Einsum(x, n.Tanh(x), equation=equation)
+
+    assert in_int8(build(make), normal(32, 6, 16)).result.int8_share == pytest.approx(768 / (768 + work))
+
+
 TOKENS = np.random.default_rng(0).integers(0, 300, (48, 5))
 
 
@@ -97,6 +108,19 @@ def test_a_table_that_is_also_read_transposed_is_stored_once(head):
     made = in_int8(build(lambda n: language_model(n, head)), TOKENS[:32])
     assert sorted(values.shape for values in made.stored(np.int8)) == [(32, 32), (300, 32)]
     assert (made.stored(np.float32), float_layers(made.model)) == ([], []) and made.snr_on(TOKENS[32:, :3]) > 28
+
+
+def test_the_branches_of_a_merged_decoder_share_one_table():
+    n = Net()
+    table, ids = n.const(n.normal(300, 32)), n.input("batch", 5, dtype=np.int64)
+    then, otherwise = (
+        inner.graph(inner.MatMul(inner.Tanh(inner.Gather(table, ids)), inner.Transpose(table)))
+        for inner in (n.branch(), n.branch())
+    )
+    is_even = n.Equal(n.Mod(n.ReduceSum(ids, keepdims=0), 2), 0)
+    made = in_int8(n.model(n.If(is_even, then_branch=then, else_branch=otherwise)), TOKENS[:32])
+    assert ([values.shape for values in made.stored(np.int8)], made.stored(np.float32)) == ([(300, 32)], [])
+    assert made.snr_on(TOKENS[32:]) > 30
 
 
 def test_a_table_whose_layer_stays_in_float_is_stored_only_in_float():

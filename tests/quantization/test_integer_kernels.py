@@ -117,6 +117,7 @@ def test_onnxruntime_gives_every_layer_of_a_random_graph_an_integer_kernel(seed)
     made = quickly_in_int8(seed)
     assert (float_layers(made.model), float_layers(with_a_fixed_batch(made.model))) == ([], [])
     assert (made.result.int8_share, made.result.float_nodes) == (1, ())
+    assert made.snr_on(random_network(seed)[1][:1]) > 15
 
 
 @needs_openvino
