@@ -6,7 +6,7 @@ from bnfold.graph.analysis.dataflow import Step
 from bnfold.graph.io.write import saved
 from bnfold.paths import temporary_folder
 from bnfold.quantization.plan import Plan
-from bnfold.quantization.writer import written
+from bnfold.quantization.writer import written_to_ship
 
 # A runtime adds to a node's name as it merges nodes. A model's own names may be missing, or lie within one another.
 _TAG, _ANY_TAG = "bnfold_layer_{}_", re.compile(r"bnfold_layer_\d+_")
@@ -19,7 +19,7 @@ def steps_in_integer_kernels(plan: Plan) -> set[Step]:
         return plan.integer_steps
     tags = {step: _TAG.format(step.position) for step in plan.work}
     with temporary_folder() as folder:
-        model = saved(written(plan, tags), folder / "tagged.onnx")
+        model = saved(written_to_ship(plan, tags), folder / "tagged.onnx")
         kernels = target.kernels(model, network.custom_ops, network.batch.feeds, runs=1)
     steps, is_integer, unnamed = {tag: step for step, tag in tags.items()}, dict[Step, bool](), 0
     for kernel in kernels:

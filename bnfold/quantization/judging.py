@@ -24,14 +24,13 @@ from bnfold.measuring.reference import OutputForms, Reference
 from bnfold.measuring.result import WORST_DB
 from bnfold.measuring.tensor_errors import Level
 from bnfold.options import Progress
-from bnfold.quantization.method.needless_factors import without_needless_factors
 from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.planner import Planner
 from bnfold.quantization.result import LatencyRatio, OtherSize
 from bnfold.quantization.samples import Split
 from bnfold.quantization.search import Search
-from bnfold.quantization.writer import written
+from bnfold.quantization.writer import written_to_ship
 from bnfold.quantization.writing.original_outputs import with_original_outputs
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.sessions import DoesNotRunError
@@ -70,10 +69,7 @@ class Judge:
 
     def judged(self, plan: Plan, goals: Goals, path: Path) -> Judged:
         """The model is written to `path`."""
-        asked, model = plan.options, written(plan)
-        # In float16, folding would round the weights a second time.
-        if plan.precise and not asked.rules.computes_in_float16:
-            model = without_needless_factors(model)
+        asked, model = plan.options, written_to_ship(plan)
         options = CompareOptions(
             asked.run,
             goals,

@@ -16,6 +16,7 @@ from bnfold.graph.proto import (
     with_inputs_renamed,
 )
 from bnfold.quantization.float16 import in_float16
+from bnfold.quantization.method.needless_factors import without_needless_factors
 from bnfold.quantization.method.weights import rounded_to_nearest
 from bnfold.quantization.network import Layer, Weight
 from bnfold.quantization.plan import Grid, Plan, QuantizedWeight
@@ -32,6 +33,13 @@ _INT16_LIMIT = 32767
 def written(plan: Plan, node_names: Mapping[Step, str] | None = None) -> Model:
     """`node_names` gives some steps' nodes other names."""
     return in_float16(_Writer(plan, node_names or {}).model(), plan.float16)
+
+
+def written_to_ship(plan: Plan, node_names: Mapping[Step, str] | None = None) -> Model:
+    """The model of `written`, without the factors that only cost time. The search doesn't need that done."""
+    model = written(plan, node_names)
+    # In float16, folding would round the weights a second time.
+    return without_needless_factors(model) if plan.precise and not plan.options.rules.computes_in_float16 else model
 
 
 class _Writer:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from bnfold.quantization.method.factors import places_for_factors
 from tests.helpers.int8 import features, normal, output_of, raw_features, standardizing
 from tests.helpers.nets import build, constants
 from tests.helpers.quantizing import classifier, encoder, in_int8
@@ -168,7 +169,7 @@ def test_a_kept_layer_stays_in_float_when_onnxruntime_loads_the_file():
         x = n.Relu(n.conv(n.input("batch", 3, 8, 8), channels=(3, 4)))
         return n.conv(n.Relu(n.conv(x, name="middle")))
 
-    made = in_int8(build(three), X, keep_float=["middle"])
+    made = in_int8(build(three), X, keep_float=["middle"], without=[places_for_factors])
     assert made.kernels["QLinearConv"] == 1 and "middle" in made.result.nodes_to_exclude
     assert made.result.int8_share == pytest.approx(16 / (12 + 16 + 16))
 
