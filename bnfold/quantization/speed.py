@@ -18,6 +18,7 @@ _PROFILED_RUNS = 6
 _SHORTEST_PROFILED_MS = 0.1
 # A smaller change, as a share of the original's time, is not named.
 _LEAST_CHANGE = 0.03
+_MOST_NAMED = 4
 _LAYERS, _CONVERSIONS = "the layers", "converting to and from int8"
 _GROUPS = {"integer layer": _LAYERS, "float layer": _LAYERS, "conversion": _CONVERSIONS}
 
@@ -67,10 +68,12 @@ def changes_in_words(original: Sequence[Kernel], quantized: Sequence[Kernel], *,
     for kernels, factor in ((original, -1), (quantized, ratio)):
         total = sum(kernel.seconds for kernel in kernels) or 1
         for kernel in kernels:
-            changes[_GROUPS.get(kernel.kind, kernel.op)] += factor * kernel.seconds / total
+            changes[_GROUPS.get(kernel.kind, kernel.op.removeprefix("QLinear"))] += factor * kernel.seconds / total
     layers = changes.pop(_LAYERS, 0)
     added = [group for group in sorted(changes, key=lambda group: -changes[group]) if changes[group] >= _LEAST_CHANGE]
     effect = f"{_LAYERS} {'save' if layers < 0 else 'add'} {abs(layers):.0%} of the original's time"
     if not added:
         return effect
-    return f"{effect}, {'but' if layers < 0 else 'and'} " + listed(f"{name} adds {changes[name]:.0%}" for name in added)
+    return f"{effect}, {'but' if layers < 0 else 'and'} " + ", ".join(
+        f"{name} adds {changes[name]:.0%}" for name in added[:_MOST_NAMED]
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -60,7 +61,7 @@ class OnnxRuntime(Target):
 def profiled_kernels(
     model: Model, custom_ops: Sequence[Path], feeds: Values, runs: int, settings: Sequence[str] = ()
 ) -> list[Kernel]:
-    """The kernels of the fastest run, in a default session with these configuration entries turned on."""
+    """Each kernel with its least time in a run, in a default session with these configuration entries turned on."""
     from bnfold.runtime.runners import FileRunner
 
     with temporary_folder() as folder:
@@ -76,12 +77,9 @@ def profiled_kernels(
                 runner.outputs(feeds)
         finally:
             profile = runner.session.end_profiling().read_text("utf-8", errors="replace")
-    by_run = [
-        [
-            Kernel(name, op, _KINDS.get(op, "other"), int(microseconds) / 1e6)
-            for microseconds, name, op in _KERNEL_EVENT.findall(events)
-            if op not in _CONTROL_FLOW
-        ]
-        for events in _END_OF_A_RUN.split(profile)[:-1]
-    ]
-    return min(by_run, key=lambda kernels: sum(kernel.seconds for kernel in kernels))
+    times = defaultdict[tuple[str, str], list[int]](lambda: [0] * runs)
+    for run, events in enumerate(_END_OF_A_RUN.split(profile)[:runs]):
+        for microseconds, name, op in _KERNEL_EVENT.findall(events):
+            if op not in _CONTROL_FLOW:
+                times[name, op][run] += int(microseconds)
+    return [Kernel(name, op, _KINDS.get(op, "other"), min(by_run) / 1e6) for (name, op), by_run in times.items()]

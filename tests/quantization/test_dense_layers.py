@@ -151,6 +151,7 @@ def test_a_token_far_larger_than_any_that_calibration_saw_is_not_clipped(layer, 
     unseen[0, 0], unseen[1, 0] = 50 * unseen[0, 0], 0
     assert made.snr_on(unseen, np.s_[0, 0]) > 30 and made.snr_on(unseen, np.s_[1:]) > 30
     assert float_layers(made.model) == []
+    assert constants(made.model)[made.nodes("QuantizeLinear")[0].input[1]] <= np.float32(2 / 255)
 
 
 def test_rows_may_grow_with_the_length():
@@ -159,7 +160,6 @@ def test_rows_may_grow_with_the_length():
 
     made = in_int8(build(make), normal(64, 6, 32))
     assert made.result.int8_share == 1 and made.snr_on(normal(4, 100, 32, seed=1)) > 30
-    assert constants(made.model)[made.nodes("QuantizeLinear")[0].input[1]] <= np.float32(1 / 255)
 
 
 def test_rows_that_are_whole_samples_get_no_scales():

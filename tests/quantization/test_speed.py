@@ -67,7 +67,8 @@ def test_the_cause_is_what_each_group_of_kernels_adds():
     quantized = [
         Kernel("", "QLinearConv", "integer layer", 50),
         Kernel("", "Resize", "other", 21),
-        Kernel("", "Mul", "other", 19),
+        Kernel("", "Mul", "other", 9),
+        Kernel("", "QLinearMul", "other", 10),
         Kernel("", "QuantizeLinear", "conversion", 10),
         Kernel("", "DequantizeLinear", "conversion", 20),
     ]
