@@ -1,6 +1,7 @@
 """Times two models in onnxruntime, in alternating rounds. This runs in the child process."""
 
 from collections.abc import Sequence
+from math import inf
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -23,6 +24,8 @@ from bnfold.runtime.sessions import RunError
 _ROUND_SECONDS = 0.02
 # A session's first run allocates its tensors, and its second one block for them all. The third is like any other.
 _WARM_UP_RUNS = 3
+# Their median is safe from one disturbance.
+_FEWEST_ROUNDS = 3
 # Two sessions of one model differ by about this much, from where their memory happens to lie.
 _NOISE_FLOOR = 0.03
 
@@ -62,14 +65,25 @@ def _first_that_runs(runners: Sequence[Runner], inputs: Inputs) -> dict[str, Any
     return inputs.at_first_size_that_runs(tried, RunError)
 
 
-def timed(runners: Sequence[Runner], feeds: dict[str, Any], rounds: int, optimize: bool, progress: Progress) -> Timing:
+def timed(
+    runners: Sequence[Runner],
+    feeds: dict[str, Any],
+    rounds: int,
+    optimize: bool,
+    progress: Progress,
+    most_seconds: float = inf,
+) -> Timing:
+    """A slow model gets fewer rounds, so that they take about `most_seconds`."""
+
     def seconds(runner: Runner, repeats: int) -> float:
         start = perf_counter()
         for _ in range(repeats):
             runner.outputs(feeds)
         return (perf_counter() - start) / repeats
 
-    repeats = max(1, round(_ROUND_SECONDS / min(seconds(runner, _WARM_UP_RUNS) for runner in runners)))
+    first_runs = [seconds(runner, _WARM_UP_RUNS) for runner in runners]
+    repeats = max(1, round(_ROUND_SECONDS / min(first_runs)))
+    rounds = int(min(rounds, max(_FEWEST_ROUNDS, most_seconds / sum(first_runs))))
     times = np.empty((2, rounds))
     for number in range(rounds):
         progress(

@@ -88,7 +88,8 @@ class ModelComparer(Comparer):
     ) -> None:
         """`deployed` must have the partners of the measured tensors among its outputs."""
         super().__init__(forms, new_scorer, groups)
-        self._partners, self._deployed, self._left_to_emulate = partners, deployed, target.emulated_samples
+        self._partners, self._left_to_emulate = partners, target.emulated_samples
+        self._deployed = None if isinstance(deployed, DoesNotRunError) else deployed
         # After this many batches, only the outputs are measured.
         self.batches_with_layers = inf
         self.weight_bytes = 2 * partners.diff.weight_bytes
@@ -101,6 +102,19 @@ class ModelComparer(Comparer):
         self.layers = LayerErrors(measured, partners.rescaled, TensorAxes(self.original, forms.batch, measured))
 
     def add(self, batch: Batch) -> Reference:
+        is_run_in_target = self._left_to_emulate is None or self._left_to_emulate > 0
+        reference, partners = self._add_node_by_node(batch), self._partners
+        if is_run_in_target and self._deployed and not self.deployed_failure:
+            try:
+                results = self._deployed.outputs(batch.feeds)
+            except DoesNotRunError as error:
+                self.deployed_failure = error
+            else:
+                found = {name: partners.as_floats(name, results[partners.in_file[name]]) for name in self.forms.tensors}
+                self.deployed.add(reference, found)
+        return reference
+
+    def _add_node_by_node(self, batch: Batch) -> Reference:
         expected, actual, partners, watched = Values(), Values(), self._partners, self.forms.watched
         with_layers, self.batches_with_layers = self.batches_with_layers > 0, self.batches_with_layers - 1
         in_original, in_other = (
@@ -115,19 +129,9 @@ class ModelComparer(Comparer):
         reference = self.forms.reference(batch, expected)
         self.outputs.add(reference, actual)
         self.outputs.add_ends(reference, expected, actual)
-        if self._left_to_emulate is not None:
-            if self._left_to_emulate <= 0:
-                return reference
+        if self._left_to_emulate is not None and self._left_to_emulate > 0:
             self._left_to_emulate -= batch.count
             self.on_emulated_samples.add(reference, actual)
-        if self._deployed and not isinstance(self._deployed, DoesNotRunError) and not self.deployed_failure:
-            try:
-                results = self._deployed.outputs(batch.feeds)
-            except DoesNotRunError as error:
-                self.deployed_failure = error
-            else:
-                found = {name: partners.as_floats(name, results[partners.in_file[name]]) for name in self.forms.tensors}
-                self.deployed.add(reference, found)
         return reference
 
     def finish(self) -> list[LayerCloseness]:

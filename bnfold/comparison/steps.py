@@ -47,8 +47,6 @@ from bnfold.wording import counted, listed, quoted
 
 # --sensitivity uses the first batches, up to this many bytes of inputs and outputs.
 _KEPT_BYTES = 1 << 26
-# `quantize` judges only the outputs. Measuring every inner tensor takes several times as long.
-_HELD_OUT_BATCHES_WITH_LAYERS = 2
 
 
 class HeldOut(NamedTuple):
@@ -56,6 +54,8 @@ class HeldOut(NamedTuple):
 
     inputs: Inputs
     batches: Callable[[], Iterator[Batch]]
+    # How many of the batches give the figures of inner tensors.
+    batches_with_layers: int
 
 
 class Measured(NamedTuple):
@@ -118,7 +118,7 @@ def compare_models(
         deployed, groups = loaded_in_target(other, ends[1].body, first.feeds, options), GROUPS if held_out else 1
         comparer = ModelComparer(forms, new_scorer, groups, partners, deployed, options.rules)
         if held_out:
-            comparer.batches_with_layers = _HELD_OUT_BATCHES_WITH_LAYERS
+            comparer.batches_with_layers = held_out.batches_with_layers
         result = measured(comparer, batches, options, hint, progress, kept if blame else None, bool(held_out), not_run)
         levels = comparer.outputs.levels()
         if blame and result.outputs:
@@ -195,6 +195,7 @@ def measured(
         if kept is not None and held < _KEPT_BYTES:
             kept.append(reference)
             held += reference.nbytes
+        del reference  # the outputs may be large
     warnings, unjudged = [*_warnings(comparer, options)], [not_run] if not_run else []
     if fault := comparer.outputs.unmeasurable(options.run.hint):
         unjudged.append(fault)

@@ -31,12 +31,13 @@ class TensorAxes:
         self._declared = {value.name: declared(value)[1] for value in fed_inputs(runner.flow.model.proto)}
 
     def sample_axis(self, name: str, values: Array, batch: Batch) -> int | None:
-        axis = self._sample_axes.get(name)
-        if axis is not None and values.shape[axis : axis + 1] == (batch.size,):
-            return axis
-        # With one sample, the whole tensor is that sample's.
+        # With one sample, the whole tensor is that sample's. If only one axis fits, no run is needed.
         leading = values.shape[: 1 + max(batch.axes.values(), default=0)]
-        return leading.index(1) if batch.size == 1 and 1 in leading else None
+        by_size = leading.index(1) if batch.size == 1 and 1 in leading else None
+        if by_size is not None and values.shape.count(1) == 1:
+            return by_size
+        axis = self._sample_axes.get(name)
+        return axis if axis is not None and values.shape[axis : axis + 1] == (batch.size,) else by_size
 
     def without_repeats(self, name: str, values: Array, batch: Batch) -> Array:
         """A tensor less the samples that only filled up its batch."""

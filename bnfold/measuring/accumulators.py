@@ -1,6 +1,7 @@
 """Sums of two models' values of a tensor, which grow a batch at a time. They give the noise and the cosine."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import product
 from math import inf, log10, prod, sqrt
 from typing import Any
 from zlib import crc32
@@ -20,6 +21,15 @@ def decibels(signal: float, noise: float) -> float:
     if noise <= 0:
         return inf
     return max(10 * (log10(signal) - log10(noise)), WORST_DB) if signal > 0 and noise < inf else WORST_DB
+
+
+def blocks_of(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
+    """Indices that cut an array of [outer, channels, inner] into small blocks, each of which has all channels."""
+    outer, channels, inner = shape
+    width = min(inner, max(1, BLOCK_VALUES // channels))
+    height = max(1, BLOCK_VALUES // (channels * width))
+    for row, column in product(range(0, outer, height), range(0, inner, width)):
+        yield np.s_[row : row + height, :, column : column + width]
 
 
 class ErrorAccumulator:
@@ -42,10 +52,9 @@ class ErrorAccumulator:
         elif expected.size:
             shape = (-1, 1, 1) if self.axis is None else (-1, self.size, prod(expected.shape[self.axis + 1 :]))
             expected, actual = expected.reshape(shape), actual.reshape(shape)
-            rows = max(1, BLOCK_VALUES // expected[0].size)
             with np.errstate(all="ignore"):  # each thread has its own setting
-                for start in range(0, len(expected), rows):
-                    self._add_block(expected[start : start + rows], actual[start : start + rows])
+                for index in blocks_of(expected.shape):
+                    self._add_block(expected[index], actual[index])
         return self
 
     def _add_block(self, expected: Array, actual: Array) -> None:

@@ -1,6 +1,7 @@
 """What is measured of a model's outputs, and the original's values of that for one batch."""
 
 from collections.abc import Collection, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -23,6 +24,8 @@ from bnfold.measuring.rows import Pair, RowAxis, matched, row_axis, selectors_be
 from bnfold.measuring.signal import channel_sums, without_row_means
 from bnfold.runtime.runners import StagedRunner
 from bnfold.wording import listed, quoted
+
+_SMALL_BYTES = 1 << 17
 
 
 def judged_outputs(model: PluginEnd, options: LossyOptions) -> list[str]:
@@ -55,6 +58,7 @@ class OutputForms:
     ) -> None:
         """`counts_classes` if a goal needs an output with classes. `available` are the second model's inner tensors."""
         self.runner, self.batch, self.names, self._cuts = runner, batch, names, dict[str, Cuts | None]()
+        self._most_values = 0
         self.ends = {
             name: end
             for name, end in selection_ends(runner, batch.feeds, names).items()
@@ -71,6 +75,24 @@ class OutputForms:
         known = {name for name in names if kinds[name] == "scores"}
         # The outputs whose top class is compared. A goal on classes shows that the model has some.
         self.with_scores = self.may_hold_scores if counts_classes and not known else known
+
+    def thinning(self, most_values: int) -> "OutputForms":
+        """Forms that measure only evenly spaced rows of a tensor with more values than this in one sample."""
+        forms = copy(self)
+        forms._most_values = most_values
+        return forms
+
+    def thinned(self, name: str, values: Any, batch: Batch) -> Any:
+        """Rows lie on the last axis but one. They all stay if they are samples, tokens with padding, or parts."""
+        if not (self._most_values and isinstance(values, np.ndarray) and values.ndim > 2):
+            return values
+        step, axis = -(-values.size // (self._most_values * batch.size)), values.ndim - 2
+        if step < 2 or name in self.selectors or axis == self.axes.sample_axis(name, values, batch):
+            return values
+        has_padding = any(batch.real_tokens(mask) is not None for mask in batch.token_masks)
+        if has_padding or axis in (self.cuts(name, batch) or ()):
+            return values
+        return values[..., : max(step, values.shape[axis] // step * step) : step, :].copy()
 
     @property
     def all_sources(self) -> list[Source]:
@@ -112,9 +134,11 @@ class Reference:
     def arrays_in(self, results: Mapping[str, Any]) -> dict[str, Array]:
         """The measured tensors among a model's results, without the samples that only filled up the batch."""
         arrays = {name: numbers_in(results[name]) for name in self.forms.tensors if name in results}
-        axes = self.forms.axes
+        forms, batch = self.forms, self.batch
         return {
-            name: axes.without_repeats(name, array, self.batch) for name, array in arrays.items() if array is not None
+            name: forms.axes.without_repeats(name, forms.thinned(name, array, batch), batch)
+            for name, array in arrays.items()
+            if array is not None
         }
 
     @cached_property
@@ -135,11 +159,13 @@ class Reference:
         return self.forms.axes.real_places(name, values, self.batch)
 
     def sums(self, source: Source, axis: int | None) -> Array:
-        """The `channel_sums` of a measured tensor. They are kept, since one reference serves many candidates."""
-        if (source, axis) not in self._sums:
+        """The `channel_sums` of a measured tensor. Small ones are kept, since one reference serves many candidates."""
+        if (sums := self._sums.get((source, axis))) is None:
             values = without_row_means(self.values[source.name], source.shared_axis)
-            self._sums[source, axis] = channel_sums(values, axis, self.real_places(source.name, values))
-        return self._sums[source, axis]
+            sums = channel_sums(values, axis, self.real_places(source.name, values))
+            if sums.nbytes <= max(values.nbytes, _SMALL_BYTES):
+                self._sums[source, axis] = sums
+        return sums
 
     def beside(self, results: Mapping[str, Any], names: Collection[str]) -> dict[str, Pair]:
         """Each of these tensors with another model's result for it, row by row."""

@@ -10,7 +10,7 @@ from math import prod
 import numpy as np
 
 from bnfold.graph.dtypes import Array, is_float
-from bnfold.graph.tensors import BLOCK_VALUES
+from bnfold.measuring.accumulators import blocks_of
 
 # The rows of `channel_sums`. The first three, and then the same for the values that may be masks.
 COUNT, TOTAL, SQUARES, _MASK_COUNT, _MASK_TOTAL, _MASK_SQUARES, NONZERO, OUTSIDE_UNIT = range(ROWS := 8)
@@ -63,10 +63,9 @@ def channel_sums(values: Array, axis: int | None, real: Array | None) -> Array:
     if not values.size:
         return sums
     table, counted = values.reshape(shape), np.broadcast_to(True if real is None else real, values.shape).reshape(shape)
-    rows = max(1, BLOCK_VALUES // table[0].size)
-    for start in range(0, len(table), rows):
-        block = table[start : start + rows].astype(np.float64)
-        is_counted = counted[start : start + rows] & np.isfinite(block)
+    for index in blocks_of(table.shape):
+        block = table[index].astype(np.float64)
+        is_counted = counted[index] & np.isfinite(block)
         block[~is_counted] = 0
         sums[NONZERO] += np.count_nonzero(block, (0, 2))
         sums[OUTSIDE_UNIT] += ((block < 0) | (block > 1)).any((0, 2))

@@ -98,14 +98,14 @@ class Trials:
 
         Every measured tensor must be an output. `names` has its name in this model, if that is not the original's.
         """
-        self._meter = meter
+        self._meter, self._forms = meter, meter.references[0].forms
         outputs = {value.name: name for value, name in zip(flow.graph.output, flow.outputs, strict=True)}
         self._outputs = {name: outputs[names[name] if names else name] for name in meter.references[0].values}
         engine = Engine(custom_ops, loop_seconds(flow.model.file_bytes), runs="in threads")
         steps, weights = len(flow.steps) // _STAGES + 1, sum(flow.weight_bytes.values()) // _WEIGHT_STAGES + 1
         self._runner = StagedRunner(engine, flow, Precision(), "the model without its roundings", steps, weights)
         values = self._runner.typed(meter.references[0].batch.feeds)
-        sizes = [sum(getattr(value, "nbytes", 0) for value in values.values()) for _ in self._stages(values)]
+        sizes = [sum(getattr(value, "nbytes", 0) for value in values.values()) for _ in self._stages(0, values)]
         self._most_batches = max(1, _HELD_BYTES // max(1, *sizes))
         self._baseline = cache(self._unrounded)
 
@@ -122,7 +122,11 @@ class Trials:
         """Call `work` for each trial. It may measure any roundings whose readers come no earlier than the trial's."""
         values = [self._runner.typed(self._meter.references[batch].batch.feeds) for batch in batches]
         firsts = {trial: first_position(roundings) for trial, roundings in trials.items()}
-        pending, start, runs = deque(sorted(trials, key=firsts.__getitem__)), 0, [self._stages(own) for own in values]
+        pending, start, runs = (
+            deque(sorted(trials, key=firsts.__getitem__)),
+            0,
+            list(map(self._stages, batches, values)),
+        )
         with ThreadPoolExecutor(THREADS) as pool:
             while pending:
                 given = {batch: dict(tensors) for batch, tensors in zip(batches, values, strict=True)}
@@ -139,14 +143,19 @@ class Trials:
         return self._measure(references.__getitem__, given, 0, roundings)
 
     def _stages(
-        self, values: Values, start: int = 0, edit: Callable[[tuple[Step, ...]], list[Step]] = list
+        self, batch: int, values: Values, start: int = 0, edit: Callable[[tuple[Step, ...]], list[Step]] = list
     ) -> Iterator[tuple[Step, ...]]:
-        return self._runner.stages(values, Counter(self._runner.flow.outputs), start, edit)
+        """Keeps only the outputs that are measured, and of those only the rows that are."""
+        for steps in self._runner.stages(values, Counter(self._outputs.values()), start, edit):
+            for name, output in self._outputs.items():
+                if output in values and output not in self._runner.flow.consumers:
+                    values[output] = self._forms.thinned(name, values[output], self._meter.references[batch].batch)
+            yield steps
 
     def _unrounded(self, batch: int) -> Reference:
         """The model without roundings takes the original's place, so that no other difference counts as noise."""
         reference = self._meter.references[batch]
-        values = self._runner.outputs(reference.batch.feeds)
+        deque(self._stages(batch, values := self._runner.typed(reference.batch.feeds)), 0)
         return reference.with_values({name: values[output] for name, output in self._outputs.items()})
 
     def _measure(
@@ -167,7 +176,7 @@ class Trials:
             return result
 
         for batch, weight in weights.items():
-            deque(self._stages(values := dict(given[batch]), start, edit), 0)
+            deque(self._stages(batch, values := dict(given[batch]), start, edit), 0)
             outputs = {name: values[output] for name, output in self._outputs.items()}
             noise.append(weight * self._meter.noise(reference_of(batch), outputs))
         self._runner.engine.close_sessions(edited)

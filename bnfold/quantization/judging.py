@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from math import floor, prod
+from math import floor, inf, prod
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,11 +39,14 @@ from bnfold.targets.runners import quick_runner
 # Samples of another size are few, and are not real ones. So they may miss the goal by this much, which is one bit.
 _OTHER_SIZE_MARGIN_DB = 6.0
 _RESIZED_SAMPLES = 4
+# Only the outputs are judged, and measuring every inner tensor takes several times as long. Beside outputs as large as
+# attention maps, it would also take too much memory.
+_BATCHES_WITH_LAYERS, _HUGE_OUTPUT_BYTES = 2, 1 << 27
 # A runtime may go wrong once the batch is larger than a layer is wide. Its largest tensor limits the batch too.
 _LARGEST_BATCH, _LARGE_BATCH_BYTES = 1025, 1 << 25
 
-# Both models' rounds then take under half a second, unless one run is longer than a round.
-_ROUNDS = 9
+# Without --max-time, the timing is only reported, so it gets no more time than this.
+_ROUNDS, _TIMING_SECONDS = 11, 0.5
 
 
 class Judged(NamedTuple):
@@ -80,7 +83,9 @@ class Judge:
             chip=asked.chip,
         )
         models = [self._original.model.editable_copy(), saved(with_original_outputs(model, self._original), path)]
-        held_out = HeldOut(self._split.inputs, partial(self._split.pieces, "judge", count=GROUPS))
+        output_bytes = 4 * sum(prod(plan.network.shapes.get(name, ())) for name in self._forms.tensors)
+        with_layers = _BATCHES_WITH_LAYERS if output_bytes < _HUGE_OUTPUT_BYTES else 0
+        held_out = HeldOut(self._split.inputs, partial(self._split.pieces, "judge", count=GROUPS), with_layers)
         comparison, levels = compare_models(self._progress, models, path.parent, options, held_out=held_out)
         comparison = replace(comparison, assumed=(*comparison.assumed, *self._split.notes()))
         if comparison.status not in ("ok", "gate-failed") or not comparison.outputs:
@@ -130,9 +135,10 @@ class Judge:
         if split.dataset.has_dynamic_batch:
             network = plan.network
             sample_bytes = 4 * max(prod(network.shapes[name]) for name in network.activations) // network.batch.size
-            size = min(max(2, _LARGE_BATCH_BYTES // max(1, sample_bytes)), _LARGEST_BATCH)
-            with suppress(DoesNotRunError):
-                yield [self._reference(large_batch(list(split.dataset.batches(split.indices["judge"][-size:])), size))]
+            if (size := min(_LARGE_BATCH_BYTES // max(1, sample_bytes), _LARGEST_BATCH)) > 1:
+                batches = list(split.dataset.batches(split.indices["judge"][-size:]))
+                with suppress(DoesNotRunError):
+                    yield [self._reference(large_batch(batches, size))]
 
     def _reference(self, batch: Batch) -> Reference:
         runner = self._forms.runner
@@ -159,7 +165,9 @@ def latency_of(
     progress("timing both models", 0.9)
     try:
         runners = [options.rules.load_to_time(model, options.run.custom_ops) for model in (original, quantized)]
-        timing = timed(runners, batch.feeds, _ROUNDS, True, lambda *_: None)
+        timing = timed(
+            runners, batch.feeds, _ROUNDS, True, lambda *_: None, inf if options.max_time else _TIMING_SECONDS
+        )
     except DoesNotRunError:
         return None
     before, after = timing.original.median_ms, timing.fused.median_ms

@@ -30,12 +30,17 @@ from bnfold.wording import listed, quoted
 class Measurer:
     """Noise shows on the samples that stay in memory. A goal that counts changed answers takes them all."""
 
-    def __init__(self, original: StagedRunner, forms: OutputForms, split: Split, role: Role, folder: Path) -> None:
-        """`original` runs the original model, and may be called from several threads."""
+    def __init__(
+        self, original: StagedRunner, forms: OutputForms, split: Split, role: Role, output_bytes: int, folder: Path
+    ) -> None:
+        """`original` runs the original model, and may be called from several threads.
+
+        `output_bytes` is the size of one sample's measured tensors.
+        """
         self._original = original
         self._spreads: dict[str, float] | None = None
         self._forms, self._split, self._role, self._path = forms, split, role, folder / "candidate.onnx"
-        kept = split.kept(role)
+        kept = split.kept(role, output_bytes)
         self._others = sorted(set(split.indices[role]).difference(kept))
         self.references = list(in_threads(self._reference, split.pieces(role, kept)))
 

@@ -27,7 +27,7 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _MOST_TO_CALIBRATE, _MOST_TO_CHOOSE = 256, 2048
 # The samples are fed in about this many pieces, which show how much samples differ.
 _PIECES = 64
-# How many bytes of inputs, and how many samples, stay in memory for the steps that run them again and again.
+# How many bytes of inputs and outputs, and how many samples, stay in memory for the steps that run them repeatedly.
 _KEPT_BYTES, _MOST_KEPT = 1 << 26, 512
 
 
@@ -90,9 +90,9 @@ class Split:
         """Up to that many of a role's indices, spread evenly over the data."""
         return [self.indices[role][at] for at in spread_over(len(self.indices[role]), most)]
 
-    def kept(self, role: Role) -> list[int]:
-        """The indices of a role whose samples may stay in memory."""
-        item_bytes = self.dataset.sample_bytes * self.counts[role] // len(self.indices[role])
+    def kept(self, role: Role, output_bytes: int) -> list[int]:
+        """The indices of a role whose samples may stay in memory, each with outputs of that size."""
+        item_bytes = (self.dataset.sample_bytes + output_bytes) * self.counts[role] // len(self.indices[role])
         return self.some(role, min(max(2, _KEPT_BYTES // max(1, item_bytes)), _MOST_KEPT))
 
 

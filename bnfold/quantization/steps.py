@@ -50,6 +50,9 @@ from bnfold.verification.result import VerifyResult
 from bnfold.verification.steps import verify_files
 from bnfold.wording import counted, listed
 
+# Of one output in one sample. A choice among plans doesn't depend on more, and attention maps have ten million.
+_MOST_VALUES_TO_CHOOSE_BY = 1 << 19
+
 
 @np.errstate(all="ignore")
 def quantize_file(progress: Progress, path: Path, output: Path, options: QuantizeOptions) -> QuantizeResult:
@@ -78,15 +81,10 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
     runner = runner_for([Dataflow.of(fed)], options.run)
     split, warnings = _checked_data(runner, options)
     forms = OutputForms(runner, split.dataset.first, names, goals.count_classes)
-    runner.engine.close_sessions()
-    optimized = replace(runner, engine=Engine(options.run.custom_ops, runner.engine.loop_seconds, runs="in threads"))
-    measurer = partial(Measurer, optimized, forms, split, folder=folder)
-    calibrating = measurer("calibrate")
-    choosing = measurer("choose") if split.counts["choose"] else calibrating
-    # Wrong labels must show before any work, and those of the test samples decide the verdict.
-    (measurer("judge") if goals.count_answers else choosing).require_measurable(goals)
+    # The user's metric and labels need whole outputs. The verdict, which doesn't use these forms, measures them too.
+    forms = forms if goals.count_answers else forms.thinning(_MOST_VALUES_TO_CHOOSE_BY)
+    calibrating, choosing = _measurers(forms, split, options, folder)
     first = calibrating.references[0].batch
-    optimized.engine.close_sessions()
 
     # 2. Prepare the float model, and go on only if it is shown to compute the same.
     steps.next("preparing the float model")
@@ -166,6 +164,21 @@ def _checked_data(runner: StagedRunner, options: QuantizeOptions) -> tuple[Split
         )
         raise too_few_samples(options.goals, judged, samples_to_give(fewest, options.searches))
     return split, [*(check.warnings() if options.input_check else ()), *split.size_warnings()]
+
+
+def _measurers(forms: OutputForms, split: Split, options: QuantizeOptions, folder: Path) -> tuple[Measurer, Measurer]:
+    """Runs the original on the calibration and the validation samples, and checks that the goals can be measured."""
+    forms.runner.engine.close_sessions()
+    engine = Engine(options.run.custom_ops, forms.runner.engine.loop_seconds, runs="in threads")
+    optimized, batch = replace(forms.runner, engine=engine), next(split.pieces("calibrate"))
+    output_bytes = forms.reference(batch, optimized.values_of(batch.feeds, forms.watched)).nbytes - batch.nbytes
+    measurer = partial(Measurer, optimized, forms, split, output_bytes=output_bytes // batch.count, folder=folder)
+    calibrating = measurer("calibrate")
+    choosing = measurer("choose") if split.counts["choose"] else calibrating
+    # Wrong labels must show before any work, and those of the test samples decide the verdict.
+    (measurer("judge") if options.goals.count_answers else choosing).require_measurable(options.goals)
+    engine.close_sessions()
+    return calibrating, choosing
 
 
 def _with_measured_outputs(model: Model, reference: Reference) -> Model:

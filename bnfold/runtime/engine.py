@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from threading import Lock
 from typing import Any, Literal
@@ -64,7 +64,7 @@ class Engine:
         # How many threads a new session for few runs gets, by the bytes that it is fed. 0 is one for each core.
         self.threads_for: Callable[[int], int] = lambda _: 0
         self._few_runs = cache(lambda threads: session_options(custom_ops, threads=threads))
-        self._many_runs = None if runs == "few" else options_for_many_runs(custom_ops, self._optimizes)
+        self._many_runs = None if runs == "few" else cache(partial(options_for_many_runs, custom_ops, self._optimizes))
         self._few_runs(0)  # reports a wrong --custom-ops
         self._sessions: dict[_Key, _Opened] = {}
 
@@ -126,14 +126,15 @@ class Engine:
         types = tuple(elem_type_of(feed) if isinstance(feed, np.ndarray) else None for feed in feeds.values())
         if not {None, *_FEEDABLE}.issuperset(types):
             raise RunError(Cause.NO_KERNEL, "onnxruntime takes no array of this type")
-        key = tuple(steps), (job.flow, job.precision, tuple(outputs), types)
+        shares_an_arena = bool(self._many_runs) and not Session.has_met_huge_tensors
+        key = tuple(steps), (job.flow, job.precision, tuple(outputs), types, shares_an_arena)
         if opened := self._sessions.get(key):
             session, weights = opened
         else:
             self._keep(key, None)
             proto, weights = extract(job.flow, steps, feeds, outputs, job.precision, not self._optimizes)
             threads = self.threads_for(total_bytes((feeds | weights).values()))
-            session = Session(proto, self._many_runs or self._few_runs(threads))
+            session = Session(proto, self._many_runs(shares_an_arena) if self._many_runs else self._few_runs(threads))
         # Adjusted constants differ each time, and a second run would draw other random numbers than the first.
         if not (job.precision.adjust or session.is_random):
             self._keep(key, (session, weights))

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
@@ -16,6 +17,8 @@ from bnfold.graph.proto import ModelProto, all_nodes, domain_of, operator
 from bnfold.runtime.limits import loop_deadline
 
 _LONGEST_MESSAGE = 200
+# Above what a batch's largest tensor usually takes.
+_HUGE_BYTES = 1 << 25
 _NO_MEMORY = ("bad_alloc", "bad allocation", "Failed to allocate")
 # The element types that onnxruntime hands to NumPy as they are, by its names for them.
 _RETURNABLE = re.compile(r"float|double|float16|bool|string|u?int(8|16|32|64)")
@@ -66,12 +69,16 @@ def session_options(
     return options
 
 
-def options_for_many_runs(custom_ops: Sequence[Path], optimize: bool) -> Any:
+def options_for_many_runs(custom_ops: Sequence[Path], optimize: bool, shares_an_arena: bool) -> Any:
     """With `optimize`, for a fast session on one thread, whose quantizing nodes still compute as they are written."""
     options = session_options(custom_ops, optimize=optimize, threads=int(optimize))
-    _share_one_arena()
-    for entry in ("session.disable_quant_qdq", "session.disable_double_qdq_remover", "session.use_env_allocators"):
+    for entry in ("session.disable_quant_qdq", "session.disable_double_qdq_remover"):
         options.add_session_config_entry(entry, "1")
+    if shares_an_arena:
+        _share_one_arena()
+        options.add_session_config_entry("session.use_env_allocators", "1")
+    else:
+        _shrink_the_shared_arena()
     return options
 
 
@@ -80,6 +87,20 @@ def _share_one_arena() -> None:
     """The C library's heap fragments under many runs, and grows to several times what is in use."""
     kinds = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
     onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", *kinds), None)
+
+
+def _shrink_the_shared_arena() -> None:
+    """onnxruntime shrinks an arena only at the end of a run, so this runs a model that does nothing."""
+    nothing = _doing_nothing(ModelProto(ir_version=7, opset_import=[{"version": 13}]))
+    session = open_session(nothing, options_for_many_runs((), optimize=False, shares_an_arena=True))
+    session.run(None, {"x": np.zeros(1, np.float32)}, _run_options(shrinks_the_arena=True))
+
+
+def _run_options(shrinks_the_arena: bool) -> Any:
+    options = onnxruntime.RunOptions()
+    if shrinks_the_arena:
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    return options
 
 
 def open_session(model: bytes | str, options: Any) -> Any:
@@ -103,6 +124,10 @@ def brief(error: BaseException) -> str:
 class Session:
     """A loaded model. Loading and running raise RunError and nothing else."""
 
+    # An arena would keep the room of huge tensors. Once any session has returned one, arenas give unused memory back
+    # after each run, and engines do without the shared one.
+    has_met_huge_tensors = False
+
     def __init__(self, proto: ModelProto, options: Any, path: str | None = None) -> None:
         """With `path`, that file is loaded, and `proto` only tells what is in it."""
         self._operators = {node.op_type for node in all_nodes(proto)}
@@ -114,20 +139,24 @@ class Session:
             if cause == Cause.INVALID and (unknown_operators(proto) or not _knows_versions(proto)):
                 cause = Cause.NO_KERNEL
             raise RunError(cause, brief(error)) from None
+        self._has_arena = options.enable_cpu_mem_arena
         types = re.findall(r"tensor\((\w+)\)", " ".join(output.type for output in self._native.get_outputs()))
         self._unreturnable = sorted(name for name in types if not _RETURNABLE.fullmatch(name))
 
     def run(self, outputs: Sequence[str], feeds: Mapping[str, Any], loop_seconds: float) -> dict[str, Any]:
         if self._unreturnable:
             raise RunError(Cause.NO_KERNEL, f"onnxruntime returns no array of {self._unreturnable[0]}")
-        options = onnxruntime.RunOptions()
+        options = _run_options(shrinks_the_arena=self._has_arena and Session.has_met_huge_tensors)
         try:
             with loop_deadline(self._operators, loop_seconds, lambda: setattr(options, "terminate", True)):
-                return dict(zip(outputs, self._native.run(outputs, feeds, options), strict=True))
+                results = self._native.run(outputs, feeds, options)
         except Exception as error:  # onnxruntime's errors have no common base
             if options.terminate:
                 raise RunError(Cause.TIMEOUT, "it was stopped at the limit of time or memory") from None
             raise RunError(_cause(error), brief(error)) from None
+        if any(getattr(value, "nbytes", 0) > _HUGE_BYTES for value in results):
+            Session.has_met_huge_tensors = True
+        return dict(zip(outputs, results, strict=True))
 
     def end_profiling(self) -> Path:
         """Writes the profile of a session whose options enable one, and returns its file."""
@@ -155,11 +184,16 @@ def _known_operators() -> set[tuple[str, str]]:
 
 def _knows_versions(proto: ModelProto) -> bool:
     """Whether onnxruntime loads a model that does nothing, with the same IR version and opsets."""
-    empty = ModelProto(ir_version=proto.ir_version, opset_import=proto.opset_import)
-    for value in (empty.graph.input.add(name="x"), empty.graph.output.add(name="x")):
-        value.type.tensor_type.elem_type = 1
     try:
-        open_session(empty.SerializeToString(), session_options(()))
+        open_session(_doing_nothing(proto), session_options(()))
     except Exception:  # onnxruntime's errors have no common base
         return False
     return True
+
+
+def _doing_nothing(like: ModelProto) -> bytes:
+    """A model whose output is its input, with the same IR version and opsets."""
+    empty = ModelProto(ir_version=like.ir_version, opset_import=like.opset_import)
+    for value in (empty.graph.input.add(name="x"), empty.graph.output.add(name="x")):
+        value.type.tensor_type.elem_type = 1
+    return empty.SerializeToString()

@@ -1,10 +1,12 @@
 """Which axes hold the samples and the tokens, and which samples are copies of others."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
 import bnfold
-from bnfold.data import images
+from bnfold.data import dataset, images
 from bnfold.data.batch import Batch
 from bnfold.data.copies import Sketches
 from bnfold.options import ImageOptions, RunOptions
@@ -164,10 +166,14 @@ def test_a_flag_for_pictures_is_refused_with_arrays(flag):
         bnfold.quantize(build(features), inputs=normal(64, 3, 8, 8), **flag)
 
 
-def test_quantize_decodes_each_picture_once(tmp_path, monkeypatch, save):
+@pytest.mark.parametrize(("pictures_in_memory", "most_decodes"), [(32, 1), (26, 2)])
+def test_quantize_decodes_a_picture_again_only_if_not_all_fit(
+    tmp_path, monkeypatch, save, pictures_in_memory, most_decodes
+):
+    monkeypatch.setattr(dataset, "_PICTURE_BYTES", pictures_in_memory * 8 * 8 * 4)
     decoded, decode = [], images._decoded
     monkeypatch.setattr(images, "_decoded", lambda path, *rest: decoded.append(path) or decode(path, *rest))
     pictures(tmp_path / "photos")
     options = QuantizeOptions(RunOptions(tmp_path / "photos", ImageOptions(pixels="unit")))
     assert quantize_file(lambda *_: None, save(build(features)), tmp_path / "int8.onnx", options).ok
-    assert len(decoded) == len(set(decoded)) == 32
+    assert (len(set(decoded)), max(Counter(decoded).values())) == (32, most_decodes)

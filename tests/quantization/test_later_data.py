@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import bnfold
+from bnfold.quantization import steps
 from bnfold.runtime.runners import FileRunner
 from tests.helpers.int8 import normal, output_of, snr
 from tests.helpers.nets import build, run
@@ -147,3 +148,14 @@ def test_no_file_is_written_that_is_larger_and_has_no_integer_layer():
     with pytest.raises(bnfold.RejectedError, match="no layer would run in integers, and the file would be larger"):
         bnfold.quantize(build(lambda n: make(n, 2)), inputs=normal(64, 2, 4, 4))
     assert bnfold.quantize(build(lambda n: make(n, 256)), inputs=normal(64, 256, 4, 4)).ok
+
+
+def test_plans_are_chosen_on_some_rows_of_a_huge_output_and_judged_on_all(monkeypatch):
+    model, kept, measure = build(lambda n: n.conv(n.input("batch", 3, 16, 16), (3, 8))), [], steps.Measurer.figures
+    monkeypatch.setattr(steps.Measurer, "figures", lambda *given: kept.append(given[0].references) or measure(*given))
+    whole = in_int8(model, x := normal(64, 3, 16, 16), min_snr=10).result
+    monkeypatch.setattr(steps, "_MOST_VALUES_TO_CHOOSE_BY", 512)
+    thinned = in_int8(model, x, min_snr=10).result
+    sizes = [next(iter(references[0].values.values())).size for references in (kept[0], kept[-1])]
+    assert sizes[0] > 512 >= sizes[1] and thinned.comparison.outputs == whole.comparison.outputs
+    assert thinned.trade_offs[0].snr_db == pytest.approx(whole.trade_offs[0].snr_db, abs=0.5)
