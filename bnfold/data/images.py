@@ -61,12 +61,14 @@ class ImageLayout(NamedTuple):
 
 
 class ImageCache:
-    """The latest decoded and resized images, up to a total size."""
+    """The decoded and resized images that were used last, up to a total size."""
 
     def __init__(self, most_bytes: int) -> None:
         self._images, self._room = dict[Path, Image.Image](), most_bytes
 
     def get(self, path: Path) -> Image.Image | None:
+        if path in self._images:
+            self._images[path] = self._images.pop(path)
         return self._images.get(path)
 
     def add(self, path: Path, image: Image.Image) -> None:
