@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -29,10 +30,10 @@ class Dataset:
         reader.keep_pictures(_PICTURE_BYTES)
         # For each input, the shapes of its samples, as batches of one.
         self.shapes: dict[str, set[tuple[int, ...]]] = defaultdict(set)
-        self.first = self._fullest = next(reader.batches())
+        self.first = self._fullest = next(given := reader.batches())
         runner.outputs(self.first.feeds)
         sketches, batches, total_bytes = Sketches(), list[tuple[int, ...]](), 0
-        for batch in reader.batches():
+        for batch in chain([self.first], given):
             _require_finite(batch)
             sketches.add(batch)
             batches.append(batch.numbers)
