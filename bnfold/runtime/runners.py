@@ -11,9 +11,11 @@ import numpy as np
 
 from bnfold.graph.analysis.dataflow import Dataflow, Step
 from bnfold.graph.analysis.facts import ModelFacts
+from bnfold.graph.analysis.operators import RANDOM
 from bnfold.graph.dtypes import BFLOAT16, FLOAT16, FLOATS, Array, DType, elem_type_of
 from bnfold.graph.model import Model
 from bnfold.graph.precision import Precision, float_types
+from bnfold.graph.proto import all_nodes
 from bnfold.graph.signature import float_inputs
 from bnfold.options import RunOptions
 from bnfold.runtime.engine import Engine, Missing, Values, total_bytes
@@ -67,6 +69,22 @@ class FileRunner:
 
     def outputs(self, feeds: Values) -> Values:
         return self.session.run(self._outputs, in_types(self._float_inputs, feeds), self.loop_seconds)
+
+
+def with_the_same_draws(model: Model, load: Callable[[], Runner]) -> Runner:
+    """A runner whose random nodes give the same numbers in every run, as those of a StagedRunner do."""
+    is_random = any(node.op_type in RANDOM for node in all_nodes(model.proto))
+    return _ReloadingRunner(load) if is_random else load()
+
+
+class _ReloadingRunner:
+    """Loads the model again for each run, since a session's random generators can't be reset."""
+
+    def __init__(self, load: Callable[[], Runner]) -> None:
+        self._load, self._unused = load, [load()]
+
+    def outputs(self, feeds: Values) -> Values:
+        return (self._unused.pop() if self._unused else self._load()).outputs(feeds)
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,11 @@ class OnnxRuntime(Target):
         return "; use --activations uint8 for x86, or --target arm" if activations == "int8" else ""
 
     def load(self, model: Model, custom_ops: Sequence[Path]) -> Runner:
+        from bnfold.runtime.runners import with_the_same_draws
+
+        return with_the_same_draws(model, lambda: self.load_to_time(model, custom_ops))
+
+    def load_to_time(self, model: Model, custom_ops: Sequence[Path]) -> Runner:
         from bnfold.runtime.runners import FileRunner
 
         return FileRunner(model, custom_ops, optimize=True)

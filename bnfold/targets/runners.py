@@ -10,7 +10,7 @@ from bnfold.graph.model import Model
 from bnfold.graph.signature import float_inputs
 from bnfold.options import RunOptions
 from bnfold.runtime.engine import Values
-from bnfold.runtime.runners import FileRunner, Runner, in_types, runner_for, with_float16_rounding
+from bnfold.runtime.runners import FileRunner, Runner, in_types, runner_for, with_float16_rounding, with_the_same_draws
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.targets.target import Target
 
@@ -48,4 +48,4 @@ def quick_runner(target: Target, model: Model, custom_ops: Sequence[Path]) -> Ru
     if target.computes_in_float16:
         runner = runner_for([Dataflow.of(model)], RunOptions(custom_ops=custom_ops))
         return with_float16_rounding(replace(runner, title="the int8 model"))
-    return FileRunner(model, custom_ops, optimize=False, timed=True)
+    return with_the_same_draws(model, lambda: FileRunner(model, custom_ops, optimize=False, timed=True))

@@ -159,3 +159,27 @@ def test_plans_are_chosen_on_some_rows_of_a_huge_output_and_judged_on_all(monkey
     sizes = [next(iter(references[0].values.values())).size for references in (kept[0], kept[-1])]
     assert sizes[0] > 512 >= sizes[1] and thinned.comparison.outputs == whole.comparison.outputs
     assert thinned.trade_offs[0].snr_db == pytest.approx(whole.trade_offs[0].snr_db, abs=0.5)
+
+
+@pytest.mark.parametrize("from_values", [True, False])
+def test_a_layer_that_decides_a_size_stays_in_float(from_values):
+    def make(n):
+        x = n.input(1, 16)
+        duration = n.MatMul(x, n.normal(16, 1), name="duration")
+        frames = n.Cast(n.Ceil(n.Add(n.Mul(n.Abs(duration), 20.0), 1.0)), to=7) if from_values else n.Shape(duration)
+        times = n.Cast(n.Range(0, n.ReduceSum(frames, keepdims=0), 1), to=1)
+        return n.MatMul(n.Sin(n.Mul(n.Unsqueeze(times, [1]), x)), n.normal(16, 64))
+
+    result = bnfold.quantize(build(make), inputs=normal(64, 16))
+    reasons = {entry.node: entry.reason for entry in result.float_nodes}
+    assert ("decides the size of the Range" in reasons.get("duration", "")) == from_values and result.int8_share > 0.9
+
+
+def test_a_model_that_draws_random_numbers_gets_the_same_ones_in_every_run():
+    def make(n):
+        x = n.MatMul(n.input(1, 16), n.normal(16, 16))
+        return n.MatMul(n.Add(x, n.Mul(n.RandomNormalLike(x), 4.0)), n.normal(16, 4))
+
+    result = bnfold.quantize(model := build(make), inputs=(x := normal(64, 16)))
+    assert result.int8_share == 1 and bnfold.compare(model, model, inputs=x, min_snr=100).ok
+    assert not any(node.attribute for node in result.model.graph.node if node.op_type == "RandomNormalLike")

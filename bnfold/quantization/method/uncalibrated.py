@@ -1,4 +1,4 @@
-"""Keeps in float the tensors whose range the samples don't show.
+"""Keeps in float the tensors whose range the samples don't show, and those that decide a size.
 
 A range holds only for what calibration saw. A model leaves sizes and branches free, and its users run all of them.
 """
@@ -15,6 +15,7 @@ from bnfold.graph.dtypes import Array
 from bnfold.graph.proto import nested_nodes, subgraphs
 from bnfold.measuring.ends import depending_on, is_layer
 from bnfold.quantization.calibration import Calibration
+from bnfold.quantization.method.computed_sizes import deciding_a_size
 from bnfold.quantization.method.token_scales import layers_to_scale
 from bnfold.quantization.network import Network
 from bnfold.quantization.plan import Plan
@@ -37,7 +38,8 @@ def keep_uncalibrated_in_float(plan: Plan, calibration: Calibration) -> Plan:
         reason = f"it comes after {step}, which has a branch that no calibrating sample takes"
         after = depending_on(network.flow, network.activations.intersection(step.outputs))
         tensors |= dict.fromkeys(after & network.activations, reason)
-    reasons: dict[str, str] = {}
+    computed = network.activations.intersection(network.flow.producers)
+    reasons = {name: reason for name, reason in deciding_a_size(network.flow).items() if name in computed}
     for step in network.flow.steps:
         touched = [name for name in (*step.reads, *step.outputs) if name in tensors]
         # Its weights may still be stored as integers.
