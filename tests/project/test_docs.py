@@ -77,7 +77,7 @@ def test_every_flag_and_json_key_is_listed(command):
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)
 def test_links_lead_somewhere(path):
-    for target, anchor in re.findall(r"\]\(([\w/]+\.md)(?:#([\w-]+))?\)", page(path)):
+    for target, anchor in re.findall(r"\]\(([\w/-]+\.md)(?:#([\w-]+))?\)", page(path)):
         headings = re.findall(r"^#+ (.*)", page(path.parent / target), re.MULTILINE)
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
