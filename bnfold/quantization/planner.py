@@ -3,7 +3,6 @@
 With no goal, or with no validation samples to show that one is met, every step runs.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from bnfold.measuring.options import Goals
@@ -56,24 +55,22 @@ class Planner:
         if not self._float_plan.options.searches:
             search = self._narrowed(self._with_factors(self._places(None)))
             return search, search.plan
-        tried = []
-        for search in self._ever_more_accurate(goals):
-            if search.meets(frozenset(), goals):
-                return search, search.plan
-            tried.append(search)
-        search = min(tried, key=lambda search: search.budget_used(frozenset(), goals))
-        return search, search.fastest(goals)
-
-    def _ever_more_accurate(self, goals: Goals) -> Iterator[Search]:
-        """The plans that have everything in int8, in the order in which they are tried."""
-        yield (first := self._with_factors(()))
-        excess = first.budget_used(frozenset(), goals)
-        places = self._places(first.share_of_noise_allowed(goals))
-        if excess < _MOST_GAIN_BY_NARROWING or not places:
-            yield self._narrowed(first)
+        first = self._with_factors(())
+        if first.meets(frozenset(), goals):
+            return first, first.plan
+        tried, places = [first], self._places(first.share_of_noise_allowed(goals))
+        if first.budget_used(frozenset(), goals) < _MOST_GAIN_BY_NARROWING or not places:
+            tried.append(self._narrowed(first))
+            if tried[-1].meets(frozenset(), goals):
+                return tried[-1], tried[-1].plan
         if places:
-            yield self._with_factors(places)
-            yield self._narrowed(self._with_factors(places))
+            if plan := tried[-1].with_cheap_tensors(goals):
+                return tried[-1], plan
+            tried.append(self._with_factors(places))
+            if not tried[-1].meets(frozenset(), goals):
+                tried.append(self._narrowed(tried[-1]))
+        best = min(tried, key=lambda search: search.budget_used(frozenset(), goals))
+        return best, best.plan if best.meets(frozenset(), goals) else best.fastest(goals)
 
     def _places(self, may_stay: float | None) -> tuple[Place, ...]:
         first = self._with_factors(())

@@ -16,6 +16,8 @@ from bnfold.quantization.plan import Plan
 
 # With more of its work in higher precision than this, a model is no int8 model.
 MOST_IN_HIGHER_PRECISION = 0.5
+# This share of the work in float takes about as long as the factors that would make it needless.
+_CHEAP = 0.02
 # This many of the costliest items are tried in int8 again, since those after them may have made them needless.
 _TRIED_AGAIN = 4
 
@@ -30,7 +32,8 @@ class Search:
 
     @property
     def noise(self) -> dict[Item, Array]:
-        return self.noise_of(str) | self.noise_of(Weight)
+        """Of the activations, and of the weights if the search has ranked those."""
+        return self.noise_of(str) | self._noise.get(Weight, {})
 
     def noise_of(self, kind: type) -> dict[Item, Array]:
         """For each activation (`str`) or each weight (`Weight`), the noise in each part of the outputs."""
@@ -57,10 +60,22 @@ class Search:
         limit, noise = noise_ratio(figures.snr_db) / used, [noise_ratio(level.snr_db) for level in figures.levels]
         return sum(min(part, limit) for part in noise) / sum(noise) if noise else None
 
+    def with_cheap_tensors(self, goals: Goals) -> Plan | None:
+        """A plan that meets the goals with a few noisy tensors in higher precision, at almost no cost. Or None."""
+        excess, precise, spent = self.budget_used(frozenset(), goals), frozenset[Item](), 0.0
+        for item, cost, noise_left in in_order_of_gain(self.plan, self.noise_of(str), _allowed_noise(goals) / 2):
+            precise, spent = precise | {item}, spent + cost
+            if spent > _CHEAP:
+                break
+            if noise_left * excess <= 1:
+                return self.plan.keeping(precise) if self.meets(precise, goals) else None
+        return None
+
     def fastest(self, goals: Goals) -> Plan:
         """The fastest plan that meets the goals with a margin or, if none does, the most accurate one."""
+        noise = self.noise_of(str) | self.noise_of(Weight)
         candidates, spent = [], 0.0
-        for candidate in in_order_of_gain(self.plan, self.noise, _allowed_noise(goals) / 2):
+        for candidate in in_order_of_gain(self.plan, noise, _allowed_noise(goals) / 2):
             if (spent := spent + candidate.cost) > self.most_cost:
                 break
             candidates.append(candidate)

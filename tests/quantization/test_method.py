@@ -170,6 +170,17 @@ def test_a_goal_that_the_first_plan_meets_gets_no_trial_and_no_factor(monkeypatc
     assert len(made.nodes("Mul")) > 1 and trials and made.result.int8_share == 1 and made.snr_on(UNSEEN) > 25
 
 
+def test_a_noisy_layer_that_does_almost_no_work_stays_in_float_in_place_of_factors():
+    def make(n):
+        x = n.input("batch", 4, 8, 8)
+        wide = n.conv(n.Relu(n.padded_conv(n.Relu(n.conv(x, channels=(4, 64))), channels=(64, 64))), channels=(64, 8))
+        return n.Add(with_silu(n, x), n.Div(wide, 1e5))
+
+    made = in_int8(build(make), X, min_snr=27)
+    assert made.result.high_precision and 0.98 < made.result.int8_share < 1 and made.snr_on(UNSEEN) > 27
+    assert not any("factors" in tensor.name for tensor in made.model.graph.initializer)
+
+
 def test_a_goal_that_narrowing_meets_gets_no_factor():
     def make(n):
         x = n.Tanh(n.conv(n.input("batch", 4, 8, 8), channels=(4, 8)))
