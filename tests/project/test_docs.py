@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import fields, is_dataclass
 from importlib import import_module
+from math import inf
 from typing import get_args
 
 import pytest
@@ -17,6 +18,17 @@ from tests.helpers.manual import blocks, page
 from tests.helpers.nets import ROOT, SAMPLES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# How far another processor's rounding may move each kind of figure in the README's output.
+TOLERANCES = {
+    r"(?<=error )[\d.]+e-\d+": {"rel": 0.75},
+    r"[\d.]+(?= dB)": {"abs": 1},
+    r"(?<=cosine )[\d.]+": {"abs": 3e-4},
+    r"(?<=agrees )[\d.]+": {"abs": 6.3},  # one of 16 samples
+    r"(?<=-> )[\d,]+(?= bytes)": {"rel": 0.01},
+    r"[\d.]+(?= times| ms)": {"abs": inf},  # timings depend on the machine's load
+}
+# On a busy machine, the int8 model may be timed as no faster, which adds this line.
+SPEED_WARNING = re.compile(r"^Speed .*\n", re.MULTILINE)
 
 
 @pytest.fixture(autouse=True)
@@ -27,20 +39,32 @@ def clone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_readme_shows_real_output(command):
-    def portable(text):
-        """Less what depends on the processor."""
-        text = re.sub(r"(?m)^(Latency| +int8 is no faster).*\n", "", text).replace("\\", "/")
-        return re.sub(r"error [\d.e+-]+|[\d.]+ dB|cosine [\d.]+|agrees [\d.]+|-> [\d,]+ bytes", "figure", text)
+def run_line(command, line):
+    """Runs a line of a shell example, and returns what bnfold printed."""
+    program, *words = shlex.split(line)
+    if program == "python":
+        subprocess.run([sys.executable, *words], check=True)
+        return ""
+    ran = command(*words)
+    assert (program, ran.code) == ("bnfold", 0), ran.err
+    return ran.out
 
-    steps = re.findall(r"^\$ (\w+) (.*)\n([^$]*)", "".join(blocks("README.md", "console")), re.MULTILINE)
+
+def assert_same_output(printed, shown):
+    """The words must be equal, and each figure within its tolerance."""
+    printed, shown = (SPEED_WARNING.sub("", text).replace("\\", "/") for text in (printed, shown))
+    for pattern, tolerance in TOLERANCES.items():
+        found, wanted = ([float(n.replace(",", "")) for n in re.findall(pattern, text)] for text in (printed, shown))
+        assert found == pytest.approx(wanted, **tolerance), printed
+        printed, shown = (re.sub(pattern, "figure", text) for text in (printed, shown))
+    assert printed == shown
+
+
+def test_the_readme_shows_real_output(command):
+    steps = re.findall(r"^\$ (.*)\n([^$]*)", "".join(blocks("README.md", "console")), re.MULTILINE)
     assert len(steps) > 3
-    for program, line, shown in steps:
-        if program == "python":
-            subprocess.run([sys.executable, *shlex.split(line)], check=True)
-        else:
-            ran = command(*shlex.split(line))
-            assert (ran.code, portable(ran.out)) == (0, portable(shown))
+    for line, shown in steps:
+        assert_same_output(run_line(command, line), shown)
 
 
 @pytest.mark.parametrize(
