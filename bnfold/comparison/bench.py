@@ -10,7 +10,9 @@ import numpy as np
 
 from bnfold.comparison.result import BenchResult, Latency, Timing
 from bnfold.data.batching import BatchSizer
-from bnfold.data.generated import Inputs, NoInputsError, Shapes
+from bnfold.data.input_shapes import Shapes
+from bnfold.data.inputs import Inputs
+from bnfold.data.model_inputs import NoInputsError
 from bnfold.errors import InputError
 from bnfold.graph.analysis.dataflow import Dataflow
 from bnfold.graph.io.read import load

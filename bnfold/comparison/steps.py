@@ -19,8 +19,10 @@ from bnfold.comparison.verdict import gated, require_telling
 from bnfold.data.batch import Batch
 from bnfold.data.batching import BatchSizer
 from bnfold.data.copies import Sketches, require_enough_samples
-from bnfold.data.generated import Inputs, NoInputsError, Shapes
 from bnfold.data.input_check import InputCheck
+from bnfold.data.input_shapes import Shapes
+from bnfold.data.inputs import Inputs
+from bnfold.data.model_inputs import NoInputsError
 from bnfold.data.saved_outputs import SavedOutputs
 from bnfold.errors import InputError
 from bnfold.graph.analysis.dataflow import Dataflow

@@ -10,7 +10,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from bnfold.data.listing import unreadable_image
-from bnfold.data.matching import ModelInput, Note
+from bnfold.data.matching import Note
+from bnfold.data.model_inputs import ModelInput
 from bnfold.errors import InputError
 from bnfold.graph.dtypes import FLOATS, Array, numpy_type
 from bnfold.graph.proto import TensorProto, text

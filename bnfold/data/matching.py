@@ -1,73 +1,19 @@
 """Matches a user's arrays to a model's inputs: by name, by shape and by type. What is ambiguous is refused."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from bnfold.data.files import Saved
+from bnfold.data.model_inputs import ModelInput
 from bnfold.errors import InputError
 from bnfold.graph.dtypes import FLOATS, NATIVE, READABLE, Array, DType, elem_type_of, numpy_type
-from bnfold.graph.proto import ModelProto, TensorProto, text
+from bnfold.graph.proto import TensorProto, text
 from bnfold.graph.signature import Shape, fits
 from bnfold.wording import counted, listed
 
 # Takes a line about what was assumed, for the report.
 Note = Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class ModelInput:
-    """One of a model's inputs."""
-
-    name: str
-    description: str
-    elem_type: int
-    shape: Shape | None
-    # The same, with the sizes that --shape gives, and those that the layers after it need.
-    likely_shape: Shape | None
-    # 1 for a sequence with time first.
-    batch_axis: int = 0
-    # The height and width that the model's metadata gives.
-    usual_size: tuple[int, int] | None = None
-
-    def __str__(self) -> str:
-        return f"`{text(self.name)}` {self.description}"
-
-    def batch_first(self) -> "ModelInput":
-        shapes = [
-            shape and (shape[1], shape[0], *shape[2:]) for shape in (self.shape, self.likely_shape) if self.batch_axis
-        ]
-        return replace(self, shape=shapes[0], likely_shape=shapes[1]) if shapes else self
-
-    def swapped(self, array: Array) -> Array:
-        """With the batch axis first, or back in its place. An array may stack whole batches, or be one sample."""
-        stacked = array.ndim - len(self.likely_shape or ())
-        return array.swapaxes(stacked, stacked + 1) if self.batch_axis and stacked >= 0 else array
-
-    @property
-    def fixed_batch(self) -> int | None:
-        return self.shape[0] if self.shape and isinstance(self.shape[0], int) else None
-
-
-def sample_axes(feeds: Mapping[str, Any], inputs: Sequence[ModelInput]) -> tuple[int, dict[str, int]]:
-    """The number of samples in a batch, and the sample axis of each input that has a row for each of them."""
-    arrays = {wanted: feeds[wanted.name] for wanted in inputs if isinstance(feeds[wanted.name], np.ndarray)}
-    lengths = {
-        wanted: array.shape[wanted.batch_axis] for wanted, array in arrays.items() if array.ndim > wanted.batch_axis
-    }
-    # A vector alone is one sample, such as a waveform.
-    count = next((length for wanted, length in lengths.items() if arrays[wanted].ndim > 1), 1) or 1
-    return count, {wanted.name: wanted.batch_axis for wanted, length in lengths.items() if length == count}
-
-
-def usual_image_size(model: ModelProto) -> tuple[int, int] | None:
-    """The height and width that Ultralytics records as `imgsz`, as in "[640, 640]" or "640"."""
-    recorded = next((text(entry.value) for entry in model.metadata_props if entry.key == "imgsz"), "")
-    match = re.fullmatch(r"[\[(]?([1-9][0-9]{0,3})(?:, ?([1-9][0-9]{0,3}))?[\])]?", recorded.strip())
-    return (int(match[1]), int(match[2] or match[1])) if match else None
 
 
 def by_name(source: str, saved: Saved, inputs: Sequence[ModelInput], note: Note) -> dict[str, Array]:

@@ -15,7 +15,8 @@ from bnfold.data.batch import Batch, joined
 from bnfold.data.files import read_arrays, release_pages
 from bnfold.data.labels import Labels
 from bnfold.data.listing import list_sources
-from bnfold.data.matching import ModelInput, by_name, in_batches, in_type, sample_axes
+from bnfold.data.matching import by_name, in_batches, in_type
+from bnfold.data.model_inputs import ModelInput, sample_axes
 from bnfold.errors import InputError
 from bnfold.graph.dtypes import FLOATS, Array
 from bnfold.options import ImageOptions, RunOptions, flags_given

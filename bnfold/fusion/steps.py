@@ -80,7 +80,8 @@ def fuse_model(
 def _check_inputs(model: Model, options: RunOptions) -> None:
     """Refuse a wrong --shape or --inputs before the long work."""
     if options.shape or options.inputs:
-        from bnfold.data.generated import Inputs, requested_sizes  # slow to import
+        from bnfold.data.input_shapes import requested_sizes  # slow to import
+        from bnfold.data.inputs import Inputs  # slow to import
         from bnfold.graph.analysis.dataflow import Dataflow
 
         requested_sizes(model.proto, options.shape)

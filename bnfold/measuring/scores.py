@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.data.generated import Inputs
+from bnfold.data.inputs import Inputs
 from bnfold.data.labels import Labels
 from bnfold.errors import InputError
 from bnfold.graph.dtypes import Array, is_float

@@ -9,8 +9,8 @@ import numpy as np
 
 from bnfold.data.batch import Batch
 from bnfold.data.dataset import Dataset
-from bnfold.data.generated import Inputs
-from bnfold.data.matching import usual_image_size
+from bnfold.data.inputs import Inputs
+from bnfold.data.model_inputs import usual_image_size
 from bnfold.data.other_sizes import dynamic_axes
 from bnfold.errors import InputError
 from bnfold.graph.analysis.dataflow import Dataflow

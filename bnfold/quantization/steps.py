@@ -12,8 +12,8 @@ from bnfold.data.batch import Batch
 from bnfold.data.batching import BatchSizer
 from bnfold.data.copies import require_enough_samples
 from bnfold.data.dataset import Dataset
-from bnfold.data.generated import Inputs
 from bnfold.data.input_check import InputCheck
+from bnfold.data.inputs import Inputs
 from bnfold.data.spool import spooled
 from bnfold.fusion.rewriting.view import require_matches
 from bnfold.graph.analysis.dataflow import Dataflow

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from bnfold.data.batch import Batch
-from bnfold.data.generated import Aspect, Inputs, NoInputsError, Shapes
+from bnfold.data.input_shapes import Aspect, Shapes
+from bnfold.data.inputs import Inputs
+from bnfold.data.model_inputs import NoInputsError
 from bnfold.graph.index import Index
 from bnfold.graph.io.read import load
 from bnfold.graph.proto import GraphProto
@@ -107,11 +109,11 @@ class InputLoop:
             self._try(sample)
         checkers = filter(None, (self._changes, self._inlined))
         reaches = [reach for checker in checkers for reach in checker.reaches() if reach.of_sizes]
-        if reaches and (usual := self._inputs.length_of(self._first_size or self.input_shapes)):
+        if reaches and (usual := self._inputs.shapes.length_of(self._first_size or self.input_shapes)):
             LengthSearch(reaches, self._try_length, usual).reach_all()
 
     def _try_length(self, length: int) -> bool:
-        shapes = self._inputs.of_length(self._first_size, length)
+        shapes = self._inputs.shapes.of_length(self._first_size, length)
         if shapes is None:
             raise OutOfReachError
         try:

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from bnfold.data.batching import BatchSizer
-from bnfold.data.generated import Inputs, NoInputsError
+from bnfold.data.inputs import Inputs
+from bnfold.data.model_inputs import NoInputsError
 from bnfold.errors import Status
 from bnfold.graph.analysis.dataflow import Dataflow
 from bnfold.graph.analysis.qdq import quantized_nodes

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import bnfold
-from bnfold.data.generated import Inputs
+from bnfold.data.inputs import Inputs
 from bnfold.graph.analysis.dataflow import Dataflow
 from bnfold.graph.io.read import load
 from bnfold.options import RunOptions

@@ -3,7 +3,7 @@
 import numpy as np
 
 import bnfold
-from bnfold.data.generated import Inputs
+from bnfold.data.inputs import Inputs
 from bnfold.graph.analysis.dataflow import Dataflow
 from bnfold.graph.io.read import load
 from bnfold.options import ImageOptions, RunOptions

@@ -14,7 +14,7 @@ import pytest
 import bnfold
 from bnfold.data.batching import BatchSizer
 from bnfold.data.dataset import Dataset
-from bnfold.data.generated import Inputs
+from bnfold.data.inputs import Inputs
 from bnfold.graph.analysis.dataflow import Dataflow
 from bnfold.graph.io.read import load
 from bnfold.measuring.goals import Figures, budget_used

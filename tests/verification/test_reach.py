@@ -409,7 +409,7 @@ def test_a_label_that_no_input_gives_is_not_checked():
 
 
 def test_a_length_that_is_too_large_to_run_is_not_checked(monkeypatch):
-    monkeypatch.setattr("bnfold.data.generated._MOST_BYTES_OF_A_LENGTH", 0)
+    monkeypatch.setattr("bnfold.data.input_shapes._MOST_BYTES_OF_A_LENGTH", 0)
     result = verified(*pair(positions("Slice"), whole, first_384))
     assert (result.status, "could not be run" in result.message) == ("unverified", True)
 

@@ -11,7 +11,9 @@ from operator import or_
 
 import numpy as np
 
-from bnfold.data.generated import Inputs, NoInputsError, Shapes
+from bnfold.data.input_shapes import Shapes
+from bnfold.data.inputs import Inputs
+from bnfold.data.model_inputs import NoInputsError
 from bnfold.graph.analysis.dataflow import Dataflow, Step
 from bnfold.graph.analysis.facts import ModelFacts, is_discontinuous
 from bnfold.graph.dtypes import FLOAT, FLOAT16, FLOATS, SIXTEEN_BIT, Array, is_float

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from bnfold.data.batching import BatchSizer
-from bnfold.data.generated import Inputs, requested_sizes
+from bnfold.data.input_shapes import requested_sizes
+from bnfold.data.inputs import Inputs
 from bnfold.errors import InputError
 from bnfold.graph.analysis.dataflow import Dataflow
 from bnfold.graph.analysis.operators import READS_SHAPE_ONLY

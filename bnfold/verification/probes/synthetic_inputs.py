@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.data.generated import MAX_GENERATED_BYTES
+from bnfold.data.input_shapes import MAX_GENERATED_BYTES
 from bnfold.graph.analysis.consumers import Consumers
 from bnfold.graph.analysis.ranges import Bounds
 from bnfold.graph.dtypes import FLOATS, Array, broadcasts, is_float, working_type
