@@ -1,0 +1,161 @@
+"""Splits the arrays of one file into batches of a size, a layout and a type that the model takes."""
+
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bnfold.data.batch import Batch
+from bnfold.data.matching import in_batches, in_type
+from bnfold.data.model_inputs import ModelInput, sample_axes
+from bnfold.errors import InputError
+from bnfold.graph.dtypes import Array
+from bnfold.wording import listed
+
+if TYPE_CHECKING:  # `fuse` checks the data without loading onnxruntime
+    from bnfold.data.batching import BatchSizer
+
+# The size of a batch when nothing is known of the tensors that the model makes from it.
+_BATCH_BYTES = 1 << 23
+
+# The batch sizes with which models are usually exported.
+_EXPORTED_SIZES = (1, 2, 4, 8, 16, 32)
+
+Feeds = dict[str, Array]
+
+
+@dataclass
+class Splitter:
+    """Splits arrays into batches. Until they are in a Batch, all arrays have their samples along the first axis."""
+
+    # Updated when a run shows a fixed batch size or a batch axis that the model doesn't declare.
+    inputs: list[ModelInput]
+    sizer: "BatchSizer | None"
+    are_images: bool
+    assumed: dict[str, None]
+
+    def note(self, line: str) -> None:
+        """Records an assumption for the report."""
+        self.assumed[line] = None
+
+    def split(self, source: str, arrays: Feeds) -> list[Feeds]:
+        parts = {
+            wanted.name: in_batches(source, arrays[wanted.name], wanted, self._note_of_arrays) for wanted in self.inputs
+        }
+        self._require_as_many(source, parts)
+        parts |= self._split_dynamic_batches(source, parts)
+        counts = {len(batches) for batches in parts.values()} - {1}
+        if len(counts) > 1:
+            raise _unlike_numbers(source, {name: len(batches) for name, batches in parts.items()}, "batches")
+        for name, batches in parts.items():
+            if counts and len(batches) == 1:
+                self.note(f"`{name}` has one value, which serves for every batch")
+        numbers = range(max(counts, default=1))
+        return [{name: batches[at % len(batches)] for name, batches in parts.items()} for at in numbers]
+
+    def fixed_size(self, batch: Batch) -> int | None:
+        """The only number of samples that the model takes. None if it takes any."""
+        return max((wanted.fixed_batch or 0 for wanted in self.inputs if wanted.name in batch.axes), default=0) or None
+
+    def untyped_batch(self, feeds: Feeds) -> Batch:
+        """With views of the arrays, in the model's layout."""
+        feeds = {wanted.name: wanted.swapped(feeds[wanted.name]) for wanted in self.inputs}
+        if self.are_images and feeds[self.inputs[0].name].shape[:1] != (1,):
+            return Batch(feeds, "")
+        count, axes = sample_axes(feeds, self.inputs)
+        return Batch(feeds, "", count=count, axes=axes)
+
+    def typed_batch(self, source: str, feeds: Feeds) -> Batch:
+        typed = self._typed(source, feeds)
+        return replace(self.untyped_batch(typed), feeds=self._as_declared(typed))
+
+    def detect_fixed_batch(self, source: str, feeds: Feeds) -> bool:
+        """Give the inputs a fixed batch size if the model declares a dynamic one, and yet runs on one size only."""
+        sizer, batch = self.sizer, self.untyped_batch(feeds)
+        if not sizer or sizer.is_independent or batch.count == 1 or self.fixed_size(batch):
+            return False
+        if sizer.runs((batch := self.typed_batch(source, feeds)).feeds):
+            return False
+        size = next((size for size in _EXPORTED_SIZES if sizer.runs(batch.take([0] * size).feeds)), None)
+        if size is None:
+            return False
+        self.note(f"the model declares a dynamic batch, but runs only with a batch of {size}")
+        self.inputs = [
+            replace(wanted, shape=(size, *wanted.shape[1:])) if wanted.shape and wanted.name in batch.axes else wanted
+            for wanted in self.inputs
+        ]
+        return True
+
+    def with_detected_batch_axis(self, source: str, wanted: ModelInput, arrays: Feeds) -> ModelInput:
+        """Where nothing says so, a sequence has time first if its rows affect each other, and its columns don't."""
+        array, shape = arrays[wanted.name], wanted.shape or ()
+        if (
+            not self.sizer
+            or wanted.batch_axis
+            or len(arrays) > 1
+            or not array.ndim == len(shape) == 3
+            or not array.size
+        ):
+            return wanted
+        if isinstance(shape[0], int) or len(array) < 2 or (shape[1] not in (1, None) and not isinstance(shape[1], str)):
+            return wanted
+        corner = in_type(source, array[:2], wanted, lambda _: None)
+        if self.sizer.keeps_apart({wanted.name: corner}, 0) is not False:
+            return wanted
+        is_time_first = array.shape[1] == 1 or self.sizer.keeps_apart({wanted.name: corner[:, :2].copy()}, 1)
+        return replace(wanted, batch_axis=1).batch_first() if is_time_first else wanted
+
+    def _as_declared(self, feeds: Feeds) -> Feeds:
+        return {wanted.name: np.require(wanted.swapped(feeds[wanted.name]), requirements="C") for wanted in self.inputs}
+
+    def _typed(self, source: str, feeds: Feeds) -> Feeds:
+        return {
+            wanted.name: in_type(source, feeds[wanted.name], wanted, self._note_of_arrays) for wanted in self.inputs
+        }
+
+    def _split_dynamic_batches(self, source: str, parts: dict[str, list[Array]]) -> dict[str, list[Array]]:
+        """An input with a dynamic batch is split where the others are, or else by its size."""
+        dynamic = (wanted.name for wanted in self.inputs if wanted.shape and not wanted.fixed_batch)
+        whole = {name: parts[name][0] for name in dynamic if len(parts[name]) == 1}
+        lengths = {len(array) for array in whole.values()}
+        if already_split := [batches for batches in parts.values() if len(batches) > 1 and batches[0].ndim]:
+            rows, step = sum(map(len, already_split[0])), len(already_split[0][0])
+        elif len(lengths) == 1 and max(lengths) > 1 and all(array.ndim > 1 for array in whole.values()):
+            arrays = {name: batches[0] for name, batches in parts.items()}
+            rows, step = max(lengths), self._samples_at_once(source, arrays, list(whole))
+        else:
+            return {}
+        if step >= rows:
+            return {}
+        if whole and not (self.sizer and self.sizer.is_independent):
+            axis = "second" if self.inputs[0].batch_axis else "first"
+            self.note(f"the samples lie along the {axis} axis, and are fed {step} at a time")
+        starts = range(0, rows, step)
+        return {name: [array[at : at + step] for at in starts] for name, array in whole.items() if len(array) == rows}
+
+    def _require_as_many(self, source: str, parts: dict[str, list[Array]]) -> None:
+        """Two inputs may have first axes of their own, such as queries and documents. The model then runs on them."""
+        axes = {wanted.name: wanted.shape[0] for wanted in self.inputs if wanted.shape and not wanted.fixed_batch}
+        rows = {name: sum(map(len, parts[name])) for name in axes}
+        if len(set(rows.values())) > 1:
+            is_shared = any(axes[a] == axes[b] is not None and rows[a] != rows[b] for a, b in combinations(axes, 2))
+            first = self._as_declared(self._typed(source, {name: batches[0] for name, batches in parts.items()}))
+            if is_shared or (self.sizer and not self.sizer.runs(first)):
+                raise _unlike_numbers(source, rows, "samples")
+
+    def _samples_at_once(self, source: str, arrays: Feeds, batched: list[str]) -> int:
+        one, two = (self._typed(source, arrays | {name: arrays[name][start:2] for name in batched}) for start in (1, 0))
+        measured = self.sizer.samples_at_once(self._as_declared(one), self._as_declared(two)) if self.sizer else None
+        return measured or max(1, _BATCH_BYTES // max(1, sum(one[name].nbytes for name in batched)))
+
+    def _note_of_arrays(self, line: str) -> None:
+        """Users don't choose an image's type or shape, so converting those is not worth a note."""
+        if not self.are_images:
+            self.note(line)
+
+
+def _unlike_numbers(source: str, counts: dict[str, int], noun: str) -> InputError:
+    found = listed(f"{count} for `{name}`" for name, count in counts.items())
+    cause = f"{source} holds different numbers of samples for different inputs ({noun}: {found})"
+    return InputError(f"{cause}; save as many of each")
