@@ -1,1 +1,1 @@
-"""Measures how close, or how fast, one model is beside another."""
+"""The `compare` and `bench` commands: how close one model's outputs are to another's, and how fast each runs."""

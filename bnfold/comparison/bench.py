@@ -22,24 +22,25 @@ from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import FileRunner, Runner, runner_for
 from bnfold.runtime.sessions import RunError
 
-# Long enough for the clock and the scheduler to add little.
+# A round lasts about this long, so that clock resolution and scheduling add little error.
 _ROUND_SECONDS = 0.02
-# A session's first run allocates its tensors, and its second one block for them all. The third is like any other.
+# A session's first run allocates each tensor, and its second allocates one block for all. The third is typical.
 _WARM_UP_RUNS = 3
-# Their median is safe from one disturbance.
+# The median of three rounds is not affected by one disturbed round.
 _FEWEST_ROUNDS = 3
-# Two sessions of one model differ by about this much, from where their memory happens to lie.
+# Two sessions of the same model differ in speed by about this fraction, because of memory placement.
 _NOISE_FLOOR = 0.03
 
 
 class _AsSaved(BatchSizer):
-    """What is timed is the batch that the user gave."""
+    """Keeps the user's batches as they were saved, so that their batch size is the one that is timed."""
 
     def samples_at_once(self, one: Values, two: Values) -> int | None:
         return None
 
 
 def bench_files(progress: Progress, original: Path, other: Path, options: RunOptions) -> BenchResult:
+    """Time two models on the same inputs, with onnxruntime's optimizations off and then on."""
     models = [load(original), load(other)]
     if changes := interface_changes(*(model.proto for model in models)):
         raise InputError(f"the models can't share inputs: {changes[0]}; name a model and a version of it")
@@ -58,6 +59,8 @@ def bench_files(progress: Progress, original: Path, other: Path, options: RunOpt
 
 
 def _first_that_runs(runners: Sequence[Runner], inputs: Inputs) -> dict[str, Any]:
+    """Find an input batch that both models can run, trying several values for the dynamic sizes."""
+
     def tried(shapes: Shapes) -> dict[str, Any]:
         feeds = next(inputs.samples(shapes)).feeds
         for runner in runners:
@@ -75,7 +78,7 @@ def timed(
     progress: Progress,
     most_seconds: float = inf,
 ) -> Timing:
-    """A slow model gets fewer rounds, so that they take about `most_seconds`."""
+    """Time two runners in alternating rounds. Slow models get fewer rounds, to finish in about `most_seconds`."""
 
     def seconds(runner: Runner, repeats: int) -> float:
         start = perf_counter()
@@ -92,8 +95,10 @@ def timed(
             f"timing with optimizations {'on' if optimize else 'off'}: round {number + 1} of {rounds}",
             (optimize + number / rounds) / 2,
         )
-        for side in (0, 1) if number % 2 else (1, 0):
+        order = (0, 1) if number % 2 else (1, 0)
+        for side in order:
             times[side, number] = 1000 * seconds(runners[side], repeats)
     low, ratio, high = np.percentile(times[1] / times[0], (25, 50, 75)).tolist()
     original, other = (Latency(*np.percentile(side, (50, 25, 75)).tolist()) for side in times)
-    return Timing(optimize, original, other, ratio, rounds < 4 or low <= 1 <= high or abs(ratio - 1) < _NOISE_FLOOR)
+    within_noise = rounds < 4 or low <= 1 <= high or abs(ratio - 1) < _NOISE_FLOOR
+    return Timing(optimize, original, other, ratio, within_noise)

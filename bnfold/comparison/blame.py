@@ -1,4 +1,4 @@
-"""The steps of --sensitivity: find the quantized tensors, measure each, and try the worst ones in float."""
+"""Implements --sensitivity: ranks the quantized tensors by the noise they cause, and tries the worst ones in float."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -19,15 +19,19 @@ from bnfold.paths import before_equalizing
 from bnfold.wording import counted, listed
 
 _TENSORS_TRIED_IN_FLOAT = (0, 1, 3, 10)
-# If taking out every rounding gains less than this, most of the noise has another cause.
+# If removing all quantization gains less than this, most of the noise has another cause.
 _EXPLAINED_DB = 3.0
-# Tensors that cause less than this share of the noise together are not told apart.
+# A group of tensors that causes less than this share of the noise is not split further.
 _LEAST_SHARE = 0.005
 
 
 class Blame:
+    """Finds which quantized tensors of a QDQ model cause its output noise.
+
+    `versions` are fused versions of the original, since the second model may have been quantized from one of them.
+    """
+
     def __init__(self, original: Dataflow, other: Dataflow, versions: Iterable[Model]) -> None:
-        """`versions` are folded forms of the original, which the second model may have been made from."""
         self._original = original
         self._qdq = qdq = QdqModel(other, original, chain([original], map(Dataflow.of, versions)))
         self._estimated = [tensor for tensor in qdq.tensors if tensor.is_estimated]
@@ -45,7 +49,10 @@ class Blame:
         run: RunOptions,
         progress: Progress,
     ) -> CompareResult:
-        """`names` has the second model's name for each measured tensor."""
+        """Run the analysis, and return `result` with its findings added.
+
+        `names` maps each measured tensor to its name in the second model.
+        """
         trials = Trials(self._qdq.float_flow, NoiseMeter(references), run.custom_ops, names)
         samples = sum(reference.batch.count for reference in references)
         noise = self._noise_of_each(trials, progress)
@@ -54,7 +61,9 @@ class Blame:
         def snr_db(in_float: int) -> float:
             progress(f"measuring with tensors in float: {counted(in_float, 'tensor')}")
             rounded = (tensor for tensor in ranked[in_float:] if not tensor.is_estimated)
-            return worst_db(trials.against_the_original([own for tensor in rounded for own in tensor.roundings]))
+            return worst_db(
+                trials.against_the_original([rounding for tensor in rounded for rounding in tensor.roundings])
+            )
 
         counts = sorted({min(count, len(ranked)) for count in _TENSORS_TRIED_IN_FLOAT})
         tried = [FloatTrial(count, snr_db(count), samples, _nodes_to_exclude(ranked[:count])) for count in counts]
@@ -64,7 +73,7 @@ class Blame:
         if self._estimated:
             warnings.append(
                 f"the original lacks the float values of {counted(len(self._estimated), 'quantized weight')}, so their "
-                "shares are estimates, and they stay rounded in the figures for tensors in float; either the quantizer "
+                "shares are estimates, and they stay quantized in the trials in float; either the quantizer "
                 "adjusted them, as `bnfold quantize` does, or it was given another model than ORIGINAL"
             )
         elif not self._unmeasured and (unrounded := snr_db(len(ranked))) < tried[0].snr_db + _EXPLAINED_DB < inf:
@@ -72,7 +81,8 @@ class Blame:
                 f"with no tensor rounded, the second model still has only {unrounded:.1f} dB, so rounding is not the "
                 "main cause; see the layers with the largest drops"
             )
-        total, followers = sum(noise.values()) or 1, [follower for tensor in ranked for follower in tensor.followers]
+        total = sum(noise.values()) or 1
+        followers = [follower for tensor in ranked for follower in tensor.followers]
         shares = tuple(self._listed(tensor, noise.get(tensor, 0) / total) for tensor in (*ranked, *followers))
         unmeasured = tuple(map(label, self._qdq.unmeasured))
         return replace(
@@ -89,7 +99,8 @@ class Blame:
             return {tensor: float(found[tensor].sum()) for tensor in roundings}
 
         noise = noise_of(tensor for tensor in self._qdq.tensors if not tensor.is_estimated)
-        # A quantizer that adjusts weights makes their errors cancel, so random noise does more harm than they do.
+        # A quantizer that adjusts weights makes their errors cancel, so random noise overestimates them. Cap the
+        # estimates at the noise that those weights really cause together.
         of_all_estimated = float(trials.against_the_original([]).sum()) if self._estimated else 0
         return noise | _limited(noise_of(self._estimated), of_all_estimated)
 
@@ -98,11 +109,12 @@ class Blame:
         return Sensitivity(text(self._original_name(tensor)), node, tensor.kind, share)
 
     def _original_name(self, tensor: QuantizedTensor) -> str:
+        """The name that the original model has for a quantized tensor."""
         original = self._original
         if tensor.name in original.producers or tensor.name in original.stored:
             return tensor.name
         if tensor.kind == "weight" and tensor.steps and (reader := tensor.steps[0]).proto.name:
-            # A fold renames a weight, but not its layer.
+            # Folding renames a weight but keeps its layer's name, so find the weight through the layer.
             copies = tensor.roundings[0].copies
             for layer in (step for step in original.steps if step.proto.name == reader.proto.name):
                 for old, new in zip(layer.reads, reader.reads, strict=False):
@@ -112,9 +124,9 @@ class Blame:
 
 
 def _limited(noise: dict[QuantizedTensor, float], most: float) -> dict[QuantizedTensor, float]:
-    """Scaled down to a sum of `most`, if it is more."""
+    """Scale the noise values down so that they sum to at most `most`."""
     total = sum(noise.values())
-    return {tensor: own * most / total for tensor, own in noise.items()} if total > most else noise
+    return {tensor: value * most / total for tensor, value in noise.items()} if total > most else noise
 
 
 def _ranked(noise: dict[QuantizedTensor, float]) -> list[QuantizedTensor]:
@@ -122,5 +134,6 @@ def _ranked(noise: dict[QuantizedTensor, float]) -> list[QuantizedTensor]:
 
 
 def _nodes_to_exclude(tensors: Iterable[QuantizedTensor]) -> tuple[str, ...]:
+    """The names of the nodes that a quantizer must skip to leave these tensors in float."""
     members = (member for tensor in tensors for member in (tensor, *tensor.followers))
     return tuple(dict.fromkeys(label(step.proto) for member in members for step in member.steps))

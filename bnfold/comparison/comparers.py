@@ -1,4 +1,4 @@
-"""Runs the original on batch after batch, beside a second model or its saved results, and sums the errors."""
+"""Runs the original batch by batch, and accumulates its differences from a second model or from saved results."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator
@@ -24,24 +24,26 @@ from bnfold.runtime.runners import Runner, StagedRunner, with_float16_rounding
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.targets import Target
 
-# Saved results don't say their number format. A tensor this much better than the best inexact one counts as exact.
+# Saved results don't state their number format. So the SNR to expect of a layer is taken to be this much above that of
+# the best tensor that is not exactly equal.
 _EXACT_MARGIN_DB = 3.0
 
 _Tensors = Iterator[tuple[str, Any]]
 
 
 class Partners:
-    """For each tensor of the original that the second model has too, the tensor that holds its rounded values there."""
+    """Maps each tensor of the original to its partner: the same tensor in the second model, after any rounding."""
 
     def __init__(self, diff: Diff) -> None:
-        self.diff, self._integers = diff, integer_tensors(diff.original, diff.other, diff.shared)
+        self.diff = diff
+        self._integers = integer_tensors(diff.original, diff.other, diff.shared)
         inputs = [value.name for value in fed_inputs(diff.original.model.proto)]
         shared = [*inputs, *(name for name in diff.other.producers if name in diff.shared)]
         in_integers = {name: tensor.name for name, tensor in self._integers.items()}
         self.names = after_rounding(diff.other, shared) | in_integers
         self.originals = {name: name for name in shared} | {partner: name for name, partner in in_integers.items()}
         self.rescaled = diff.pairing.rescaled | {name for name, tensor in self._integers.items() if tensor.is_rescaled}
-        # The second file's names for the partners that have the original's scale and layout.
+        # The partners' names as written in the second model's file, leaving out any with another scale or layout.
         self.in_file = {
             name: diff.written_names.get(partner, partner)
             for name, partner in self.names.items()
@@ -53,29 +55,39 @@ class Partners:
 
 
 class Comparer(ABC):
-    """Inner tensors after a TopK are not measured, since their rows are not matched."""
+    """Accumulates the errors of outputs and inner tensors over batches.
+
+    Inner tensors after a selection such as TopK are not measured, since their rows may be in a different order.
+    """
 
     layers: LayerErrors
 
     def __init__(self, forms: OutputForms, new_scorer: Callable[[], Scorer | None], groups: int) -> None:
-        self.original, self.forms = forms.runner, forms
-        # Of the second model as its file spells it, and as its runtime runs it.
-        self.outputs, self.deployed = OutputErrors(forms, new_scorer(), groups), OutputErrors(forms, new_scorer())
+        self.original = forms.runner
+        self.forms = forms
+        # The second model's errors with optimizations off, and in the target.
+        self.outputs = OutputErrors(forms, new_scorer(), groups)
+        self.deployed = OutputErrors(forms, new_scorer())
         self.deployed_failure: DoesNotRunError | None = None
-        # If the runtime is an emulator: of the model as its file spells it, on only the samples that were emulated.
+        # For an emulated target: the errors with optimizations off, on just the samples that the emulator ran.
         self.on_emulated_samples = OutputErrors(forms)
         self.weight_bytes = forms.runner.flow.model.file_bytes
 
     @abstractmethod
-    def add(self, batch: Batch) -> Reference: ...
+    def add(self, batch: Batch) -> Reference:
+        """Measure one batch, and return the original's results for it."""
 
     @abstractmethod
     def finish(self) -> list[LayerCloseness]:
-        """Call this after the last batch."""
+        """Return the figures of the inner tensors. Call this after the last batch."""
 
 
 class ModelComparer(Comparer):
-    """Runs the two models side by side, so that a tensor is dropped as soon as both have made it."""
+    """Compares two models by running them in step, so that each tensor is freed as soon as both have computed it.
+
+    `deployed` is the second model in the target, or the error from loading it there. Its outputs must include the
+    partners of the measured tensors.
+    """
 
     def __init__(
         self,
@@ -86,9 +98,9 @@ class ModelComparer(Comparer):
         deployed: Runner | DoesNotRunError | None,
         target: Target,
     ) -> None:
-        """`deployed` must have the partners of the measured tensors among its outputs."""
         super().__init__(forms, new_scorer, groups)
-        self._partners, self._left_to_emulate = partners, target.emulated_samples
+        self._partners = partners
+        self._left_to_emulate = target.emulated_samples
         self._deployed = None if isinstance(deployed, DoesNotRunError) else deployed
         # After this many batches, only the outputs are measured.
         self.batches_with_layers = inf
@@ -103,7 +115,8 @@ class ModelComparer(Comparer):
 
     def add(self, batch: Batch) -> Reference:
         is_run_in_target = self._left_to_emulate is None or self._left_to_emulate > 0
-        reference, partners = self._add_node_by_node(batch), self._partners
+        reference = self._add_node_by_node(batch)
+        partners = self._partners
         if is_run_in_target and self._deployed and not self.deployed_failure:
             try:
                 results = self._deployed.outputs(batch.feeds)
@@ -115,8 +128,12 @@ class ModelComparer(Comparer):
         return reference
 
     def _add_node_by_node(self, batch: Batch) -> Reference:
-        expected, actual, partners, watched = Values(), Values(), self._partners, self.forms.watched
-        with_layers, self.batches_with_layers = self.batches_with_layers > 0, self.batches_with_layers - 1
+        """Run both models on a batch with optimizations off, and add the errors of their tensors."""
+        expected, actual = Values(), Values()
+        partners = self._partners
+        watched = self.forms.watched
+        with_layers = self.batches_with_layers > 0
+        self.batches_with_layers -= 1
         in_original, in_other = (
             names if with_layers else {name: names[name] for name in watched & names.keys()}
             for names in (self._in_original, partners.names)
@@ -141,19 +158,25 @@ class ModelComparer(Comparer):
 
 
 class SavedComparer(Comparer):
+    """Compares the original with results that another runtime saved (--outputs)."""
+
     def __init__(self, forms: OutputForms, new_scorer: Callable[[], Scorer | None], saved: SavedOutputs) -> None:
         super().__init__(forms, new_scorer, groups=1)
-        self._saved, measured = saved, set(saved.tensors) - forms.selectors.keys()
+        self._saved = saved
+        measured = set(saved.tensors) - forms.selectors.keys()
         self._axes = TensorAxes(self.original, forms.batch, measured)
-        self._inner, self.layers = measured.difference(forms.tensors), LayerErrors(measured, set(), self._axes)
+        self._inner = measured.difference(forms.tensors)
+        self.layers = LayerErrors(measured, set(), self._axes)
 
     def add(self, batch: Batch) -> Reference:
-        expected, tensors = Values(), self.original.each_value(batch.feeds, self._inner.union(self.forms.watched))
+        expected = Values()
+        tensors = self.original.each_value(batch.feeds, self._inner.union(self.forms.watched))
         for name, value in _keeping(tensors, self.forms.watched, expected):
             if name in self._inner and is_float(value) and (array := numbers_in(value)) is not None:
                 array = self._axes.without_repeats(name, array, batch)
                 self.layers.add(name, array, self._saved.take(name, array), batch)
-        reference, actual = self.forms.reference(batch, expected), Values()
+        reference = self.forms.reference(batch, expected)
+        actual = Values()
         for name, array in reference.values.items():
             rows = reference.row_axes.get(name)
             actual[name] = self._saved.take(name, array, rows.axis if rows and rows.varies else None)
@@ -169,11 +192,13 @@ class SavedComparer(Comparer):
 
 
 def _tensors(runner: StagedRunner, batch: Batch, names_in_model: dict[str, str]) -> _Tensors:
+    """Run a model, and yield the tensors in `names_in_model` under the original's names."""
     originals = {in_model: name for name, in_model in names_in_model.items()}
     return ((originals[in_model], value) for in_model, value in runner.each_value(batch.feeds, originals))
 
 
 def _keeping(tensors: _Tensors, names: Container[str], kept: Values) -> _Tensors:
+    """Pass `tensors` through, and store those in `names` in `kept`."""
     for name, value in tensors:
         if name in names:
             kept[name] = value
@@ -181,8 +206,9 @@ def _keeping(tensors: _Tensors, names: Container[str], kept: Values) -> _Tensors
 
 
 def _side_by_side(*runs: _Tensors) -> Iterator[tuple[str, Any, Any]]:
-    """Each name that both runs give, with its two values. The run that lags goes next, so that few values wait."""
-    waiting, unfinished = (Values(), Values()), [0, 1]
+    """Yield each name that both runs produce, with its two values. The run that is behind goes next, to save memory."""
+    waiting = Values(), Values()
+    unfinished = [0, 1]
     while unfinished:
         side = min(unfinished, key=lambda side: len(waiting[side]))
         if (found := next(runs[side], None)) is None:

@@ -10,17 +10,18 @@ from bnfold.measuring.result import WORST_DB, MetricDrop, OutputCloseness, PartC
 from bnfold.report.contents import MOST_CALLOUTS, Description, Fact, Name, Numeric, Plot, Point, Section, Series, Table
 from bnfold.wording import brief, counted, limited, part_name, quoted, shape_lines, shapes_in_words
 
-# Less than these round to 0.0 dB and 0.0%.
+# Smaller values than these would be shown as 0.0 dB and 0.0%.
 _NEGLIGIBLE_DB, NEGLIGIBLE_SHARE = 0.05, 0.0005
-# An activation that raises the signal to noise by less than this is not worth a mention.
+# An activation's gain in SNR is shown only if it is above this.
 _NOTABLE_GAIN_DB = 1
 # How much is listed without -v.
 _MOST_OUTPUTS, _MOST_LAYERS, _MOST_NOISE_SOURCES = 9, 5, 10
-# Layers in float lie above this. Beside lossy ones they share one row, which leaves the plot's height to those.
+# Float layers have an SNR above this. If lossy layers are plotted too, the float ones share one row at the top.
 _NEARLY_EXACT_DB = 100
 
 
 def describe(result: CompareResult) -> Description:
+    """Describe a result of `compare`."""
     return Description(
         _verdict(result),
         cause="" if result.ok else result.message,
@@ -33,6 +34,8 @@ def describe(result: CompareResult) -> Description:
 
 
 def describe_bench(result: BenchResult) -> Description:
+    """Describe a result of `bench`."""
+
     def shown(latency: Latency) -> str:
         return f"{milliseconds(latency.median_ms)} ({latency.lower_quartile_ms:.3g}-{latency.upper_quartile_ms:.3g})"
 
@@ -48,6 +51,7 @@ def describe_bench(result: BenchResult) -> Description:
 
 
 def _verdict(result: CompareResult) -> str:
+    """The one-line summary: the worst output's SNR, or why the comparison failed."""
     if not (result.ok and result.outputs):
         return f"{result.message}."
     output = _worst_first(result.outputs)[0]
@@ -80,6 +84,7 @@ def _facts(result: CompareResult) -> Iterator[Fact]:
 
 
 def output_fact(result: CompareResult) -> Fact:
+    """The "Output" lines: each output's SNR, cosine and agreement, worst first."""
     lines = []
     for output in _worst_first(result.outputs):
         whole = output.problem or f"{decibels(output.snr_db)}{_measured_before(output)}, cosine {output.cosine:.4f}"
@@ -91,6 +96,7 @@ def output_fact(result: CompareResult) -> Fact:
 
 
 def metric_fact(result: CompareResult) -> Fact:
+    """The "Metric" line: both models' scores, and the drop."""
     if (metric := result.metric) is None:
         return Fact("Metric", [])
     scores = f"{metric.original:.2%} -> {metric.other:.2%} on {counted(metric.samples, 'sample')}"
@@ -98,6 +104,7 @@ def metric_fact(result: CompareResult) -> Fact:
 
 
 def metric_sentence(result: CompareResult) -> str:
+    """A sentence on the metric's drop, to append to the summary. It is empty if no metric was measured."""
     metric = result.metric
     return f" In {metric.name}, it has {_points_dropped(metric)}." if metric else ""
 
@@ -112,7 +119,7 @@ def _rounded_tensor(entry: Sensitivity) -> str:
 
 
 def _float_trials(result: CompareResult) -> list[str]:
-    """Each line names only the nodes that it adds to those before it."""
+    """One line for each trial with tensors in float. It names only the nodes that earlier lines did not."""
     texts = []
     for before, trial in pairwise(result.float_trials):
         subject = "the first tensor gives" if trial.tensors == 1 else f"the first {trial.tensors} give"
@@ -131,6 +138,7 @@ def _sections(result: CompareResult) -> Iterator[Section]:
 
 
 def output_table(result: CompareResult) -> Table:
+    """The report's table of outputs and their parts, with the goals that each one misses."""
     limits = {gate.flag: gate.limit for gate in result.gates}
 
     def row(name: str, snr_db: float, cosine: str = "", agreement: float | None = None, problem: str = "") -> list[str]:
@@ -151,7 +159,7 @@ def output_table(result: CompareResult) -> Table:
 
 
 def noise_sections(result: CompareResult) -> Iterator[Section]:
-    """Where the noise comes from: the tensors whose rounding causes it, and the layers at which it shows."""
+    """The report's sections on the noise: which quantized tensors cause it, and at which layers the SNR drops."""
     if shares := [
         (Name(entry.tensor), entry.kind, Name(entry.node), percent(entry.share)) for entry in result.sensitivity
     ]:
@@ -162,8 +170,8 @@ def noise_sections(result: CompareResult) -> Iterator[Section]:
         table = Table(("Node", *map(Numeric, titles), "Tensor"), [*map(_layer_row, result.layers)], markdown_rows=8)
         conclusion, plot = _signal_plot(result.layers)
         meaning = (
-            "a layer's loss counts from its noisiest input to the result of its activation, so a low point loses "
-            "nothing if an input was as low already, or if the activation cuts the noise off"
+            "a layer's loss is measured from its noisiest input to the output of its activation; a layer with a low "
+            "signal to noise loses nothing if its input was already as noisy, or if its activation removes the noise"
         )
         yield Section("The largest drops", [conclusion, meaning], [table.without_empty_columns()], plot)
 
@@ -174,7 +182,7 @@ def _layer_row(layer: LayerCloseness) -> tuple[str, ...]:
 
 
 def _signal_plot(layers: Sequence[LayerCloseness]) -> tuple[str, Plot]:
-    """Plots the signal to noise by depth, and gives the plot's conclusion. `layers` has the largest drop first."""
+    """Plot the SNR by depth, and return a one-line conclusion with the plot. `layers` has the largest drop first."""
     is_lossy = any(WORST_DB < layer.snr_db < _NEARLY_EXACT_DB for layer in layers)
 
     def point(layer: LayerCloseness, callout: str = "") -> Point:
@@ -198,11 +206,12 @@ def decibel_plot(x_title: str, series: Sequence[Series]) -> Plot:
 
 
 def plot_level(snr_db: float) -> float:
+    """An SNR as a plot coordinate, with WORST_DB as minus infinity."""
     return -inf if snr_db == WORST_DB else snr_db
 
 
 def _loss(layer: LayerCloseness) -> str:
-    """What a layer loses. One whose result is cleaner than its inputs loses nothing."""
+    """A layer's drop in SNR, as text. A layer whose output is cleaner than its inputs loses "nothing"."""
     if layer.drop_db < _NEGLIGIBLE_DB:
         return "nothing"
     return "everything" if layer.snr_db == WORST_DB else decibels(layer.drop_db)
@@ -214,7 +223,7 @@ def _what_is_left(layer: LayerCloseness) -> str:
 
 
 def _after_activation(layer: LayerCloseness) -> str:
-    """The figure after the layer's activation. It is empty unless that is notably higher."""
+    """The SNR after a layer's activation, as text. It is empty unless that is notably higher than before it."""
     level = layer.activated_snr_db
     return decibels(level) if level is not None and level > layer.snr_db + _NOTABLE_GAIN_DB else ""
 
@@ -228,7 +237,7 @@ def _named_parts(output: OutputCloseness) -> list[tuple[str, PartCloseness]]:
 
 
 def _measured_before(output: OutputCloseness) -> str:
-    """Says where the decibels of a selection's output were measured. Empty for any other output."""
+    """A phrase that names the tensor at which a selected output was measured. It is empty for other outputs."""
     return f" at `{output.measured_at}`, before the selection" if output.measured_at else ""
 
 

@@ -1,4 +1,4 @@
-"""Finds the float values behind weights that a model stores only as integers."""
+"""Recovers the float values of weights that a quantized model stores only as integers."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,19 +10,23 @@ from bnfold.graph.analysis.dataflow import Dataflow, Step
 from bnfold.graph.dtypes import FLOATS, Array
 from bnfold.graph.proto import ModelProto, TensorProto, attribute, text
 
-# A rounded value is within half a step of its float. A few are further off where the quantizer clipped the range.
+# An integer weight matches a float one if this share of its values is within half a quantization step. The rest may
+# have been clipped.
 _MOST_STEPS, _SHARE_WITHIN = 0.51, 0.95
-# Most candidates are ruled out by this many values.
+# This many values are compared first, which rules out most candidates cheaply.
 _FIRST_LOOK = 256
 
 
 @dataclass(frozen=True)
 class IntegerWeight:
+    """A weight that is stored as integers, and read by a DequantizeLinear."""
+
     flow: Dataflow
     dequantize: Step
 
     @classmethod
     def of(cls, flow: Dataflow, dequantize: Step) -> "IntegerWeight | None":
+        """The weight that a DequantizeLinear reads, or None if it reads a bias or a computed tensor."""
         is_stored = all(name in flow.stored for name in dequantize.reads)
         return cls(flow, dequantize) if is_stored and not is_bias(flow, dequantize) else None
 
@@ -35,16 +39,16 @@ class IntegerWeight:
         return tuple(self.flow.stored[self.dequantize.reads[0]].dims)
 
     def values_and_steps(self) -> tuple[Array, Array]:
-        """The dequantized values, and each one's distance to the next value that the integers can give."""
+        """The dequantized values, and the size of the quantization step at each of them."""
         integers, scale, *zero_point = map(self._array, self.dequantize.reads)
         steps = self._spread(scale)
         values = (integers.astype(np.float32) - (self._spread(zero_point[0]) if zero_point else 0)) * steps
-        if integers.dtype.name.startswith("float"):  # the steps of an 8-bit float grow with its size
+        if integers.dtype.name.startswith("float"):  # an 8-bit float's steps grow with its magnitude
             steps = steps * np.abs(np.spacing(integers).astype(np.float32))
         return np.asarray(values).astype(scale.dtype), np.broadcast_to(steps, self.shape)
 
     def with_noise(self, rng: np.random.Generator) -> Array:
-        """The dequantized values, each moved as far as rounding would move it."""
+        """The dequantized values plus uniform random noise, as large as a rounding error."""
         values, steps = self.values_and_steps()
         return np.asarray(values + steps * rng.uniform(-0.5, 0.5, self.shape)).astype(values.dtype)
 
@@ -58,7 +62,7 @@ class IntegerWeight:
         return numpy_helper.to_array(self.flow.model.filled(holder).graph.initializer[0])
 
     def _spread(self, parameter: Array) -> Array:
-        """A value for the tensor, for each channel or for each block, in a shape that broadcasts."""
+        """Reshape a per-tensor, per-channel or per-block scale or zero point so that it broadcasts to the weight."""
         node, parameter = self.dequantize.proto, parameter.astype(np.float32)
         if parameter.size == 1:
             return parameter.reshape(())
@@ -69,14 +73,14 @@ class IntegerWeight:
 
 
 def is_bias(flow: Dataflow, dequantize: Step) -> bool:
-    """Its 32 bits lose nothing."""
+    """Whether a DequantizeLinear reads stored int32 values. Those are a bias, whose rounding error is negligible."""
     return flow.stored.get(dequantize.reads[0], TensorProto()).data_type == TensorProto.INT32
 
 
 def float_weights(
     weights: Mapping[str, IntegerWeight], float_models: Iterable[Dataflow]
 ) -> dict[str, tuple[str, Array]]:
-    """The name and the values before rounding, of each weight that one of the models has."""
+    """Search the float models for the tensor that each weight was quantized from, and return its name and values."""
     found: dict[str, tuple[str, Array]] = {}
     models = iter(float_models)
     while len(found) < len(weights) and (flow := next(models, None)):
@@ -86,7 +90,7 @@ def float_weights(
                 by_size[tuple(sorted(tensor.dims))].append(name)
         for key, weight in weights.items():
             names = by_size.get(tuple(sorted(weight.shape)), []) if key not in found else []
-            # Its own name is the likeliest.
+            # Try the tensors whose name starts the weight's name first.
             names = sorted(names, key=lambda name: not text(weight.name).startswith(text(name)))
             if names and (source := _rounds_to(weight, _candidates(flow, names))):
                 found[key] = source
@@ -94,7 +98,7 @@ def float_weights(
 
 
 def _candidates(flow: Dataflow, names: Iterable[str]) -> Iterator[tuple[str, Array]]:
-    """A quantizer may store a matrix transposed."""
+    """Yield each named tensor and its transpose, since a quantizer may store a matrix transposed."""
     for name in names:
         if tensor := flow.model.tensor(flow.stored[name]):
             yield name, (values := tensor.array())
@@ -102,6 +106,7 @@ def _candidates(flow: Dataflow, names: Iterable[str]) -> Iterator[tuple[str, Arr
 
 
 def _rounds_to(weight: IntegerWeight, candidates: Iterable[tuple[str, Array]]) -> tuple[str, Array] | None:
+    """The first candidate that would round to this integer weight, or None."""
     values, steps = weight.values_and_steps()
 
     def is_within_a_step(candidate: Array, count: int | None) -> bool:

@@ -18,13 +18,14 @@ if TYPE_CHECKING:
     from bnfold.graph.model import Model
 
 
-# Gives the folded forms of a model. The caller passes it in, since this package imports no folding code.
+# A function that gives the fused versions of a model. It is passed in, because this package imports no fusion code.
 Versions = Callable[[Path], Iterable["Model"]]
 
 
 def compare(
     original: Source, other: "Source | None", options: CompareOptions, progress: Progress, versions: Versions
 ) -> CompareResult:
+    """Compare a model with a second model or with saved outputs. A crash in the child gives "unverified"."""
     if (other is None) == (options.outputs is None):
         raise UsageError("compare needs a second model or else --outputs; name exactly one of the two")
     with ExitStack() as stack:
@@ -41,13 +42,15 @@ def compare(
 
 
 def crash_message(crash: CrashError, options: LossyOptions) -> str:
-    """Says what crashed and what to do. A target's own runtime runs in the same process as onnxruntime."""
+    """The message for a crash in the child process, which onnxruntime or the target's runtime may have caused."""
     if crash.in_runtime and options.rules.has_own_runtime:
-        return f"{crash}, or the runtime for --target {options.target} did; upgrade that, or choose another --target"
+        cause = f"{crash}, or the runtime for --target {options.target} did"
+        return f"{cause}; upgrade that runtime, or choose another --target"
     return f"{crash}; {options.run.hint}"
 
 
 def bench(original: Path, other: Path | None, options: RunOptions, progress: Progress) -> BenchResult:
+    """Time two models. Without `other`, the original is timed against its fused version."""
     with Child(progress) as child, nullcontext((original, other)) if other else with_fused(original, None) as paths:
         try:
             return child.call(_bench_files, *paths, options)

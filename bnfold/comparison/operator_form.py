@@ -14,6 +14,8 @@ QUANTIZED = "_quantized"
 
 
 class IntegerTensor(NamedTuple):
+    """An integer tensor that stands for one of the original's float tensors, with its scale and zero point."""
+
     name: str
     scale: float
     zero_point: int
@@ -26,31 +28,32 @@ class IntegerTensor(NamedTuple):
 
 
 def integer_tensors(original: Dataflow, other: Dataflow, paired: set[str]) -> dict[str, IntegerTensor]:
-    """By the original's names."""
+    """Find the second model's integer tensors, keyed by the names of the original's tensors that they stand for."""
     found = {}
     for name in other.producers:
         if not (isinstance(name, str) and name.endswith(QUANTIZED) and (parameters := _parameters(other, name))):
             continue
-        own = name.removesuffix(QUANTIZED)
-        source = own if own in original.producers else before_equalizing(own)
+        float_name = name.removesuffix(QUANTIZED)
+        source = float_name if float_name in original.producers else before_equalizing(float_name)
         if source not in original.producers:
             continue
-        # The range of the integers does the work of a Relu that the quantizer dropped.
+        # If the quantizer dropped a Relu or Clip, the integer range does the clipping, so the tensor stands for the
+        # activation's output.
         activation = _sole_activation(original, source)
         if activation and not _is_computed(other, activation):
             source = activation
         if source not in paired:
-            found[source] = IntegerTensor(name, *parameters, is_rescaled=own not in original.producers)
+            found[source] = IntegerTensor(name, *parameters, is_rescaled=float_name not in original.producers)
     return found
 
 
 def _parameters(flow: Dataflow, name: str) -> tuple[float, int] | None:
-    """Every quantized operator takes a tensor's scale and zero point right after the tensor."""
+    """Find an integer tensor's scale and zero point, which every quantized operator takes right after the tensor."""
     pending = [name]
     while pending:
         for step in flow.consumers.get(tensor := pending.pop(), ()):
-            at = step.reads.index(tensor)
-            stored = [flow.stored[read] for read in step.reads[at + 1 : at + 3] if read in flow.stored]
+            index = step.reads.index(tensor)
+            stored = [flow.stored[read] for read in step.reads[index + 1 : index + 3] if read in flow.stored]
             if len(stored) == 2 and stored[0].data_type in FLOATS:
                 scale, zero_point = (flow.model.tensor(proto) for proto in stored)
                 if scale and zero_point and scale.array().size == 1:
@@ -61,10 +64,11 @@ def _parameters(flow: Dataflow, name: str) -> tuple[float, int] | None:
 
 
 def _sole_activation(flow: Dataflow, name: str) -> str | None:
+    """The output of the Relu or Clip that is a tensor's only reader, or None."""
     steps = flow.consumers.get(name, [])
     return steps[0].outputs[0] if len(steps) == 1 and steps[0].op in ("Clip", "Relu") else None
 
 
 def _is_computed(flow: Dataflow, name: str) -> bool:
-    """Whether the model has an activation of its own for this tensor."""
-    return any(spelling in flow.producers for spelling in (name, f"{name}{QUANTIZED}"))
+    """Whether the model computes this tensor, in float or in integers."""
+    return any(candidate in flow.producers for candidate in (name, f"{name}{QUANTIZED}"))

@@ -12,10 +12,12 @@ from bnfold.options import flags_given, option
 
 @dataclass(frozen=True)
 class CompareOptions(LossyOptions):
+    """The options that `compare` has in addition to those it shares with `quantize`."""
+
     sensitivity: bool = option(False, "Measure how much of the noise each quantized tensor causes.")
-    optimized: bool = option(False, "Show the figures of OTHER as the target runs it, and not node by node.")
+    optimized: bool = option(False, "Show the figures of OTHER as the target runs it, not with optimizations off.")
     outputs: Path | None = option(None, "In place of OTHER: results that another runtime saved.", "PATH")
-    # Whether to give the lower figures of the two runs, though no goal is set.
+    # True to report the lower figures of the unoptimized run and the target's run, even if no goal is set.
     as_deployed: bool = False
 
     def __post_init__(self) -> None:
@@ -32,4 +34,5 @@ class CompareOptions(LossyOptions):
 
     @property
     def judges_both_runs(self) -> bool:
+        """Whether each figure is the lower of two runs: one with optimizations off, and one in the target."""
         return self.goals.are_set or self.as_deployed or not (self.rules.is_reference or self.optimized)

@@ -1,4 +1,4 @@
-"""Reads a model in QDQ form as a float model, and a list of the tensors that are rounded in it."""
+"""Splits a QDQ model into a float model and a list of the tensors that are quantized in it."""
 
 import copy
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -22,40 +22,46 @@ from bnfold.graph.proto import NodeProto, all_nodes, attribute, copied, with_inp
 from bnfold.graph.tensors import InMemory
 from bnfold.measuring.trials import Rounding
 
-# Their results are values of their input, so rounding those again with the same scale changes nothing.
+# These operators only move or pick values, so quantizing their output with the input's scale changes nothing.
 _KEEP_VALUES = REARRANGING | {"GlobalMaxPool", "MaxPool", "Resize"}
 _RELU6 = 6.0
 
-# By the result of each DequantizeLinear: the steps that round a tensor and give it back.
+# For each DequantizeLinear's output, the steps that quantize the tensor and dequantize it again.
 _Chains = dict[str, list[Step]]
 
 
 @dataclass(eq=False)
 class QuantizedTensor:
-    """`followers` are later tensors with the same values and scale, such as a MaxPool's.
+    """A weight or activation that a QDQ model quantizes.
 
-    A weight `is_estimated` if its float values are unknown. The float model then keeps it as the file has it, and its
-    roundings add random noise of a rounding's size.
+    `followers` are later tensors with the same values and scale, such as the output of a MaxPool. A weight
+    `is_estimated` if its float values are unknown. The float model then keeps its dequantized values, and its roundings
+    add random noise as large as a rounding error.
     """
 
     name: str
     kind: Literal["weight", "activation"]
     producer: Step | None
     is_estimated: bool = False
-    # Of the float model: one for each DequantizeLinear that gives the tensor back.
+    # The edits that quantize it in the float model: one for each DequantizeLinear that outputs it.
     roundings: list[Rounding] = field(default_factory=list)
     followers: list["QuantizedTensor"] = field(default_factory=list)
 
     @property
     def steps(self) -> list[Step]:
-        """Its producer and its consumers. A quantizer rounds it if it quantizes any of them."""
+        """The steps that produce or read the tensor. A quantizer must skip all of them to leave it in float."""
         steps = (self.producer, *(step for rounding in self.roundings for step in rounding.readers))
         return [step for step in steps if step and step.op not in (*QUANTIZERS, "Identity")]
 
 
 class QdqModel:
+    """A QDQ model, split into `float_flow` (the model without quantization) and its quantized `tensors`.
+
+    `unmeasured` lists the quantized nodes that could not be removed. `versions` are the float models that are searched
+    for the float values of weights.
+    """
+
     def __init__(self, flow: Dataflow, original: Dataflow, versions: Iterable[Dataflow]) -> None:
-        """`versions` are the float models in which the values of weights that are stored as integers may be found."""
         self._flow = flow
         self._constants = Constants(index := Index(original.model, freeze_initializers=True))
         self._activations = {node.output: node for node in index.root.nodes}
@@ -63,7 +69,8 @@ class QdqModel:
         self._model.proto = copied(flow.model.proto)
         dequantizers = [step for step in (*flow.static.values(), *flow.steps) if is_dequantize(step)]
         weights = {step.outputs[0]: weight for step in dequantizers if (weight := IntegerWeight.of(flow, step))}
-        floats, chains = float_weights(weights, versions), _measurable_chains(flow, dequantizers, weights)
+        floats = float_weights(weights, versions)
+        chains = _measurable_chains(flow, dequantizers, weights)
         rng = np.random.default_rng(0)
         self._noisy = {
             result: self._stored(f"{result} (noisy)", weight.with_noise(rng))
@@ -82,16 +89,20 @@ class QdqModel:
         self.unmeasured = [node for node in nodes if node.output[0] not in measured]
 
     def _tensors(self, chains: _Chains, weight_names: Mapping[str, str]) -> list[QuantizedTensor]:
-        flow, tensors = self._flow, list[QuantizedTensor]()
+        """List the quantized tensors. One that only repeats an earlier tensor's rounding becomes its follower."""
+        flow = self._flow
+        tensors: list[QuantizedTensor] = []
         # A leader is the first of the tensors that have the same values and scale.
         by_source, leaders = dict[str, QuantizedTensor](), dict[str, QuantizedTensor]()
         for result, steps in chains.items():
-            source, rounding = steps[0].reads[0], self._rounding(result, steps)
+            source = steps[0].reads[0]
+            rounding = self._rounding(result, steps)
             if not rounding.readers:
                 continue
             if source not in by_source:
                 name = weight_names.get(result, result if result in flow.outputs else source)
-                producer, is_estimated = computing_step(flow, source), result in self._noisy
+                producer = computing_step(flow, source)
+                is_estimated = result in self._noisy
                 kind: Literal["weight", "activation"] = "weight" if flow.is_constant(source) else "activation"
                 by_source[source] = QuantizedTensor(name.removesuffix(QUANTIZED), kind, producer, is_estimated)
                 leader = leaders.get(self._rounded_before(source, steps[-1]))
@@ -102,7 +113,9 @@ class QdqModel:
         return tensors
 
     def _take_out(self, chains: _Chains, weights: Mapping[str, Array]) -> None:
-        graph, nodes = self._model.proto.graph, []
+        """Remove the quantization steps from the model, restore the float weights, and drop unused nodes."""
+        graph = self._model.proto.graph
+        nodes = []
         for node in graph.node:
             if (result := node.output[0]) in chains and result in weights:
                 source = self._stored(f"{result} (float)", weights[result])
@@ -111,7 +124,8 @@ class QdqModel:
                 nodes += self._without_rounding(chains[result])
             else:
                 nodes.append(node)
-        needed, kept = {value.name for value in graph.output}, []
+        needed = {value.name for value in graph.output}
+        kept = []
         for node in reversed(in_order(nodes)):
             if not needed.isdisjoint(node.output):
                 kept.append(node)
@@ -120,7 +134,10 @@ class QdqModel:
         graph.node.extend(reversed(kept))
 
     def _without_rounding(self, chain: Sequence[Step]) -> Iterator[NodeProto]:
-        """A quantizer may drop a Relu or a Clip, and let the range of the integers do its work. That work stays."""
+        """Yield the float nodes that replace a quantize-dequantize chain.
+
+        A quantizer may drop a Relu or Clip and let the integer range do the clipping. That clipping is restored.
+        """
         source, dequantize, result = chain[0].reads[0], chain[-1], chain[-1].outputs[0]
         for op_type, bound in zip(("Max", "Min"), self._dropped_activation(source, dequantize), strict=True):
             clamped = f"{result} (after {op_type})"
@@ -133,7 +150,7 @@ class QdqModel:
         yield self._scaled(source, self._gain(chain), result)
 
     def _gain(self, chain: Sequence[Step]) -> float:
-        """A DequantizeLinear with another scale than its QuantizeLinear multiplies the tensor by their ratio."""
+        """The factor by which a chain scales its tensor: its DequantizeLinear's scale over its QuantizeLinear's."""
         if len(chain) < 2 or not all(step.reads[1] in self._flow.stored for step in (chain[0], chain[-1])):
             return 1
         before, after = (self._parameters(step)[0] for step in (chain[0], chain[-1]))
@@ -145,33 +162,37 @@ class QdqModel:
         return NodeProto(op_type="Mul", input=[source, self._factors[factor]], output=[result])
 
     def _stored(self, name: str, values: Array) -> str:
+        """Add an initializer to the float model, and return its name."""
         self._model.store(InMemory(values, elem_type_of(values)), self._model.proto.graph.initializer.add(name=name))
         return name
 
     def _rounding(self, result: str, steps: Sequence[Step]) -> Rounding:
-        """The file's own nodes, on the float model's `result`. A weight may be transposed before a layer reads it."""
+        """Build the edit that applies the file's own quantization nodes to `result` in the float model."""
         flow = self.float_flow
-        # Its integers and scales may be computed from constants, by nodes that the float model has no use for.
+        # Scales and zero points may be computed from constants, by nodes that the float model no longer has.
         static = self._flow.constants_of(read for step in steps for read in step.reads[1:])[0]
-        own = {name: f"{name} (for {result})" for step in (*static, *steps) for name in step.outputs}
+        renamed = {name: f"{name} (for {result})" for step in (*static, *steps) for name in step.outputs}
         start = {steps[0].reads[0]: result} if steps[1:] else {}
-        nodes = [with_inputs_renamed(step.proto, own | start) for step in (*static, *steps)]
+        nodes = [with_inputs_renamed(step.proto, renamed | start) for step in (*static, *steps)]
         if (gain := self._gain(steps)) != 1:
             nodes[len(static)].input[0] = unscaled = f"{result} (unscaled)"
             nodes.insert(0, self._scaled(result, 1 / gain, unscaled))
         if result in self._noisy:
             nodes = [NodeProto(op_type="Identity", input=[self._noisy[result]], output=[result])]
-        copies = {result: own[result]}
-        for step in dict.fromkeys(flow.static.values()) if flow.is_constant(result) else ():
-            if not copies.keys().isdisjoint(step.reads):
-                copies |= {name: f"{name} (for {result})" for name in step.outputs}
-                nodes.append(with_inputs_renamed(step.proto, copies))
+        copies = {result: renamed[result]}
+        if flow.is_constant(result):
+            # A weight may pass through other nodes, such as a Transpose, before its layer. Copy those too.
+            for step in dict.fromkeys(flow.static.values()):
+                if not copies.keys().isdisjoint(step.reads):
+                    copies |= {name: f"{name} (for {result})" for name in step.outputs}
+                    nodes.append(with_inputs_renamed(step.proto, copies))
         for node in nodes:
-            node.name, node.output[:] = "", [(own | copies).get(name, name) for name in node.output]
+            node.name = ""
+            node.output[:] = [(renamed | copies).get(name, name) for name in node.output]
         return Rounding(nodes, copies, dict.fromkeys(step for name in copies for step in flow.consumers.get(name, ())))
 
     def _rounded_before(self, name: str, dequantize: Step) -> str:
-        """The result of an earlier rounding that gave these very values."""
+        """The output of an earlier DequantizeLinear that has this tensor's values and range, or "" if there is none."""
         while (step := self._flow.producers.get(name)) and step.op in _KEEP_VALUES:
             if step.op == "Resize" and attribute(step.proto, "mode", "nearest") != "nearest":
                 return ""
@@ -181,6 +202,7 @@ class QdqModel:
         )
 
     def _parameters(self, dequantize: Step) -> list[Array]:
+        """A step's stored scale and zero point. If neither is stored, the scale is taken as 1."""
         tensors = (
             self._flow.model.tensor(self._flow.stored[name])
             for name in dequantize.reads[1:3]
@@ -189,7 +211,7 @@ class QdqModel:
         return [tensor.array() for tensor in tensors if tensor] or [np.ones((), np.float32)]
 
     def _range(self, dequantize: Step) -> tuple[float, float]:
-        """The lowest and the highest value of a tensor with one scale."""
+        """The lowest and highest value that a tensor can represent. It is unbounded unless it has a single scale."""
         scale, *zero_point = self._parameters(dequantize)
         if scale.size != 1 or not zero_point or elem_type_of(zero_point[0]) not in NATIVE:
             return -inf, inf
@@ -197,7 +219,9 @@ class QdqModel:
         return float(scale.item()) * (limits.min - zero), float(scale.item()) * (limits.max - zero)
 
     def _dropped_activation(self, source: str, dequantize: Step) -> tuple[float, float]:
-        producer, (low, high) = self._flow.producers.get(source), self._range(dequantize)
+        """The bounds of the Relu or Clip that the quantizer dropped before this chain, or infinite bounds if none."""
+        producer = self._flow.producers.get(source)
+        low, high = self._range(dequantize)
         node = self._activations.get(source) or self._activations.get(dequantize.outputs[0])
         if producer is None or producer.op in ("Clip", "Relu"):
             return -inf, inf
@@ -213,7 +237,7 @@ class QdqModel:
 
 
 def _measurable_chains(flow: Dataflow, dequantizers: Iterable[Step], weights: Container[str]) -> _Chains:
-    """A scale that is found at run time can't be applied to a tensor of another run."""
+    """The quantization chains with constant scales. Those that compute a scale at run time can't be measured."""
     chains = {step.outputs[0]: rounding_steps(flow, step.outputs[0]) or [step] for step in dequantizers}
     return {
         name: steps

@@ -9,8 +9,10 @@ from bnfold.measuring.result import MetricDrop, OutputCloseness
 
 @dataclass(frozen=True)
 class LayerCloseness:
-    """A tensor that both models make. `drop_db` is what it lost against its inputs; `depth` counts in topological
-    order."""
+    """How close one inner tensor is in the two models.
+
+    `drop_db` is the SNR lost relative to the layer's noisiest input. `depth` is its position in topological order.
+    """
 
     tensor: str
     node: str
@@ -18,12 +20,14 @@ class LayerCloseness:
     drop_db: float
     depth: int
     layer: str
-    # Set if the figure is higher after the tensor's activation, which cuts noise off. `drop_db` then counts to this.
+    # The SNR after the tensor's activation, if that is higher. `drop_db` is then measured up to that point.
     activated_snr_db: float | None = None
 
 
 @dataclass(frozen=True)
 class Gate:
+    """One goal: its flag, its limit, and whether it holds."""
+
     flag: str
     limit: float
     passed: bool
@@ -31,7 +35,7 @@ class Gate:
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """The share of the outputs' noise that rounding one tensor causes. `node` makes it or, for a weight, reads it."""
+    """The share of the output noise caused by quantizing one tensor. `node` produces it or, for a weight, reads it."""
 
     tensor: str
     node: str
@@ -41,7 +45,7 @@ class Sensitivity:
 
 @dataclass(frozen=True)
 class FloatTrial:
-    """The worst part's signal to noise with the most sensitive tensors in float, and the nodes that touch those."""
+    """The worst SNR when the `tensors` most sensitive tensors stay in float. `nodes` produce or read those tensors."""
 
     tensors: int
     snr_db: float
@@ -51,7 +55,7 @@ class FloatTrial:
 
 @dataclass(frozen=True)
 class CompareResult:
-    """`layers` has the largest drop first, and `sensitivity` the largest share."""
+    """The result of `compare`. `layers` has the largest drop first, and `sensitivity` has the largest share first."""
 
     status: Status
     message: str
@@ -83,6 +87,8 @@ class CompareResult:
 
 @dataclass(frozen=True)
 class Latency:
+    """One model's time per run."""
+
     median_ms: float
     lower_quartile_ms: float
     upper_quartile_ms: float
@@ -90,7 +96,10 @@ class Latency:
 
 @dataclass(frozen=True)
 class Timing:
-    """`ratio` is the median, over the rounds, of the second model's time over the original's. `fused` is that model."""
+    """Both models' latencies, with onnxruntime's optimizations on or off. `fused` is the second model's.
+
+    `ratio` is the second model's time divided by the original's, as a median over the rounds.
+    """
 
     optimized: bool
     original: Latency
@@ -101,6 +110,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class BenchResult:
+    """The result of `bench`."""
+
     status: Status
     message: str
     timings: tuple[Timing, ...] = ()

@@ -52,17 +52,19 @@ _KEPT_BYTES = 1 << 26
 
 
 class HeldOut(NamedTuple):
-    """Data that was read and checked before, and the batches to use in place of all of it."""
+    """The test samples that `quantize` held out. Their `inputs` are already checked, and only `batches` are run."""
 
     inputs: Inputs
     batches: Callable[[], Iterator[Batch]]
-    # How many of the batches give the figures of inner tensors.
+    # Inner tensors are measured on only this many of the batches.
     batches_with_layers: int
 
 
 class Measured(NamedTuple):
+    """A comparison's result, and the signal and noise behind it."""
+
     result: CompareResult
-    # Of the second model as its file spells it. They have standard errors if the samples were held out.
+    # Measured with optimizations off. They have standard errors only for held-out samples.
     levels: Sequence[Level] = ()
 
 
@@ -70,7 +72,10 @@ class Measured(NamedTuple):
 def compare_files(
     progress: Progress, paths: Sequence[Path], folder: Path, options: CompareOptions, versions: Iterable[Model] = ()
 ) -> CompareResult:
-    """`versions` are folded forms of the original, in which --sensitivity may find a quantized weight's floats."""
+    """Compare two model files.
+
+    `versions` are fused versions of the original, which --sensitivity searches for the float values of weights.
+    """
     result = compare_models(progress, [load_to_run(path) for path in paths], folder, options, versions).result
     require_telling(result, options.goals)
     return result
@@ -84,14 +89,15 @@ def compare_models(
     versions: Iterable[Model] = (),
     held_out: HeldOut | None = None,
 ) -> Measured:
-    """`folder` takes temporary files."""
+    """Pair the two models' tensors, run both on the data, and check the goals. Temporary files go in `folder`."""
     options.rules.require_installed()
     file = models[1]
     _require_same_names(*(model.proto for model in models))
     _take_fixed_sizes(*(model.proto for model in models))
     ends = [PluginEnd(model, options.run.custom_ops) for model in models]
-    names, models = judged_outputs(ends[0], options), _with_the_same_outputs(*ends)
-    # `quantize` has copied the original's own plugins.
+    names = judged_outputs(ends[0], options)
+    models = _with_the_same_outputs(*ends)
+    # `quantize` copies the original's plugins unchanged, so they need no check.
     not_run = None if held_out else ends[0].difference_from(ends[1])
     diff = Diff.of(models[0], models[1], pair_by_name(models[0].proto, models[1].proto))
     runner = runner_for(diff.flows, options.run)
@@ -99,7 +105,8 @@ def compare_models(
     if not integer_tensors(diff.original, diff.other, diff.shared):
         diff = diff_by_names_or_values(diff, models, runner, inputs, is_lossy=True)
         runner = replace(runner, flow=diff.original)
-    partners, hint = Partners(diff), "see the layers with the largest drops"
+    partners = Partners(diff)
+    hint = "see the layers with the largest drops"
     if options.sensitivity:
         hint = "leave the most sensitive tensors in float"
     elif any(is_dequantize(step) for step in diff.other.static.values()):
@@ -110,21 +117,25 @@ def compare_models(
         with memory_limit(diff.weight_bytes, first.nbytes):
             forms = OutputForms(runner, first, names, options.goals.count_classes, partners.in_file)
         progress("loading the second model")
-        # Only outputs can be read in the target, so the tensors before a selection become outputs there.
+        # A target only returns outputs, so the inner tensors that are measured must become outputs.
         outputs = {value.name for value in models[1].proto.graph.output}
         inner = [partners.in_file[name] for name in forms.tensors if partners.in_file[name] not in outputs]
         other = with_outputs(models[1], dict.fromkeys(inner, 0)) if inner else models[1]
         other = other if other is file else saved(other, folder / "measured.onnx")
         blame = Blame(diff.original, Dataflow.of(other), versions) if options.sensitivity else None
-        new_scorer, kept = partial(scorer_for, options.goals, inputs), list[Reference]()
-        deployed, groups = loaded_in_target(other, ends[1].body, first.feeds, options), GROUPS if held_out else 1
+        new_scorer = partial(scorer_for, options.goals, inputs)
+        kept: list[Reference] = []
+        deployed = loaded_in_target(other, ends[1].body, first.feeds, options)
+        groups = GROUPS if held_out else 1
         comparer = ModelComparer(forms, new_scorer, groups, partners, deployed, options.rules)
         if held_out:
             comparer.batches_with_layers = held_out.batches_with_layers
-        result = measured(comparer, batches, options, hint, progress, kept if blame else None, bool(held_out), not_run)
+        result = _measure_batches(
+            comparer, batches, options, hint, progress, kept if blame else None, bool(held_out), not_run
+        )
         levels = comparer.outputs.levels()
         if blame and result.outputs:
-            del comparer, deployed  # they hold the target's session
+            del comparer, deployed  # frees the target's session
             runner.engine.close_sessions()
             result = blame.added_to(result, kept, partners.in_file, options.run, progress)
         assumed = (*inputs.assumed, *ends[0].notes, *options.rules.unchecked(ends[1].body))
@@ -139,18 +150,21 @@ def compare_models(
 
 @np.errstate(all="ignore")
 def compare_saved(progress: Progress, original: Path, outputs: Path, options: CompareOptions) -> CompareResult:
+    """Compare the original with the results that another runtime saved in `outputs`."""
     end = PluginEnd(load_to_run(original), options.run.custom_ops)
-    runner, names = runner_for([Dataflow.of(end.body)], options.run), judged_outputs(end, options)
-    inputs, results = _checked_inputs(runner, options), SavedOutputs(outputs, runner.flow)
+    runner = runner_for([Dataflow.of(end.body)], options.run)
+    names = judged_outputs(end, options)
+    inputs = _checked_inputs(runner, options)
+    results = SavedOutputs(outputs, runner.flow)
     hint = "see the layers with the largest drops"
     if set(results.tensors) <= set(runner.flow.outputs):
         hint = "save inner tensors too, under their names, to find the first bad layer"
     try:
         first, batches = _peeked(inputs.samples({}))
-        # Saved inner tensors show nothing of how the other runtime selects, so the outputs are measured themselves.
+        # Saved inner tensors can't show whether the other runtime selects correctly, so measure the outputs directly.
         forms = OutputForms(runner, first, names, options.goals.count_classes, available=())
         comparer = SavedComparer(forms, partial(scorer_for, options.goals, inputs), results)
-        result = measured(comparer, batches, options, hint, progress)
+        result = _measure_batches(comparer, batches, options, hint, progress)
     except DoesNotRunError as error:
         return CompareResult("unverified", f"{error}; {options.run.hint}")
     require_telling(result, options.goals)
@@ -158,6 +172,7 @@ def compare_saved(progress: Progress, original: Path, outputs: Path, options: Co
 
 
 def _checked_inputs(runner: StagedRunner, options: CompareOptions) -> Inputs:
+    """Open the input data. If a goal is set, check that the data matches the statistics stored in the model."""
     inputs = Inputs(runner.flow, options.run, BatchSizer(runner))
     if options.input_check and options.goals.are_set and inputs.reader:
         InputCheck(runner, inputs.reader, options.run).require_fitting_data()
@@ -169,7 +184,7 @@ def _peeked(batches: Iterator[Batch]) -> tuple[Batch, Iterator[Batch]]:
     return first, chain([first], batches)
 
 
-def measured(
+def _measure_batches(
     comparer: Comparer,
     batches: Iterable[Batch],
     options: CompareOptions,
@@ -179,11 +194,13 @@ def measured(
     are_distinct: bool = False,
     not_run: str | None = None,
 ) -> CompareResult:
-    """The figures and the verdict. The original's results for the first batches are added to `kept`.
+    """Run the comparer on every batch, and return the figures with a verdict.
 
-    `not_run` describes a difference between the models that the figures can't show.
+    If `kept` is given, the original's results for the first batches are appended to it. `are_distinct` skips the check
+    for duplicate samples. `not_run` describes a difference in a part of the models that can't be run.
     """
-    done, count, lacking, held, shapes = 0, 0, 0, 0, Shapes()
+    batch_count = sample_count = unmeasurable = kept_bytes = 0
+    shapes = Shapes()
     sketches = Sketches() if options.goals.are_set and options.run.inputs and not are_distinct else None
     for batch in batches:
         if sketches is not None:
@@ -191,18 +208,22 @@ def measured(
         progress(f"comparing: {batch.place}" if batch.place else "comparing", batch.share_done)
         with memory_limit(comparer.weight_bytes, batch.nbytes):
             reference = comparer.add(batch)
-        done, count, shapes = done + 1, count + batch.count, shapes or batch.shapes
-        lacking += reference.samples_without_numbers
+        batch_count += 1
+        sample_count += batch.count
+        shapes = shapes or batch.shapes
+        unmeasurable += reference.samples_without_numbers
         _require_classes(comparer.outputs.may_agree, options)
-        if kept is not None and held < _KEPT_BYTES:
+        if kept is not None and kept_bytes < _KEPT_BYTES:
             kept.append(reference)
-            held += reference.nbytes
+            kept_bytes += reference.nbytes
         del reference  # the outputs may be large
-    warnings, unjudged = [*_warnings(comparer, options)], [not_run] if not_run else []
+    warnings = list(_warnings(comparer, options))
+    unjudged = [not_run] if not_run else []
     if fault := comparer.outputs.unmeasurable(options.run.hint):
         unjudged.append(fault)
-    elif lacking:
-        cause = f"{lacking} of {counted(count, 'sample')} give the original NaN or infinity, and can't be judged"
+    elif unmeasurable:
+        samples = counted(sample_count, "sample")
+        cause = f"{unmeasurable} of {samples} give the original NaN or infinity, and can't be judged"
         unjudged.append(f"{cause}; prepare the data as the model expects it, or leave those out")
     unjudged += unjudged_in_target(comparer, options)
     outputs, where = judged_figures(comparer, options, warnings)
@@ -211,7 +232,9 @@ def measured(
     if not options.rules.is_reference and not comparer.deployed_failure:
         message += f"; judged in {options.rules.judged_in}"
     layers = tuple(comparer.finish())
-    result = CompareResult("ok", message, outputs, layers, tuple(warnings), shapes, done, samples=count - lacking)
+    result = CompareResult(
+        "ok", message, outputs, layers, tuple(warnings), shapes, batch_count, samples=sample_count - unmeasurable
+    )
     if not (unjudged or any(output.problem for output in outputs)):
         if sketches is not None:
             require_enough_samples(len(sketches.distinct(not options.input_check)), len(sketches))
@@ -233,7 +256,10 @@ def _warnings(comparer: Comparer, options: CompareOptions) -> Iterator[str]:
 
 
 def _with_the_same_outputs(original: PluginEnd, other: PluginEnd) -> list[Model]:
-    """Both models without their plugins. A quantizer may have given the tensors that a plugin reads other names."""
+    """Both models without their plugins, with the second one's outputs renamed to match the original's.
+
+    A quantizer may have renamed the tensors that a plugin reads.
+    """
     wanted, found = ([value.name for value in end.body.proto.graph.output] for end in (original, other))
     if set(wanted) == set(found):
         return [original.body, other.body]
@@ -250,7 +276,7 @@ def _require_classes(has_classes: bool, options: CompareOptions) -> None:
 
 
 def _require_same_names(original: ModelProto, other: ModelProto) -> None:
-    """Types may differ, as they do in a float16 model."""
+    """Raise InputError unless both models have the same input and output names. Their types may differ."""
     for role, values in (("input", fed_inputs), ("output", lambda model: model.graph.output)):
         if odd := {value.name for value in values(original)} ^ {value.name for value in values(other)}:
             names = listed(quoted(sorted(map(text, odd))))
@@ -258,8 +284,12 @@ def _require_same_names(original: ModelProto, other: ModelProto) -> None:
 
 
 def _take_fixed_sizes(original: ModelProto, other: ModelProto) -> None:
-    """A version for an NPU may have fixed sizes, and then both models are fed those."""
+    """Fix the original's input sizes to the second model's, since a model for an NPU may take only those."""
     shapes = {value.name: declared(value)[1] for value in fed_inputs(other)}
     for value in fed_inputs(original):
-        if (own := declared(value)[1]) and (sizes := shapes[value.name]) and len(own) == len(sizes):
+        if (
+            (original_sizes := declared(value)[1])
+            and (sizes := shapes[value.name])
+            and len(original_sizes) == len(sizes)
+        ):
             set_sizes(value, sizes)

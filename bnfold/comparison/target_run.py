@@ -1,4 +1,7 @@
-"""A model is measured as its file spells it, and as its target runs it. A gate judges the lower figures."""
+"""Runs the second model in its target, and combines those figures with the ones from the unoptimized run.
+
+Goals are checked against the lower of the two.
+"""
 
 from dataclasses import replace
 from math import inf
@@ -14,19 +17,18 @@ from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import FileRunner, Runner
 from bnfold.runtime.sessions import DoesNotRunError, RunError
 
-# Two runs count as equal within the first figure, and differ notably by the second. Above the third, only the order of
-# their float operations differs.
-_EQUAL_DB, NOTABLE_DB, _NEARLY_EXACT_DB = 0.1, 3.0, 100.0
+# Two runs whose SNRs differ by less than this count as equal.
+_EQUAL_DB = 0.1
+# A larger difference than this is reported.
+NOTABLE_DB = 3.0
+# Above this SNR, differences come only from the order of float operations.
+_NEARLY_EXACT_DB = 100.0
 
 
 def loaded_in_target(
     model: Model, shipped: Model, feeds: Values, options: CompareOptions
 ) -> Runner | DoesNotRunError | None:
-    """The model's runner in the target, the target's refusal, or None if it is not run there.
-
-    `shipped` is the model without the outputs that were added for measuring. Raises DoesNotRunError if onnxruntime
-    can't load the model with its optimizations off either.
-    """
+    """Load a model in the target. Returns its runner, the target's error, or None if it can't be run there."""
     if not options.rules.exists_here:
         return None
     if options.rules.lacks_bfloat16 and BFLOAT16 in float_types(model.proto) and not options.optimized:
@@ -43,27 +45,32 @@ def loaded_in_target(
 
 
 def unjudged_in_target(comparer: Comparer, options: CompareOptions) -> list[str]:
+    """The reasons, if any, why the goals can't be checked in the target."""
     if comparer.deployed_failure:
         return [options.rules.explain_failure(comparer.deployed_failure)]
     counts_answers = replace(options.goals, min_snr=None).are_set
     if counts_answers and _lower_in_target(comparer.on_emulated_samples, comparer, NOTABLE_DB):
         title = options.rules.title
-        return [f"{title} is much less exact than the file, and too slow to count answers in; judge with --min-snr"]
+        return [f"{title} is much less exact than the file, and too slow to run every sample; use --min-snr"]
     return []
 
 
 def judged_figures(
     comparer: Comparer, options: CompareOptions, warnings: list[str]
 ) -> tuple[tuple[OutputCloseness, ...], str]:
-    """Also returns where they were measured, if that matters."""
-    spelled, where = _by_name(comparer.outputs), f", in {options.rules.title}"
+    """Choose each output's figures from the unoptimized run and the target's run. May append to `warnings`.
+
+    Also returns a phrase such as ", in OpenVINO" if the user should be told that the figures are the target's.
+    """
+    spelled = _by_name(comparer.outputs)
+    where = f", in {options.rules.title}"
     if comparer.deployed_failure and options.optimized:
         return (), ""
     if comparer.deployed_failure or not (deployed := _by_name(comparer.deployed)):
         return tuple(spelled.values()), ""
-    if on_few := _by_name(comparer.on_emulated_samples):
-        for name in on_few.keys() & deployed.keys():
-            spelled[name] = with_loss_of(spelled[name], on_few[name], deployed[name])
+    if on_emulated := _by_name(comparer.on_emulated_samples):
+        for name in on_emulated.keys() & deployed.keys():
+            spelled[name] = with_loss_of(spelled[name], on_emulated[name], deployed[name])
         is_notable = _lower_in_target(comparer.on_emulated_samples, comparer, NOTABLE_DB)
         return tuple(spelled.values()), where if is_notable else ""
     notable = _lower_in_target(comparer.outputs, comparer, NOTABLE_DB)
@@ -82,7 +89,7 @@ def judged_figures(
 
 
 def judged_drop(comparer: Comparer, options: CompareOptions) -> MetricDrop | None:
-    """From the same runs as `judged_figures`."""
+    """The metric's drop, from the same runs that `judged_figures` uses. With two runs, the larger drop counts."""
     runs = [comparer.outputs]
     if not comparer.deployed_failure and any(comparer.deployed.results()) and options.rules.is_quick:
         if options.judges_both_runs:
@@ -93,7 +100,7 @@ def judged_drop(comparer: Comparer, options: CompareOptions) -> MetricDrop | Non
 
 
 def _lower_of(first: OutputCloseness, second: OutputCloseness) -> OutputCloseness:
-    """Each figure of one output, from whichever of two runs has the lower."""
+    """Combine two runs' results for one output, taking the lower value of each figure."""
     if first.measured_at != second.measured_at:  # their parts don't correspond
         lower = min(first, second, key=lambda output: output.worst_snr_db)
         first, second = (replace(lower, agreement=run.agreement) for run in (first, second))
@@ -109,17 +116,19 @@ def _lower_of(first: OutputCloseness, second: OutputCloseness) -> OutputClosenes
 
 
 def with_loss_of(whole: OutputCloseness, before: OutputCloseness, after: OutputCloseness) -> OutputCloseness:
-    """Lowers each figure of `whole` by what it loses from `before` to `after`, which are of a few of its samples."""
+    """Lower each SNR of `whole` by the loss from `before` to `after`, which were measured on only a few samples."""
 
     def lowered(level: float, old: float, new: float) -> float:
-        return level if new >= old else min(level, new) if old == inf else level - (old - new)
+        if new >= old:
+            return level
+        return min(level, new) if old == inf else level - (old - new)
 
     old, new = ({(part.axis, part.start): part.snr_db for part in run.parts} for run in (before, after))
-    parts = [
-        replace(part, snr_db=lowered(part.snr_db, old.get(key, before.worst_snr_db), new.get(key, after.worst_snr_db)))
-        for part in whole.parts
-        for key in [(part.axis, part.start)]
-    ]
+    parts = []
+    for part in whole.parts:
+        key = part.axis, part.start
+        snr_db = lowered(part.snr_db, old.get(key, before.worst_snr_db), new.get(key, after.worst_snr_db))
+        parts.append(replace(part, snr_db=snr_db))
     levels = (before.snr_db, after.snr_db) if whole.parts else (before.worst_snr_db, after.worst_snr_db)
     return replace(
         whole,
@@ -134,6 +143,6 @@ def _by_name(errors: OutputErrors) -> dict[str, OutputCloseness]:
 
 
 def _lower_in_target(spelled: OutputErrors, comparer: Comparer, margin_db: float) -> list[OutputCloseness]:
-    """The target's figures that are lower than those of the file as it is spelled."""
+    """The outputs whose SNR in the target is more than `margin_db` below that of the unoptimized run."""
     limits = {output.tensor: min(output.worst_snr_db - margin_db, _NEARLY_EXACT_DB) for output in spelled.results()}
     return [output for output in comparer.deployed.results() if output.worst_snr_db < limits.get(output.tensor, -inf)]

@@ -16,14 +16,18 @@ from bnfold.wording import counted, listed
 def gated(
     result: CompareResult, goals: Goals, unjudged: Sequence[str], hint: str, first_broken: str | None
 ) -> CompareResult:
-    """`unjudged` says what could not be measured, which no gate passes. `hint` says what to do about a failed gate."""
+    """Check each goal, and return `result` with its gates, status and message set.
+
+    `unjudged` lists what could not be measured; if it is not empty, no goal passes. `hint` says what to do about a
+    failed goal. `first_broken` is the first tensor with a new NaN or infinity.
+    """
     found = sorted(
         losses(Figures(result.outputs, result.metric, result.samples), goals, {}), key=lambda loss: -loss.amount
     )
     gates, failures = [], []
     for flag, limit in goals.by_flag.items():
         missed = [
-            f"{loss.words} {flag} {limit:g}" for loss in found if loss.flag == flag and loss.amount > loss.allowed
+            f"{loss.description} {flag} {limit:g}" for loss in found if loss.flag == flag and loss.amount > loss.allowed
         ]
         is_unscored = flag == "--max-drop" and result.metric is None
         gates.append(Gate(flag, limit, not (missed or unjudged or is_unscored)))
@@ -41,6 +45,7 @@ def gated(
 
 
 def _doubts(metric: MetricDrop | None, limit: float | None) -> list[str]:
+    """A warning if --max-drop holds on these samples, but the confidence interval extends beyond it."""
     if metric is None or limit is None:
         return []
     low, high = metric.drop_interval
@@ -50,20 +55,23 @@ def _doubts(metric: MetricDrop | None, limit: float | None) -> list[str]:
     return [f"{cause}; give more samples to be sure"] if high > limit else []
 
 
-def require_telling(result: CompareResult, goals: Goals, to_give: Callable[[int], int] = int) -> None:
-    """The samples are too few if their interval holds the limit, and a standard error alone exceeds it.
+def require_telling(result: CompareResult, goals: Goals, total_for: Callable[[int], int] = int) -> None:
+    """Raise InputError if there are too few samples to decide whether --max-drop holds.
 
-    `to_give` tells how many samples the user must give for a number of them to be judged.
+    That is when the limit lies inside the confidence interval, and the standard error exceeds the limit or there are
+    fewer samples than `fewest_samples`. `total_for` converts a number of test samples to the number of samples that the
+    user must supply.
     """
     metric, limit = result.metric, goals.max_drop
     if metric is None or limit is None or not all(gate.passed for gate in result.gates if gate.flag != "--max-drop"):
         return
     low, high = metric.drop_interval
-    reach = (high - low) / 2
-    if low <= limit < high and (reach > DEVIATIONS * limit or metric.samples < fewest_samples(goals)):
-        # An interval shrinks with the root of the samples. What top-1's has with no changed answer shrinks faster.
+    half_width = (high - low) / 2
+    if low <= limit < high and (half_width > DEVIATIONS * limit or metric.samples < fewest_samples(goals)):
+        # An interval shrinks with the square root of the sample count. For top-1 accuracy, the width that remains when
+        # no prediction changes shrinks faster, so it is left out here.
         unchanged = 100 * DEVIATIONS / (metric.samples + 2) if goals.metric is None else 0
-        needed = ceil(metric.samples * max(0, reach**2 - unchanged**2) / limit**2)
-        judged = f"with {counted(metric.samples, 'sample')} to judge, the drop lies between {low:.2f} and {high:.2f}"
+        needed = ceil(metric.samples * max(0, half_width**2 - unchanged**2) / limit**2)
+        interval = f"on {counted(metric.samples, 'sample')}, the drop lies between {low:.2f} and {high:.2f}"
         needed = max(needed, fewest_samples(goals), metric.samples + 1)
-        raise too_few_samples(goals, f"{judged} points, which", to_give(needed))
+        raise too_few_samples(goals, f"{interval} points, which", total_for(needed))

@@ -1,1 +1,1 @@
-"""What `compare` and `quantize` share: the figures of outputs, the goals that judge them, and the tensors to blame."""
+"""Measures a lossy model's outputs against the original's, and checks goals. Shared by `compare` and `quantize`."""

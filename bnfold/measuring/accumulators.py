@@ -1,4 +1,4 @@
-"""Sums of two models' values of a tensor, which grow a batch at a time. They give the noise and the cosine."""
+"""Accumulates the error between two models' values of a tensor, batch by batch, for its SNR and cosine similarity."""
 
 from collections.abc import Iterable, Iterator
 from itertools import product
@@ -13,18 +13,19 @@ from bnfold.graph.tensors import BLOCK_VALUES
 from bnfold.measuring.pairing.distance import as_array
 from bnfold.measuring.result import WORST_DB, Problem
 
-# A block with less signal has values below 4e-9, and the squares of their errors come near float32's underflow.
+# A block with less signal than this has values below 4e-9. Their squared errors could underflow in float32.
 _SMALLEST_FLOAT32_SUM = 1e-12
 
 
 def decibels(signal: float, noise: float) -> float:
+    """The signal-to-noise ratio (SNR) in dB: infinite if there is no noise, and never below WORST_DB."""
     if noise <= 0:
         return inf
     return max(10 * (log10(signal) - log10(noise)), WORST_DB) if signal > 0 and noise < inf else WORST_DB
 
 
 def blocks_of(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
-    """Indices that cut an array of [outer, channels, inner] into small blocks, each of which has all channels."""
+    """Yield indices that cut an [outer, channels, inner] array into small blocks, each with all of the channels."""
     outer, channels, inner = shape
     width = min(inner, max(1, BLOCK_VALUES // channels))
     height = max(1, BLOCK_VALUES // (channels * width))
@@ -33,26 +34,30 @@ def blocks_of(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
 
 
 class ErrorAccumulator:
-    """For one tensor in two models: sums over the whole tensor or, with `axis`, for each index of that axis.
+    """Running sums of one tensor's error, over the whole tensor or, with `axis`, for each index of that axis.
 
-    With error = actual - expected, `signal` sums expected^2, `noise` error^2, and `cross` expected * error. `nonzero`
-    counts expected values. Places where the expected value is not finite are left out.
+    With error = actual - expected, `signal` sums expected^2, `noise` sums error^2, and `cross` sums expected * error.
+    `nonzero` counts the expected values that are not zero. Elements whose expected value is not finite are skipped.
+    Summing `in_float32` is faster, and accurate to 0.001 dB.
     """
 
     def __init__(self, axis: int | None = None, size: int = 1, in_float32: bool = False) -> None:
-        """`in_float32` is quicker, and good to a thousandth of a decibel."""
-        self.axis, self.size, self._in_float32 = axis, size, in_float32
+        self.axis = axis
+        self.size = size
+        self._in_float32 = in_float32
         self.problem: Problem | None = None
         self.has_evidence = False
         self.signal, self.noise, self.cross, self.nonzero = self._sums = np.zeros((4, size))
 
     def add(self, expected: Array, actual: Array) -> "ErrorAccumulator":
         if expected.shape != actual.shape:
-            self.problem, self.has_evidence, self.noise[:] = self.problem or "another shape", True, inf
+            self.problem = self.problem or "another shape"
+            self.has_evidence = True
+            self.noise[:] = inf
         elif expected.size:
             shape = (-1, 1, 1) if self.axis is None else (-1, self.size, prod(expected.shape[self.axis + 1 :]))
             expected, actual = expected.reshape(shape), actual.reshape(shape)
-            with np.errstate(all="ignore"):  # each thread has its own setting
+            with np.errstate(all="ignore"):  # NumPy's error state is per thread
                 for index in blocks_of(expected.shape):
                     self._add_block(expected[index], actual[index])
         return self
@@ -67,7 +72,8 @@ class ErrorAccumulator:
         first, second = expected.astype(np.float64), actual.astype(np.float64)
         finite = np.isfinite(first)
         if (np.isnan(second) & ~np.isnan(first)).any():
-            self.problem, self.noise[:] = "NaN", inf
+            self.problem = "NaN"
+            self.noise[:] = inf
         elif not np.isfinite(second[finite]).all() and self.problem != "NaN":
             self.problem = "infinity"
         first[~finite] = second[~finite] = 0
@@ -76,7 +82,7 @@ class ErrorAccumulator:
         self.has_evidence |= bool(self.problem or finite.any())
 
     def snr_db(self) -> float:
-        """About zero, as inner tensors are measured: 10 log10(sum(expected^2) / sum((actual - expected)^2))"""
+        """The SNR without subtracting a mean, as used for inner tensors: 10 log10(sum(expected^2) / sum(error^2))."""
         return decibels(float(self.signal.sum()), float(self.noise.sum()))
 
     @property
@@ -89,10 +95,11 @@ class ErrorAccumulator:
 
 
 def rescaled_snr_db(accumulators: Iterable[ErrorAccumulator]) -> float | None:
-    """For a tensor that equalization rescaled: each channel first gets the positive factor that fits it best.
+    """The SNR of a tensor whose channels were rescaled by equalization, after fitting a positive factor to each.
 
-    There is an accumulator for each axis that the channels may lie on. The factor absorbs the error of one of a
-    channel's n values, so its noise counts n / (n - 1) times. None if most of the signal is in channels of one value.
+    There is one accumulator for each axis that may hold the channels, and the best axis counts. Fitting a factor to a
+    channel's n values hides part of their error, so the noise is multiplied by n / (n - 1). Returns None if most of the
+    signal is in channels that have only one value.
     """
     by_axis: dict[int | None, Array] = {}
     for sums in accumulators:
@@ -111,7 +118,7 @@ def rescaled_snr_db(accumulators: Iterable[ErrorAccumulator]) -> float | None:
 
 
 def numbers_in(value: Any) -> Array | None:
-    """A string counts as a label: a number that only equal strings share. None for a value that was not computed."""
+    """Convert a runtime value to a numeric array, replacing strings by hashes. Returns None if it was not computed."""
     values = as_array(value)
     if values is None or values.dtype.kind not in "OSU":
         return values
@@ -120,7 +127,8 @@ def numbers_in(value: Any) -> Array | None:
 
 
 def _sums_of(expected: Array, actual: Array) -> Array:
-    # np.dot would start BLAS threads, which take the processor from onnxruntime's.
+    """For each channel, the sums of expected^2, error^2 and expected * error."""
+    # np.dot would start BLAS threads, which compete with onnxruntime's.
     errors = actual - expected
     return np.array(
         [np.einsum("oci,oci->c", *pair) for pair in ((expected, expected), (errors, errors), (expected, errors))]

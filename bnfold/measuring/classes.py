@@ -1,4 +1,4 @@
-"""Tells which outputs hold class scores or class numbers, and counts how often two models choose the same class."""
+"""Detects which outputs hold class scores or class numbers, and reads the predicted classes from them."""
 
 import re
 from typing import Literal
@@ -25,17 +25,20 @@ _NAMES: dict[Kind, re.Pattern[str]] = {
     "scores": re.compile(r"logit|prob|score", re.IGNORECASE),
     "embedding": re.compile(r"embed|feature|hidden|latent|pooler", re.IGNORECASE),
 }
-# With one computed input, their result is of that input's kind.
+# These operators turn scores into scores and embeddings into embeddings, if only one of their inputs is computed.
 _KEEP_THE_KIND = (
     REARRANGING | QUANTIZERS | POOLS | GLOBAL_POOLS | ARITHMETIC | {"BatchNormalization", "Cast", "Dropout"}
 )
 _KEEP_THE_KIND |= {"ReduceMax", "ReduceMean", "ReduceSum"}
-# The Div has two computed inputs here: it divides by a norm, or by the number of tokens.
+# Div is checked here only if both of its inputs are computed. It then divides by a norm or by the number of tokens.
 _NORMALIZING = LAYER_NORMS | {"Div", "LpNormalization"}
 
 
 def kind_of(flow: Dataflow, output: str) -> Kind:
-    """By the output's name, or else by the last operator that does more than move, pool or scale its values."""
+    """Guess whether an output holds class scores or an embedding.
+
+    The output's name decides first. Otherwise the last operator that does more than move, pool or scale values does.
+    """
     for kind, pattern in _NAMES.items():
         if pattern.search(text(output)):
             return kind
@@ -51,12 +54,15 @@ def kind_of(flow: Dataflow, output: str) -> Kind:
 
 
 def holds_class_numbers(values: Array) -> bool:
-    """Narrower integers are pixels or quantized values."""
+    """Whether the type is one used for class numbers. Narrower integers are taken for pixels or quantized values."""
     return values.dtype in (np.int32, np.int64, np.bool_)
 
 
 def top_classes(values: Array, sample_axis: int | None, samples: int) -> Array | None:
-    """Class numbers as they are, or the top class of each sample's one row of scores. A row with a NaN gives -1."""
+    """The predicted classes: class numbers unchanged, or else the argmax of each sample's scores.
+
+    A sample with a NaN gives -1. Returns None unless each sample has exactly one row of scores.
+    """
     if holds_class_numbers(values):
         return values
     if sample_axis is not None:

@@ -1,6 +1,7 @@
-"""Finds the outputs that a selection makes, and the float tensors that it reads.
+"""Finds the outputs that come from a selection, such as ArgMax, TopK or NonMaxSuppression, and where to measure them.
 
-Class numbers, the rows that pass a threshold and a ZipMap have no meaningful signal to noise. Those tensors do.
+A signal-to-noise ratio means nothing for class numbers, for the rows that pass a threshold, or for a ZipMap. So it is
+measured on the float tensors that the selection reads.
 """
 
 from collections.abc import Iterable, Sequence, Set
@@ -15,41 +16,44 @@ from bnfold.graph.proto import attribute, subgraphs
 from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import StagedRunner
 
-# They choose among a tensor's values, so whatever is computed from their results may jump.
+# These operators pick some of a tensor's values, so a tiny error in their input can change their result completely.
 _CHOICES = SELECTORS | {"ArgMax", "ArgMin", "Compress", "Multinomial", "Unique"}
-# Their results are floats that take few values. Any operator that makes other types from floats is like them.
+# These operators give floats with few distinct values. They count as selections, as does any operator that turns floats
+# into another type.
 _STEP_FUNCTIONS = {"Binarizer", "Ceil", "Floor", "Hardmax", "Round", "Sign"}
 _COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
-# They ignore what a row's scores share. Each has its default axis.
+# These operators ignore a constant that is added to a whole row of scores. The values are their default axes.
 _RANKINGS = {"ArgMax": 0, "ArgMin": 0, "Hardmax": -1, "TopK": -1}
 
 
 class Source(NamedTuple):
-    """A tensor that is measured. What its values share along `shared_axis` is neither signal nor noise."""
+    """A tensor at which an output is measured. If `shared_axis` is set, the mean along it is subtracted first."""
 
     name: str
     shared_axis: int | None = None
 
 
 class End(NamedTuple):
-    """The steps from a selection to one output. No layer comes after them."""
+    """The end of a graph that leads from a selection to one output. It contains no layer with weights."""
 
     steps: list[Step]
-    # The computed tensors that they read, those of them that depend on a layer, and the floats among those.
+    # The computed tensors that these steps read from the rest of the graph.
     reads: list[str]
+    # Those of `reads` that depend on a layer, and so may carry quantization error.
     lossy_reads: list[str]
+    # Those of `reads` that hold floats. The output is measured at these.
     sources: list[Source]
 
 
 def is_layer(flow: Dataflow, step: Step) -> bool:
-    """Whether a step multiplies by stored weights, or has such a node within it."""
+    """Whether a step multiplies by stored weights, or has a subgraph or function body with a node that may."""
     nodes = list(flow.nodes_within([step.proto]))
     has_weights = len(nodes) > 1 or any(map(flow.is_constant, step.reads))
     return has_weights and any(node.op_type in LAYERS | RECURRENT | {"Einsum"} for node in nodes)
 
 
 def steps_after_the_layers(flow: Dataflow) -> list[Step]:
-    """The steps that are no layer, and on which no layer depends."""
+    """The post-processing steps: those that are not layers, and whose results no layer depends on."""
     needed, found = set[str](), []
     for step in reversed(flow.steps):
         if is_layer(flow, step) or not needed.isdisjoint(step.outputs):
@@ -60,7 +64,7 @@ def steps_after_the_layers(flow: Dataflow) -> list[Step]:
 
 
 def depending_on(flow: Dataflow, names: Iterable[str]) -> set[str]:
-    """These tensors, and all whose values depend on theirs."""
+    """The given tensors, and every tensor whose values depend on them."""
     found = set(names)
     for step in flow.steps:
         if step.op not in READS_SHAPE_ONLY and not found.isdisjoint(step.reads):
@@ -69,7 +73,10 @@ def depending_on(flow: Dataflow, names: Iterable[str]) -> set[str]:
 
 
 def selection_ends(runner: StagedRunner, feeds: Values, outputs: Sequence[str]) -> dict[str, End]:
-    """For each of these outputs that a selection makes. One run shows which tensors hold floats."""
+    """For each of `outputs` that comes from a selection, the steps from that selection to the output.
+
+    The model is run once on `feeds`, to see which tensors hold floats.
+    """
     flow = runner.flow
     lossy = depending_on(flow, (name for step in flow.steps if is_layer(flow, step) for name in step.outputs))
     tail = steps_after_the_layers(flow)
@@ -79,17 +86,19 @@ def selection_ends(runner: StagedRunner, feeds: Values, outputs: Sequence[str]) 
     names = lossy & {name for step in tail for name in (*step.reads, *step.outputs)}
     floats = {name for name, value in runner.each_value(feeds, names) if _holds_floats(value)}
     selections = {step for step in candidates if _selects(flow, step, floats)}
-    # Tensors that depend on a selection; on a choice among values; and on a layer by a path with no selection.
-    selected, chosen, smooth = set[str](), set[str](), set(lossy)
+    selected = set[str]()  # tensors that depend on any selection
+    chosen = set[str]()  # tensors that depend on one of _CHOICES
+    smooth = set(lossy)  # tensors that depend on a layer along some path with no selection
     for step in tail:
-        if _operators(flow, step) & _CHOICES and step in selections or not chosen.isdisjoint(step.reads):  # noqa: RUF021
+        is_choice = step in selections and not _operators(flow, step).isdisjoint(_CHOICES)
+        if is_choice or not chosen.isdisjoint(step.reads):
             chosen.update(step.outputs)
         if step in selections or (step.op not in READS_SHAPE_ONLY and not selected.isdisjoint(step.reads)):
             selected.update(step.outputs)
             if step in selections or smooth.isdisjoint(step.reads):
                 smooth.difference_update(step.outputs)
         selected |= chosen.intersection(step.outputs)
-    # A comparison alone may only spell an activation, as in Where(x > 0, x, 0.1 * x).
+    # A comparison may be just part of an activation, as in Where(x > 0, x, 0.1 * x). Such an output is still smooth.
     ends = {
         name: _end_at(flow, name, selected, lossy, floats)
         for name in outputs
@@ -99,7 +108,7 @@ def selection_ends(runner: StagedRunner, feeds: Values, outputs: Sequence[str]) 
 
 
 def _holds_floats(value: object) -> bool:
-    """A sequence of float tensors does, and a ZipMap's sequence of maps doesn't."""
+    """Whether a value is a float tensor or a sequence of them. A ZipMap's sequence of maps is neither."""
     return all(map(is_float, value)) if isinstance(value, list) else isinstance(value, np.ndarray) and is_float(value)
 
 
@@ -108,11 +117,13 @@ def _operators(flow: Dataflow, step: Step) -> set[str]:
 
 
 def _may_select(flow: Dataflow, step: Step) -> bool:
+    """Whether a step could be a selection, going by its operators alone. A custom operator always could."""
     is_known = not _operators(flow, step).isdisjoint(_CHOICES | _STEP_FUNCTIONS | _COMPARISONS | {"Cast"})
     return is_known or ("::" in step.op and not subgraphs(step.proto))
 
 
 def _selects(flow: Dataflow, step: Step, floats: Set[str]) -> bool:
+    """Whether a step is a selection, given which tensors hold floats."""
     makes_other_types = not floats.isdisjoint(step.reads) and not floats >= {*step.outputs}
     return makes_other_types or step.op in _STEP_FUNCTIONS or not _operators(flow, step).isdisjoint(_CHOICES)
 
@@ -128,6 +139,7 @@ def _end_at(flow: Dataflow, output: str, selected: Set[str], lossy: Set[str], fl
 
 
 def _shared_axis(step: Step, used: Set[str]) -> int | None:
+    """The axis along which a step only ranks its input, or None if the values themselves are used."""
     if step.op not in _RANKINGS or (step.op == "TopK" and step.proto.output[0] in used):
         return None
     return int(attribute(step.proto, "axis", _RANKINGS[step.op]))

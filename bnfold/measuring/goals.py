@@ -1,4 +1,4 @@
-"""Judges figures against the goals. The verdict of `compare` and the search of `quantize` both do that here."""
+"""Checks measurements against the goals, both for the verdict of `compare` and for the search in `quantize`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,13 +11,13 @@ from bnfold.measuring.result import WORST_DB, MetricDrop, OutputCloseness
 from bnfold.measuring.tensor_errors import DEVIATIONS, Level
 from bnfold.wording import part_name
 
-# Stands for 0 as a divisor.
+# Replaces a divisor of 0.
 _NOTHING = 1e-200
 
 
 @dataclass(frozen=True)
 class Figures:
-    """What was measured of a model on some samples."""
+    """A model's measurements on a set of samples."""
 
     outputs: Sequence[OutputCloseness]
     metric: MetricDrop | None
@@ -30,48 +30,67 @@ class Figures:
 
     @property
     def spreads(self) -> dict[str, float]:
-        """For each level, the standard deviation of one sample's noise, as a share of the mean."""
+        """The relative standard deviation of the noise from sample to sample, for each measured tensor or part."""
         return {level.name: level.error * sqrt(self.samples) for level in self.levels}
 
 
 class Loss(NamedTuple):
-    """What one output or part loses by one goal's measure, what the goal allows, and the loss's standard error."""
+    """How much an output or a part of one loses in one goal's metric, and how much the goal allows."""
 
     flag: str
     amount: float
     allowed: float
+    # The standard error of `amount`.
     error: float
-    # Such as "`y` has 12.00 dB, under".
-    words: str
+    # The start of a failure message, such as "`y` has 12.00 dB, under".
+    description: str
 
 
 def noise_ratio(snr_db: float) -> float:
+    """Convert an SNR in dB to noise power divided by signal power."""
     return float(10 ** (-min(max(snr_db, WORST_DB), -WORST_DB) / 10))
 
 
 def losses(figures: Figures, goals: Goals, spreads: Mapping[str, float]) -> Iterator[Loss]:
-    root = sqrt(max(1, figures.samples))
+    """Yield a loss for each goal and each output or part that it applies to. `spreads` is as in `Figures`."""
+    sqrt_samples = sqrt(max(1, figures.samples))
     for output in figures.outputs:
         if goals.min_snr is not None:
             for name, snr_db in _lowest_levels(output):
-                words = f"{name}{_selected_in(output)} has {output.problem or f'{snr_db:.2f} dB'}, under"
+                description = f"{name}{_selected_in(output)} has {output.problem or f'{snr_db:.2f} dB'}, under"
                 noise = noise_ratio(snr_db)
-                yield Loss("--min-snr", noise, noise_ratio(goals.min_snr), noise * spreads.get(name, 0) / root, words)
+                yield Loss(
+                    "--min-snr",
+                    noise,
+                    noise_ratio(goals.min_snr),
+                    noise * spreads.get(name, 0) / sqrt_samples,
+                    description,
+                )
         if goals.min_agreement is not None and (share := output.agreement) is not None:
-            words = f"`{output.tensor}` agrees on a share of {share:.4g}, under"
-            yield Loss("--min-agreement", 1 - share, 1 - goals.min_agreement, sqrt(share * (1 - share)) / root, words)
+            description = f"`{output.tensor}` agrees on a share of {share:.4g}, under"
+            yield Loss(
+                "--min-agreement",
+                1 - share,
+                1 - goals.min_agreement,
+                sqrt(share * (1 - share)) / sqrt_samples,
+                description,
+            )
     if goals.max_drop is not None and (metric := figures.metric):
-        words = f"{metric.name} falls by {metric.drop:.2f} points, over"
+        description = f"{metric.name} falls by {metric.drop:.2f} points, over"
         low, high = metric.drop_interval
-        # Rounding keeps 0.86 - 0.85 from counting as more than a point.
-        yield Loss("--max-drop", round(metric.drop, 9), goals.max_drop, (high - low) / 2 / DEVIATIONS, words)
+        # Without rounding, float error would make 0.86 - 0.85 count as more than one point.
+        yield Loss("--max-drop", round(metric.drop, 9), goals.max_drop, (high - low) / 2 / DEVIATIONS, description)
 
 
 def budget_used(figures: Figures, goals: Goals, other_samples: int, spreads: Mapping[str, float]) -> float:
-    """The loss to expect at worst on that many other samples, over the loss that the tightest goal allows."""
+    """The fraction of the tightest goal's error budget that is used. Above 1, the goal may fail.
+
+    Each loss includes a safety margin for the chance that it is higher on `other_samples` new samples.
+    """
 
     def used(loss: Loss) -> float:
-        # Half of what a goal allows is margin enough. With more, a few unlucky samples would cost all the speed.
+        # The margin is capped at half of the budget. Otherwise a few unlucky samples would force most of the model to
+        # stay in float.
         margin = min(DEVIATIONS * loss.error * sqrt(1 + figures.samples / other_samples), loss.allowed / 2)
         return (loss.amount + margin) / max(loss.allowed, _NOTHING)
 
@@ -83,7 +102,7 @@ def no_classes() -> InputError:
 
 
 def _lowest_levels(output: OutputCloseness) -> list[tuple[str, float]]:
-    """Its parts, and the whole if that is lower than all of them."""
+    """The name and SNR of each part of an output, and of the whole output if that is lower than every part."""
     parts = [
         (part_name(output.measured_tensor, part.axis, part.start, part.stop), part.snr_db) for part in output.parts
     ]

@@ -1,4 +1,4 @@
-"""Sums how close a second model's outputs are to the original's, and gives each one's figures."""
+"""Accumulates the errors of a second model's outputs against the original's, and reports each output's figures."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -15,30 +15,36 @@ from bnfold.measuring.result import MetricDrop, OutputCloseness, PartCloseness
 from bnfold.measuring.tensor_errors import Level, TensorErrors
 from bnfold.wording import command_line, listed, quoted
 
-# Enough groups of samples for a standard error that is good to a fifth.
+# Samples are split into this many groups to estimate a standard error, which is then accurate to about 20%.
 GROUPS = 16
 
 
 class Scorer(Protocol):
-    """Scores both models by the user's measure. `scores` has the implementations."""
+    """Scores both models by top-1 accuracy or by --metric. The implementations are in scores.py."""
 
     def add(self, reference: Reference, results: Mapping[str, Any]) -> None: ...
 
     def drop(self) -> MetricDrop:
-        """Call this once the data has been read through."""
+        """How far the second model's score is below the original's. Call this after the last batch."""
 
 
 class OutputErrors:
+    """Accumulates the SNR and the class agreement of every output. With several `groups`, also standard errors."""
+
     def __init__(self, forms: OutputForms, scorer: Scorer | None = None, groups: int = 1) -> None:
-        """With several `groups`, the levels have standard errors."""
-        self._forms, self.scorer = forms, scorer
+        self._forms = forms
+        self.scorer = scorer
         self._tensors = {source: TensorErrors(source, groups) for source in forms.all_sources}
-        # What the second model's own steps after a selection change, beyond what their inputs explain.
+        # The error that the second model's selection steps add themselves, beyond the error in their inputs.
         self._ends = {name: TensorErrors(Source(name)) for name in forms.ends}
         self._agreeing, self._answers = Counter[str](), Counter[str]()
-        self._with_classes, self._with_rows, self._with_values = set(forms.names), set[str](), set[str]()
+        # The outputs that had classes in every batch, that had selected rows, and that were not always empty.
+        self._with_classes = set(forms.names)
+        self._with_rows = set[str]()
+        self._with_values = set[str]()
 
     def add(self, reference: Reference, results: Mapping[str, Any]) -> None:
+        """Add one batch of the second model's `results`."""
         if self.scorer:
             self.scorer.add(reference, results)
         pairs = reference.beside(results, self._forms.tensors)
@@ -52,48 +58,54 @@ class OutputErrors:
             self._count_answers(reference, name, *pairs[name])
 
     def add_ends(self, reference: Reference, expected: Mapping[str, Any], actual: Mapping[str, Any]) -> None:
-        """Check that the second model selects as the original would from the second model's own tensors.
+        """Measure the error of the second model's selection steps alone, for one batch.
 
-        `expected` and `actual` have each model's values of the tensors that the ends read and make.
+        The original's selection steps are rerun on the second model's tensors, and should give the second model's
+        outputs. `expected` and `actual` hold each model's values of the tensors that those steps read and write.
         """
-        runner, replayed = self._forms.runner, dict[str, Any]()
+        runner = self._forms.runner
+        replayed: dict[str, Any] = {}
         for name, end in self._forms.ends.items():
             given = {read: expected[read] for read in end.reads}
             given |= {read: _in_type_of(given[read], actual[read]) for read in end.lossy_reads if read in actual}
             replayed |= runner.engine.evaluate(runner.flow, end.steps, [name], given, runner.precision)
-        # If the original's steps don't take those tensors, its own output has to serve.
+        # If the original's steps can't run on those tensors, compare with the original's own output.
         reference = reference.with_values({name: expected[name] for name in replayed} | _computed(replayed))
         for name, pair in reference.beside(actual, replayed).items():
             self._ends[name].add(reference, *pair)
 
     def _count_answers(self, reference: Reference, name: str, expected: Array, actual: Array) -> None:
+        """Count how many of a batch's predicted classes agree, or note that the output has no classes."""
         old, new = reference.classes(name, expected), reference.classes(name, actual)
         if old is None or not (holds_class_numbers(expected) or name in self._forms.with_scores):
             self._with_classes.remove(name)
             return
-        judged = np.ones(old.shape, bool) if holds_class_numbers(expected) else old >= 0
-        self._answers[name] += int(judged.sum())
+        is_valid = np.ones(old.shape, bool) if holds_class_numbers(expected) else old >= 0
+        self._answers[name] += int(is_valid.sum())
         if new is not None and expected.shape == actual.shape:
-            self._agreeing[name] += int((old == new)[judged].sum())
+            self._agreeing[name] += int((old == new)[is_valid].sum())
 
     @property
     def found_nothing(self) -> list[str]:
-        """The outputs in which neither model's selection found anything."""
+        """The outputs for which neither model ever selected a row, as when a detector finds no object."""
         return [text(name) for name in self._forms.names if name in self._with_rows - self._with_values]
 
     @property
     def always_empty(self) -> list[str]:
-        """The other outputs that were empty in both models. They have no figures."""
+        """The outputs that were always empty in both models, apart from those in `found_nothing`."""
         return [text(name) for name in self._forms.names if name not in self._with_values | self._with_rows]
 
     def unmeasurable(self, hint: str) -> str | None:
-        """A message, if an output holds no finite number or all are empty. `hint` says how to get other inputs."""
+        """An error message if some output has no finite number or all outputs are empty, and otherwise None.
+
+        `hint` tells the user how to supply other inputs.
+        """
         names = [text(name) for name in self._forms.names if name in self._with_values and not self._measured(name)]
         if names:
-            other_cure = (
+            alternative = (
                 f", or leave it out with --ignore-output {command_line(names[:1])}" if self._forms.names[1:] else ""
             )
-            return f"the output {listed(quoted(names))} holds no finite numbers on these inputs; {hint}{other_cure}"
+            return f"the output {listed(quoted(names))} holds no finite numbers on these inputs; {hint}{alternative}"
         if len(self.always_empty) == len(self._forms.names):
             cause = f"the output {listed(quoted(self.always_empty))} is empty on these inputs"
             return f"{cause}, so nothing can be measured; {hint}"
@@ -105,12 +117,12 @@ class OutputErrors:
         return any(map(self._may_agree, self._forms.names))
 
     def _may_agree(self, name: str) -> bool:
-        """The largest of different quantities is no class."""
+        """Whether one output may hold classes. One that concatenates different quantities does not."""
         errors = self._tensors.get(Source(name))
         return name in self._with_classes and not (errors and errors.has_cuts)
 
     def _measured(self, name: str) -> list[TensorErrors]:
-        """The tensors whose lowest figure is the output's."""
+        """The errors of the tensors at which an output is measured. The worst of them is reported for the output."""
         tensors = [self._tensors[source] for source in self._forms.sources[name]]
         found = [errors for errors in tensors if errors.whole.has_evidence]
         if name in self._ends and self._ends[name].whole.has_evidence:
@@ -118,11 +130,12 @@ class OutputErrors:
         return found or (tensors if name in self._with_rows - self._with_values else [])
 
     def levels(self) -> list[Level]:
-        """Of each measured tensor's parts or, if it has none, of the whole."""
+        """The signal and noise of each part of each measured tensor. A tensor without parts counts as one part."""
         found = (errors.levels() for errors in self._tensors.values() if errors.whole.has_evidence)
         return [level for whole, parts in found for level in parts or [whole]]
 
     def results(self) -> Iterator[OutputCloseness]:
+        """Yield each output's figures, taken from the worst of the tensors at which it is measured."""
         for name in self._forms.names:
             figures = [self._result(name, errors) for errors in self._measured(name)]
             if figures:

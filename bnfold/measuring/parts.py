@@ -1,4 +1,4 @@
-"""Splits an output that joins different quantities, such as boxes and scores, into parts that are measured apart."""
+"""Splits an output that concatenates different quantities, such as boxes and scores, so each is measured separately."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,11 +17,12 @@ from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import StagedRunner
 
 _MOVES = REARRANGING | {"Cast", "Compress", "Concat", "GatherElements", "GatherND"}
-# More pieces than this are a list of like things, such as the steps of a sequence.
+# More pieces than this are taken for a list of similar items, such as the steps of a sequence, and not split.
 _MOST_PARTS = 16
-# Fewer values than this tell nothing of a channel's size.
+# A channel needs this many nonzero values for its magnitude to be estimated.
 _FEWEST_VALUES = 3
-# Marks must differ from the 0 and 1 that a Concat may add as constants, and must fit in int8.
+# The first marker value (see `cuts_in_graph`). Markers must fit in int8, and differ from the 0 and 1 that a Concat may
+# add as constants.
 _FIRST_MARK = 32
 
 # For each axis that may have parts, the indices at which a new part starts.
@@ -29,6 +30,8 @@ Cuts = dict[int, list[int]]
 
 
 class Part(NamedTuple):
+    """The index range from `start` to `stop` on one axis of a tensor."""
+
     axis: int
     start: int
     stop: int
@@ -39,9 +42,10 @@ class Part(NamedTuple):
 
 
 def choose_parts(sums: Mapping[int, Array], cuts: Cuts | None) -> list[Part]:
-    """From the graph's cuts or else from the channels' sizes, on the axis whose parts differ most in size.
+    """Choose how to split a tensor: at the graph's `cuts` if there are any, or else where channel magnitudes jump.
 
-    `sums` has the `channel_sums` of each axis that may have parts.
+    `sums` holds the `channel_sums` of each candidate axis. The axis whose parts differ most in variance is chosen. If
+    `cuts` is None, the tensor is not split.
     """
     if cuts is None:
         return []
@@ -57,22 +61,22 @@ def choose_parts(sums: Mapping[int, Array], cuts: Cuts | None) -> list[Part]:
 
 
 def _split(axis: int, sums: Array, cuts: Sequence[int]) -> list[Part]:
-    """A part that is always zero, such as a batch index, has no signal to measure against."""
+    """Split an axis at `cuts`. Parts that are always zero, such as a batch index, have no signal and are dropped."""
     parts = (Part(axis, *ends) for ends in pairwise([0, *cuts, sums.shape[1]]))
     return [part for part in parts if signal_of(sums[:, part.start : part.stop])]
 
 
 def _cuts_between_sizes(sums: Array) -> list[int]:
-    """Where neighbouring channels belong to groups whose deviations lie far apart."""
+    """The indices at which the channels' standard deviation jumps from one group of magnitudes to another."""
     squares = deviations(sums)
     known = np.flatnonzero((sums[NONZERO] >= _FEWEST_VALUES) & (squares > 0))
     sizes = np.sqrt(squares[known] / sums[NONZERO, known])
-    # Channels within 0 and 1 may be the probabilities of common and of rare classes, so they count as one size.
+    # Channels between 0 and 1 may be probabilities of common and rare classes, so they all count as one magnitude.
     is_unit = sums[OUTSIDE_UNIT, known] == 0
     sizes[is_unit] = sizes[is_unit].max(initial=0)
     ordered = np.sort(sizes)
     groups = np.searchsorted(ordered[1:][ordered[1:] > GAP * ordered[:-1]], sizes, side="right")
-    # A few quiet channels among many, as in an embedding, are no quantity of their own.
+    # A few small channels among many, as in an embedding, are not a separate quantity. They join the next group.
     for group in range(groups.max(initial=0)):
         if np.count_nonzero(groups == group) * _MOST_PARTS < len(groups):
             groups[groups == group] += 1
@@ -81,9 +85,10 @@ def _cuts_between_sizes(sums: Array) -> list[int]:
 
 
 def cuts_in_graph(runner: StagedRunner, feeds: Values, names: Sequence[str]) -> dict[str, Cuts | None]:
-    """For each tensor, where the inputs of a Concat meet in it. None if it holds the classes of a Softmax or Sigmoid.
+    """For each tensor, find the indices at which one input of a Concat ends and the next begins.
 
-    The tensors that are joined are replaced by marks, and the steps that only move values are run on those.
+    Each concatenated tensor is filled with its own marker value, and the steps that only move values are run on those.
+    A tensor that simply holds the probabilities of a Softmax or Sigmoid maps to None, and is never split.
     """
     flow, found = runner.flow, dict[str, Cuts | None]()
     tails = {name: _tail(flow, name) for name in names}
@@ -102,8 +107,10 @@ def cuts_in_graph(runner: StagedRunner, feeds: Values, names: Sequence[str]) -> 
 
 
 def _tail(flow: Dataflow, output: str) -> tuple[list[Step], list[str]]:
-    """The steps that only move values on their way to an output, and the tensors that those values come from."""
-    steps, sources, pending = set[Step](), dict[str, None](), [output]
+    """The steps before an output that only move values, and the tensors that those values come from."""
+    steps = set[Step]()
+    sources: dict[str, None] = {}
+    pending = [output]
     while pending:
         step = flow.producers.get(name := pending.pop())
         if step is None or step.op not in _MOVES:
@@ -116,8 +123,13 @@ def _tail(flow: Dataflow, output: str) -> tuple[list[Step], list[str]]:
 
 
 def _marks(flow: Dataflow, sources: Mapping[str, Array]) -> Values:
-    """Tensors that differ only in their height and width are one quantity at several scales, and share a mark."""
-    seen, kinds, marks = Counter[object](), dict[object, int](), Values()
+    """Replace each tensor by one that is filled with a marker value.
+
+    Tensors that differ only in height and width are the same quantity at several scales, so they share a marker.
+    """
+    seen = Counter[object]()
+    kinds: dict[object, int] = {}
+    marks = Values()
     for name, value in sources.items():
         op = _operator(flow, name)
         seen[op, value.shape] += 1
@@ -132,6 +144,7 @@ def _operator(flow: Dataflow, name: str) -> str:
 
 
 def _cuts(marks: Array) -> Cuts:
+    """For each axis, the indices at which the marker value changes."""
     found = {}
     for axis in range(1, marks.ndim):
         rows = np.moveaxis(marks, axis, 0)

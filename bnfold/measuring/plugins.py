@@ -1,6 +1,6 @@
-"""Takes off the operators at a model's end that onnxruntime lacks, such as TensorRT's NMS, and puts them back.
+"""Removes plugins from the end of a model: operators that onnxruntime lacks, such as TensorRT's NMS.
 
-The tensors that they read become outputs in the meantime, so that the rest of the model can be run and measured.
+The tensors that they read become outputs, so that the rest of the model can be run and measured.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -20,17 +20,22 @@ from bnfold.wording import listed, quoted
 
 
 class PluginEnd:
-    """`body` is the model without its plugins and the steps after them. With none, that is the model itself."""
+    """A model split into a `body` that onnxruntime can run, and the `steps` from its plugins to its outputs.
+
+    If the model has no plugins, `body` is the model itself.
+    """
 
     def __init__(self, model: Model, custom_ops: Sequence[Path]) -> None:
         self.model = self.body = model
         self.steps: list[Step] = []
         # For each tensor that became an output, the model's outputs that depend on it.
         self.stands_for: dict[str, list[str]] = {}
-        # A library of custom operators has the kernels.
+        # With --custom-ops, the user's library supplies the kernels.
         if custom_ops or not any(node.domain for node in model.proto.graph.node):
             return
-        unknown, flow, made = unknown_operators(model.proto), Dataflow.of(model), set[str]()
+        unknown = unknown_operators(model.proto)
+        flow = Dataflow.of(model)
+        made = set[str]()
         for step in steps_after_the_layers(flow):
             if step.op in unknown or not made.isdisjoint(step.reads):
                 self.steps.append(step)
@@ -48,6 +53,7 @@ class PluginEnd:
 
     @property
     def notes(self) -> tuple[str, ...]:
+        """A note for the user that says which plugins were not run, and what was measured instead."""
         if not self.steps:
             return ()
         plugins = listed(f"the {text(step.proto.op_type)} `{label(step.proto)}`" for step in self._plugins)
@@ -55,7 +61,7 @@ class PluginEnd:
         return (f"onnxruntime has no kernel for {plugins}, so that was not run; its input {read} is measured instead",)
 
     def difference_from(self, other: "PluginEnd") -> str | None:
-        """A message if the steps that were taken off differ between the two models. No run can show that."""
+        """An error message if the two models' removed steps differ, and otherwise None. They are compared, not run."""
         for mine, theirs in zip_longest(self._described_steps(), other._described_steps()):
             if not (mine and theirs and mine[1:] == theirs[1:]):
                 cause = f"the models differ at {(mine or theirs)[0]}, which can't be run"
@@ -63,12 +69,12 @@ class PluginEnd:
         return None
 
     def _described_steps(self) -> Iterator[tuple[Step, str, list[int], list[str]]]:
-        """Each step with its operator, the positions of its computed inputs, and its settings."""
+        """Yield each removed step with its operator, the origins of its computed inputs, and its settings."""
         flow, facts = Dataflow.of(self.model), ModelFacts(self.model)
         computed = [*self.stands_for, *(name for step in self.steps for name in step.outputs)]
         for step in self.steps:
             constants = [tensor.array() for name in step.reads if (tensor := facts.constant(flow, name))]
-            # A converter rounds floats to float16, and a later opset makes some attributes inputs.
+            # Allow for converters: they round floats to float16, and a later opset turns some attributes into inputs.
             constants = [values.astype(np.float16) if is_float(values) else values for values in constants]
             settings = [str(values.ravel().tolist()) for values in constants]
             for setting in step.proto.attribute:
@@ -77,7 +83,7 @@ class PluginEnd:
             yield step, step.op, [computed.index(name) for name in step.reads if name in computed], sorted(settings)
 
     def as_model(self) -> Model:
-        """The steps that were taken off, with their constants and the model's outputs that they make."""
+        """The removed steps as a model of their own, with their constants and outputs."""
         flow, made = Dataflow.of(self.model), {name for step in self.steps for name in step.outputs}
         read = dict.fromkeys(name for step in self.steps for name in step.reads if name not in made)
         static, stored = flow.constants_of(read)
@@ -96,7 +102,10 @@ class PluginEnd:
 
 
 def with_outputs(model: Model, added: Mapping[str, int], removed: Collection[str] = ()) -> Model:
-    """A copy with further outputs, each of an element type or of 0, and without the nodes that make `removed`."""
+    """A copy of a model with `added` as extra outputs, and without the nodes that produce the `removed` tensors.
+
+    `added` maps each name to its element type, or to 0 if that is unknown.
+    """
     result = model.editable_copy()
     graph = result.proto.graph
     outputs = {value.name: value for value in graph.output if value.name not in removed}
@@ -115,7 +124,7 @@ def with_outputs(model: Model, added: Mapping[str, int], removed: Collection[str
 
 
 def with_outputs_renamed(model: Model, names: Mapping[str, str]) -> Model:
-    """A copy in which each of these outputs has its new name. A tensor that had that name gets the old one."""
+    """A copy of a model with outputs renamed. If another tensor already has a new name, the two swap names."""
     result = model.editable_copy()
     swapped = {new: old for old, new in names.items()} | dict(names)
     graph = result.proto.graph

@@ -1,7 +1,7 @@
-"""Finds how much of the outputs' noise each rounded tensor causes.
+"""Measures how much of the output noise is caused by quantizing each tensor.
 
-A run for each tensor would take time in the square of the layers. So neighbours are tried together, and further rounds
-of trials split the groups that cause most of the noise.
+One run per tensor would take time quadratic in the number of layers. So neighbouring tensors are tried in groups, and
+later rounds split the groups that cause the most noise.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -14,9 +14,9 @@ from bnfold.options import Progress
 
 _Tensor = TypeVar("_Tensor")
 
-# With three further rounds, that is at most 24 + 3 * 8 * 3 = 96 trials, which single out the noisiest of 648 tensors.
+# Four rounds take at most 24 + 3 * 8 * 3 = 96 trials, which is enough to isolate the noisiest of 648 tensors.
 _FIRST_GROUPS, _SPLITS_IN_A_ROUND, _WAYS = 24, 8, 3
-# For each trial.
+# The number of batches that each trial runs on.
 BATCHES = 6
 
 
@@ -28,24 +28,29 @@ def noise_of_each(
     least_share: float = 0,
     most_batches: int = BATCHES,
 ) -> dict[_Tensor, Array]:
-    """Each tensor's noise in each part of the outputs. A group that was not split shares its noise out evenly.
+    """Measure the noise that each tensor causes in each part of the outputs.
 
-    The rounds end after `most_rounds`, or when no group causes over `least_share` of the noise.
+    The tensors of a group that was never split get equal shares of its noise. The rounds end after `most_rounds`, or
+    when no group causes more than `least_share` of the total noise.
     """
     ordered = sorted(roundings, key=lambda tensor: first_position(roundings[tensor]))
-    groups, noise = _split(tuple(ordered), _FIRST_GROUPS), dict[_Tensor, Array]()
+    groups = _split(tuple(ordered), _FIRST_GROUPS)
+    noise: dict[_Tensor, Array] = {}
     splittable: dict[tuple[_Tensor, ...], float] = {}
-    for turn in count(1):
+    for round_number in count(1):
         for done, (group, by_part) in enumerate(_tried(trials, groups, roundings, most_batches), 1):
-            share_done = turn - 1 + done / len(groups)
-            progress(f"round {turn}, trial {done} of {len(groups)}", share_done / (most_rounds or share_done + 4))
+            share_done = round_number - 1 + done / len(groups)
+            progress(
+                f"round {round_number}, trial {done} of {len(groups)}", share_done / (most_rounds or share_done + 4)
+            )
             noise |= dict.fromkeys(group, by_part / len(group))
-            splittable |= {group: float(by_part.sum())} if group[1:] else {}
+            if len(group) > 1:
+                splittable[group] = float(by_part.sum())
         least = least_share * sum(float(by_part.sum()) for by_part in noise.values())
         noisiest = sorted(
             (group for group in splittable if splittable[group] > least), key=lambda group: -splittable[group]
         )
-        if turn == most_rounds or not noisiest:
+        if round_number == most_rounds or not noisiest:
             break
         groups = [part for group in noisiest[:_SPLITS_IN_A_ROUND] for part in _split(group, _WAYS)]
         for group in noisiest[:_SPLITS_IN_A_ROUND]:
@@ -59,8 +64,9 @@ def _tried(
     roundings: Mapping[_Tensor, Collection[Rounding]],
     most_batches: int,
 ) -> Iterator[tuple[tuple[_Tensor, ...], Array]]:
+    """Run one trial per group, and yield each group with the noise that quantizing all of its tensors causes."""
     together = {group: [rounding for tensor in group for rounding in roundings[tensor]] for group in groups}
-    return trials.each(together, trials.batches(most_batches), lambda group, measure: measure(together[group]))
+    return trials.run_all(together, trials.batches(most_batches), lambda group, measure: measure(together[group]))
 
 
 def _split(tensors: tuple[_Tensor, ...], ways: int) -> list[tuple[_Tensor, ...]]:

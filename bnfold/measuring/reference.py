@@ -1,4 +1,4 @@
-"""What is measured of a model's outputs, and the original's values of that for one batch."""
+"""Decides how each output is measured, and holds the original model's results as the reference to compare with."""
 
 from collections.abc import Collection, Mapping
 from copy import copy
@@ -29,7 +29,7 @@ _SMALL_BYTES = 1 << 17
 
 
 def judged_outputs(model: PluginEnd, options: LossyOptions) -> list[str]:
-    """The outputs of the model's body, less those that --ignore-output names."""
+    """The outputs to measure: those of the model without its plugins, except any that match --ignore-output."""
     names = [value.name for value in model.model.proto.graph.output]
     ignored = set[str]()
     for glob in options.ignore_output:
@@ -46,7 +46,11 @@ def judged_outputs(model: PluginEnd, options: LossyOptions) -> list[str]:
 
 
 class OutputForms:
-    """How each output is measured: at which tensors, along which axes, and in which parts."""
+    """How each output is measured: at which tensors, along which axes, and in which parts.
+
+    `counts_classes` is true if a goal needs an output with classes. `available` lists the inner tensors that can be
+    read from the second model, or is None if all can.
+    """
 
     def __init__(
         self,
@@ -56,8 +60,10 @@ class OutputForms:
         counts_classes: bool,
         available: Collection[str] | None = None,
     ) -> None:
-        """`counts_classes` if a goal needs an output with classes. `available` are the second model's inner tensors."""
-        self.runner, self.batch, self.names, self._cuts = runner, batch, names, dict[str, Cuts | None]()
+        self.runner = runner
+        self.batch = batch
+        self.names = names
+        self._cuts: dict[str, Cuts | None] = {}
         self._most_values = 0
         self.ends = {
             name: end
@@ -66,27 +72,33 @@ class OutputForms:
         }
         self.sources = {name: self.ends[name].sources if name in self.ends else [Source(name)] for name in names}
         self.tensors = list(dict.fromkeys((*names, *(source.name for source in self.all_sources))))
-        self.axes, self.selectors = TensorAxes(runner, batch, self.tensors), selectors_before(runner.flow)
+        self.axes = TensorAxes(runner, batch, self.tensors)
+        self.selectors = selectors_before(runner.flow)
         chosen = (step.outputs[0] for name in self.tensors for step in self.selectors.get(name, ()))
-        # The tensors that `reference` needs.
+        # The tensors whose values must be passed to `reference`.
         self.watched = {*self.tensors, *chosen, *(name for end in self.ends.values() for name in end.reads)}
         kinds = {name: kind_of(runner.flow, name) for name in names}
         self.may_hold_scores = {name for name in names if kinds[name] != "embedding"}
         known = {name for name in names if kinds[name] == "scores"}
-        # The outputs whose top class is compared. A goal on classes shows that the model has some.
+        # The outputs whose top class is compared. If the user set a goal on classes but no output is known to hold
+        # scores, any output that might is used.
         self.with_scores = self.may_hold_scores if counts_classes and not known else known
 
     def thinning(self, most_values: int) -> "OutputForms":
-        """Forms that measure only evenly spaced rows of a tensor with more values than this in one sample."""
+        """A copy that measures only evenly spaced rows of any tensor with more than `most_values` values per sample."""
         forms = copy(self)
         forms._most_values = most_values
         return forms
 
     def thinned(self, name: str, values: Any, batch: Batch) -> Any:
-        """Rows lie on the last axis but one. They all stay if they are samples, tokens with padding, or parts."""
+        """Keep evenly spaced rows of a large tensor, along its second to last axis.
+
+        All rows are kept if that axis holds samples, selected rows, padded tokens or parts.
+        """
         if not (self._most_values and isinstance(values, np.ndarray) and values.ndim > 2):
             return values
-        step, axis = -(-values.size // (self._most_values * batch.size)), values.ndim - 2
+        step = -(-values.size // (self._most_values * batch.size))  # rounded up
+        axis = values.ndim - 2
         if step < 2 or name in self.selectors or axis == self.axes.sample_axis(name, values, batch):
             return values
         has_padding = any(batch.real_tokens(mask) is not None for mask in batch.token_masks)
@@ -99,6 +111,7 @@ class OutputForms:
         return list(dict.fromkeys(source for sources in self.sources.values() for source in sources))
 
     def reference(self, batch: Batch, values: Mapping[str, Any]) -> "Reference":
+        """Build a batch's `Reference` from the original's values of the `watched` tensors."""
         row_axes = {}
         for name in self.selectors.keys() & self.tensors:
             array = numbers_in(values[name])
@@ -107,12 +120,13 @@ class OutputForms:
         return Reference(self, batch, {}, row_axes).with_values(values)
 
     def run(self, batch: Batch) -> "Reference":
+        """Run the original model on a batch, and return its `Reference`."""
         return self.reference(batch, self.runner.values_of(batch.feeds, self.watched))
 
     def cuts(self, name: str, batch: Batch) -> Cuts | None:
-        """`batch` must give this tensor some values."""
+        """The cached `cuts_in_graph` of a tensor, which must not be empty on `batch`."""
         if name not in self._cuts:
-            # A tensor that is empty on this batch shows no cuts, so it is looked at again on a later one.
+            # Other tensors that follow a selection may be empty on this batch, so they wait until they are asked for.
             names = [other for other in self.tensors if other == name or other not in self.selectors]
             self._cuts |= cuts_in_graph(self.runner, batch.feeds, names)
         return self._cuts[name]
@@ -120,7 +134,7 @@ class OutputForms:
 
 @dataclass(frozen=True)
 class Reference:
-    """The original's numeric outputs for one batch, and the tensors that are measured in their place."""
+    """The original model's results for one batch: its numeric outputs, and the inner tensors measured for them."""
 
     forms: OutputForms
     batch: Batch
@@ -132,7 +146,7 @@ class Reference:
         return replace(self, values=self.arrays_in(results), _sums={})
 
     def arrays_in(self, results: Mapping[str, Any]) -> dict[str, Array]:
-        """The measured tensors among a model's results, without the samples that only filled up the batch."""
+        """Extract the measured tensors from a model's results, without the repeated samples that pad the batch."""
         arrays = {name: numbers_in(results[name]) for name in self.forms.tensors if name in results}
         forms, batch = self.forms, self.batch
         return {
@@ -150,16 +164,17 @@ class Reference:
         return self.batch.nbytes + sum(values.nbytes for values in self.values.values())
 
     def sample_axis(self, name: str) -> int | None:
-        """Of a tensor without repeats."""
+        """The axis of a measured tensor that indexes the samples, or None if it has no such axis."""
         values, rows = self.values[name], self.row_axes.get(name)
         axis = self.forms.axes.sample_axis(name, values, replace(self.batch, repeats=0))
         return None if rows and axis == rows.axis else axis
 
     def real_places(self, name: str, values: Array) -> Array | None:
+        """A mask that is False at padding tokens, or None if the tensor has no padding."""
         return self.forms.axes.real_places(name, values, self.batch)
 
     def sums(self, source: Source, axis: int | None) -> Array:
-        """The `channel_sums` of a measured tensor. Small ones are kept, since one reference serves many candidates."""
+        """The `channel_sums` of a measured tensor. Small ones are cached, since many candidates share a reference."""
         if (sums := self._sums.get((source, axis))) is None:
             values = without_row_means(self.values[source.name], source.shared_axis)
             sums = channel_sums(values, axis, self.real_places(source.name, values))
@@ -168,17 +183,17 @@ class Reference:
         return sums
 
     def beside(self, results: Mapping[str, Any], names: Collection[str]) -> dict[str, Pair]:
-        """Each of these tensors with another model's result for it, row by row."""
+        """Pair the original's value of each named tensor with its value in `results`, matching up selected rows."""
         actual = self.arrays_in({name: results[name] for name in names})
         pairs = {name: (self.values[name], actual.get(name, np.empty(0))) for name in names if name in self.values}
         return matched(pairs, {name: axis for name, axis in self.row_axes.items() if name in pairs})
 
     def classes(self, name: str, values: Array) -> Array | None:
-        """The class numbers or the top classes in either model's values of an output. None if it has no classes."""
+        """The predicted classes in `values`, which are either model's result for an output. None if it has none."""
         real = self.real_places(name, values)
         if holds_class_numbers(values):
             return values if real is None else values[np.broadcast_to(real, values.shape)]
-        # The largest of sorted scores is no class.
+        # Selected rows are usually sorted, so their argmax is not a class.
         if name not in self.forms.may_hold_scores or name in self.row_axes or values.ndim != self.values[name].ndim:
             return None
         scores = values if real is None else np.where(real, values, -np.inf)
@@ -186,7 +201,10 @@ class Reference:
 
     @property
     def samples_without_numbers(self) -> int:
-        """Those with an input or an output that holds no finite number, or with a NaN that went in and came out."""
+        """Count the samples in this batch that can't be measured.
+
+        Such a sample has an input or output with no finite number, or has a NaN in both an input and an output.
+        """
         batch = self.batch
         inputs = [batch.rows(name) for name, value in batch.feeds.items() if is_float(value)]
         outputs = [

@@ -1,16 +1,16 @@
-"""The figures of outputs, as `compare` and `quantize` return them."""
+"""The per-output results that `compare` and `quantize` return."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 Problem = Literal["NaN", "infinity", "another shape"]
-# Replaces minus infinity, which JSON lacks: the result has a new NaN, or another shape.
+# The SNR of a result with a new NaN or the wrong shape. It stands for minus infinity, which JSON can't hold.
 WORST_DB = -999.0
 
 
 @dataclass(frozen=True)
 class PartCloseness:
-    """The indices from `start` up to `stop` on one axis of an output, which hold one kind of quantity."""
+    """The SNR of one part of an output: the indices from `start` up to `stop` on `axis`, which hold one quantity."""
 
     axis: int
     start: int
@@ -20,11 +20,14 @@ class PartCloseness:
 
 @dataclass(frozen=True)
 class OutputCloseness:
-    """`snr_db` is infinite for equal values. `agreement` is None unless the output holds class scores or labels.
+    """How close one output of the second model is to the original's.
 
-    `parts` has the worst first, and is empty unless the output joins different quantities. `problem` is what only the
-    second model gives. If a selection such as an ArgMax makes the output, the decibels, the parts and the cosine are
-    those of `measured_at`: the worst of the float tensors that the selection reads.
+    `snr_db` is infinite if they are equal. `agreement` is the share of predicted classes that match, or None if the
+    output has no classes. `parts` is sorted worst first, and is empty unless the output concatenates different
+    quantities. `problem` is a NaN, infinity or shape that only the second model gives.
+
+    If the output comes from a selection such as ArgMax, then `snr_db`, `parts` and `cosine` describe the tensor
+    `measured_at`: the worst of the float tensors that the selection reads.
     """
 
     tensor: str
@@ -46,7 +49,7 @@ class OutputCloseness:
 
 @dataclass(frozen=True)
 class MetricDrop:
-    """Both models' scores, from 0 to 1. `drop` and its 95% confidence interval are in points: hundredths."""
+    """Both models' scores, from 0 to 1, and the drop between them with its 95% interval, in percentage points."""
 
     name: str
     original: float

@@ -1,4 +1,4 @@
-"""Matches the rows of outputs that a TopK or a NonMaxSuppression chose, since near ties swap places."""
+"""Matches up the rows that a TopK or NonMaxSuppression selects in two models, since near ties can swap places."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -18,13 +18,15 @@ Pair = tuple[Array, Array]
 
 
 class RowAxis(NamedTuple):
+    """The axis of an output that holds the selected rows."""
+
     axis: int
     # Whether the number of rows depends on the data.
     varies: bool
 
 
 def selectors_before(flow: Dataflow) -> dict[str, list[Step]]:
-    """For each tensor that depends on one, the selectors that lead to it, the nearest first."""
+    """For each tensor that depends on selecting nodes such as TopK, those nodes, nearest first."""
     found: dict[str, list[Step]] = {}
     for step in flow.steps:
         selectors = {selector for name in step.reads for selector in found.get(name, ())}
@@ -36,27 +38,27 @@ def selectors_before(flow: Dataflow) -> dict[str, list[Step]]:
 
 
 def row_axis(output: Array, selectors: list[Step], values: Mapping[str, object]) -> RowAxis | None:
-    """The axis that is as long as a selector's result. `values` has those results."""
+    """Find the output's axis that is as long as a selecting node's result. `values` holds those nodes' results."""
     varies = any(step.op != "TopK" for step in selectors)
     for step in selectors:
         chosen = values.get(step.outputs[0])
         if not isinstance(chosen, np.ndarray):
             continue
-        own = {"NonMaxSuppression": 0, "NonZero": 1}.get(step.op, attribute(step.proto, "axis", -1) % chosen.ndim)
-        axes = [axis for axis, size in enumerate(output.shape) if size == chosen.shape[own]]
-        if step.op == "TopK" and own in axes:
-            return RowAxis(own, varies)
+        chosen_axis = {"NonMaxSuppression": 0, "NonZero": 1}.get(
+            step.op, attribute(step.proto, "axis", -1) % chosen.ndim
+        )
+        axes = [axis for axis, size in enumerate(output.shape) if size == chosen.shape[chosen_axis]]
+        if step.op == "TopK" and chosen_axis in axes:
+            return RowAxis(chosen_axis, varies)
         if axes:
-            # A batch of one may lie before a single row, and the last axis usually holds the row's values.
+            # If several axes fit, take the last but avoid the final axis, which usually holds each row's values. An
+            # earlier one may be a batch of size 1.
             return RowAxis(max(axes, key=lambda axis: (axis < output.ndim - 1, axis)), varies)
     return None
 
 
 def matched(pairs: Mapping[str, Pair], axes: Mapping[str, RowAxis]) -> dict[str, Pair]:
-    """The outputs, with each row beside its partner. A row without a partner is set beside zeros.
-
-    Outputs with the same number of rows, such as boxes and their scores, are reordered together.
-    """
+    """Reorder both models' outputs so that matching rows have the same index. An unmatched row is paired with zeros."""
     groups: dict[object, list[str]] = defaultdict(list)
     for name, (axis, _) in axes.items():
         first, second = (values.shape for values in pairs[name])
@@ -64,38 +66,47 @@ def matched(pairs: Mapping[str, Pair], axes: Mapping[str, RowAxis]) -> dict[str,
             groups[int(np.prod(first[:axis])), first[axis], second[axis]].append(name)
     result = dict(pairs)
     for names in groups.values():
-        tables = [[_as_tables(pairs[name][side], axes[name].axis) for name in names] for side in (0, 1)]
-        expected, actual = (np.concatenate(side, 2, dtype=np.float64) for side in tables)
-        orders = [_orders(*both) for both in zip(expected, actual, strict=True)]
-        for name, *both in zip(names, *tables, strict=True) if orders else ():
+        expected_tables = [_as_tables(pairs[name][0], axes[name].axis) for name in names]
+        actual_tables = [_as_tables(pairs[name][1], axes[name].axis) for name in names]
+        expected = np.concatenate(expected_tables, 2, dtype=np.float64)
+        actual = np.concatenate(actual_tables, 2, dtype=np.float64)
+        orders = [_orders(*sample) for sample in zip(expected, actual, strict=True)]
+        if not orders:
+            continue
+        expected_orders = [order for order, _ in orders]
+        actual_orders = [order for _, order in orders]
+        for name, old, new in zip(names, expected_tables, actual_tables, strict=True):
             shape, axis = pairs[name][0].shape, axes[name].axis
-            shape = (*shape[:axis], len(orders[0][0]), *shape[axis + 1 :])
-            old, new = (_reordered(both[side], [order[side] for order in orders]).reshape(shape) for side in (0, 1))
-            result[name] = old, new
+            shape = (*shape[:axis], len(expected_orders[0]), *shape[axis + 1 :])
+            result[name] = (
+                _reordered(old, expected_orders).reshape(shape),
+                _reordered(new, actual_orders).reshape(shape),
+            )
     return result
 
 
 def _as_tables(values: Array, axis: int) -> Array:
-    """With three axes: sample, row and column."""
+    """Reshape to [sample, row, column], where `axis` holds the rows."""
     shape = values.shape
     return values.reshape(int(np.prod(shape[:axis])), shape[axis], int(np.prod(shape[axis + 1 :])))
 
 
 def _reordered(tables: Array, orders: list[Array]) -> Array:
-    """The index -1 gives a row of zeros."""
+    """Put each sample's rows in the given order. The index -1 gives a row of zeros."""
     padded = np.pad(tables, ((0, 0), (0, 1), (0, 0)))
     return np.stack([table[order] for table, order in zip(padded, orders, strict=True)])
 
 
 def _orders(expected: Array, actual: Array) -> Pair:
-    """For each side, the row to put at each position."""
+    """Match one sample's rows, and return each model's row indices in matched order, with -1 for a missing row."""
     if len(expected) > len(actual):
         return _orders(actual, expected)[::-1]
     first, second = (np.nan_to_num(rows, posinf=0, neginf=0) for rows in (expected, actual))
-    # Each column counts alike, so that boxes don't outweigh scores.
+    # Normalize the columns, so that box coordinates don't outweigh scores.
     sizes = np.sqrt(np.square(second).sum(0) + np.square(first).sum(0))
     first, second = (rows / np.where(sizes > 0, sizes, 1) for rows in (first, second))
-    partners, in_place = _nearest_free_rows(first, second), np.arange(len(first))
+    partners = _nearest_free_rows(first, second)
+    in_place = np.arange(len(first))
     if np.square(second[in_place] - first).sum() <= np.square(second[partners] - first).sum():
         partners = in_place
     alone = np.setdiff1d(np.arange(len(second)), partners)
@@ -103,8 +114,12 @@ def _orders(expected: Array, actual: Array) -> Pair:
 
 
 def _nearest_free_rows(rows: Array, candidates: Array) -> Array:
-    """The rows with the closest candidates choose first, so a row that lost its partner can't take another's."""
-    partners, squares = np.zeros(len(rows), np.intp), np.square(candidates).sum(1)
+    """Greedily assign each row the nearest candidate that is still free.
+
+    The rows with the closest candidates go first, so that a row with no true match can't take another row's.
+    """
+    partners = np.zeros(len(rows), np.intp)
+    squares = np.square(candidates).sum(1)
     if not len(rows):
         return partners
     blocks = np.array_split(rows, min(len(rows), 1 + len(rows) * len(candidates) // _BLOCK))

@@ -1,4 +1,4 @@
-"""Scores both models by the user's measure, top-1 accuracy or --metric, and tells how far the drop can be trusted."""
+"""Scores both models by top-1 accuracy or by --metric, and gives the drop with a confidence interval."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -22,21 +22,23 @@ from bnfold.wording import counted, listed
 
 TOP_1 = "top-1 accuracy"
 
-# The share of the way from guessing to being always right that counts as nothing.
+# An accuracy this close to chance, on a scale from 0 (chance) to 1 (always right), means that the labels don't fit.
 _HARDLY = 0.1
-# A class with fewer samples may be missed, or be taken for another, by chance.
+# A class with fewer samples than this may be missed or confused by chance, so the label checks skip it.
 _FEWEST_OF_A_CLASS = 5
 _MEND_THE_ORDER = "list the classes in the model's order in a classes.txt in --inputs, or number the labels as it does"
 _MEND_EITHER = f"prepare the data as in training (--pixels, --mean, --std), and {_MEND_THE_ORDER}"
 
 
 def require_labels(goals: Goals, inputs: Inputs) -> None:
+    """Raise InputError if --max-drop needs labels and the data has none."""
     if goals.max_drop is not None and goals.metric is None and inputs.labels is None:
         cause = f"--max-drop measures top-1 accuracy, but {inputs.why_no_labels}"
         raise InputError(f"{cause}. Without labels, use --min-agreement or --metric")
 
 
 def scorer_for(goals: Goals, inputs: Inputs) -> Scorer | None:
+    """The scorer that the goals need, or None if they need none."""
     require_labels(goals, inputs)
     if goals.metric is not None:
         return _ByUserMetric(str(goals.metric), inputs.labels)
@@ -44,26 +46,34 @@ def scorer_for(goals: Goals, inputs: Inputs) -> Scorer | None:
 
 
 def fewest_samples(goals: Goals) -> int:
-    """With fewer, the interval of top-1 accuracy passes --max-drop even if no answer changes."""
+    """The fewest samples that can confirm --max-drop.
+
+    With fewer, the confidence interval of top-1 accuracy exceeds the limit even if no prediction changes.
+    """
     if goals.max_drop is None:
         return 0
     return 2 if goals.metric is not None else ceil(100 * DEVIATIONS / goals.max_drop) - 2
 
 
-def too_few_samples(goals: Goals, judged: str, needed: int) -> InputError:
-    cause = f"{judged} can't tell whether --max-drop {goals.max_drop:g} holds"
+def too_few_samples(goals: Goals, subject: str, needed: int) -> InputError:
+    """The error for too few samples to decide --max-drop. `subject` describes them, and starts the message."""
+    cause = f"{subject} can't tell whether --max-drop {goals.max_drop:g} holds"
     return InputError(f"{cause}; give at least {needed} samples with --inputs, or allow a larger drop")
 
 
 class _ByTopClass:
+    """Scores both models by top-1 accuracy on the user's labels."""
+
     def __init__(self, labels: Labels) -> None:
-        self._labels, self._numbers = labels, list[int]()
-        # For each output that may hold classes: both models' answers, and how many classes it has scores for.
+        self._labels = labels
+        self._numbers: list[int] = []
+        # For each output that may hold classes: both models' predictions, and the number of classes.
         self._answers: dict[str, list[Array]] = {}
         self._classes: dict[str, int | None] = {}
 
     def add(self, reference: Reference, results: Mapping[str, Any]) -> None:
-        count, answers = reference.batch.count, {}
+        count = reference.batch.count
+        answers = {}
         for name, (expected, actual) in reference.beside(results, reference.outputs).items():
             old, new = reference.classes(name, expected), reference.classes(name, actual)
             if old is not None and old.size == count and (name in self._answers or not self._numbers):
@@ -71,52 +81,58 @@ class _ByTopClass:
                 answers[name] = [*self._answers.get(name, ()), np.stack([old.ravel(), new.ravel()])]
                 self._classes[name] = _classes_in(reference, name)
         if not answers:
-            raise InputError("no output holds a class for each sample, so --max-drop needs --metric to measure by")
+            raise InputError(
+                "no output holds a class for each sample, so --max-drop needs --metric to score the outputs"
+            )
         self._answers = answers
         self._numbers += reference.batch.numbers
 
     def drop(self) -> MetricDrop:
-        """By the output on which the original is right most often. The interval is Agresti and Min's, for pairs."""
+        """The drop in accuracy, measured on the output where the original is right most often.
+
+        The interval is that of Agresti and Min, for paired proportions.
+        """
         labels = {name: _as_classes(self._labels.of(self._numbers, self._classes[name])) for name in self._answers}
         answers = {name: np.concatenate(batches, 1) for name, batches in self._answers.items()}
         name = max(answers, key=lambda name: np.count_nonzero(answers[name][0] == labels[name]))
         require_fitting_labels(name, answers[name][0], labels[name], self._classes[name])
         before, after = answers[name] == labels[name]
-        lost, gained, samples = int((before & ~after).sum()), int((after & ~before).sum()), len(before)
-        # Half a sample is added to each of the four outcomes.
+        lost, gained = int((before & ~after).sum()), int((after & ~before).sum())
+        samples = len(before)
+        # Their method adds half a sample to each of the four outcomes.
         centre = 100 * (lost - gained) / (samples + 2)
-        reach = 100 * DEVIATIONS * sqrt(lost + gained + 1 - (lost - gained) ** 2 / (samples + 2)) / (samples + 2)
-        interval = max(-100.0, centre - reach), min(100.0, centre + reach)
+        half_width = 100 * DEVIATIONS * sqrt(lost + gained + 1 - (lost - gained) ** 2 / (samples + 2)) / (samples + 2)
+        interval = max(-100.0, centre - half_width), min(100.0, centre + half_width)
         drop = 100 * (lost - gained) / samples
         return MetricDrop(TOP_1, float(before.mean()), float(after.mean()), drop, interval, samples)
 
 
 def _classes_in(reference: Reference, name: str) -> int | None:
-    """How many classes an output has scores for."""
+    """The number of classes that an output has scores for, or None if it doesn't hold scores."""
     values = reference.outputs[name]
     has_scores = is_float(values) and reference.classes(name, values) is not None
     return values.size // reference.batch.count if has_scores else None
 
 
 def _as_classes(labels: list[Any]) -> Array:
-    """From numbers, or from one-hot rows."""
+    """Convert labels, given as whole numbers or one-hot rows, to class numbers."""
     if len({np.shape(label) for label in labels}) == 1:
         rows = np.array(labels).reshape(len(labels), -1)
-        if (
-            rows.dtype.kind in "biuf"
-            and rows.shape[1] > 1
-            and ((rows == 1).sum(1) == 1).all()
-            and rows.sum() == len(rows)
-        ):
+        is_numeric = rows.dtype.kind in "biuf"
+        if is_numeric and rows.shape[1] > 1 and ((rows == 1).sum(1) == 1).all() and rows.sum() == len(rows):
             return np.asarray(rows.argmax(1))
-        if rows.dtype.kind in "biuf" and rows.shape[1] == 1 and (rows == np.rint(rows)).all():
+        if is_numeric and rows.shape[1] == 1 and (rows == np.rint(rows)).all():
             return rows[:, 0].astype(np.int64)
-    raise InputError("the labels are no class numbers; save one whole number for each sample, or measure by --metric")
+    raise InputError("the labels are not class numbers; save one whole number for each sample, or use --metric")
 
 
 class _ByUserMetric:
+    """Collects both models' outputs for each sample, and has the user's metric score them."""
+
     def __init__(self, name: str, labels: Labels | None) -> None:
-        self._name, self._labels, self._numbers = name, labels, list[int]()
+        self._name = name
+        self._labels = labels
+        self._numbers: list[int] = []
         self._outputs: Outputs = []
         self._reference: Outputs = []
         self._classes: int | None = None
@@ -139,13 +155,16 @@ class _ByUserMetric:
 
 
 def _by_sample(outputs: Mapping[str, Array], reference: Reference) -> Outputs:
-    """Without the batch axis, and with zeros for padding. An output with no such axis goes whole to each sample."""
+    """Split a batch's outputs into one entry per sample, with padding set to zero.
+
+    An output without a sample axis is given whole to every sample.
+    """
     entries: Outputs = [{} for _ in range(reference.batch.count)]
     for name, values in outputs.items():
         axis, real = reference.sample_axis(name), reference.real_places(name, values)
         values = values if real is None else np.where(real, values, values.dtype.type(0))
         if axis is None and name in reference.row_axes and len(entries) > 1:
-            cause = f"the rows of `{text(name)}` belong to a whole batch, and a metric needs each sample's"
+            cause = f"the rows of `{text(name)}` belong to a whole batch, but a metric needs them per sample"
             raise InputError(f"{cause}; give each sample as a file or an item of its own")
         for number, entry in enumerate(entries):
             entry[text(name)] = values if axis is None else np.asarray(values.take(number, axis))
@@ -153,19 +172,23 @@ def _by_sample(outputs: Mapping[str, Array], reference: Reference) -> Outputs:
 
 
 def require_fitting_labels(output: str, answers: Array, labels: Array, classes: int | None) -> None:
-    """`answers` are the original's, and `classes` is how many it has, if that is known."""
+    """Raise InputError if the original's accuracy suggests that the data or the order of the labels is wrong.
+
+    `answers` are the original's predictions. `classes` is its number of classes, if that is known.
+    """
     if classes and not 0 <= labels.min() <= labels.max() < classes:
         cause = f"the labels run from {labels.min()} to {labels.max()}, but `{text(output)}` has {classes} classes"
-        raise InputError(f"{cause}, from 0; {_MEND_THE_ORDER}")
-    accuracy, chance = float(np.mean(answers == labels)), 1 / (classes or max(2, len({*labels, *answers})))
+        raise InputError(f"{cause}, numbered from 0; {_MEND_THE_ORDER}")
+    accuracy = float(np.mean(answers == labels))
+    chance = 1 / (classes or max(2, len({*labels, *answers})))
     scored = f"the original is right on only {accuracy:.1%} of {counted(len(labels), 'sample')}"
-    either = f"so the data or the labels' order is wrong; {_MEND_EITHER}"
-    # Guessing may be lucky, by two standard errors. Half the way is beyond that, however few the samples.
+    advice = f"so the data or the labels' order is wrong; {_MEND_EITHER}"
+    # Guessing may beat chance by two standard errors. The allowance is capped at 0.5, however few samples there are.
     luck = min(0.5, 2 * (chance / (1 - chance) / len(labels)) ** 0.5)
     if (accuracy - chance) / (1 - chance) < max(_HARDLY, luck):
-        raise InputError(f"{scored}, which is near chance ({chance:.1%}), {either}")
+        raise InputError(f"{scored}, which is near chance ({chance:.1%}), {advice}")
 
-    # Either fault may spare some classes, and so score well above chance.
+    # Wrong data or a wrong order may leave some classes intact and score well above chance, so check each class too.
     sizes = {label: size for label, size in Counter(labels.tolist()).items() if size >= _FEWEST_OF_A_CLASS}
     confusions = Counter(zip(labels.tolist(), answers.tolist(), strict=True))
     taken_for = {
@@ -176,7 +199,7 @@ def require_fitting_labels(output: str, answers: Array, labels: Array, classes: 
     swapped = sorted(label for label, answer in taken_for.items() if answer in taken_for)
     if sum(sizes[label] for label in swapped) > _HARDLY * len(labels):
         pairs = listed(f"{label} for {taken_for[label]}" for label in swapped)
-        raise InputError(f"{scored}, and mostly takes class {pairs}, {either}")
+        raise InputError(f"{scored}, and mostly takes class {pairs}, {advice}")
     missed = sorted(label for label, size in sizes.items() if confusions[label, label] < _HARDLY * size)
     if sum(sizes[label] for label in missed) > len(labels) / 3:
-        raise InputError(f"{scored}, and hardly ever on the classes {listed(map(str, missed))}, {either}")
+        raise InputError(f"{scored}, and hardly ever on the classes {listed(map(str, missed))}, {advice}")

@@ -1,4 +1,4 @@
-"""Measures the signal of a tensor: what varies about each channel's mean. An offset or a mask value is no signal.
+"""Measures a tensor's signal power: its variation about each channel's mean. Offsets and mask values don't count.
 
     signal = sum((x - mean of x's channel)^2)        noise = sum((other - x)^2)
 
@@ -12,24 +12,25 @@ import numpy as np
 from bnfold.graph.dtypes import Array, is_float
 from bnfold.measuring.accumulators import blocks_of
 
-# The rows of `channel_sums`. The first three, and then the same for the values that may be masks.
+# The rows of `channel_sums`: the count, sum and sum of squares of ordinary values; the same for values that may be
+# masks; the count of nonzero values; and a row that is nonzero if some value lies outside 0 to 1.
 COUNT, TOTAL, SQUARES, _MASK_COUNT, _MASK_TOTAL, _MASK_SQUARES, NONZERO, OUTSIDE_UNIT = range(ROWS := 8)
-# Values this many times apart, with none in between, are different quantities.
+# Magnitudes that differ by this factor, with none in between, are taken for different quantities.
 GAP = 16
-# Masks are written as -1,000 or less, which the masked value may raise a little, or as a huge number of either sign.
+# A mask is about -1,000 or lower (the score that it is added to may raise it a little), or huge with either sign.
 _HIGHEST_MASK, _HUGE = -900.0, 1e8
-# A converter to float16 cuts a huge mask down to this, or less.
+# Converters to float16 clamp a huge negative mask to this value or lower.
 _CONVERTED_MASK = -1e4
-# A huge value that another was added to is rounded by up to this share.
+# The relative rounding error allowed in a huge mask to which a score was added.
 _ROUNDING = 1e-6
-# float64 sums of equal values leave a variance of up to this share of their squares.
+# A variance below this fraction of the sum of squares is only float64 rounding error.
 _NO_VARIANCE = 1e-13
 
 
 def comparable(expected: Array, actual: Array, real: Array | None, shared_axis: int | None) -> tuple[Array, Array]:
-    """Both models' values, with zeros in place of padding and of the huge masks that both have.
+    """Prepare both models' values for comparison, by zeroing padding and the huge mask values that both have.
 
-    `real` is False at padding. Along `shared_axis`, each row's mean is subtracted: an ArgMax ignores it.
+    `real` is False at padding. If `shared_axis` is set, the mean along it is subtracted, since an ArgMax ignores it.
     """
     if expected.shape != actual.shape or not expected.size:
         return expected, actual
@@ -46,23 +47,28 @@ def comparable(expected: Array, actual: Array, real: Array | None, shared_axis: 
 
 
 def without_row_means(values: Array, axis: int | None) -> Array:
+    """Subtract the mean along `axis`, if one is given. Mask values don't count towards the mean."""
     if axis is None or not values.size:
         return values
     wide = values.astype(np.float64)
     is_score = (wide > _HIGHEST_MASK) & (wide < _HUGE)
-    # A row that lies wholly among the masks' values has an offset.
+    # If a whole row looks like masks, it holds scores with a large offset.
     is_score |= ~is_score.any(axis, keepdims=True) & np.isfinite(wide)
     return np.asarray(wide - wide.sum(axis, keepdims=True, where=is_score) / is_score.sum(axis, keepdims=True).clip(1))
 
 
 def channel_sums(values: Array, axis: int | None, real: Array | None) -> Array:
-    """Sums of the finite values that are no padding, for each index of the axis. With no axis, there is one column."""
+    """Sum statistics of the finite, non-padding values for each index of `axis`, as an array [ROWS, channels].
+
+    With no axis, the whole tensor counts as one channel. `real` is False at padding.
+    """
     size = 1 if axis is None else values.shape[axis]
     shape = (-1, 1, 1) if axis is None else (prod(values.shape[:axis]), size, -1)
     sums = np.zeros((ROWS, size))
     if not values.size:
         return sums
-    table, counted = values.reshape(shape), np.broadcast_to(True if real is None else real, values.shape).reshape(shape)
+    table = values.reshape(shape)
+    counted = np.broadcast_to(True if real is None else real, values.shape).reshape(shape)
     for index in blocks_of(table.shape):
         block = table[index].astype(np.float64)
         is_counted = counted[index] & np.isfinite(block)
@@ -81,7 +87,10 @@ def _moments(block: Array, is_counted: Array) -> Array:
 
 
 def without_masks(sums: Array) -> Array:
-    """Each channel's count, total and squares. Its extreme values are masks if they lie far beyond its other values."""
+    """Each channel's count, sum and sum of squares, leaving out masks.
+
+    A channel's extreme values count as masks only if they are far larger than its other values.
+    """
     plain, extreme = sums[: SQUARES + 1], sums[_MASK_COUNT : _MASK_SQUARES + 1]
     plain_power, extreme_power = (side[SQUARES] / side[COUNT].clip(1) for side in (plain, extreme))
     are_masks = (plain[COUNT] > 0) & (extreme_power > GAP**2 * plain_power)
@@ -96,7 +105,11 @@ def deviations(sums: Array) -> Array:
 
 
 def signal_of(sums: Array) -> float:
-    """About each channel's mean. If channels have under two values or nothing varies, about one mean, or else zero."""
+    """Compute the signal from `channel_sums`: the sum of squared deviations from each channel's mean.
+
+    If channels have too few values or never vary, one mean is used for the whole tensor. If that fails too, no mean is
+    subtracted.
+    """
     whole = sums.sum(1, keepdims=True)
     for channels in (sums, whole):
         if has_means(channels) and (signal := float(deviations(channels).sum())):
@@ -105,11 +118,12 @@ def signal_of(sums: Array) -> float:
 
 
 def has_means(sums: Array) -> bool:
+    """Whether the channels have enough values to estimate their means: at least two each, on average."""
     counts = sums[COUNT] + sums[_MASK_COUNT]
     return bool(counts.sum() >= 2 * np.count_nonzero(counts) > 0)
 
 
 def variance_of(sums: Array) -> float:
-    """The signal for each value, without the part that more means would take from any values by chance."""
+    """The signal per value, corrected for the number of means that were estimated (Bessel's correction)."""
     counts = without_masks(sums)[COUNT]
     return signal_of(sums) / max(1.0, counts.sum() - (np.count_nonzero(counts) if has_means(sums) else 1))

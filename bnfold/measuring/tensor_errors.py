@@ -1,4 +1,4 @@
-"""Sums the signal and the noise of one measured tensor, batch after batch, and gives those of each of its parts."""
+"""Accumulates the signal and noise of one measured tensor, and of each of its parts, batch by batch."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -16,9 +16,9 @@ from bnfold.measuring.reference import Reference
 from bnfold.measuring.signal import ROWS, comparable, signal_of, variance_of
 from bnfold.wording import part_name
 
-# The standard errors on each side of a 95% interval.
+# A 95% confidence interval extends this many standard errors to each side.
 DEVIATIONS = 1.96
-# Below the rows of `channel_sums`.
+# The noise is stored in one extra row, after the rows of `channel_sums`.
 _NOISE = ROWS
 
 
@@ -31,9 +31,9 @@ class Level:
     signal: float
     noise: float
     values: int
-    # The standard error of noise / signal, as a share of it.
+    # The relative standard error of noise / signal.
     error: float = 0
-    # The share of the noise that the noisiest eighth of the samples causes.
+    # The share of the noise that comes from the noisiest eighth of the samples.
     concentration: float = 0
 
     @property
@@ -47,33 +47,45 @@ class Level:
 
     @property
     def uncertainty_db(self) -> float:
+        """How much lower the SNR may be, in dB, at 95% confidence."""
         return 10 * log10(1 + DEVIATIONS * self.error)
 
 
 def squared_error(expected: Array, actual: Array) -> float:
-    """The sum of the squared differences. Class numbers count as one-hot rows, in which a change moves two values."""
+    """The sum of squared differences. Class numbers count as one-hot rows, so each changed class adds 2."""
     if holds_class_numbers(expected) and expected.shape == actual.shape:
         return 2.0 * np.count_nonzero(expected != actual)
     return float(ErrorAccumulator(in_float32=True).add(expected, actual).noise[0])
 
 
 class TensorErrors:
+    """Accumulates one tensor's signal and noise per channel.
+
+    Batches are assigned to `groups` in turn, and the variation between the groups gives the standard errors.
+    """
+
     def __init__(self, source: Source, groups: int = 1) -> None:
-        """Batches are dealt out to `groups`, whose differences give the standard errors."""
-        self.source, self.whole, self.is_empty = source, ErrorAccumulator(), True
-        self._groups, self._batches, self._values = groups, 0, 0
-        # For each axis that may hold the channels, and for none: [group, row of sums, channel].
+        self.source = source
+        self.whole = ErrorAccumulator()
+        self.is_empty = True
+        self._groups = groups
+        self._batches = 0
+        self._values = 0
+        # An array [group, row of sums, channel] for each axis that may hold the channels, and for None (no axis).
         self._sums: dict[int | None, Array] = {}
         self._cuts: Cuts | None = None
-        self._classes, self._changed = Counter[int](), 0.0
+        # For class numbers: how often the original gives each class, and the squared error.
+        self._classes = Counter[int]()
+        self._changed = 0.0
 
     def add(self, reference: Reference, expected: Array, actual: Array) -> None:
-        """`expected` is the reference's tensor, with rows of zeros added for those that only `actual` has."""
+        """Add one batch. `expected` is the original's tensor, with a row of zeros for each row only `actual` has."""
         if not (expected.size or actual.size):
             return
         real = reference.real_places(self.source.name, expected)
         expected, actual = comparable(expected, actual, real, self.source.shared_axis)
-        self.is_empty, self._values = False, self._values + expected.size
+        self.is_empty = False
+        self._values += expected.size
         self.whole.add(expected, actual)
         if expected.shape != actual.shape:
             return
@@ -89,7 +101,8 @@ class TensorErrors:
             self._cuts = reference.forms.cuts(self.source.name, reference.batch) if is_float(expected) else None
             sizes = {axis: expected.shape[axis] for axis in self._channel_axes(reference, expected.ndim)} | {None: 1}
             self._sums = {axis: np.zeros((self._groups, ROWS + 1, size)) for axis, size in sizes.items()}
-        shape, group = reference.values[self.source.name].shape, self._batches % self._groups
+        shape = reference.values[self.source.name].shape
+        group = self._batches % self._groups
         self._batches += 1
         for axis, sums in list(self._sums.items()):
             size = sums.shape[2]
@@ -97,14 +110,17 @@ class TensorErrors:
                 sums[group, :ROWS] += reference.sums(self.source, axis)
                 sums[group, _NOISE] += ErrorAccumulator(axis, size).add(expected, actual).noise
             else:
-                del self._sums[axis]  # an axis whose size varies holds positions, and not channels
+                del self._sums[axis]  # an axis whose size varies can't hold the channels
 
     def _channel_axes(self, reference: Reference, rank: int) -> set[int]:
-        """Channels come first or last, apart from the samples and the chosen rows, or lie where a Concat joins them."""
+        """The axes that may hold the channels: the first, the last, and any that a Concat joins along.
+
+        The axes of samples and of selected rows are skipped.
+        """
         name = self.source.name
         rows, samples = reference.row_axes.get(name), reference.sample_axis(name)
         axes = [axis for axis in range(rank) if axis != samples and not (rows and axis == rows.axis)]
-        # Without a sample axis, the first one may hold the samples' rows, one after another.
+        # If no sample axis was found, the first axis may hold all samples' rows, so the second is a candidate too.
         return {*axes[: 2 if samples is None else 1], *axes[-1:], *(self._cuts or {}).keys() & axes}
 
     @property
@@ -112,31 +128,34 @@ class TensorErrors:
         return bool(self._cuts)
 
     def levels(self) -> tuple[Level, list[Level]]:
-        """Of the whole tensor, and of its parts, the worst first."""
+        """The signal and noise of the whole tensor, and of each of its parts, worst first."""
         if self.whole.problem or not self._sums:
             return Level(self.source, None, *self._without_channels(), self._values), []
         totals = {axis: sums.sum(0) for axis, sums in self._sums.items()}
         parts = choose_parts({axis: sums for axis, sums in totals.items() if axis}, self._cuts)
-        # The channels lie on the axis whose means explain the most.
-        axis = (
-            parts[0].axis
-            if parts
-            else min(totals, key=lambda axis: variance_of(totals[axis]) if axis is not None else inf)
-        )
+        if parts:
+            axis: int | None = parts[0].axis
+        else:
+            # Take the axis whose channel means leave the least variance.
+            axis = min(totals, key=lambda axis: variance_of(totals[axis]) if axis is not None else inf)
         levels = [self._level(self._sums[axis][..., part.start : part.stop], part) for part in parts]
         return self._level(self._sums[axis], None), sorted(levels, key=lambda level: level.snr_db)
 
     def _without_channels(self) -> tuple[float, float]:
-        """The signal and the noise of a tensor that is empty, broken, or holds class numbers."""
+        """The signal and noise of a tensor that is empty, has a `problem`, or holds class numbers."""
         count = self._classes.total()
         signal = count - sum(times**2 for times in self._classes.values()) / max(1, count)
         return signal or count, inf if self.whole.problem else self._changed
 
     def _level(self, by_group: Array, part: Part | None) -> Level:
-        """The standard error is a jackknife's, which leaves out one group at a time."""
-        by_group, total = by_group[: self._batches], by_group.sum(0)
-        signal, noises = signal_of(total), by_group[:, _NOISE].sum(1)
-        noise, groups, error, concentration = float(noises.sum()), len(by_group), 0.0, 0.0
+        """Combine the groups' sums into a `Level`. The standard error comes from a jackknife over the groups."""
+        total = by_group.sum(0)
+        by_group = by_group[: self._batches]  # with few batches, the later groups are empty
+        groups = len(by_group)
+        signal = signal_of(total)
+        noises = by_group[:, _NOISE].sum(1)
+        noise = float(noises.sum())
+        error = concentration = 0.0
         if groups > 1 and signal and 0 < noise < inf:
             ratios = [(noise - sums[_NOISE].sum()) / (signal_of(total - sums) or signal) for sums in by_group]
             error = sqrt((groups - 1) * np.var(ratios)) * signal / noise

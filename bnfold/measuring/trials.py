@@ -1,7 +1,7 @@
-"""Measures the noise that rounding some tensors of a float model puts on its outputs. Such noise nearly adds up.
+"""Runs trials: each quantizes some tensors of a float model, and measures the noise that this adds to the outputs.
 
-The model runs in stages, and a trial starts at the stage of its first rounded tensor. So only the tensors that cross
-one stage's border are held.
+The noise from different tensors is nearly additive. The model runs in stages, and a trial starts at the stage of its
+first quantized tensor, so only the tensors that pass from one stage to the next are kept in memory.
 """
 
 import os
@@ -29,13 +29,14 @@ from bnfold.runtime.engine import Engine, Values
 from bnfold.runtime.limits import loop_seconds
 from bnfold.runtime.runners import StagedRunner
 
-# A trial loads one stage anew, which copies its weights several times over, so heavy stages are cut shorter.
+# The model is cut into about _STAGES stages. A trial reloads a stage, which copies its weights several times, so a
+# stage is also limited to 1 / _WEIGHT_STAGES of the weights.
 _STAGES, _WEIGHT_STAGES = 8, 16
-# For the tensors that cross a stage's border, in all batches together.
+# The memory allowed for the tensors that pass between two stages, over all batches.
 _HELD_BYTES = 96 << 20
-# Sessions with one thread each, side by side, are faster than one session with all threads.
+# Several single-threaded sessions in parallel are faster than one multi-threaded session.
 THREADS = min(os.cpu_count() or 1, 8)
-# Stands for a NaN or another shape: noise this many times the signal.
+# The noise-to-signal ratio assigned to a result with a NaN or the wrong shape.
 _RUINED = 1e3
 
 _Trial = TypeVar("_Trial")
@@ -44,7 +45,10 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True, eq=False)
 class Rounding:
-    """`nodes` compute rounded copies of tensors, and `readers` read those in their place. `copies` has their names."""
+    """A graph edit that simulates quantization: `nodes` compute rounded copies of tensors, for `readers` to use.
+
+    `copies` maps each tensor's name to that of its rounded copy.
+    """
 
     nodes: Sequence[NodeProto]
     copies: Mapping[str, str]
@@ -52,19 +56,24 @@ class Rounding:
 
 
 class Measure(Protocol):
-    def __call__(self, roundings: Collection[Rounding], weights: Mapping[int, float] | None = None) -> Array:
-        """Each part's noise over its signal, with these roundings and no others.
+    """The function that a trial calls to measure noise."""
 
-        It is the mean over the trial's batches or, with `weights` for some of those, their weighted sum.
+    def __call__(self, roundings: Collection[Rounding], weights: Mapping[int, float] | None = None) -> Array:
+        """Measure each output part's noise-to-signal ratio, with only these roundings applied.
+
+        Returns the mean over the trial's batches. If `weights` maps batches to weights, returns their weighted sum.
         """
 
 
 class NoiseMeter:
-    """Gives one figure for each part of each measured tensor: the noise's power over the signal's."""
+    """Measures the noise-to-signal power ratio of each part of each measured tensor.
+
+    The parts and their signal power are determined once, from `references`.
+    """
 
     def __init__(self, references: Sequence[Reference]) -> None:
-        """The parts and their signal are those of these batches."""
-        self.references, errors = references, OutputErrors(references[0].forms)
+        self.references = references
+        errors = OutputErrors(references[0].forms)
         for reference in references:
             errors.add(reference, reference.values)
         self._levels = [level for level in errors.levels() if level.signal]
@@ -73,8 +82,12 @@ class NoiseMeter:
         self._signals = np.array([level.signal / samples for level in self._levels])
 
     def noise(self, reference: Reference, results: Mapping[str, Any]) -> Array:
-        """For each sample of one batch, against the mean signal: a few samples may give a part almost none."""
-        pairs, sums = reference.beside(results, self._tensors), []
+        """Each part's noise per sample in one batch, divided by its mean signal per sample over all batches.
+
+        The batch's own signal is not used, because it may be close to zero.
+        """
+        pairs = reference.beside(results, self._tensors)
+        sums = []
         for source, levels in groupby(self._levels, lambda level: level.source):
             expected, actual = pairs[source.name]
             real = reference.real_places(source.name, expected)
@@ -87,22 +100,27 @@ class NoiseMeter:
 
 
 def worst_db(noise: Array) -> float:
+    """The lowest SNR in dB, given each part's noise-to-signal ratio."""
     return decibels(1, float(noise.max(initial=0)))
 
 
 class Trials:
+    """Runs a float model with different sets of roundings, reusing the stages that come before them.
+
+    Every measured tensor must be an output of `flow`. `names` maps the original's names for those tensors to this
+    model's, if they differ. An output can be rounded only if a step reads it: see `Dataflow.with_output_steps`.
+    """
+
     def __init__(
         self, flow: Dataflow, meter: NoiseMeter, custom_ops: Sequence[Path], names: Mapping[str, str] | None = None
     ) -> None:
-        """An output can be rounded only if a step of `flow` reads it: see `Dataflow.with_output_steps`.
-
-        Every measured tensor must be an output. `names` has its name in this model, if that is not the original's.
-        """
-        self._meter, self._forms = meter, meter.references[0].forms
+        self._meter = meter
+        self._forms = meter.references[0].forms
         outputs = {value.name: name for value, name in zip(flow.graph.output, flow.outputs, strict=True)}
         self._outputs = {name: outputs[names[name] if names else name] for name in meter.references[0].values}
         engine = Engine(custom_ops, loop_seconds(flow.model.file_bytes), runs="in threads")
-        steps, weights = len(flow.steps) // _STAGES + 1, sum(flow.weight_bytes.values()) // _WEIGHT_STAGES + 1
+        steps = len(flow.steps) // _STAGES + 1
+        weights = sum(flow.weight_bytes.values()) // _WEIGHT_STAGES + 1
         self._runner = StagedRunner(engine, flow, Precision(), "the model without its roundings", steps, weights)
         values = self._runner.typed(meter.references[0].batch.feeds)
         sizes = [sum(getattr(value, "nbytes", 0) for value in values.values()) for _ in self._stages(0, values)]
@@ -110,34 +128,37 @@ class Trials:
         self._baseline = cache(self._unrounded)
 
     def batches(self, most: int) -> list[int]:
-        """The positions of up to that many of the meter's batches, as far as their tensors fit in memory."""
+        """The indices of up to `most` evenly spaced batches, or fewer if their tensors don't fit in memory."""
         return spread_over(len(self._meter.references), min(most, self._most_batches))
 
-    def each(
+    def run_all(
         self,
         trials: Mapping[_Trial, Collection[Rounding]],
         batches: Sequence[int],
         work: Callable[[_Trial, Measure], _Result],
     ) -> Iterator[tuple[_Trial, _Result]]:
-        """Call `work` for each trial. It may measure any roundings whose readers come no earlier than the trial's."""
+        """Call `work(trial, measure)` for each trial, in graph order, and yield the trial with the result.
+
+        `work` may measure any roundings that come no earlier in the graph than the trial's own.
+        """
         values = [self._runner.typed(self._meter.references[batch].batch.feeds) for batch in batches]
         firsts = {trial: first_position(roundings) for trial, roundings in trials.items()}
-        pending, start, runs = (
-            deque(sorted(trials, key=firsts.__getitem__)),
-            0,
-            list(map(self._stages, batches, values)),
-        )
+        pending = deque(sorted(trials, key=firsts.__getitem__))
+        runs = list(map(self._stages, batches, values))
+        start = 0
         with ThreadPoolExecutor(THREADS) as pool:
             while pending:
                 given = {batch: dict(tensors) for batch, tensors in zip(batches, values, strict=True)}
                 measure = partial(self._measure, self._baseline, given, start)
+                # Advance every batch by one stage, and then run the trials that start in that stage.
                 steps, *_ = pool.map(next, runs)
-                due = [pending.popleft() for _ in range(sum(firsts[trial] <= steps[-1].position for trial in pending))]
+                due_count = sum(firsts[trial] <= steps[-1].position for trial in pending)
+                due = [pending.popleft() for _ in range(due_count)]
                 yield from zip(due, pool.map(work, due, [measure] * len(due)), strict=True)
                 start += len(steps)
 
     def against_the_original(self, roundings: Collection[Rounding]) -> Array:
-        """On all batches. Any other difference from the original counts too."""
+        """Measure the noise on all batches against the original model, so that any other difference counts too."""
         references = self._meter.references
         given = {batch: self._runner.typed(reference.batch.feeds) for batch, reference in enumerate(references)}
         return self._measure(references.__getitem__, given, 0, roundings)
@@ -145,7 +166,7 @@ class Trials:
     def _stages(
         self, batch: int, values: Values, start: int = 0, edit: Callable[[tuple[Step, ...]], list[Step]] = list
     ) -> Iterator[tuple[Step, ...]]:
-        """Keeps only the outputs that are measured, and of those only the rows that are."""
+        """Run the stages from step `start`, updating `values`. Only the measured rows of the outputs are kept."""
         for steps in self._runner.stages(values, Counter(self._outputs.values()), start, edit):
             for name, output in self._outputs.items():
                 if output in values and output not in self._runner.flow.consumers:
@@ -153,9 +174,10 @@ class Trials:
             yield steps
 
     def _unrounded(self, batch: int) -> Reference:
-        """The model without roundings takes the original's place, so that no other difference counts as noise."""
+        """Run the model with no roundings. Trials compare with this, so that only their roundings count as noise."""
         reference = self._meter.references[batch]
-        deque(self._stages(batch, values := self._runner.typed(reference.batch.feeds)), 0)
+        values = self._runner.typed(reference.batch.feeds)
+        _exhaust(self._stages(batch, values))
         return reference.with_values({name: values[output] for name, output in self._outputs.items()})
 
     def _measure(
@@ -166,42 +188,54 @@ class Trials:
         roundings: Collection[Rounding],
         weights: Mapping[int, float] | None = None,
     ) -> Array:
+        """Run the rest of the model with `roundings`, from step `start` and the `given` values. See `Measure`."""
         counts = {batch: self._meter.references[batch].batch.count for batch in given}
         weights = weights or {batch: count / sum(counts.values()) for batch, count in counts.items()}
-        edited, noise = set[Step](), []
+        edited = set[Step]()
+        noise = []
 
         @cache
         def edit(steps: tuple[Step, ...]) -> list[Step]:
-            edited.update(set(result := _with_roundings(roundings, steps)).difference(steps))
+            result = _with_roundings(roundings, steps)
+            edited.update(set(result).difference(steps))
             return result
 
         for batch, weight in weights.items():
-            deque(self._stages(batch, values := dict(given[batch]), start, edit), 0)
+            values = dict(given[batch])
+            _exhaust(self._stages(batch, values, start, edit))
             outputs = {name: values[output] for name, output in self._outputs.items()}
             noise.append(weight * self._meter.noise(reference_of(batch), outputs))
         self._runner.engine.close_sessions(edited)
         return np.asarray(np.sum(noise, 0))
 
 
+def _exhaust(stages: Iterator[object]) -> None:
+    deque(stages, maxlen=0)
+
+
 def first_position(roundings: Collection[Rounding]) -> int:
+    """The position of the first step that reads one of the rounded tensors."""
     return min(step.position for rounding in roundings for step in rounding.readers)
 
 
 def _with_roundings(roundings: Collection[Rounding], steps: tuple[Step, ...]) -> list[Step]:
+    """Insert each rounding's nodes before its first reader, and make its readers use the rounded copies."""
     by_reader: dict[Step, list[Rounding]] = {}
     for rounding in roundings:
         for reader in rounding.readers:
             by_reader.setdefault(reader, []).append(rounding)
     edited, computed = list[Step](), set[Rounding]()
     for step in steps:
-        own = by_reader.get(step, [])
-        edited += (Step(node, step.position) for rounding in own if rounding not in computed for node in rounding.nodes)
-        computed.update(own)
-        copies = {name: copy for rounding in own for name, copy in rounding.copies.items()}
-        edited.append(Step(with_inputs_renamed(step.proto, copies), step.position) if own else step)
+        needed = by_reader.get(step, [])
+        edited += (
+            Step(node, step.position) for rounding in needed if rounding not in computed for node in rounding.nodes
+        )
+        computed.update(needed)
+        copies = {name: copy for rounding in needed for name, copy in rounding.copies.items()}
+        edited.append(Step(with_inputs_renamed(step.proto, copies), step.position) if needed else step)
     return edited
 
 
 def spread_over(count: int, most: int) -> list[int]:
-    """Up to `most` of `count` positions, evenly spaced: the first samples of a user's data may all be of one kind."""
+    """Choose up to `most` evenly spaced indices below `count`. The first few samples alone might all be alike."""
     return [position * count // min(most, count) for position in range(min(most, count))]

@@ -1,6 +1,6 @@
-"""The runtimes that an int8 model can be made for. Each has one file, with its rules, its quirks and its runner.
+"""The runtimes that a model can be quantized for. Each has one file, with its rules, its quirks and its runner.
 
-Options and `--help` read the rules, so those files import numpy, onnx and their runtime only inside functions.
+Option parsing and `--help` import these files, so they import numpy, onnx and their runtime only inside functions.
 """
 
 from typing import Literal

@@ -1,7 +1,7 @@
 """The target `arm`: onnxruntime on Arm, with its CPU and XNNPACK providers.
 
-The file and its figures are the same on any host. x86's kernels may saturate with these weights, so the values come
-from a run node by node, and only the choice of kernels from an optimized session.
+The quantized file and its figures are the same on any host. x86's integer kernels may saturate with these weights, so
+values are measured with optimizations off. An optimized session is used only to see which kernels are chosen.
 """
 
 from __future__ import annotations
@@ -22,11 +22,13 @@ if TYPE_CHECKING:
     from bnfold.runtime.engine import Values
     from bnfold.runtime.runners import Runner
 
-# It is on by default on Arm. With it, onnxruntime on x86 chooses the same kernels.
+# This session setting is on by default on Arm. With it, onnxruntime on x86 chooses the same kernels as on Arm.
 _KEEP_INT8 = "session.qdqisint8allowed"
 
 
 class Arm(Target):
+    """onnxruntime on Arm: int8 activations, and weights that use the full int8 range."""
+
     name = "arm"
     title = "onnxruntime on Arm"
     activations = ("int8",)
@@ -46,7 +48,7 @@ class Arm(Target):
         return is_arm_host()
 
     def load(self, model: Model, custom_ops: Sequence[Path]) -> None:
-        """Only checks that an optimized session takes the model."""
+        """Check that an optimized session loads the model. No runner is returned, since x86's values may differ."""
         from bnfold.runtime.runners import FileRunner
 
         def configure(options: Any) -> None:
@@ -63,11 +65,12 @@ class Arm(Target):
         return profiled_kernels(model, custom_ops, feeds, runs, [_KEEP_INT8])
 
     def warnings(self, model: Model) -> Iterator[str]:
-        """Names the quantized Convs that XNNPACK leaves to the CPU provider, which runs them all the same."""
+        """Warn about quantized Convs that XNNPACK rejects. They still run, on the CPU provider."""
         from bnfold.graph.analysis.constants import Constants
         from bnfold.graph.index import Index
 
-        index, convs = Index(model), defaultdict[str, list[str]](list)
+        index = Index(model)
+        convs = defaultdict[str, list[str]](list)
         constants = Constants(index)
         for node in index.nodes():
             if node.op in ("Conv", "QLinearConv") and (fault := _xnnpack_fault(constants, node)):
@@ -77,7 +80,10 @@ class Arm(Target):
 
 
 def _xnnpack_fault(constants: Constants, conv: Node) -> str | None:
-    """The conditions are those of onnxruntime's providers/xnnpack/nn/conv_base.cc. None also for a float Conv."""
+    """Why XNNPACK rejects a quantized Conv, or None if it accepts it or the Conv is in float.
+
+    The conditions are those in onnxruntime's providers/xnnpack/nn/conv_base.cc.
+    """
     from bnfold.graph.proto import TensorProto
     from bnfold.graph.tensors import Tensor
 
@@ -98,7 +104,7 @@ def _xnnpack_fault(constants: Constants, conv: Node) -> str | None:
     if len(shapes.shape(graph, weights) or ()) != 4:
         return "it takes only 2-D convolutions"
     if any(shapes.dim(graph, conv.input(0), axis) is None for axis in (1, 2, 3)):
-        return "it needs a known height and width; fix them in the export, or as the model is loaded"
+        return "it needs a known height and width; fix them in the export, or when the model is loaded"
     if conv.attribute("auto_pad") == "SAME_LOWER":
         return "it takes no SAME_LOWER padding; export the model with explicit pads"
     return None

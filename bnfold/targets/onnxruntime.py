@@ -22,14 +22,16 @@ _KINDS: dict[str, KernelKind] = {
     **dict.fromkeys(("FusedConv", "FusedGemm", "FusedMatMul"), "float layer"),
     **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), "conversion"),
 }
-# The profile is JSON with an event on each line, but a node's name is not escaped in it.
+# The profile is JSON with one event per line. Node names are not escaped in it, so a JSON parser can fail.
 _KERNEL_EVENT = re.compile(r'"dur" *: *(\d+),.*?"name" *: *"(.*)_kernel_time".*"op_name" *: *"(\w+)"')
 _END_OF_A_RUN = re.compile(r'"name" *: *"model_run"')
-# The kernels of their subgraphs have events of their own.
+# These are skipped, because the kernels in their subgraphs have events of their own.
 _CONTROL_FLOW = "If", "Loop", "Scan"
 
 
 class OnnxRuntime(Target):
+    """onnxruntime's CPU provider with default settings. Weights are limited so that x86 kernels can't saturate."""
+
     name = "onnxruntime"
     title = "a default onnxruntime session"
     activations = ("uint8", "int8")
@@ -43,7 +45,8 @@ class OnnxRuntime(Target):
     lacks_bfloat16 = True
 
     def float_kernel_hint(self, activations: ActivationType) -> str:
-        # On x86, only Gemm has a kernel for int8 activations. A tensor is converted to uint8 if one node reads it.
+        # On x86, only Gemm has a kernel for int8 activations. onnxruntime converts other int8 tensors to uint8, but
+        # only those with a single reader.
         return "; use --activations uint8 for x86, or --target arm" if activations == "int8" else ""
 
     def load(self, model: Model, custom_ops: Sequence[Path]) -> Runner:
@@ -66,7 +69,7 @@ class OnnxRuntime(Target):
 def profiled_kernels(
     model: Model, custom_ops: Sequence[Path], feeds: Values, runs: int, settings: Sequence[str] = ()
 ) -> list[Kernel]:
-    """Each kernel with its least time in a run, in a default session with these configuration entries turned on."""
+    """Profile a default session with the given `settings` turned on. Returns each kernel with its fastest time."""
     from bnfold.runtime.runners import FileRunner
 
     with temporary_folder() as folder:

@@ -22,6 +22,8 @@ _CONVERSIONS = "Convert", "FakeQuantize"
 
 
 class OpenVino(Target):
+    """OpenVINO's CPU plugin. Only the inputs of layers are quantized."""
+
     name = "openvino"
     title = "OpenVINO"
     activations = ("uint8", "int8")
@@ -42,7 +44,7 @@ class OpenVino(Target):
         return super().has_integer_kernel(layer) and not is_grouped_transpose
 
     def takes_factors(self, layer_op: str, shape: Sequence[int]) -> bool:
-        # With a dynamic batch, it computes such a Mul wrongly after a Conv's activation, if that has one pixel.
+        # OpenVINO miscomputes such a Mul after a Conv's activation if the batch is dynamic and the image is 1 x 1.
         return layer_op != "Conv" or prod(shape[2:]) != 1
 
     def float_kernel_hint(self, activations: ActivationType) -> str:
@@ -67,7 +69,8 @@ def _compiled(model: Model, **settings: str) -> Any:
 def _runner(model: Model, compiled: Any) -> Runner:
     from bnfold.targets.runners import CompiledRunner
 
-    request, inputs = compiled.create_infer_request(), {name for port in compiled.inputs for name in port.names}
+    request = compiled.create_infer_request()
+    inputs = {name for port in compiled.inputs for name in port.names}
 
     def run(feeds: Values) -> Any:
         with _with_short_errors():
@@ -77,7 +80,7 @@ def _runner(model: Model, compiled: Any) -> Runner:
 
 
 def _kernel(info: Any) -> Kernel:
-    """Reads the run-time information of a node in the compiled graph."""
+    """Build a `Kernel` from the runtime information of a node in the compiled graph."""
     keys = "originalLayersNames", "layerType", "runtimePrecision", "execTimeMcs"
     names, op, precision, microseconds = (info[key].astype(str) for key in keys)
     kind: KernelKind = "conversion" if op in _CONVERSIONS else "other"
@@ -88,7 +91,7 @@ def _kernel(info: Any) -> Kernel:
 
 @contextmanager
 def _with_short_errors() -> Iterator[None]:
-    """Raises DoesNotRunError with the last line of OpenVINO's error. Those before it are places in its source."""
+    """Turn OpenVINO's errors into DoesNotRunError, keeping only the last line. The others are source locations."""
     from bnfold.runtime.sessions import DoesNotRunError
 
     try:
@@ -98,7 +101,7 @@ def _with_short_errors() -> Iterator[None]:
 
 
 def _openvino() -> Any:
-    """Imports OpenVINO without its package for telemetry, with which the import sends a usage event."""
+    """Import OpenVINO with its telemetry package blocked. Otherwise the import sends a usage event."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 

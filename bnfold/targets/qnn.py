@@ -19,13 +19,15 @@ if TYPE_CHECKING:
     from bnfold.runtime.runners import Runner
 
 _NORMALIZATIONS = ("InstanceNormalization", "LayerNormalization")
-# The emulator fails on these with an error about memory, and names no node.
+# The emulator fails on these operators with a memory error that names no node.
 _RECURRENT = ("GRU", "LSTM")
-# onnxruntime's error when the NPU refuses a node after its layout was changed for it.
+# Matches onnxruntime's error for a node that was converted to NHWC for the NPU, and then rejected by it.
 _REFUSED_AFTER_LAYOUT = re.compile(r"Node '(.*?)(?:_token_\d+)?' OpType:(\w+) with domain:com\.ms\.internal\.nhwc")
 
 
 class Qnn(Target):
+    """Qualcomm's NPU, through onnxruntime's QNN provider. Every tensor is quantized, and all shapes are fixed."""
+
     name = "qnn"
     title = "Qualcomm's NPU emulator"
     activations = ("uint8",)
@@ -40,7 +42,8 @@ class Qnn(Target):
     emulated_samples = 4
 
     def __init__(self, chip: int | None = None) -> None:
-        self._chip, which = chip, f" for chip {chip}" if chip else ""
+        self._chip = chip
+        which = f" for chip {chip}" if chip else ""
         self.caveat = f", and on {self.emulated_samples} of the samples in {self.title}{which}"
         self.caveat += ", with no fallback to the CPU"
 
@@ -50,15 +53,15 @@ class Qnn(Target):
     def require_installed(self) -> None:
         super().require_installed()
         if self._chip and self.exists_here and not _knows(self._chip):
-            cure = "give the chip's `soc_model`, such as 57 for SM8650, or upgrade onnxruntime-qnn"
-            raise UsageError(f"Qualcomm's compiler doesn't know --chip {self._chip}; {cure}")
+            advice = "give the chip's `soc_model`, such as 57 for SM8650, or upgrade onnxruntime-qnn"
+            raise UsageError(f"Qualcomm's compiler doesn't know --chip {self._chip}; {advice}")
 
     def rewrites(self, has_16_bits: bool) -> set[RewriteName]:
         # The NPU has no Erf, and it quantizes normalizations and attention masks too.
         names: set[RewriteName] = {"Gelu", "normalizations as Convs", "mild masks"}
         if has_16_bits:
             names.add("constants on the right")  # onnxruntime-qnn 2.9 leaves W @ x to the CPU
-            names.add("wider kernels")  # 2.7 crashes on a depthwise 1 x 1 Conv with many channels
+            names.add("wider kernels")  # version 2.7 crashes on a depthwise 1 x 1 Conv with many channels
         return names
 
     def input_copy(self, step: Step, name: str, bits: int, is_constant: bool, is_shared: bool) -> InputCopy | None:
@@ -67,10 +70,10 @@ class Qnn(Target):
         if step.op == "LayerNormalization" and is_constant and name == step.proto.input[1]:
             return InputCopy(8)  # the same holds for a 16-bit scale
         if step.op == "MatMul" and is_constant:
-            return InputCopy(8)  # the NPU multiplies by no 16-bit constant
+            return InputCopy(8)  # the NPU can't multiply by a 16-bit constant
         if step.op == "Sigmoid" and is_shared and bits == 16:
-            # The compiler merges a 16-bit x * Sigmoid(x) into the Conv before it, and then computes wrong values
-            # (onnxruntime-qnn 2.7). Any other scale keeps it from merging them.
+            # The compiler fuses a 16-bit x * Sigmoid(x) into the Conv before it, and then computes wrong values
+            # (onnxruntime-qnn 2.7). Giving the Sigmoid's input a different scale prevents that fusion.
             return InputCopy(16, scale_factor=2)
         return None
 
@@ -101,7 +104,7 @@ class Qnn(Target):
 
 
 def _nodes_left_to_the_cpu(model: Model, chip: int | None) -> str:
-    """Names the nodes that the NPU refuses, which onnxruntime's own error doesn't."""
+    """A message that names the nodes that the NPU rejects, or "" if none is found. onnxruntime's error doesn't."""
     try:
         session = _session(str(model.path), chip, "session.record_ep_graph_assignment_info")
         parts = [
@@ -116,16 +119,20 @@ def _nodes_left_to_the_cpu(model: Model, chip: int | None) -> str:
 
 
 def _recurrent_nodes(model: Model) -> str:
+    """A message that names the model's recurrent nodes, or "" if it has none."""
     from bnfold.graph.proto import all_nodes, label
 
     nodes = [node for node in all_nodes(model.proto) if node.op_type in _RECURRENT]
     named = listed(f"the {node.op_type} `{label(node)}`" for node in nodes)
-    cure = "must be unrolled into MatMuls, or run on the CPU as a model of its own"
-    return f"it compiles no recurrent layer, so {named} {cure}" if nodes else ""
+    advice = "must be unrolled into MatMuls, or run on the CPU as a model of its own"
+    return f"it compiles no recurrent layer, so {named} {advice}" if nodes else ""
 
 
 def _knows(chip: int) -> bool:
-    """For a chip that the compiler doesn't know, it leaves every node to the CPU, and gives no reason."""
+    """Whether the compiler supports a chip, tested by compiling a tiny model.
+
+    For an unknown chip, the compiler leaves every node to the CPU without giving a reason.
+    """
     import numpy as np
     from onnx import numpy_helper, parser
 
@@ -143,6 +150,7 @@ def _knows(chip: int) -> bool:
 
 
 def _session(model: str | bytes, chip: int | None, setting: str) -> Any:
+    """Create a session on the QNN provider, with the session setting named by `setting` turned on."""
     import onnxruntime
 
     devices, backend = _npu()
@@ -156,6 +164,7 @@ def _session(model: str | bytes, chip: int | None, setting: str) -> Any:
 
 @cache
 def _npu() -> tuple[list[Any], str]:
+    """Register the QNN provider, and return its devices and the path of its NPU backend."""
     import onnxruntime
     import onnxruntime_qnn as qnn
 

@@ -16,23 +16,24 @@ from bnfold.targets.target import Target
 
 
 class RefusedError(DoesNotRunError):
-    """The target takes no such model, whatever the data."""
+    """The target can't load the model, whatever the input data."""
 
 
 class CompiledRunner:
-    """Makes a Runner of a target's function that returns the outputs by position, or raises DoesNotRunError."""
+    """Wraps a target's run function as a Runner. The function returns outputs by position or raises DoesNotRunError."""
 
     def __init__(self, model: Model, run: Callable[[Values], Any]) -> None:
-        self._run, self._float_inputs = run, float_inputs(model.proto)
+        self._run = run
+        self._float_inputs = float_inputs(model.proto)
         self._outputs = [value.name for value in model.proto.graph.output]
 
     def outputs(self, feeds: Values) -> Values:
         results = self._run(in_types(self._float_inputs, feeds))
-        return {name: results[at] for at, name in enumerate(self._outputs)}
+        return {name: results[index] for index, name in enumerate(self._outputs)}
 
 
 def runner_in(target: Target, model: Model, custom_ops: Sequence[Path]) -> Runner:
-    """Loads a model in a target that exists here and has a runner. Raises RefusedError."""
+    """Load a model in a target, or raise RefusedError. The target must support this platform and have a runner."""
     try:
         runner = target.load(model, custom_ops)
     except DoesNotRunError as error:
@@ -42,7 +43,7 @@ def runner_in(target: Target, model: Model, custom_ops: Sequence[Path]) -> Runne
 
 
 def quick_runner(target: Target, model: Model, custom_ops: Sequence[Path]) -> Runner:
-    """Loads a model in the target if that is quick, or else in onnxruntime with its optimizations off."""
+    """Load a model in the target if that runs natively here, or else in onnxruntime with optimizations off."""
     if target.is_quick:
         return runner_in(target, model, custom_ops)
     if target.computes_in_float16:

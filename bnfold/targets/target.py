@@ -1,4 +1,4 @@
-"""All that bnfold asks of a target, with the answers for a runtime that has no quirks. docs/targets.md has sources."""
+"""The interface that every target implements. docs/targets.md gives the sources of the targets' rules."""
 
 from __future__ import annotations
 
@@ -21,23 +21,23 @@ if TYPE_CHECKING:
 
 Fallback = Literal["float", "int16", "none"]
 ActivationType = Literal["uint8", "int8"]
-# The rewrites of the float model that a target may ask for. quantization/npu/ has them.
+# The rewrites of the float model that a target may require. They are implemented in quantization/npu/.
 RewriteName = Literal["Gelu", "normalizations as Convs", "constants on the right", "wider kernels", "mild masks"]
 
-# Without VNNI, x86 adds two products in 16 bits, which 2 * 255 * 64 fits.
+# Without VNNI, x86 adds pairs of products in 16 bits. With weights up to 64, the sum 2 * 255 * 64 can't overflow.
 X86_WEIGHT_LIMIT = 64
-REFUSED_HINT = "export the model in a form that it takes, or choose another --target"
+REFUSED_HINT = "export the model in a form that it accepts, or choose another --target"
 
 
 class Package(NamedTuple):
-    """The module that runs a target, and each system and processor for which it exists."""
+    """The Python module that runs a target, and the (system, processor) pairs for which it is available."""
 
     module: str
     platforms: frozenset[tuple[str, str]]
 
 
 class InputCopy(NamedTuple):
-    """A quantized copy of an input that only one node reads. With 32 bits, it is quantized as a bias is."""
+    """A separately quantized copy of an input, for one node's use. 32 bits means that it is quantized like a bias."""
 
     bits: int
     scale_factor: int = 1
@@ -47,7 +47,7 @@ KernelKind = Literal["integer layer", "float layer", "conversion", "other"]
 
 
 class Kernel(NamedTuple):
-    """A kernel that a runtime ran. Its `name` usually contains those of the nodes that it computes."""
+    """A kernel that a runtime ran. Its `name` usually contains the names of the nodes that it implements."""
 
     name: str
     op: str
@@ -56,36 +56,41 @@ class Kernel(NamedTuple):
 
 
 class Target(ABC):
-    # The value of --target, and what messages call it.
+    """A runtime to deploy to: its rules for a quantized model, and how to run one. The defaults assume no quirks."""
+
+    # The value of --target, and the name used in messages.
     name: str
     title: str
 
-    # The rules for a file.
+    # Rules for the quantized model.
 
-    # Of several choices, the first is the default.
+    # The allowed values of --activations and --fallback. The first of each is the default.
     activations: tuple[ActivationType, ...]
     fallbacks: tuple[Fallback, ...]
+    # Which tensors are quantized.
     quantizes: Literal["layer inputs", "between layers", "everything"]
-    # The layers that have an integer kernel, and the widths of activations that it multiplies by int8 weights.
+    # The layers that have an integer kernel, and the activation bit widths that those kernels accept.
     integer_layers = frozenset({"Conv", "Gemm", "MatMul"})
     integer_widths: tuple[int, ...] = (8,)
-    # The largest weight of a dense layer.
+    # The largest magnitude allowed for a quantized weight, except in depthwise Convs.
     weight_limit = 127
-    # The operators that it refuses to load with quantized weights.
+    # The operators that the target refuses to load with quantized weights.
     needs_float_weights = frozenset[str]()
     needs_fixed_shapes = False
+    # True if every zero point must be 0.
     is_symmetric = False
     # The layers whose integer kernel needs a zero point of 0 in its input.
     needs_zero_point_0 = frozenset[str]()
     has_float_biases = False
-    # True if what is not in int8 is best written in float16, and each such tensor is then rounded to it.
+    # True if the unquantized part of the model should be written in float16.
     computes_in_float16 = False
-    # False if it dequantizes a weight once, as it compiles.
+    # True if a float layer's quantized weights are dequantized on every run, and not once at compile time.
     dequantizes_at_run_time = False
-    # True if it has onnxruntime's optimizer, which can lose a Gemm's or a MatMul's kernel: see kernel_forms.py.
+    # True if it uses onnxruntime's optimizer, which can leave a Gemm or MatMul in float: see kernel_forms.py.
     needs_kernel_forms = False
-    # True if some counts of channels get faster kernels: see channel_padding.py.
+    # True if padding to certain channel counts gives faster kernels: see channel_padding.py.
     pads_channels = False
+    # The narrowest quantization range, and the lowest opset, that the target needs.
     narrowest_range = 0.0
     least_opset = 0
 
@@ -95,7 +100,9 @@ class Target(ABC):
 
     def for_chip(self, chip: int) -> Target:
         """The same target, compiling for one chip."""
-        raise UsageError(f"--chip is for --target qnn, and the target is {self.name}; leave it out, or add that")
+        raise UsageError(
+            f"--chip is for --target qnn, and the target is {self.name}; leave --chip out, or use --target qnn"
+        )
 
     def rewrites(self, has_16_bits: bool) -> set[RewriteName]:
         """The rewrites that the float model needs before it is quantized."""
@@ -105,78 +112,79 @@ class Target(ABC):
         return layer.op in self.integer_layers
 
     def takes_factors(self, layer_op: str, shape: Sequence[int]) -> bool:
-        """Whether a Mul with a factor for each channel may be added to a layer's input or result of this shape."""
+        """Whether a per-channel Mul may be added to a layer's input or output of this shape."""
         return True
 
     def input_copy(self, step: Step, name: str, bits: int, is_constant: bool, is_shared: bool) -> InputCopy | None:
-        """The copy of its input `name` that a quantized step needs, if the one that other steps read won't do."""
+        """The separate copy that a quantized step needs of its input `name`, or None if it can use the shared one."""
         return None
 
     def float_kernel_hint(self, activations: ActivationType) -> str:
-        """What is known of why it gives a quantized layer a float kernel, as the end of a sentence."""
+        """Advice to append to the message that a quantized layer ran in float. Starts with "; ", or is empty."""
         return ""
 
-    # How a file is run and judged.
+    # How a model is run and measured.
 
     # None if the target needs only onnxruntime.
     package: Package | None = None
-    # False if `load` gives None.
+    # False if `load` returns None.
     has_runner = True
-    # An emulator is so slow that it runs only this many samples.
+    # Set if the target is emulated. An emulator is slow, so it runs only this many samples.
     emulated_samples: int | None = None
-    # What else must be said of a verdict.
+    # Text that is appended to `judged_in`.
     caveat = ""
-    # True for the runtime that also gives the figures of the file, node by node. Messages then don't name it, and with
-    # no goal, `compare` only warns of what it loses.
+    # True for onnxruntime, which also gives the figures with optimizations off. Messages don't name this target, and
+    # without a goal `compare` only warns if its optimizations lose accuracy.
     is_reference = False
     lacks_bfloat16 = False
 
     @abstractmethod
     def load(self, model: Model, custom_ops: Sequence[Path]) -> Runner | None:
-        """Loads a model's file, in the child process. Raises DoesNotRunError if the target refuses it."""
+        """Load a model's file, in the child process. Raises DoesNotRunError if the target rejects it."""
 
     def check(self, model: Model, feeds: Values) -> None:  # noqa: B027 (most targets check as they load)
-        """Raises DoesNotRunError if a target that can't run here would refuse the model, for inputs like these."""
+        """Raise DoesNotRunError if the target would reject the model. For targets that can't run it here."""
 
     def unchecked(self, model: Model) -> list[str]:
-        """Says which parts of a model `check` leaves out."""
+        """Notes for the user on the parts of a model that `check` can't check."""
         return []
 
     def warnings(self, model: Model) -> Iterable[str]:
-        """Says which parts of a model that it takes will run slower than they could."""
+        """Warnings about the parts of a model that the target accepts, but runs slower than it could."""
         return ()
 
     def load_to_time(self, model: Model, custom_ops: Sequence[Path]) -> Runner:
-        """Loads a model's file as it is deployed, if `is_timed`. Raises DoesNotRunError."""
+        """Load a model as it would be deployed, for timing. Requires `is_timed`. Raises DoesNotRunError."""
         runner = self.load(model, custom_ops)
         assert runner
         return runner
 
     def kernels(self, model: Model, custom_ops: Sequence[Path], feeds: Values, runs: int) -> list[Kernel]:
-        """Profiles a model's file over some runs, if `tells_kernels`. Raises DoesNotRunError."""
+        """Profile a model, and list the kernels that ran. Requires `tells_kernels`. Raises DoesNotRunError."""
         raise NotImplementedError
 
     def explain_failure(self, error: Exception) -> str:
-        """The message for a compared model that runs node by node, and not in the target."""
+        """The message for a model that runs in onnxruntime with optimizations off, but fails in the target."""
         return f"{self.title} can't run the second model: {error}; {REFUSED_HINT}"
 
     @property
     def has_own_runtime(self) -> bool:
-        """Whether a crash may come from another library than onnxruntime."""
+        """Whether the target loads a library other than onnxruntime, which may be the cause of a crash."""
         return self.package is not None
 
     @property
     def exists_here(self) -> bool:
+        """Whether the target is available for this platform. It may still need to be installed."""
         return self.package is None or _this_platform() in self.package.platforms
 
     @property
     def is_quick(self) -> bool:
-        """Whether it can be searched in."""
+        """Whether the target runs models on this machine without an emulator, and so is fast enough for the search."""
         return self.exists_here and self.has_runner and self.emulated_samples is None
 
     @property
     def is_timed(self) -> bool:
-        """Whether it can be timed on this machine."""
+        """Whether models can be timed in the target on this machine."""
         return self.is_quick
 
     @property
@@ -186,6 +194,7 @@ class Target(ABC):
 
     @property
     def judged_in(self) -> str:
+        """Where a model's figures were measured, as a phrase that follows "judged in"."""
         where = self.title if self.is_quick else "onnxruntime, node by node"
         if self.exists_here:
             return where + self.caveat
@@ -197,7 +206,7 @@ class Target(ABC):
         return command_line(["pip", "install", f"bnfold[{self.name}]"])
 
     def require_installed(self) -> None:
-        """Raises UsageError if the target's package could be installed, and isn't."""
+        """Raise UsageError if the target's package is available for this platform but not installed."""
         if self.package and self.exists_here and not find_spec(self.package.module):
             cause = f"--target {self.name} judges the model in {self.title}, which is not installed"
             raise UsageError(f"{cause}; run: {self.install_command}")

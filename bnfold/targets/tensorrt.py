@@ -1,7 +1,7 @@
-"""The target `tensorrt`. Nothing runs in it, since that needs a GPU.
+"""The target `tensorrt`. Models are checked for it but never run in it, since that needs a GPU.
 
-NVIDIA's builder checks a model if it is installed. Otherwise the rules here do, which are from the chapter "Explicit
-Quantization" of TensorRT's manual.
+NVIDIA's builder does the check if it is installed. Otherwise the rules in this file do. They come from the chapter
+"Explicit Quantization" of TensorRT's manual.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ _QUANTIZED_TYPES = ("int8", "int4", "float8e4m3fn", "float4e2m1")
 
 
 class TensorRt(Target):
+    """NVIDIA's TensorRT: symmetric int8 at the inputs of layers, and float16 for the rest."""
+
     name = "tensorrt"
     title = "TensorRT"
     activations = ("int8",)
@@ -54,7 +56,7 @@ class TensorRt(Target):
         from bnfold.targets.tensorrt_builder import unbuildable_steps
 
         steps = listed(map(str, unbuildable_steps(Dataflow.of(model))))
-        return [f"NVIDIA's builder can't judge {steps} here, so the model was built only up to there"] if steps else []
+        return [f"NVIDIA's builder can't check {steps} here, so the model was built only up to there"] if steps else []
 
     @property
     def has_own_runtime(self) -> bool:
@@ -73,6 +75,7 @@ def _has_builder() -> bool:
 
 
 def _check_rules(model: Model) -> None:
+    """Raise DoesNotRunError for the first node that breaks one of TensorRT's documented rules."""
     from bnfold.graph.analysis.constants import Constants
     from bnfold.graph.index import Index
     from bnfold.runtime.sessions import DoesNotRunError
@@ -85,13 +88,14 @@ def _check_rules(model: Model) -> None:
 
 
 def _fault(model: Model, constants: Constants, node: Node) -> str | None:
+    """The rule that a node breaks, as a phrase that follows the node's name, or None."""
     from bnfold.graph.analysis.operators import QUANTIZERS
     from bnfold.graph.analysis.qdq import quantized_nodes
     from bnfold.graph.dtypes import type_name
     from bnfold.graph.tensors import Tensor
 
     if node.op.startswith("com.microsoft::"):
-        return "is an operator of onnxruntime's own"
+        return "is an operator that only onnxruntime has"
     if node.op not in QUANTIZERS:
         if quantized_nodes([node.proto]) and node.proto.domain != "trt":
             return "is an integer operator, and TensorRT takes only QuantizeLinear and DequantizeLinear"
@@ -104,7 +108,7 @@ def _fault(model: Model, constants: Constants, node: Node) -> str | None:
     scale = constants.get(node.graph, node.input(1))
     has_blocks = node.attribute("block_size", 0) > 0
     if not isinstance(scale, Tensor):
-        # The scales of blocks may be quantized themselves.
+        # With block quantization, the scales may themselves be quantized.
         return None if has_blocks else "has a scale that is not a constant"
     if not (scale.array() > 0).all():
         return "has a scale that is not positive"
@@ -130,7 +134,7 @@ def _is_zero(model: Model, constants: Constants, node: Node) -> bool:
 
 
 def _axis_fault(node: Node, is_constant: bool) -> str | None:
-    """Only weights may have several scales, and a convolution's only along its output channels."""
+    """Check the axis of per-channel scales: only weights may have them, and a Conv's only on its output channels."""
     from bnfold.graph.analysis.operators import CONVOLUTIONS
 
     source = node.graph.producers.get(node.input(0))

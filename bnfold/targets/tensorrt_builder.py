@@ -21,12 +21,12 @@ from bnfold.runtime.sessions import DoesNotRunError
 _ONLY_IN_TENSORRT = {"DeformConv", "NonMaxSuppression", "NonZero", "RoiAlign"}
 # An operator of any other domain is a plugin, which the user loads.
 _KNOWN_DOMAINS = (*STANDARD_DOMAINS, "ai.onnx.ml", "com.microsoft", "trt")
-# Nodes get names of this form, since NVIDIA's messages hold a node's name within other words.
+# Each node is renamed to #position#, so that it can be recognized inside NVIDIA's error messages.
 _NODE_NAME = re.compile(r"#(\d+)#\w*")
 
 
 def unbuildable_steps(flow: Dataflow) -> list[Step]:
-    """The steps of which this builder can't tell whether TensorRT takes them."""
+    """The steps that this builder can't check, although TensorRT itself may accept them."""
 
     def is_unbuildable(node: NodeProto) -> bool:
         is_plugin = node.domain not in _KNOWN_DOMAINS and flow.callee(node) is None
@@ -37,8 +37,9 @@ def unbuildable_steps(flow: Dataflow) -> list[Step]:
 
 
 def build(model: Model, feeds: Values) -> None:
-    """Builds the model up to its unbuildable steps, for the shapes of `feeds`. Raises DoesNotRunError."""
-    part, log = _buildable_part(model), _log()
+    """Build an engine for the shapes of `feeds`, leaving out the unbuildable steps. Raises DoesNotRunError."""
+    part = _buildable_part(model)
+    log = _log()
     steps = [Step(node, position) for position, node in enumerate(part.proto.graph.node)]
     if not steps:
         return
@@ -61,23 +62,26 @@ def build(model: Model, feeds: Values) -> None:
 
 
 class _Log(trt.ILogger):  # type: ignore[misc]
+    """A TensorRT logger that collects error messages."""
+
     def __init__(self) -> None:
         super().__init__()
         self.errors: list[str] = []
 
     def log(self, severity: Any, message: str) -> None:
-        # Without a GPU, it reports the missing driver and goes on.
+        # Without a GPU, TensorRT reports the missing driver as an error, but still builds.
         if severity <= trt.ILogger.ERROR and "Cuda Runtime" not in message.partition("\n")[0]:
             self.errors.append(message)
 
 
 @cache
 def _log() -> _Log:
-    """TensorRT keeps the first logger that it is given until the process ends."""
+    """The one logger of this process. TensorRT keeps using the first logger that it is given."""
     return _Log()
 
 
 def _buildable_part(model: Model) -> Model:
+    """The model without its unbuildable steps and all that depends on them. Their inputs become outputs."""
     flow = Dataflow.of(model)
     dropped = {name for step in unbuildable_steps(flow) for name in step.outputs}
     if not dropped:
@@ -100,6 +104,7 @@ def _buildable_part(model: Model) -> Model:
 
 
 def _profile(builder: Any, network: Any, feeds: Values) -> Any:
+    """An optimization profile that fixes each dynamic input to its shape in `feeds`."""
     profile = builder.create_optimization_profile()
     for given in map(network.get_input, range(network.num_inputs)):
         values = feeds[given.name]
@@ -111,7 +116,7 @@ def _profile(builder: Any, network: Any, feeds: Values) -> Any:
 
 
 def _refusal(tool: str, errors: Sequence[str], model: Model, steps: Sequence[Step]) -> str:
-    """Names the node that NVIDIA's first error is about, and gives its reason."""
+    """A message that names the node that NVIDIA's parser or builder rejected, and gives the first error's reason."""
     first = errors[0] if errors else "it gives no reason"
     for tensor in model.proto.graph.initializer:
         if first.endswith(f"Failed to import initializer: {text(tensor.name)}"):
@@ -122,7 +127,7 @@ def _refusal(tool: str, errors: Sequence[str], model: Model, steps: Sequence[Ste
 
 
 def _reason(error: str) -> str:
-    """Leaves out the failed conditions, error codes and places in NVIDIA's source."""
+    """Extract the reason from an NVIDIA error, dropping assertions, error codes and source locations."""
     if found := re.search(r"Error Code \d+: [\w ]+ \((.*?)(?: In \w+ at /|\)$)", error, re.MULTILINE):
         error = found[1]
     error = re.sub(r"^.*Assertion failed: .*?: (?=[A-Z])|^(Assertion |.*CHECK\().*? failed\. ", "", error.strip())
