@@ -11,7 +11,7 @@ from bnfold.errors import InputError
 from bnfold.graph.analysis.dataflow import Dataflow
 from bnfold.graph.model import Model
 from bnfold.graph.proto import label, text
-from bnfold.measuring.ranking import noise_of_each
+from bnfold.measuring.ranking import noise_by_tensor
 from bnfold.measuring.reference import Reference
 from bnfold.measuring.trials import NoiseMeter, Trials, worst_db
 from bnfold.options import Progress, RunOptions
@@ -25,7 +25,7 @@ _EXPLAINED_DB = 3.0
 _LEAST_SHARE = 0.005
 
 
-class Blame:
+class SensitivityAnalysis:
     """Finds which quantized tensors of a QDQ model cause its output noise.
 
     `versions` are fused versions of the original, since the second model may have been quantized from one of them.
@@ -55,7 +55,7 @@ class Blame:
         """
         trials = Trials(self._qdq.float_flow, NoiseMeter(references), run.custom_ops, names)
         samples = sum(reference.batch.count for reference in references)
-        noise = self._noise_of_each(trials, progress)
+        noise = self._noise_by_tensor(trials, progress)
         ranked = _ranked(noise)
 
         def snr_db(in_float: int) -> float:
@@ -89,13 +89,13 @@ class Blame:
             result, sensitivity=shares, float_trials=tuple(tried), not_measured=unmeasured, warnings=tuple(warnings)
         )
 
-    def _noise_of_each(self, trials: Trials, progress: Progress) -> dict[QuantizedTensor, float]:
+    def _noise_by_tensor(self, trials: Trials, progress: Progress) -> dict[QuantizedTensor, float]:
         def report(activity: str, share_done: float = 0) -> None:
             progress(f"ranking the tensors by their noise: {activity}", share_done)
 
         def noise_of(tensors: Iterable[QuantizedTensor]) -> dict[QuantizedTensor, float]:
             roundings = {tensor: tensor.roundings for tensor in tensors}
-            found = noise_of_each(trials, roundings, report, least_share=_LEAST_SHARE) if roundings else {}
+            found = noise_by_tensor(trials, roundings, report, least_share=_LEAST_SHARE) if roundings else {}
             return {tensor: float(found[tensor].sum()) for tensor in roundings}
 
         noise = noise_of(tensor for tensor in self._qdq.tensors if not tensor.is_estimated)

@@ -18,7 +18,7 @@ from bnfold.graph.signature import fed_inputs
 from bnfold.measuring.accumulators import numbers_in
 from bnfold.measuring.outputs import OutputErrors, Scorer
 from bnfold.measuring.pairing.diff import Diff
-from bnfold.measuring.reference import OutputForms, Reference
+from bnfold.measuring.reference import MeasuringSetup, Reference
 from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import Runner, StagedRunner, with_float16_rounding
 from bnfold.runtime.sessions import DoesNotRunError
@@ -62,16 +62,16 @@ class Comparer(ABC):
 
     layers: LayerErrors
 
-    def __init__(self, forms: OutputForms, new_scorer: Callable[[], Scorer | None], groups: int) -> None:
-        self.original = forms.runner
-        self.forms = forms
+    def __init__(self, setup: MeasuringSetup, new_scorer: Callable[[], Scorer | None], groups: int) -> None:
+        self.original = setup.runner
+        self.setup = setup
         # The second model's errors with optimizations off, and in the target.
-        self.outputs = OutputErrors(forms, new_scorer(), groups)
-        self.deployed = OutputErrors(forms, new_scorer())
+        self.outputs = OutputErrors(setup, new_scorer(), groups)
+        self.deployed = OutputErrors(setup, new_scorer())
         self.deployed_failure: DoesNotRunError | None = None
         # For an emulated target: the errors with optimizations off, on just the samples that the emulator ran.
-        self.on_emulated_samples = OutputErrors(forms)
-        self.weight_bytes = forms.runner.flow.model.file_bytes
+        self.on_emulated_samples = OutputErrors(setup)
+        self.weight_bytes = setup.runner.flow.model.file_bytes
 
     @abstractmethod
     def add(self, batch: Batch) -> Reference:
@@ -91,14 +91,14 @@ class ModelComparer(Comparer):
 
     def __init__(
         self,
-        forms: OutputForms,
+        setup: MeasuringSetup,
         new_scorer: Callable[[], Scorer | None],
         groups: int,
         partners: Partners,
         deployed: Runner | DoesNotRunError | None,
         target: Target,
     ) -> None:
-        super().__init__(forms, new_scorer, groups)
+        super().__init__(setup, new_scorer, groups)
         self._partners = partners
         self._left_to_emulate = target.emulated_samples
         self._deployed = None if isinstance(deployed, DoesNotRunError) else deployed
@@ -109,9 +109,9 @@ class ModelComparer(Comparer):
         self._other = replace(self.original, flow=partners.diff.other, title="the second model")
         if target.computes_in_float16:
             self._other = with_float16_rounding(self._other)
-        self._in_original = after_rounding(self.original.flow, partners.names) | {name: name for name in forms.watched}
-        measured = partners.names.keys() - forms.selectors.keys()
-        self.layers = LayerErrors(measured, partners.rescaled, TensorAxes(self.original, forms.batch, measured))
+        self._in_original = after_rounding(self.original.flow, partners.names) | {name: name for name in setup.watched}
+        measured = partners.names.keys() - setup.selectors.keys()
+        self.layers = LayerErrors(measured, partners.rescaled, TensorAxes(self.original, setup.batch, measured))
 
     def add(self, batch: Batch) -> Reference:
         is_run_in_target = self._left_to_emulate is None or self._left_to_emulate > 0
@@ -123,7 +123,7 @@ class ModelComparer(Comparer):
             except DoesNotRunError as error:
                 self.deployed_failure = error
             else:
-                found = {name: partners.as_floats(name, results[partners.in_file[name]]) for name in self.forms.tensors}
+                found = {name: partners.as_floats(name, results[partners.in_file[name]]) for name in self.setup.tensors}
                 self.deployed.add(reference, found)
         return reference
 
@@ -131,7 +131,7 @@ class ModelComparer(Comparer):
         """Run both models on a batch with optimizations off, and add the errors of their tensors."""
         expected, actual = Values(), Values()
         partners = self._partners
-        watched = self.forms.watched
+        watched = self.setup.watched
         with_layers = self.batches_with_layers > 0
         self.batches_with_layers -= 1
         in_original, in_other = (
@@ -143,7 +143,7 @@ class ModelComparer(Comparer):
         for name, old, new in _side_by_side(first, _keeping(second, watched & partners.in_file.keys(), actual)):
             if with_layers:
                 self.layers.add(name, old, new, batch)
-        reference = self.forms.reference(batch, expected)
+        reference = self.setup.reference(batch, expected)
         self.outputs.add(reference, actual)
         self.outputs.add_ends(reference, expected, actual)
         if self._left_to_emulate is not None and self._left_to_emulate > 0:
@@ -160,22 +160,22 @@ class ModelComparer(Comparer):
 class SavedComparer(Comparer):
     """Compares the original with results that another runtime saved (--outputs)."""
 
-    def __init__(self, forms: OutputForms, new_scorer: Callable[[], Scorer | None], saved: SavedOutputs) -> None:
-        super().__init__(forms, new_scorer, groups=1)
+    def __init__(self, setup: MeasuringSetup, new_scorer: Callable[[], Scorer | None], saved: SavedOutputs) -> None:
+        super().__init__(setup, new_scorer, groups=1)
         self._saved = saved
-        measured = set(saved.tensors) - forms.selectors.keys()
-        self._axes = TensorAxes(self.original, forms.batch, measured)
-        self._inner = measured.difference(forms.tensors)
+        measured = set(saved.tensors) - setup.selectors.keys()
+        self._axes = TensorAxes(self.original, setup.batch, measured)
+        self._inner = measured.difference(setup.tensors)
         self.layers = LayerErrors(measured, set(), self._axes)
 
     def add(self, batch: Batch) -> Reference:
         expected = Values()
-        tensors = self.original.each_value(batch.feeds, self._inner.union(self.forms.watched))
-        for name, value in _keeping(tensors, self.forms.watched, expected):
+        tensors = self.original.each_value(batch.feeds, self._inner.union(self.setup.watched))
+        for name, value in _keeping(tensors, self.setup.watched, expected):
             if name in self._inner and is_float(value) and (array := numbers_in(value)) is not None:
                 array = self._axes.without_repeats(name, array, batch)
                 self.layers.add(name, array, self._saved.take(name, array), batch)
-        reference = self.forms.reference(batch, expected)
+        reference = self.setup.reference(batch, expected)
         actual = Values()
         for name, array in reference.values.items():
             rows = reference.row_axes.get(name)

@@ -80,7 +80,7 @@ class QdqModel:
         gains = {gain for steps in chains.values() if (gain := self._gain(steps)) != 1}
         factors = sorted({*gains, *(1 / gain for gain in gains)})
         self._factors = {factor: self._stored(f"({factor})", np.array(factor, np.float32)) for factor in factors}
-        self._take_out(chains, {name: values for name, (_, values) in floats.items()})
+        self._remove_quantization(chains, {name: values for name, (_, values) in floats.items()})
         self.float_flow = Dataflow.with_output_steps(self._model)
         self.tensors = self._tensors(chains, {result: name for result, (name, _) in floats.items()})
         measured = {step.outputs[0] for steps in chains.values() for step in steps}
@@ -112,7 +112,7 @@ class QdqModel:
             leaders[result] = leaders[source]
         return tensors
 
-    def _take_out(self, chains: _Chains, weights: Mapping[str, Array]) -> None:
+    def _remove_quantization(self, chains: _Chains, weights: Mapping[str, Array]) -> None:
         """Remove the quantization steps from the model, restore the float weights, and drop unused nodes."""
         graph = self._model.proto.graph
         nodes = []

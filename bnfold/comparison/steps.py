@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnfold.comparison.blame import Blame
+from bnfold.comparison.blame import SensitivityAnalysis
 from bnfold.comparison.comparers import Comparer, ModelComparer, Partners, SavedComparer
 from bnfold.comparison.operator_form import integer_tensors
 from bnfold.comparison.options import CompareOptions
 from bnfold.comparison.result import CompareResult
 from bnfold.comparison.target_run import judged_drop, judged_figures, loaded_in_target, unjudged_in_target
-from bnfold.comparison.verdict import gated, require_telling
+from bnfold.comparison.verdict import require_conclusive_drop, with_verdict
 from bnfold.data.batch import Batch
 from bnfold.data.batching import BatchSizer
 from bnfold.data.copies import Sketches, require_enough_samples
@@ -32,13 +32,13 @@ from bnfold.graph.io.write import saved
 from bnfold.graph.model import Model
 from bnfold.graph.proto import ModelProto, text
 from bnfold.graph.signature import declared, fed_inputs, set_sizes
-from bnfold.measuring.goals import no_classes
+from bnfold.measuring.goals import no_classes_error
 from bnfold.measuring.outputs import GROUPS
 from bnfold.measuring.pairing.by_values import diff_by_names_or_values
 from bnfold.measuring.pairing.diff import Diff
 from bnfold.measuring.pairing.pairs import pair_by_name
 from bnfold.measuring.plugins import PluginEnd, with_outputs, with_outputs_renamed
-from bnfold.measuring.reference import OutputForms, Reference, judged_outputs
+from bnfold.measuring.reference import MeasuringSetup, Reference, judged_outputs
 from bnfold.measuring.scores import scorer_for
 from bnfold.measuring.tensor_errors import Level
 from bnfold.options import Progress
@@ -77,7 +77,7 @@ def compare_files(
     `versions` are fused versions of the original, which --sensitivity searches for the float values of weights.
     """
     result = compare_models(progress, [load_to_run(path) for path in paths], folder, options, versions).result
-    require_telling(result, options.goals)
+    require_conclusive_drop(result, options.goals)
     return result
 
 
@@ -115,29 +115,29 @@ def compare_models(
     def at_size(shapes: Shapes) -> Measured:
         first, batches = _peeked(held_out.batches() if held_out else inputs.samples(shapes))
         with memory_limit(diff.weight_bytes, first.nbytes):
-            forms = OutputForms(runner, first, names, options.goals.count_classes, partners.in_file)
+            setup = MeasuringSetup(runner, first, names, options.goals.count_classes, partners.in_file)
         progress("loading the second model")
         # A target only returns outputs, so the inner tensors that are measured must become outputs.
         outputs = {value.name for value in models[1].proto.graph.output}
-        inner = [partners.in_file[name] for name in forms.tensors if partners.in_file[name] not in outputs]
+        inner = [partners.in_file[name] for name in setup.tensors if partners.in_file[name] not in outputs]
         other = with_outputs(models[1], dict.fromkeys(inner, 0)) if inner else models[1]
         other = other if other is file else saved(other, folder / "measured.onnx")
-        blame = Blame(diff.original, Dataflow.of(other), versions) if options.sensitivity else None
+        analysis = SensitivityAnalysis(diff.original, Dataflow.of(other), versions) if options.sensitivity else None
         new_scorer = partial(scorer_for, options.goals, inputs)
         kept: list[Reference] = []
         deployed = loaded_in_target(other, ends[1].body, first.feeds, options)
         groups = GROUPS if held_out else 1
-        comparer = ModelComparer(forms, new_scorer, groups, partners, deployed, options.rules)
+        comparer = ModelComparer(setup, new_scorer, groups, partners, deployed, options.rules)
         if held_out:
             comparer.batches_with_layers = held_out.batches_with_layers
         result = _measure_batches(
-            comparer, batches, options, hint, progress, kept if blame else None, bool(held_out), not_run
+            comparer, batches, options, hint, progress, kept if analysis else None, bool(held_out), not_run
         )
         levels = comparer.outputs.levels()
-        if blame and result.outputs:
+        if analysis and result.outputs:
             del comparer, deployed  # frees the target's session
             runner.engine.close_sessions()
-            result = blame.added_to(result, kept, partners.in_file, options.run, progress)
+            result = analysis.added_to(result, kept, partners.in_file, options.run, progress)
         assumed = (*inputs.assumed, *ends[0].notes, *options.rules.unchecked(ends[1].body))
         warnings = (*result.warnings, *options.rules.warnings(ends[1].body))
         return Measured(replace(result, assumed=assumed, warnings=warnings), levels)
@@ -162,12 +162,12 @@ def compare_saved(progress: Progress, original: Path, outputs: Path, options: Co
     try:
         first, batches = _peeked(inputs.samples({}))
         # Saved inner tensors can't show whether the other runtime selects correctly, so measure the outputs directly.
-        forms = OutputForms(runner, first, names, options.goals.count_classes, available=())
-        comparer = SavedComparer(forms, partial(scorer_for, options.goals, inputs), results)
+        setup = MeasuringSetup(runner, first, names, options.goals.count_classes, available=())
+        comparer = SavedComparer(setup, partial(scorer_for, options.goals, inputs), results)
         result = _measure_batches(comparer, batches, options, hint, progress)
     except DoesNotRunError as error:
         return CompareResult("unverified", f"{error}; {options.run.hint}")
-    require_telling(result, options.goals)
+    require_conclusive_drop(result, options.goals)
     return replace(result, assumed=(*inputs.assumed, *end.notes, *results.assumed))
 
 
@@ -240,7 +240,7 @@ def _measure_batches(
             require_enough_samples(len(sketches.distinct(not options.input_check)), len(sketches))
         result = replace(result, metric=judged_drop(comparer, options))
     hint = f"that is{where.removeprefix(',')}; {hint}" if where else hint
-    return gated(result, options.goals, unjudged, hint, comparer.layers.first_not_finite(comparer.original.flow))
+    return with_verdict(result, options.goals, unjudged, hint, comparer.layers.first_not_finite(comparer.original.flow))
 
 
 def _warnings(comparer: Comparer, options: CompareOptions) -> Iterator[str]:
@@ -272,7 +272,7 @@ def _with_the_same_outputs(original: PluginEnd, other: PluginEnd) -> list[Model]
 
 def _require_classes(has_classes: bool, options: CompareOptions) -> None:
     if options.goals.min_agreement is not None and not has_classes:
-        raise no_classes()
+        raise no_classes_error()
 
 
 def _require_same_names(original: ModelProto, other: ModelProto) -> None:

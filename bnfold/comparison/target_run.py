@@ -29,7 +29,7 @@ def loaded_in_target(
     model: Model, shipped: Model, feeds: Values, options: CompareOptions
 ) -> Runner | DoesNotRunError | None:
     """Load a model in the target. Returns its runner, the target's error, or None if it can't be run there."""
-    if not options.rules.exists_here:
+    if not options.rules.supports_this_platform:
         return None
     if options.rules.lacks_bfloat16 and BFLOAT16 in float_types(model.proto) and not options.optimized:
         return None  # such a model is measured in float32
@@ -62,36 +62,36 @@ def judged_figures(
 
     Also returns a phrase such as ", in OpenVINO" if the user should be told that the figures are the target's.
     """
-    spelled = _by_name(comparer.outputs)
+    unoptimized = _by_name(comparer.outputs)
     where = f", in {options.rules.title}"
     if comparer.deployed_failure and options.optimized:
         return (), ""
     if comparer.deployed_failure or not (deployed := _by_name(comparer.deployed)):
-        return tuple(spelled.values()), ""
+        return tuple(unoptimized.values()), ""
     if on_emulated := _by_name(comparer.on_emulated_samples):
         for name in on_emulated.keys() & deployed.keys():
-            spelled[name] = with_loss_of(spelled[name], on_emulated[name], deployed[name])
+            unoptimized[name] = with_loss_of(unoptimized[name], on_emulated[name], deployed[name])
         is_notable = _lower_in_target(comparer.on_emulated_samples, comparer, NOTABLE_DB)
-        return tuple(spelled.values()), where if is_notable else ""
+        return tuple(unoptimized.values()), where if is_notable else ""
     notable = _lower_in_target(comparer.outputs, comparer, NOTABLE_DB)
     if options.judges_both_runs or any(output.problem for output in deployed.values()):
         lower = _lower_in_target(comparer.outputs, comparer, _EQUAL_DB)
         for name, output in deployed.items():
-            if output in lower or output.agreement != spelled.setdefault(name, output).agreement:
-                spelled[name] = _lower_of(spelled[name], output)
-        return tuple(spelled.values()), where if notable or options.optimized else ""
+            if output in lower or output.agreement != unoptimized.setdefault(name, output).agreement:
+                unoptimized[name] = _lower_of(unoptimized[name], output)
+        return tuple(unoptimized.values()), where if notable or options.optimized else ""
     if options.optimized:
         return tuple(deployed.values()), where
     if notable:
         figure = f"`{notable[0].tensor}` has only {notable[0].worst_snr_db:.1f} dB"
         warnings.append(f"{figure}{where}; a gate judges that figure, and --optimized shows it")
-    return tuple(spelled.values()), ""
+    return tuple(unoptimized.values()), ""
 
 
 def judged_drop(comparer: Comparer, options: CompareOptions) -> MetricDrop | None:
     """The metric's drop, from the same runs that `judged_figures` uses. With two runs, the larger drop counts."""
     runs = [comparer.outputs]
-    if not comparer.deployed_failure and any(comparer.deployed.results()) and options.rules.is_quick:
+    if not comparer.deployed_failure and any(comparer.deployed.results()) and options.rules.runs_natively:
         if options.judges_both_runs:
             runs.append(comparer.deployed)
         elif options.optimized:
@@ -142,7 +142,7 @@ def _by_name(errors: OutputErrors) -> dict[str, OutputCloseness]:
     return {output.tensor: output for output in errors.results()}
 
 
-def _lower_in_target(spelled: OutputErrors, comparer: Comparer, margin_db: float) -> list[OutputCloseness]:
+def _lower_in_target(unoptimized: OutputErrors, comparer: Comparer, margin_db: float) -> list[OutputCloseness]:
     """The outputs whose SNR in the target is more than `margin_db` below that of the unoptimized run."""
-    limits = {output.tensor: min(output.worst_snr_db - margin_db, _NEARLY_EXACT_DB) for output in spelled.results()}
+    limits = {output.tensor: min(output.worst_snr_db - margin_db, _NEARLY_EXACT_DB) for output in unoptimized.results()}
     return [output for output in comparer.deployed.results() if output.worst_snr_db < limits.get(output.tensor, -inf)]

@@ -8,12 +8,12 @@ from bnfold.comparison.result import CompareResult, Gate
 from bnfold.measuring.goals import Figures, losses
 from bnfold.measuring.options import Goals
 from bnfold.measuring.result import MetricDrop
-from bnfold.measuring.scores import fewest_samples, too_few_samples
-from bnfold.measuring.tensor_errors import DEVIATIONS
+from bnfold.measuring.scores import fewest_samples, too_few_samples_error
+from bnfold.measuring.tensor_errors import Z_95
 from bnfold.wording import counted, listed
 
 
-def gated(
+def with_verdict(
     result: CompareResult, goals: Goals, unjudged: Sequence[str], hint: str, first_broken: str | None
 ) -> CompareResult:
     """Check each goal, and return `result` with its gates, status and message set.
@@ -41,10 +41,12 @@ def gated(
         return replace(result, status="gate-failed", message=f"{listed(failures, '; ')}; {hint}")
     if unjudged and (gates or not result.outputs):
         return replace(result, status="unverified", message=unjudged[0])
-    return replace(result, warnings=(*result.warnings, *unjudged, *_doubts(result.metric, goals.max_drop)))
+    return replace(
+        result, warnings=(*result.warnings, *unjudged, *_uncertainty_warnings(result.metric, goals.max_drop))
+    )
 
 
-def _doubts(metric: MetricDrop | None, limit: float | None) -> list[str]:
+def _uncertainty_warnings(metric: MetricDrop | None, limit: float | None) -> list[str]:
     """A warning if --max-drop holds on these samples, but the confidence interval extends beyond it."""
     if metric is None or limit is None:
         return []
@@ -55,7 +57,7 @@ def _doubts(metric: MetricDrop | None, limit: float | None) -> list[str]:
     return [f"{cause}; give more samples to be sure"] if high > limit else []
 
 
-def require_telling(result: CompareResult, goals: Goals, total_for: Callable[[int], int] = int) -> None:
+def require_conclusive_drop(result: CompareResult, goals: Goals, total_for: Callable[[int], int] = int) -> None:
     """Raise InputError if there are too few samples to decide whether --max-drop holds.
 
     That is when the limit lies inside the confidence interval, and the standard error exceeds the limit or there are
@@ -67,11 +69,11 @@ def require_telling(result: CompareResult, goals: Goals, total_for: Callable[[in
         return
     low, high = metric.drop_interval
     half_width = (high - low) / 2
-    if low <= limit < high and (half_width > DEVIATIONS * limit or metric.samples < fewest_samples(goals)):
+    if low <= limit < high and (half_width > Z_95 * limit or metric.samples < fewest_samples(goals)):
         # An interval shrinks with the square root of the sample count. For top-1 accuracy, the width that remains when
         # no prediction changes shrinks faster, so it is left out here.
-        unchanged = 100 * DEVIATIONS / (metric.samples + 2) if goals.metric is None else 0
+        unchanged = 100 * Z_95 / (metric.samples + 2) if goals.metric is None else 0
         needed = ceil(metric.samples * max(0, half_width**2 - unchanged**2) / limit**2)
         interval = f"on {counted(metric.samples, 'sample')}, the drop lies between {low:.2f} and {high:.2f}"
         needed = max(needed, fewest_samples(goals), metric.samples + 1)
-        raise too_few_samples(goals, f"{interval} points, which", total_for(needed))
+        raise too_few_samples_error(goals, f"{interval} points, which", total_for(needed))

@@ -33,7 +33,7 @@ class Source(NamedTuple):
     shared_axis: int | None = None
 
 
-class End(NamedTuple):
+class SelectionEnd(NamedTuple):
     """The end of a graph that leads from a selection to one output. It contains no layer with weights."""
 
     steps: list[Step]
@@ -72,7 +72,7 @@ def depending_on(flow: Dataflow, names: Iterable[str]) -> set[str]:
     return found
 
 
-def selection_ends(runner: StagedRunner, feeds: Values, outputs: Sequence[str]) -> dict[str, End]:
+def selection_ends(runner: StagedRunner, feeds: Values, outputs: Sequence[str]) -> dict[str, SelectionEnd]:
     """For each of `outputs` that comes from a selection, the steps from that selection to the output.
 
     The model is run once on `feeds`, to see which tensors hold floats.
@@ -128,14 +128,14 @@ def _selects(flow: Dataflow, step: Step, floats: Set[str]) -> bool:
     return makes_other_types or step.op in _STEP_FUNCTIONS or not _operators(flow, step).isdisjoint(_CHOICES)
 
 
-def _end_at(flow: Dataflow, output: str, selected: Set[str], lossy: Set[str], floats: Set[str]) -> End:
+def _end_at(flow: Dataflow, output: str, selected: Set[str], lossy: Set[str], floats: Set[str]) -> SelectionEnd:
     region = flow.region([output], flow.producers.keys() - selected)
     used = {output, *(name for step in region.steps for name in step.reads)}
     sources = []
     for name in (name for name in region.leaves if name in floats):
         axes = {_shared_axis(step, used) for step in region.steps if name in step.reads}
         sources.append(Source(name, axes.pop() if len(axes) == 1 else None))
-    return End(region.steps, region.leaves, [name for name in region.leaves if name in lossy], sources)
+    return SelectionEnd(region.steps, region.leaves, [name for name in region.leaves if name in lossy], sources)
 
 
 def _shared_axis(step: Step, used: Set[str]) -> int | None:

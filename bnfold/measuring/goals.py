@@ -8,11 +8,11 @@ from typing import NamedTuple
 from bnfold.errors import InputError
 from bnfold.measuring.options import Goals
 from bnfold.measuring.result import WORST_DB, MetricDrop, OutputCloseness
-from bnfold.measuring.tensor_errors import DEVIATIONS, Level
+from bnfold.measuring.tensor_errors import Z_95, Level
 from bnfold.wording import part_name
 
 # Replaces a divisor of 0.
-_NOTHING = 1e-200
+_TINY = 1e-200
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def losses(figures: Figures, goals: Goals, spreads: Mapping[str, float]) -> Iter
         description = f"{metric.name} falls by {metric.drop:.2f} points, over"
         low, high = metric.drop_interval
         # Without rounding, float error would make 0.86 - 0.85 count as more than one point.
-        yield Loss("--max-drop", round(metric.drop, 9), goals.max_drop, (high - low) / 2 / DEVIATIONS, description)
+        yield Loss("--max-drop", round(metric.drop, 9), goals.max_drop, (high - low) / 2 / Z_95, description)
 
 
 def budget_used(figures: Figures, goals: Goals, other_samples: int, spreads: Mapping[str, float]) -> float:
@@ -91,13 +91,13 @@ def budget_used(figures: Figures, goals: Goals, other_samples: int, spreads: Map
     def used(loss: Loss) -> float:
         # The margin is capped at half of the budget. Otherwise a few unlucky samples would force most of the model to
         # stay in float.
-        margin = min(DEVIATIONS * loss.error * sqrt(1 + figures.samples / other_samples), loss.allowed / 2)
-        return (loss.amount + margin) / max(loss.allowed, _NOTHING)
+        margin = min(Z_95 * loss.error * sqrt(1 + figures.samples / other_samples), loss.allowed / 2)
+        return (loss.amount + margin) / max(loss.allowed, _TINY)
 
     return max(map(used, losses(figures, goals, spreads)), default=0)
 
 
-def no_classes() -> InputError:
+def no_classes_error() -> InputError:
     return InputError("no output holds class scores, so --min-agreement can't apply; use --min-snr or --metric")
 
 

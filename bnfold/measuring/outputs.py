@@ -10,7 +10,7 @@ from bnfold.graph.dtypes import Array
 from bnfold.graph.proto import text
 from bnfold.measuring.classes import holds_class_numbers
 from bnfold.measuring.ends import Source
-from bnfold.measuring.reference import OutputForms, Reference
+from bnfold.measuring.reference import MeasuringSetup, Reference
 from bnfold.measuring.result import MetricDrop, OutputCloseness, PartCloseness
 from bnfold.measuring.tensor_errors import Level, TensorErrors
 from bnfold.wording import command_line, listed, quoted
@@ -31,15 +31,15 @@ class Scorer(Protocol):
 class OutputErrors:
     """Accumulates the SNR and the class agreement of every output. With several `groups`, also standard errors."""
 
-    def __init__(self, forms: OutputForms, scorer: Scorer | None = None, groups: int = 1) -> None:
-        self._forms = forms
+    def __init__(self, setup: MeasuringSetup, scorer: Scorer | None = None, groups: int = 1) -> None:
+        self._setup = setup
         self.scorer = scorer
-        self._tensors = {source: TensorErrors(source, groups) for source in forms.all_sources}
+        self._tensors = {source: TensorErrors(source, groups) for source in setup.all_sources}
         # The error that the second model's selection steps add themselves, beyond the error in their inputs.
-        self._ends = {name: TensorErrors(Source(name)) for name in forms.ends}
+        self._ends = {name: TensorErrors(Source(name)) for name in setup.ends}
         self._agreeing, self._answers = Counter[str](), Counter[str]()
         # The outputs that had classes in every batch, that had selected rows, and that were not always empty.
-        self._with_classes = set(forms.names)
+        self._with_classes = set(setup.names)
         self._with_rows = set[str]()
         self._with_values = set[str]()
 
@@ -47,10 +47,10 @@ class OutputErrors:
         """Add one batch of the second model's `results`."""
         if self.scorer:
             self.scorer.add(reference, results)
-        pairs = reference.beside(results, self._forms.tensors)
+        pairs = reference.paired_with(results, self._setup.tensors)
         self._with_rows.update(reference.row_axes)
         self._with_values.update(name for name, pair in pairs.items() if pair[0].size or pair[1].size)
-        self._with_values.update(name for name in self._forms.names if name not in pairs)
+        self._with_values.update(name for name in self._setup.names if name not in pairs)
         for source, errors in self._tensors.items():
             if source.name in pairs:
                 errors.add(reference, *pairs[source.name])
@@ -63,21 +63,21 @@ class OutputErrors:
         The original's selection steps are rerun on the second model's tensors, and should give the second model's
         outputs. `expected` and `actual` hold each model's values of the tensors that those steps read and write.
         """
-        runner = self._forms.runner
+        runner = self._setup.runner
         replayed: dict[str, Any] = {}
-        for name, end in self._forms.ends.items():
+        for name, end in self._setup.ends.items():
             given = {read: expected[read] for read in end.reads}
             given |= {read: _in_type_of(given[read], actual[read]) for read in end.lossy_reads if read in actual}
             replayed |= runner.engine.evaluate(runner.flow, end.steps, [name], given, runner.precision)
         # If the original's steps can't run on those tensors, compare with the original's own output.
         reference = reference.with_values({name: expected[name] for name in replayed} | _computed(replayed))
-        for name, pair in reference.beside(actual, replayed).items():
+        for name, pair in reference.paired_with(actual, replayed).items():
             self._ends[name].add(reference, *pair)
 
     def _count_answers(self, reference: Reference, name: str, expected: Array, actual: Array) -> None:
         """Count how many of a batch's predicted classes agree, or note that the output has no classes."""
         old, new = reference.classes(name, expected), reference.classes(name, actual)
-        if old is None or not (holds_class_numbers(expected) or name in self._forms.with_scores):
+        if old is None or not (holds_class_numbers(expected) or name in self._setup.with_scores):
             self._with_classes.remove(name)
             return
         is_valid = np.ones(old.shape, bool) if holds_class_numbers(expected) else old >= 0
@@ -88,25 +88,25 @@ class OutputErrors:
     @property
     def found_nothing(self) -> list[str]:
         """The outputs for which neither model ever selected a row, as when a detector finds no object."""
-        return [text(name) for name in self._forms.names if name in self._with_rows - self._with_values]
+        return [text(name) for name in self._setup.names if name in self._with_rows - self._with_values]
 
     @property
     def always_empty(self) -> list[str]:
         """The outputs that were always empty in both models, apart from those in `found_nothing`."""
-        return [text(name) for name in self._forms.names if name not in self._with_values | self._with_rows]
+        return [text(name) for name in self._setup.names if name not in self._with_values | self._with_rows]
 
     def unmeasurable(self, hint: str) -> str | None:
         """An error message if some output has no finite number or all outputs are empty, and otherwise None.
 
         `hint` tells the user how to supply other inputs.
         """
-        names = [text(name) for name in self._forms.names if name in self._with_values and not self._measured(name)]
+        names = [text(name) for name in self._setup.names if name in self._with_values and not self._measured(name)]
         if names:
             alternative = (
-                f", or leave it out with --ignore-output {command_line(names[:1])}" if self._forms.names[1:] else ""
+                f", or leave it out with --ignore-output {command_line(names[:1])}" if self._setup.names[1:] else ""
             )
             return f"the output {listed(quoted(names))} holds no finite numbers on these inputs; {hint}{alternative}"
-        if len(self.always_empty) == len(self._forms.names):
+        if len(self.always_empty) == len(self._setup.names):
             cause = f"the output {listed(quoted(self.always_empty))} is empty on these inputs"
             return f"{cause}, so nothing can be measured; {hint}"
         return None
@@ -114,7 +114,7 @@ class OutputErrors:
     @property
     def may_agree(self) -> bool:
         """Whether an output may hold class scores or numbers. One batch is enough to rule that out."""
-        return any(map(self._may_agree, self._forms.names))
+        return any(map(self._may_agree, self._setup.names))
 
     def _may_agree(self, name: str) -> bool:
         """Whether one output may hold classes. One that concatenates different quantities does not."""
@@ -123,7 +123,7 @@ class OutputErrors:
 
     def _measured(self, name: str) -> list[TensorErrors]:
         """The errors of the tensors at which an output is measured. The worst of them is reported for the output."""
-        tensors = [self._tensors[source] for source in self._forms.sources[name]]
+        tensors = [self._tensors[source] for source in self._setup.sources[name]]
         found = [errors for errors in tensors if errors.whole.has_evidence]
         if name in self._ends and self._ends[name].whole.has_evidence:
             found.append(self._ends[name])
@@ -136,7 +136,7 @@ class OutputErrors:
 
     def results(self) -> Iterator[OutputCloseness]:
         """Yield each output's figures, taken from the worst of the tensors at which it is measured."""
-        for name in self._forms.names:
+        for name in self._setup.names:
             figures = [self._result(name, errors) for errors in self._measured(name)]
             if figures:
                 yield min(figures, key=lambda output: (not output.problem, output.worst_snr_db))

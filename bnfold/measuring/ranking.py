@@ -20,7 +20,7 @@ _FIRST_GROUPS, _SPLITS_IN_A_ROUND, _WAYS = 24, 8, 3
 BATCHES = 6
 
 
-def noise_of_each(
+def noise_by_tensor(
     trials: Trials,
     roundings: Mapping[_Tensor, Collection[Rounding]],
     progress: Progress,

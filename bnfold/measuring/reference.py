@@ -45,7 +45,7 @@ def judged_outputs(model: PluginEnd, options: LossyOptions) -> list[str]:
     return list(dict.fromkeys(judged))
 
 
-class OutputForms:
+class MeasuringSetup:
     """How each output is measured: at which tensors, along which axes, and in which parts.
 
     `counts_classes` is true if a goal needs an output with classes. `available` lists the inner tensors that can be
@@ -84,13 +84,13 @@ class OutputForms:
         # scores, any output that might is used.
         self.with_scores = self.may_hold_scores if counts_classes and not known else known
 
-    def thinning(self, most_values: int) -> "OutputForms":
+    def with_subsampling(self, most_values: int) -> "MeasuringSetup":
         """A copy that measures only evenly spaced rows of any tensor with more than `most_values` values per sample."""
-        forms = copy(self)
-        forms._most_values = most_values
-        return forms
+        setup = copy(self)
+        setup._most_values = most_values
+        return setup
 
-    def thinned(self, name: str, values: Any, batch: Batch) -> Any:
+    def subsampled(self, name: str, values: Any, batch: Batch) -> Any:
         """Keep evenly spaced rows of a large tensor, along its second to last axis.
 
         All rows are kept if that axis holds samples, selected rows, padded tokens or parts.
@@ -136,7 +136,7 @@ class OutputForms:
 class Reference:
     """The original model's results for one batch: its numeric outputs, and the inner tensors measured for them."""
 
-    forms: OutputForms
+    setup: MeasuringSetup
     batch: Batch
     values: dict[str, Array]
     row_axes: dict[str, RowAxis]
@@ -147,17 +147,17 @@ class Reference:
 
     def arrays_in(self, results: Mapping[str, Any]) -> dict[str, Array]:
         """Extract the measured tensors from a model's results, without the repeated samples that pad the batch."""
-        arrays = {name: numbers_in(results[name]) for name in self.forms.tensors if name in results}
-        forms, batch = self.forms, self.batch
+        arrays = {name: numbers_in(results[name]) for name in self.setup.tensors if name in results}
+        setup, batch = self.setup, self.batch
         return {
-            name: forms.axes.without_repeats(name, forms.thinned(name, array, batch), batch)
+            name: setup.axes.without_repeats(name, setup.subsampled(name, array, batch), batch)
             for name, array in arrays.items()
             if array is not None
         }
 
     @cached_property
     def outputs(self) -> dict[str, Array]:
-        return {name: self.values[name] for name in self.forms.names if name in self.values}
+        return {name: self.values[name] for name in self.setup.names if name in self.values}
 
     @property
     def nbytes(self) -> int:
@@ -166,12 +166,12 @@ class Reference:
     def sample_axis(self, name: str) -> int | None:
         """The axis of a measured tensor that indexes the samples, or None if it has no such axis."""
         values, rows = self.values[name], self.row_axes.get(name)
-        axis = self.forms.axes.sample_axis(name, values, replace(self.batch, repeats=0))
+        axis = self.setup.axes.sample_axis(name, values, replace(self.batch, repeats=0))
         return None if rows and axis == rows.axis else axis
 
     def real_places(self, name: str, values: Array) -> Array | None:
         """A mask that is False at padding tokens, or None if the tensor has no padding."""
-        return self.forms.axes.real_places(name, values, self.batch)
+        return self.setup.axes.real_places(name, values, self.batch)
 
     def sums(self, source: Source, axis: int | None) -> Array:
         """The `channel_sums` of a measured tensor. Small ones are cached, since many candidates share a reference."""
@@ -182,7 +182,7 @@ class Reference:
                 self._sums[source, axis] = sums
         return sums
 
-    def beside(self, results: Mapping[str, Any], names: Collection[str]) -> dict[str, Pair]:
+    def paired_with(self, results: Mapping[str, Any], names: Collection[str]) -> dict[str, Pair]:
         """Pair the original's value of each named tensor with its value in `results`, matching up selected rows."""
         actual = self.arrays_in({name: results[name] for name in names})
         pairs = {name: (self.values[name], actual.get(name, np.empty(0))) for name in names if name in self.values}
@@ -194,7 +194,7 @@ class Reference:
         if holds_class_numbers(values):
             return values if real is None else values[np.broadcast_to(real, values.shape)]
         # Selected rows are usually sorted, so their argmax is not a class.
-        if name not in self.forms.may_hold_scores or name in self.row_axes or values.ndim != self.values[name].ndim:
+        if name not in self.setup.may_hold_scores or name in self.row_axes or values.ndim != self.values[name].ndim:
             return None
         scores = values if real is None else np.where(real, values, -np.inf)
         return top_classes(scores, self.sample_axis(name), self.batch.count)

@@ -16,18 +16,18 @@ from bnfold.measuring.options import Goals
 from bnfold.measuring.outputs import Scorer
 from bnfold.measuring.reference import Reference
 from bnfold.measuring.result import MetricDrop
-from bnfold.measuring.tensor_errors import DEVIATIONS
+from bnfold.measuring.tensor_errors import Z_95
 from bnfold.measuring.user_metric import Outputs, Question, ask
 from bnfold.wording import counted, listed
 
 TOP_1 = "top-1 accuracy"
 
 # An accuracy this close to chance, on a scale from 0 (chance) to 1 (always right), means that the labels don't fit.
-_HARDLY = 0.1
+_NEAR_CHANCE = 0.1
 # A class with fewer samples than this may be missed or confused by chance, so the label checks skip it.
 _FEWEST_OF_A_CLASS = 5
-_MEND_THE_ORDER = "list the classes in the model's order in a classes.txt in --inputs, or number the labels as it does"
-_MEND_EITHER = f"prepare the data as in training (--pixels, --mean, --std), and {_MEND_THE_ORDER}"
+_FIX_THE_ORDER = "list the classes in the model's order in a classes.txt in --inputs, or number the labels as it does"
+_FIX_DATA_OR_ORDER = f"prepare the data as in training (--pixels, --mean, --std), and {_FIX_THE_ORDER}"
 
 
 def require_labels(goals: Goals, inputs: Inputs) -> None:
@@ -52,10 +52,10 @@ def fewest_samples(goals: Goals) -> int:
     """
     if goals.max_drop is None:
         return 0
-    return 2 if goals.metric is not None else ceil(100 * DEVIATIONS / goals.max_drop) - 2
+    return 2 if goals.metric is not None else ceil(100 * Z_95 / goals.max_drop) - 2
 
 
-def too_few_samples(goals: Goals, subject: str, needed: int) -> InputError:
+def too_few_samples_error(goals: Goals, subject: str, needed: int) -> InputError:
     """The error for too few samples to decide --max-drop. `subject` describes them, and starts the message."""
     cause = f"{subject} can't tell whether --max-drop {goals.max_drop:g} holds"
     return InputError(f"{cause}; give at least {needed} samples with --inputs, or allow a larger drop")
@@ -74,7 +74,7 @@ class _ByTopClass:
     def add(self, reference: Reference, results: Mapping[str, Any]) -> None:
         count = reference.batch.count
         answers = {}
-        for name, (expected, actual) in reference.beside(results, reference.outputs).items():
+        for name, (expected, actual) in reference.paired_with(results, reference.outputs).items():
             old, new = reference.classes(name, expected), reference.classes(name, actual)
             if old is not None and old.size == count and (name in self._answers or not self._numbers):
                 new = new if new is not None and actual.shape == expected.shape else np.full(count, -1)
@@ -101,7 +101,7 @@ class _ByTopClass:
         samples = len(before)
         # Their method adds half a sample to each of the four outcomes.
         centre = 100 * (lost - gained) / (samples + 2)
-        half_width = 100 * DEVIATIONS * sqrt(lost + gained + 1 - (lost - gained) ** 2 / (samples + 2)) / (samples + 2)
+        half_width = 100 * Z_95 * sqrt(lost + gained + 1 - (lost - gained) ** 2 / (samples + 2)) / (samples + 2)
         interval = max(-100.0, centre - half_width), min(100.0, centre + half_width)
         drop = 100 * (lost - gained) / samples
         return MetricDrop(TOP_1, float(before.mean()), float(after.mean()), drop, interval, samples)
@@ -178,14 +178,14 @@ def require_fitting_labels(output: str, answers: Array, labels: Array, classes: 
     """
     if classes and not 0 <= labels.min() <= labels.max() < classes:
         cause = f"the labels run from {labels.min()} to {labels.max()}, but `{text(output)}` has {classes} classes"
-        raise InputError(f"{cause}, numbered from 0; {_MEND_THE_ORDER}")
+        raise InputError(f"{cause}, numbered from 0; {_FIX_THE_ORDER}")
     accuracy = float(np.mean(answers == labels))
     chance = 1 / (classes or max(2, len({*labels, *answers})))
     scored = f"the original is right on only {accuracy:.1%} of {counted(len(labels), 'sample')}"
-    advice = f"so the data or the labels' order is wrong; {_MEND_EITHER}"
+    advice = f"so the data or the labels' order is wrong; {_FIX_DATA_OR_ORDER}"
     # Guessing may beat chance by two standard errors. The allowance is capped at 0.5, however few samples there are.
     luck = min(0.5, 2 * (chance / (1 - chance) / len(labels)) ** 0.5)
-    if (accuracy - chance) / (1 - chance) < max(_HARDLY, luck):
+    if (accuracy - chance) / (1 - chance) < max(_NEAR_CHANCE, luck):
         raise InputError(f"{scored}, which is near chance ({chance:.1%}), {advice}")
 
     # Wrong data or a wrong order may leave some classes intact and score well above chance, so check each class too.
@@ -197,9 +197,9 @@ def require_fitting_labels(output: str, answers: Array, labels: Array, classes: 
         if label != answer and label in sizes and count > sizes[label] / 2
     }
     swapped = sorted(label for label, answer in taken_for.items() if answer in taken_for)
-    if sum(sizes[label] for label in swapped) > _HARDLY * len(labels):
+    if sum(sizes[label] for label in swapped) > _NEAR_CHANCE * len(labels):
         pairs = listed(f"{label} for {taken_for[label]}" for label in swapped)
         raise InputError(f"{scored}, and mostly takes class {pairs}, {advice}")
-    missed = sorted(label for label, size in sizes.items() if confusions[label, label] < _HARDLY * size)
+    missed = sorted(label for label, size in sizes.items() if confusions[label, label] < _NEAR_CHANCE * size)
     if sum(sizes[label] for label in missed) > len(labels) / 3:
         raise InputError(f"{scored}, and hardly ever on the classes {listed(map(str, missed))}, {advice}")

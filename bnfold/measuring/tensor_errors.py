@@ -17,7 +17,7 @@ from bnfold.measuring.signal import ROWS, comparable, signal_of, variance_of
 from bnfold.wording import part_name
 
 # A 95% confidence interval extends this many standard errors to each side.
-DEVIATIONS = 1.96
+Z_95 = 1.96
 # The noise is stored in one extra row, after the rows of `channel_sums`.
 _NOISE = ROWS
 
@@ -48,7 +48,7 @@ class Level:
     @property
     def uncertainty_db(self) -> float:
         """How much lower the SNR may be, in dB, at 95% confidence."""
-        return 10 * log10(1 + DEVIATIONS * self.error)
+        return 10 * log10(1 + Z_95 * self.error)
 
 
 def squared_error(expected: Array, actual: Array) -> float:
@@ -98,7 +98,7 @@ class TensorErrors:
 
     def _add_channels(self, reference: Reference, expected: Array, actual: Array) -> None:
         if not self._sums:
-            self._cuts = reference.forms.cuts(self.source.name, reference.batch) if is_float(expected) else None
+            self._cuts = reference.setup.cuts(self.source.name, reference.batch) if is_float(expected) else None
             sizes = {axis: expected.shape[axis] for axis in self._channel_axes(reference, expected.ndim)} | {None: 1}
             self._sums = {axis: np.zeros((self._groups, ROWS + 1, size)) for axis, size in sizes.items()}
         shape = reference.values[self.source.name].shape

@@ -37,7 +37,7 @@ _HELD_BYTES = 96 << 20
 # Several single-threaded sessions in parallel are faster than one multi-threaded session.
 THREADS = min(os.cpu_count() or 1, 8)
 # The noise-to-signal ratio assigned to a result with a NaN or the wrong shape.
-_RUINED = 1e3
+_INVALID_RESULT_NOISE = 1e3
 
 _Trial = TypeVar("_Trial")
 _Result = TypeVar("_Result")
@@ -73,7 +73,7 @@ class NoiseMeter:
 
     def __init__(self, references: Sequence[Reference]) -> None:
         self.references = references
-        errors = OutputErrors(references[0].forms)
+        errors = OutputErrors(references[0].setup)
         for reference in references:
             errors.add(reference, reference.values)
         self._levels = [level for level in errors.levels() if level.signal]
@@ -86,7 +86,7 @@ class NoiseMeter:
 
         The batch's own signal is not used, because it may be close to zero.
         """
-        pairs = reference.beside(results, self._tensors)
+        pairs = reference.paired_with(results, self._tensors)
         sums = []
         for source, levels in groupby(self._levels, lambda level: level.source):
             expected, actual = pairs[source.name]
@@ -96,7 +96,7 @@ class NoiseMeter:
                 index = level.part.slices if level.part and expected.shape == actual.shape else ()
                 sums.append(squared_error(expected[index], actual[index]))
         ratios = np.array(sums) / reference.batch.count / self._signals
-        return np.asarray(np.nan_to_num(ratios, nan=_RUINED).clip(max=_RUINED))
+        return np.asarray(np.nan_to_num(ratios, nan=_INVALID_RESULT_NOISE).clip(max=_INVALID_RESULT_NOISE))
 
 
 def worst_db(noise: Array) -> float:
@@ -115,7 +115,7 @@ class Trials:
         self, flow: Dataflow, meter: NoiseMeter, custom_ops: Sequence[Path], names: Mapping[str, str] | None = None
     ) -> None:
         self._meter = meter
-        self._forms = meter.references[0].forms
+        self._setup = meter.references[0].setup
         outputs = {value.name: name for value, name in zip(flow.graph.output, flow.outputs, strict=True)}
         self._outputs = {name: outputs[names[name] if names else name] for name in meter.references[0].values}
         engine = Engine(custom_ops, loop_seconds(flow.model.file_bytes), runs="in threads")
@@ -170,7 +170,7 @@ class Trials:
         for steps in self._runner.stages(values, Counter(self._outputs.values()), start, edit):
             for name, output in self._outputs.items():
                 if output in values and output not in self._runner.flow.consumers:
-                    values[output] = self._forms.thinned(name, values[output], self._meter.references[batch].batch)
+                    values[output] = self._setup.subsampled(name, values[output], self._meter.references[batch].batch)
             yield steps
 
     def _unrounded(self, batch: int) -> Reference:

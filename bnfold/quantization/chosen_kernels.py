@@ -15,7 +15,7 @@ _TAG, _ANY_TAG = "bnfold_layer_{}_", re.compile(r"bnfold_layer_\d+_")
 def steps_in_integer_kernels(plan: Plan) -> set[Step]:
     """Runs the model once in the target. If that can't tell its kernels, these are the planned steps."""
     network, target = plan.network, plan.options.rules
-    if not target.tells_kernels:
+    if not target.reports_kernels:
         return plan.integer_steps
     tags = {step: _TAG.format(step.position) for step in plan.work}
     with temporary_folder() as folder:

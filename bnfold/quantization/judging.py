@@ -20,7 +20,7 @@ from bnfold.measuring.accumulators import decibels
 from bnfold.measuring.options import DEFAULT_MIN_SNR, Goals
 from bnfold.measuring.outputs import GROUPS, OutputErrors
 from bnfold.measuring.plugins import PluginEnd
-from bnfold.measuring.reference import OutputForms, Reference
+from bnfold.measuring.reference import MeasuringSetup, Reference
 from bnfold.measuring.result import WORST_DB
 from bnfold.measuring.tensor_errors import Level
 from bnfold.options import Progress
@@ -67,8 +67,8 @@ class Judged(NamedTuple):
 
 
 class Judge:
-    def __init__(self, original: PluginEnd, forms: OutputForms, split: Split, progress: Progress) -> None:
-        self._original, self._forms, self._split, self._progress = original, forms, split, progress
+    def __init__(self, original: PluginEnd, setup: MeasuringSetup, split: Split, progress: Progress) -> None:
+        self._original, self._setup, self._split, self._progress = original, setup, split, progress
 
     def judged(self, plan: Plan, goals: Goals, path: Path) -> Judged:
         """The model is written to `path`."""
@@ -83,7 +83,7 @@ class Judge:
             chip=asked.chip,
         )
         models = [self._original.model.editable_copy(), saved(with_original_outputs(model, self._original), path)]
-        output_bytes = 4 * sum(prod(plan.network.shapes.get(name, ())) for name in self._forms.tensors)
+        output_bytes = 4 * sum(prod(plan.network.shapes.get(name, ())) for name in self._setup.tensors)
         with_layers = _BATCHES_WITH_LAYERS if output_bytes < _HUGE_OUTPUT_BYTES else 0
         held_out = HeldOut(self._split.inputs, partial(self._split.pieces, "judge", count=GROUPS), with_layers)
         comparison, levels = compare_models(self._progress, models, path.parent, options, held_out=held_out)
@@ -116,7 +116,7 @@ class Judge:
         runner = None
         for references in self._references_at_other_sizes(plan):
             runner = runner or quick_runner(plan.options.rules, saved(model, path), plan.network.custom_ops)
-            errors = OutputErrors(self._forms)
+            errors = OutputErrors(self._setup)
             try:
                 for reference in references:
                     errors.add(reference, runner.outputs(reference.batch.feeds))
@@ -128,7 +128,7 @@ class Judge:
 
     def _references_at_other_sizes(self, plan: Plan) -> Iterator[list[Reference]]:
         """They are made from the last test samples, whose pictures are still in memory."""
-        split, flow = self._split, self._forms.runner.flow
+        split, flow = self._split, self._setup.runner.flow
         if dynamic_axes(flow, split.dataset.first):
             batches = list(split.dataset.batches(split.indices["judge"][-_RESIZED_SAMPLES:], most_samples=1))
             yield from (list(found.values()) for found in at_other_sizes(flow, batches, self._reference))
@@ -141,10 +141,10 @@ class Judge:
                     yield [self._reference(large_batch(batches, size))]
 
     def _reference(self, batch: Batch) -> Reference:
-        runner = self._forms.runner
+        runner = self._setup.runner
         try:
             with memory_limit(runner.flow.model.file_bytes, batch.nbytes):
-                return self._forms.run(batch)
+                return self._setup.run(batch)
         finally:
             runner.engine.over_limit.clear()  # a step that is too large at one size may fit at the next
 

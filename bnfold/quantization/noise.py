@@ -7,7 +7,7 @@ import numpy as np
 from bnfold.graph.analysis.dataflow import Step
 from bnfold.graph.dtypes import Array, elem_type_of
 from bnfold.graph.proto import AttributeProto, NodeProto, TensorProto, set_attribute
-from bnfold.measuring.ranking import BATCHES, noise_of_each
+from bnfold.measuring.ranking import BATCHES, noise_by_tensor
 from bnfold.measuring.trials import Rounding, Trials
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.network import Weight, multiply_adds
@@ -92,16 +92,16 @@ class PlanTrials:
 
     def noise_of_all(self, items: Sequence[Item]) -> Array:
         roundings = [self.rounding(item) for item in items if self.is_read(item)]
-        trials = self.trials.each(
+        trials = self.trials.run_all(
             {0: roundings}, self.trials.batches(self._batches), lambda _, measure: measure(roundings)
         )
         return next(trials)[1]
 
-    def noise_of_each(self, items: Sequence[Item]) -> dict[Item, Array]:
+    def noise_by_tensor(self, items: Sequence[Item]) -> dict[Item, Array]:
         roundings = {item: [self.rounding(item)] for item in items if self.is_read(item)}
         if not roundings:
             return {}
-        return noise_of_each(self.trials, roundings, self._calibration.progress, _ROUNDS, _LEAST_SHARE, self._batches)
+        return noise_by_tensor(self.trials, roundings, self._calibration.progress, _ROUNDS, _LEAST_SHARE, self._batches)
 
 
 def _constant(name: str, values: Array) -> NodeProto:

@@ -42,7 +42,7 @@ class Search:
                 item for item in dict.fromkeys((*items_of(self.plan), *self.plan.weights)) if isinstance(item, kind)
             ]
             step = self._calibration.step(f"ranking the {'activations' if kind is str else 'weights'} by their noise")
-            self._noise[kind] = PlanTrials(self.plan, step).noise_of_each(items)
+            self._noise[kind] = PlanTrials(self.plan, step).noise_by_tensor(items)
         return self._noise[kind]
 
     def with_ranges_of(self, plan: Plan, noise_left: Mapping[str, float]) -> "Search":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bnfold.comparison.verdict import require_telling
+from bnfold.comparison.verdict import require_conclusive_drop
 from bnfold.data.batch import Batch
 from bnfold.data.batching import BatchSizer
 from bnfold.data.copies import require_enough_samples
@@ -23,8 +23,8 @@ from bnfold.graph.io.write import saved
 from bnfold.graph.model import Model
 from bnfold.graph.proto import text
 from bnfold.measuring.plugins import PluginEnd, with_outputs
-from bnfold.measuring.reference import OutputForms, Reference, judged_outputs
-from bnfold.measuring.scores import fewest_samples, require_labels, too_few_samples
+from bnfold.measuring.reference import MeasuringSetup, Reference, judged_outputs
+from bnfold.measuring.scores import fewest_samples, require_labels, too_few_samples_error
 from bnfold.options import Progress, RunOptions
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.judging import Judge, latency_of
@@ -80,10 +80,10 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
         fed, options = with_fixed_inputs(fed, options.run), replace(options, run=replace(options.run, shape={}))
     runner = runner_for([Dataflow.of(fed)], options.run)
     split, warnings = _checked_data(runner, options)
-    forms = OutputForms(runner, split.dataset.first, names, goals.count_classes)
+    setup = MeasuringSetup(runner, split.dataset.first, names, goals.count_classes)
     # The user's metric and labels need whole outputs. The verdict, which doesn't use these forms, measures them too.
-    forms = forms if goals.count_answers else forms.thinning(_MOST_VALUES_TO_CHOOSE_BY)
-    calibrating, choosing = _measurers(forms, split, options, folder)
+    setup = setup if goals.count_answers else setup.with_subsampling(_MOST_VALUES_TO_CHOOSE_BY)
+    calibrating, choosing = _measurers(setup, split, options, folder)
     first = calibrating.references[0].batch
 
     # 2. Prepare the float model, and go on only if it is shown to compute the same.
@@ -115,9 +115,9 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
     search, plan = planner.best(goals)
 
     # 4. The held-out samples judge, once.
-    judge = Judge(end, forms, split, progress := steps.next("judging"))
+    judge = Judge(end, setup, split, progress := steps.next("judging"))
     judged = judge.judged(plan, goals, output)
-    require_telling(judged.comparison, goals, partial(samples_to_give, chooses=options.searches))
+    require_conclusive_drop(judged.comparison, goals, partial(samples_to_give, chooses=options.searches))
     result = result_of(runner.flow, plan, search, judged)
     if result.status == "gate-failed":
         result = replace(
@@ -162,17 +162,19 @@ def _checked_data(runner: StagedRunner, options: QuantizeOptions) -> tuple[Split
         judged = (
             f"{split.counts['judge']} of the {split.counts.total()} distinct samples are held out to judge, and so few"
         )
-        raise too_few_samples(options.goals, judged, samples_to_give(fewest, options.searches))
+        raise too_few_samples_error(options.goals, judged, samples_to_give(fewest, options.searches))
     return split, [*(check.warnings() if options.input_check else ()), *split.size_warnings()]
 
 
-def _measurers(forms: OutputForms, split: Split, options: QuantizeOptions, folder: Path) -> tuple[Measurer, Measurer]:
+def _measurers(
+    setup: MeasuringSetup, split: Split, options: QuantizeOptions, folder: Path
+) -> tuple[Measurer, Measurer]:
     """Runs the original on the calibration and the validation samples, and checks that the goals can be measured."""
-    forms.runner.engine.close_sessions()
-    engine = Engine(options.run.custom_ops, forms.runner.engine.loop_seconds, runs="in threads")
-    optimized, batch = replace(forms.runner, engine=engine), next(split.pieces("calibrate"))
-    output_bytes = forms.reference(batch, optimized.values_of(batch.feeds, forms.watched)).nbytes - batch.nbytes
-    measurer = partial(Measurer, optimized, forms, split, output_bytes=output_bytes // batch.count, folder=folder)
+    setup.runner.engine.close_sessions()
+    engine = Engine(options.run.custom_ops, setup.runner.engine.loop_seconds, runs="in threads")
+    optimized, batch = replace(setup.runner, engine=engine), next(split.pieces("calibrate"))
+    output_bytes = setup.reference(batch, optimized.values_of(batch.feeds, setup.watched)).nbytes - batch.nbytes
+    measurer = partial(Measurer, optimized, setup, split, output_bytes=output_bytes // batch.count, folder=folder)
     calibrating = measurer("calibrate")
     choosing = measurer("choose") if split.counts["choose"] else calibrating
     # Wrong labels must show before any work, and those of the test samples decide the verdict.

@@ -10,7 +10,7 @@ from bnfold.comparison.target_run import NOTABLE_DB
 from bnfold.graph.analysis.dataflow import Dataflow, Step
 from bnfold.graph.proto import label, text
 from bnfold.measuring.goals import Figures
-from bnfold.measuring.tensor_errors import DEVIATIONS
+from bnfold.measuring.tensor_errors import Z_95
 from bnfold.quantization.chosen_kernels import steps_in_integer_kernels
 from bnfold.quantization.judging import Judged
 from bnfold.quantization.noise import Item
@@ -173,7 +173,7 @@ def _uncertainty_db(search: Search, judged: Judged) -> float:
     """How far the lowest figure may fall on other data. A part that is not the lowest here may be so there."""
     samples = judged.comparison.samples
     spreads = search.spreads(Figures((), None, samples, judged.levels))
-    margins = {level: 10 * log10(1 + DEVIATIONS * spreads[level.name] / sqrt(samples)) for level in judged.levels}
+    margins = {level: 10 * log10(1 + Z_95 * spreads[level.name] / sqrt(samples)) for level in judged.levels}
     finite = [level for level in margins if level.snr_db < inf]
     lowest = min((level.snr_db for level in finite), default=0)
     return max((lowest - level.snr_db + margins[level] for level in finite), default=0)

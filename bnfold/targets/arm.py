@@ -40,7 +40,7 @@ class Arm(Target):
     caveat = ", which gives the values of Arm's kernels on any host"
 
     @property
-    def tells_kernels(self) -> bool:
+    def reports_kernels(self) -> bool:
         return True
 
     @property

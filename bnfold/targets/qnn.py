@@ -52,7 +52,7 @@ class Qnn(Target):
 
     def require_installed(self) -> None:
         super().require_installed()
-        if self._chip and self.exists_here and not _knows(self._chip):
+        if self._chip and self.supports_this_platform and not _supports_chip(self._chip):
             advice = "give the chip's `soc_model`, such as 57 for SM8650, or upgrade onnxruntime-qnn"
             raise UsageError(f"Qualcomm's compiler doesn't know --chip {self._chip}; {advice}")
 
@@ -128,7 +128,7 @@ def _recurrent_nodes(model: Model) -> str:
     return f"it compiles no recurrent layer, so {named} {advice}" if nodes else ""
 
 
-def _knows(chip: int) -> bool:
+def _supports_chip(chip: int) -> bool:
     """Whether the compiler supports a chip, tested by compiling a tiny model.
 
     For an unknown chip, the compiler leaves every node to the CPU without giving a reason.

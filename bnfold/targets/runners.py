@@ -44,7 +44,7 @@ def runner_in(target: Target, model: Model, custom_ops: Sequence[Path]) -> Runne
 
 def quick_runner(target: Target, model: Model, custom_ops: Sequence[Path]) -> Runner:
     """Load a model in the target if that runs natively here, or else in onnxruntime with optimizations off."""
-    if target.is_quick:
+    if target.runs_natively:
         return runner_in(target, model, custom_ops)
     if target.computes_in_float16:
         runner = runner_for([Dataflow.of(model)], RunOptions(custom_ops=custom_ops))

@@ -160,7 +160,7 @@ class Target(ABC):
         return runner
 
     def kernels(self, model: Model, custom_ops: Sequence[Path], feeds: Values, runs: int) -> list[Kernel]:
-        """Profile a model, and list the kernels that ran. Requires `tells_kernels`. Raises DoesNotRunError."""
+        """Profile a model, and list the kernels that ran. Requires `reports_kernels`. Raises DoesNotRunError."""
         raise NotImplementedError
 
     def explain_failure(self, error: Exception) -> str:
@@ -173,30 +173,30 @@ class Target(ABC):
         return self.package is not None
 
     @property
-    def exists_here(self) -> bool:
+    def supports_this_platform(self) -> bool:
         """Whether the target is available for this platform. It may still need to be installed."""
         return self.package is None or _this_platform() in self.package.platforms
 
     @property
-    def is_quick(self) -> bool:
+    def runs_natively(self) -> bool:
         """Whether the target runs models on this machine without an emulator, and so is fast enough for the search."""
-        return self.exists_here and self.has_runner and self.emulated_samples is None
+        return self.supports_this_platform and self.has_runner and self.emulated_samples is None
 
     @property
     def is_timed(self) -> bool:
         """Whether models can be timed in the target on this machine."""
-        return self.is_quick
+        return self.runs_natively
 
     @property
-    def tells_kernels(self) -> bool:
+    def reports_kernels(self) -> bool:
         """Whether `kernels` works on this machine."""
-        return self.is_quick
+        return self.runs_natively
 
     @property
     def judged_in(self) -> str:
         """Where a model's figures were measured, as a phrase that follows "judged in"."""
-        where = self.title if self.is_quick else "onnxruntime, node by node"
-        if self.exists_here:
+        where = self.title if self.runs_natively else "onnxruntime, node by node"
+        if self.supports_this_platform:
             return where + self.caveat
         system, processor = _this_platform()
         return f"{where}; it was not run in {self.title}, which doesn't exist for {system} on {processor}"
@@ -207,7 +207,7 @@ class Target(ABC):
 
     def require_installed(self) -> None:
         """Raise UsageError if the target's package is available for this platform but not installed."""
-        if self.package and self.exists_here and not find_spec(self.package.module):
+        if self.package and self.supports_this_platform and not find_spec(self.package.module):
             cause = f"--target {self.name} judges the model in {self.title}, which is not installed"
             raise UsageError(f"{cause}; run: {self.install_command}")
 

@@ -50,9 +50,11 @@ def test_the_figures_are_sums_over_all_batches(command, int8):
 def test_layers_are_read_behind_their_rounding_and_at_their_own_scale(int8):
     result = bnfold.compare(*int8[:2], inputs=int8[2])
     convs = {node.name for node in onnx.load(int8[1]).graph.node if node.op_type == "Conv"}
-    assert convs <= {each.node for each in result.layers}
-    assert all(20 < each.snr_db < 60 for each in result.layers)
-    assert [each.drop_db for each in result.layers] == sorted((each.drop_db for each in result.layers), reverse=True)
+    assert convs <= {layer.node for layer in result.layers}
+    assert all(20 < layer.snr_db < 60 for layer in result.layers)
+    assert [layer.drop_db for layer in result.layers] == sorted(
+        (layer.drop_db for layer in result.layers), reverse=True
+    )
 
 
 def test_the_damaged_layer_comes_first(tmp_path):
@@ -63,9 +65,9 @@ def test_the_damaged_layer_comes_first(tmp_path):
     node = model.graph.node[4]
     assert (first.node, first.tensor, first.depth) == (node.name, node.output[0], 4)
     assert first.snr_db == pytest.approx(
-        snr_about_zero(*(run(each, {"x1": x}, node.output)[0] for each in (model, other)))
+        snr_about_zero(*(run(version, {"x1": x}, node.output)[0] for version in (model, other)))
     )
-    assert sorted(each.depth for each in others if each.snr_db == np.inf) == [0, 1, 2, 3]
+    assert sorted(layer.depth for layer in others if layer.snr_db == np.inf) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(("is_read_elsewhere", "is_a_drop"), [(False, False), (True, True)])
@@ -191,7 +193,7 @@ def test_layers_in_operator_form_pair_with_their_float_layers():
     other = quantized(model, x, quant_format=QuantFormat.QOperator)
     layers = bnfold.compare(model, other, inputs=x).layers
     assert len(layers) >= operators(other)["QLinearConv"] == 3
-    assert all(25 < each.snr_db < 50 for each in layers)
+    assert all(25 < layer.snr_db < 50 for layer in layers)
 
 
 def test_the_first_quantized_layer_is_not_blamed_for_its_exact_input():
@@ -204,7 +206,7 @@ def test_a_scale_fitted_on_one_value_is_no_evidence():
     model = build(lambda n: n.Gemm(n.Relu(n.Gemm(n.input(1, 8), n.positive(8, 8))), n.normal(8, 5)))
     name = model.graph.node[0].output[0]
     other = renamed(scaled(model, input_of(model, "Gemm"), 0, 3), {name: f"{name}_equalized"})
-    assert name not in [each.tensor for each in bnfold.compare(model, other, inputs=np.abs(normal(1, 8))).layers]
+    assert name not in [layer.tensor for layer in bnfold.compare(model, other, inputs=np.abs(normal(1, 8))).layers]
     (found,) = [e for e in bnfold.compare(model, other, inputs=np.abs(normal(40, 8))).layers if e.tensor == name]
     assert found.snr_db < 25
 
@@ -221,11 +223,11 @@ def test_there_is_a_warning_exactly_where_a_default_session_saturates():
     model = build(lambda n: n.Conv(n.input("batch", 16, 4, 4), np.ones((8, 16, 3, 3), np.float32)))
     x = np.abs(normal(8, 16, 4, 4)).clip(0.5, 1)
     other = quantized(model, x)
-    exact, spelled = (run(each, {"x1": x})[0] for each in (model, other))
+    exact, unoptimized = (run(version, {"x1": x})[0] for version in (model, other))
     deployed = onnxruntime.InferenceSession(other.SerializeToString()).run(None, {"x1": x})[0]
     warnings = bnfold.compare(model, other, inputs=x).warnings
-    assert any("default onnxruntime session" in each for each in warnings) == (
-        snr(exact, deployed) < snr(exact, spelled) - 3
+    assert any("default onnxruntime session" in warning for warning in warnings) == (
+        snr(exact, deployed) < snr(exact, unoptimized) - 3
     )
 
 
@@ -278,10 +280,10 @@ def test_a_gate_judges_a_default_session_where_that_is_worse():
     x[:, 0] = 0
     other = renamed(other, {other.graph.output[0].name: model.graph.output[0].name})
     other.graph.output[0].name = model.graph.output[0].name
-    exact, spelled = (run(each, {"x1": x})[0] for each in (model, other))
+    exact, unoptimized = (run(version, {"x1": x})[0] for version in (model, other))
     deployed = onnxruntime.InferenceSession(other.SerializeToString()).run(None, {"x1": x})[0]
-    assert snr(exact, spelled) > 30 > 10 > snr(exact, deployed)
-    assert bnfold.compare(model, other, inputs=x).outputs[0].snr_db == pytest.approx(snr(exact, spelled), abs=0.01)
+    assert snr(exact, unoptimized) > 30 > 10 > snr(exact, deployed)
+    assert bnfold.compare(model, other, inputs=x).outputs[0].snr_db == pytest.approx(snr(exact, unoptimized), abs=0.01)
     result = bnfold.compare(model, other, inputs=x, min_snr=20)
     assert result.status == "gate-failed" and "default onnxruntime session" in result.message
     assert result.outputs[0].snr_db == pytest.approx(snr(exact, deployed), abs=0.01)

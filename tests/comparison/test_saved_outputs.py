@@ -28,7 +28,7 @@ def file_name(name):
         {"results": Y.reshape(8, -1)},
         {"results": Y.transpose(0, 2, 3, 1)},
         {"results": Y.transpose(0, 2, 3, 1).reshape(-1)},
-        {f"sample{8 + at}": each for at, each in enumerate(Y)},
+        {f"sample{8 + at}": row for at, row in enumerate(Y)},
         {file_name(NAMES[-1]): Y, "labels": np.arange(8)},
     ],
 )

@@ -21,7 +21,7 @@ def test_the_nodes_that_it_names_repair_the_detector():
         model.graph.node[-1].name,
         "activation",
     )
-    assert first.share > 0.99 and sum(each.share for each in result.sensitivity) == pytest.approx(1)
+    assert first.share > 0.99 and sum(entry.share for entry in result.sensitivity) == pytest.approx(1)
     repaired = output_of(quantized(model, X, nodes_to_exclude=list(trial.nodes)), X)
     assert trial.snr_db == pytest.approx(snr(output_of(model, X)[:, 4:], repaired[:, 4:]), abs=0.5)
     assert trial.snr_db > 25 > 10 > result.float_trials[0].snr_db
@@ -43,7 +43,7 @@ def test_a_weight_is_named_as_the_original_names_it_though_a_fold_changed_it():
     result = bnfold.compare(model, quantized(fused(model), X), inputs=X, sensitivity=True)
     first = result.sensitivity[0]
     assert (first.tensor, first.kind, first.share > 0.9) == (input_of(model, "Conv", nth=2), "weight", True)
-    assert not any("estimates" in each for each in result.warnings)
+    assert not any("estimates" in warning for warning in result.warnings)
 
 
 def test_weights_that_stay_float_in_the_file_are_found_too():
@@ -57,7 +57,7 @@ def test_it_says_when_rounding_is_not_the_cause():
     model = build(lambda n: n.Add(n.conv(features(n), channels=(8, 4)), n.normal(4, 1, 1)))
     other = quantized(scaled(model, input_of(model, "Add"), ..., 3), X, op_types_to_quantize=["Conv"])
     assert any(
-        "not the main cause" in each for each in bnfold.compare(model, other, inputs=X, sensitivity=True).warnings
+        "not the main cause" in warning for warning in bnfold.compare(model, other, inputs=X, sensitivity=True).warnings
     )
 
 
@@ -70,7 +70,7 @@ def test_it_reports_progress_and_prints_the_nodes(command, save):
     model, steps = build(detector), []
     paths = save(model), save(quantized(model, X), "int8.onnx")
     bnfold.compare(*paths, inputs=X, sensitivity=True, progress=steps.append)
-    assert any("round 1, trial 2 of" in each for each in steps)
+    assert any("round 1, trial 2 of" in step for step in steps)
     assert f"exclude the nodes `{model.graph.node[-1].name}`" in command("compare", *paths, "--sensitivity").out
 
 
@@ -119,7 +119,7 @@ def test_each_form_of_rounding_is_measured(form):
     assert first.tensor == (input_of(model, "MatMul") if "weights" in form else "x1") and first.share > 0.99
     assert result.float_trials[0].snr_db == pytest.approx(snr(ROWS @ WEIGHTS, output_of(other, ROWS)), abs=0.1)
     assert result.float_trials[1].snr_db > 70 and not result.not_measured
-    assert not any("estimates" in each for each in result.warnings)
+    assert not any("estimates" in warning for warning in result.warnings)
 
 
 @pytest.mark.parametrize(("off_the_grid", "blamed"), [(0, "activation"), (1, "weight")])
@@ -150,5 +150,5 @@ def test_what_it_cannot_measure_is_named():
     model = with_one_output(lambda n, x: n.MatMul(x, WEIGHTS))
     result = bnfold.compare(model, with_one_output(packed), inputs=ROWS, sensitivity=True)
     assert result.not_measured == ("packed",) and any(
-        "MatMulNBits `packed` was not" in each for each in result.warnings
+        "MatMulNBits `packed` was not" in warning for warning in result.warnings
     )

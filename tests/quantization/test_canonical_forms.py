@@ -42,7 +42,7 @@ def read_twice(n, x):
 def test_respelling_keeps_the_values(activation, expected):
     original = build(lambda n: activation(n, n.input(50, 4)))
     apply_passes(model := load(original), [CLAMPS, HARD_SWISHES])
-    values = {name: 4 * each for name, each in feeds(original).items()}
+    values = {name: 4 * value for name, value in feeds(original).items()}
     assert sorted(operators(model.proto).elements()) == expected
     assert_close(run(model.proto, values)[0], run(original, values)[0], 1e-6)
 

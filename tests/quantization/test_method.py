@@ -163,8 +163,8 @@ def test_a_range_is_narrowed_only_if_the_outputs_gain():
 
 
 def test_a_goal_that_the_first_plan_meets_gets_no_trial_and_no_factor(monkeypatch):
-    model, trials, each = build(with_silu), [], Trials.each
-    monkeypatch.setattr(Trials, "each", lambda *given: trials.append(given) or each(*given))
+    model, trials, run_all = build(with_silu), [], Trials.run_all
+    monkeypatch.setattr(Trials, "run_all", lambda *given: trials.append(given) or run_all(*given))
     assert len(in_int8(model, X, min_snr=5).nodes("Mul")) == 1 and not trials
     made = in_int8(model, X, min_snr=25)
     assert len(made.nodes("Mul")) > 1 and trials and made.result.int8_share == 1 and made.snr_on(UNSEEN) > 25

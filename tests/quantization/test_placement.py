@@ -74,7 +74,8 @@ def read_twice(n):
 def read_by_a_subgraph(n):
     before, inner = n.conv(features(n), channels=(8, 8)), [n.branch(), n.branch()]
     branches = {
-        name: own.graph(own.Neg(before)) for name, own in zip(("then_branch", "else_branch"), inner, strict=True)
+        name: branch.graph(branch.Neg(before))
+        for name, branch in zip(("then_branch", "else_branch"), inner, strict=True)
     }
     return n.conv(n.Relu(before), channels=(8, 4)), n.If(np.array(True), **branches)
 
@@ -136,7 +137,7 @@ def shared(n):
 
 def within_a_branch(n):
     x, inner = n.input("batch", 4, 32), [n.branch(), n.branch()]
-    graphs = [own.graph(own.MatMul(x, own.normal(32, 32))) for own in inner]
+    graphs = [branch.graph(branch.MatMul(x, branch.normal(32, 32))) for branch in inner]
     return n.If(n.Greater(n.ReduceMax(x, keepdims=0), 0.0), then_branch=graphs[0], else_branch=graphs[1])
 
 

@@ -358,7 +358,7 @@ def test_a_low_layer_that_loses_nothing_is_explained(command, save):
     ran = command("compare", save(clipped(-100)), save(clipped(-0.1), "other.onnx"), "-v", *BOTH)
     assert re.search(r"nothing at `cut`, leaving [\d.]+ dB \(equal after its activation", ran.out)
     assert re.search(r"cut [^<]*loses nothing, leaving [\d.]+ dB \(equal after its activation", plots()[0])
-    assert all("After its activation" in page and "the activation cuts the noise off" in page for page in pages())
+    assert all("After its activation" in page and "its activation removes the noise" in page for page in pages())
 
 
 def test_a_name_that_starts_a_line_opens_no_markdown_block(command, sample, monkeypatch):

@@ -174,7 +174,7 @@ def test_a_model_is_built_up_to_an_operator_that_only_the_full_tensorrt_has(scor
         f"(float[N, 128] x) => (float[?, ?] y, float[N, 128] z) {{{nodes}\n z = Neg(x)}}", square=[-1, 4, 2, 2]
     )
     result = compared(model, model, ROWS)
-    assert result.status == status and any("can't judge the NonZero `c`" in note for note in result.assumed)
+    assert result.status == status and any("can't check the NonZero `c`" in note for note in result.assumed)
 
 
 def test_an_output_that_is_an_empty_constant_does_not_stop_the_opset_from_being_raised():

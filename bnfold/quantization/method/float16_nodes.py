@@ -17,7 +17,7 @@ from bnfold.graph.precision import rounding_to_float16
 from bnfold.graph.proto import AttributeProto, NodeProto, label, standard_opset, subgraphs
 from bnfold.measuring.ends import depending_on
 from bnfold.measuring.goals import noise_ratio
-from bnfold.measuring.ranking import BATCHES, noise_of_each
+from bnfold.measuring.ranking import BATCHES, noise_by_tensor
 from bnfold.measuring.trials import Rounding, Trials
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.float16 import Float16Part, keeps_its_type
@@ -171,7 +171,7 @@ def _too_noisy(
             break
         if attempt == _ATTEMPTS:
             return noisy | roundings.keys()
-        noise = noise_of_each(trials, roundings, calibration.progress, _ROUNDS)
+        noise = noise_by_tensor(trials, roundings, calibration.progress, _ROUNDS)
         left = np.sum(list(noise.values()), 0)
         for name in sorted(noise, key=lambda name: -np.nan_to_num(noise[name] / allowed).max()):
             noisy.add(name)
@@ -184,7 +184,7 @@ def _too_noisy(
 
 def _noise_of_all(trials: Trials, roundings: Mapping[str, list[Rounding]]) -> Array:
     together = list(chain(*roundings.values()))
-    return next(trials.each({0: together}, trials.batches(BATCHES), lambda _, measure: measure(together)))[1]
+    return next(trials.run_all({0: together}, trials.batches(BATCHES), lambda _, measure: measure(together)))[1]
 
 
 def _adding(network: Network, name: str, error: Array) -> Rounding:

@@ -48,7 +48,7 @@ def narrow_ranges(plan: Plan, found: Mapping[Item, Array], calibration: Calibrat
 
     ranges, noise_left = dict(plan.ranges), {}
     roundings = {name: [trials.rounding(name)] for name in searched}
-    for done, (name, narrowed) in enumerate(trials.trials.each(roundings, batches, search), 1):
+    for done, (name, narrowed) in enumerate(trials.trials.run_all(roundings, batches, search), 1):
         calibration.progress(f"tensor {done} of {len(searched)}", done / len(searched))
         if narrowed.extent != ranges[name]:
             ranges[name], noise_left[name] = narrowed
