@@ -67,6 +67,14 @@ def test_the_readme_shows_real_output(command):
         assert_same_output(run_line(command, line), shown)
 
 
+@pytest.mark.parametrize("path", PAGES[1:], ids=lambda path: path.stem)
+def test_a_page_starts_with_an_example_that_runs(path, command):
+    language, example = re.search(r"```(\w*)\n(.*?)```", page(path).partition("\n## ")[0], re.DOTALL).groups()
+    # Python examples have their own test, and the Makefile's targets take minutes.
+    if language != "python" and not example.startswith("make "):
+        assert [run_line(command, line) for line in example.splitlines()][-1]
+
+
 @pytest.mark.parametrize(
     "code", [pytest.param(code, id=path.stem) for path in PAGES for code in blocks(path, "python")]
 )
