@@ -28,10 +28,13 @@ class OpenVino(Target):
     title = "OpenVINO"
     activations = ("uint8", "int8")
     fallbacks = ("float", "none")
+    # Its int8 Conv writes floats and includes the activation after it, so a layer's result need not be rounded.
+    # Against "between layers", EfficientNet-B0 gains 14 dB and takes 0.56 of the time. MobileNetV2 is 8% slower.
     quantizes = "layer inputs"
     integer_layers = Target.integer_layers | {"ConvTranspose"}
     needs_zero_point_0 = frozenset({"ConvTranspose"})
     weight_limit = X86_WEIGHT_LIMIT
+    # After a quantized layer, it fails to load a recurrent layer whose weights are quantized.
     needs_float_weights = frozenset({"GRU", "LSTM", "RNN"})
     package = Package(
         "openvino", frozenset({("linux", "x86_64"), ("linux", "aarch64"), ("win32", "AMD64"), ("darwin", "arm64")})

@@ -1,4 +1,4 @@
-"""The interface that every target implements. docs/targets.md gives the sources of the targets' rules."""
+"""The interface that every target implements. docs/targets.md lists the targets' rules."""
 
 from __future__ import annotations
 

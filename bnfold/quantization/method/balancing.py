@@ -1,6 +1,8 @@
 """Rescales channels, so that each uses much of its tensor's range. The layers on both sides take the factors.
 
 This is equalizing, with measured statistics in place of predicted ones, and with the plan's own placement.
+
+Dividing a MatMul's factors by its weights' peaks, as SmoothQuant does, gains nothing here.
 """
 
 from collections.abc import Set

@@ -1,4 +1,8 @@
-"""Gives each quantized activation its range."""
+"""Gives each quantized activation its range.
+
+A range starts from the samples' extremes. Minimizing the tensor's own squared error does no better, because that
+can't tell whether a later operator, such as a Relu6, cuts an outlier off anyway.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace

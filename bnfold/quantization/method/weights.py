@@ -1,4 +1,7 @@
-"""Rounds the weights to the nearest integers."""
+"""Rounds the weights to the nearest integers.
+
+A channel's scale comes from its largest weight. Searching for a better scale gains nothing.
+"""
 
 from dataclasses import replace
 
