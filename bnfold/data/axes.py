@@ -16,22 +16,26 @@ from bnfold.runtime.engine import Values
 from bnfold.runtime.runners import StagedRunner
 from bnfold.runtime.sessions import DoesNotRunError
 
-# A kernel may sum in another order in another run. This is what verification allows a float32 output.
+# Results this close count as equal, since a kernel may sum in another order in another run. It is the relative
+# tolerance that verification gives a float32 output.
 SAME = 1e-3
 
-# An axis for each tensor that has it, by name.
+# Maps a tensor's name to one of its axes. A tensor that has no such axis is left out.
 _Axes = dict[str, int]
 
 
 class TensorAxes:
-    """The axes of the tensors `names`. The runs that show them are made when they are first needed."""
+    """The sample axis and the token axis of the tensors `names`. The model runs when an axis is first needed."""
 
     def __init__(self, runner: StagedRunner, batch: Batch, names: Collection[str]) -> None:
-        self._runner, self._batch, self._names = runner, batch, names
+        self._runner = runner
+        self._batch = batch
+        self._names = names
         self._declared = {value.name: declared(value)[1] for value in fed_inputs(runner.flow.model.proto)}
 
     def sample_axis(self, name: str, values: Array, batch: Batch) -> int | None:
-        # With one sample, the whole tensor is that sample's. If only one axis fits, no run is needed.
+        """Returns the axis of a tensor that has one index for each sample of the batch, or None if there is none."""
+        # In a batch of one, an axis of size 1 can serve. If the tensor has only one such axis, no run is needed.
         leading = values.shape[: 1 + max(batch.axes.values(), default=0)]
         by_size = leading.index(1) if batch.size == 1 and 1 in leading else None
         if by_size is not None and values.shape.count(1) == 1:
@@ -40,12 +44,16 @@ class TensorAxes:
         return axis if axis is not None and values.shape[axis : axis + 1] == (batch.size,) else by_size
 
     def without_repeats(self, name: str, values: Array, batch: Batch) -> Array:
-        """A tensor less the samples that only filled up its batch."""
+        """Returns a tensor without the repeated samples that padded its batch to a fixed size."""
         axis = self.sample_axis(name, values, batch) if batch.repeats else None
         return values if axis is None else values.take(range(batch.count), axis)
 
     def real_places(self, name: str, values: Array, batch: Batch) -> Array | None:
-        """Where a tensor without repeats holds no padding, shaped to broadcast against it. None if it holds none."""
+        """Returns a mask that is true where a tensor belongs to real tokens, and false at padding tokens.
+
+        `values` must come from `without_repeats`, and the mask broadcasts against it. Returns None if the tensor has no
+        padding.
+        """
         for mask in batch.token_masks:
             real = batch.real_tokens(mask)
             axis = None if real is None else self._token_axes[mask].get(name)
@@ -53,18 +61,20 @@ class TensorAxes:
                 continue
             if batch.count == 1:
                 return real.reshape(-1, *[1] * (values.ndim - 1 - axis))
-            if (samples := self._sample_axes.get(name, axis)) != axis and values.shape[samples] == batch.count:
-                return np.moveaxis(real.reshape(*real.shape, *[1] * (values.ndim - 2)), (0, 1), (samples, axis))
+            sample_axis = self._sample_axes.get(name)
+            if sample_axis is not None and sample_axis != axis and values.shape[sample_axis] == batch.count:
+                return np.moveaxis(real.reshape(*real.shape, *[1] * (values.ndim - 2)), (0, 1), (sample_axis, axis))
         return None
 
     def real_part(self, name: str, values: Array, batch: Batch) -> Array:
-        """A tensor without repeats, and with zeros in place of its padding."""
+        """Returns a tensor without its repeated samples, and with zeros at its padding tokens."""
         values = self.without_repeats(name, values, batch)
         real = self.real_places(name, values, batch)
         return values if real is None else np.where(real, values, values.dtype.type(0))
 
     @cached_property
     def _sample_axes(self) -> _Axes:
+        """Finds the sample axes by changing the batch size or, if that is fixed, by changing the last sample."""
         batch = self._batch
         if batch.axes and not any(isinstance(self._dimension(*place), int) for place in batch.axes.items()):
             with suppress(DoesNotRunError):
@@ -78,14 +88,17 @@ class TensorAxes:
 
     @cached_property
     def _token_axes(self) -> dict[str, _Axes]:
-        return {mask: self._axes_that_follow(mask) for mask in self._batch.token_masks}
+        return {mask: self._token_axes_of(mask) for mask in self._batch.token_masks}
 
-    def _axes_that_follow(self, mask: str) -> _Axes:
-        feeds, axis = self._batch.feeds, 1 - self._batch.axes[mask]
-        length, dimension = feeds[mask].shape[axis], self._dimension(mask, axis)
+    def _token_axes_of(self, mask: str) -> _Axes:
+        """Finds the axes that match this attention mask's token axis, by changing the length or the last token."""
+        feeds = self._batch.feeds
+        axis = 1 - self._batch.axes[mask]
+        length = feeds[mask].shape[axis]
+        dimension = self._dimension(mask, axis)
         as_long = [name for name in self._batch.axes if np.shape(feeds[name])[axis : axis + 1] == (length,)]
         named_alike = [name for name in as_long if self._dimension(name, axis) == dimension]
-        # Some exporters give each input's length a name of its own.
+        # Some exporters give the length a different symbolic name in each input. Then the sizes must decide.
         inputs = named_alike if named_alike[1:] else as_long
         if not isinstance(dimension, int):
             with suppress(DoesNotRunError):
@@ -102,10 +115,11 @@ class TensorAxes:
         return shape[axis] if shape else None
 
     def _by_another_size(self, feeds: Values, axes: Mapping[str, int], step: int = 1) -> _Axes:
-        """The axis that changes its size as these axes of the inputs do."""
+        """Grows these axes of the inputs by `step`, and returns the axis of each tensor that grows with them."""
         size = next(feeds[name].shape[axis] for name, axis in axes.items())
         resized = feeds | {name: feeds[name].take(np.arange(size + step) % size, axis) for name, axis in axes.items()}
-        before, found = {name: values.shape for name, values in self._arrays(feeds)}, _Axes()
+        before = {name: values.shape for name, values in self._arrays(feeds)}
+        found = _Axes()
         for name, values in self._arrays(resized):
             # A Squeeze may have removed an axis of size 1.
             old = before[name] if len(before.get(name, ())) == values.ndim else (size,) * values.ndim
@@ -114,9 +128,10 @@ class TensorAxes:
         return found
 
     def _by_another_value(self, feeds: Values, changed: Values, size: int) -> Iterator[tuple[str, int, bool]]:
-        """For inputs that differ only at the last index of an axis: the axis on which no other index differs.
+        """Runs two sets of inputs that differ only in their last sample or token, and sees where the tensors differ.
 
-        Yields each tensor that has one, the axis, and whether the last index does differ.
+        Looks for an axis of length `size` on which a tensor is equal in both runs, except at the last index. Yields the
+        tensor's name, that axis, and whether the last index does differ.
         """
         for (name, old), (other, new) in zip(self._arrays(feeds), self._arrays(changed), strict=False):
             if name == other and old.shape == new.shape:
@@ -133,6 +148,8 @@ class TensorAxes:
 
 
 def _row_unlike_the_last(batch: Batch) -> int:
+    """Returns the position of a sample that differs from the batch's last one, or 0 if all are equal."""
+
     def is_unlike(row: int) -> bool:
         inputs = (np.moveaxis(batch.feeds[name], axis, 0) for name, axis in batch.axes.items())
         return not all(np.array_equal(rows[row], rows[-1]) for rows in inputs)
@@ -141,9 +158,11 @@ def _row_unlike_the_last(batch: Batch) -> int:
 
 
 def _differences(old: Array, new: Array) -> Array:
+    """Returns a mask of the elements that differ by more than rounding."""
     if not is_float(old):
         return np.asarray(old != new)
     old, new = (np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0) for values in (old, new))
     changes = np.abs(new - old)
-    # Against the largest change, since an offset or a mask value would hide them all.
+    # The threshold is relative to the largest change. Relative to the values, a large offset or a mask value such as
+    # -1e9 would hide every change.
     return np.asarray(changes > SAME * changes.max(initial=0))

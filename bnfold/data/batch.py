@@ -1,4 +1,4 @@
-"""A batch: the values of all of a model's inputs for one run, and where its samples lie in them."""
+"""A batch of samples, and the ways to slice, pad and join batches."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,22 +13,25 @@ _TOKEN_MASKS = ("attention_mask", "input_mask")
 
 @dataclass(frozen=True)
 class Batch:
+    """The feeds of one run, with the number, the axes and the origin of the samples in them."""
+
     feeds: dict[str, Any]
     # What messages call it, such as "the data of cat.jpg".
     kind: str
-    # How far through the inputs it lies, such as "file 3 of 200".
+    # The batch's position in the data, for progress messages, such as "file 3 of 200".
     place: str = ""
     share_done: float = 0
-    # The number of samples, and of the repeats after them that only fill up a batch of a fixed size.
+    # The number of real samples, and of the repeated ones after them that pad the batch to a fixed size.
     count: int = 1
     repeats: int = 0
-    # The sample axis of each input that has one. Any other input serves all the samples.
+    # The sample axis of each input that has one. Any other input is shared by all the samples.
     axes: Mapping[str, int] = field(default_factory=dict)
     # The index of each sample in the user's data.
     numbers: tuple[int, ...] = ()
 
     @property
     def size(self) -> int:
+        """The batch size that the model sees, including repeated samples."""
         return self.count + self.repeats
 
     @property
@@ -37,7 +40,7 @@ class Batch:
 
     @property
     def sample_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shapes that a batch of one of these samples has."""
+        """The shape of each input, with 1 on its sample axis."""
         return {
             name: tuple(1 if axis == self.axes.get(name) else size for axis, size in enumerate(shape))
             for name, shape in self.shapes.items()
@@ -53,25 +56,26 @@ class Batch:
         return [name for name in self.axes if str(name).endswith(_TOKEN_MASKS) and np.ndim(self.feeds[name]) == 2]
 
     def real_tokens(self, mask: str) -> Array | None:
-        """For each sample and token, whether it is no padding. None if this mask pads nothing."""
+        """Returns a [samples, tokens] mask of the tokens that are not padding, or None if this mask pads nothing."""
         values = self.rows(mask)
         return np.asarray(values != 0) if values.any() and values.min() == 0 else None
 
     def rows(self, name: str) -> Array:
-        """An input with the samples along its first axis, and without repeats."""
+        """Returns one input with the samples along its first axis, and without the repeated ones."""
         values = np.asarray(self.feeds[name])
         if name not in self.axes:
             return np.broadcast_to(values, (self.count, *values.shape))
         return np.moveaxis(values, self.axes[name], 0)[: self.count]
 
     def take(self, rows: Iterable[int]) -> "Batch":
-        """A batch of the samples at these positions."""
+        """Returns a batch of the samples at these positions."""
         rows = list(rows)
         feeds = self.feeds | {name: self.feeds[name].take(rows, axis) for name, axis in self.axes.items()}
         numbers = tuple(self.numbers[row % self.count] for row in rows) if self.numbers else ()
         return replace(self, feeds=feeds, count=len(rows), repeats=0, numbers=numbers)
 
     def filled_to(self, size: int) -> "Batch":
+        """Returns the batch padded to `size`, by repeating its samples."""
         return replace(self, feeds=self.take(np.arange(size) % self.count).feeds, repeats=size - self.count)
 
     def can_join(self, other: "Batch") -> bool:
@@ -82,11 +86,12 @@ class Batch:
 
 
 def joined(batches: Sequence[Batch]) -> Batch:
-    """One batch with the samples of all. They must have no repeats."""
+    """Concatenates batches along their sample axes. None of them may be padded with repeated samples."""
     first, last = batches[0], batches[-1]
     if len(batches) == 1:
         return first
     feeds = {name: np.concatenate([batch.feeds[name] for batch in batches], axis) for name, axis in first.axes.items()}
-    count, numbers = sum(batch.count for batch in batches), tuple(n for batch in batches for n in batch.numbers)
+    count = sum(batch.count for batch in batches)
+    numbers = tuple(number for batch in batches for number in batch.numbers)
     kind = f"{first.kind} and the {count - first.count} after it"
     return replace(last, feeds=first.feeds | feeds, kind=kind, count=count, numbers=numbers)

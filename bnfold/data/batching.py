@@ -11,20 +11,29 @@ from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.runners import StagedRunner
 from bnfold.runtime.sessions import DoesNotRunError
 
-# The largest tensor of a batch. A few of this size fit a processor's last cache, and larger batches are no faster.
-# Splitting changes the results of a model whose samples affect each other, so there it is half of a stage.
-_TENSOR_BYTES, _TENSOR_BYTES_IF_DEPENDENT = 1 << 22, StagedRunner.most_tensor_bytes // 2
+# The size that a batch's largest tensor may have. A few such tensors fit a processor's last-level cache, and larger
+# batches are no faster.
+_TENSOR_BYTES = 1 << 22
+# If samples affect each other, splitting a batch changes the results. So such a batch may be much larger.
+_TENSOR_BYTES_IF_DEPENDENT = StagedRunner.most_tensor_bytes // 2
 
 
 class BatchSizer:
+    """Tries the model on small batches, to learn which batch sizes it takes and whether samples affect each other."""
+
     def __init__(self, runner: StagedRunner) -> None:
-        self._runner, self._is_measured = runner, False
+        self._runner = runner
+        self._is_measured = False
         # Whether a sample's results lie along the first axis, and are the same in any batch.
         self.is_independent = False
 
     def samples_at_once(self, one: Values, two: Values) -> int | None:
-        """`one` is the second of the samples in `two`. None if the model can't run on one sample."""
-        engine, input_bytes = self._runner.engine, max(1, total_bytes(one.values()))
+        """Returns the batch size that keeps the largest tensor within its budget, or None if one sample doesn't run.
+
+        `two` holds two samples, and `one` holds the second of them. Only the first call runs the model.
+        """
+        engine = self._runner.engine
+        input_bytes = max(1, total_bytes(one.values()))
         if not self._is_measured:
             self._is_measured = True
             with self._attempt(one):
@@ -35,19 +44,24 @@ class BatchSizer:
         return None if engine.growth is None else max(1, int(budget / (max(1, engine.growth) * input_bytes)))
 
     def runs(self, feeds: Values) -> bool:
+        """Whether the model runs on these inputs."""
         with self._attempt(feeds):
             self._runner.outputs(feeds)
             return True
         return False
 
     def keeps_apart(self, two: Values, axis: int) -> bool | None:
-        """Whether the second of two slices along an axis has the same results alone. None if the model doesn't run."""
+        """Whether two slices along an axis are independent: the second gives the same results with the first or alone.
+
+        Returns None if the model doesn't run on them.
+        """
         with self._attempt(two):
             return self._agree({name: value.take([1], axis) for name, value in two.items()}, two, (0, 1))
         return None
 
     @contextmanager
     def _attempt(self, feeds: Values) -> Iterator[None]:
+        """Runs the block under the memory limit, and leaves it silently if the model doesn't run."""
         with memory_limit(self._runner.flow.model.file_bytes, total_bytes(feeds.values())), suppress(DoesNotRunError):
             yield
 
@@ -57,6 +71,7 @@ class BatchSizer:
 
 
 def _is_second_half(alone: object, together: object, axes: tuple[int, ...]) -> bool:
+    """Whether `alone` equals the second half of `together`, along the first of `axes` that is twice as long."""
     if not (isinstance(alone, np.ndarray) and isinstance(together, np.ndarray) and alone.ndim == together.ndim):
         return False
     doubled = [axis for axis in axes[: alone.ndim] if together.shape[axis] == 2 * alone.shape[axis]]

@@ -1,4 +1,4 @@
-"""Gives named classes the numbers that the model has for them."""
+"""Maps class names to the model's class indices, from a list of classes or by sorting the names."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -16,14 +16,14 @@ _NUMBERED_LINE = re.compile(r"([0-9]+)[\s,;:]+(\S.*)")
 
 @dataclass(frozen=True)
 class ClassList:
-    """A file with one class on each line, in the model's order or after its number."""
+    """A file that gives each class name its index: by the order of its lines, or by a number that starts each line."""
 
     path: Path
     numbers: dict[str, int]
 
 
 def find_class_list(files: Sequence[Path], names: Collection[str]) -> ClassList | None:
-    """Returns the file that lists these classes. One that lists none of them is ignored."""
+    """Returns the class list among these files, or None. A file that has none of the `names` is ignored."""
     found: ClassList | None = None
     for path in files:
         if not (numbers := _numbers_in(path, names)):
@@ -37,6 +37,7 @@ def find_class_list(files: Sequence[Path], names: Collection[str]) -> ClassList 
 
 
 def _numbers_in(path: Path, names: Collection[str]) -> dict[str, int]:
+    """Returns the index that a file gives each of the `names` that it lists. A header line is skipped."""
     lines = [(line, text.strip()) for line, text in enumerate(read_lines(path), 1) if text.strip()]
     if lines and lines[0][1] not in names and any(map(CLASS_HEADING.fullmatch, re.split("[,;\t]", lines[0][1]))):
         del lines[0]
@@ -51,26 +52,34 @@ def _numbers_in(path: Path, names: Collection[str]) -> dict[str, int]:
 
 
 def in_order(names: Collection[str]) -> list[str]:
-    """Sorts by the leading numbers if each name has its own, and otherwise as text, as torchvision and Keras do."""
+    """Sorts class names by their leading numbers, if each has a different one. Otherwise sorts them as text.
+
+    torchvision and Keras always sort them as text.
+    """
     numbers = _leading_numbers(names)
     return sorted(numbers, key=numbers.__getitem__) if numbers else sorted(names)
 
 
 def class_numbers(names: Collection[str], classes: int | None, folder: Path) -> dict[str, int]:
-    """Numbers the classes by their names alone. `classes` is how many the model has, and `folder` holds the data."""
+    """Derives class indices from the names alone, for data that has no class list.
+
+    `classes` is the model's number of classes, if that is known. `folder` holds the data.
+    """
     numbers, ordered = _leading_numbers(names), in_order(names)
     if numbers and _may_be_sorted_as_text(ordered, classes):
-        cause = "the classes' numbers may count in their own order, or as torchvision and Keras sort them (10 before 2)"
+        cause = "the numbers in the class names are ambiguous, since torchvision and Keras sort 10 before 2"
         raise InputError(f"{cause}; {how_to_list(folder)}, or pad the numbers with zeros if they are the model's")
-    # If all classes are there, the numbers may start at 1.
+    # If every class is present, their order gives the indices, so the numbers in the names may start at 1.
     return numbers if numbers and len(names) != classes else {name: number for number, name in enumerate(ordered)}
 
 
 def how_to_list(folder: Path) -> str:
+    """The advice to write a class list, for the end of an error message."""
     return f"list all the model's classes in its order, one on each line, in {folder / 'classes.txt'}"
 
 
 def are_numbered(names: Collection[str]) -> bool:
+    """Whether every name starts with a different number, as in `03_cat`."""
     return bool(_leading_numbers(names))
 
 
@@ -80,9 +89,9 @@ def _leading_numbers(names: Collection[str]) -> dict[str, int]:
 
 
 def _may_be_sorted_as_text(ordered: list[str], classes: int | None) -> bool:
-    """Whether training on folders with such names would have numbered the classes in another way."""
+    """Whether sorting the names as text, as training may have done, gives other indices than their numbers do."""
     differs = ordered != sorted(ordered)
     if all(map(str.isdigit, ordered)):
-        # An absent class 10 still comes before 2.
+        # Even if the data has no class 10, the model may have one, and as text it sorts before 2.
         return differs or (classes or 0) > 10 ** min(map(len, ordered))
     return differs and classes in (None, len(ordered))

@@ -1,6 +1,7 @@
 """Finds the samples that are copies or near copies of earlier ones, as neighbouring frames of a video are.
 
-Each sample is reduced to a short sketch that keeps distances: its values get random signs, and are summed in buckets.
+Each sample is reduced to a count sketch, a short vector that roughly preserves distances: its values get random signs,
+and are summed in buckets.
 """
 
 from functools import cache
@@ -13,25 +14,30 @@ from bnfold.errors import InputError
 from bnfold.graph.dtypes import Array
 
 _FEWEST_DISTINCT = 8
-# For each input. The sketches' distances are then within about 6% of the samples' own.
+# The length of each input's sketch. Distances between sketches are then within about 6% of the true ones.
 _BUCKETS = 128
-# Two samples are near copies if their distance is under this share of that of two unrelated samples as far from the
-# median, or from zero.
-# That is a correlation of over 0.9. Plain vectors of one class may lie as close, so they need 0.99.
+# Two samples are near copies if their distance is under this fraction of the distance expected between unrelated
+# samples of the same magnitude, measured from the median or from zero. 0.3 is a correlation of over 0.9. Feature
+# vectors of one class may be that close, so they need 0.1, which is a correlation of 0.99.
 _NEAR, _NEAR_FOR_VECTORS = 0.3, 0.1
-# Unrelated samples of d values come within a share r by chance about r^d of the time. So samples of few values must
-# be nearer, until chance makes only this share of them near copies.
+# Unrelated samples of d dimensions come within a fraction r of that distance with a probability of about r^d. So for
+# few dimensions the fraction is lowered, until only this share of the samples are near copies by chance.
 _BY_CHANCE = 0.01
-# If all pictures show one scene, they lie around the median. So pictures are also near copies if they differ by less
-# than this share of what their own pixels do.
+# If all images show one scene, they all lie close to the median, and the test above misses them. So two images are also
+# near copies if their distance is under this fraction of the spread of their own pixels.
 _NEAR_IN_A_PICTURE = 0.05
-# A sample is compared with this many of the latest distinct ones, a block at a time, so that the time stays linear.
+# A sample is compared only with this many of the latest distinct samples, so that the time stays linear. The
+# comparisons are made in blocks of the second size.
 _MOST_COMPARED, _BLOCK = 2048, 256
 
 
 class Sketches:
+    """Collects a sketch and a hash of every sample, from which it tells which samples are distinct."""
+
     def __init__(self) -> None:
-        self._sketches, self._contrasts, self._hashes = list[Array](), list[Array](), list[int]()
+        self._sketches: list[Array] = []
+        self._contrasts: list[Array] = []
+        self._hashes: list[int] = []
         self._near = _NEAR_FOR_VECTORS
 
     def __len__(self) -> int:
@@ -46,7 +52,7 @@ class Sketches:
         self._hashes += (hash(tuple(rows[at].tobytes() for rows in inputs)) for at in range(batch.count))
 
     def distinct(self, keeps_near_copies: bool) -> Array:
-        """The indices of the samples that are no copy of an earlier one."""
+        """Returns the indices of the samples that are not copies of earlier ones."""
         firsts = np.sort(np.unique(self._hashes, return_index=True)[1])
         if keeps_near_copies or len(firsts) < 2:
             return firsts
@@ -67,7 +73,10 @@ def require_enough_samples(distinct: int, samples: int) -> None:
 
 
 def _as_numbers(rows: Array) -> Array:
-    """Tokens and strings are only equal or not, so each gets a number that looks random."""
+    """Converts an input to finite float32 values that can be sketched.
+
+    The distance between two token ids or strings means nothing, so each is mapped to a pseudo-random number.
+    """
     if rows.dtype.kind in "OSU":
         rows = np.array([crc32(str(value).encode(errors="replace")) for value in rows.flat]).reshape(rows.shape)
     if rows.dtype in (np.int32, np.int64):
@@ -82,16 +91,17 @@ def _signs(count: int) -> Array:
 
 
 def _sketch(rows: Array) -> Array:
+    """Returns the count sketch of each sample."""
     flat = rows.reshape(len(rows), -1)
-    # A power of two, so that few sizes are cached.
-    signed = np.pad(
-        flat * _signs(1 << flat.shape[1].bit_length())[: flat.shape[1]], [(0, 0), (0, -flat.shape[1] % _BUCKETS)]
-    )
+    width = flat.shape[1]
+    # The length is rounded up to a power of two, so that few sign vectors are cached.
+    signs = _signs(1 << width.bit_length())[:width]
+    signed = np.pad(flat * signs, [(0, 0), (0, -width % _BUCKETS)])
     return np.asarray(signed.reshape(len(rows), -1, _BUCKETS).sum(1))
 
 
 def _contrast(rows: Array) -> Array:
-    """For each picture, the sum of its pixels' squared deviations, along the last or the last but one axis."""
+    """Returns the sum of each image's squared pixel deviations, along whichever of its last two axes varies less."""
     if rows.ndim < 3 or not rows.size:
         return np.zeros(len(rows))
     variances = [rows.var(axis).reshape(len(rows), -1).mean(1) for axis in (-2, -1)]
@@ -99,27 +109,30 @@ def _contrast(rows: Array) -> Array:
 
 
 def _far_from_earlier(sketches: Array, contrasts: Array, most_share: float) -> list[int]:
+    """Returns the positions of the sketches that are not near any earlier one that was kept."""
     sketches = sketches[:, sketches.std(0) > 0]
-    # Large values are scaled down, so that they don't hide the others. Scaling small ones up would magnify their noise.
+    # Buckets that vary widely are scaled down, so that they don't hide the others. Those that vary little are not
+    # scaled up, which would magnify their noise.
     deviations = sketches.std(0)
     scaled = sketches / np.maximum(deviations, np.median(deviations) if deviations.size else 0)
     variances = scaled.var(0)
-    dimensions = variances.sum() ** 2 / np.square(variances).sum() if variances.size else 1
-    share = min(most_share, (_BY_CHANCE / len(scaled)) ** (1 / dimensions))
+    effective_dimensions = variances.sum() ** 2 / np.square(variances).sum() if variances.size else 1
+    share = min(most_share, (_BY_CHANCE / len(scaled)) ** (1 / effective_dimensions))
     centred = scaled - np.median(scaled, 0)
     limits = share**2 * np.minimum(np.square(centred).sum(1), np.square(scaled).sum(1))
 
     def are_near(rows: Array, columns: Array) -> Array:
         near = _are_within(centred, limits, rows, columns)
-        return (
-            near | _are_within(sketches, _NEAR_IN_A_PICTURE**2 * contrasts, rows, columns) if contrasts.any() else near
-        )
+        if contrasts.any():
+            near |= _are_within(sketches, _NEAR_IN_A_PICTURE**2 * contrasts, rows, columns)
+        return near
 
     kept: list[int] = []
     for start in range(0, len(scaled), _BLOCK):
         block = np.arange(start, min(start + _BLOCK, len(scaled)))
         block = block[~are_near(block, np.array(kept[-_MOST_COMPARED:], int)).any(1)]
-        near, is_copy = are_near(block, block), np.zeros(len(block), bool)
+        near = are_near(block, block)
+        is_copy = np.zeros(len(block), bool)
         for at, index in enumerate(block.tolist()):
             if not is_copy[at]:
                 kept.append(index)
@@ -128,6 +141,6 @@ def _far_from_earlier(sketches: Array, contrasts: Array, most_share: float) -> l
 
 
 def _are_within(points: Array, limits: Array, rows: Array, columns: Array) -> Array:
-    """For each pair of a row and a column, whether their points' squared distance is under the sum of their limits."""
+    """Returns a [rows, columns] mask of the pairs of points whose squared distance is under the sum of their limits."""
     first, second = (np.square(points[side]).sum(1) - limits[side] for side in (rows, columns))
     return np.asarray(first[:, None] + second < 2 * points[rows] @ points[columns].T)

@@ -1,4 +1,4 @@
-"""Reads the arrays in a user's files. Nothing here unpickles."""
+"""Reads arrays from .npy, .npz and .pb files, without ever unpickling."""
 
 import mmap
 import os
@@ -24,14 +24,15 @@ from bnfold.graph.dtypes import Array
 from bnfold.graph.proto import TensorProto
 
 MAX_UNPACKED_BYTES = 1 << 31
-RAGGED = "rows of unlike lengths; pad them to one length, or give each sample as a file or an item of its own"
-# A smaller member of a .npz file is read whole.
+RAGGED = "rows of different lengths; pad them to one length, or give each sample as a file or an item of its own"
+# An array in a .npz file is memory-mapped from this size, and read whole below it.
 _SMALLEST_MAPPED = 1 << 24
-# The start of a member of a zip file. It ends with the lengths of the name and of the extra field that follow it.
+# A zip member's local header. Its last two fields are the lengths of the name and the extra field that follow it.
 _ZIP_HEADER = struct.Struct("<26xHH")
 # What `np.savez` calls an array that it was given without a name.
 _UNNAMED = re.compile(r"arr_(\d+)")
-# zipfile raises the last two for a password and for an unknown compression.
+# What reading a damaged file may raise. zipfile raises RuntimeError for an encrypted file, and NotImplementedError for
+# an unknown compression method.
 _DAMAGE = (
     *(OSError, ValueError, TypeError, KeyError, EOFError, MemoryError, OverflowError, SyntaxError, TokenError),
     *(BadZipFile, DecodeError, zlib.error, RuntimeError, NotImplementedError, struct.error),
@@ -39,22 +40,24 @@ _DAMAGE = (
 
 
 class Saved(NamedTuple):
-    """The arrays of one source."""
+    """The arrays that were read from one source, which is a file or a folder with one set of inputs."""
 
     named: dict[str, Array]
     unnamed: list[Array]
-    # The names of those that no input has.
+    # The names of the source's other arrays, which match no input and were not read.
     others: tuple[str, ...] = ()
 
 
 def read_arrays(source: Path, input_names: Sequence[str]) -> Saved:
+    """Reads the arrays for a model's inputs from one file, or from a folder that holds one set of inputs."""
     if not source.is_dir():
         return (
             _read_tensors([source], input_names) if source.suffix.lower() == ".pb" else _read_numpy(source, input_names)
         )
     with explained_damage(source):
         entries = entries_of(source)
-    by_name, numbered = arrays_by_name(entries, input_names), numbered_tensors(entries)
+    by_name = arrays_by_name(entries, input_names)
+    numbered = numbered_tensors(entries)
     if by_name and not numbered:
         return Saved({name: array for name, path in by_name.items() for array in _read_numpy(path, ()).unnamed}, [])
     return _read_tensors([numbered[position] for position in sorted(numbered)], input_names)
@@ -78,7 +81,7 @@ def _read_numpy(path: Path, input_names: Sequence[str]) -> Saved:
 
 
 def open_numpy(path: Path) -> Array | NpzFile:
-    """A .npy file is mapped, so that a large array is read a batch at a time."""
+    """Opens a .npy or .npz file. A .npy file is memory-mapped, so that a large array is read a batch at a time."""
     loaded: Array | NpzFile = np.load(path, mmap_mode="r", allow_pickle=False)
     if isinstance(loaded, NpzFile):
         assert loaded.zip
@@ -95,12 +98,13 @@ def open_numpy(path: Path) -> Array | NpzFile:
 
 
 def unnamed_keys(keys: Iterable[str]) -> list[str]:
+    """Returns the keys `arr_0`, `arr_1` and so on, in numerical order."""
     numbers = {int(match[1]): key for key in keys if (match := _UNNAMED.fullmatch(key))}
     return [numbers[number] for number in sorted(numbers)]
 
 
 def member(path: Path, archive: NpzFile, key: str) -> Array:
-    """One array of a .npz file. A large one that is not compressed is mapped, which NumPy does only for .npy."""
+    """Reads one array of a .npz file. A large uncompressed one is memory-mapped, which NumPy does only for .npy."""
     assert archive.zip
     entry = archive.zip.NameToInfo.get(f"{key}.npy")
     if entry and entry.compress_type == ZIP_STORED and entry.file_size >= _SMALLEST_MAPPED:
@@ -115,7 +119,7 @@ def member(path: Path, archive: NpzFile, key: str) -> Array:
 
 
 def release_pages(arrays: Iterable[Array]) -> None:
-    """What was read of a mapped file would otherwise count as this process's memory until the file is closed."""
+    """Releases the pages read from memory-mapped arrays, which would count as this process's memory until it closes."""
     for array in arrays:
         base: object = array
         while isinstance(base, np.ndarray):
@@ -125,6 +129,7 @@ def release_pages(arrays: Iterable[Array]) -> None:
 
 
 def read_tensor(path: Path) -> tuple[str, Array]:
+    """Returns the name and the values of the TensorProto in a .pb file."""
     from onnx import numpy_helper
 
     proto = TensorProto.FromString(path.read_bytes())
@@ -134,7 +139,7 @@ def read_tensor(path: Path) -> tuple[str, Array]:
 
 
 def _read_tensors(paths: Sequence[Path], input_names: Sequence[str]) -> Saved:
-    """By position, as onnx matches them, unless every tensor has the name of an input."""
+    """Reads .pb files. They are matched to the inputs by name if every input is named, and otherwise by position."""
     names, arrays = [], []
     for path in paths:
         with explained_damage(path):
@@ -149,11 +154,12 @@ def _read_tensors(paths: Sequence[Path], input_names: Sequence[str]) -> Saved:
 
 @contextmanager
 def explained_damage(path: Path, flag: str = "--inputs", formats: str = FORMATS) -> Iterator[None]:
+    """Turns any error from reading a damaged or unsupported file into an InputError that names the file."""
     try:
         yield
     except _DAMAGE as error:
         if "Object arrays" in str(error) or "Python objects" in str(error):
-            raise InputError(f"{flag} {path} holds pickled objects, as NumPy saves {RAGGED}") from None
+            raise InputError(f"{flag} {path} holds pickled objects, which is how NumPy saves {RAGGED}") from None
         is_pickle = "pickle" in str(error)
         cause = "it is not a NumPy file, or holds pickled objects" if is_pickle else error
         if is_pickle and path.suffix.lower() not in (".npy", ".npz"):

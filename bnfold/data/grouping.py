@@ -7,7 +7,7 @@ from bnfold.data.splitting import Splitter
 
 
 def in_fixed_size(splitter: Splitter, batches: Iterable[Batch]) -> Iterator[Batch]:
-    """The samples of batches that are too short for the model wait for the next ones."""
+    """Regroups short batches into the model's fixed batch size, and pads what is left with repeated samples."""
     waiting: list[Batch] = []
     for batch in batches:
         size = splitter.fixed_size(batch) or 0
@@ -32,6 +32,7 @@ def _filled(splitter: Splitter, batch: Batch) -> Batch:
 
 
 def images_together(splitter: Splitter, pictures: Iterable[Batch]) -> Iterator[Batch]:
+    """Joins consecutive images of one size into batches, if the model's samples are independent."""
     group: list[Batch] = []
     for picture in pictures:
         if group and not _has_room(splitter, group, picture):
@@ -43,6 +44,7 @@ def images_together(splitter: Splitter, pictures: Iterable[Batch]) -> Iterator[B
 
 
 def _has_room(splitter: Splitter, group: list[Batch], picture: Batch) -> bool:
+    """Whether one more image can join a batch."""
     if not (splitter.sizer and splitter.inputs[0].shape and picture.can_join(group[0])) or splitter.fixed_size(picture):
         return False
     most = splitter.sizer.samples_at_once(picture.feeds, joined([group[0], picture]).feeds)

@@ -20,10 +20,11 @@ from bnfold.wording import command_line
 
 # More than the 108 million of a phone's largest photographs.
 MAX_PIXELS = 1 << 27
-# Pillow knows others, and hands some of those to outside programs.
+# The formats that are allowed. Pillow knows more, but runs external programs for some of those.
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+# Formats that Pillow can't read, by the bytes 4 to 11 of the file.
 _FORMS_BY_BRAND = {b"ftypheic": "HEIC", b"ftypheix": "HEIC", b"ftypmif1": "HEIF", b"ftypavif": "AVIF"}
-# By EXIF's orientation.
+# The transposition that makes an image upright, for each value of EXIF's orientation tag.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -33,12 +34,12 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# Over the first, a note suggests --shape, with sides of the second.
+# For an image with more pixels than the first number, a note suggests a --shape whose sides are the second.
 _MANY_PIXELS, _USUAL_SIDE = 4_000_000, 640
 _MODES = {1: ("L", "grey"), 3: ("RGB", "RGB"), 4: ("RGBA", "RGBA")}
 _RESIZED = {"stretch": "resized", "crop": "cropped", "letterbox": "letterboxed"}
 _LETTERBOX_GREY = "rgb(114, 114, 114)"
-# value = (pixel / 255 - mean) / deviation
+# For each choice of --pixels: a mean, a deviation and a description, where value = (pixel / 255 - mean) / deviation.
 _RANGES: dict[str, tuple[list[float], list[float], str]] = {
     "raw": ([0], [1 / 255], "from 0 to 255"),
     "unit": ([0], [1], "from 0 to 1"),
@@ -52,20 +53,21 @@ _RANGES: dict[str, tuple[list[float], list[float], str]] = {
 
 
 class ImageLayout(NamedTuple):
-    """A size is None if the model takes any."""
+    """The channels and the size of the images that an input takes. A side is None if it is dynamic."""
 
     channels: int
     height: int | None
     width: int | None
-    # Where the channels lie, counted from the end. None for a grey image that has no such axis.
+    # The channel axis, counted from the end. None for a grey image that has no such axis.
     axis: int | None
 
 
 class ImageCache:
-    """The decoded and resized images that were used last, up to a total size."""
+    """A least-recently-used cache of decoded and resized images, limited by their total bytes."""
 
     def __init__(self, most_bytes: int) -> None:
-        self._images, self._room = dict[Path, Image.Image](), most_bytes
+        self._images: dict[Path, Image.Image] = {}
+        self._room = most_bytes
 
     def get(self, path: Path) -> Image.Image | None:
         if path in self._images:
@@ -80,14 +82,17 @@ class ImageCache:
 
 
 def _bytes_of(image: Image.Image) -> int:
-    """Pillow stores a colour pixel in four bytes."""
+    """Returns an image's size in memory. Pillow stores a colour pixel in four bytes."""
     return image.width * image.height * (1 if image.mode == "L" else 4)
 
 
 def read_image(
     path: Path, wanted: ModelInput, options: ImageOptions, stride: int, note: Note, cache: ImageCache
 ) -> Array:
-    """A side that the model leaves free becomes the nearest multiple of `stride`."""
+    """Decodes, resizes and scales an image to suit an input, and notes how it did so.
+
+    If the input's height or width is dynamic, that side is rounded to the nearest multiple of `stride`.
+    """
     layout = _layout(wanted)
     mode, colours = _MODES[layout.channels]
     if (image := cache.get(path)) is None:
@@ -117,7 +122,10 @@ def read_image(
 
 
 def require_known_depth(paths: Sequence[Path]) -> None:
-    """Cameras store 10, 12 or 14 bits in a 16-bit file, which doesn't say so. Such pictures would be nearly black."""
+    """Raises InputError for 16-bit images whose values are all so low that their bit depth is in doubt.
+
+    Cameras store 10, 12 or 14 bits in a 16-bit file without saying so. Read as 16 bits, they would be nearly black.
+    """
     peak = 0
     for path in paths:
         with _explained(path), open(path, "rb") as opened, _opened(path, opened) as file:
@@ -133,16 +141,15 @@ def require_known_depth(paths: Sequence[Path]) -> None:
 
 
 def blank_image(wanted: ModelInput, height: int, width: int) -> Array | None:
-    """One batch of that size. None if the model or --shape sets the size."""
+    """Returns a batch of black images of this size, or None if the model or --shape fixes the size."""
     layout = _layout(wanted)
-    return (
-        None
-        if layout.height and layout.width
-        else np.zeros(_shape(wanted, layout, height, width), numpy_type(wanted.elem_type))
-    )
+    if layout.height and layout.width:
+        return None
+    return np.zeros(_shape(wanted, layout, height, width), numpy_type(wanted.elem_type))
 
 
 def _shape(wanted: ModelInput, layout: ImageLayout, height: int, width: int) -> tuple[int, ...]:
+    """Returns the input's shape for images of this height and width. Sides that the layout fixes keep their size."""
     sides = [layout.height or height, layout.width or width]
     sample = {None: sides, -3: [layout.channels, *sides], -1: [*sides, layout.channels]}[layout.axis]
     return (wanted.fixed_batch or 1, *sample) if len(sample) < len(wanted.likely_shape or ()) else tuple(sample)
@@ -153,7 +160,7 @@ def _resized(image: Image.Image, size: tuple[int, int], resize: Resize) -> Image
         return ImageOps.fit(image, size, Image.Resampling.BILINEAR)
     if resize == "stretch":
         return image.resize(size, Image.Resampling.BILINEAR)
-    # ImageOps.pad would round a thin picture's shorter side to nothing.
+    # ImageOps.pad would round a very thin image's shorter side to 0 pixels.
     zoom = min(size[0] / image.width, size[1] / image.height)
     width, height = (max(1, round(side * zoom)) for side in image.size)
     canvas = Image.new(image.mode, size, _LETTERBOX_GREY)
@@ -164,6 +171,10 @@ def _resized(image: Image.Image, size: tuple[int, int], resize: Resize) -> Image
 
 
 def _layout(wanted: ModelInput) -> ImageLayout:
+    """Returns the input's layout.
+
+    If both sides are dynamic, the size comes from the model's metadata, if it has one.
+    """
     layout = _declared_layout(wanted)
     if wanted.usual_size and not (layout.height or layout.width):
         return layout._replace(height=wanted.usual_size[0], width=wanted.usual_size[1])
@@ -171,6 +182,7 @@ def _layout(wanted: ModelInput) -> ImageLayout:
 
 
 def _declared_layout(wanted: ModelInput) -> ImageLayout:
+    """Infers the layout from the input's shape. Raises InputError if that is not the shape of an image."""
     sizes = [size if isinstance(size, int) else None for size in wanted.likely_shape or ()]
     if len(sizes) in (3, 4):
         first, middle, last = sizes[-3:]
@@ -181,19 +193,17 @@ def _declared_layout(wanted: ModelInput) -> ImageLayout:
             return ImageLayout(last, first, middle, -1)
         if first is None and len(sizes) == 3:
             return ImageLayout(1, middle, last, None)
-    hint = (
-        f"give its sizes with --shape {text(wanted.name)}=1,3,224,224"
-        if None in (sizes[1:] or [None])
-        else "give arrays"
-    )
+    has_unknown_sizes = len(sizes) < 2 or None in sizes[1:]
+    hint = f"give its sizes with --shape {text(wanted.name)}=1,3,224,224" if has_unknown_sizes else "give arrays"
     raise InputError(f"the input {wanted} is not known to be an image of 1, 3 or 4 channels; {hint}")
 
 
 def _decoded(path: Path, mode: str, note: Note) -> Image.Image:
-    # Given a name, Pillow maps a grey TIFF into memory, and then gets a rotated one's width wrong.
+    """Decodes a file to an upright image of 8 bits, in the Pillow mode `mode`."""
+    # The file is opened here. Given a path, Pillow memory-maps a grey TIFF, and gets its width wrong if it is rotated.
     with _explained(path), open(path, "rb") as opened, _opened(path, opened) as file:
         image = _upright(file, note)
-        # Converting 16 bits would cut them off at 255. Pillow gives those of a PGM as 32.
+        # `convert` would clip 16-bit values at 255, so they are scaled first. Pillow opens a 16-bit PGM in mode "I".
         if image.mode.startswith("I;16") or (image.mode, file.format) == ("I", "PPM"):
             image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
         if image.mode in ("I", "F"):
@@ -203,6 +213,7 @@ def _decoded(path: Path, mode: str, note: Note) -> Image.Image:
 
 @contextmanager
 def _explained(path: Path) -> Iterator[None]:
+    """Turns Pillow's errors into an InputError that names the image, and silences its warnings."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
@@ -214,7 +225,7 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 def _opened(path: Path, file: BinaryIO) -> ImageFile.ImageFile:
-    # Phones keep the suffix .jpg on such a photo when it is shared.
+    # A phone may share a HEIC photo under the suffix .jpg, so the file's first bytes decide.
     if form := _FORMS_BY_BRAND.get(file.read(12)[4:]):
         raise unreadable_image(path, form)
     image = Image.open(file, formats=_FORMATS)
@@ -224,10 +235,11 @@ def _opened(path: Path, file: BinaryIO) -> ImageFile.ImageFile:
 
 
 def _upright(file: Image.Image, note: Note) -> Image.Image:
+    """Rotates or flips an image as its EXIF orientation says."""
     file.load()  # this turns a TIFF upright
     try:
         orientation = file.getexif().get(ExifTags.Base.Orientation)
-    except Exception:  # damaged tags raise whatever their parser happens to
+    except Exception:  # damaged tags can raise any exception
         note("some pictures have damaged EXIF data, and are used as they are stored")
         return file
     # ImageOps.exif_transpose would write the other tags again, and fail on a damaged one.
@@ -235,7 +247,7 @@ def _upright(file: Image.Image, note: Note) -> Image.Image:
 
 
 def _scaled(values: Array, wanted: ModelInput, options: ImageOptions) -> tuple[Array, str]:
-    """The values, with the channels last, and their range in words."""
+    """Applies --pixels, --mean and --std to channels-last pixels. Returns the values, and a description of that."""
     pixels = options.pixels or "unit"
     if wanted.elem_type not in FLOATS:
         if options.mean or options.std:

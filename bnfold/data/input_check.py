@@ -1,6 +1,6 @@
-"""Checks the user's data against the model's training data, whose statistics a BatchNormalization has stored.
+"""Checks that the user's data is scaled as the training data was, by the statistics in a BatchNormalization.
 
-Wrongly prepared data gives an int8 model the wrong ranges, and then a good figure on that same data.
+Wrongly scaled data gives an int8 model the wrong ranges. Measuring on that same data would not reveal it.
 """
 
 from collections.abc import Iterable, Iterator
@@ -26,27 +26,30 @@ from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.runners import StagedRunner
 from bnfold.wording import command_line
 
-# Rightly prepared data was at most 2.1 times off on seven trained networks, and --pixels unit in place of a
-# standardization at least 2.7 times.
+# The factor by which the data's standard deviation may differ from the stored one. On seven trained networks, correct
+# data differed by at most 2.1, and --pixels unit in place of a standardization by at least 2.7.
 _MOST_OFF = 2.5
-# From this many values of a channel, its deviation is that far off by chance less than once in 100 times.
+# With this many values in a channel, chance alone exceeds that factor less than once in 100 times.
 _FEWEST_VALUES = 8
-# Of a channel in one batch. More would only take time.
+# How many values of a channel are taken from one batch. More would only take time.
 _MOST_VALUES = 2048
-# In the units of `_Fit.distance`. On those networks, the right scaling was always the nearest.
+# By how much another scaling's `_Fit.distance` must be lower to earn a warning. On those seven networks, the correct
+# scaling always had the lowest.
 _NOTABLY_NEARER = log(1.5)
-_SAY_HOW = "say how it was trained to get them, with --pixels raw|unit|signed|imagenet or with --mean and --std"
+_SAY_HOW = "give the scaling used in training, with --pixels raw|unit|signed|imagenet or with --mean and --std"
 
 
 class _Moments:
-    """The mean and the deviation of each index of the second axis, over batch after batch."""
+    """Accumulates the mean and the standard deviation of each channel (axis 1) over several batches."""
 
     def __init__(self) -> None:
-        self.count, self._sums = 0, np.zeros((2, 1))
+        self.count = 0
+        # For each channel, the sum of the values and the sum of their squares.
+        self._sums = np.zeros((2, 1))
 
     def add(self, values: Array) -> None:
         channels = np.moveaxis(values, 1, 0).reshape(values.shape[1], -1)
-        # An odd step meets every column of a picture whose width is even.
+        # The step is odd, so that the subsample reaches every column of an image whose width is even.
         channels = channels[:, :: channels.shape[1] // _MOST_VALUES | 1].astype(np.float64)
         channels = channels[:, np.isfinite(channels).all(0)]
         self.count += channels.shape[1]
@@ -63,9 +66,11 @@ class _Moments:
 
 @dataclass(frozen=True)
 class _Fit:
-    # The median over the channels of the measured deviation over the stored one.
+    """How well the statistics measured on the data match those that a BatchNormalization has stored."""
+
+    # The measured standard deviation divided by the stored one, as the median over the channels.
     ratio: float
-    # The median of how far the channels' means lie from the stored ones, in stored deviations.
+    # The distance of the measured mean from the stored one, in stored deviations, as the median over the channels.
     shift: float
 
     @property
@@ -74,18 +79,24 @@ class _Fit:
 
     @property
     def distance(self) -> float:
+        """One score for ranking scalings: 0 for a perfect match, and infinite for a deviation that is out of bounds."""
         return abs(log(self.ratio)) + self.shift if self.is_good else inf
 
 
 class InputCheck:
+    """Compares the data with the statistics of the model's first trained BatchNormalization."""
+
     def __init__(self, runner: StagedRunner, reader: Reader, run: RunOptions) -> None:
-        self._runner, self._reader, self._images = runner, reader, run.images
+        self._runner = runner
+        self._reader = reader
+        self._images = run.images
         self._floats = float_inputs(runner.flow.model.proto)
         self._first = next(self._trained_normalizations(), None)
 
     def require_stated_scaling(self) -> None:
+        """Raises InputError if the data is images, and the flags don't say how to scale their pixels, or conflict."""
         if self._reader.are_scaled_pictures and not self._images.states_scaling:
-            unknown = "the model has no BatchNormalization left whose statistics would show it"
+            unknown = "the model has no BatchNormalization left whose statistics could suggest one"
             cause = "quantize doesn't guess how the model expects the pixels of pictures"
             raise InputError(f"{cause}; {_SAY_HOW}; {self._best_scaling() if self._first else unknown}")
         if self._reader.are_scaled_pictures and not self._images.pixels and max(self._images.mean, default=0) > 1:
@@ -93,6 +104,7 @@ class InputCheck:
             raise InputError(f"{cause}; add --pixels raw if it is meant for pixels from 0 to 255")
 
     def require_fitting_data(self) -> None:
+        """Raises InputError if the data's standard deviation is far from the training data's."""
         fit = self._fit_as_given
         if self._first is None or fit is None or fit.is_good:
             return
@@ -101,12 +113,15 @@ class InputCheck:
         raise InputError(f"{cause}; if the data is right as it is, add --no-input-check")
 
     def warnings(self) -> Iterator[str]:
-        """Of doubts that don't suffice to refuse the data."""
+        """Yields the doubts about the data that are too weak to refuse it."""
         fit = self._fit_as_given if self._reader.are_scaled_pictures else None
+        # The first comparison avoids trying the other scalings when none could be notably nearer.
         if fit and fit.distance > _NOTABLY_NEARER and fit.distance > _NOTABLY_NEARER + self._nearest_scaling[0]:
             cause = f"{self._nearest_scaling[1]} fits the model's statistics better than the scaling that was given"
             yield f"{cause}; check how it was trained, since these figures hold only for pixels scaled as in training"
-        for name in () if self._first or self._reader.are_scaled_pictures else self._floats:
+        if self._first or self._reader.are_scaled_pictures:
+            return
+        for name in self._floats:
             low, high, are_bytes = self._extent(name)
             if are_bytes:
                 cause = f"`{text(name)}` holds whole numbers from {low:g} to {high:g}"
@@ -123,11 +138,16 @@ class InputCheck:
         return f"{values} and {likely}, so prepare them as in training"
 
     def _trained_normalizations(self) -> Iterator[tuple[Step, Array, Array]]:
-        """Each with its stored mean and deviation. A mean of 0 and a variance of 1 are where training starts."""
+        """Yields each trained BatchNormalization that depends on a float input, with its mean and standard deviation.
+
+        One whose mean is 0 and whose variance is constant still has its initial values, and counts as untrained.
+        """
         flow = self._runner.flow
         steps = [step for step in flow.steps if step.op == BATCH_NORM and len(step.proto.input) == 5]
         facts = ModelFacts(flow.model)
-        for step in steps if self._floats else ():
+        if not self._floats:
+            return
+        for step in steps:
             stored = [facts.constant(flow, name) for name in step.proto.input[3:]]
             if stored[0] and stored[1] and not self._floats.keys().isdisjoint(self._region_inputs(step)):
                 mean, variance = (tensor.array().astype(np.float64) for tensor in (stored[0], stored[1]))
@@ -135,14 +155,18 @@ class InputCheck:
                     yield step, mean, np.sqrt(variance.clip(0))
 
     def _region_inputs(self, step: Step) -> list[str]:
+        """Returns the tensors, such as graph inputs, that a node's result is ultimately computed from."""
         return self._runner.flow.region(step.outputs[:1], ()).leaves
 
     def _fit(self, batches: Iterable[Batch]) -> _Fit | None:
-        """None if it can't be measured."""
+        """Measures the input of the BatchNormalization on these batches. Returns None if that is not possible."""
         if self._first is None:
             return None
-        (step, mean, deviation), runner, moments = self._first, self._runner, _Moments()
-        name, before = step.proto.input[0], runner.flow.region(step.outputs[:1], ()).steps[:-1]
+        step, mean, deviation = self._first
+        runner = self._runner
+        name = step.proto.input[0]
+        before = runner.flow.region(step.outputs[:1], ()).steps[:-1]
+        moments = _Moments()
         for batch in batches:
             found = runner.typed(batch.feeds)
             if name not in found:
@@ -154,16 +178,18 @@ class InputCheck:
         if moments.count < _FEWEST_VALUES:
             return None
         live = deviation > 0
-        ratio, shift = (np.median(own[live] / deviation[live]) for own in (moments.deviation, abs(moments.mean - mean)))
+        ratio = np.median(moments.deviation[live] / deviation[live])
+        shift = np.median(abs(moments.mean - mean)[live] / deviation[live])
         return _Fit(float(ratio), float(shift))
 
     def _best_scaling(self) -> str:
+        """Names the scaling that fits best, for an error message."""
         distance, flags = self._nearest_scaling
         return f"{flags} fits its statistics best" if distance < inf else "no choice of --pixels fits its statistics"
 
     @cached_property
     def _nearest_scaling(self) -> tuple[float, str]:
-        """Its distance, and its flags."""
+        """The `_Fit.distance` and the flags of the usual scaling that fits best."""
         found = [(inf, "")]
         for scaling in self._usual_scalings():
             images = replace(scaling, resize=self._images.resize, bgr=self._images.bgr)
@@ -176,7 +202,10 @@ class InputCheck:
         return self._fit(self._reader.some_batches(self._images))
 
     def _usual_scalings(self) -> Iterator[ImageOptions]:
-        """Where ImageNet's mean and deviation don't apply, training usually takes those of its own pictures."""
+        """Yields the scalings that models are commonly trained with.
+
+        Where ImageNet's doesn't apply, as to grey images, it yields the mean and deviation of the images themselves.
+        """
         yield from (ImageOptions(pixels=pixels) for pixels in get_args(Pixels) if pixels != "imagenet")
         with suppress(InputError):
             next(self._reader.some_batches(imagenet := ImageOptions(pixels="imagenet")))
@@ -190,7 +219,7 @@ class InputCheck:
             yield ImageOptions(mean=(round(moments.mean.item(), 2),), std=(deviation,))
 
     def _extent(self, name: str) -> tuple[float, float, bool]:
-        """An input's lowest and highest value in the first batch, and whether it seems to hold a picture's bytes."""
+        """Returns an input's lowest and highest value in the first batch, and whether it seems to hold raw pixels."""
         values = next(self._reader.some_batches(self._images)).feeds[name].astype(np.float32)
         low, high = (float(np.nan_to_num(end(values))) for end in (np.min, np.max))
         return low, high, values.ndim > 2 and low >= 0 and 127 < high <= 255 and bool((values == np.rint(values)).all())

@@ -18,29 +18,33 @@ MAX_GENERATED_BYTES = 1 << 29
 _SIZES = ((128, 64), (224, 16), (256, 512), (32, 1), (512, 16000), (640, 128))
 
 
-# The steps that a decoder's caches hold, and the new steps that it gets. A causal mask shows only on several.
+# The length of a decoder's key-value cache, and the number of new tokens. A causal mask matters only for several.
 _PAST, _NEW_STEPS = 3, 5
-# For the inputs of `of_length`, unless the first ones with twice their sides are larger.
+# The limit on the inputs of `of_length`. It is raised to four times the size of the first inputs, if that is more.
 _MOST_BYTES_OF_A_LENGTH = 1 << 24
 
 Shapes = dict[str, tuple[int, ...]]
 
 
 class Aspect(Flag):
-    """How one size differs from another."""
+    """The ways in which one choice of shapes differs from another."""
 
     BATCH = auto()
+    # The image's sides, or the sequence's length.
     SIDES = auto()
+    # Whether those are odd or even.
     PARITY = auto()
 
 
 class SizeChoice(NamedTuple):
+    """Shapes for all inputs, and how they differ from the first shapes that were tested."""
+
     shapes: Shapes
     differs_in: Aspect
 
 
 def requested_sizes(model: ModelProto, requests: Mapping[str, int | Sequence[int]]) -> tuple[Shapes, dict[str, int]]:
-    """What --shape asks for, checked: the shapes of inputs, and the sizes of symbolic dimensions."""
+    """Checks --shape against the model. Returns the shapes of inputs, and the sizes of symbolic dimensions."""
     inputs = {value.name: value for value in fed_inputs(model)}
     known = {size for value in inputs.values() for size in declared(value)[1] or () if isinstance(size, str)}
     shapes, symbols = {}, {}
@@ -55,7 +59,7 @@ def requested_sizes(model: ModelProto, requests: Mapping[str, int | Sequence[int
         elif name not in inputs:
             raise InputError(
                 f"--shape {name} fits no input or dimension of the model; its inputs are "
-                + ", ".join(f"`{own_name}` {describe(value)}" for own_name, value in inputs.items())
+                + ", ".join(f"`{other}` {describe(value)}" for other, value in inputs.items())
             )
         else:
             shapes[name] = tuple(map(int, sizes))
@@ -81,19 +85,20 @@ class InputShapes:
 
     def candidates(self) -> list[Shapes]:
         """Shapes for every input, likeliest first."""
-        found = [*self._with_a_past(), *(self._shapes_for(1, side, length) for side, length in _SIZES)]
+        found = [*self._decoder_shapes(), *(self._shapes_for(1, side, length) for side, length in _SIZES)]
         if (total := self._bytes(found[0])) > MAX_GENERATED_BYTES:
             raise NoInputsError(f"the inputs would take {total / 2**30:.3g} GiB, which is too large to generate")
         return [shapes for at, shapes in enumerate(found) if shapes not in found[:at] and self._can_generate(shapes)]
 
     def other_sizes(self, first: Shapes) -> list[SizeChoice]:
-        """Sizes that differ from `first`, the most different first. A model may run on only some of them."""
-        if first in self._with_a_past():
+        """Returns shapes that differ from `first`, the most different first. A model may run on only some of them."""
+        if first in self._decoder_shapes():
             return [
-                SizeChoice(shapes, Aspect.BATCH | Aspect.SIDES) for shapes in self._with_a_past(batch=2, past=_PAST + 3)
+                SizeChoice(shapes, Aspect.BATCH | Aspect.SIDES)
+                for shapes in self._decoder_shapes(batch=2, past=_PAST + 3)
             ]
         side, length = next(size for size in _SIZES if self._shapes_for(1, *size) == first)
-        # Of the form 2^k + 1, a length stays odd through k strides of 2. One side grows, and one shrinks.
+        # A length of the form 2^k + 1 stays odd through k strides of 2. One side of an image grows, and one shrinks.
         odd = {"side": side // 2 + 1, "length": 2 * length + 1, "wider_by": side * 3 // 2}
         odd_and_small = {"side": side // 2 + 1, "length": length // 2 + 1 | 1, "wider_by": 0}
         even = {"side": side, "length": 2 * length, "wider_by": side // 2}
@@ -113,38 +118,52 @@ class InputShapes:
         return sizes
 
     def of_length(self, first: Shapes, length: int) -> Shapes | None:
-        """With the dynamic axes of this length: a decoder's past, or those after the first axis, or else the first.
+        """Returns the shapes with their dynamic axes set to `length`, or None if the inputs would be too large.
 
-        None if that is too large to generate.
+        For a decoder, that sets the length of its cache. Otherwise it sets the dynamic axes after the first or, if
+        there are none, the first axis.
         """
         shapes = self._with_length(first, length)
         limit = max(4 * self._bytes(first) if first else 0, _MOST_BYTES_OF_A_LENGTH)
         return shapes if self._bytes(shapes) <= limit else None
 
     def length_of(self, first: Shapes) -> int | None:
-        """The shortest of the axes that `of_length` sets. None if there are none."""
+        """Returns the length, in `first`, of the shortest axis that `of_length` sets. None if it sets no axis."""
         short, long = (self._with_length(first, length) for length in _SIZES[0])
         sizes = (zip(first[name], short[name], long[name], strict=False) for name in short if name in first)
         return min((size for axes in sizes for size, a, b in axes if a != b), default=None)
 
     def _with_length(self, first: Shapes, length: int) -> Shapes:
-        if first in self._with_a_past():
-            return self._with_a_past(past=length)[self._with_a_past().index(first)]
+        if first in self._decoder_shapes():
+            return self._decoder_shapes(past=length)[self._decoder_shapes().index(first)]
         if self._shapes_for(1, *_SIZES[0]) == self._shapes_for(1, *_SIZES[1]):
             return self._shapes_for(length, *_SIZES[0])
         return self._shapes_for(1, length, length)
 
     def _shapes_for(self, batch: int, side: int, length: int, wider_by: int = 0) -> Shapes:
+        """Fills in the dynamic axes: `batch` for the first, and `side` in an image or `length` in a sequence.
+
+        `wider_by` is added to an image's axes 1 and 3, so that it is not square. Axes with one symbolic name get one
+        size, and a size that the next layer requires comes first.
+        """
         symbols = dict(self._symbols)
 
         def shape_of(value: ValueInfoProto) -> tuple[int, ...]:
-            stated, expected = declared_element(value)[1], self._consumers.shape(value.name)
+            stated = declared_element(value)[1]
+            expected = self._consumers.shape(value.name)
             stated = (None,) * (expected.rank or 2) if stated is None else stated
-            rank, sizes = len(stated), []
+            rank = len(stated)
+            sizes = []
             for axis, size in enumerate(stated):
                 required = expected.size(axis, rank)
-                extent = length if rank < 4 else side + wider_by * (axis % 2) if rank == 4 else side // 4 | side % 2
-                guess = extent if axis else batch
+                if axis == 0:
+                    guess = batch
+                elif rank < 4:
+                    guess = length
+                elif rank == 4:
+                    guess = side + wider_by * (axis % 2)
+                else:  # a volume gets smaller sides, which stay odd if `side` is
+                    guess = side // 4 | side % 2
                 if isinstance(size, str) and required is None:
                     size = symbols.setdefault(size, guess)
                 elif isinstance(size, str) and required:
@@ -154,8 +173,11 @@ class InputShapes:
 
         return {value.name: self._shapes.get(value.name) or shape_of(value) for value in self._values}
 
-    def _with_a_past(self, batch: int = 1, past: int = _PAST) -> list[Shapes]:
-        """For a decoder: its caches hold some steps, and its mask covers those and the new ones, or only the new."""
+    def _decoder_shapes(self, batch: int = 1, past: int = _PAST) -> list[Shapes]:
+        """Returns the shapes to try for a decoder whose key-value caches hold `past` tokens. Empty for other models.
+
+        Some decoders take a mask for the past and the new tokens, and some for the new ones only, so both are tried.
+        """
         caches = {
             value.name: axis % len(stated)
             for value in self._values
@@ -163,8 +185,10 @@ class InputShapes:
             if (axis := self._consumers.axis_that_grows(value.name)) and not isinstance(stated[axis], int)
             if stated[axis] not in self._symbols
         }
+        if not caches:
+            return []
         found: list[Shapes] = []
-        for steps in (_NEW_STEPS, 1) if caches else ():
+        for steps in (_NEW_STEPS, 1):
             shapes = self._shapes_for(batch, steps, steps)
             for name, axis in caches.items():
                 shapes[name] = (*shapes[name][:axis], past, *shapes[name][axis + 1 :])

@@ -23,6 +23,8 @@ _Result = TypeVar("_Result")
 
 
 class Inputs:
+    """The source of a model's batches. Raises InputError if --shape or --inputs doesn't suit the model."""
+
     def __init__(self, flow: Dataflow, options: RunOptions, sizer: "BatchSizer | None" = None) -> None:
         model, consumers = flow.model.proto, Consumers(flow)
         shapes, symbols = requested_sizes(model, options.shape)
@@ -51,11 +53,11 @@ class Inputs:
         return self.reader.why_no_labels if self.reader else "random inputs have no labels; give data with --inputs"
 
     def candidates(self) -> list[Shapes]:
-        """The shapes to try, likeliest first. The user's data has its own, so it gets one empty entry."""
+        """Returns the input shapes to try, likeliest first. The user's data needs none, and gets one empty entry."""
         return [{}] if self.reader else self.shapes.candidates()
 
     def at_first_size_that_runs(self, run: Callable[[Shapes], _Result], failure: type[Exception]) -> _Result:
-        """Try `run` on each candidate until it doesn't raise `failure`."""
+        """Calls `run` with each of the candidate shapes until it doesn't raise `failure`, and returns its result."""
         *likelier, last = self.candidates()
         for shapes in likelier:
             with suppress(failure):
@@ -63,7 +65,7 @@ class Inputs:
         return run(last)
 
     def samples(self, shapes: Shapes) -> Iterator[Batch]:
-        """The user's data, or else as many sets of random inputs as --runs says."""
+        """Yields the batches of the user's data, or else as many random batches as --runs says."""
         if self.reader:
             yield from self.reader.batches()
             return

@@ -20,7 +20,7 @@ _Parts = tuple[str, ...]
 
 
 class Entry(NamedTuple):
-    """A sample's class as a table spells it, and where."""
+    """A sample's class, as the text in a table, with the table's path and the line number."""
 
     text: str
     table: Path
@@ -32,7 +32,10 @@ class Entry(NamedTuple):
 
 
 def read_tables(tables: Sequence[Path], sources: Sequence[Path]) -> dict[Path, Entry]:
-    """Returns an entry for every source, or for none if no table names any. Rows for other files are left out."""
+    """Returns the entry for each source, or an empty dict if the tables name no source at all.
+
+    Rows for other files are ignored. Raises InputError if only some sources have a row, or if two rows conflict.
+    """
     entries: dict[Path, Entry] = {}
     for table in tables:
         for source, entry in _entries_in(table, sources):
@@ -63,11 +66,12 @@ class _FileNames:
                     self._by_ending.setdefault(spelling[start:], []).append(source)
 
     def named_by(self, cell: str) -> list[Path]:
+        """Returns the sources whose path equals this cell, relative to the table's folder, or else ends with it."""
         parts = _parts(cell)
         return self._by_relative_path.get(parts) or self._by_ending.get(parts, [])
 
     def named_before_a_move(self, cell: str) -> list[Path]:
-        """For a path from the time when the table's folder had another name or place."""
+        """Returns the sources whose relative path this cell ends with, as it does if the folder has since moved."""
         parts = _parts(cell)
         endings = (self._by_relative_path.get(parts[start:]) for start in range(len(parts)))
         return next(filter(None, endings), [])
@@ -80,7 +84,9 @@ def _parts(path: str) -> _Parts:
 
 
 def _entries_in(table: Path, sources: Sequence[Path]) -> Iterator[tuple[Path, Entry]]:
-    (rows, delimiter), names = read_rows(table), _FileNames(table.parent, sources)
+    """Yields each source that a table names, with its entry."""
+    rows, delimiter = read_rows(table)
+    names = _FileNames(table.parent, sources)
     if delimiter == " ":
         rows = [Row(row.line, _with_the_name_joined(row.cells, names)) for row in rows]
     columns = list(zip_longest(*(row.cells for row in rows), fillvalue=""))
@@ -92,7 +98,8 @@ def _entries_in(table: Path, sources: Sequence[Path]) -> Iterator[tuple[Path, En
         return
     class_column = _class_column(table, rows[: min(used)], [rows[at] for at in used], name_column)
     for at, files in used.items():
-        entry, name = Entry(columns[class_column][at], table, rows[at].line), columns[name_column][at]
+        entry = Entry(columns[class_column][at], table, rows[at].line)
+        name = columns[name_column][at]
         if files[1:]:
             cause = f"`{name}`, on {entry.place}, may be {listed(map(str, files), ' or ')}"
             raise InputError(f"{cause}; write each file's path from the table's folder, with its suffix")
@@ -131,11 +138,15 @@ def _file_column(table: Path, columns: Sequence[Sequence[str]], names: _FileName
 
 
 def _naming(cells: Sequence[str], files: Sequence[list[Path]]) -> Iterator[str]:
+    """Yields the cells that name a file."""
     return (cell for cell, found in zip(cells, files, strict=True) if found)
 
 
 def _class_column(table: Path, above: Sequence[Row], rows: Sequence[Row], name_column: int) -> int:
-    """Returns the column with a heading such as `label`, or else the only other one. Numbers go before names."""
+    """Returns the column of classes: the one with a heading such as `label`, or else the only other column.
+
+    If several columns have such a heading, one of numbers is preferred to one of names.
+    """
     columns = dict(enumerate(zip_longest(*(row.cells for row in rows), fillvalue="")))
     others = {at: cells for at, cells in columns.items() if at != name_column and any(cells)}
     if header := next((row for row in reversed(above) if _headed_columns(row, others)), None):
@@ -155,5 +166,6 @@ def _class_column(table: Path, above: Sequence[Row], rows: Sequence[Row], name_c
 
 
 def _headed_columns(header: Row, columns: Mapping[int, _Parts]) -> dict[int, _Parts]:
+    """Returns the columns whose heading is a word such as `label` or `class`."""
     headings = dict(enumerate(header.cells))
     return {at: cells for at, cells in columns.items() if CLASS_HEADING.fullmatch(headings.get(at, ""))}

@@ -31,16 +31,24 @@ _LIKE_LABELS = re.compile(r"label|class|target|annot|truth|^y[\W_]|\.(csv|tsv|js
 
 
 class _Origin(NamedTuple):
-    """One way to keep labels. `read` takes the model's number of classes, and returns a label for each sample."""
+    """Where the labels are stored: a description for the report, and a function that reads them.
+
+    `read` takes the model's number of classes, and returns a label for each sample.
+    """
 
     words: str
     read: Callable[[int | None], list[Any]]
 
 
 class Labels:
+    """The labels of the user's data. The first of the supported ways to store them that is found is used."""
+
     def __init__(self, listing: Listing, input_names: Sequence[str], counts: Mapping[Path, int]) -> None:
         """`counts` has the number of samples in each source, once the data has been read through."""
-        self._listing, self._sources, self._input_names, self._counts = listing, listing.sources, input_names, counts
+        self._listing = listing
+        self._sources = listing.sources
+        self._input_names = input_names
+        self._counts = counts
         self._texts = [
             file for file in listing.skipped if file.suffix.lower() in TEXT_SUFFIXES and is_labels(file.stem)
         ]
@@ -50,12 +58,12 @@ class Labels:
 
     @property
     def origin(self) -> str | None:
-        """In words. None if there are no labels."""
+        """Where the labels came from, to follow "the labels are" in the report. None if there are no labels."""
         return self._origin.words if self._origin else None
 
     @property
     def why_none(self) -> str:
-        """Says that there are no labels, names what the user may have meant as labels, and gives the cure."""
+        """The message for data without labels. It names any file that may have been meant as labels, and what to do."""
         if splits := self._splits:
             names = listed(f"`{folder.name}`" for folder in splits)
             best = next((folder for folder in splits if not folder.name.lower().startswith("train")), splits[0])
@@ -72,13 +80,17 @@ class Labels:
         return f"--inputs has no labels, and bnfold reads none from {listed(map(str, unread))}; {_WHERE_LABELS_GO}"
 
     def of(self, numbers: Sequence[int], classes: int | None) -> list[Any]:
-        """`numbers` are those of `Batch`. `classes` is how many the model has, if that is known."""
+        """Returns the labels of the samples at these positions.
+
+        `classes` is the model's number of classes, if known.
+        """
         assert self._origin
         if classes not in self._labels:
             self._labels[classes] = self._origin.read(classes)
         return [self._labels[classes][number] for number in numbers]
 
     def _saved_within(self) -> _Origin | None:
+        """Finds labels that are stored with the samples, in the same .npz file or folder."""
         if self._listing.are_images or self._within(self._sources[0]) is None:
             return None
 
@@ -90,19 +102,20 @@ class Labels:
         return _Origin("saved with the samples", read)
 
     def _y_files(self) -> _Origin | None:
-        """A y_NAME.npy for each x_NAME.npy."""
+        """Finds labels in a y_NAME.npy for each x_NAME.npy."""
         by_name = {name_without("y", file): file for file in (*self._listing.skipped, *self._beside)}
         found = {source: by_name.get(name) for source in self._sources if (name := name_without("x", source))}
         files = [file for file in found.values() if file]
         if not files:
             return None
         if lacking := next((source for source in self._sources if not found.get(source)), None):
-            cause = f"{lacking} has no file of labels, as {files[0].name} is for its samples"
+            cause = f"{lacking} has no file of labels like {files[0].name}"
             raise InputError(f"{cause}; add one, or give --inputs only a file that has labels")
         return _Origin(_those_of(files), lambda _: self._from_arrays(files))
 
     def _tables(self) -> _Origin | None:
-        # A line such as `0 cat` in a list of the folders is no row for 0.png.
+        """Finds labels in tables such as labels.csv, as class numbers or as class names."""
+        # A class list is not a table: its line `0 cat` must not be read as the label of 0.png.
         tables = [file for file in self._texts if not self._lists_the_folders(file)]
         if not (entries := read_tables(tables, self._sources)):
             return None
@@ -127,9 +140,9 @@ class Labels:
         return _Origin(f"{_those_of(used)}, in the order {listed(quoted(in_order(names)))}", read)
 
     def _classes(self) -> _Origin | None:
-        """A folder for each class."""
+        """Finds labels in the folder names, where there is a folder for each class."""
         folders = set(self._folders.values())
-        # An array of labels within such a folder shows that it is no class. One beside them holds their names.
+        # A folder that holds an array of labels is not a class. An array beside the folders only lists class names.
         holds_labels = any(file.parent.absolute() in folders for file in _label_files(self._listing.skipped))
         if not folders or self._splits or holds_labels:
             return None
@@ -143,6 +156,7 @@ class Labels:
         return _Origin(words, lambda classes: self._repeated(texts, class_numbers(names, classes, top)))
 
     def _arrays(self) -> _Origin | None:
+        """Finds labels in separate arrays, such as labels.npy."""
         files = _label_files(self._listing.skipped)
         return _Origin(_those_of(files), lambda _: self._from_arrays(files)) if files else None
 
@@ -153,13 +167,16 @@ class Labels:
 
     @cached_property
     def _splits(self) -> list[Path]:
-        """Folders such as train/ and val/. One such name alone may be a class."""
+        """The folders that are data splits, such as train/ and val/. A single folder of such a name may be a class."""
         found = [folder for folder in dict.fromkeys(self._folders.values()) if _SPLIT.fullmatch(folder.name)]
         return found if found[1:] else []
 
     @cached_property
     def _beside(self) -> list[Path]:
-        """The files beside a single source, which --inputs may have named without its folder."""
+        """The files next to the only source, if there is just one.
+
+        --inputs may have named it in place of its folder.
+        """
         with suppress(OSError):
             if len(self._sources) == 1:
                 return [file for file in entries_of(self._sources[0].parent) if file != self._sources[0]]
@@ -170,15 +187,18 @@ class Labels:
         return [labels[texts[source]] for source in self._sources for _ in range(self._counts[source])]
 
     def _from_arrays(self, files: Sequence[Path]) -> list[Any]:
+        """Reads labels from arrays: one array for each source, or else any number that together cover all samples."""
         arrays = [self._array_in(file, ()) for file in files]
         if len(arrays) == len(self._sources):
             counts = [self._counts[source] for source in self._sources]
             return [label for found in zip(files, arrays, counts, strict=True) for label in _one_for_each(*found)]
         labels = [label for array in arrays if array is not None for label in np.atleast_1d(array)]
-        _require_as_many(f"{files[0]}{', with the others,' * len(arrays[1:2])}", labels, sum(self._counts.values()))
+        holder = f"{files[0]}, with the others," if len(arrays) > 1 else str(files[0])
+        _require_as_many(holder, labels, sum(self._counts.values()))
         return labels
 
     def _within(self, source: Path) -> Array | None:
+        """Returns the labels that are stored inside a source, if it has any."""
         if source.is_dir():
             files = [file for file in _label_files(entries_of(source)) if file.stem not in self._input_names]
             return self._array_in(files[0], ()) if files else None
@@ -186,17 +206,23 @@ class Labels:
 
     @staticmethod
     def _array_in(path: Path, input_names: Sequence[str]) -> Array | None:
-        """The one that is named as labels are, or else `y`, or else an unnamed one that no input takes."""
+        """Returns the labels in a .npy or .npz file, or None.
+
+        In a .npz file, they are the array with a name such as `labels`, or else `y`, or else an unnamed array that no
+        input takes.
+        """
         with explained_damage(path):
             loaded = open_numpy(path)
             if isinstance(loaded, np.ndarray):
                 return loaded
             with loaded:
                 others = [name for name in loaded.files if name not in input_names]
-                lacking = len(input_names) - (len(loaded.files) - len(others))
-                # `classes` may well hold the classes' names.
-                named = sorted(filter(is_labels, others), key=lambda name: name.lower().endswith("classes"))
-                keys = [*named, *({"y"} & {*others} if others[lacking:] else ()), *unnamed_keys(others)[lacking:]]
+                inputs_without_a_name = len(input_names) - (len(loaded.files) - len(others))
+                # An array called `classes` comes last, since it may hold the class names.
+                keys = sorted(filter(is_labels, others), key=lambda name: name.lower().endswith("classes"))
+                if "y" in others and others[inputs_without_a_name:]:
+                    keys.append("y")
+                keys += unnamed_keys(others)[inputs_without_a_name:]
                 return member(path, loaded, keys[0]) if keys else None
 
 
@@ -206,9 +232,13 @@ def _label_files(files: Sequence[Path]) -> list[Path]:
 
 
 def _one_for_each(path: Path, array: Array | None, samples: int) -> list[Any]:
-    labels = (
-        [] if array is None else [array[()]] if samples == 1 and array.shape[:1] != (1,) else [*np.atleast_1d(array)]
-    )
+    """Splits an array into one label for each sample. For a single sample, the whole array may be its label."""
+    if array is None:
+        labels = []
+    elif samples == 1 and array.shape[:1] != (1,):
+        labels = [array[()]]
+    else:
+        labels = [*np.atleast_1d(array)]
     _require_as_many(str(path), labels, samples)
     return labels
 
@@ -220,7 +250,7 @@ def _require_as_many(holder: str, labels: Sequence[Any], samples: int) -> None:
 
 
 def _top_folders(sources: Sequence[Path]) -> dict[Path, Path]:
-    """For each source, where its path parts from the others'. Empty unless each lies in such a folder."""
+    """Maps each source to its top folder below the folder that all share. Empty if a source has no such folder."""
     top = Path(os.path.commonpath([source.absolute().parent for source in sources]))
     below = {source: source.absolute().relative_to(top).parts for source in sources}
     return {source: top / parts[0] for source, parts in below.items()} if min(map(len, below.values())) > 1 else {}
@@ -240,7 +270,7 @@ def _require_no_numbers(entries: Sequence[Entry]) -> None:
 
 
 def _require_every_class(entries: Sequence[Entry], classes: int) -> None:
-    """Refuses too few or too many class names. Either would shift the numbers that sorting gives the others."""
+    """Refuses a table with fewer or more class names than the model has classes, since sorting would misnumber them."""
     sizes, table = Counter(entry.text for entry in entries), entries[0].table
     cause = f"{table} has {counted(len(sizes), 'class name')}, and the model has {classes} classes"
     if len(sizes) < classes:
@@ -251,5 +281,5 @@ def _require_every_class(entries: Sequence[Entry], classes: int) -> None:
 
 
 def _is_empty_folder(path: Path) -> bool:
-    """A class that has no samples still takes its place in the order."""
+    """Whether a path is an empty folder. That is a class without samples, which still takes up a class index."""
     return path.is_dir() and not entries_of(path)

@@ -12,7 +12,7 @@ from bnfold.wording import counted, listed
 
 FORMATS = "a .npy, .npz or .pb file, an image, or a folder of them"
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
-# Pictures that would otherwise be skipped in silence, or taken for damaged arrays.
+# Image formats that bnfold can't read. They get an error, so as not to be skipped silently or read as damaged arrays.
 _UNREADABLE = (".avif", ".cr2", ".dng", ".heic", ".heif", ".jxl", ".nef")
 _LABELS = re.compile(r"(.*[\W_])?(labels?|targets?|classes)", re.IGNORECASE)
 ARRAY_SUFFIXES = (".npy", ".npz")
@@ -26,20 +26,27 @@ _PICTURE_FOLDER = re.compile(
 
 
 class _Found(NamedTuple):
+    """What a folder and its subfolders hold: the images, the sources of arrays, and all files of any kind."""
+
     images: list[Path]
     arrays: list[Path]
     files: list[Path]
 
 
 class Listing(NamedTuple):
+    """The sources of the user's data. A source is a file, or a folder that holds one set of inputs."""
+
     sources: list[Path]
     are_images: bool
-    # The other files that lie beside them, or in folders beside them.
+    # The files in the --inputs folder that are not used as data.
     skipped: Sequence[Path] = ()
 
 
 def list_sources(path: Path, input_names: Sequence[str], samples_in: Callable[[Path], int]) -> Listing:
-    """`samples_in` counts the samples of a source of arrays. It gives 0 for one that the model doesn't take."""
+    """Lists the data under a path, and decides whether it is images or arrays.
+
+    `samples_in` counts the samples in a source of arrays, and returns 0 if the model doesn't take them.
+    """
     try:
         path.stat()
         if not path.is_dir():
@@ -53,12 +60,12 @@ def list_sources(path: Path, input_names: Sequence[str], samples_in: Callable[[P
         unread = listed(f"`{file.relative_to(path)}`" for file in files)
         cause = f"holds no data that bnfold reads, only {unread}" if unread else "holds no data"
         raise InputError(f"the --inputs folder {path} {cause}; name {FORMATS}")
-    # A folder of images may hold an array of labels, and a folder of arrays some plots.
+    # A folder of images may also hold an array of labels, and a folder of arrays may also hold plots.
     if images and arrays and len(input_names) == 1:
         samples = next((total for total in accumulate(map(samples_in, arrays)) if total >= len(images)), None)
         if samples is None and (fitting := next(filter(samples_in, arrays), None)):
             cause = f"holds {counted(len(images), 'image')}, and also arrays that the model takes, such as {fitting}"
-            raise InputError(f"the --inputs folder {path} {cause}; name the one or move the other away")
+            raise InputError(f"the --inputs folder {path} {cause}; move either the images or the arrays away")
         arrays = arrays if samples else []
     sources = arrays or images
     if unreadable := next((source for source in sources if source.suffix.lower() in _UNREADABLE), None):
@@ -72,22 +79,26 @@ def unreadable_image(path: Path, form: str) -> InputError:
 
 
 def numbered_tensors(entries: Sequence[Path]) -> dict[int, Path]:
-    """The files of an ONNX test data set, by the position of their input."""
+    """Returns the input_N.pb files of an ONNX test data set, keyed by N."""
     return {int(match[1]): entry for entry in entries if (match := _NUMBERED_TENSOR.fullmatch(entry.name))}
 
 
 def arrays_by_name(entries: Sequence[Path], input_names: Sequence[str]) -> dict[str, Path]:
-    """For a model of several inputs, a .npy file named after each. Empty unless all are there."""
+    """Returns the NAME.npy file of each input, if the model has several inputs and each has one. Otherwise empty."""
     found = {entry.stem: entry for entry in entries if entry.suffix.lower() == ".npy"}
     return {name: found[name] for name in input_names} if input_names[1:] and found.keys() >= {*input_names} else {}
 
 
 def is_labels(name: str) -> bool:
+    """Whether a file's or an array's name suggests labels, as `labels` and `val_targets` do."""
     return bool(_LABELS.fullmatch(name))
 
 
 def name_without(letter: str, path: Path) -> Path | None:
-    """Returns what x_test.npy and y_test.npy share, given the letter of either. None for a file of another name."""
+    """Returns the path with its letter x or y replaced by `*`, so that x_test.npy and y_test.npy give the same.
+
+    Returns None unless the file holds arrays, and its name has `letter` as a word of its own.
+    """
     name, found = re.subn(rf"(?<![a-z0-9]){letter}(?![a-z0-9])", "*", path.stem.lower(), count=1)
     return path.with_name(name) if found and path.suffix.lower() in ARRAY_SUFFIXES else None
 
@@ -97,15 +108,19 @@ def _is_image(path: Path) -> bool:
 
 
 def _walk(folder: Path, input_names: Sequence[str], seen: set[str]) -> _Found:
-    """Of a folder's own data of each kind and its subfolders', the larger amount counts. Links are followed once."""
+    """Finds the images and the arrays in a folder and its subfolders. `seen` makes sure that a link is followed once.
+
+    If both the folder itself and its subfolders hold data of one kind, the side with more files is taken.
+    """
     entries = entries_of(folder)
     if datasets := [entry for entry in entries if entry.name.lower().startswith("test_data_set_") and entry.is_dir()]:
         return _Found([], datasets, [])
     if numbered_tensors(entries) or arrays_by_name(entries, input_names):
         return _Found([], [folder], [])
-    files, below = [entry for entry in entries if entry.is_file() or not entry.exists()], dict[Path, _Found]()
+    files = [entry for entry in entries if entry.is_file() or not entry.exists()]
     if broken := next((file for file in files if not (file.exists() or file.suffix)), None):
         raise InputError(f"{broken}, in --inputs, is a link to a folder that does not exist; mend or remove it")
+    below: dict[Path, _Found] = {}
     for entry in entries:
         if (
             entry.is_dir()
@@ -128,19 +143,19 @@ def _walk(folder: Path, input_names: Sequence[str], seen: set[str]) -> _Found:
 
 
 def _without_y_files(arrays: list[Path]) -> list[Path]:
-    """Without `y_test.npy`, if there is a file such as `x_test.npy`."""
+    """Drops label files such as `y_test.npy`, if there is a file such as `x_test.npy`."""
     x_files = {file for file in arrays if name_without("x", file)}
     return [file for file in arrays if not x_files or file in x_files or not name_without("y", file)]
 
 
 def _without_masks(images: list[Path]) -> list[Path]:
-    """Without `cat_mask.png`, if there is a `cat.jpg`."""
+    """Drops masks such as `cat_mask.png`, if there is a `cat.jpg`."""
     stems = {image.stem for image in images}
     return [image for image in images if (stem := _MASK_SUFFIX.sub("", image.stem)) == image.stem or stem not in stems]
 
 
 def _pictures_among(folders: dict[Path, list[Path]]) -> list[Path]:
-    """Folders side by side are classes, unless some hold the masks or depth maps of another's pictures."""
+    """Returns the images in sibling folders, without the folders that hold masks or depth maps of the others."""
     masks = [folder for folder in folders if _MASK_FOLDER.fullmatch(folder.name)]
     pictures = [folder for folder in folders if _PICTURE_FOLDER.fullmatch(folder.name) and folder not in masks]
     stems = {folder: {_MASK_SUFFIX.sub("", image.stem) for image in images} for folder, images in folders.items()}
@@ -156,7 +171,7 @@ def _pictures_among(folders: dict[Path, list[Path]]) -> list[Path]:
 
 
 def entries_of(folder: Path) -> list[Path]:
-    """In natural order, with 2 before 10, and without hidden files, such as the `._photo.jpg` of macOS."""
+    """Lists a folder in natural order, with 2 before 10. Hidden files, such as macOS's `._photo.jpg`, are left out."""
 
     def order(path: Path) -> list[str | int]:
         return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", path.name))]

@@ -12,12 +12,15 @@ from bnfold.graph.proto import TensorProto, text
 from bnfold.graph.signature import Shape, fits
 from bnfold.wording import counted, listed
 
-# Takes a line about what was assumed, for the report.
+# A function that records an assumption, as a line for the report.
 Note = Callable[[str], None]
 
 
 def by_name(source: str, saved: Saved, inputs: Sequence[ModelInput], note: Note) -> dict[str, Array]:
-    """Unnamed arrays go to the remaining inputs in order. Extra arrays that look like more samples are an error."""
+    """Assigns a source's arrays to the inputs: by name, and then the unnamed ones in order.
+
+    Raises InputError if an input gets no array, or if a spare array has the shape of more samples.
+    """
     lacking = [wanted for wanted in inputs if wanted.name not in saved.named]
     spare = saved.unnamed[len(lacking) :]
     if len(saved.unnamed) < len(lacking) or any(_arranged(array, lacking[-1].shape) for array in spare):
@@ -38,8 +41,9 @@ def by_name(source: str, saved: Saved, inputs: Sequence[ModelInput], note: Note)
 
 
 def in_batches(source: str, array: Array, wanted: ModelInput, note: Note) -> list[Array]:
-    """Views of the array that suit the input, except that the last may have too few samples."""
-    found, shape = _arranged(array, wanted.shape), wanted.likely_shape
+    """Splits an array into views whose shape the input takes. The last one may have too few samples."""
+    found = _arranged(array, wanted.shape)
+    shape = wanted.likely_shape
     said = f"{source}: `{text(wanted.name)}` is {array.dtype.name}{list(wanted.swapped(array).shape)}"
     if shape and len(shape) > 2 and array.ndim >= len(shape) - 1 and not _arranged(array, shape):
         channels = 1 - len(shape)
@@ -58,6 +62,7 @@ def in_batches(source: str, array: Array, wanted: ModelInput, note: Note) -> lis
 
 
 def _arranged(array: Array, shape: Shape | None) -> tuple[list[Array], str | None] | None:
+    """Returns batches of this shape made from the array, and any assumption needed. None if the array doesn't fit."""
     if shape is None or fits(shape, array.shape):
         return [array], None
     if not array.size:
@@ -78,8 +83,9 @@ def _arranged(array: Array, shape: Shape | None) -> tuple[list[Array], str | Non
 
 
 def in_type(source: str, array: Array, wanted: ModelInput, note: Note) -> Array:
-    """A float may be rounded to a narrower one. Any other cast must keep every value."""
-    dtype, said = _dtype(wanted.elem_type), f"{source}: `{text(wanted.name)}` is {array.dtype.name}"
+    """Casts an array to the input's element type. A float may be rounded, but any other cast must keep every value."""
+    dtype = _dtype(wanted.elem_type)
+    said = f"{source}: `{text(wanted.name)}` is {array.dtype.name}"
     is_text = array.dtype.kind in "OSU"
     if is_text and wanted.elem_type == TensorProto.STRING:
         return (np.char.decode(array, errors="replace") if array.dtype.kind == "S" else array).astype(object)
@@ -87,16 +93,11 @@ def in_type(source: str, array: Array, wanted: ModelInput, note: Note) -> Array:
     is_raw = array.dtype.type is np.void
     if is_raw and dtype and wanted.elem_type not in NATIVE and array.dtype.itemsize == dtype.itemsize:
         return np.array(array.view(dtype), order="C")
-    if (
-        dtype is None
-        or is_text
-        or is_raw
-        or array.dtype.kind in "mM"
-        or (array.dtype.kind == "c") > (dtype.kind == "c")
-    ):
+    is_time = array.dtype.kind in "mM"
+    if dtype is None or is_text or is_raw or is_time or (array.dtype.kind == "c" and dtype.kind != "c"):
         raise InputError(f"{said}, but the model takes {wanted.description}; convert it")
     with np.errstate(all="ignore"):
-        # Only NumPy's own types can be cast to all others.
+        # Only NumPy's built-in types can be cast to every other, so narrow floats go through float32.
         plain = array if array.dtype.kind in "biuc" or array.dtype.itemsize > 2 else array.astype(np.float32)
         cast = np.array(plain, dtype, order="C")
         if elem_type_of(array) == wanted.elem_type:
@@ -113,7 +114,7 @@ def in_type(source: str, array: Array, wanted: ModelInput, note: Note) -> Array:
 
 
 def _dtype(elem_type: int) -> DType | None:
-    """None unless the type is numeric."""
+    """Returns the NumPy type of an ONNX element type, or None if it is not numeric."""
     if elem_type in READABLE:
         return numpy_type(elem_type)
     from onnx import helper

@@ -17,20 +17,20 @@ _TIME = re.compile(r"t|l|s|.*(time|seq|steps|frames|len).*", re.IGNORECASE)
 
 
 class NoInputsError(Exception):
-    """No usable input can be made up."""
+    """No usable random input can be generated for a model."""
 
 
 @dataclass(frozen=True)
 class ModelInput:
-    """One of a model's inputs."""
+    """One of a model's inputs: what it declares, and what else is known of its shape."""
 
     name: str
     description: str
     elem_type: int
     shape: Shape | None
-    # The same, with the sizes that --shape gives, and those that the layers after it need.
+    # `shape`, filled in with the sizes that --shape gives and those that the layers after it need.
     likely_shape: Shape | None
-    # 1 for a sequence with time first.
+    # 0, or 1 for a time-major sequence.
     batch_axis: int = 0
     # The height and width that the model's metadata gives.
     usual_size: tuple[int, int] | None = None
@@ -39,13 +39,17 @@ class ModelInput:
         return f"`{text(self.name)}` {self.description}"
 
     def batch_first(self) -> "ModelInput":
+        """Returns the input with the batch axis first in its shapes. `batch_axis` still says where the model has it."""
         shapes = [
             shape and (shape[1], shape[0], *shape[2:]) for shape in (self.shape, self.likely_shape) if self.batch_axis
         ]
         return replace(self, shape=shapes[0], likely_shape=shapes[1]) if shapes else self
 
     def swapped(self, array: Array) -> Array:
-        """With the batch axis first, or back in its place. An array may stack whole batches, or be one sample."""
+        """Swaps the first two axes of a time-major input's array, which converts it to batch-first or back.
+
+        The array may have an extra first axis that stacks whole batches. A single sample is returned unchanged.
+        """
         stacked = array.ndim - len(self.likely_shape or ())
         return array.swapaxes(stacked, stacked + 1) if self.batch_axis and stacked >= 0 else array
 
@@ -76,21 +80,25 @@ def model_inputs(
 
 
 def _batch_axis(name: str, shape: Shape, consumers: Consumers) -> int:
+    """Guesses the batch axis, 0 or 1, from the names of the dimensions and from the nodes that read the input."""
     named = [axis for axis, size in enumerate(shape[:2]) if isinstance(size, str) and _BATCH.fullmatch(size)]
     is_time = bool(shape) and isinstance(shape[0], str) and _TIME.fullmatch(shape[0]) and len(shape) > 2
-    # [B, N, 3] is a batch of point clouds, and [1, N, 3] may be one.
+    # A second axis called N need not be the batch: in [B, N, 3] and [1, N, 3], it counts a point cloud's points.
     if named[:1] == [0] or (named and (is_time or "batch" in str(shape[1]).lower())):
         return named[0]
-    return int(len(shape) > 1 and bool((is_time and not isinstance(shape[1], int)) or consumers.has_time_first(name)))
+    if len(shape) < 2:
+        return 0
+    is_time_major = (is_time and not isinstance(shape[1], int)) or consumers.has_time_first(name)
+    return 1 if is_time_major else 0
 
 
 def sample_axes(feeds: Mapping[str, Any], inputs: Sequence[ModelInput]) -> tuple[int, dict[str, int]]:
-    """The number of samples in a batch, and the sample axis of each input that has a row for each of them."""
+    """Returns the number of samples in a batch, and the sample axis of each input that has a row for every sample."""
     arrays = {wanted: feeds[wanted.name] for wanted in inputs if isinstance(feeds[wanted.name], np.ndarray)}
     lengths = {
         wanted: array.shape[wanted.batch_axis] for wanted, array in arrays.items() if array.ndim > wanted.batch_axis
     }
-    # A vector alone is one sample, such as a waveform.
+    # A 1-D array is one sample, such as a waveform, so only an input of higher rank gives the count.
     count = next((length for wanted, length in lengths.items() if arrays[wanted].ndim > 1), 1) or 1
     return count, {wanted.name: wanted.batch_axis for wanted, length in lengths.items() if length == count}
 
@@ -103,7 +111,7 @@ def usual_image_size(model: ModelProto) -> tuple[int, int] | None:
 
 
 def is_mask(value: ValueInfoProto) -> bool:
-    """A rewrite may rely on a mask holding only 0 and 1."""
+    """Whether an input is named as a mask. It then gets only 0 and 1, since a valid rewrite may rely on that."""
     return "mask" in text(value.name).lower()
 
 

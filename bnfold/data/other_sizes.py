@@ -14,19 +14,21 @@ from bnfold.graph.analysis.dataflow import Dataflow
 from bnfold.graph.signature import declared, fed_inputs
 from bnfold.runtime.sessions import DoesNotRunError
 
-# A sample gets about four times or a quarter of its values. The second factor is for a limit on the length.
+# The factors for a dynamic axis, tried in order. The second is for a model that limits the length, and for a sample
+# with several dynamic axes, so that its number of values changes by about four.
 _LARGER, _SMALLER = (4, 2), (1 / 4, 1 / 2)
 
 _Result = TypeVar("_Result")
-# An input, and one of its axes.
+# An input's name, and one of its axes.
 _Place = tuple[str, int]
 
 
 def dynamic_axes(flow: Dataflow, batch: Batch) -> list[list[_Place]]:
-    """The inputs' axes of any size, other than the sample axes. Those that have one name are grouped."""
+    """Returns the inputs' dynamic axes, other than the sample axes, grouped by their symbolic name or else by size."""
     groups: dict[object, list[_Place]] = defaultdict(list)
     for value in fed_inputs(flow.model.proto):
-        shape, needed = batch.shapes[value.name], Consumers(flow).shape(value.name)
+        shape = batch.shapes[value.name]
+        needed = Consumers(flow).shape(value.name)
         for axis, stated in enumerate(declared(value)[1] or [None] * len(shape)):
             if not isinstance(stated, int) and axis != batch.axes.get(value.name) and not needed.size(axis, len(shape)):
                 groups[stated or shape[axis]].append((value.name, axis))
@@ -36,9 +38,10 @@ def dynamic_axes(flow: Dataflow, batch: Batch) -> list[list[_Place]]:
 def at_other_sizes(
     flow: Dataflow, batches: Sequence[Batch], run: Callable[[Batch], _Result]
 ) -> Iterator[dict[int, _Result]]:
-    """For a larger and a smaller size, what `run` gives for each batch that the model takes so, by its position.
+    """Calls `run` on the batches at a larger and at a smaller size, and yields the results for each size.
 
-    All dynamic axes change together or, if the model doesn't run then, one group at a time.
+    The results are keyed by the batch's position, and leave out batches that the model refuses. All dynamic axes change
+    together or, if the model doesn't run then, one group at a time.
     """
     groups = dynamic_axes(flow, batches[0])
     together = [place for group in groups for place in group]
@@ -50,7 +53,7 @@ def at_other_sizes(
 
 
 def large_batch(batches: Sequence[Batch], size: int) -> Batch:
-    """One batch of that size, of the first batch's samples and of those that can be fed with them."""
+    """Returns a batch of `size` samples, by repeating those of the first batch and of the batches that can join it."""
     whole = joined([batch for batch in batches if batches[0].can_join(batch)])
     return whole.take(np.arange(size) % whole.count)
 
@@ -59,7 +62,9 @@ def _at_first_size_that_runs(
     batches: Sequence[Batch], places: Sequence[_Place], factors: Sequence[float], run: Callable[[Batch], _Result]
 ) -> dict[int, _Result]:
     has_several_axes = max(Counter(name for name, _ in places).values()) > 1
-    for factor in factors[has_several_axes:]:
+    if has_several_axes:
+        factors = factors[1:]
+    for factor in factors:
         found = {}
         for position, batch in enumerate(batches):
             if (resized := _resized(batch, places, factor)).shapes != batch.shapes:
@@ -71,6 +76,7 @@ def _at_first_size_that_runs(
 
 
 def _resized(batch: Batch, places: Sequence[_Place], factor: float) -> Batch:
+    """Scales the length of these axes by `factor`, by repeating or cropping the values."""
     feeds = dict(batch.feeds)
     for name, axis in places:
         if size := feeds[name].shape[axis]:

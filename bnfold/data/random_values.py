@@ -38,11 +38,15 @@ class RandomValues:
         self._seed = seed
 
     def usual(self, shapes: Shapes, run: int) -> Batch:
+        """Returns the batch that a model most likely accepts.
+
+        Flags are true in even runs, and unknown integers are 1.
+        """
         flags = dict.fromkeys(self._flags(shapes), run % 2 == 0)
         return self._sample(shapes, run, Integers.ONES, flags)
 
     def unusual(self, shapes: Shapes, run: int) -> Iterator[Batch]:
-        """Samples with the values that `usual` leaves out: false flags, and integers other than 1."""
+        """Yields batches with the values that `usual` leaves out: false flags, and integers other than 1."""
         flags = self._flags(shapes)
         if flags:
             yield self._sample(shapes, run, Integers.ONES, dict.fromkeys(flags, False))
@@ -68,11 +72,12 @@ class RandomValues:
         return Batch(feeds, kind + (f", with {listed(unset)} false," if unset else ""), count=count, axes=axes)
 
     def _flags(self, shapes: Shapes) -> list[str]:
+        """Returns the flags, which are the boolean inputs of one element."""
         booleans = (value.name for value in self._values if declared_element(value)[0] == TensorProto.BOOL)
         return [name for name in booleans if prod(shapes[name]) == 1]
 
     def _is_plain_integer(self, value: ValueInfoProto) -> bool:
-        """Whether the input's range is unknown: it is neither a pixel nor an index into a stored table."""
+        """Whether an input is an integer of unknown range: too wide for pixels, and no index into a stored table."""
         elem_type = declared_element(value)[0]
         is_wide = elem_type in READABLE and elem_type not in FLOATS and BITS[elem_type] > 16
         return is_wide and not self._consumers.index_limit(value.name)
@@ -96,7 +101,7 @@ class RandomValues:
         elif elem_type in FLOATS:
             values = rng.standard_normal(shape, np.float32)
         elif elem_type == TensorProto.BOOL:
-            # A mask is mostly set, since an empty one often gives NaN.
+            # A boolean mask is mostly true, since an all-false one often gives NaN.
             values = rng.random(shape) < 0.9 if flag is None else np.full(shape, flag)
             if flag is None and values.all():
                 values.flat[-1] = False

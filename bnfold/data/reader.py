@@ -25,14 +25,16 @@ if TYPE_CHECKING:  # `fuse` checks the data without loading onnxruntime
     from bnfold.data.batching import BatchSizer
     from bnfold.data.images import ImageCache
 
-# A network halves a picture at most seven times. It is tried on sides of at least the largest such stride.
+# The total strides to try. A network halves an image at most seven times.
 _STRIDES = [1 << halvings for halvings in range(8)]
 
-# Enough to measure the deviation of the data within a tenth.
+# How many files `some_batches` reads. That is enough to measure the data's standard deviation within a tenth.
 _SOME_FILES = 64
 
 
 class Reader:
+    """Reads the files of --inputs as batches, and records what it had to assume about them."""
+
     def __init__(self, path: Path, inputs: list[ModelInput], options: RunOptions, sizer: "BatchSizer | None") -> None:
         self._options = options
         self._names = [wanted.name for wanted in inputs]
@@ -43,7 +45,8 @@ class Reader:
         self._splitter = Splitter(inputs, sizer, listing.are_images, self.assumed)
         # How many samples each source held, of those that were read.
         self._counts: dict[Path, int] = {}
-        self._sources_to_check, self._room_for_pictures = listing.sources, 0
+        self._sources_to_check = listing.sources
+        self._room_for_pictures = 0
         if listing.are_images and len(inputs) != 1:
             raise InputError(f"{path} holds images, but the model takes {len(inputs)} inputs; save them in a .npz file")
         if options.shape and not listing.are_images:
@@ -61,27 +64,33 @@ class Reader:
             self._note(f"skipped {counted(len(listing.skipped), 'other file')} in the folder: {names}")
 
     def batches(self, numbers: Iterable[int] | None = None) -> Iterator[Batch]:
-        """All samples or, once those have been read, only the ones at these positions."""
+        """Yields all samples in batches, or only those at the positions `numbers`, which needs a full pass first."""
         batches = self._as_saved(None if numbers is None else set(numbers))
-        return in_fixed_size(
-            self._splitter, images_together(self._splitter, batches) if self._listing.are_images else batches
-        )
+        if self._listing.are_images:
+            batches = images_together(self._splitter, batches)
+        return in_fixed_size(self._splitter, batches)
 
     def some_batches(self, images: ImageOptions) -> Iterator[Batch]:
-        """From a limited number of files, spread evenly. What is assumed for them is not noted."""
-        some, sources = copy.copy(self), self._sources_to_check
+        """Yields batches from an evenly spread subset of the files, with these image options.
+
+        Records no assumptions.
+        """
+        sources = self._sources_to_check
+        some = copy.copy(self)
         some._listing = self._listing._replace(sources=sources[:: -(-len(sources) // _SOME_FILES)])
-        some._options, some.assumed, some._counts = replace(self._options, images=images), {}, {}
+        some._options = replace(self._options, images=images)
+        some.assumed = {}
+        some._counts = {}
         some._splitter = replace(self._splitter, assumed=some.assumed)
         return some.batches()
 
     def keep_pictures(self, most_bytes: int) -> None:
-        """From now on, keep the latest decoded pictures in memory, up to this size."""
+        """Starts to cache the most recently used decoded images, up to this total size."""
         self._room_for_pictures = most_bytes
         vars(self).pop("_pictures", None)
 
     def prefer_pictures(self, numbers: Iterable[int]) -> None:
-        """Make `some_batches` choose among these samples, if they are pictures, so that no others are decoded."""
+        """Makes `some_batches` choose among these samples, if they are images, so that no other image is decoded."""
         if self._listing.are_images:
             self._sources_to_check = [self._listing.sources[number] for number in numbers]
 
@@ -92,12 +101,12 @@ class Reader:
         return ImageCache(self._room_for_pictures)
 
     def fixed_size(self, batch: Batch) -> int | None:
-        """The only number of samples that the model takes. None if it takes any."""
+        """Returns the model's fixed batch size, or None if its batch is dynamic."""
         return self._splitter.fixed_size(batch)
 
     @property
     def are_scaled_pictures(self) -> bool:
-        """Whether --pixels, --mean and --std apply."""
+        """Whether the data is images for a float input, so that --pixels, --mean and --std apply."""
         return self._listing.are_images and self._splitter.inputs[0].elem_type in FLOATS
 
     @cached_property
@@ -113,6 +122,7 @@ class Reader:
         return Labels(self._listing, self._names, self._counts).why_none
 
     def _as_saved(self, numbers: Set[int] | None) -> Iterator[Batch]:
+        """Yields the batches of every source that holds one of the samples `numbers`. None means all samples."""
         start = 0
         for position, path in enumerate(self._listing.sources):
             if numbers is None or not numbers.isdisjoint(range(start, start + self._counts[path])):
@@ -120,8 +130,9 @@ class Reader:
             start += self._counts[path]
 
     def _saved_in(self, position: int, start: int, numbers: Set[int] | None) -> Iterator[Batch]:
-        """The batches of one source, whose first sample has the number `start`."""
-        sources, in_memory = self._listing.sources, self._options.inputs_are_from_memory
+        """Yields the batches of the source at `position`, whose first sample has the number `start`."""
+        sources = self._listing.sources
+        in_memory = self._options.inputs_are_from_memory
         path = sources[position]
         source = f"item {position + 1} of inputs" if in_memory else str(path)
         arrays = self._read(source, path)
@@ -134,11 +145,13 @@ class Reader:
         counts = [self._splitter.untyped_batch(feeds).count for feeds in parts]
         self._counts[path] = sum(counts)
         for done, (feeds, count) in enumerate(zip(parts, counts, strict=True), 1):
-            held, start = range(start, start + count), start + count
+            held = range(start, start + count)
+            start += count
             rows = [row for row, number in enumerate(held) if numbers is None or number in numbers]
             if not rows:
                 continue
-            places, kind = [], f"the data of {source if in_memory else path.name}"
+            kind = f"the data of {source if in_memory else path.name}"
+            places = []
             if len(sources) > 1:
                 places.append(f"{'item' if in_memory else 'file'} {position + 1} of {len(sources)}")
             if len(parts) > 1:
@@ -153,6 +166,7 @@ class Reader:
             yield batch if len(rows) == count else batch.take(rows)
 
     def _read(self, source: str, path: Path) -> Feeds:
+        """Reads one source as an array for each input, with the batch axis first. `source` names it in messages."""
         if not self._listing.are_images:
             arrays = by_name(source, read_arrays(path, self._names), self._splitter.inputs, self._note)
             if path == self._listing.sources[0]:
@@ -168,15 +182,20 @@ class Reader:
 
     @cached_property
     def _stride(self) -> int:
-        """What a picture's sides must be multiples of: a network that halves and doubles them may run on no others."""
+        """The number that an image's sides must be a multiple of, found by running the model on blank images.
+
+        A network that downsamples and then upsamples, as a U-Net does, may fail on other sizes.
+        """
         from bnfold.data.images import blank_image
 
         sizer, wanted = self._splitter.sizer, self._splitter.inputs[0]
-        for stride in _STRIDES if sizer else ():
-            # Odd multiples, which no larger stride divides.
+        if not sizer:
+            return 1
+        for stride in _STRIDES:
+            # The sides are odd multiples, so that no larger stride divides them, and at least the largest stride.
             multiple = -(-_STRIDES[-1] // stride) | 1
             blank = blank_image(wanted, multiple * stride, (multiple + 2) * stride)
-            if blank is None or (sizer and sizer.runs({wanted.name: blank})):
+            if blank is None or sizer.runs({wanted.name: blank}):
                 return stride
         return 1
 
@@ -185,6 +204,7 @@ class Reader:
 
 
 def _samples_in(path: Path, wanted: ModelInput) -> int:
+    """Counts the samples in a source, for a model of one input. Returns 0 if the model doesn't take them."""
     with suppress(InputError):
         source = str(path)
         array = wanted.swapped(by_name(source, read_arrays(path, [wanted.name]), [wanted], lambda _: None)[wanted.name])

@@ -1,4 +1,4 @@
-"""Reads the results that another runtime saved, and cuts them into the shapes that the original gives."""
+"""Reads the outputs that another runtime saved, and cuts them into the shapes that the original model gives."""
 
 import re
 from collections import defaultdict, deque
@@ -21,7 +21,7 @@ from bnfold.wording import listed
 _FORMATS = "a .npy, .npz or .pb file, or a folder of them"
 _BY_POSITION = re.compile(r"(?:arr|output)_(\d+)", re.IGNORECASE)
 _AN_INPUT = re.compile(r"input_\d+", re.IGNORECASE)
-# Tools replace the characters that a file's name can't hold. Each spelling ignores more than the one before.
+# Ways to normalize a tensor's name, from strict to loose. Tools replace the characters that a file name can't hold.
 _SPELLINGS: tuple[Callable[[str], str], ...] = (
     str,
     lambda name: re.sub(r"[/:\\]", "_", name),
@@ -31,7 +31,7 @@ _SPELLINGS: tuple[Callable[[str], str], ...] = (
 
 
 class _Piece(NamedTuple):
-    """One saved array, not yet read. `keys` are the names that it may go by."""
+    """One saved array, not yet read. `keys` are the names by which it may match a tensor."""
 
     path: Path
     keys: tuple[str, ...]
@@ -42,10 +42,15 @@ class _Piece(NamedTuple):
 
 
 class SavedOutputs:
-    """Each tensor's arrays, in the order of their files, are one stream of values. Batches may end anywhere in it."""
+    """The arrays of --outputs, matched to the model's tensors.
+
+    The arrays of one tensor are read in file order as one stream of values, so they need not be batched as the inputs
+    are.
+    """
 
     def __init__(self, path: Path, flow: Dataflow) -> None:
-        self._path, self._outputs = path, list(dict.fromkeys(flow.outputs))
+        self._path = path
+        self._outputs = list(dict.fromkeys(flow.outputs))
         self.assumed: dict[str, None] = {}
         self._spellings: list[dict[str, list[str]]] = [defaultdict(list) for _ in _SPELLINGS]
         inputs = [value.name for value in fed_inputs(flow.model.proto)]
@@ -58,7 +63,10 @@ class SavedOutputs:
         self.tensors = list(self._streams)
 
     def take(self, name: str, expected: Array, free_axis: int | None = None) -> Array:
-        """The next values, in the shape of `expected`. On `free_axis`, a saved array may have another length."""
+        """Returns a tensor's next saved values, in the shape of `expected`.
+
+        Only `free_axis` may have another length.
+        """
         if name not in self._streams:
             raise InputError(
                 f"--outputs {self._path} holds no array for the output `{text(name)}`; save it by its name"
@@ -70,10 +78,12 @@ class SavedOutputs:
         return values
 
     def require_used_up(self) -> None:
+        """Raises InputError if saved values are left over after the last sample."""
         for stream in self._streams.values():
             stream.require_used_up()
 
     def _by_tensor(self, inputs: Sequence[str]) -> dict[str, list[_Piece]]:
+        """Groups the saved arrays by the tensor that they belong to. Saved inputs are left out."""
         pieces = [piece for piece in _pieces(self._path) if not _AN_INPUT.fullmatch(piece.path.stem)]
         tensors = {piece: self._tensor_of(piece) for piece in pieces}
         if len(self._outputs) == 1 and self._outputs[0] not in tensors.values():
@@ -84,12 +94,13 @@ class SavedOutputs:
         for piece, name in tensors.items():
             if name is not None and name not in inputs:
                 found[name].append(piece)
-        for name, own in found.items():
-            if not _is_one_series(own):
-                raise InputError(f"{listed(map(str, own))} all seem to be `{text(name)}`; keep one of them")
+        for name, series in found.items():
+            if not _is_one_series(series):
+                raise InputError(f"{listed(map(str, series))} all seem to be `{text(name)}`; keep one of them")
         return found
 
     def _tensor_of(self, piece: _Piece) -> str | None:
+        """Returns the tensor that an array belongs to, by its name or by a position as in `output_0`, or None."""
         for key in piece.keys:
             for spell, names in zip(_SPELLINGS, self._spellings, strict=True):
                 found = names.get(spell(key), [])
@@ -104,10 +115,16 @@ class SavedOutputs:
 
 
 class _Stream:
+    """The saved values of one tensor, read across its files in order."""
+
     def __init__(self, name: str, pieces: list[_Piece]) -> None:
-        self._name, self._pieces, self._piece = text(name), deque(pieces), pieces[0]
+        self._name = text(name)
+        self._pieces = deque(pieces)
+        # The current piece, its values, and how many of those have been taken.
+        self._piece = pieces[0]
         self._array: Array = np.empty(0)
-        self._used, self._is_started = 0, False
+        self._used = 0
+        self._is_started = False
         self._has_channels_last: bool | None = None
         self.assumption = ""
 
@@ -117,12 +134,14 @@ class _Stream:
             if (rows := self._whole_rows(expected, free_axis)) is not None:
                 self._used = rows.size
                 return rows
-        chunks, needed = [np.empty(0, self._array.dtype if self._is_started else np.bool_)], expected.size
+        chunks = [np.empty(0, self._array.dtype if self._is_started else np.bool_)]
+        needed = expected.size
         while needed:
             if self._used == self._array.size:
                 self._open_next(expected)
             chunks.append(self._array.reshape(-1)[self._used : self._used + needed])
-            self._used, needed = self._used + len(chunks[-1]), needed - len(chunks[-1])
+            self._used += len(chunks[-1])
+            needed -= len(chunks[-1])
         return self._arranged(np.concatenate(chunks), expected) if expected.size else expected
 
     def require_used_up(self) -> None:
@@ -137,19 +156,26 @@ class _Stream:
             raise InputError(f"{self._piece} {cause}; save one result for each sample, in the same order")
         self._piece = piece = self._pieces.popleft()
         with explained_damage(piece.path, "--outputs", _FORMATS):
-            self._array, self._used, self._is_started = np.ascontiguousarray(piece.read()), 0, True
+            self._array = np.ascontiguousarray(piece.read())
+        self._used = 0
+        self._is_started = True
         kind = self._array.dtype.kind
         if kind not in "biuf" or (expected.dtype.kind == "f" and kind != "f"):
             cause = f"holds {self._array.dtype.name}, but `{self._name}` is {expected.dtype.name}"
             raise InputError(f"{piece} {cause}; dequantize or convert it, and save it again")
 
     def _whole_rows(self, expected: Array, axis: int) -> Array | None:
+        """Reshapes the current array like `expected`, with any length on `axis`.
+
+        Returns None if its size doesn't allow.
+        """
         row = int(np.prod([size for at, size in enumerate(expected.shape) if at != axis]))
         if not row or self._array.size % row:
             return None
         return self._array.reshape(*expected.shape[:axis], self._array.size // row, *expected.shape[axis + 1 :])
 
     def _arranged(self, values: Array, expected: Array) -> Array:
+        """Reshapes flat values like `expected`, and transposes them if they were saved with their channels last."""
         as_is = values.reshape(expected.shape)
         if expected.ndim < 3 or expected.shape[1] == 1 or expected[0, 0].size == 1:
             self._layouts([expected.shape[1:]], expected)
@@ -168,7 +194,7 @@ class _Stream:
         return moved if self._has_channels_last else as_is
 
     def _layouts(self, sample_shapes: list[tuple[int, ...]], expected: Array) -> list[int]:
-        """The positions of the shapes that the saved array may have. A flat one may have any."""
+        """Returns the indices of the `sample_shapes` that the saved array fits. A flat array fits them all."""
         saved = [size for size in self._array.shape if size != 1]
         shapes = [[size for size in shape if size != 1] for shape in sample_shapes]
         fitting = [at for at, shape in enumerate(shapes) if not shape or saved[-len(shape) :] == shape]
@@ -179,18 +205,22 @@ class _Stream:
 
 
 def _series_without_a_tensor(tensors: Mapping[_Piece, str | None]) -> list[_Piece]:
-    """Files that are numbered by sample may happen to have the numbers of inner tensors, so those count too."""
+    """Returns the arrays that match no tensor, if they form one numbered series. Otherwise returns none.
+
+    Files that are numbered by sample may match tensors with numeric names by chance, so those are included.
+    """
     are_numbered = any(piece.keys[0].isdecimal() for piece, name in tensors.items() if name is None)
     pieces = [piece for piece, name in tensors.items() if name is None or (are_numbered and piece.keys[0].isdecimal())]
     return pieces if _is_one_series(pieces) else []
 
 
 def _is_one_series(pieces: Sequence[_Piece]) -> bool:
-    """Whether their names differ only in their numbers."""
+    """Whether the arrays' names differ only in their numbers."""
     return len({re.sub(r"\d+", "", piece.keys[0]) for piece in pieces}) == 1
 
 
 def _pieces(path: Path) -> Iterator[_Piece]:
+    """Yields every array in a file, or in a folder and its subfolders."""
     suffix = path.suffix.lower()
     with explained_damage(path, "--outputs", _FORMATS):
         if path.is_dir():

@@ -16,7 +16,7 @@ from bnfold.wording import listed
 if TYPE_CHECKING:  # `fuse` checks the data without loading onnxruntime
     from bnfold.data.batching import BatchSizer
 
-# The size of a batch when nothing is known of the tensors that the model makes from it.
+# The bytes of input in a batch, when the size of the model's inner tensors is unknown.
 _BATCH_BYTES = 1 << 23
 
 # The batch sizes with which models are usually exported.
@@ -40,6 +40,7 @@ class Splitter:
         self.assumed[line] = None
 
     def split(self, source: str, arrays: Feeds) -> list[Feeds]:
+        """Splits the arrays of one source into the feeds of each batch. `source` names it in messages."""
         parts = {
             wanted.name: in_batches(source, arrays[wanted.name], wanted, self._note_of_arrays) for wanted in self.inputs
         }
@@ -50,16 +51,19 @@ class Splitter:
             raise _unlike_numbers(source, {name: len(batches) for name, batches in parts.items()}, "batches")
         for name, batches in parts.items():
             if counts and len(batches) == 1:
-                self.note(f"`{name}` has one value, which serves for every batch")
+                self.note(f"`{name}` has one value, which is used for every batch")
         numbers = range(max(counts, default=1))
         return [{name: batches[at % len(batches)] for name, batches in parts.items()} for at in numbers]
 
     def fixed_size(self, batch: Batch) -> int | None:
-        """The only number of samples that the model takes. None if it takes any."""
+        """Returns the model's fixed batch size, or None if its batch is dynamic."""
         return max((wanted.fixed_batch or 0 for wanted in self.inputs if wanted.name in batch.axes), default=0) or None
 
     def untyped_batch(self, feeds: Feeds) -> Batch:
-        """With views of the arrays, in the model's layout."""
+        """Makes a Batch of views in the model's layout.
+
+        It casts and copies nothing, so it is cheap to count samples.
+        """
         feeds = {wanted.name: wanted.swapped(feeds[wanted.name]) for wanted in self.inputs}
         if self.are_images and feeds[self.inputs[0].name].shape[:1] != (1,):
             return Batch(feeds, "")
@@ -67,11 +71,15 @@ class Splitter:
         return Batch(feeds, "", count=count, axes=axes)
 
     def typed_batch(self, source: str, feeds: Feeds) -> Batch:
+        """Makes a Batch that can be fed: contiguous, in the model's layout and in its element types."""
         typed = self._typed(source, feeds)
         return replace(self.untyped_batch(typed), feeds=self._as_declared(typed))
 
     def detect_fixed_batch(self, source: str, feeds: Feeds) -> bool:
-        """Give the inputs a fixed batch size if the model declares a dynamic one, and yet runs on one size only."""
+        """Fixes the batch size if the model declares a dynamic one, but runs at one size only.
+
+        Returns whether it did.
+        """
         sizer, batch = self.sizer, self.untyped_batch(feeds)
         if not sizer or sizer.is_independent or batch.count == 1 or self.fixed_size(batch):
             return False
@@ -88,7 +96,11 @@ class Splitter:
         return True
 
     def with_detected_batch_axis(self, source: str, wanted: ModelInput, arrays: Feeds) -> ModelInput:
-        """Where nothing says so, a sequence has time first if its rows affect each other, and its columns don't."""
+        """Returns the input as time-major, if runs show that it is, although the model doesn't declare it.
+
+        A 3-D input is time-major if the slices along its first axis affect each other, and those along its second
+        don't.
+        """
         array, shape = arrays[wanted.name], wanted.shape or ()
         if (
             not self.sizer
@@ -107,6 +119,7 @@ class Splitter:
         return replace(wanted, batch_axis=1).batch_first() if is_time_first else wanted
 
     def _as_declared(self, feeds: Feeds) -> Feeds:
+        """Puts the batch axes back where the model has them, in contiguous arrays."""
         return {wanted.name: np.require(wanted.swapped(feeds[wanted.name]), requirements="C") for wanted in self.inputs}
 
     def _typed(self, source: str, feeds: Feeds) -> Feeds:
@@ -115,7 +128,7 @@ class Splitter:
         }
 
     def _split_dynamic_batches(self, source: str, parts: dict[str, list[Array]]) -> dict[str, list[Array]]:
-        """An input with a dynamic batch is split where the others are, or else by its size."""
+        """Splits the inputs that have a dynamic batch: as the other inputs are split, or else to a size that suits."""
         dynamic = (wanted.name for wanted in self.inputs if wanted.shape and not wanted.fixed_batch)
         whole = {name: parts[name][0] for name in dynamic if len(parts[name]) == 1}
         lengths = {len(array) for array in whole.values()}
@@ -135,7 +148,11 @@ class Splitter:
         return {name: [array[at : at + step] for at in starts] for name, array in whole.items() if len(array) == rows}
 
     def _require_as_many(self, source: str, parts: dict[str, list[Array]]) -> None:
-        """Two inputs may have first axes of their own, such as queries and documents. The model then runs on them."""
+        """Raises InputError if the inputs have different numbers of samples, unless the model allows that.
+
+        The first axes of two inputs may be unrelated, as those of queries and documents are. They are accepted if the
+        axes have different names and the model runs on them.
+        """
         axes = {wanted.name: wanted.shape[0] for wanted in self.inputs if wanted.shape and not wanted.fixed_batch}
         rows = {name: sum(map(len, parts[name])) for name in axes}
         if len(set(rows.values())) > 1:
@@ -145,12 +162,13 @@ class Splitter:
                 raise _unlike_numbers(source, rows, "samples")
 
     def _samples_at_once(self, source: str, arrays: Feeds, batched: list[str]) -> int:
+        """Chooses a batch size from a run on two samples if possible, and otherwise from the inputs' bytes."""
         one, two = (self._typed(source, arrays | {name: arrays[name][start:2] for name in batched}) for start in (1, 0))
         measured = self.sizer.samples_at_once(self._as_declared(one), self._as_declared(two)) if self.sizer else None
         return measured or max(1, _BATCH_BYTES // max(1, sum(one[name].nbytes for name in batched)))
 
     def _note_of_arrays(self, line: str) -> None:
-        """Users don't choose an image's type or shape, so converting those is not worth a note."""
+        """Records an assumption, except for images: the user doesn't choose their type or shape."""
         if not self.are_images:
             self.note(line)
 

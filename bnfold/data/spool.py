@@ -17,12 +17,14 @@ _FORMS = "pass a path, an array, a dict of arrays, or an iterable of those"
 
 @contextmanager
 def spooled(inputs: Any, keyword: str) -> Iterator[Path]:
+    """Yields a temporary folder with a .npz file for each item of `inputs`. `keyword` names it in error messages."""
     is_single = isinstance(inputs, Mapping) or hasattr(inputs, "__array__")
     if not is_single and not isinstance(inputs, Iterable):
         raise InputError(f"{keyword} is of type {type(inputs).__name__}; {_FORMS}")
     with temporary_folder() as folder:
         number = 0
-        for number, item in enumerate([inputs] if is_single else inputs, 1):
+        items = [inputs] if is_single else inputs
+        for number, item in enumerate(items, 1):
             named = item if isinstance(item, Mapping) else {"arr_0": item}
             arrays = {name: _plain(value, f"item {number} of {keyword}") for name, value in named.items()}
             _save(Path(folder, f"{number}.npz"), arrays)
@@ -32,7 +34,7 @@ def spooled(inputs: Any, keyword: str) -> Iterator[Path]:
 
 
 def _plain(value: Any, item: str) -> np.ndarray:
-    """In a type that a .npy file holds without a pickle."""
+    """Converts a value to an array of a type that a .npy file can hold without pickling."""
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -50,7 +52,7 @@ def _plain(value: Any, item: str) -> np.ndarray:
 
 
 def _save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """np.savez would take an input called `file` for its own argument."""
+    """Writes a .npz file. np.savez can't, since it would take an input called `file` for its own argument."""
     try:
         with ZipFile(path, "w") as archive:
             for name, array in arrays.items():

@@ -9,7 +9,7 @@ from bnfold.errors import InputError
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 _SNIFFED_LINES = 50
-# The comma is last, since the cells of a file with another delimiter may all have a decimal comma.
+# In order of preference. The comma is last, since a file with another delimiter may use decimal commas in its cells.
 _DELIMITERS = "\t;|,"
 
 
@@ -19,7 +19,7 @@ class Row(NamedTuple):
 
 
 def composed(text: str) -> str:
-    """Spells each accented letter in one way. File names from macOS may have another."""
+    """Normalizes text to Unicode NFC. File names from macOS may store accents as separate characters."""
     return unicodedata.normalize("NFC", text)
 
 
@@ -33,12 +33,13 @@ def read_lines(path: Path) -> list[str]:
 
 
 def read_rows(path: Path) -> tuple[list[Row], str]:
-    """Returns the rows that are not empty, and their delimiter. It is a space if the file has no other."""
+    """Returns a file's non-empty rows, and the delimiter that was detected. The default delimiter is a space."""
     lines = read_lines(path)
-    filled, sniffer = [line for line in lines if line.strip()], csv.Sniffer()
+    filled = [line for line in lines if line.strip()]
+    sniffer = csv.Sniffer()
     sniffer.preferred = list(_DELIMITERS)
     try:
-        # From the middle, since a title or a note above the rows has other delimiters.
+        # The sample starts in the middle of the file, since a title or a note at the top may have other delimiters.
         delimiter = sniffer.sniff("\n".join(filled[len(filled) // 2 :][:_SNIFFED_LINES]), _DELIMITERS).delimiter
     except csv.Error:
         delimiter = " "

@@ -247,7 +247,7 @@ def test_what_cannot_be_read_is_named(case, tmp_path):
 
 @pytest.mark.parametrize(
     ("inputs", "said"),
-    [([], "empty"), (3, "of type int"), ([None], "other objects"), ([(SAMPLES, 1)], "unlike lengths")],
+    [([], "empty"), (3, "of type int"), ([None], "other objects"), ([(SAMPLES, 1)], "different lengths")],
 )
 def test_what_is_no_data_in_python(inputs, said):
     with pytest.raises(bnfold.InputError, match=said):

@@ -113,7 +113,7 @@ def test_ragged_rows_are_called_so(tmp_path):
     model, rows = taking(("batch", "length"), dtype=np.int64), [[1, 2, 3], [4]]
     np.save(tmp_path / "ids.npy", np.array(rows, object)), np.savez(tmp_path / "ids.npz", x1=np.array(rows, object))
     for data in (tmp_path / "ids.npy", tmp_path / "ids.npz", {"x1": rows}, np.array(rows, object)):
-        with pytest.raises(bnfold.InputError, match="rows of unlike lengths; pad them"):
+        with pytest.raises(bnfold.InputError, match="rows of different lengths; pad them"):
             bnfold.compare(model, model, inputs=data)
 
 
