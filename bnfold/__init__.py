@@ -31,7 +31,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    # Imported on first use, so that `--help` and `bnfold.kernels` start without the ONNX machinery.
+    # The public names are imported on first use, so that `--help` and `bnfold.kernels` start without importing onnx.
     if name not in __all__:
         raise AttributeError(f"module 'bnfold' has no attribute {name!r}")
     if name == "kernels":

@@ -1,4 +1,4 @@
-"""The public functions. Each makes its options from its keywords, and hands them to the runner."""
+"""The public Python functions. Each builds its options from its keywords, and passes them to a CommandRunner."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -46,7 +46,8 @@ def fuse(
 
     Raises InputError or OutputError, or RejectedError if the result differs, can't be verified or fails a gate.
     """
-    given, verifies = dict(keywords), verify and not dry_run
+    given = dict(keywords)
+    verifies = verify and not dry_run
     if given.get("inputs") is not None and not verifies:  # nothing reads the data
         given |= {"inputs": None, **vars(ImageOptions())}
 
@@ -103,15 +104,21 @@ def quantize(
 
 
 def _run(command: str, first: Any, second: Any, keywords: _Keywords, options_from: Callable[[_Keywords], Any]) -> Any:
-    """Runs a command on a model, with a second model or else the output. It writes the reports even if it raises."""
+    """Runs a command for a public function, and writes its reports, even if it raises.
+
+    `first` is the model. `second` is the other model for `verify` and `compare`, and otherwise the output's path.
+    """
     models = [first, second] if command in ("verify", "compare") and second is not None else [first]
     names = [str(model) if _is_path(model) else "a ModelProto" for model in models]
-    paths, outputs = [Path(model) for model in models if _is_path(model)], {}
+    paths = [Path(model) for model in models if _is_path(model)]
+    outputs = {}
     if command in OUTPUT_SUFFIXES and (second is not None or paths):
         source = paths[0] if paths else Path(os.devnull)
         outputs[source] = default_output(source, OUTPUT_SUFFIXES[command]) if second is None else Path(second)
-    reports, progress = as_paths(keywords.get("report", ())), keywords.get("progress") or (lambda _: None)
-    line, runner = f"bnfold.{'fuse' if command == 'inspect' else command}()", None
+    reports = as_paths(keywords.get("report", ()))
+    progress = keywords.get("progress") or (lambda _: None)
+    line = f"bnfold.{'fuse' if command == 'inspect' else command}()"
+    runner = None
     try:
         with _with_data_in_files(keywords) as values:
             runner = CommandRunner(command, line, options_from(values), reports)

@@ -7,9 +7,9 @@ if TYPE_CHECKING:
     from bnfold.fusion.result import FuseResult
     from bnfold.quantization.result import QuantizeResult
 
-# How a command that has a result ended.
+# The outcome of a command that ran to its end.
 Status = Literal["ok", "mismatch", "unverified", "gate-failed"]
-# In order of precedence, when several models end differently.
+# The exit code of each outcome. If several models end differently, the outcome listed first decides.
 EXIT_CODES = {"interrupted": 130, "mismatch": 1, "gate-failed": 1, "error": 2, "unverified": 3, "ok": 0}
 
 
@@ -26,7 +26,7 @@ class ModelFileError(InputError):
 
 
 class UsageError(InputError):
-    """An option is unusable, whatever the model."""
+    """An option is invalid for any model, so it ends a run on several models at once."""
 
 
 class OutputError(BnfoldError):
@@ -54,6 +54,7 @@ class RejectedError(BnfoldError):
 
 
 def explained(error: BaseException) -> str:
+    """Returns the one-line message for any exception. An unexpected one is reported as a bug."""
     if isinstance(error, BnfoldError):
         return str(error)
     if isinstance(error, MemoryError):
@@ -62,5 +63,6 @@ def explained(error: BaseException) -> str:
 
 
 def wants_traceback(error: BaseException) -> bool:
+    """Whether an error is a bug, and BNFOLD_TRACEBACK asks for its traceback."""
     is_bug = isinstance(error, InternalError) or not isinstance(error, BnfoldError | MemoryError)
     return is_bug and bool(os.environ.get("BNFOLD_TRACEBACK"))

@@ -1,4 +1,4 @@
-"""The keywords of the public functions. Their types are written once here, and their defaults are the options'."""
+"""The types of the public functions' keyword arguments. Their defaults come from the option classes."""
 
 import inspect
 import os
@@ -85,9 +85,10 @@ class QuantizeKeywords(_LossyKeywords, total=False):
 
 
 def with_keywords(*groups: type) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]:
-    """Makes a function with `**keywords: Unpack[...]` act as if it listed them, with the defaults of these options.
+    """Gives a function with `**keywords: Unpack[...]` a signature that lists each keyword, with its default.
 
-    `help` and `inspect.signature` then show each keyword, and an unknown one is a TypeError.
+    The defaults come from the option classes `groups`. `help` and `inspect.signature` then show each keyword, and an
+    unknown one is a TypeError.
     """
     options = [option for group in groups for _, option in declared_options(group)]
     defaults = {"report": ()} | {option.name: option.default for option in options if option.default is not MISSING}

@@ -1,6 +1,7 @@
-"""The options of every command that runs a model, and how options are declared.
+"""The way to declare an option, and the options of every command that runs a model.
 
-Each option is declared once, as a field made by `option`. Its flag, its help and its keyword follow from that.
+Each option is declared once, as a dataclass field made by `option`. Its flag, its help and its keyword are derived from
+that field.
 """
 
 # ruff: noqa: RUF009 (`option` returns a field)
@@ -23,6 +24,8 @@ ShapeRequests = Mapping[str, int | Sequence[int]]
 
 
 class Progress(Protocol):
+    """A callback that is told the current step, and the share of the work that is done, from 0 to 1."""
+
     def __call__(self, activity: str, share_done: float = 0, /) -> None: ...
 
 
@@ -33,7 +36,11 @@ def option(
     read: Callable[[Any], object] | None = None,
     flag_type: Any = None,
 ) -> Any:
-    """`read` turns what a flag or a keyword gave into the field's value. `flag_type` is the flag's, if that differs."""
+    """Declares a dataclass field as an option, with a flag and a keyword of the same name.
+
+    `read` converts the value of the flag or the keyword to that of the field. `flag_type` is the type that the flag is
+    parsed as, if that is not the field's.
+    """
     metadata = {"help": description, "metavar": metavar, "read": read, "flag_type": flag_type}
     return (
         field(default_factory=dict, metadata=metadata) if default == {} else field(default=default, metadata=metadata)
@@ -45,6 +52,7 @@ def as_globs(given: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def require_choice(name: str, value: str | None, choices: object) -> None:
+    """Raises UsageError unless the value is None or one of those of the Literal type `choices`."""
     if value is not None and value not in get_args(choices):
         raise UsageError(f"{name} is {value!r}; choose one of {', '.join(get_args(choices))}")
 
@@ -55,7 +63,7 @@ def require_at_least(flag: str, value: int | None, least: int) -> None:
 
 
 def declared_options(group: Any) -> Iterator[tuple[type, "Field[Any]"]]:
-    """The options of one of these classes and of those that it holds, each with its class."""
+    """Yields each option of a dataclass and of the dataclasses nested in it, with the class that declares it."""
     for declared in fields(group):
         if is_dataclass(declared.type):
             yield from declared_options(declared.type)
@@ -64,7 +72,7 @@ def declared_options(group: Any) -> Iterator[tuple[type, "Field[Any]"]]:
 
 
 def from_keywords(group: type[_Options], keywords: Mapping[str, Any]) -> _Options:
-    """Takes each field from the keyword of its name. One that is absent or None keeps its default."""
+    """Builds a dataclass of options from keywords of the same names. An absent or None keyword keeps the default."""
     values: dict[str, object] = {}
     for declared in fields(group):  # type: ignore[arg-type]
         if isinstance(declared.type, type) and is_dataclass(declared.type):
@@ -76,11 +84,12 @@ def from_keywords(group: type[_Options], keywords: Mapping[str, Any]) -> _Option
 
 
 def flag_of(declared: "Field[Any]") -> str:
+    """Returns an option's flag. An option that is true by default has a flag that starts with `--no-`."""
     return f"--{'no-' if declared.default is True else ''}{declared.name.replace('_', '-')}"
 
 
 def flags_given(options: Any) -> dict[str, object]:
-    """The flags that give these options, with their values."""
+    """Returns the flag and the value of each option that differs from its default."""
     given: dict[str, object] = {}
     for declared in fields(options):
         value = getattr(options, declared.name)
@@ -92,7 +101,7 @@ def flags_given(options: Any) -> dict[str, object]:
 
 
 def command_words(flags: Mapping[str, object]) -> Iterator[str]:
-    """As a user would type these flags and their values."""
+    """Yields the command-line words for these flags and their values."""
     for flag, value in flags.items():
         if isinstance(value, bool):
             yield flag
@@ -104,7 +113,10 @@ def command_words(flags: Mapping[str, object]) -> Iterator[str]:
         else:
             texts = [_as_typed(value)]
         for text in texts:
-            yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+            if text.startswith("-"):  # as a separate word, it would be read as a flag
+                yield f"{flag}={text}"
+            else:
+                yield from (flag, text)
 
 
 def _as_typed(value: object) -> str:
@@ -140,19 +152,25 @@ def _as_shapes(given: ShapeRequests | Iterable[str]) -> ShapeRequests:
 
 @dataclass(frozen=True)
 class ImageOptions:
-    """How a picture becomes an input, in the order of these fields. `mean` and `std` are in RGB order."""
+    """How an image is converted to an input. The fields apply in their order, so `mean` and `std` are in RGB."""
 
     help_heading: ClassVar[str] = "Pictures in --inputs"
 
-    resize: Resize = option("stretch", "Stretch a picture to the input's size, crop its centre, or centre it on grey.")
+    resize: Resize = option(
+        "stretch", "How to fit a picture to the input's size: stretch it, crop its centre, or pad it with grey."
+    )
     pixels: Pixels | None = option(
         None,
-        "The range of its values: 0 to 255, 0 to 1, -1 to 1, or ImageNet's. "
-        "quantize needs this, --mean or --std. Otherwise it is unit.",
+        "Scale the pixels to 0..255 (raw), 0..1 (unit) or -1..1 (signed), or normalize them as for ImageNet. "
+        "The default is unit, but quantize requires this flag, --mean or --std.",
     )
-    mean: Sequence[float] = option((), "Subtract this after --pixels.", "R,G,B", partial(_as_numbers, "--mean"), str)
-    std: Sequence[float] = option((), "Then divide by this.", "R,G,B", partial(_as_numbers, "--std"), str)
-    bgr: bool = option(False, "Last, put the channels in the order blue, green, red.")
+    mean: Sequence[float] = option(
+        (), "Subtract this from each channel, after --pixels.", "R,G,B", partial(_as_numbers, "--mean"), str
+    )
+    std: Sequence[float] = option(
+        (), "Divide each channel by this, after --mean.", "R,G,B", partial(_as_numbers, "--std"), str
+    )
+    bgr: bool = option(False, "Feed the channels as blue, green, red. --mean and --std stay in RGB order.")
 
     def __post_init__(self) -> None:
         require_choice("resize", self.resize, Resize)
@@ -165,6 +183,7 @@ class ImageOptions:
 
     @property
     def states_scaling(self) -> bool:
+        """Whether the user said how to scale the pixels."""
         return bool(self.pixels or self.mean or self.std)
 
 
@@ -199,11 +218,12 @@ class RunOptions:
 
     @property
     def hint(self) -> str:
-        """What to do when a model doesn't run."""
+        """The advice that ends the message for a model that doesn't run."""
         if self.inputs:
             return "check --inputs, shrink large pictures with --shape, or give kernels with --custom-ops"
         return "give real data with --inputs, sizes with --shape or kernels with --custom-ops"
 
     @property
     def files_read(self) -> dict[Path, str]:
+        """The paths that these options read, each with its flag, so that no output overwrites them."""
         return ({self.inputs: "--inputs"} if self.inputs else {}) | dict.fromkeys(self.custom_ops, "--custom-ops")

@@ -1,4 +1,4 @@
-"""File and tensor naming: where a fused model goes, which models a folder holds, and the equalized suffix."""
+"""Helpers for paths: default output names, finding models in folders, and creating files safely."""
 
 import glob
 import os
@@ -14,23 +14,26 @@ from bnfold.errors import InputError, OutputError
 PathLike = str | os.PathLike[str]
 
 _SUFFIX, FUSED_SUFFIX, INT8_SUFFIX = ".onnx", ".fused.onnx", ".int8.onnx"
-# Ends the name of a tensor that is the original's, times a positive factor for each index of one axis.
+# The suffix of a tensor that equalization rescaled: it is the original tensor, times a positive factor for each
+# channel.
 EQUALIZED = "_equalized"
 
 
 def before_equalizing(name: str) -> str:
+    """Returns the name that a tensor had before equalization added its suffix."""
     while isinstance(name, str) and name.endswith(EQUALIZED):  # protobuf gives bytes for a name that is not UTF-8
         name = name.removesuffix(EQUALIZED)
     return name
 
 
 def default_output(model: Path, suffix: str = FUSED_SUFFIX) -> Path:
+    """Returns the path beside a model that ends in `suffix` in place of `.onnx`."""
     stem = model.name[: -len(_SUFFIX)] if model.name.lower().endswith(_SUFFIX) else model.name
     return model.parent / (stem + suffix)
 
 
 def shared_mode(sources: Iterable[PathLike]) -> int:
-    """The permissions for a file made from these: whoever may not read one of them may not read it either."""
+    """Returns the permissions for a file derived from these sources: readable only by those who can read them all."""
     mode = 0o666
     for source in sources:
         with suppress(OSError, ValueError):
@@ -40,17 +43,20 @@ def shared_mode(sources: Iterable[PathLike]) -> int:
 
 
 def create(path: Path, mode: int) -> None:
-    """An empty file that did not exist, with these permissions less the umask."""
+    """Creates an empty file with these permissions, less the umask. Raises OSError if it exists."""
     os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
 
 
 def temporary_beside(path: Path) -> Path:
-    """An unused name in the file's folder, from which a rename can replace the file."""
+    """Returns an unused path in a file's folder, so that renaming it can replace the file atomically."""
     return path.with_name(f".bnfold-{os.urandom(6).hex()}.tmp")
 
 
 def check_writable(path: Path) -> None:
-    """Raises OSError unless the file's folder takes a new file. Permission bits miss ACLs and network shares."""
+    """Raises OSError unless a file can be created in this file's folder.
+
+    It tries to create one, since permission bits don't show ACLs or the rules of a network share.
+    """
     probe = temporary_beside(path)
     try:
         create(probe, 0o600)
@@ -60,7 +66,7 @@ def check_writable(path: Path) -> None:
 
 
 def keep_mode(replaced: Path, new: Path, mode: int) -> None:
-    """A file that replaces another keeps its permissions, as far as `mode` allows them."""
+    """Gives a new file the permissions of the one that it replaces, as far as `mode` allows them."""
     new.chmod(stat.S_IMODE(replaced.stat().st_mode) & (mode | 0o700))
 
 
@@ -77,7 +83,7 @@ def temporary_folder() -> Iterator[Path]:
 
 
 def same_file(first: Path, second: Path) -> bool:
-    """Only the file system knows: on macOS and Windows, names that differ in case are one file."""
+    """Whether two paths are one existing file. On macOS and Windows, names that differ in case may be."""
     try:
         return first.samefile(second)
     except OSError:
@@ -85,28 +91,30 @@ def same_file(first: Path, second: Path) -> bool:
 
 
 class Found(NamedTuple):
-    """The models of some files and folders."""
+    """The models that were found among some files and folders."""
 
-    # Each model, with the path of its folder below the folder that was named.
+    # Maps each model to its subfolder, relative to the folder that the user named.
     models: dict[Path, Path]
-    # The subfolders that hold models too, and were left out.
+    # The subfolders that hold models too, but were not searched, for lack of --recursive.
     left_out: list[Path]
 
 
 def expanded(paths: Sequence[Path]) -> list[Path]:
-    """Windows shells leave a pattern such as *.onnx to the program."""
+    """Expands patterns such as *.onnx, which Windows shells pass on as they are."""
     found = ([] if os.path.lexists(path) else sorted(glob.glob(str(path))) for path in paths)
     return [Path(match) for path, matches in zip(paths, found, strict=True) for match in matches or [str(path)]]
 
 
 def models_among(paths: Sequence[Path], recursive: bool) -> Found:
-    """Each model once."""
-    models, left_out = dict[str, tuple[Path, Path]](), list[Path]()
+    """Finds the models among these files and in these folders, without duplicates."""
+    models: dict[str, tuple[Path, Path]] = {}
+    left_out: list[Path] = []
     for path in paths:
         if not os.path.isdir(path):
             models.setdefault(os.path.abspath(path), (path, Path()))
             continue
-        for model in _models_below(path) if recursive else _models_in(path):
+        in_folder = _models_below(path) if recursive else _models_in(path)
+        for model in in_folder:
             models.setdefault(os.path.abspath(model), (model, model.parent.relative_to(path)))
         if not recursive:
             left_out += [folder for folder in _subfolders(path) if _holds_a_model(folder)]
@@ -116,7 +124,10 @@ def models_among(paths: Sequence[Path], recursive: bool) -> Found:
 
 
 def pairs_among(models: Sequence[Path], suffix: str) -> tuple[list[tuple[Path, Path]], list[Path]]:
-    """Pairs each model with its output of this suffix. Also returns those left alone, less other commands' outputs."""
+    """Pairs each model with its default output of this suffix. Returns the pairs, and the models without a partner.
+
+    Another command's outputs, such as X.int8.onnx among fused models, are not counted as lacking a partner.
+    """
     by_spelling = {_with_plain_suffix(model, suffix): model for model in models} | {model: model for model in models}
     partners = {model: by_spelling.get(default_output(model, suffix)) for model in models}
     pairs = [(model, partner) for model, partner in partners.items() if partner]
@@ -126,23 +137,24 @@ def pairs_among(models: Sequence[Path], suffix: str) -> tuple[list[tuple[Path, P
 
 
 def is_earlier_output(model: Path) -> bool:
+    """Whether a model has the name of a default output of `fuse` or `quantize`."""
     return model.name.lower().endswith((FUSED_SUFFIX, INT8_SUFFIX))
 
 
 def _models_in(folder: Path) -> list[Path]:
-    """Without the `._model.onnx` in which macOS keeps a file's attributes."""
+    """Lists a folder's .onnx files, except those like `._model.onnx`, in which macOS keeps a file's attributes."""
     found = (path for path in _entries(folder) if path.suffix.lower() == _SUFFIX and not path.name.startswith("._"))
     return [path for path in found if not os.path.isdir(path)]
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    """Without hidden folders and Python environments, which hold the models of onnx's own tests."""
+    """Lists a folder's subfolders, except hidden ones and Python environments, which hold onnx's test models."""
     found = (path for path in _entries(folder) if not path.name.startswith((".", "__MACOSX")) and os.path.isdir(path))
     return [path for path in found if not os.path.exists(path / "pyvenv.cfg")]
 
 
 def _models_below(top: Path) -> Iterator[Path]:
-    """Links are followed, and each folder is visited once."""
+    """Yields the models in a folder and its subfolders. Links are followed, and each folder is visited once."""
     pending, seen = deque([top]), set()
     while pending:
         if (real := os.path.realpath(folder := pending.popleft())) not in seen:
@@ -165,4 +177,5 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _with_plain_suffix(model: Path, suffix: str) -> Path:
+    """Returns the path with its suffix in lower case."""
     return model.with_name(model.name[: -len(suffix)] + model.name[-len(suffix) :].lower())

@@ -1,4 +1,4 @@
-"""Runs a command, for the command line and the public functions alike: checks its paths, runs its job, and reports."""
+"""Runs a command for the command line or for Python: checks its paths, runs its job, and writes its reports."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,30 +14,34 @@ from bnfold.report.contents import Description
 from bnfold.report.files import check_reports, write_failure, write_reports
 from bnfold.report.runs import Invocation, Run
 
-# The commands that make a model from each that they are given, and how its file's name ends by default.
+# The commands that write a model, each with the suffix of its default output.
 OUTPUT_SUFFIXES = {"fuse": FUSED_SUFFIX, "quantize": INT8_SUFFIX}
+# The options that set a limit on the result, which the reports list.
 _GATES = ("max_left", "max_kept", "min_snr", "min_agreement", "max_drop", "tolerance")
-# Such a file in a folder of data is an earlier output or report, and not data.
-_OURS = (".html", ".md", ".onnx")
+# In a folder of data, a file with one of these suffixes is an earlier output or report, and may be overwritten.
+_WRITTEN_SUFFIXES = (".html", ".md", ".onnx")
 
 # Takes a model, a second model or else the output's path, the options, and a function to report progress to.
 _Job = Callable[[Any, Any, Any, Progress], Any]
 
 
 class CommandRunner:
-    """One use of a command, on one model or several. `line` is how the user asked for it, for the reports."""
+    """One invocation of a command, on one model or several. `line` is the command line, for the reports."""
 
     def __init__(self, command: str, line: str, options: Any, reports: Sequence[Path]) -> None:
-        self.command, self.options, self._line, self._reports = command, options, line, reports
+        self.command = command
+        self.options = options
+        self._line = line
+        self._reports = reports
         self._job, self._describe = _job_and_description(command)
         self.runs: list[Run] = []
-        # What was left out, for the reports.
+        # Lines for the reports about the models and folders that were skipped.
         self.notes: list[str] = []
 
     def check(self, models: Sequence[Path], outputs: Mapping[Path, Path]) -> None:
-        """Refuses, before any work, to write over a file that the command reads, or to write one file twice.
+        """Raises UsageError, before any work, if the command would overwrite a file that it reads, or write one twice.
 
-        `outputs` has the output of each model that gets one. Links count as their files.
+        `outputs` maps each model to its output's path. A link counts as the file that it points to.
         """
         others = self.options.files_read
         read = {_identity(path): f"the model {path}" for path in models}
@@ -48,10 +52,10 @@ class CommandRunner:
         for role, path, source in (*targets, *(("--report", path, None) for path in self._reports)):
             identity = _identity(path)
             clash = written.get(identity) if source is None else None
-            # `fuse` loses nothing, so it may replace its model.
+            # `fuse` is lossless, so it may replace its own model.
             if source is None or self.command != "fuse" or identity != _identity(source):
                 clash = clash or read.get(identity) or (within().get(identity) if _may_be_data(path) else None)
-            # Writing a model has its own check of its own external data.
+            # The code that writes a model checks for a clash with that model's own external data.
             if clash and clash != f"the external data of {source}":
                 raise UsageError(f"{role} {path} is the same file as {clash}; name another file")
             written[identity] = f"{role} {path}"
@@ -62,8 +66,9 @@ class CommandRunner:
         return self._job(first, second, self.options, progress)
 
     def described(self, models: Sequence[object], outcome: Any) -> Run:
-        """`outcome` is the job's result, or what it raised."""
-        names, result = [*map(str, models)], outcome.result if isinstance(outcome, RejectedError) else outcome
+        """Makes the Run for the reports from `outcome`, which is the job's result or the exception that it raised."""
+        names = [*map(str, models)]
+        result = outcome.result if isinstance(outcome, RejectedError) else outcome
         if isinstance(result, BaseException):
             return Run.of_error(names, result)
         return Run(names, result.status, self._describe(result), result)
@@ -83,12 +88,15 @@ class CommandRunner:
         return write_reports(self._reports, self._invocation(), self.runs, self.notes, has_overview)
 
     def write_failure(self, run: Run, named: Sequence[Path]) -> None:
-        """Writes the reports on a run that raised, except over the `named` files and those that the options name."""
+        """Writes the reports for a run that raised. Never overwrites a `named` file, or one that the options read."""
         write_failure(self._reports, self._invocation(), run, [*named, *self.options.files_read])
 
 
 def _job_and_description(command: str) -> tuple[_Job, Callable[[Any], Description]]:
-    """Imports only the command that runs, since start-up is most of a short run."""
+    """Returns a command's job, and the function that describes its result.
+
+    Only that command is imported, since start-up takes most of a short run's time.
+    """
     if command == "verify":
         from bnfold.verification.description import describe as describe_verify
         from bnfold.verification.job import verify
@@ -112,6 +120,7 @@ def _job_and_description(command: str) -> tuple[_Job, Callable[[Any], Descriptio
 
 
 def _identity(path: Path) -> object:
+    """Returns a key that is equal for all paths to one file, whether or not it exists yet."""
     try:
         found = path.stat()
     except OSError:
@@ -121,11 +130,12 @@ def _identity(path: Path) -> object:
 
 
 def _may_be_data(path: Path) -> bool:
-    """Looking through a large folder takes time, and an ordinary earlier output need not pay for it."""
-    return os.path.isfile(path) and (path.resolve().suffix.lower() not in _OURS or path.stat().st_nlink > 1)
+    """Whether an existing file could be data that the command reads. Only then is a slow search of folders needed."""
+    return os.path.isfile(path) and (path.resolve().suffix.lower() not in _WRITTEN_SUFFIXES or path.stat().st_nlink > 1)
 
 
 def _files_within(models: Sequence[Path], others: Mapping[Path, str]) -> Iterator[tuple[object, str]]:
+    """Yields the identity and a description of each file read indirectly: external data, and the files in folders."""
     from bnfold.graph.io.read import load
 
     for model in models:
@@ -133,5 +143,5 @@ def _files_within(models: Sequence[Path], others: Mapping[Path, str]) -> Iterato
             yield from ((_identity(path), f"the external data of {model}") for path in load(model).data_files)
     for folder, flag in others.items():
         for root, _, names in os.walk(folder):
-            files = (Path(root, name) for name in names if not name.lower().endswith(_OURS))
+            files = (Path(root, name) for name in names if not name.lower().endswith(_WRITTEN_SUFFIXES))
             yield from ((_identity(path), f"{path}, in {flag}") for path in files)

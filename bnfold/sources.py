@@ -17,6 +17,7 @@ Source: TypeAlias = "PathLike | ModelProto"
 
 @contextmanager
 def with_fused(original: Source, fused: "Source | None") -> Iterator[tuple[Path, Path]]:
+    """Yields the files of a model and of its fused version, which defaults to where `fuse` writes it."""
     if fused is None:
         if not isinstance(original, str | os.PathLike):
             raise InputError("a ModelProto has no path to find its fused model by; pass the fused model too")
@@ -33,6 +34,7 @@ def _is_absent(model: Source) -> bool:
 
 @contextmanager
 def as_file(model: Source) -> Iterator[Path]:
+    """Yields a model's path. A ModelProto is first written to a temporary file."""
     if isinstance(model, str | os.PathLike):
         yield Path(model)
         return

@@ -13,13 +13,14 @@ _MOST_LISTED = 3
 
 
 def printable(text: str) -> str:
-    """Names come from the model, and must not move the cursor or start a new line."""
+    """Escapes control characters, so that a name from a model can't move the cursor or start a new line."""
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def listed(items: Iterable[str], separator: str = ", ") -> str:
+    """Joins the first few distinct items, and counts the rest: "a, b, c and 2 more"."""
     distinct = list(dict.fromkeys(items))
     more = len(distinct) - _MOST_LISTED
     return separator.join(distinct[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
@@ -35,7 +36,10 @@ def command_line(words: Iterable[str]) -> str:
 
 
 def _quoted_for_windows(word: str) -> str:
-    """cmd.exe keeps single quotes. `subprocess.list2cmdline` leaves its operators, such as &, unquoted."""
+    """Quotes a word for cmd.exe.
+
+    `shlex.quote` uses single quotes, which cmd.exe keeps. `subprocess.list2cmdline` leaves operators such as & bare.
+    """
     if re.fullmatch(r"[\w+=:,./\\-]+", word):
         return word
     # Backslashes are doubled only before a quote, which includes the closing one.
@@ -47,7 +51,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def limited(lines: Sequence[str], most: int, noun: str) -> list[str]:
-    """The first lines, and one that counts the rest."""
+    """Returns the first `most` lines and, if there are more, a line that counts the rest."""
     rest = [f"and {counted(len(lines) - most, f'more {noun}')}, which -v lists"] if lines[most:] else []
     return [*lines[:most], *rest]
 
@@ -58,6 +62,7 @@ def shortened(text: str) -> str:
 
 
 def brief(lines: Iterable[str], most: int, noun: str) -> list[str]:
+    """Shortens the long names in these lines, and limits the number of lines."""
     return limited([*map(shortened, lines)], most, noun)
 
 
@@ -80,12 +85,12 @@ def files_written(model: object, data: object | None) -> str:
 
 
 def kernels_in_words(fallback: str, has_higher_precision: bool) -> str:
-    """What the int8 share runs in. Some targets run 16 bits in integer kernels too."""
+    """Names the kernels that the int8 share counts. On a target with an int16 fallback, they are not all int8."""
     return "integer kernels" if fallback == "int16" and has_higher_precision else "int8"
 
 
 def error_and_limit(tensor: "Comparison") -> tuple[float, float]:
-    """The error and its limit, by the measure that decided the verdict."""
+    """Returns a tensor's error and its limit, by the measure that decided the verdict."""
     if tensor.channel_error is not None and tensor.allowance is not None:
         return tensor.channel_error, tensor.allowance
     return tensor.error, tensor.tolerance
@@ -99,5 +104,5 @@ def error_in_words(tensor: "Comparison") -> str:
 
 
 def part_name(tensor: str, axis: int, start: int, stop: int) -> str:
-    """As a NumPy slice, such as `y`[:, 4:84]."""
+    """Names a range of a tensor's axis as a NumPy slice, such as `y`[:, 4:84]."""
     return f"`{tensor}`[{':, ' * axis}{start}:{stop}]"

@@ -33,7 +33,7 @@ def _root(
 
 
 def run(arguments: list[str]) -> int:
-    """Run a command line, and return its exit code. Every failure is one line, and JSON too if that was asked for."""
+    """Runs a command line, and returns its exit code. A failure prints one line and, with --json, a document."""
     signals.start_interrupting()
     COMMAND_LINE.set(command_line(["bnfold", *arguments]))
     try:
@@ -53,14 +53,7 @@ def run(arguments: list[str]) -> int:
         else:
             raise
     if reports := _reports_in(arguments):
-        from bnfold.report.files import write_failure
-        from bnfold.report.runs import Invocation, Run
-
-        command = arguments[0] if arguments[0] in ("fuse", "inspect", "verify", "compare", "quantize") else ""
-        named = Counter(Path(part) for word in arguments for part in {word, word.partition("=")[2] or word}) - Counter(
-            reports
-        )
-        write_failure(reports, Invocation(command, COMMAND_LINE.get()), Run.stopped((), status, message), list(named))
+        _write_failure_reports(reports, arguments, status, message)
     if "--json" in arguments:
         with suppress(terminal.StdoutError):
             terminal.show_json(arguments[0], status=status, message=message)
@@ -68,8 +61,19 @@ def run(arguments: list[str]) -> int:
     return EXIT_CODES[status]
 
 
+def _write_failure_reports(reports: list[Path], arguments: list[str], status: str, message: str) -> None:
+    """Writes the reports for a failed command line, except over a file that another argument names."""
+    from bnfold.report.files import write_failure
+    from bnfold.report.runs import Invocation, Run
+
+    command = arguments[0] if arguments[0] in ("fuse", "inspect", "verify", "compare", "quantize") else ""
+    mentions = Counter(Path(part) for word in arguments for part in {word, word.partition("=")[2] or word})
+    other_paths = list(mentions - Counter(reports))
+    write_failure(reports, Invocation(command, COMMAND_LINE.get()), Run.stopped((), status, message), other_paths)
+
+
 def _app_for(arguments: list[str]) -> typer.Typer:
-    """Setting up the flags of every command takes longer than the rest of a short run, so the others get none."""
+    """Builds the typer app, with flags only for the command named. Building them all would slow a short run."""
     commands: tuple[Command, ...] = exact_flags.COMMANDS
     if not arguments or arguments[0] not in {command.__name__ for command in commands}:
         from bnfold.cli import lossy_flags
@@ -83,22 +87,21 @@ def _app_for(arguments: list[str]) -> typer.Typer:
 
 
 def _reports_in(arguments: list[str]) -> list[Path]:
-    """Read from the raw arguments, since the error may be that they can't be parsed."""
-    words = [
-        part
-        for word in takewhile("--".__ne__, arguments)
-        for part in (word.split("=", 1) if word.startswith("--report=") else [word])
-    ]
+    """Finds the --report paths in the raw arguments, since the error to report may be that they can't be parsed."""
+    words = []
+    for word in takewhile(lambda word: word != "--", arguments):
+        words += word.split("=", 1) if word.startswith("--report=") else [word]
     return [Path(path) for flag, path in pairwise(words) if flag == "--report"]
 
 
 def _explain(error: Exception) -> str:
+    """Returns the one-line message for an error, or raises it again if its traceback is wanted."""
     if isinstance(error, terminal.StdoutError):
         return str(error)
     # typer's usage errors have different classes from version to version, but all have this method.
     if hasattr(error, "format_message"):
         return f"{' '.join(error.format_message().split()).rstrip('.')}; see `bnfold --help`"
-    # Every file that bnfold writes has its own message, so this is typer printing the help.
+    # bnfold handles the errors of its own writes, so a full disk here means that typer was printing the help.
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         return str(terminal.StdoutError.of(error))
     if wants_traceback(error):

@@ -36,13 +36,15 @@ if TYPE_CHECKING:
 def convert(
     command: str, paths: list[Path], output: Path | None, options: Any, display: Display, recursive: bool
 ) -> int:
-    """Runs `fuse`, `inspect` or `quantize`, which make one model from each that they are given."""
-    paths, suffix = expanded(paths), OUTPUT_SUFFIXES.get(command, FUSED_SUFFIX)
+    """Runs `fuse`, `inspect` or `quantize` on one model or several, and returns the exit code."""
+    paths = expanded(paths)
+    suffix = OUTPUT_SUFFIXES.get(command, FUSED_SUFFIX)
     if len(paths) > 1 or os.path.isdir(paths[0]):
         runner = TerminalRunner(command, replace(options, is_one_of_several=True), display)
         return _convert_several(runner, paths, output, suffix, recursive)
     runner = TerminalRunner(command, options, display)
-    model, output = paths[0], output or default_output(paths[0], suffix)
+    model = paths[0]
+    output = output or default_output(model, suffix)
     runner.check(paths, {model: output} if command in OUTPUT_SUFFIXES else {})
     outcome = runner.outcome_of(model, output, goes_on=True)
     run = _conversion(runner, model, output, outcome)
@@ -56,9 +58,11 @@ def convert(
 def _convert_several(
     runner: TerminalRunner, paths: list[Path], folder: Path | None, suffix: str, recursive: bool
 ) -> int:
+    """Converts each model among `paths`, into `folder` if one is given. A model that fails doesn't stop the rest."""
     if folder and not os.path.isdir(folder) and (os.path.lexists(folder) or folder.suffix.lower() == ".onnx"):
         raise UsageError(f"there are several models, and -o {folder} is not a folder; name a folder")
-    found, options = models_among(paths, recursive), runner.options
+    found = models_among(paths, recursive)
+    options = runner.options
     skipped = [model for model in found.models if is_earlier_output(model)]
     outputs = {model: default_output(model, suffix) for model in found.models if not is_earlier_output(model)}
     if not outputs:
@@ -86,6 +90,7 @@ def _convert_several(
 
 
 def _convert_next(runner: TerminalRunner, model: Path, output: Path, among: tuple[int, int]) -> None:
+    """Converts one of several models, unless its output would replace an earlier model's."""
     earlier = (run.result.output for run in runner.runs if run.result is not None)
     if any(path and same_file(output, path) for path in earlier):
         outcome = OutputError(f"{output} is already another model's output; rename one of the two")
@@ -98,11 +103,12 @@ def _convert_next(runner: TerminalRunner, model: Path, output: Path, among: tupl
 
 
 def _conversion(runner: TerminalRunner, model: Path, output: Path, outcome: object) -> Run:
-    """Describes the outcome. After a failure, a file at the output's path must not pass for the result."""
+    """Describes a conversion's outcome. After a failure, it warns that a file at the output's path is no result."""
     run = runner.described([model], outcome)
     if run.status == "ok" or runner.command not in OUTPUT_SUFFIXES or not os.path.isfile(output):
         return run
-    is_input, description = same_file(model, output), run.description
+    is_input = same_file(model, output)
+    description = run.description
     state = "is unchanged" if is_input else "is from an earlier run"
     cause = f"{description.cause} ({'' if is_input else 'nothing was written: '}{output} {state})"
     verdict = f"{description.verdict} `{output}` {state}."
@@ -111,11 +117,14 @@ def _conversion(runner: TerminalRunner, model: Path, output: Path, outcome: obje
 
 @reusing_children()
 def verify(original: Path, fused: Path | None, options: VerifyOptions, display: Display, recursive: bool) -> int:
-    runner, in_folder = TerminalRunner("verify", options, display), fused is None and os.path.isdir(original)
+    """Runs `verify` on one pair, or on the pairs in a folder, and returns the exit code."""
+    runner = TerminalRunner("verify", options, display)
+    in_folder = fused is None and os.path.isdir(original)
     if in_folder:
         pairs, others = _pairs_in(runner, original, "fuse", recursive)
     else:
-        pairs, others = [(original, fused or default_output(original))], _Unpaired([], [])
+        pairs = [(original, fused or default_output(original))]
+        others = _Unpaired([], [])
         runner.check(pairs[0], {})
     with runner.several(pairs) if in_folder else nullcontext():
         for first, second in pairs:
@@ -132,6 +141,7 @@ def verify(original: Path, fused: Path | None, options: VerifyOptions, display: 
 
 
 def compare(original: Path, other: Path | None, options: "CompareOptions", display: Display, recursive: bool) -> int:
+    """Runs `compare` on one pair, or on the pairs in a folder, and returns the exit code."""
     if other or options.outputs or not os.path.isdir(original):
         return measure("compare", original, other, options, display)
     runner = TerminalRunner("compare", replace(options, is_one_of_several=True), display)
@@ -150,7 +160,7 @@ def compare(original: Path, other: Path | None, options: "CompareOptions", displ
 
 
 class _Unpaired(NamedTuple):
-    """What a folder of pairs holds besides: models without a partner, and subfolders with models."""
+    """What was skipped in a folder of pairs: the models without a partner, and the subfolders that hold models."""
 
     unpaired: list[Path]
     left_out: list[Path]
@@ -162,8 +172,9 @@ class _Unpaired(NamedTuple):
 def _pairs_in(
     runner: TerminalRunner, folder: Path, maker: str, recursive: bool
 ) -> tuple[list[tuple[Path, Path]], _Unpaired]:
-    """Finds each model of a folder that has an output of the command `maker`, and notes the others in the reports."""
-    found, suffix = models_among([folder], recursive), OUTPUT_SUFFIXES[maker]
+    """Pairs each model in a folder with its output from the command `maker`, and notes the rest for the reports."""
+    found = models_among([folder], recursive)
+    suffix = OUTPUT_SUFFIXES[maker]
     pairs, alone = pairs_among(list(found.models), suffix)
     if not pairs:
         others = f" (without a partner: {', '.join(path.name for path in alone)})" if alone else ""
@@ -191,6 +202,7 @@ def _folder_hint(found: Found, otherwise: str) -> str:
 
 
 def _document_of(run: Run, second_role: str = "fused") -> dict[str, Any]:
+    """Returns the JSON fields of one run. `second_role` is the key for the second model's path."""
     document: dict[str, Any] = dict(zip(("original", second_role), run.models, strict=False), status=run.status)
     if run.result is not None:
         document |= fields_of(run.result)

@@ -7,16 +7,17 @@ from typing import Any
 
 
 def schema_of(command: str) -> int:
-    """The version of a command's JSON. In 2, an output's `snr_db` is about its mean."""
+    """Returns the schema version of a command's JSON. In version 2, `snr_db` is measured about the output's mean."""
     return 2 if command in ("compare", "quantize") else 1
 
 
 def fields_of(result: object) -> dict[str, Any]:
+    """Returns a result's fields, without the ModelProto that it may hold."""
     return {name: value for name, value in vars(result).items() if name != "model"}
 
 
 def as_json(value: Any) -> Any:
-    """Strict JSON values: an infinite error becomes null."""
+    """Converts a result to values that strict JSON allows. Infinity and NaN become null."""
     if is_dataclass(value):
         return as_json(fields_of(value))
     if isinstance(value, dict):

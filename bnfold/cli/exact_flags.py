@@ -1,4 +1,4 @@
-"""The flags of `fuse`, `inspect` and `verify`. Their work is imported late, so that `--help` is quick."""
+"""Declares the commands `fuse`, `inspect` and `verify`. Each imports its work late, so that `--help` is quick."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +26,7 @@ def fuse(
     check: VerifyOptions,
     display: Display,
     output: Annotated[Path | None, output_flag("NAME.fused.onnx")] = None,
-    no_verify: Annotated[bool, switch("Write the result without running it.", "--no-verify")] = False,
+    no_verify: Annotated[bool, switch("Write the result without verifying it.", "--no-verify")] = False,
     recursive: RecursiveFlag = False,
 ) -> int:
     """Fold normalizations into weights, verify the result, and write it."""
@@ -38,7 +38,7 @@ def fuse(
 
 @with_flags()
 def inspect(models: Models, fold: FoldOptions, display: Display, recursive: RecursiveFlag = False) -> int:
-    """Show what fuse would do, and why a normalization would stay. Writes nothing."""
+    """Show what fuse would fold, and why any normalization would stay. Writes nothing."""
     from bnfold.cli import commands
 
     return commands.convert("inspect", models, None, FuseOptions(fold, dry_run=True), display, recursive)

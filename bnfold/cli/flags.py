@@ -28,7 +28,7 @@ class Display(NamedTuple):
 
 
 def switch(description: str, *names: str, **settings: Any) -> Any:
-    """A flag that takes no value."""
+    """Declares a flag that takes no value."""
     return typer.Option(*names, help=description, metavar="", show_default=False, **settings)
 
 
@@ -38,16 +38,17 @@ def _show_help(context: typer.Context, is_asked: bool) -> None:
         raise typer.Exit
 
 
-# typer's own is listed as taking a <bool>.
+# typer's built-in --help is listed as if it took a <bool>, so this one replaces it.
 HelpFlag = Annotated[bool, switch("Show this help.", "--help", "-h", is_eager=True, callback=_show_help)]
 JsonFlag = Annotated[bool, switch("Print the result as one JSON document.", "--json")]
-RecursiveFlag = Annotated[bool, switch("Take the models in a folder's subfolders too.", "--recursive")]
+RecursiveFlag = Annotated[bool, switch("Look for models in subfolders too.", "--recursive")]
 Models = Annotated[list[Path], typer.Argument(help="ONNX models, or folders of them.", metavar="MODEL")]
-BESIDE_THE_ORIGINAL = "By default, ORIGINAL's name with .fused.onnx."
+BESIDE_THE_ORIGINAL = "The default is NAME.fused.onnx, beside the original."
 
 
 def output_flag(default: str) -> Any:
-    return typer.Option("--output", "-o", metavar="OUT", help=f"By default, {default}. For several models, a folder.")
+    description = f"Where to write the model. The default is {default}. For several models, give a folder."
+    return typer.Option("--output", "-o", metavar="OUT", help=description)
 
 
 def _display_flags(
@@ -61,14 +62,17 @@ def _display_flags(
 
 
 def with_flags(*, without: Sequence[str] = ()) -> Callable[[Command], Command]:
-    """Show typer a flag for each option, in place of a command's parameter whose type is a class of options.
+    """Decorates a command, so that typer sees a flag for each option in place of a dataclass of options.
 
-    `without` names the options that mean nothing to the command. A flag that it declares itself replaces the option's.
+    `without` names the options that don't apply to the command. A flag that the command declares itself replaces the
+    option of that name.
     """
 
     def decorated(command: Command) -> Command:
-        declared, listed = inspect.signature(command).parameters, list[inspect.Parameter]()
-        negated = set[str]()
+        declared = inspect.signature(command).parameters
+        listed: list[inspect.Parameter] = []
+        # The options that are true by default, whose flags start with --no-.
+        negated: set[str] = set()
         for parameter in declared.values():
             if parameter.annotation is Display:
                 listed += inspect.signature(_display_flags).parameters.values()
@@ -76,7 +80,8 @@ def with_flags(*, without: Sequence[str] = ()) -> Callable[[Command], Command]:
                 for group, option in declared_options(parameter.annotation):
                     if option.name not in (*declared, *without):
                         listed.append(_parameter_for(option, getattr(group, "help_heading", None)))
-                        negated |= {option.name} if option.default is True else set()
+                        if option.default is True:
+                            negated.add(option.name)
             else:
                 listed.append(parameter)
         listed.append(inspect.Parameter("_help", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=HelpFlag))
@@ -101,10 +106,12 @@ def with_flags(*, without: Sequence[str] = ()) -> Callable[[Command], Command]:
 
 
 def _parameter_for(option: "Field[Any]", panel: str | None) -> inspect.Parameter:
+    """Makes the function parameter from which typer builds an option's flag. `panel` is its heading in --help."""
     description, flag_type = option.metadata["help"], option.metadata["flag_type"]
     parsed, default = (flag_type | None, None) if flag_type else (option.type, option.default)
     if option.type is bool:
-        default, flag = False, switch(description, flag_of(option), rich_help_panel=panel)
+        default = False
+        flag = switch(description, flag_of(option), rich_help_panel=panel)
     else:
         flag = typer.Option(
             flag_of(option), help=description, metavar=option.metadata["metavar"], rich_help_panel=panel

@@ -1,4 +1,4 @@
-"""The flags of `quantize`, `compare` and `bench`. Their work is imported late, so that `--help` is quick."""
+"""Declares the commands `quantize`, `compare` and `bench`. Each imports its work late, so that `--help` is quick."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -30,8 +30,8 @@ def quantize(
         str | None,
         typer.Option(
             metavar="DB|none",
-            help=f"The least signal to noise in any output, or part of one. {DEFAULT_MIN_SNR:g}, unless another "
-            "accuracy goal is given.",
+            help="The lowest signal-to-noise ratio to accept in any output, or in any part of one. "
+            f"The default is {DEFAULT_MIN_SNR:g}, unless another accuracy goal is given.",
             rich_help_panel=Goals.help_heading,
         ),
     ] = None,
@@ -39,7 +39,7 @@ def quantize(
         float | None,
         typer.Option(
             metavar="RATIO",
-            help="The most that the result may take of the original's time in the target, such as 0.8.",
+            help="The highest run time to accept in the target, as a ratio to the original's, such as 0.8.",
             rich_help_panel=Goals.help_heading,
         ),
     ] = None,
@@ -66,7 +66,10 @@ def compare(
     ] = None,
     recursive: RecursiveFlag = False,
 ) -> int:
-    """Measure how much accuracy an int8 or float16 model has lost, and where. In a folder, each X.int8.onnx."""
+    """Measure how much accuracy an int8 or float16 model has lost, and where.
+
+    Given a folder, it compares each X.onnx with its X.int8.onnx.
+    """
     from bnfold.cli import commands
 
     return commands.compare(original, other, options, display, recursive)

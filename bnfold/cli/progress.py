@@ -10,14 +10,14 @@ from bnfold.cli import terminal
 from bnfold.options import Progress
 from bnfold.wording import printable
 
-# A shorter run prints no line.
+# Without a terminal, a run that is shorter than this prints no progress.
 _SILENT_SECONDS = 5.0
-# A step that takes longer is printed again, so that a CI service doesn't take the job for stuck.
+# A step is printed again at this interval, so that a CI service doesn't think that the job is stuck.
 _REPEAT_SECONDS = 60.0
 
 
 class _Current:
-    # What the running model's job last reported. An interrupt leaves it set.
+    # The activity that the running job last reported. It stays set after an interrupt, for the message.
     activity = ""
 
 
@@ -28,7 +28,7 @@ def interrupted() -> str:
 
 @contextmanager
 def shown(among: tuple[int, int] | None = None) -> Iterator[Progress]:
-    """`among` is how many models are done, and how many there are."""
+    """Yields a progress callback that draws on stderr. For several models, `among` is (finished, total)."""
     done, total = among or (0, 1)
     prefix = f"model {done + 1} of {total}, " if among else ""
     with _bar(prefix, done, total) if sys.stderr.isatty() else _log(prefix) as show:
@@ -43,7 +43,7 @@ def shown(among: tuple[int, int] | None = None) -> Iterator[Progress]:
 
 
 def _step_of(activity: str) -> str:
-    """An activity is a step's name, which may be followed by a colon and by how far the step has got."""
+    """Returns the step's name from an activity, which is `step` or `step: details`."""
     return activity.partition(":")[0]
 
 
@@ -65,7 +65,11 @@ def _bar(prefix: str, done: int, total: int) -> Iterator[Progress]:
 
 @contextmanager
 def _log(prefix: str) -> Iterator[Progress]:
-    start, has_ended, lock, printed_step = time.monotonic(), threading.Event(), threading.Lock(), ""
+    """Yields a callback that prints a line for each new step, once the run has lasted a few seconds."""
+    start = time.monotonic()
+    has_ended = threading.Event()
+    lock = threading.Lock()
+    printed_step = ""
 
     def print_line() -> None:
         nonlocal printed_step
@@ -82,7 +86,8 @@ def _log(prefix: str) -> Iterator[Progress]:
             if printed_step not in ("", _step_of(activity)):
                 print_line()
 
-    (thread := threading.Thread(target=repeat, daemon=True)).start()
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
     try:
         yield show
     finally:

@@ -1,4 +1,4 @@
-"""Adds the terminal to the runner: a progress bar, each result as it comes, the JSON and the exit code."""
+"""Runs a command in a terminal: shows its progress, each result as it comes, and the JSON or the summary."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,12 +15,18 @@ from bnfold.wording import counted, listed
 
 
 class TerminalRunner(CommandRunner):
+    """A CommandRunner that also prints, and works out the exit code."""
+
     def __init__(self, command: str, options: Any, display: Display) -> None:
         super().__init__(command, COMMAND_LINE.get(), options, display.reports)
-        self._display, self._has_overview = display, False
+        self._display = display
+        self._has_overview = False
 
     def outcome_of(self, first: Path, second: Path | None, goes_on: bool, among: tuple[int, int] | None = None) -> Any:
-        """Runs the job, and returns its result. With `goes_on`, an error that concerns only this model is returned."""
+        """Runs the job with a progress display, and returns its result, even if that was rejected.
+
+        With `goes_on`, an error that concerns only this model is returned instead of raised.
+        """
         try:
             with progress.shown(among) as report:
                 return self.result_of(first, second, report)
@@ -34,6 +40,7 @@ class TerminalRunner(CommandRunner):
             return error
 
     def note_left_out(self, folders: Sequence[Path]) -> None:
+        """Warns, in the terminal and in the reports, of the subfolders whose models were skipped."""
         if folders:
             self.notes.append(
                 f"the models in {listed(f'`{folder}`' for folder in folders)} were left out; add --recursive"
@@ -45,7 +52,7 @@ class TerminalRunner(CommandRunner):
             terminal.show(facts, self._display.verbose)
 
     def add(self, run: Run, facts: Iterable[Fact], prefix: str = "", tells_failure: bool = True) -> None:
-        """Keeps a run for the reports, and shows it. `prefix` starts its warnings and its error."""
+        """Records a run for the reports, and prints it. `prefix` goes before each of its warnings and its error."""
         self.runs.append(run)
         self.show(facts)
         for warning in run.description.warnings:
@@ -55,7 +62,7 @@ class TerminalRunner(CommandRunner):
 
     @contextmanager
     def several(self, planned: Sequence[Sequence[Path]]) -> Iterator[None]:
-        """An interrupt within this keeps the results so far."""
+        """Wraps the loop over several models, so that an interrupt ends it and keeps the results so far."""
         self._has_overview = len(planned) > 1
         try:
             yield
@@ -70,7 +77,10 @@ class TerminalRunner(CommandRunner):
             )
 
     def finish(self, document: Mapping[str, Any], last_facts: Iterable[Fact] = ()) -> int:
-        """Returns the exit code. A report that fails is an error, unless the result itself is worse."""
+        """Writes the reports and the final output, and returns the exit code.
+
+        A report that can't be written makes the status `error`, unless a result's status takes precedence.
+        """
         signals.stop_interrupting()
         failures = self.write_reports(self._has_overview)
         status = failures_first([*self.runs, *(Run.stopped((), "error", failure) for failure in failures)])[0].status

@@ -1,4 +1,4 @@
-"""Turns every signal to stop into one KeyboardInterrupt, whatever the program is doing when it comes."""
+"""Turns any termination signal into one KeyboardInterrupt, whatever the program is doing when it arrives."""
 
 import signal
 import sys
@@ -14,6 +14,7 @@ class _State:
 
 
 def install() -> None:
+    """Installs the handlers, and silences the errors that Python can't raise once a signal has arrived."""
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
         number = getattr(signal, name, None)
         # A signal that the caller ignores, as nohup does, stays ignored.
@@ -24,7 +25,7 @@ def install() -> None:
 
 
 def is_received() -> bool:
-    """A library that is being imported may turn the interrupt into any other exception."""
+    """Whether a signal has arrived. The exception can't tell, since an import may turn the interrupt into another."""
     return _State.is_received
 
 
@@ -33,6 +34,7 @@ def start_interrupting() -> None:
 
 
 def stop_interrupting() -> None:
+    """From now on, a signal is recorded but raises nothing, so that the result can be printed whole."""
     _State.is_ending = True
 
 
@@ -41,7 +43,7 @@ def has_stopped_interrupting() -> bool:
 
 
 def ignore() -> None:
-    """For the interpreter's shutdown, which would put the default handlers back."""
+    """Ignores the signals from now on. Otherwise the interpreter's shutdown would restore the default handlers."""
     for number in signal.valid_signals():
         if signal.getsignal(number) is _interrupt:
             signal.signal(number, signal.SIG_IGN)
@@ -51,13 +53,14 @@ def _interrupt(_: int, __: FrameType | None) -> None:
     _State.is_received = True
     if _State.is_ending:
         return
-    # Python drops an exception in a finalizer, and some libraries catch them all, so raise it again until it arrives.
+    # Python drops an exception in a finalizer, and some libraries catch every exception. So a timer raises the
+    # interrupt again, until the program has handled it.
     if sys.platform != "win32":
         signal.signal(signal.SIGALRM, _interrupt)
         signal.setitimer(signal.ITIMER_REAL, _AGAIN_SECONDS)
     error = sys.exception()
     while error and not isinstance(error, KeyboardInterrupt):
         error = error.__context__
-    # A second one must not break off the clean-up after the first.
+    # A second interrupt must not break off the clean-up after the first.
     if error is None:
         raise KeyboardInterrupt

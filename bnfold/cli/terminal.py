@@ -24,7 +24,10 @@ class StdoutError(Exception):
 
 
 def reopen_closed_streams() -> bool:
-    """Returns whether stdout was open. Otherwise the next file opened would get a closed stream's descriptor."""
+    """Opens the null device for each closed standard stream, and returns whether stdout was open.
+
+    Otherwise the next file to be opened would get that stream's descriptor.
+    """
     was_open = sys.stdout is not None
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
@@ -33,6 +36,7 @@ def reopen_closed_streams() -> bool:
 
 
 def show(facts: "Iterable[Fact]", verbose: bool) -> None:
+    """Prints facts to stdout, in colour if it is a terminal."""
     from bnfold.report import text  # --help starts sooner without it
 
     if sys.stdout.isatty():
@@ -48,6 +52,7 @@ def show_json(command: str, /, **fields: Any) -> None:
 
 
 def show_text(text: str) -> None:
+    """Writes to stdout. Raises StdoutError if that fails, unless a reader has merely closed the pipe."""
     try:
         _write(sys.stdout, text)
     except OSError as error:
@@ -57,6 +62,7 @@ def show_text(text: str) -> None:
 
 
 def tell(kind: str, message: str) -> None:
+    """Prints one line to stderr, such as `error: ...` or `warning: ...`."""
     with suppress(OSError):  # a closed stderr must not change the exit code
         _write(sys.stderr, f"{kind}: {printable(message)}\n")
 
@@ -66,7 +72,8 @@ def _write(stream: TextIO, text: str) -> None:
         stream.write(text)
         stream.flush()
     except OSError:
-        # The text is still in the buffer, and the interpreter's last flush would fail on it too.
+        # The text is still in the buffer, and flushing it at exit would fail again. So the stream is redirected to the
+        # null device.
         with suppress(OSError):  # a stream without a descriptor
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         raise

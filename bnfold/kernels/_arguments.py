@@ -1,4 +1,4 @@
-"""Checks that every kernel makes of its arguments. Each error names the argument."""
+"""Validates and converts the kernels' arguments. Each error names the argument."""
 
 from numbers import Integral
 from typing import Any
@@ -13,6 +13,7 @@ FLOAT_NAMES = ("float32", "float64", "float16", "bfloat16")
 
 
 def tensor(name: str, value: ArrayLike, types: tuple[str, ...] = FLOAT_NAMES) -> Array:
+    """Returns the argument as an array, which must have one of these types."""
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -23,6 +24,7 @@ def tensor(name: str, value: ArrayLike, types: tuple[str, ...] = FLOAT_NAMES) ->
 
 
 def shaped(name: str, value: ArrayLike, shape: tuple[int, ...]) -> Array:
+    """Returns the argument as a float array, which must have this shape."""
     array = tensor(name, value)
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
@@ -30,11 +32,12 @@ def shaped(name: str, value: ArrayLike, shape: tuple[int, ...]) -> Array:
 
 
 def optional(name: str, value: ArrayLike | None, shape: tuple[int, ...], default: float) -> Array:
+    """Like `shaped`, but None gives an array filled with `default`."""
     return np.full(shape, default, np.float32) if value is None else shaped(name, value, shape)
 
 
 def widened(data: Array, *parameters: Array) -> tuple[DType, list[Array]]:
-    """The type to compute in, and the parameters in that type. Nothing is ever narrowed."""
+    """Returns the type to compute in, and the parameters cast to it: float64 if any array is, and else float32."""
     wide = any(array.dtype.name == "float64" for array in (data, *parameters))
     work = np.dtype(np.float64 if wide else np.float32)
     return work, [array.astype(work, copy=False) for array in parameters]
@@ -55,6 +58,7 @@ def deviation(var: Array, epsilon: float) -> Array:
 
 
 def destination(out: Array | None, dtype: DType, *inputs: Array) -> Array:
+    """Returns the array for the result: a new one, or else `out`, checked against the inputs' shape and memory."""
     shape = inputs[0].shape
     if out is None:
         return np.empty(shape, dtype)

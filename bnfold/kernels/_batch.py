@@ -15,6 +15,8 @@ _SHORT_ROW = 32
 
 
 class Trained(NamedTuple):
+    """The output of `batch_norm_train`, the batch's statistics, and the updated running statistics."""
+
     y: Array
     mean: Array
     var: Array
@@ -23,6 +25,8 @@ class Trained(NamedTuple):
 
 
 class Gradients(NamedTuple):
+    """The gradients with respect to a normalization's input, scale and shift."""
+
     dx: Array
     dgamma: Array
     dbeta: Array
@@ -53,7 +57,7 @@ def batch_norm(
     )
     bounds = _bounds(clip, work)
     out = arguments.destination(out, x.dtype, x)
-    # Subtracting the mean first, not folding it into the shift, keeps a far-off mean from cancelling.
+    # The mean is subtracted first. Folded into the shift, a large mean would lose precision by cancellation.
     means, scales, betas = (along(v, axis, x.ndim) for v in (mean, gamma / arguments.deviation(var, epsilon), beta))
     scratch = Scratch(work)
     for index in blocks(x.shape):
@@ -164,13 +168,17 @@ def _bounds(clip: tuple[float | None, float | None] | None, work: DType) -> Arra
 
 
 def _statistics(x: Array, axis: int, work: DType) -> tuple[Array, Array]:
-    """Mean and variance in one pass: each block is centred on the mean so far, and merged by Chan's formula."""
+    """Returns each channel's mean and variance, in one pass.
+
+    Each block is centred on the mean so far, and merged into the totals by Chan's parallel formula.
+    """
     count, mean, squares = np.zeros((3, x.shape[axis]))
     scratch = Scratch(work)
     for index in blocks(x.shape):
         channel, block = index[axis], scratch.load(x[index])
         size = block.size // block.shape[axis]
-        # A block far from the mean so far adds that distance to the variance, which then dwarfs its rounding.
+        # Centring on the mean so far is precise enough: a block far from it adds that distance to the variance, which
+        # then dwarfs the rounding error.
         pivot = (mean[channel] if count[channel][0] else _channel_sums(block, None, axis) / size).astype(work)
         centred = np.subtract(block, along(pivot, axis, x.ndim), out=scratch.like(block))
         residue = _channel_sums(centred, None, axis) / size

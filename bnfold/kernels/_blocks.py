@@ -13,7 +13,10 @@ Index = tuple[slice, ...]
 
 
 def blocks(shape: tuple[int, ...], *, whole_rows: bool = False) -> Iterator[Index]:
-    """Indexes that cover the tensor and keep its rank. They depend on the shape alone, never on strides."""
+    """Yields indices that cut a tensor into blocks of its own rank. `whole_rows` never cuts the last axis.
+
+    The blocks depend on the shape alone, so the results don't depend on the memory layout.
+    """
     if 0 in shape:
         return
     whole = len(shape) - whole_rows
@@ -31,31 +34,34 @@ def blocks(shape: tuple[int, ...], *, whole_rows: bool = False) -> Iterator[Inde
 
 
 def along(vector: Array, axis: int, rank: int) -> Array:
-    """A per-channel vector, shaped so that slicing its first axis gives what broadcasts against a block."""
+    """Reshapes a per-channel vector, so that a slice of its first axis broadcasts against a block."""
     return vector.reshape(-1, *[1] * (rank - axis - 1))
 
 
 class Scratch:
-    """One reused, contiguous block in the working type."""
+    """A reusable contiguous buffer for one block, in the type that the kernel computes in."""
 
     def __init__(self, dtype: DType) -> None:
         self._buffer = np.empty(0, dtype)
 
     def like(self, block: Array) -> Array:
+        """Returns an uninitialized view of the buffer, in the block's shape."""
         if self._buffer.size < block.size:
             self._buffer = np.empty(block.size, self._buffer.dtype)
         return self._buffer[: block.size].reshape(block.shape)
 
     def over(self, block: Array) -> Array:
-        """Where to compute a result that is bound for `block`: in place when its layout allows."""
+        """Returns the block itself if it is contiguous and has the buffer's type, and otherwise the buffer."""
         return block if block.dtype == self._buffer.dtype and block.flags.c_contiguous else self.like(block)
 
     def load(self, block: Array) -> Array:
+        """Returns the block's values, contiguous and in the buffer's type. It copies only if it must."""
         loaded = self.over(block)
         store(block, loaded)
         return loaded
 
 
 def store(values: Array, block: Array) -> None:
+    """Copies values into a block, with a cast, unless they are already there."""
     if values is not block:
         np.copyto(block, values, casting="unsafe")

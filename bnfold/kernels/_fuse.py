@@ -43,7 +43,10 @@ def fuse_conv(
     axis: int = 0,
     out: Array | None = None,
 ) -> FusedConv:
-    """The weights and bias of a layer followed by a normalization. `axis` holds the output channels."""
+    """Folds a batch normalization into a layer, and returns the new weights and bias.
+
+    `axis` is the output channels'.
+    """
     weights = arguments.tensor("weights", weights)
     axis = arguments.channel_axis(axis, "weights", weights)
     channels = (weights.shape[axis],)

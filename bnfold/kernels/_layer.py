@@ -17,6 +17,8 @@ _DATA_TYPES = (*arguments.FLOAT_NAMES, "int8", "uint8", "int16", "uint16", "int3
 
 
 class Normalized(NamedTuple):
+    """The output of `layer_norm`, with the mean and the variance of each row."""
+
     y: Array
     mean: Array
     var: Array
@@ -37,7 +39,9 @@ def layer_norm(
     dtype: DTypeLike | None = None,
     out: Array | None = None,
 ) -> Normalized:
-    """y = post_ops(((x - mean) / sqrt(var + epsilon) * gamma + beta) * src_scale) / dst_scale.
+    """Normalize over the last axis.
+
+    y = post_ops(((x - mean) / sqrt(var + epsilon) * gamma + beta) * src_scale) / dst_scale.
 
     The statistics have the shape of `x` without its last axis, and are computed unless given. With `rms`,
     the mean is zero and `var` is the mean square. A post-operation is an elementwise function of one
@@ -71,7 +75,8 @@ def layer_norm(
                 means[index] = _row_sums(block, averaging)
             block = np.subtract(block, means[index], out=y)
             if not given:
-                # The first sum carries rounding errors of the mean's size; this one has the deviation's.
+                # A second pass corrects the mean. The first sum's rounding error grows with the mean, and this one's
+                # only with the deviation.
                 residue = _row_sums(block, averaging)
                 means[index] += residue
                 block -= residue
@@ -147,6 +152,7 @@ def _row_sums(block: Array, factor: Array) -> Array:
 
 
 def _result_type(dtype: DTypeLike | None, out: Array | None, x: Array) -> DType:
+    """Returns the result's type: `dtype`, or else that of `out`, or else that of `x`."""
     name = "out" if dtype is None else "dtype"
     try:
         result: DType = np.dtype(getattr(out, "dtype", x.dtype) if dtype is None else dtype)
@@ -158,6 +164,7 @@ def _result_type(dtype: DTypeLike | None, out: Array | None, x: Array) -> DType:
 def _finishing_steps(
     src_scale: float | None, post_ops: Sequence[PostOp], dst_scale: float | None, shape: tuple[int, ...], work: DType
 ) -> list[Callable[[Array, Index], Array]]:
+    """Returns the steps that follow the normalization, as functions of a block and its index."""
     for name, scale in (("src_scale", src_scale), ("dst_scale", dst_scale)):
         if scale is not None and (np.ndim(scale) or not np.isfinite(scale)):
             raise ValueError(f"{name} must be one finite number, not {scale!r}")

@@ -1,1 +1,1 @@
-"""Lays out the description of a result as terminal text, Markdown or HTML. It knows no command."""
+"""Renders the description of a result as terminal text, Markdown or HTML, in the same way for every command."""

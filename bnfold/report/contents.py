@@ -1,6 +1,6 @@
-"""What a result has to say, whatever lays it out: a terminal, Markdown or HTML.
+"""The contents of a result's output, independent of their format: terminal text, Markdown or HTML.
 
-Each command's `description.py` makes a `Description`. In a text, backticks enclose the names from a model.
+Each command's `description.py` makes a `Description`. In any text, backticks enclose the names from a model.
 """
 
 import re
@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple
 
 from bnfold.wording import printable
 
-# How many points of a plot are named in it.
+# The number of a plot's points that get a visible label.
 MOST_CALLOUTS = 3
 
 
 class Name(str):
-    """A text that is one name, with any backticks in it."""
+    """A string that is rendered as one name, even if it contains backticks."""
 
 
 class Numeric(str):
@@ -22,10 +22,12 @@ class Numeric(str):
 
 
 class Names(tuple[str, ...]):
-    """A cell with several names. It shows the first, and HTML has the others behind it."""
+    """A table cell with several names. The first is shown, and in HTML the cell expands to show the rest."""
 
 
 class NearbyNode(NamedTuple):
+    """A node next to a normalization that was not folded. `is_obstacle` marks one that prevented the fold."""
+
     node: str
     op_type: str
     side: Literal["before", "itself", "after", "elsewhere"]
@@ -33,7 +35,7 @@ class NearbyNode(NamedTuple):
 
 
 class Obstacle(NamedTuple):
-    """A cell with why a normalization stays. HTML has the operators around the node behind it."""
+    """A table cell that says why a normalization was not folded. In HTML, it expands to show the nearby nodes."""
 
     reason: str
     neighbours: Sequence[NearbyNode]
@@ -43,11 +45,13 @@ Cell = str | Names | Obstacle
 
 
 class Table(NamedTuple):
+    """A table, with the number of its rows that each format shows."""
+
     columns: Sequence[str]
-    # The most important first.
+    # The most important rows come first.
     rows: Sequence[Sequence[Cell]]
     markdown_rows: int = 25
-    # HTML shows the other rows on request, and its style sheet has a rule for each number. None shows them all.
+    # How many rows HTML shows until the reader expands the table. None shows all. page.css has a rule for each value.
     html_rows: Literal[0, 3, 8] | None = 8
     # The positions of the rows that are failures.
     failed: Collection[int] = ()
@@ -62,16 +66,16 @@ class Table(NamedTuple):
 class Point(NamedTuple):
     x: float
     y: float
-    # What the point stands for and its values, in words.
+    # Describes the point and its values, for its tooltip.
     label: str
-    # Written in the plot, so that the points that matter most can be read without pointing at them.
+    # A label that is always visible, for the few points that matter most.
     callout: str = ""
     # The layer that the point stands for, as in the first column of its section's table.
     node: str = ""
 
 
 class Series(NamedTuple):
-    """The series of a plot differ in their markers, for readers who can't tell their colours apart."""
+    """A group of points. Each series of a plot has its own marker, for readers who can't tell the colours apart."""
 
     name: str
     colour: Literal["plain", "good", "bad", "faint", "other"]
@@ -80,7 +84,7 @@ class Series(NamedTuple):
 
 
 class Plot(NamedTuple):
-    """A point that the axis can't hold lies on a row of its own, above or below the others, with that row's name."""
+    """A scatter plot. A value that the y axis can't show is drawn in an extra row, labelled `above` or `below`."""
 
     x_title: str
     y_title: str
@@ -89,16 +93,19 @@ class Plot(NamedTuple):
     is_logarithmic: bool = False
     above: str = "infinite"
     below: str = "0"
-    # Each runs through its points.
+    # Each line connects its points.
     lines: Sequence[Sequence[Point]] = ()
-    # A level, drawn across the plot.
+    # A y value, drawn as a horizontal line.
     goal: float | None = None
-    # Places that the x axis spans, wherever the points lie.
+    # x values that the axis must include, even if no point lies there.
     x_span: Sequence[float] = ()
 
 
 class Section(NamedTuple):
-    """With a plot, the first of the points is its conclusion. Markdown leaves out the plot."""
+    """A titled part of a report, with bullet `points`, tables and, in HTML only, a plot.
+
+    If there is a plot, the first bullet point states its conclusion.
+    """
 
     title: str
     points: Sequence[str] = ()
@@ -110,36 +117,39 @@ Tone = Literal["plain", "good", "caution", "bad", "hint"]
 
 
 class Fact(NamedTuple):
-    """A heading and its lines. One without lines is left out."""
+    """A heading and its lines, as the terminal shows them. A fact without lines is left out."""
 
     heading: str
     lines: Sequence[str]
     tone: Tone = "plain"
     # The lines for -v, if those differ.
     verbose_lines: Sequence[str] | None = None
-    # Whether one of the sections has all of it in a table, which a report then shows in its place.
+    # Whether a section has the same content as a table. A report then shows only the table.
     has_table: bool = False
 
 
 class Description(NamedTuple):
-    """A terminal shows the facts. A report starts with the verdict, shows the same facts, and adds the sections."""
+    """Everything that is shown about one result.
+
+    The terminal shows the facts. A report starts with the verdict, shows the same facts, and adds the sections.
+    """
 
     verdict: str
-    # If the result is a failure: what went wrong and, where it is known apart from that, what to do.
+    # For a failure: what went wrong, and what to do, unless the cause already says so.
     cause: str = ""
     cure: str = ""
     facts: Sequence[Fact] = ()
-    # They are made only when a report asks for them.
+    # A function, so that the sections are built only if a report is written.
     sections: Callable[[], Iterable[Section]] = tuple
     warnings: Sequence[str] = ()
-    # Why a result that passed is still no good news, in a few words.
+    # A few words on why a result that passed may still disappoint.
     caution: str = ""
-    # Its row in the table of several models, by the columns' titles.
+    # The result's row in the overview of several models, keyed by column title.
     figures: Mapping[str, str] = {}
     # How many samples the models ran on, and a remark on which those were.
     samples: int = 0
     samples_remark: str = ""
-    # For each tensor that had to be equal in two models, whether it was. None if no such test was asked for.
+    # For each tensor that was verified, whether it matched. None if there was no verification.
     agreements: Sequence[bool] | None = None
 
     @property
@@ -148,26 +158,28 @@ class Description(NamedTuple):
 
 
 class ModelPart(NamedTuple):
-    """About one model, or one pair. The sections are made when they are asked for, so that memory stays flat."""
+    """The part of a report about one model or one pair. Its sections are built on demand, to save memory."""
 
     models: Sequence[Name]
     status: str
     verdict: str
-    # Pairs of a heading and a line. A line that belongs to the heading before it has an empty one.
+    # Pairs of a heading and a line. An empty heading continues the previous one.
     facts: Sequence[tuple[str, str]]
     sections: Callable[[], Iterable[Section]]
 
 
 class Page(NamedTuple):
+    """A whole report, ready to be rendered."""
+
     title: str
     status: str
-    # Failures first.
+    # One part for each model, with the failures first.
     parts: Sequence[ModelPart]
     # What was run, as pairs of a heading and a text.
     facts: Sequence[tuple[str, str]]
-    # What was left out.
+    # Lines about the models and folders that were skipped.
     notes: Sequence[str] = ()
-    # For several models. It has a row for each part.
+    # The summary and the table of a report on several models. The table has a row for each part.
     verdict: str = ""
     overview: Table | None = None
     # Whether everything passed, and yet a model has a caution.
@@ -175,6 +187,6 @@ class Page(NamedTuple):
 
 
 def pieces(text: str) -> list[tuple[str, bool]]:
-    """Splits a text into parts, each with whether it is a name."""
+    """Splits a text at its backticks, and returns each piece with whether it is a name."""
     found = ["", text] if isinstance(text, Name) else re.split(r"`([^`]+)`", text)
     return [(printable(str(piece)), bool(at % 2)) for at, piece in enumerate(found) if piece]

@@ -1,4 +1,4 @@
-"""Writes the files that --report names. Each is complete or unchanged, and one that fails doesn't stop the others."""
+"""Writes the files that --report names. Each is replaced atomically, and one that fails doesn't stop the others."""
 
 import os
 import re
@@ -17,20 +17,20 @@ from bnfold.wording import command_line
 _WRITERS = {".md": "bnfold.report.markdown", ".html": "bnfold.report.html.page"}
 
 
-# How each form of report begins, in this release and all earlier ones.
+# Matches the start of a Markdown or HTML report from any release of bnfold. Only such a file may be overwritten.
 _STATUS = rf"bnfold( \w+)?: ({'|'.join(EXIT_CODES)})"
 _OUR_START = re.compile(rf"## {_STATUS}\r?\n|<!DOCTYPE html>.*<title>{_STATUS}</title>".encode(), re.DOTALL)
 
 
 def check_reports(paths: Iterable[Path]) -> None:
-    """Refuse a report that can't be written, or would replace a file of the user's, before the work starts."""
+    """Raises, before the work starts, if a report can't be written or would replace one of the user's files."""
     for path in paths:
         if _is_job_summary(path):
             continue
         if path.suffix.lower() not in _WRITERS:
-            raise UsageError(f"--report {path} has no known form; end its name in .md or .html")
+            raise UsageError(f"--report {path} has an unknown format; end its name in .md or .html")
         if os.path.isfile(path) and not _is_ours_or_empty(path):
-            raise UsageError(f"--report {path} exists, and is no report of bnfold's; name another file, or delete it")
+            raise UsageError(f"--report {path} exists, and is not a bnfold report; name another file, or delete it")
         if not os.path.isdir(path.parent) or os.path.isdir(path):
             raise UsageError(f"--report {path} is a folder, or lies in one that does not exist; name another file")
         try:
@@ -49,7 +49,7 @@ def check_reports(paths: Iterable[Path]) -> None:
 def write_reports(
     paths: Iterable[Path], invocation: Invocation, runs: Sequence[Run], notes: Sequence[str] = (), several: bool = False
 ) -> list[str]:
-    """Returns a message for each report that could not be written."""
+    """Writes a report to each path, and returns an error message for each that could not be written."""
     failures = []
     for path in paths:
         from bnfold.report.pages import page_of
@@ -71,9 +71,10 @@ def write_reports(
 
 
 def write_failure(paths: Iterable[Path], invocation: Invocation, run: Run, named: Sequence[Path]) -> None:
-    """Ignores errors, so that the first failure is the one shown. `named` are the other paths that the user gave.
+    """Writes the reports for a run that failed. Errors are ignored, so that the first failure is the one shown.
 
-    The failure may have come before the reports were checked, so a path that could be another file is left alone.
+    The failure may have come before the paths were checked. So a path is skipped if it fails the check, or is among
+    `named`, the other paths that the user gave.
     """
     for path in paths:
         with suppress(BnfoldError, OSError):
@@ -91,7 +92,7 @@ def _is_pipe_or_device(path: Path) -> bool:
 
 
 def _is_job_summary(path: Path) -> bool:
-    """GitHub's file for a step's summary has no suffix, and may hold the step's own text already."""
+    """Whether a path is GitHub Actions' job summary, which has no suffix and must be appended to."""
     return same_file(path, Path(os.environ.get("GITHUB_STEP_SUMMARY", ""))) and not os.path.isdir(path)
 
 
@@ -103,6 +104,7 @@ def _append_to_job_summary(path: Path, page: Page) -> None:
 
 
 def _is_ours_or_empty(path: Path) -> bool:
+    """Whether a file may be overwritten: it is an earlier report, or it is blank."""
     with suppress(OSError), open(path, "rb") as file:
         start = file.read(1024).lstrip()
         return bool(_OUR_START.match(start)) or not (start or file.read(1))
@@ -110,8 +112,8 @@ def _is_ours_or_empty(path: Path) -> bool:
 
 
 def _write(path: Path, pieces: Iterable[str], mode: int) -> None:
+    """Writes a file atomically, by renaming a temporary one. A pipe or a device is written directly."""
     target = Path(os.path.realpath(path))
-    # A pipe or a device can't be replaced.
     in_place = _is_pipe_or_device(path)
     temporary = path if in_place else temporary_beside(target)
     try:

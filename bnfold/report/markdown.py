@@ -1,11 +1,11 @@
-"""A report as GitHub's Markdown, short enough for a job summary or a pull request."""
+"""Renders a report as GitHub's Markdown, short enough for a job summary or a pull request."""
 
 import re
 from collections.abc import Iterable, Iterator
 
 from bnfold.report.contents import Cell, Name, Names, Numeric, Obstacle, Page, Table, pieces
 
-# In a code span, these could end it or its table cell, or be markup to a reader that is less strict.
+# These characters could end a code span or its table cell, or be taken for markup by a lenient parser.
 _NOT_FOR_A_SPAN = re.compile(r"[`|\\<>\[\]]")
 # Markup, and what GitHub turns into a link, a mention, a formula or an emoji. Within a word, `_` is none of those.
 _SPECIAL = re.compile(r"[`|\\<\[*~&#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
@@ -19,6 +19,7 @@ _CUT = "\n\n**The report ends here, to fit a job summary.** --json and an .html 
 
 
 def render(page: Page, bytes_used: int = 0) -> Iterator[str]:
+    """Yields the report's lines, up to GitHub's size limit. `bytes_used` is what the file already holds."""
     for line in (line for block in _blocks(page) if block for line in f"{block}\n\n".splitlines(keepends=True)):
         bytes_used += len(line.encode(errors="backslashreplace"))
         if bytes_used > _MOST_BYTES:
@@ -76,10 +77,12 @@ def _cell(cell: Cell) -> str:
 
 
 def _text(text: str) -> str:
+    """Escapes a text for Markdown, and formats the names in it."""
     return "".join(_name(piece) if is_name else _SPECIAL.sub(_as_entity, piece) for piece, is_name in pieces(text))
 
 
 def _name(name: str) -> str:
+    """Formats a name as a code span or, if that is unsafe, as escaped text."""
     return _SPECIAL_IN_NAMES.sub(_as_entity, name) if _NOT_FOR_A_SPAN.search(name) else f"`{name}`"
 
 

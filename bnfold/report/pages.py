@@ -1,4 +1,4 @@
-"""Puts a report together, in the order of its reader's questions: did it pass, what failed, and what was run."""
+"""Assembles a report, in the order of a reader's questions: did it pass, what failed, and what was run."""
 
 import platform
 from collections import Counter
@@ -17,8 +17,10 @@ _PACKAGES = ("onnx", *_RUNTIMES, "tensorrt-rtx-cu13-libs", "numpy")
 
 
 def page_of(invocation: Invocation, runs: Sequence[Run], notes: Sequence[str], has_overview: bool) -> Page:
+    """Builds the report on these runs. `has_overview` adds the table that compares several models."""
     runs = failures_first(runs)
-    title, status = f"bnfold {invocation.command}".strip(), runs[0].status
+    title = f"bnfold {invocation.command}".strip()
+    status = runs[0].status
     cautions = Counter(run.description.caution for run in runs if run.description.caution)
     has_caution = status == "ok" and bool(cautions)
     page = Page(title, status, [*map(_part, runs)], [*_what_was_run(invocation, runs)], notes, has_caution=has_caution)
@@ -34,7 +36,8 @@ def page_of(invocation: Invocation, runs: Sequence[Run], notes: Sequence[str], h
 
 
 def _part(run: Run) -> ModelPart:
-    description, facts = run.description, list[tuple[str, str]]()
+    description = run.description
+    facts: list[tuple[str, str]] = []
     for fact in description.facts:
         if not fact.has_table:
             lines = [line for line in fact.lines if line != description.cause]  # the verdict has the cause
@@ -49,6 +52,7 @@ def _sections(description: Description) -> Iterator[Section]:
 
 
 def _what_was_run(invocation: Invocation, runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
+    """Yields the facts needed to repeat the run, as pairs of a heading and a text."""
     yield "Command", Name(invocation.line)
     if sampled := [run.description for run in runs if run.description.samples]:
         counts = sorted({description.samples for description in sampled})

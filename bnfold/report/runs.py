@@ -19,7 +19,7 @@ class Invocation(NamedTuple):
 
 
 class Run(NamedTuple):
-    """`models` names one model, or a pair. `result` is the command's own, and is None after an error."""
+    """The outcome of a command for one model or one pair. `result` is the command's result, or None after an error."""
 
     models: Sequence[str]
     status: str
@@ -28,6 +28,7 @@ class Run(NamedTuple):
 
     @classmethod
     def stopped(cls, models: Sequence[str], status: str, message: str) -> "Run":
+        """Makes the Run for a command that ended without a result."""
         return cls(models, status, Description(f"{message}.", cause=message))
 
     @classmethod
@@ -42,11 +43,12 @@ def failures_first(runs: Sequence[Run]) -> list[Run]:
 
 
 def tally(runs: Sequence[Run]) -> str:
+    """Counts the runs by status, as in "3 models: 2 ok, 1 error"."""
     statuses = Counter(run.status for run in runs).most_common()
     return f"{counted(len(runs), 'model')}: {', '.join(f'{count} {status}' for status, count in statuses)}"
 
 
 def overview(runs: Sequence[Run]) -> tuple[list[str], list[list[str]]]:
-    """The figures of several models: the columns' titles, and a row for each run."""
+    """Returns the column titles and the rows of the table that compares several runs."""
     titles = list(dict.fromkeys(title for run in runs for title in run.description.figures))
     return titles, [[run.description.figures.get(title, "") for title in titles] for run in runs]

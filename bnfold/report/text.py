@@ -1,4 +1,4 @@
-"""Lays facts out for a terminal, with the headings in a column of their own."""
+"""Renders facts for a terminal, with the headings in a column of their own."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -32,7 +32,7 @@ def coloured(facts: Iterable[Fact], verbose: bool) -> "Table":
 
 
 def overview_facts(runs: Sequence[Run]) -> Iterator[Fact]:
-    """The table that ends a run on several models."""
+    """Yields the rows of the table that ends a run on several models."""
     titles, rows = overview(runs)
     yield Fact("Status", ["".join(f"{title.lower():15} " for title in titles) + "model"])
     for run, cells in zip(runs, rows, strict=True):

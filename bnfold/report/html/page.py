@@ -1,4 +1,4 @@
-"""A report as one HTML file that loads nothing. It can be read without its script, which searches and sorts."""
+"""Renders a report as one self-contained HTML file. Its script only searches and sorts, so it reads without it."""
 
 import base64
 import hashlib
@@ -13,8 +13,8 @@ from bnfold.report.contents import Name, Names, Numeric, Obstacle, Page, pieces
 from bnfold.report.html.plots import PlotLayout
 from bnfold.wording import printable
 
-# A browser may break a line at a hyphen or a space. It must not within a flag, or a number with its exponent or unit.
-# A name may break anywhere, since it can be longer than a line, but one that is a command has flags too.
+# A browser may break a line at a hyphen or a space. These patterns find what must stay on one line: a flag, or a number
+# with its exponent or unit. In a name, only flags are kept whole, since a name can be longer than a line.
 _NUMBER = r"-?[\d.,]{0,12}\d"
 _FLAG = rf"--[a-z][a-z-]{{1,22}}(?: {_NUMBER})?"
 _UNBROKEN_IN_NAMES = re.compile(rf"(?<!\S)({_FLAG})(?!\S)")
@@ -37,14 +37,14 @@ def render(page: Page) -> Iterator[str]:
     environment.filters |= {"text": _text, "name": lambda name: _text(Name(name)), "printable": printable}
     environment.globals |= {"layout_of": PlotLayout}
     style, script = (files("bnfold.report.html").joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
-    # The page's policy lets this one script run, and no other.
+    # The page's Content-Security-Policy allows only the script with this hash.
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     assets = {"style": Markup(style), "script": Markup(script), "digest": Markup(digest)}
     return environment.get_template("page.html").generate(page=page, **assets)
 
 
 def _text(text: str) -> Markup:
-    """Escapes the text. Markup's `format` and `join` escape whatever is not markup already."""
+    """Escapes a text for HTML, with its names in <code>. Markup's `format` and `join` do the escaping."""
     return Markup().join(
         Markup("<code>{}</code>").format(_with_unbroken(piece, _UNBROKEN_IN_NAMES))
         if is_name
@@ -54,6 +54,7 @@ def _text(text: str) -> Markup:
 
 
 def _with_unbroken(text: str, pattern: re.Pattern[str]) -> Markup:
+    """Wraps each match of the pattern in a span that the browser won't break across lines."""
     return Markup().join(
         Markup('<span class="unbroken">{}</span>').format(part) if position % 2 else part
         for position, part in enumerate(pattern.split(text))

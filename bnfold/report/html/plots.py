@@ -1,7 +1,7 @@
-"""Lays a plot out for `plot.html`.
+"""Computes the positions of a plot's points, ticks and labels, for the template `plot.html`.
 
-Across, positions are percentages, and downward they are pixels. So a plot fills any width with its text and its markers
-at one size, and needs no script.
+Horizontal positions are percentages, and vertical ones are pixels. So a plot fills any width without a script, and its
+text and markers keep their size.
 """
 
 import re
@@ -14,29 +14,32 @@ from bnfold.wording import printable
 
 # In pixels.
 _AREA_HEIGHT, _LINE_HEIGHT = 220, 19
-# In percent, on both sides, so that no marker lies on a tick's label.
+# The margin on both sides, in percent, so that no marker covers a tick's label.
 _MARGIN = 2
 _MOST_TICKS = 8
 # The ticks within one power of ten, from fine to coarse.
 _LOGARITHMIC_TICKS = ((1, 1.2, 1.5, 2, 3, 5, 7), (1, 2, 5))
-# As many characters as a phone has room for, and as a desktop or a sheet of paper has.
+# The characters of a callout that fit on a phone, and on a desktop or on paper.
 _CALLOUT_LENGTHS = (42, 84)
-# A number or a word, with the punctuation before it. A very long one is several parts, so that some of it fits.
+# Splits a name into numbers and words, each with the punctuation before it. A very long word is split further.
 _PART = re.compile(r"[\W_]{0,4}(?:\d{1,12}|[^\W\d_]{1,12})|.")
 
 
 class PlotLayout:
+    """The axes and the callouts of one plot, and the mapping from its values to positions."""
+
     def __init__(self, plot: Plot) -> None:
         self._plot = plot
         points = [point for series in plot.series for point in series.points]
         places = [*(point.x for point in points), *plot.x_span]
-        self._left, self._right = floor(min(places)), max(ceil(max(places)), floor(min(places)) + 1)
+        self._left = floor(min(places))
+        self._right = max(ceil(max(places)), self._left + 1)
         self.x_ticks = [tick for tick in _round_numbers(self._left, self._right) if self._left <= tick <= self._right]
 
         levels = {self._level(value) for value in (*(point.y for point in points), plot.goal) if value is not None}
         finite = [*filter(isfinite, levels)] or [0.0]
         ticks = (_logarithmic_ticks if plot.is_logarithmic else _round_numbers)(min(finite), max(finite))
-        # The points that the axis can't hold lie one step beyond it.
+        # Infinite values, and zero on a logarithmic axis, are drawn one tick beyond the axis's end.
         step = (ticks[-1] - ticks[0]) / (len(ticks) - 1)
         self._lowest, self._highest = ticks[0] - step * (-inf in levels), ticks[-1] + step * (inf in levels)
         labels = {tick: plot.y_label(10.0**tick if plot.is_logarithmic else tick) for tick in ticks}
@@ -61,7 +64,7 @@ class PlotLayout:
         return self._pixels(self._level(value))
 
     def _level(self, value: float) -> float:
-        """On the axis's own scale. NaN counts as infinite."""
+        """Converts a value to the y axis's scale, linear or logarithmic. NaN counts as infinite."""
         if self._plot.is_logarithmic and value <= 0:
             return -inf
         if isfinite(value):
@@ -94,15 +97,16 @@ def _logarithmic_ticks(low: float, high: float) -> list[float]:
 
 
 class _Shortener:
-    """Leaves out what most of a plot's names share, so that what tells them apart stays."""
+    """Shortens node names by dropping the parts that most of them share, and keeping those that tell them apart."""
 
     def __init__(self, names: set[str]) -> None:
         self._total = len(names)
         self._counts = Counter(key for name in names for key in {key for _, key in _keyed_parts(name)})
 
     def fit(self, text: str, room: int) -> str:
+        """Returns the text in at most `room` characters, with an ellipsis for each gap."""
         parts = _keyed_parts(text)
-        # Among equals, the end of a name is its most specific part.
+        # Of parts that are equally common, the later ones are kept, since a name's end is the most specific.
         kept = sorted(range(len(parts)), key=lambda at: (self._commonness(*parts[at]), -at))[:room]
         while True:
             with_gaps = "".join(part if at in kept else "…" for at, (part, _) in enumerate(parts))
@@ -111,13 +115,19 @@ class _Shortener:
             kept.pop()
 
     def _commonness(self, part: str, key: str) -> int:
-        """Coarse, so that words that are about as common go from left to right, which leaves fewer gaps."""
+        """Ranks a part by the share of the names that have it. Parts of a lower rank are kept first.
+
+        The share is rounded to quarters, so that similar words tie and are dropped from left to right, with fewer gaps.
+        """
         quarters = round(4 * self._counts[key] / self._total)
         # A block's number is short and says the most.
         return -1 if part[-1].isdecimal() and quarters < 4 else quarters
 
 
 def _keyed_parts(text: str) -> list[tuple[str, str]]:
-    """Each part with what it is counted as. A number counts with its word: `block1` is not `conv1`."""
+    """Splits a name into parts, each with the key that it is counted under.
+
+    A number's key includes the word before it, so the 1 of `block1` differs from that of `conv1`.
+    """
     parts = pairwise(["", *_PART.findall(text)])
     return [(part, before + part if part[-1].isdecimal() else part) for before, part in parts]
