@@ -79,7 +79,8 @@ def functions(calls, count):
     def define(model):
         for number in range(count):
             body = [
-                helper.make_node(f"F{each}", ["x"], [f"y{i}"], domain="local") for i, each in enumerate(calls(number))
+                helper.make_node(f"F{callee}", ["x"], [f"y{i}"], domain="local")
+                for i, callee in enumerate(calls(number))
             ]
             model.functions.append(helper.make_function("local", f"F{number}", ["x"], ["y0"], body, model.opset_import))
         model.graph.node.add(op_type="F0", domain="local", input=["x1"], output=["called"])

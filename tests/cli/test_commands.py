@@ -46,7 +46,7 @@ def test_inspect_writes_nothing_and_agrees_with_fuse(command, sample, tmp_path):
     done = command("fuse", path, "--json").json
     assert all(planned[key] == done[key] for key in ("schema", "status", "folded", "kept", "before", "after"))
     assert done["after"]["bytes"] == os.path.getsize(done["output"])
-    assert [each["code"] for each in done["kept"]] == ["padding"] * 2
+    assert [kept["code"] for kept in done["kept"]] == ["padding"] * 2
 
 
 def test_nodes_that_stay_for_one_reason_each_get_their_own_cure(command, save):
@@ -110,7 +110,7 @@ def test_verify_a_folder(command, sample, save, tmp_path):
 def test_bench(command, sample):
     command("fuse", sample(), "--no-verify")
     result = command("bench", "resnet.onnx", "--runs", 3, "--shape", "image=1,3,8,8", "--json").json
-    assert [each["optimized"] for each in result["timings"]] == [False, True]
+    assert [timing["optimized"] for timing in result["timings"]] == [False, True]
     assert result["input_shapes"] == {"image": [1, 3, 8, 8]}
     assert command("bench", "resnet.onnx", "--runs", 1).out.count("within the noise") == 2
 

@@ -24,7 +24,7 @@ def folder(save, tmp_path):
 
 def test_a_folder_goes_on_past_a_failure_and_ends_with_the_worst(command, folder):
     ran = command("fuse", folder, "--max-kept", 0, "--json")
-    found = [(os.path.basename(each["original"]), each["schema"], each["status"]) for each in ran.json["models"]]
+    found = [(os.path.basename(entry["original"]), entry["schema"], entry["status"]) for entry in ran.json["models"]]
     assert found == [("a.onnx", 1, "error"), ("b.onnx", 1, "gate-failed"), ("c.ONNX", 1, "ok")]
     assert (ran.code, ran.json["status"], ran.json["skipped"]) == (
         1,
@@ -51,9 +51,9 @@ def test_it_ends_with_one_table(command, folder):
 
 def test_a_second_run_with_a_shell_s_glob_skips_the_outputs(command, save):
     paths = [save(FOLDS, name) for name in ("a.onnx", "b.onnx")]
-    outputs = [each["output"] for each in command("fuse", *paths, "--no-verify", "--json").json["models"]]
+    outputs = [entry["output"] for entry in command("fuse", *paths, "--no-verify", "--json").json["models"]]
     again = command("fuse", *paths, *outputs, "a.onnx", "--no-verify", "--json").json
-    assert ([each["output"] and os.path.abspath(each["output"]) for each in again["models"]], again["skipped"]) == (
+    assert ([entry["output"] and os.path.abspath(entry["output"]) for entry in again["models"]], again["skipped"]) == (
         outputs,
         outputs,
     )
@@ -86,7 +86,7 @@ def test_an_unexpected_error_stops_one_model_alone(command, folder, monkeypatch)
 
 def test_verify_pairs_an_output_whose_suffix_has_another_case(command, save):
     save(FOLDS, "m.ONNX"), save(FOLDS, "m.FUSED.ONNX")
-    assert [each["fused"] for each in command("verify", "--json").json["pairs"]] == ["m.FUSED.ONNX"]
+    assert [pair["fused"] for pair in command("verify", "--json").json["pairs"]] == ["m.FUSED.ONNX"]
 
 
 def test_one_child_process_serves_a_whole_folder(command, save, monkeypatch):
@@ -97,7 +97,7 @@ def test_one_child_process_serves_a_whole_folder(command, save, monkeypatch):
         subprocess, "Popen", lambda *words, **keys: started.append(popen(*words, **keys)) or started[-1]
     )
     assert (command("fuse", "models").code, command("verify", "models").code) == (0, 0)
-    assert [each.poll() is not None for each in started] == [True, True]
+    assert [child.poll() is not None for child in started] == [True, True]
 
 
 def test_an_int8_output_is_not_fused_and_needs_no_partner(command, save):

@@ -117,7 +117,7 @@ def test_an_interrupted_folder_run_lists_what_it_finished(command, save, monkeyp
     for name in "abc":
         save(MODEL, f"{name}.onnx")
     ran = command("fuse", ".", "--json", "--report", "r.md")
-    assert (ran.code, [each["status"] for each in ran.json["models"]]) == (130, ["ok", "interrupted"])
+    assert (ran.code, [entry["status"] for entry in ran.json["models"]]) == (130, ["ok", "interrupted"])
     assert "not started: `c.onnx`" in Path("r.md").read_text() and "1 of 3 models finished" in ran.err
 
 

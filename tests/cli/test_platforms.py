@@ -91,7 +91,7 @@ def test_the_data_of_a_replaced_model_under_another_case(command, save, tmp_path
     if ignores_case:
         (tmp_path / "out.onnx.data").hardlink_to(tmp_path / "Out.onnx.data")
     assert command("fuse", save(MODEL), "-o", "out.onnx", "--no-verify").code == 0
-    assert [each.name for each in tmp_path.glob("*.data")] == ["Out.onnx.data"]
+    assert [file.name for file in tmp_path.glob("*.data")] == ["Out.onnx.data"]
 
 
 def test_the_input_s_data_under_another_case_is_not_deleted(command, save, tmp_path):

@@ -70,7 +70,7 @@ def test_each_form_gives_the_clean_values(form, tmp_path):
 
 @pytest.mark.parametrize(
     "inputs",
-    [SAMPLES, {"x1": SAMPLES, "file": [1]}, list(np.float64(SAMPLES)), ({"x1": each[None]} for each in SAMPLES)],
+    [SAMPLES, {"x1": SAMPLES, "file": [1]}, list(np.float64(SAMPLES)), ({"x1": sample[None]} for sample in SAMPLES)],
     ids=["an array", "a dict", "a list", "a generator"],
 )
 def test_data_from_python_reaches_the_models(inputs):
@@ -97,8 +97,8 @@ def test_a_fault_that_only_the_last_sample_shows():
 def test_a_large_array_is_fed_in_parts(tmp_path):
     values = np.arange(5 << 20, dtype=np.float32).reshape(5, -1)
     batches, _ = read(taking(("n", 1 << 20)), saved(tmp_path / "x.npy", np.save, values))
-    assert [len(each) for (each,) in batches] == [2, 2, 1]
-    assert np.array_equal(np.concatenate([each for (each,) in batches]), values)
+    assert [len(batch) for (batch,) in batches] == [2, 2, 1]
+    assert np.array_equal(np.concatenate([batch for (batch,) in batches]), values)
 
 
 def test_grey_samples_without_a_channel_axis(tmp_path):
@@ -121,7 +121,7 @@ def test_several_inputs_keep_their_samples_together(form, tmp_path):
         else:
             tensor(path / f"input_{2 - position}.pb", array, name)
     batches, _ = read(taking((1, 3, 4, 6), ("n", 6), ()), path)
-    assert [[each.tolist() for each in batch] for batch in batches] == [
+    assert [[array.tolist() for array in batch] for batch in batches] == [
         [[x.tolist()], [x[0, 0].tolist()], 7] for x in SAMPLES
     ]
 

@@ -44,7 +44,7 @@ def test_a_folder_of_numbered_tensors_is_a_sample_each(tmp_path):
         onnx.save_tensor(
             onnx.numpy_helper.from_array(np.full((1, 1, 2, 2), number, np.float32)), tmp_path / f"{number}.pb"
         )
-    assert [each[0].max() for each in read(ANY_SIZE, tmp_path)[0]] == [0, 1, 2]
+    assert [batch[0].max() for batch in read(ANY_SIZE, tmp_path)[0]] == [0, 1, 2]
 
 
 @pytest.mark.parametrize("suffix", ["tif", "png"])

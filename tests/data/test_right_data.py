@@ -86,7 +86,7 @@ def test_time_steps_are_not_samples(make, sizes):
     model, x = build(lambda n: make(n, *sizes)), normal(50, 6, 4)
     other = scaled(model, input_of(model, model.graph.node[-1].op_type), 0, 1.1)
     result = bnfold.compare(model, other, inputs=x)
-    expected, actual = ([run(each, {"x1": x[:, [at]]})[0] for at in range(6)] for each in (model, other))
+    expected, actual = ([run(version, {"x1": x[:, [at]]})[0] for at in range(6)] for version in (model, other))
     assert result.samples == 6 and result.outputs[0].snr_db == pytest.approx(snr(expected, actual, axis=-1), abs=0.01)
     assert "second axis" in " ".join(result.assumed)
 

@@ -4,9 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tests.helpers.nets import (
-    BN,
-)
+from tests.helpers.nets import BN
 
 POOL = {"kernel_shape": [3, 3], "pads": [1] * 4}
 
@@ -23,12 +21,12 @@ UNEVEN = np.array([4, 1, 0.1, 0.02])
 
 
 def uneven(n, x=None, **attributes):
-    """A layer whose channels' ranges lie far apart once it is folded."""
+    """Adds a Conv and a normalization, whose channels have very different ranges once they are folded."""
     return n.bn(n.conv(x, **attributes), gamma=UNEVEN, beta=UNEVEN / 2)
 
 
 def reader(n, x, **attributes):
-    """A layer to which the small channels matter as much as the large ones."""
+    """Adds a Conv to follow `uneven`, whose weights make the small channels matter as much as the large ones."""
     return n.Conv(x, n.normal(4, 4, 1, 1) / UNEVEN[:, None, None].astype(n.dtype), **attributes)
 
 

@@ -42,7 +42,10 @@ class Browser:
         return value
 
     def open(self, page, width=DESKTOP, scheme="light", policy=None, height=HEIGHT):
-        """In a frame, since a window can't be as narrow as a phone. `policy` is a viewer's, on top of the page's."""
+        """Opens a page in a frame, since a window can't be as narrow as a phone.
+
+        `policy` is a Content-Security-Policy that a viewer adds to the page's own.
+        """
         if policy:
             meta = f'<head><meta http-equiv="Content-Security-Policy" content="{policy}">'
             source, page = page.read_text(encoding="utf-8"), page.with_name("with-policy.html")
@@ -54,7 +57,7 @@ class Browser:
         self.call("/frame", {"id": 0})
 
     def printed(self, page, centimetres):
-        """The text on each sheet of paper of that height."""
+        """Prints a page to PDF on sheets of that height, and returns the text of each sheet."""
         if not shutil.which("pdftotext"):
             pytest.skip("needs pdftotext")
         self.call("/url", {"url": page.resolve().as_uri()})
@@ -72,7 +75,7 @@ class Browser:
         return self.call("/execute/sync", {"script": script, "args": arguments})
 
     def texts(self, selector):
-        """Of the elements that can be seen."""
+        """Returns the text of each visible element that matches."""
         return self.value("shown(arguments[0]).map((element) => element.textContent.trim())", selector)
 
     def click(self, selector):

@@ -7,12 +7,12 @@ from tests.helpers.nets import build, run
 
 
 def passing_on(classes=4, batch="batch"):
-    """Its scores are its input."""
+    """A classifier whose scores are its input."""
     return build(lambda n: n.MatMul(n.input(batch, classes), np.eye(classes, dtype=np.float32)))
 
 
 def answering(classes=4, batch="batch"):
-    """The same, but a score over 5 moves to the next class."""
+    """A classifier like `passing_on`, except that a score over 5 moves to the next class."""
 
     def make(n):
         x = n.input(batch, classes)
@@ -25,7 +25,10 @@ def answering(classes=4, batch="batch"):
 
 
 def labelled(count, lost=0, gained=0, classes=4):
-    """`answering` gets `lost` samples wrong that `passing_on` gets right, and `gained` the other way round."""
+    """Returns labelled samples for the two classifiers above.
+
+    Only `passing_on` gets `lost` of them right, and only `answering` gets `gained` of them right.
+    """
     labels = np.arange(count) % classes
     x = np.eye(classes, dtype=np.float32)[labels] + np.random.default_rng(0).random((count, classes), np.float32) * 0.45
     x[: lost + gained] *= 10
@@ -47,7 +50,7 @@ def trained_on(x, dtype=np.float32):
 
 
 def pictures(folder, channels=3, count=32):
-    """Writes them, and returns their pixels with the channels first."""
+    """Writes random images to a folder, and returns their pixels with the channels first."""
     pixels = np.random.default_rng(0).integers(0, 200, (count, 8, 8, channels), np.uint8)
     folder.mkdir()
     for number, picture in enumerate(pixels):

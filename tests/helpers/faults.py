@@ -12,22 +12,25 @@ FAULTS = ("one channel off by 1%", "dropped bias", "wrong epsilon", "clip bound"
 
 
 def planted(original, fault, last):
-    """The fused model with the fault, the node at fault, and its channels; None where the fault doesn't apply."""
+    """Fuses a model, and plants a fault in its first fold or, with `last`, in its last.
+
+    Returns the model, the faulty node's name and the faulty channels, or None if the fault doesn't apply.
+    """
     result = bnfold.fuse(original, verify=False)
     model = result.model
     nodes = {node.name: node for node in model.graph.node}
-    folds = [each for each in result.folded if fault != "wrong epsilon" or each.op_type == "BatchNormalization"]
-    folds = [each for each in folds if fault != "clip bound" or each.activation == "bounded Relu"]
+    folds = [fold for fold in result.folded if fault != "wrong epsilon" or fold.op_type == "BatchNormalization"]
+    folds = [fold for fold in folds if fault != "clip bound" or fold.activation == "bounded Relu"]
     if not folds:
         return None
     order = {name: position for position, name in enumerate(nodes)}
-    fold = sorted(folds, key=lambda each: order[each.into[0]])[-last]
+    fold = sorted(folds, key=lambda fold: order[fold.into[0]])[-last]
     layer = nodes[fold.into[0]]
 
     if fault == "wrong epsilon":
         source = onnx.ModelProto.FromString(original.SerializeToString())
         norm = next(node for node in source.graph.node if node.name == fold.node)
-        others = [each for each in norm.attribute if each.name != "epsilon"]
+        others = [attribute for attribute in norm.attribute if attribute.name != "epsilon"]
         norm.ClearField("attribute")
         norm.attribute.extend([*others, helper.make_attribute("epsilon", 1e-3)])
         return bnfold.fuse(source, verify=False).model, layer.name, None
@@ -41,7 +44,7 @@ def planted(original, fault, last):
         next(node for node in nodes.values() if layer.output[0] in node.input) if layer.op_type == "MatMul" else layer
     )
     name = biased.input[-1] if fault == "dropped bias" else layer.input[1]
-    tensor = next(each for each in model.graph.initializer if each.name == name)
+    tensor = next(stored for stored in model.graph.initializer if stored.name == name)
     values = numpy_helper.to_array(tensor).copy()
     by_channel = values.T if layer.op_type == "MatMul" else values
     channels = np.random.default_rng(0).choice(len(by_channel), 2, replace=False)
@@ -63,7 +66,7 @@ def largest_difference(model, other):
 
 
 def faulty(model, seed):
-    """With one slice of one float constant multiplied."""
+    """Returns a copy of the model in which a random slice of one float constant is multiplied by a factor."""
     rng = np.random.default_rng(seed)
     floats = {name: values for name, values in constants(model).items() if values.dtype.kind == "f"}
     settings = {node.input[-1] for node in model.graph.node if node.op_type in ("Resize", "Upsample")}

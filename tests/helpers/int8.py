@@ -14,7 +14,10 @@ SIZES = np.float32([0.1, 1, 10, 100, 1000, 10000])
 
 
 def snr(expected, actual, axis=None):
-    """About the mean of each channel: by default the second axis of a picture, and otherwise the last."""
+    """Returns the signal-to-noise ratio in dB, with the signal measured about each channel's mean.
+
+    By default, the channels are axis 1 of an image, and otherwise the last axis.
+    """
     expected, actual = np.float64(expected), np.float64(actual)
     axis = (1 if expected.ndim > 3 else -1) if axis is None else axis
     channels = np.moveaxis(expected, axis, -1).reshape(-1, expected.shape[axis])
@@ -23,7 +26,7 @@ def snr(expected, actual, axis=None):
 
 
 def snr_about_zero(expected, actual):
-    """As inner tensors are measured."""
+    """Returns the signal-to-noise ratio in dB with no mean removed, as inner tensors are measured."""
     expected, actual = np.float64(expected), np.float64(actual)
     return 10 * np.log10(np.square(expected).sum() / np.square(actual - expected).sum())
 
@@ -33,6 +36,7 @@ def output_of(model, x):
 
 
 def quantized(model, x, **options):
+    """Quantizes a model with onnxruntime's `quantize_static`, calibrated on `x`."""
     batches = iter([{fed_inputs(model)[0].name: x}])
     reader = type("Reader", (CalibrationDataReader,), {"get_next": lambda _: next(batches, None)})()
     logging.disable(logging.WARNING)
@@ -45,16 +49,14 @@ def quantized(model, x, **options):
 
 
 def standardizing(n, spelling="Sub"):
-    """Takes `raw_features`."""
+    """Builds a network that first standardizes `raw_features`, with a Sub, a Mul or a BatchNormalization."""
     x = n.input("batch", 6)
     if spelling == "Sub":
         x = n.Div(n.Sub(x, 3 * SIZES), SIZES)
+    elif spelling == "Mul":
+        x = n.Add(n.Mul(x, 1 / SIZES), np.full(6, -3, np.float32))
     else:
-        x = (
-            n.Add(n.Mul(x, 1 / SIZES), np.full(6, -3, np.float32))
-            if spelling == "Mul"
-            else n.bn(x, 6, 1, 0, 3 * SIZES, SIZES**2)
-        )
+        x = n.bn(x, 6, 1, 0, 3 * SIZES, SIZES**2)
     return n.Gemm(n.Relu(n.Gemm(x, n.normal(6, 16), n.normal(16))), n.normal(16, 4))
 
 
@@ -67,13 +69,13 @@ def normal(*shape, seed=0):
 
 
 def features(n, channels=8):
-    """Of an input of the shape ["batch", 3, 8, 8]."""
+    """Builds two Conv and Relu layers on an input of the shape ["batch", 3, 8, 8]."""
     x = n.Relu(n.padded_conv(n.input("batch", 3, 8, 8), channels=(3, channels)))
     return n.Relu(n.padded_conv(x, channels=(channels, channels)))
 
 
 def detector(n):
-    """Boxes up to 640 and scores up to 1 in one output, and so under one scale."""
+    """Builds a detector whose one output, and so one scale, holds both boxes up to 640 and scores up to 1."""
     x = features(n)
     boxes = n.Mul(n.Sigmoid(n.conv(x, channels=(8, 4))), 640.0)
     return n.Concat(boxes, n.Sigmoid(n.conv(x, channels=(8, 6))), axis=1)

@@ -21,7 +21,7 @@ def elem_type(dtype):
 
 
 class Net:
-    """`net.Relu(x)` adds a node. An array given as an input becomes an initializer."""
+    """A model builder: `net.Relu(x)` adds a node. An array given as an input becomes an initializer."""
 
     def __init__(self, dtype=np.float32, opset=17, ir=8, seed=0, prefix=""):
         self.dtype, self.opset, self.ir, self.prefix = dtype, opset, ir, prefix
@@ -34,7 +34,7 @@ class Net:
             raise AttributeError(op_type)
 
         def add(*inputs, outputs=1, name=None, **attributes):
-            inputs = [each if isinstance(each, str) else self.const(each) for each in inputs]
+            inputs = [source if isinstance(source, str) else self.const(source) for source in inputs]
             names = [self.name(op_type.lower()) for _ in range(outputs)]
             self.nodes.append(helper.make_node(op_type, inputs, names, name=name or f"{names[0]}_node", **attributes))
             return names[0] if outputs == 1 else names
@@ -74,18 +74,17 @@ class Net:
     def bn(self, x, channels=4, gamma=None, beta=None, mean=None, var=None, **attributes):
         shape = np.atleast_1d(channels)
         defaults = (self.positive(*shape), self.normal(*shape), self.normal(*shape, scale=0.5), self.positive(*shape))
-        parameters = [
-            default
-            if given is None
-            else given
-            if isinstance(given, str)
-            else np.broadcast_to(given, shape).astype(self.dtype)
-            for given, default in zip((gamma, beta, mean, var), defaults, strict=True)
-        ]
+
+        def parameter(given, default):
+            if given is None:
+                return default
+            return given if isinstance(given, str) else np.broadcast_to(given, shape).astype(self.dtype)
+
+        parameters = map(parameter, (gamma, beta, mean, var), defaults)
         return self.BatchNormalization(x, *parameters, **attributes)
 
     def decomposed(self, x, shape=(4, 1, 1), scale=None):
-        """A normalization as Keras exports it."""
+        """Adds a normalization as a Mul and an Add, as Keras exports it."""
         factors = self.positive(*shape) if scale is None else np.reshape(scale, shape).astype(self.dtype)
         return self.Add(self.Mul(x, factors), self.normal(*shape))
 
@@ -94,6 +93,7 @@ class Net:
         return self.Tanh(self.input(*(shape or (2, 4, 4, 4))))
 
     def branch(self):
+        """Returns a builder for a subgraph, whose names don't clash with this one's."""
         return Net(self.dtype, self.opset, self.ir, self.rng.integers(1000), self.name("sub") + "/")
 
     def graph(self, *outputs):
@@ -147,6 +147,7 @@ def fed_inputs(model):
 
 
 def feeds(model, seed=0):
+    """Returns random values for a model's inputs. Dynamic sizes become 8."""
     rng, values = np.random.default_rng(seed), {}
     for value in fed_inputs(model):
         dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
@@ -158,6 +159,7 @@ def feeds(model, seed=0):
 
 
 def run(model, values, names=None):
+    """Runs a model in onnxruntime without optimizations. `names` may include inner tensors."""
     model = onnx.ModelProto.FromString(model.SerializeToString())
     declared = {value.name for value in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names or () if name not in declared)
@@ -174,7 +176,7 @@ def assert_close(actual, expected, tolerance, what=""):
 
 
 def assert_well_formed(graph, outer=frozenset()):
-    """Each name is defined once wherever it is visible and before it is read, and nothing describes a lost tensor."""
+    """Asserts that each name is defined once and before it is read, and that no annotation names a missing tensor."""
     visible = outer | {value.name for value in (*graph.input, *graph.initializer)}
     for node in graph.node:
         assert set(node.input) - {""} <= visible, f"{node.name} reads what nothing defines"
@@ -183,15 +185,19 @@ def assert_well_formed(graph, outer=frozenset()):
                 assert_well_formed(attribute.g, visible)
         assert visible.isdisjoint(node.output), f"{node.name} defines a name again"
         visible |= set(node.output) - {""}
-        specs = [spec for each in node.device_configurations for spec in each.sharding_spec]
+        specs = [spec for device in node.device_configurations for spec in device.sharding_spec]
         assert {spec.tensor_name for spec in specs} <= {*node.input, *node.output}
     assert {value.name for value in (*graph.output, *graph.value_info)} <= visible
     for annotation in graph.quantization_annotation:
-        assert {annotation.tensor_name, *(each.value for each in annotation.quant_parameter_tensor_names)} <= visible
+        assert {annotation.tensor_name, *(entry.value for entry in annotation.quant_parameter_tensor_names)} <= visible
 
 
 def assert_equivalent(original, fused, tolerance=2e-5):
-    """The guarantees of a fold: valid, the same interface, no litter, and every kept name keeps its value."""
+    """Asserts the guarantees of a fold.
+
+    The model stays valid, keeps its interface and gains no unused constant, and every name that remains keeps its
+    value.
+    """
     try:
         onnx.checker.check_model(original, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
@@ -202,12 +208,13 @@ def assert_equivalent(original, fused, tolerance=2e-5):
     assert fed_inputs(fused) == fed_inputs(original)
     assert fused.graph.output == original.graph.output
     unread = [
-        constants(each).keys() - {i for node in all_nodes(each.graph) for i in node.input} for each in (original, fused)
+        constants(model).keys() - {i for node in all_nodes(model.graph) for i in node.input}
+        for model in (original, fused)
     ]
     assert unread[1] <= unread[0]
     before, after = constants(original), constants(fused)
     assert all(np.array_equal(before[name], after[name], equal_nan=True) for name in before.keys() & after.keys())
-    made = [{name for node in each.graph.node for name in node.output if name} for each in (original, fused)]
+    made = [{name for node in model.graph.node for name in node.output if name} for model in (original, fused)]
     names = sorted(made[0] & made[1] | {value.name for value in original.graph.output})
     for seed in (0, 1):
         values = feeds(original, seed)
@@ -216,7 +223,7 @@ def assert_equivalent(original, fused, tolerance=2e-5):
 
 
 def fold(model, tolerance=2e-5, **options):
-    """Fuse, hold the result to the guarantees, and return it."""
+    """Fuses a model, asserts the guarantees of a fold, and returns the result."""
     result = bnfold.fuse(model, verify=False, **options)
     assert_equivalent(model, result.model, tolerance)
     again = bnfold.fuse(result.model, verify=False, **options)
@@ -224,7 +231,7 @@ def fold(model, tolerance=2e-5, **options):
     assert again.model == result.model
     assert sum(kept.op_type == BN for kept in result.kept) >= operators(result.model)[BN]
     for kept in result.kept:
-        marked = {each.node for each in kept.neighbours if each.is_obstacle or each.side == "itself"}
+        marked = {near.node for near in kept.neighbours if near.is_obstacle or near.side == "itself"}
         assert set(re.findall(r"the [\w.:]*[A-Z]\w* `(.*?)`", kept.reason)) <= marked, kept
     assert again.before.normalizations == result.after.normalizations
     if "leftover" not in options:

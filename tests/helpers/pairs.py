@@ -42,13 +42,13 @@ def renamed(model, names):
 
 
 def anonymous(model):
-    """With no inner name in common with its original."""
+    """Renames every inner tensor, so that none can be matched to the original's by name."""
     outputs = {value.name for value in model.graph.output}
     return renamed(model, {name: f"other/{name}" for node in model.graph.node for name in set(node.output) - outputs})
 
 
 def without_any_name(model):
-    """The nodes have other names too."""
+    """Renames every inner tensor and every node."""
     model = anonymous(model)
     for node in model.graph.node:
         node.name = f"other/{node.name}"
@@ -56,7 +56,7 @@ def without_any_name(model):
 
 
 def with_old_names(original, model):
-    """Each layer that took a normalization has its old output name again, as onnxsim leaves it."""
+    """Gives each layer that absorbed a normalization its old output name, as onnxsim does."""
     before = {node.name: node.output[0] for node in original.graph.node}
     taken = {value.name for value in model.graph.output}
     made = {name for node in model.graph.node for name in node.output}
@@ -78,11 +78,11 @@ def optimized(model):
 
 
 def scaled(model, name, index, factor):
-    """With a part of one constant multiplied, and rounded to its type."""
+    """Returns a copy of the model in which a part of one constant is multiplied by `factor`."""
     model, values = copied(model), constants(model)[name]
     wide = values.astype(np.float64)
     wide[index] *= factor
-    tensor = next(each for each in model.graph.initializer if each.name == name)
+    tensor = next(stored for stored in model.graph.initializer if stored.name == name)
     tensor.CopyFrom(numpy_helper.from_array(wide.astype(values.dtype), name))
     return model
 

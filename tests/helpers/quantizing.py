@@ -27,7 +27,7 @@ class Quantized(NamedTuple):
     result: QuantizeResult
 
     def snr_on(self, data, part=..., output=0):
-        """The lower figure about zero: as the file spells it, or in a default session."""
+        """Returns the lower `snr_about_zero` of two runs: one without optimizations, and one in a default session."""
         feeds = as_feeds(self.original, data)
         expected = run(self.original, feeds)[output][part]
         runs = run(self.model, feeds), default_session(self.model).run(None, feeds)
@@ -44,7 +44,7 @@ class Quantized(NamedTuple):
         return {node.input[0] for node in self.model.graph.node if node.op_type == "QuantizeLinear"}
 
     def stored(self, dtype):
-        """The matrices and kernels of that type."""
+        """Returns the stored weights of that type: the constants with more than one axis longer than 1."""
         return [
             values for values in constants(self.model).values() if values.dtype == dtype and values.squeeze().ndim > 1
         ]
@@ -75,7 +75,7 @@ def kernels_of(model):
 
 
 def float_layers(model):
-    """The layers' operators that a default session computes in float."""
+    """Returns the operator types of the weighted layers that a default session computes in float."""
     layers = "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"
     return [op_type for op_type in kernels_of(model).elements() if op_type.removeprefix("Fused") in layers]
 
@@ -91,7 +91,7 @@ def without_steps(functions):
 
 
 def in_int8(model, data, without=(), min_snr=None, **options):
-    """With no goal unless one is given, and less the steps `without`."""
+    """Quantizes a model on `data`, skipping the steps `without`. There is no goal unless one is given."""
     with tempfile.TemporaryDirectory() as name:
         source, inputs, output = (Path(name, file) for file in ("float.onnx", "data.npz", "int8.onnx"))
         onnx.save(model, source)

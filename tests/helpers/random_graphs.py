@@ -8,7 +8,7 @@ OPSETS = (17, 17, 17, 17, 23, 23, 9)
 
 
 def random_step(n, x, pick):
-    """One more layer on `x`. Every tensor handed on is 4x4x4x4, so that a wrong axis raises no error."""
+    """Adds one random layer to `x`. Every result is 4x4x4x4, so that a fold along the wrong axis raises no error."""
     rng, axis = n.rng, int(n.rng.integers(-4, 4))
 
     def one_of(*choices):
@@ -39,7 +39,7 @@ def random_step(n, x, pick):
 
     def with_axes(op_type, tensor, axes, first_input_opset):
         add = getattr(n, op_type)
-        return add(tensor, axes) if n.opset >= first_input_opset else add(tensor, axes=[each % 4 for each in axes])
+        return add(tensor, axes) if n.opset >= first_input_opset else add(tensor, axes=[at % 4 for at in axes])
 
     def halved(tensor):
         return (
@@ -162,6 +162,7 @@ def random_step(n, x, pick):
 
 
 def random_case(seed):
+    """Returns a random model, and the options to fuse it with."""
     n = Net(seed=seed, opset=OPSETS[seed // 7 % 7 if seed % 3 else 0], ir=10)
     tensors = [n.input("N" if seed % 3 == 0 else SIZE, SIZE, SIZE, SIZE)]
     tensors[0] = n.Slice(tensors[0], [0], [SIZE], [0]) if seed % 3 == 0 else tensors[0]
@@ -179,6 +180,5 @@ def random_case(seed):
     }
     if seed % 7 < 2:
         options["leftover"] = ("conv", "mul-add")[seed % 7]
-    return n.model(
-        *(name for name in dict.fromkeys(tensors[1:]) if name not in read), value_info=seed % 2 == 0
-    ), options
+    outputs = [name for name in dict.fromkeys(tensors[1:]) if name not in read]
+    return n.model(*outputs, value_info=seed % 2 == 0), options

@@ -42,7 +42,7 @@ QUANTIZED = QuantizeResult(
 
 
 def with_hostile_names():
-    """Each name is that of a normalization that stays, an obstacle, a layer and a tensor."""
+    """A model that uses each HOSTILE name for a kept normalization, its obstacle, a layer and a tensor."""
 
     def make(n):
         return [n.bn(n.Relu(n.bn(n.conv(name=f"{name} 1")), name=f"{name} 2"), name=name) for name in HOSTILE]
@@ -54,7 +54,7 @@ def with_hostile_names():
 
 
 def dense_net(blocks, layers):
-    """As in a DenseNet, each layer has a normalization that folds and one that stays, and reads all before it."""
+    """A DenseNet-like model. Each layer reads all earlier ones, and has one normalization that folds and one not."""
 
     def make(n):
         x, count = n.opaque(), 0
@@ -83,7 +83,7 @@ def html_source():
 
 
 def words(page):
-    """What a reader sees."""
+    """Returns the visible text of an HTML page."""
     return html.unescape(re.sub(r"<style>.*</style>|<script>.*</script>|<[^>]*>", "", page, flags=re.DOTALL))
 
 

@@ -44,13 +44,13 @@ def plots():
 
 def test_a_report_has_the_verdict_first_and_the_json_s_figures(command, sample):
     result = command("fuse", sample("speech"), "--equalize", "--json", *BOTH).json
-    worst = max(result["verification"]["changes"], key=lambda each: each["channel_error"] / (each["allowance"] or 1))
+    worst = max(result["verification"]["changes"], key=lambda row: row["channel_error"] / (row["allowance"] or 1))
     assert result["kept"]
     for page in pages():
         assert page.split()[:3] == ["bnfold", "fuse:", "ok"]
         assert page.index("computes the same") < page.index(f"{result['after']['bytes']:,}")
-        assert all(each[key] in page for each in result["kept"] for key in ("node", "code"))
-        assert all(each[key].replace("`", "") in page for each in result["kept"] for key in ("reason", "cure"))
+        assert all(kept[key] in page for kept in result["kept"] for key in ("node", "code"))
+        assert all(kept[key].replace("`", "") in page for kept in result["kept"] for key in ("reason", "cure"))
         assert re.search(
             rf"{re.escape(worst['node'])}\s*{worst['op_type']}\s*agrees\s*{worst['channel_error']:.1e}", page
         )
@@ -139,10 +139,10 @@ def test_a_long_list_is_cut_short_in_markdown_alone(command, save):
 def test_a_survivor_s_neighbours_and_its_obstacle(command, save, make, around):
     (kept,) = command("inspect", save(build(make)), "--json", *BOTH).json["kept"]
     shown = [
-        {"itself": "[{}]", "elsewhere": "({})"}.get(each["side"], "{}").format(
-            each["op_type"] + "!" * each["is_obstacle"]
+        {"itself": "[{}]", "elsewhere": "({})"}.get(neighbour["side"], "{}").format(
+            neighbour["op_type"] + "!" * neighbour["is_obstacle"]
         )
-        for each in kept["neighbours"]
+        for neighbour in kept["neighbours"]
     ]
     assert " ".join(shown).replace("BatchNormalization", "BN") == around
     assert html_source().count("<mark>") == around.count("!")
@@ -155,9 +155,9 @@ def test_unnamed_nodes_join_on_their_layer(options):
         node.ClearField("name")
     result = bnfold.fuse(model, **options)
     layers = [node.output[0] for node in result.model.graph.node if "Conv" in node.op_type]
-    assert [name for each in result.folded for name in each.layers] == layers == [each.layer for each in result.ranges]
-    assert set(layers) <= {each.layer for each in result.verification.changes}
-    assert set(layers) <= {each.layer for each in bnfold.compare(model, result.model).layers}
+    assert [name for fold in result.folded for name in fold.layers] == layers == [row.layer for row in result.ranges]
+    assert set(layers) <= {row.layer for row in result.verification.changes}
+    assert set(layers) <= {row.layer for row in bnfold.compare(model, result.model).layers}
 
 
 def test_ranges_are_those_of_the_weights():
