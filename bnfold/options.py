@@ -84,7 +84,7 @@ def from_keywords(group: type[_Options], keywords: Mapping[str, Any]) -> _Option
 
 
 def flag_of(declared: "Field[Any]") -> str:
-    """Returns an option's flag. An option that is true by default has a flag that starts with `--no-`."""
+    """Returns an option's flag. If the option is true by default, the flag turns it off, as --no-input-check does."""
     return f"--{'no-' if declared.default is True else ''}{declared.name.replace('_', '-')}"
 
 

@@ -71,7 +71,7 @@ def with_flags(*, without: Sequence[str] = ()) -> Callable[[Command], Command]:
     def decorated(command: Command) -> Command:
         declared = inspect.signature(command).parameters
         listed: list[inspect.Parameter] = []
-        # The options that are true by default, whose flags start with --no-.
+        # The options that are true by default, which their flags turn off.
         negated: set[str] = set()
         for parameter in declared.values():
             if parameter.annotation is Display:

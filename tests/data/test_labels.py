@@ -245,7 +245,7 @@ def test_a_list_of_other_names_is_ignored():
 )
 def test_numbered_folders_that_torchvision_sorts_otherwise_need_a_list(folders, classes):
     samples(*(f"{folder}/a.npy" for folder in folders))
-    with pytest.raises(bnfold.InputError, match=r"\(10 before 2\); list .*classes.txt"):
+    with pytest.raises(bnfold.InputError, match=r"10 before 2; list .*classes.txt"):
         labels_in(classes=classes)
     write("classes.txt", "\n".join(order := sorted({"0", "1", "10", *folders})))
     assert labels_in(classes=classes) == [order.index(folder) for folder in folders]
