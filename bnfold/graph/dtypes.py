@@ -16,7 +16,7 @@ DOUBLE: int = TensorProto.DOUBLE
 FLOAT16: int = TensorProto.FLOAT16
 BFLOAT16: int = TensorProto.BFLOAT16
 SIXTEEN_BIT = frozenset((FLOAT16, BFLOAT16))
-# A float this large is a mask or an open bound, and means infinity. Models write -1e9 or beyond.
+# A float of this magnitude stands for infinity, as in a mask or an open bound. Models use -1e9 or beyond.
 HUGE = 1e8
 
 
@@ -33,7 +33,7 @@ FLOATS = {
     BFLOAT16: FloatInfo(2.0**-7, 2.0**-126, (2 - 2.0**-7) * 2.0**127),
 }
 
-# The types that NumPy has by itself, and that onnxruntime takes and returns as arrays.
+# The types that NumPy supports without ml_dtypes, and that onnxruntime takes and returns as arrays.
 NATIVE: dict[int, DType] = {
     FLOAT: np.dtype("<f4"),
     DOUBLE: np.dtype("<f8"),
@@ -81,7 +81,10 @@ def working_type(elem_type: int) -> DType:
 
 
 def as_float32(values: Array) -> Array:
-    """NumPy converts float16 in software, and a table of all 65,536 results is quicker."""
+    """Convert an array to float32.
+
+    A large float16 array goes through a lookup table, which is faster than NumPy's cast.
+    """
     if values.dtype != np.float16 or values.size < 1 << 16:
         return values.astype(np.float32)
     table, patterns, result = _every_float16(), values.ravel().view(np.uint16), np.empty(values.size, np.float32)
@@ -98,8 +101,9 @@ def _every_float16() -> Array:
 
 
 def broadcasts(small: Array, large: Array) -> bool:
+    """Whether `small` broadcasts to the shape of `large`."""
     sizes = zip(small.shape[::-1], large.shape[::-1], strict=False)
-    return small.ndim <= large.ndim and all(own in (1, size) for own, size in sizes)
+    return small.ndim <= large.ndim and all(size in (1, full_size) for size, full_size in sizes)
 
 
 def is_float(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""Expands calls of local functions, remembering each call so that an untouched one can be put back."""
+"""Inlines calls of local functions, and records each call so that it can be restored if its body is not edited."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -28,6 +28,11 @@ Key = tuple[str, str, str]
 
 @dataclass(eq=False)
 class Call:
+    """An inlined function call.
+
+    `outer` is the call that contains it, and `touched` says whether its body was edited.
+    """
+
     proto: NodeProto
     function: FunctionProto
     outer: "Call | None"
@@ -42,6 +47,8 @@ class Call:
 
 
 class Functions:
+    """A model's local functions."""
+
     def __init__(self, model: ModelProto) -> None:
         self._model = model
         self._by_key = {_key(function): function for function in model.functions}
@@ -55,6 +62,7 @@ class Functions:
         return self._by_key.get((node.domain, node.op_type, node.overload)) if self._by_key else None
 
     def check_limits(self) -> None:
+        """Raise InputError if the functions are recursive, nest too deeply or expand to too many nodes."""
         nodes, _ = self._measure(self._model.graph, 0)
         if self._by_key and nodes > MAX_EXPANDED_NODES + len(self._model.graph.node):
             raise InputError(f"the model's functions expand to over {MAX_EXPANDED_NODES} nodes; export it without them")
@@ -62,7 +70,11 @@ class Functions:
     def expand(
         self, node: NodeProto, fresh: Callable[[str], str], outer: Call | None = None
     ) -> Iterator[tuple[NodeProto, Call | None]]:
-        """The node itself or, for a call, its function's body."""
+        """Yield the nodes that a node inlines to, each with the call that it came from.
+
+        A node that is not a call is yielded as it is, and so is a call whose function imports another version of an
+        opset. `fresh` makes a name unique.
+        """
         function = self.callee(node)
         if function is None or any(
             self._opsets.get(domain_of(opset.domain), opset.version) != opset.version for opset in function.opset_import
@@ -81,9 +93,11 @@ class Functions:
     def settle(self, inlined: list[FunctionProto]) -> None:
         """Import the domains that inlined bodies use, and drop the functions that inlining left uncalled."""
         model = self._model
+        imported = {domain_of(opset.domain) for opset in model.opset_import}
         for function in inlined:
             for opset in function.opset_import:
-                if all(domain_of(opset.domain) != domain_of(own.domain) for own in model.opset_import):
+                if domain_of(opset.domain) not in imported:
+                    imported.add(domain_of(opset.domain))
                     model.opset_import.append(opset)
         bodies: list[GraphProto | FunctionProto] = [model.graph, *self.never_expanded()]
         kept = {_key(function) for function in self.never_expanded()}
@@ -128,6 +142,7 @@ def _key(function: FunctionProto) -> Key:
 
 
 def _instantiate(call: NodeProto, function: FunctionProto, fresh: Callable[[str], str]) -> list[NodeProto]:
+    """A copy of a function's body, with the call's tensors and attributes substituted and inner names made unique."""
     prefix = label(call)
     names = {"": ""} | dict(zip_longest(function.input, call.input[: len(function.input)], fillvalue=""))
     forwarded = []
@@ -145,8 +160,8 @@ def _instantiate(call: NodeProto, function: FunctionProto, fresh: Callable[[str]
         return names[name]
 
     def specialize(node: NodeProto) -> None:
-        # A default graph attribute uses the function's tensor names, so rename it too. The call's own uses the
-        # caller's.
+        # A default graph attribute uses the function's tensor names, so it is bound before the renaming. One that the
+        # call passes uses the caller's names, so it is bound afterwards.
         _bind_attributes(node, defaults)
         set_tensors(node, [renamed(name) for name in node.input], [renamed(name) for name in node.output])
         if node.name:

@@ -30,6 +30,11 @@ Use = tuple["Node", int]
 
 
 class Node:
+    """An editable node.
+
+    Its `position` sorts it among its graph's nodes, and is a tuple so that insertions fit between.
+    """
+
     __slots__ = ("call", "changed", "graph", "inputs", "op", "outputs", "position", "proto", "removed", "subgraphs")
 
     def __init__(self, proto: NodeProto, graph: "Graph", position: tuple[int, ...], call: Call | None) -> None:
@@ -61,17 +66,18 @@ class Node:
 
 
 class Index:
-    """All the graphs of one model, with its function calls expanded."""
+    """All the graphs of one model in editable form, with its function calls inlined."""
 
     def __init__(self, model: Model, freeze_initializers: bool = False) -> None:
         self.model = model
         self.opset = standard_opset(model.proto)
+        # Before IR 4, every initializer is also listed as an input, and is constant all the same.
         self.lists_initializers = model.proto.ir_version < 4
         self.freezes_initializers = freeze_initializers or self.lists_initializers
         self.functions = Functions(model.proto)
         self.functions.check_limits()
         self.graphs: list[Graph] = []
-        # For each name made here, the name in the input model that it derives from.
+        # Maps each name that an edit created to the name in the original model that it derives from.
         self.origins: dict[str, str] = {}
         self.insertions = count(1)
         self._suffixes: dict[str, int] = {}
@@ -79,17 +85,20 @@ class Index:
         if bytes in map(type, self._names):
             raise InputError("a tensor's name is not valid UTF-8; the model is damaged, so export it again")
         self.root = Graph(self, model.proto.graph, None)
-        for training in model.proto.training_info:
+        self._pin_training_tensors()
+
+    def _pin_training_tensors(self) -> None:
+        """Protect the tensors that the model's training graphs and Gradient nodes refer to."""
+        for training in self.model.proto.training_info:
             self._names.update(_all_names(training.algorithm))
             self.root.trained |= {
                 binding.key for binding in (*training.initialization_binding, *training.update_binding)
             }
             self.root.pinned |= self.root.trained.union(*(node.input for node in training.algorithm.node))
         for node in (node for node in self.nodes() if node.op == "ai.onnx.preview.training::Gradient"):
-            # Its attributes name the tensors that it differentiates between, and those must keep their values.
-            for name in (
-                text(name) for setting in node.proto.attribute for name in (setting.s, *setting.strings) if name
-            ):
+            # A Gradient's attributes name the tensors that it differentiates between, which must keep their values.
+            names = [text(name) for setting in node.proto.attribute for name in (setting.s, *setting.strings) if name]
+            for name in names:
                 node.graph.scope(name).pinned.add(name)
                 node.graph.scope(name).trained.add(name)
 
@@ -101,6 +110,7 @@ class Index:
         return (node for graph in self.graphs for node in graph.nodes if not node.removed)
 
     def unique(self, wanted: str) -> str:
+        """Reserve a name that the model does not use yet: `wanted`, with a number appended if needed."""
         name = wanted
         while name in self._names:
             self._suffixes[wanted] = self._suffixes.get(wanted, 1) + 1
@@ -109,6 +119,7 @@ class Index:
         return name
 
     def derived(self, name: str, suffix: str) -> str:
+        """Reserve a new name for a tensor that derives from the tensor `name`."""
         origin = self.origins.get(name, name)
         fresh = self.unique(f"{origin}_{suffix}")
         self.origins[fresh] = origin
@@ -121,7 +132,8 @@ class Index:
         self.commit()
 
     def commit(self) -> None:
-        # A call may name a tensor that its function ignores. If that tensor is gone, the call can't be put back.
+        """Write all edits to the model's proto."""
+        # A call may pass a tensor that its function ignores. If that tensor was removed, the call must stay inlined.
         for node, calls in [(node, node.call.chain()) for node in self.nodes() if node.call]:
             if any(node.graph.is_gone(name) for call in calls if not call.touched for name in call.proto.input):
                 node.graph.touch(node)
@@ -135,6 +147,8 @@ class Index:
 
 
 class Graph:
+    """An editable graph or subgraph, which tracks the producer and the consumers of each tensor."""
+
     def __init__(self, index: Index, proto: GraphProto, owner: Node | None) -> None:
         index.graphs.append(self)
         self.index, self.proto, self.owner = index, proto, owner
@@ -145,11 +159,14 @@ class Graph:
         self.producers: dict[str, Node] = {}
         # Names that are read by something other than a node, such as graph outputs.
         self.pinned: set[str] = set()
+        # Tensors that training updates or differentiates, and that are therefore not constant.
         self.trained: set[str] = set()
         self.nodes: list[Node] = []
         self.changed = False
         self._uses: dict[str, dict[Use, None]] = {}
+        # Each name that no longer exists, with the name that inherits its value_info, if any.
         self._gone: dict[str, str | None] = {}
+        # Names that have lost a consumer, and that `sweep` has yet to check.
         self._released: list[str] = []
 
         for original in in_order(proto.node):
@@ -188,7 +205,10 @@ class Graph:
         )
 
     def is_overridable(self, name: str) -> bool:
-        """Whether a caller may replace an initializer. A subgraph's owner feeds its inputs, whatever the flags say."""
+        """Whether a caller may feed another value for an initializer.
+
+        In a subgraph, the owning node feeds every input, even if initializers are frozen.
+        """
         return name in self.inputs and (self.owner is not None or not self.index.freezes_initializers)
 
     def is_read(self, name: str) -> bool:
@@ -202,6 +222,7 @@ class Graph:
         return list(self._uses.get(name, ()))
 
     def sole_consumer(self, name: str) -> Node | None:
+        """The only consumer of a tensor. None if it has other uses, is a graph output, or is read in a subgraph."""
         uses = self._uses.get(name, ())
         if len(uses) != 1 or name in self.pinned:
             return None
@@ -218,6 +239,7 @@ class Graph:
         self.touch(node)
 
     def add_constant(self, tensor: Tensor, like: str, suffix: str) -> str:
+        """Add an initializer that is named after the tensor `like`, and return its name."""
         name = self.index.derived(like, suffix)
         # Under IR 3 an initializer must be listed as an input, which would change a subgraph's signature.
         home = self.index.root if self.index.lists_initializers else self
@@ -255,7 +277,7 @@ class Graph:
         self.touch(node)
 
     def set_output(self, node: Node, name: str, position: int = 0) -> None:
-        """The consumers of the old name are not redirected."""
+        """Rename one of a node's outputs, without redirecting the consumers of the old name."""
         old = node.outputs[position]
         del self.producers[old]
         self._gone[old] = None if name in self._gone or name in self.producers else name
@@ -264,11 +286,15 @@ class Graph:
         self.touch(node)
 
     def redirect(self, old: str, new: str) -> None:
+        """Make every consumer of `old` read `new` instead."""
         for node, position in self.uses(old):
             node.graph.set_input(node, position, new)
 
     def rename(self, old: str, new: str | None = None, *, same_shape: bool = True) -> None:
-        """Give a tensor whose value changed another name: `new`, or a fresh one."""
+        """Rename a tensor at its producer and its consumers, to `new` or to a fresh name.
+
+        Used when its value changes.
+        """
         new = new or self.index.derived(old, "bnfold")
         self.set_output(self.producers[old], new, self.producers[old].outputs.index(old))
         self.redirect(old, new)
@@ -276,7 +302,7 @@ class Graph:
             self._gone[old] = None  # so that its value_info is dropped, and not handed on
 
     def bypass(self, node: Node, data: str, keep_name: bool) -> None:
-        """Remove a node whose result now equals `data`. With `keep_name`, that tensor takes the result's name."""
+        """Remove a node whose output now equals the tensor `data`. With `keep_name`, `data` takes the output's name."""
         self.remove(node)
         if keep_name:
             self.rename(data, node.output)
@@ -284,6 +310,7 @@ class Graph:
             self.redirect(node.output, data)
 
     def touch(self, node: Node) -> None:
+        """Mark a node as edited, along with the calls and graphs that contain it."""
         node.changed = self.changed = True
         if node.call:
             for call in node.call.chain():
@@ -308,7 +335,14 @@ class Graph:
             self.owner.graph.sweep()
 
     def write(self) -> list[FunctionProto]:
-        """Put the edits into the proto. Returns the functions of the calls that this inlined."""
+        """Write this graph's edits to its proto, and return the functions whose calls stay inlined."""
+        inlined = self._write_nodes()
+        self._drop_removed_names()
+        self._write_added_initializers()
+        return inlined
+
+    def _write_nodes(self) -> list[FunctionProto]:
+        """Write the nodes in order, with each function call restored whose body was not edited."""
         protos, restored = [], None
         inlined: dict[Call, FunctionProto] = {}
         for node in sorted(self.nodes, key=attrgetter("position")):
@@ -323,8 +357,11 @@ class Graph:
                 if node.changed:
                     set_tensors(node.proto, node.inputs, node.outputs)
                 protos.append(node.proto)
+        _replace(self.proto.node, protos)
+        return list(inlined.values())
+
+    def _drop_removed_names(self) -> None:
         proto = self.proto
-        _replace(proto.node, protos)
         _replace(proto.initializer, [tensor for tensor in proto.initializer if tensor.name not in self._gone])
         _replace(proto.input, [value for value in proto.input if value.name not in self._gone])
         for value in proto.value_info:
@@ -335,6 +372,9 @@ class Graph:
         _replace(
             proto.quantization_annotation, [a for a in proto.quantization_annotation if a.tensor_name not in self._gone]
         )
+
+    def _write_added_initializers(self) -> None:
+        proto = self.proto
         for name, tensor in self.added.items():
             self.index.model.store(tensor, proto.initializer.add(name=name))
             if self.index.lists_initializers:
@@ -343,7 +383,6 @@ class Graph:
                 listed.shape.SetInParent()
                 for size in tensor.shape:
                     listed.shape.dim.add(dim_value=size)
-        return list(inlined.values())
 
     def _attach(self, node: Node) -> None:
         self.nodes.append(node)
@@ -363,7 +402,7 @@ class Graph:
 
     def _release(self, node: Node, position: int) -> None:
         if name := node.inputs[position]:
-            # Not `scope`: a tensor that is being renamed has consumers but no definition.
+            # `scope` can't be used here, since a tensor that is being renamed has consumers but no definition.
             graph = self
             while (node, position) not in graph._uses.get(name, ()) and graph.owner:
                 graph = graph.owner.graph

@@ -27,7 +27,7 @@ _TYPED_FIELDS = {
 
 @dataclass(frozen=True)
 class Buffer:
-    """Bytes in memory."""
+    """A tensor's raw bytes, held in memory."""
 
     data: bytes
 
@@ -50,9 +50,10 @@ class Model:
         self.proto = ModelProto()
         self.data_files: set[Path] = set()
         self.file_bytes = 0
-        # Quicker than reading, but only for a caller that holds few weights at once, and drops them before it returns.
+        # Whether to memory-map large tensors. That is faster than reading them, but only suits a caller that holds few
+        # weights at once, and drops them before it returns.
         self.maps_weights = False
-        # Random, so that no model can contain it.
+        # Every marker starts with these bytes. They are random, so that no model's own data can contain them.
         self.marker_prefix = os.urandom(16)
         self._payloads: list[Payload] = []
         self._mapped: dict[object, Mapped] = {}
@@ -64,16 +65,18 @@ class Model:
         return result
 
     def marker_for(self, payload: Payload) -> bytes:
+        """Register a tensor's bytes, and return the short marker that stands for them in `raw_data`."""
         self._payloads.append(payload)
         return self.marker_prefix + b"%d" % (len(self._payloads) - 1)
 
     def payload(self, raw_data: bytes) -> Payload:
+        """The bytes that a `raw_data` field stands for, whether it holds a marker or the data itself."""
         if raw_data.startswith(self.marker_prefix):
             return self._payloads[int(raw_data[len(self.marker_prefix) :])]
         return Buffer(raw_data)
 
     def tensor(self, proto: TensorProto) -> Tensor | None:
-        """The tensor, unless NumPy lacks its type."""
+        """A Tensor that reads the proto's values, or None if NumPy does not support their type."""
         elem_type, shape = proto.data_type, tuple(proto.dims)
         if elem_type not in READABLE:
             return None
@@ -89,6 +92,7 @@ class Model:
         return Stored(payload, elem_type, shape, external)
 
     def store(self, tensor: Tensor, proto: TensorProto) -> None:
+        """Fill an empty TensorProto with a tensor, using a marker if the tensor is large."""
         proto.data_type = tensor.elem_type
         proto.dims.extend(tensor.shape)
         size = tensor.nbytes
@@ -97,12 +101,13 @@ class Model:
             proto.data_location = TensorProto.EXTERNAL
 
     def filled(self, proto: ModelProto) -> ModelProto:
-        """A copy of a proto that holds this model's markers, with every tensor's bytes in place."""
+        """A copy of a proto, with this model's markers replaced by the tensors' bytes."""
         result = copied(proto)
         self.fill(result)
         return result
 
     def fill(self, proto: ModelProto) -> None:
+        """Replace this model's markers in a proto by the tensors' bytes, so that the proto is self-contained."""
         for tensor in stored_tensors(proto):
             if tensor.raw_data.startswith(self.marker_prefix):
                 tensor.raw_data = b"".join(chunk.tobytes() for chunk in self.payload(tensor.raw_data).chunks())
@@ -112,6 +117,7 @@ class Model:
 
 
 def typed_field(tensor: TensorProto) -> list[float]:
+    """The field, such as `float_data`, that holds the values of a tensor that has no `raw_data`."""
     field: list[float] = getattr(tensor, _TYPED_FIELDS.get(tensor.data_type, "int32_data"))
     return field
 

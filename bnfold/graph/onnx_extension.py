@@ -13,9 +13,10 @@ _LOADING = Lock()
 
 
 class _Importer:
-    """Gives the loaded module to a later `import onnx`, since a process can initialize it only once.
+    """An import hook that gives the loaded module to a later `import onnx`.
 
-    An entry in `sys.modules` would not do, because the module would then be no attribute of `onnx`.
+    A process can initialize the module only once. An entry in `sys.modules` is not enough, because the module would
+    then not be set as an attribute of `onnx`.
     """
 
     def __init__(self, module: ModuleType) -> None:
@@ -32,6 +33,7 @@ class _Importer:
 
 
 def onnx_extension() -> ModuleType:
+    """Return onnx's compiled module, which has shape inference and the checker."""
     with _LOADING:
         for importer in sys.meta_path:
             if isinstance(importer, _Importer):

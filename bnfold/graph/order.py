@@ -1,4 +1,4 @@
-"""What nodes read, and the order in which they can run."""
+"""Finds the tensors that a node reads, and sorts nodes topologically."""
 
 from collections.abc import Sequence
 from heapq import heappop, heappush
@@ -6,12 +6,12 @@ from heapq import heappop, heappush
 from bnfold.errors import InputError
 from bnfold.graph.proto import STANDARD_DOMAINS, GraphProto, NodeProto, label, subgraphs, text
 
-# Of subgraphs and function calls together. protobuf itself stops at 33 subgraphs.
+# The deepest nesting allowed, counting subgraphs and function calls together. protobuf stops at 33 subgraphs.
 MAX_NESTING = 30
 
 
 def given_names(graph: GraphProto) -> set[str]:
-    """The names that a graph defines without a node."""
+    """The names of a graph's inputs and initializers."""
     return {
         *(value.name for value in graph.input),
         *(tensor.name for tensor in graph.initializer),
@@ -23,14 +23,14 @@ def reads(node: NodeProto) -> list[str]:
     """A node's inputs, and what its subgraphs capture from outside."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
-        own = given_names(graph).union(*(inner.output for inner in graph.node))
+        local_names = given_names(graph).union(*(inner.output for inner in graph.node))
         used = [name for inner in graph.node for name in reads(inner)] + [value.name for value in graph.output]
-        names += [name for name in dict.fromkeys(used) if name not in own]
+        names += [name for name in dict.fromkeys(used) if name not in local_names]
     return names
 
 
 def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """The nodes sorted topologically, moved no more than they must be."""
+    """Sort nodes topologically, keeping their order where possible. Raises InputError for a cycle."""
     nodes = list(nodes)
     producers: dict[str, int] = {}
     for position, node in enumerate(nodes):
@@ -60,9 +60,16 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
             if not waiting[consumer]:
                 heappush(ready, consumer)
     if len(ordered) < len(nodes):
-        position, seen = next(position for position, count in enumerate(waiting) if count), set()
-        while position not in seen:
-            seen.add(position)
-            position = next(need for need in needs[position] if waiting[need])
-        raise InputError(f"the graph has a cycle through the node `{label(nodes[position])}`; export the model again")
+        on_cycle = nodes[_position_on_cycle(needs, waiting)]
+        raise InputError(f"the graph has a cycle through the node `{label(on_cycle)}`; export the model again")
     return ordered
+
+
+def _position_on_cycle(needs: list[list[int]], waiting: list[int]) -> int:
+    """Find a node on a cycle, by following the dependencies of an unsorted node until one repeats."""
+    position = next(position for position, count in enumerate(waiting) if count)
+    seen = set()
+    while position not in seen:
+        seen.add(position)
+        position = next(need for need in needs[position] if waiting[need])
+    return position

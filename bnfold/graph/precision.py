@@ -30,6 +30,8 @@ Adjust = Callable[[str, Array, int], Array]
 
 @dataclass(frozen=True)
 class Precision:
+    """How to change a model's floating-point types and constants for one run. The default changes nothing."""
+
     # The types that are replaced by float32, so that nothing is rounded to them as the model runs.
     widened: frozenset[int] = frozenset()
     # Whether huge constants become float16's largest value, as they do in a model converted to it.
@@ -39,12 +41,14 @@ class Precision:
     rounded: frozenset[str] = frozenset()
 
     def value(self, value: Any) -> Any:
+        """Convert an array, or a list of arrays, to float32 if its type is among the widened ones."""
         if isinstance(value, list):
             return [self.value(element) for element in value]
         narrow = self.widened and isinstance(value, np.ndarray) and elem_type_of(value) in self.widened
         return as_float32(value) if narrow else value
 
     def constant(self, name: str, values: Array) -> Array:
+        """A constant's values after widening, saturation and `adjust`."""
         stored_type = elem_type_of(values)
         if stored_type not in FLOATS:
             return values
@@ -54,7 +58,7 @@ class Precision:
         return np.asarray(self.adjust(name, values, stored_type) if self.adjust else values)
 
     def rewrite(self, proto: ModelProto) -> None:
-        """Apply this precision to the tensors and types within a model, whose tensors must hold their bytes."""
+        """Apply this precision to a model in place. The model's tensors must hold their bytes, and not markers."""
         if self == Precision():
             return
         reader, parts = Model("a part of the model"), _Parts.of(proto)
@@ -127,7 +131,7 @@ def _named_tensors(parts: _Parts) -> Iterator[tuple[str, TensorProto]]:
 
 
 def _type_fields(parts: _Parts) -> Iterator[tuple[Any, str]]:
-    """Each place that names an element type, tensors aside, as a message and the name of its field."""
+    """Yield each field that holds an element type, other than a TensorProto's, as (message, field name)."""
     for graph in parts.graphs:
         for value in (*graph.input, *graph.output, *graph.value_info):
             declared = value.type

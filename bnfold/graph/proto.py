@@ -46,7 +46,7 @@ _Message = TypeVar("_Message", ModelProto, NodeProto, TensorProto)
 
 _SCALARS: dict[int, str] = {AttributeProto.FLOAT: "f", AttributeProto.INT: "i", AttributeProto.TENSOR: "t"}
 _LISTS: dict[int, str] = {AttributeProto.FLOATS: "floats", AttributeProto.INTS: "ints"}
-# The attributes that rules compute with. Every standard operator gives each of them the same type.
+# The types of the attributes that the folding rules read. Each has the same type in every standard operator.
 _EXPECTED = {
     **dict.fromkeys(("axis", "group", "transA", "transB"), AttributeProto.INT),
     **dict.fromkeys(("alpha", "beta", "epsilon"), AttributeProto.FLOAT),
@@ -55,7 +55,7 @@ _EXPECTED = {
     ),
     **dict.fromkeys(("auto_pad", "mode"), AttributeProto.STRING),
 }
-# Most nodes are one of these, and looking through a node's attributes is slow.
+# Common operators that never have a subgraph. Skipping them saves a slow scan of most nodes' attributes.
 _WITHOUT_SUBGRAPHS = {"Add", "BatchNormalization", "Cast", "Concat", "Constant", "Conv", "Mul", "Relu", "Transpose"}
 
 
@@ -65,12 +65,12 @@ def operator(node: NodeProto) -> str:
 
 
 def domain_of(name: str) -> str:
-    """The standard domain has two names."""
+    """Normalize a domain's name: the standard domain, which is also called `ai.onnx`, becomes the empty string."""
     return "" if name in STANDARD_DOMAINS else name
 
 
 def text(value: str | bytes) -> str:
-    """protobuf hands out a string field as bytes when it isn't valid UTF-8."""
+    """A protobuf string field as a str. protobuf returns bytes for a field that isn't valid UTF-8."""
     return value if isinstance(value, str) else value.decode(errors="replace")
 
 
@@ -80,6 +80,7 @@ def label(node: NodeProto) -> str:
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    """The value of a node's attribute, or `default` if it has none. Raises InputError if the type is wrong."""
     for setting in node.attribute:
         if setting.name == name:
             if setting.type != _EXPECTED.get(name, setting.type):
@@ -133,7 +134,7 @@ def copied(message: _Message) -> _Message:
 
 
 def with_inputs_renamed(node: NodeProto, names: Mapping[str, str]) -> NodeProto:
-    """A copy of the node, which reads other tensors, in its subgraphs too."""
+    """A copy of the node with its inputs renamed by `names`, including those read inside its subgraphs."""
     result = copied(node)
     for reader in (result, *(inner for graph in subgraphs(result) for inner in nested_nodes(graph))):
         reader.input[:] = [names.get(name, name) for name in reader.input]
@@ -141,7 +142,7 @@ def with_inputs_renamed(node: NodeProto, names: Mapping[str, str]) -> NodeProto:
 
 
 def standard_opset(model: ModelProto) -> int:
-    """The model's opset or, if only its functions import one, theirs."""
+    """The version of the standard opset that a model imports or, failing that, that its functions import."""
     for imports in (model.opset_import, [opset for function in model.functions for opset in function.opset_import]):
         if versions := [opset.version for opset in imports if opset.domain in STANDARD_DOMAINS]:
             return max(versions)
@@ -204,10 +205,17 @@ def _node_tensors(body: GraphProto | FunctionProto) -> Iterator[TensorProto]:
 
 def _attribute_tensors(setting: AttributeProto) -> Iterator[TensorProto]:
     for field, value in setting.ListFields():
-        for item in value if field.name in ("tensors", "graphs", "sparse_tensors") else (value,):
-            if field.name in ("t", "tensors"):
-                yield item
-            elif field.name in ("g", "graphs"):
-                yield from _graph_tensors(item)
-            elif field.name in ("sparse_tensor", "sparse_tensors"):
-                yield from (item.values, item.indices)
+        if field.name == "t":
+            yield value
+        elif field.name == "tensors":
+            yield from value
+        elif field.name == "g":
+            yield from _graph_tensors(value)
+        elif field.name == "graphs":
+            for graph in value:
+                yield from _graph_tensors(graph)
+        elif field.name == "sparse_tensor":
+            yield from (value.values, value.indices)
+        elif field.name == "sparse_tensors":
+            for sparse in value:
+                yield from (sparse.values, sparse.indices)

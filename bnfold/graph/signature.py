@@ -8,6 +8,7 @@ Shape = tuple[Dim, ...]
 
 
 def fed_inputs(model: ModelProto) -> list[ValueInfoProto]:
+    """The graph inputs that a caller must feed, which are those without an initializer."""
     stored = {tensor.name for tensor in model.graph.initializer} | {
         sparse.values.name for sparse in model.graph.sparse_initializer
     }
@@ -15,12 +16,13 @@ def fed_inputs(model: ModelProto) -> list[ValueInfoProto]:
 
 
 def float_inputs(model: ModelProto) -> dict[str, DType]:
+    """The NumPy type of each floating-point input that a caller must feed."""
     types = {value.name: value.type.tensor_type.elem_type for value in fed_inputs(model)}
     return {name: numpy_type(elem_type) for name, elem_type in types.items() if elem_type in FLOATS}
 
 
 def set_sizes(value: ValueInfoProto, sizes: Shape) -> None:
-    """Where `sizes` has a number, and the value has none."""
+    """Fix each dynamic dimension of a value for which `sizes` has a number."""
     shape = value.type.tensor_type.shape
     shape.SetInParent()
     for _ in sizes[len(shape.dim) :]:
@@ -31,6 +33,7 @@ def set_sizes(value: ValueInfoProto, sizes: Shape) -> None:
 
 
 def describe(value: ValueInfoProto) -> str:
+    """A value's type and shape as text, such as `float32[N, 3, ?, ?]`."""
     if not value.type.HasField("tensor_type"):
         return (value.type.WhichOneof("value") or "untyped").removesuffix("_type")
     elem_type, shape = declared(value)
@@ -39,6 +42,7 @@ def describe(value: ValueInfoProto) -> str:
 
 
 def fits(stated: Shape | None, sizes: tuple[int, ...]) -> bool:
+    """Whether an array of these sizes matches a declared shape."""
     return stated is None or (
         len(stated) == len(sizes) and all(a == b or not isinstance(a, int) for a, b in zip(stated, sizes, strict=True))
     )

@@ -1,4 +1,4 @@
-"""Constant tensors that are read, and transformed, only when someone needs their values."""
+"""Constant tensors that are read and transformed only when their values are needed."""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -14,26 +14,27 @@ from bnfold.graph.dtypes import BITS, Array, DType, numpy_type, working_type
 
 # A tensor of this size or more is kept out of the proto.
 LARGE_BYTES = 1 << 13
-# Large tensors are processed in blocks that fit a core's own cache, so that no temporary is as large as they are.
+# Large tensors are processed in blocks that fit in a core's cache, which also avoids large temporary arrays.
 BLOCK_BYTES = 1 << 19
 BLOCK_VALUES = BLOCK_BYTES // np.dtype(np.float64).itemsize
 _MAX_PENDING_EDITS = 8
 
+# The index of a block's first row, and its rows.
 Block = tuple[int, Array]
-# Changes in place a block of rows, given the number of its first row.
+# Changes a block of rows in place, given the index of its first row.
 Edit = Callable[[Array, int], None]
 
 
 @dataclass(frozen=True)
 class FileSpan:
-    """Bytes that stay in their file. It is open only while they are read, so that it can be replaced afterwards."""
+    """A range of bytes in a file. The file is open only during a read, so that it can be replaced afterwards."""
 
     path: Path
     offset: int
     nbytes: int
 
     def chunks(self, chunk_bytes: int = BLOCK_BYTES) -> Iterator[Array]:
-        """The bytes, in one reused buffer."""
+        """Yield the bytes in chunks. Each chunk overwrites the one before, since they share a buffer."""
         buffer = np.empty(min(chunk_bytes, self.nbytes), np.uint8)
         try:
             with open(self.path, "rb") as file:
@@ -50,7 +51,7 @@ class FileSpan:
         return next(self.chunks(self.nbytes), np.empty(0, np.uint8))
 
     def mapped(self) -> Array:
-        """As `read`, without a copy. The file stays open while the array lives."""
+        """Memory-map the bytes, which avoids the copy that `read` makes. The file stays open while the array lives."""
         try:
             return np.asarray(np.memmap(str(self.path), np.uint8, "r", self.offset, self.nbytes))
         except (OSError, ValueError):  # some file systems can't map; any other cause is reported by reading
@@ -58,6 +59,8 @@ class FileSpan:
 
 
 class Tensor(ABC):
+    """A constant tensor, whose values can be read whole or in blocks of rows."""
+
     elem_type: int
     shape: tuple[int, ...]
     # Whether a tensor made from this one belongs in external data.
@@ -76,23 +79,23 @@ class Tensor(ABC):
         """The values in the tensor's own type. Callers must not change them."""
 
     def wide(self) -> Array:
-        """The values in the working type; those of an edited tensor are not rounded yet."""
+        """The values in the working type, which is float32 for 16-bit floats. Edited values are not rounded yet."""
         return self.array().astype(working_type(self.elem_type), copy=False)
 
     def blocks(self) -> Iterator[Block]:
-        """Runs of rows, each with the number of its first row. The caller may overwrite them."""
+        """Yield blocks of rows, each with the index of its first row. The caller may overwrite them."""
         values, step = np.atleast_1d(self.wide()), self._rows_per_block()
         for start in range(0, len(values), step):
             yield start, values[start : start + step].copy()
 
     def chunks(self) -> Iterator[Array]:
-        """The bytes of raw_data."""
+        """Yield the tensor's `raw_data` encoding in chunks."""
         dtype = numpy_type(self.elem_type)
         for _, block in self.blocks():
             yield block.astype(dtype, copy=False).reshape(-1).view(np.uint8)
 
     def edited(self, edit: Edit, work: DType) -> "Tensor":
-        """This tensor after `edit`, computed in `work` or wider."""
+        """A new tensor with `edit` applied, which is computed in the type `work` or a wider one."""
         return Edited(self, (edit,), np.promote_types(work, working_type(self.elem_type))).settled()
 
     def _rows_per_block(self) -> int:
@@ -100,7 +103,7 @@ class Tensor(ABC):
 
 
 class InMemory(Tensor):
-    """Values in memory, perhaps more precise than the tensor's type."""
+    """A tensor held as an array, which may be more precise than the tensor's element type."""
 
     def __init__(self, values: Array, elem_type: int, external: bool = False) -> None:
         self._values, self.elem_type, self.shape, self.external = values, elem_type, values.shape, external
@@ -113,6 +116,8 @@ class InMemory(Tensor):
 
 
 class Stored(Tensor):
+    """A tensor that is read from its file on each use."""
+
     def __init__(self, span: FileSpan, elem_type: int, shape: tuple[int, ...], external: bool) -> None:
         self._span, self.elem_type, self.shape, self.external = span, elem_type, shape, external
 
@@ -127,7 +132,7 @@ class Stored(Tensor):
 
 
 class Mapped(Stored):
-    """Its readers share one mapping for as long as any holds it, so each page is looked up only once."""
+    """A memory-mapped tensor. Its readers share one mapping while any holds it, so each page faults only once."""
 
     _mapping: "weakref.ref[Array] | None" = None
 
@@ -150,7 +155,7 @@ class Recomputed(Tensor):
 
 
 class Edited(Tensor):
-    """A tensor with edits pending. They run block by block, as its bytes stream out."""
+    """A tensor with pending edits, which are applied block by block as it is read or written."""
 
     def __init__(self, base: Tensor, edits: tuple[Edit, ...], work: DType) -> None:
         self._base, self._edits, self._work = base, edits, work

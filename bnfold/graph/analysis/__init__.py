@@ -1,1 +1,1 @@
-"""What a graph tells without being run: constants, shapes, value ranges and kinds of operators."""
+"""Static analysis of a graph: constants, shapes, value ranges and classes of operators."""

@@ -1,4 +1,7 @@
-"""A lazy, size-limited evaluator for tensors that the graph computes from constants. It changes nothing."""
+"""Evaluates the tensors that a graph computes from constants, on demand and within size limits.
+
+The graph itself is never changed.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -13,8 +16,11 @@ from bnfold.graph.index import Graph, Index, Node
 from bnfold.graph.proto import TensorProto
 from bnfold.graph.tensors import InMemory, Recomputed, Tensor
 
-# In elements: the largest result, and the largest that may grow from smaller inputs, as with Expand.
-MAX_RESULT, MAX_GENERATED = 1 << 26, 1 << 22
+# The most elements that the inputs of one evaluated node may have in all.
+MAX_RESULT = 1 << 26
+# The most elements in a result that is larger than its inputs, as that of an Expand is.
+MAX_GENERATED = 1 << 22
+# A larger result is not cached, but recomputed on each use, through no more than this many nodes.
 _MAX_KEPT_BYTES = 1 << 16
 _MAX_RECOMPUTED_STEPS = 16
 
@@ -31,6 +37,8 @@ class _TooLargeError(Exception):
 
 
 class Constants:
+    """Finds out which tensors of a model are constant, and their values."""
+
     def __init__(self, index: Index) -> None:
         self._model = index.model
         self._known: dict[tuple[Graph, str], Tensor | Variable] = {}
@@ -38,6 +46,7 @@ class Constants:
         self.shapes = Shapes(index, self._is_constant_initializer)
 
     def get(self, graph: Graph, name: str) -> Tensor | Variable:
+        """The value of a tensor if it is constant, or else the reason why it is not."""
         wanted = (graph.scope(name), name)
         if name in wanted[0].producers and wanted in self._known:
             return self._known[wanted]
@@ -63,6 +72,7 @@ class Constants:
         return not graph.is_overridable(name) and name not in graph.trained
 
     def _stored(self, graph: Graph, name: str) -> Tensor | Variable:
+        """The value of a tensor that no node produces."""
         if name in graph.added:
             return graph.added[name]
         if name not in graph.initializers:
@@ -72,11 +82,13 @@ class Constants:
         return self._model.tensor(graph.initializers[name]) or Variable("unreadable", name)
 
     def _value_inputs(self, node: Node) -> list[str]:
+        """The inputs that must be constant for the node to be evaluated. Empty for an unsupported operator."""
         if node.op not in _OPERATORS and node.op not in ("CastLike", "Shape"):
             return []
         return [name for name in node.inputs[: 1 if node.op == "CastLike" else None] if name]
 
     def _computed(self, node: Node, name: str) -> Tensor | Variable:
+        """The value of a node's output, once the node's inputs have been looked at."""
         if node.op == "Constant":
             return self._literal(node) or Variable("unreadable", name)
         names = self._value_inputs(node)
@@ -99,6 +111,7 @@ class Constants:
             return Variable("unreadable", name)  # a malformed node: the runtime will say so
 
     def _literal(self, node: Node) -> Tensor | None:
+        """The value of a Constant node, or None if its form or type is not supported."""
         if (tensor := node.attribute("value")) is not None:
             return self._model.tensor(tensor)
         for kind, elem_type in (("float", FLOAT), ("int", TensorProto.INT64)):
@@ -108,6 +121,7 @@ class Constants:
         return None
 
     def _evaluated(self, node: Node, inputs: list[Tensor | None]) -> Tensor:
+        """Evaluate a node on constant inputs, or raise _TooLargeError."""
         given = [tensor for tensor in inputs if tensor]
         steps = 1 + sum(self._steps.get(tensor, 0) for tensor in given)
         if sum(tensor.size for tensor in given) > MAX_RESULT or steps > _MAX_RECOMPUTED_STEPS:
@@ -135,11 +149,15 @@ class Constants:
 
 @np.errstate(all="ignore")
 def evaluate(node: Node, inputs: Sequence[Array | None]) -> Array:
+    """Run one node of a supported operator in NumPy."""
     return np.asarray(_OPERATORS[node.op](node, *inputs))
 
 
 def slice_indices(start: int, end: int, step: int, length: int) -> range | None:
-    """The indices that Slice keeps. ONNX clamps negative steps unlike Python. None where runtimes disagree."""
+    """The indices that a Slice keeps on an axis of this length, or None where runtimes disagree.
+
+    ONNX clamps the bounds of a negative step differently from Python.
+    """
     if not step or (step < 0 and end >= 2**31 - 1):  # onnxruntime reads that end as "to the very start"
         return None
     start, end = (bound + length if bound < 0 else bound for bound in (start, end))
@@ -201,7 +219,8 @@ def _gather(node: Node, values: Array, indices: Array) -> Array:
 
 def _slice(node: Node, values: Array, *bounds: Array | None) -> Array:
     listed = [None if bound is None else bound.tolist() for bound in bounds]
-    starts, ends, axes, steps = (*(listed or map(node.attribute, ("starts", "ends", "axes"))), None, None)[:4]
+    given = listed or map(node.attribute, ("starts", "ends", "axes"))  # these are attributes before opset 10
+    starts, ends, axes, steps = (*given, None, None)[:4]
     for position, (start, end) in enumerate(zip(starts or (), ends or (), strict=True)):
         axis = axes[position] if axes else position
         kept = slice_indices(start, end, steps[position] if steps else 1, values.shape[axis])

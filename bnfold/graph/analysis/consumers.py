@@ -11,9 +11,11 @@ _LOOK_AHEAD = 8
 
 @dataclass
 class ExpectedShape:
+    """What a tensor's consumers require of its element type, rank and dimensions."""
+
     elem_type: int = 0
     rank: int | None = None
-    # By axis; -1 is the last.
+    # The required size of each axis that has one. Axis -1 is the last.
     sizes: dict[int, int] = field(default_factory=dict)
 
     def size(self, axis: int, rank: int) -> int | None:
@@ -21,10 +23,13 @@ class ExpectedShape:
 
 
 class Consumers:
+    """Looks a few nodes downstream of a tensor, to see what they require of it."""
+
     def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
 
     def shape(self, name: str) -> ExpectedShape:
+        """The type and shape that the weights of the next layer require of a tensor."""
         expected = ExpectedShape()
         for step in self._downstream(name, KEEPS_CHANNELS):
             weights = self._flow.initializer_of(step.proto.input[1]) if len(step.proto.input) > 1 else None
@@ -44,7 +49,7 @@ class Consumers:
         return expected
 
     def index_limit(self, name: str) -> int | None:
-        """The length of the shortest stored table that an integer tensor indexes."""
+        """The number of rows of the smallest constant table that a Gather indexes with this tensor."""
         tables = [
             table.dims[attribute(step.proto, "axis", 0)]
             for step in self._downstream(name, KEEPS_INDICES)
@@ -55,7 +60,7 @@ class Consumers:
         return min(tables, default=None)
 
     def axis_that_grows(self, name: str) -> int | None:
-        """For a cache: the axis along which a Concat appends a computed tensor to it."""
+        """The axis along which a Concat appends a computed tensor to this one, as in a key-value cache."""
         names = {
             name,
             *(step.outputs[0] for step in self._flow.consumers.get(name, ()) if step.op in ("Cast", "Identity")),
@@ -66,11 +71,12 @@ class Consumers:
         return None
 
     def has_time_first(self, name: str) -> bool:
-        """Whether a recurrent layer takes the tensor's second axis for the batch."""
+        """Whether the tensor feeds a recurrent layer whose layout is [sequence, batch, ...]."""
         steps = self._downstream(name, KEEPS_CHANNELS | KEEPS_SHAPE | {"Gather", "MatMul"})
         return any(step.op in RECURRENT and not attribute(step.proto, "layout") for step in steps)
 
     def _downstream(self, name: str, passable: set[str]) -> list[Step]:
+        """The consumers of a tensor, and those that follow through `passable` operators, up to a fixed depth."""
         found: list[Step] = []
         names = {name: None}
         for _ in range(_LOOK_AHEAD):

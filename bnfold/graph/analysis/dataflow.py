@@ -1,4 +1,4 @@
-"""A read-only graph for running: its nodes as steps in topological order, with the constant ones kept apart."""
+"""A read-only view of a graph in topological order, with the nodes that compute constants kept apart."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ from bnfold.graph.proto import (
 
 @dataclass(eq=False)
 class Step:
+    """A node and its position in topological order. `reads` includes the tensors that its subgraphs capture."""
+
     proto: NodeProto
     position: int
 
@@ -39,17 +41,26 @@ class Step:
 
 @dataclass(frozen=True)
 class Region:
-    """The steps that compute some tensors. Its `leaves` are the tensors that those steps start from."""
+    """The part of a graph that computes some tensors: its steps, and its non-constant inputs (`leaves`)."""
 
     steps: list[Step]
     leaves: list[str]
 
 
 class Dataflow:
+    """A graph's nodes, sorted, and split by whether their outputs are constant.
+
+    `stored` has the initializers and the values of Constant nodes. `static` maps each tensor that is computed from
+    constants alone to its step. `steps` and `producers` cover all other nodes, and those of the graph's outputs.
+    """
+
     def __init__(
         self, model: Model, graph: GraphProto, outputs: Sequence[str], outer: "Dataflow | None" = None
     ) -> None:
-        """`outputs` renames the graph's outputs, so that two graphs can be paired by position."""
+        """Sort a graph, or a subgraph of `outer`.
+
+        `outputs` gives the graph's outputs new names, so that two graphs can be paired by position.
+        """
         self.model, self.graph, self.outputs = model, graph, list(outputs)
         self.callee: Callable[[NodeProto], FunctionProto | None] = (
             outer.callee if outer else Functions(model.proto).callee
@@ -59,13 +70,7 @@ class Dataflow:
         self.sparse = {sparse.values.name: sparse for sparse in graph.sparse_initializer}
         self.static: dict[str, Step] = {}
         if outer:
-            captured = [name for node in graph.node for name in reads(node)] + [value.name for value in graph.output]
-            own = given_names(graph)
-            closure, stored = outer.constants_of(name for name in captured if name not in own)
-            for step in closure:
-                self.static |= dict.fromkeys(step.outputs, Step(step.proto, step.position - len(outer.graph.node)))
-            self.stored = {name: outer.stored[name] for name in stored if name in outer.stored}
-            self.sparse = outer.sparse | self.sparse
+            self._capture_constants(outer)
         self.stored |= {tensor.name: tensor for tensor in graph.initializer}
         self.types = {value.name: value.type for value in (*graph.value_info, *graph.output, *graph.input)}
         self.steps: list[Step] = []
@@ -88,7 +93,10 @@ class Dataflow:
 
     @classmethod
     def with_output_steps(cls, model: Model) -> "Dataflow":
-        """Each output that is a tensor has another name, and an Identity step that gives it. Identity takes no map."""
+        """The main graph, with each output renamed and produced by an Identity step of its own.
+
+        A sequence of maps keeps its name, since Identity does not accept one.
+        """
         names = [
             value.name if value.type.sequence_type.elem_type.HasField("map_type") else f"{value.name} (output {at})"
             for at, value in enumerate(model.proto.graph.output)
@@ -110,10 +118,11 @@ class Dataflow:
 
     @cached_property
     def weight_bytes(self) -> dict[Step, int]:
+        """For each step, the size of the initializers that it reads, directly or through constant nodes."""
         return {step: sum(map(self.stored_bytes, self.constants_of(step.reads)[1])) for step in self.steps}
 
     def step_of(self, name: str) -> Step | None:
-        """The step that makes a tensor, constant or not."""
+        """The step that produces a tensor, whether the tensor is constant or not."""
         return self.producers.get(name) or self.static.get(name)
 
     def is_constant(self, name: str) -> bool:
@@ -147,6 +156,7 @@ class Dataflow:
         return _sorted(steps), list(stored)
 
     def region(self, targets: Iterable[str], given: Container[str]) -> Region:
+        """The steps that compute `targets` when the tensors in `given` are already known."""
         steps = {self.producers[name] for name in targets}
         leaves: dict[str, None] = {}
         pending = _sorted(steps)
@@ -170,6 +180,17 @@ class Dataflow:
                 seen.add(id(function))
                 pending += function.node
 
+    def _capture_constants(self, outer: "Dataflow") -> None:
+        """Take over the constants of the enclosing graph that this subgraph reads."""
+        graph = self.graph
+        used = [name for node in graph.node for name in reads(node)] + [value.name for value in graph.output]
+        local_names = given_names(graph)
+        closure, stored = outer.constants_of(name for name in used if name not in local_names)
+        for step in closure:
+            self.static |= dict.fromkeys(step.outputs, Step(step.proto, step.position - len(outer.graph.node)))
+        self.stored = {name: outer.stored[name] for name in stored if name in outer.stored}
+        self.sparse = outer.sparse | self.sparse
+
     def _add(self, step: Step) -> None:
         if not step.outputs:
             return
@@ -186,7 +207,10 @@ class Dataflow:
 def paired_flows(
     models: Sequence[Model], graphs: Sequence[GraphProto], outers: Sequence[Dataflow | None] = (None, None)
 ) -> list[Dataflow]:
-    """Two graphs whose outputs are computed tensors with the same names, in the same order."""
+    """The dataflows of two graphs, with corresponding outputs given the same name and a step that computes them.
+
+    The outputs of main graphs correspond by name, and those of subgraphs by position.
+    """
     made = [{name for node in graph.node for name in node.output} for graph in graphs]
     first, second = graphs
     if outers[0] is None:

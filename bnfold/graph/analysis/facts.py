@@ -30,6 +30,8 @@ _GIVES_WHOLE_NUMBERS = COMPARISONS | {"ArgMax", "ArgMin", "NonZero", "OneHotEnco
 
 
 class ModelFacts:
+    """Analyses of one model for verification, each computed when it is first needed."""
+
     def __init__(self, model: Model) -> None:
         self._model, self._proto = model, model.proto
         self.float_types = float_types(model.proto)
@@ -38,7 +40,7 @@ class ModelFacts:
 
     @cached_property
     def shape_tensors(self) -> set[str]:
-        """The tensors that follow from constants and shapes alone, whatever values the inputs have."""
+        """The tensors that depend only on constants and on shapes, and not on the values of the inputs."""
         found = {tensor.name for tensor in self._proto.graph.initializer}
         for nodes in (self._proto.graph.node, *(function.node for function in self._proto.functions)):
             _add_shape_tensors(nodes, found)
@@ -46,7 +48,7 @@ class ModelFacts:
 
     @cached_property
     def exact_tensors(self) -> set[str]:
-        """The tensors that must be exact, such as a Resize's scales, and all that those are computed from."""
+        """The tensors that allow no rounding error, such as a Resize's scales, and those they are computed from."""
         nodes, pending = list(all_nodes(self._proto)), []
         producers = {name: node for node in nodes for name in node.output}
         for node in nodes:
@@ -80,7 +82,7 @@ class ModelFacts:
 
     @cached_property
     def masks(self) -> set[str]:
-        """The tensors that depend on no floats but constants, and on no input but booleans and masks."""
+        """The boolean and mask inputs, and the tensors that are computed only from them, constants and shapes."""
         inputs = fed_inputs(self._proto)
         found = {
             value.name
@@ -95,14 +97,18 @@ class ModelFacts:
         return found
 
     def bounds(self, flow: Dataflow, name: str) -> Bounds:
+        """Bounds on a tensor's values that hold for every input."""
         return self._ranges.of(self._graphs[id(flow.graph)], name)
 
     def tight_bounds(self, flow: Dataflow, name: str) -> Bounds:
-        """With the analysis of integers. An input that indexes a table stays within it, and a mask is 0 or 1."""
+        """Bounds on a tensor's values that also use the slower analysis of integer tensors.
+
+        They assume that an input that indexes a table stays within the table, and that a mask is 0 or 1.
+        """
         return self._integer_ranges.of(self._graphs[id(flow.graph)], name)
 
     def may_hold_nan(self, flow: Dataflow, name: str) -> bool:
-        """False after `Where(IsNaN(x), constant, x)`."""
+        """Whether a tensor may hold NaN. Only the result of `Where(IsNaN(x), constant, x)` is known not to."""
         while (step := flow.producers.get(name)) and step.op in REARRANGING:
             name = step.reads[0]
         test = flow.producers.get(step.reads[0]) if step and step.op == "Where" else None
@@ -121,7 +127,7 @@ class ModelFacts:
         return shapes.elem_type(graph, name), shapes.shape(graph, name)
 
     def narrowest_type(self, flow: Dataflow, name: str) -> int | None:
-        """The least precise floating-point type on the way to a tensor."""
+        """The least precise floating-point type that is used in computing a tensor."""
         if len(self.float_types) < 2 or flow.graph is not self._proto.graph:
             return self._narrowest_of_all
         if flow not in self._narrowest:
@@ -156,11 +162,13 @@ class ModelFacts:
 
 
 def narrowest(types: Iterable[int | None]) -> int | None:
+    """The least precise of the floating-point types among `types`."""
     floats = (elem_type for elem_type in types if elem_type in FLOATS)
     return max(floats, key=lambda elem_type: FLOATS[elem_type].epsilon, default=None)
 
 
 def is_discontinuous(flow: Dataflow, steps: Iterable[Step]) -> bool:
+    """Whether one rounding error in an input of these steps can make a result jump, as that of an ArgMax can."""
     nodes = flow.nodes_within(step.proto for step in steps)
     return any(flow.callee(node) is None and _is_discontinuous(node) for node in nodes)
 

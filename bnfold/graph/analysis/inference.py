@@ -18,29 +18,39 @@ from bnfold.graph.proto import (
 )
 from bnfold.graph.signature import Shape, declared
 
+# For each graph's name, the element type and shape of each of its tensors.
 Tables = dict[str, dict[str, tuple[int, Shape | None]]]
 
-# Inference reads the values of shapes, axes and pads, which are never longer than this.
+# Inference reads the values of shapes, axes and pads, which never have more elements than this.
 _LARGEST_READ = 64
+# Data propagation is skipped in a model that has a longer vector than this.
 _LONGEST_FOLLOWED = 1 << 20
-# In these, inference learns nothing from a Reshape to a computed shape, not even the rank. Opset 14's Reshape computes
-# the same, so the copy calls that one, through a function in a domain of its own.
+# In these opsets, inference learns nothing from a Reshape to a computed shape, not even the rank. Opset 14's Reshape
+# computes the same values, so the copy calls that one instead, through a function in a separate domain.
 _OPSETS_WITH_OLD_RESHAPE = range(5, 14)
 _NEWER_RESHAPE = "bnfold.opset14"
 
 
 def free_dimensions(graph: GraphProto) -> int:
-    """How many input dimensions the caller chooses."""
-    shapes = [declared(value)[1] for value in graph.input]
-    sizes = [size for shape in shapes for size in (shape if shape is not None else [None]) if not isinstance(size, int)]
-    return sizes.count(None) + len(set(sizes) - {None})
+    """The number of distinct dynamic dimensions among a graph's inputs. An input of unknown rank counts as one."""
+    unnamed = 0
+    names: set[str] = set()
+    for value in graph.input:
+        _, shape = declared(value)
+        if shape is None:
+            unnamed += 1
+        else:
+            unnamed += shape.count(None)
+            names.update(size for size in shape if isinstance(size, str))
+    return unnamed + len(names)
 
 
 def trusted(value: ValueInfoProto, free: int) -> tuple[int, Shape | None]:
-    """The part of a tensor's declared type and shape that can be trusted, if the inputs have `free` dynamic dimensions.
+    """A tensor's declared type and shape, without the sizes that may be stale.
 
-    Users often make an input dynamic by hand, and the other shapes then keep the sizes of the export. So a shape's
-    numbers count only if it has as many dynamic dimensions as the inputs.
+    `free` is the number of dynamic dimensions of the inputs. Users often make an input dynamic by hand, and the other
+    shapes then keep their sizes from the export. So a shape's numbers are trusted only if it has at least `free`
+    dynamic dimensions itself.
     """
     elem_type, shape = declared(value)
     is_stale = shape is not None and sum(not isinstance(size, int) for size in shape) < free
@@ -48,7 +58,10 @@ def trusted(value: ValueInfoProto, free: int) -> tuple[int, Shape | None]:
 
 
 def weightless_copy(index: Index, is_constant_initializer: Callable[[Graph, str], bool]) -> ModelProto:
-    """The model as it was read, but sorted and with its calls expanded. Each graph is named by its number."""
+    """A copy of the unedited model for shape inference: sorted, with functions inlined and no large tensor data.
+
+    Each graph is named by its position in `index.graphs`.
+    """
     numbers = {graph: str(number) for number, graph in enumerate(index.graphs)}
     symbols = (f"dim{number}" for number in count())
     free = free_dimensions(index.root.proto)
@@ -63,7 +76,8 @@ def weightless_copy(index: Index, is_constant_initializer: Callable[[Graph, str]
         target.initializer.extend(
             tensor for tensor in source.initializer if is_constant_initializer(graph, tensor.name)
         )
-        # No runtime enforces that two dimensions of one name are equal, so only derived equalities count.
+        # No runtime checks that two dimensions with the same name are equal. So each dynamic input dimension gets a
+        # name of its own, and only the equalities that inference derives remain.
         for dim in (dim for value in target.input for dim in value.type.tensor_type.shape.dim if dim.dim_value <= 0):
             dim.Clear()
             dim.dim_param = next(symbols)
@@ -108,7 +122,10 @@ def _define_newer_reshape(model: ModelProto) -> None:
 
 
 def infer(model: ModelProto) -> Tables:
-    """By graph name, the type and shape of each tensor. Where inference fails, less is known and fewer folds apply."""
+    """Run shape inference, and return the type and shape of each tensor.
+
+    A failure is not an error: less is known then, and fewer folds apply.
+    """
     onnx, encoded = onnx_extension(), model.SerializeToString()
     errors = onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError, MemoryError
     found: Tables = {}

@@ -13,14 +13,16 @@ from bnfold.graph.dtypes import NATIVE
 from bnfold.graph.index import Graph, Index, Node
 from bnfold.graph.tensors import Tensor
 
-# No axis is taken to be longer than this, so a position and a small offset fit in an int32.
+# We assume that no axis is longer than this, so that an index plus a small offset fits in an int32.
 _ANY_INDEX = 0, 2**30
 _GIVES_BOOLEANS = COMPARISONS | {"And", "IsInf", "IsNaN", "Not", "Or", "Xor"}
 
 
 class IntegerRanges(ValueRanges):
+    """Range analysis that also bounds integer tensors, such as indices and sizes."""
+
     def __init__(self, index: Index, constants: Constants, inputs: Mapping[str, tuple[int, int]]) -> None:
-        """`inputs` has the lowest and highest value of the model's inputs, where more than their type limits them."""
+        """Analyse a model. `inputs` maps an input's name to its lowest and highest value, where those are known."""
         self._inputs = inputs
         super().__init__(index, constants)
 
@@ -35,7 +37,7 @@ class IntegerRanges(ValueRanges):
             limits = self._positions(node, default_axis=-1)
         elif node:
             low, high = super().of(graph, name)
-            # A result that leaves its type wraps around.
+            # Integers wrap around on overflow, so the bounds hold only if they fit in the type.
             if limits[0] <= low.min() and high.max() <= limits[1]:
                 return Bounds(np.trunc(low), np.trunc(high))
         elif scope.owner is None:
@@ -70,10 +72,11 @@ class IntegerRanges(ValueRanges):
         return super()._of_result(node)
 
     def _positions(self, node: Node, default_axis: int) -> tuple[int, int]:
+        """The range of the indices that an ArgMax, ArgMin or TopK gives."""
         size = self._constants.shapes.dim(node.graph, node.input(0), node.attribute("axis", default_axis))
         return (0, size - 1) if size else _ANY_INDEX
 
     def _limits(self, graph: Graph, name: str) -> tuple[int, int] | None:
-        """The range of a tensor's type. None unless that is known to be an integer type."""
+        """The lowest and highest value of a tensor's integer type, or None if it has another or an unknown type."""
         dtype = NATIVE.get(self._constants.shapes.elem_type(graph, name))
         return (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype and dtype.kind in "iu" else None

@@ -1,4 +1,4 @@
-"""Sets of operators, by what they have in common. Tables with a rule for each operator live with the rules."""
+"""Sets of operators that share a property. A table with a rule for each operator is kept with those rules."""
 
 BATCH_NORM = "BatchNormalization"
 SCALER = "ai.onnx.ml::Scaler"
@@ -8,7 +8,7 @@ NORMALIZATIONS = {BATCH_NORM, "GroupNormalization", "InstanceNormalization", *LA
 CONVOLUTIONS, DENSE_LAYERS = {"Conv", "ConvTranspose"}, {"Gemm", "MatMul"}
 LINEAR = CONVOLUTIONS | DENSE_LAYERS
 RECURRENT = {"GRU", "LSTM", "RNN"}
-# By op_type alone, since onnxruntime's fused operators are in its own domain.
+# These are matched by op_type without the domain, since the fused operators are in onnxruntime's domain.
 LAYERS = LINEAR | {"FusedConv", "FusedGemm"}
 CHANNELS_FIRST_LAYERS = CONVOLUTIONS | {BATCH_NORM, "FusedConv"}
 
@@ -30,7 +30,7 @@ KEEPS_SHAPE = (NORMALIZATIONS - {"RMSNormalization"}) | {
 KEEPS_CHANNELS = ARITHMETIC | POOLS | QUANTIZERS | {BATCH_NORM, "Cast", "Clip", "Dropout", "Identity", "Pad", "Relu"}
 KEEPS_CHANNELS |= {"Resize", "Sigmoid", "Tanh"}
 
-# Affine if only one input is computed.
+# These are affine if all inputs but one are constant.
 PRODUCTS = LINEAR | SCALING | {BATCH_NORM}
 _LINEAR_MOVES = SUMS | {"Cast", "CastLike", "Concat", "Identity", "Pad", "Transpose"}
 AFFINE = PRODUCTS | RESHAPING | _LINEAR_MOVES | {"AveragePool", "GlobalAveragePool"}
@@ -51,14 +51,14 @@ DISCONTINUOUS = (
         *("DynamicQuantizeLinear", "QuantizeLinear"),
     }
 )
-# Of ai.onnx.ml, by op_type. A mapping's result depends on whether its input is one of some keys.
+# Operators of ai.onnx.ml, by op_type. A mapping's result depends on whether its input equals one of its keys.
 MAPPINGS = {"CategoryMapper", "Imputer", "LabelEncoder", "OneHotEncoder"}
 TREES = {"TreeEnsembleClassifier", "TreeEnsembleRegressor"}
 # Any other operator outside the standard domain may be discontinuous.
 CONTINUOUS_EXTENSIONS = {"com.microsoft::FusedConv", "com.microsoft::FusedGemm", "com.microsoft::FusedMatMul"}
 
 READS_SHAPE_ONLY = {"Shape", "Size"}
-# Inputs, by position, that give only a shape or a type.
+# The inputs, as (operator, position), of which only the shape or the type is read.
 SHAPE_INPUTS = {("Shape", 0), ("Size", 0), ("CastLike", 1), ("RandomNormalLike", 0), ("RandomUniformLike", 0)}
 # Float inputs that must be exact: the smallest change alters a shape, or gives NaN.
 EXACT_INPUTS = {"OneHot": (0, 1), "Pow": (1,), "Range": (0, 1, 2), "Resize": (1, 2), "Upsample": (1,)}

@@ -1,4 +1,4 @@
-"""Reads QuantizeLinear and DequantizeLinear nodes. Whatever looks through them does so here."""
+"""Recognizes QuantizeLinear and DequantizeLinear pairs, and finds the tensors on either side of them."""
 
 from collections.abc import Iterable
 
@@ -6,9 +6,9 @@ from bnfold.graph.analysis.dataflow import Dataflow, Step
 from bnfold.graph.analysis.operators import QUANTIZERS
 from bnfold.graph.proto import NodeProto, text
 
-# The name of every operator that computes on quantized values holds one of these.
+# The op_type of every operator that works on quantized values contains one of these strings.
 _WORDS = ("uantize", "QLinear", "QGemm", "NBits", "Integer", "Bnb4")
-# An exporter may narrow the integers, as to 4 bits, between the two nodes.
+# These may stand between the two nodes of a pair, for example where an exporter narrows the integers to 4 bits.
 _ON_INTEGERS = ("Cast", "Clip", "Identity")
 
 
@@ -21,7 +21,7 @@ def is_dequantize(step: Step) -> bool:
 
 
 def rounding_steps(flow: Dataflow, name: str) -> list[Step]:
-    """The steps from a QuantizeLinear to the DequantizeLinear that gives `name`. Empty if there are no such."""
+    """The steps from a QuantizeLinear to the DequantizeLinear that produces `name`, or none if it has no such pair."""
     step = flow.step_of(name)
     steps = [step] if step and is_dequantize(step) else []
     while steps and (step := flow.step_of(steps[0].reads[0])):
@@ -32,20 +32,24 @@ def rounding_steps(flow: Dataflow, name: str) -> list[Step]:
 
 
 def before_rounding(flow: Dataflow, name: str) -> str:
-    """The tensor that `name` is a rounded copy of, or else `name`."""
+    """The tensor that was quantized and dequantized to give `name`, or `name` itself if there is none."""
     while steps := rounding_steps(flow, name):
         name = steps[0].reads[0]
     return name
 
 
 def after_rounding(flow: Dataflow, names: Iterable[str]) -> dict[str, str]:
-    """Each tensor as the next layers get it: after its quantization, which may also do the work of its Relu."""
+    """Map each tensor to its quantized and dequantized copy, which is what the next layers read.
+
+    The quantization may also do the work of a Relu. A tensor maps to itself if it has no such copy, if it is a graph
+    output, or if its copy is among `names` too.
+    """
     rounded = {steps[0].reads[0]: name for name in reversed(flow.producers) if (steps := rounding_steps(flow, name))}
-    own, outputs = dict.fromkeys(names), set(flow.outputs)
-    return {name: name if name in outputs or rounded.get(name, name) in own else rounded[name] for name in own}
+    wanted, outputs = dict.fromkeys(names), set(flow.outputs)
+    return {name: name if name in outputs or rounded.get(name, name) in wanted else rounded[name] for name in wanted}
 
 
 def computing_step(flow: Dataflow, name: str) -> Step | None:
-    """The step that computes a tensor, and doesn't only quantize or dequantize it."""
+    """The step that computes a tensor's values, looking through QuantizeLinear and DequantizeLinear."""
     step = flow.producers.get(before_rounding(flow, name))
     return flow.producers.get(step.reads[0], step) if step and step.op in QUANTIZERS else step

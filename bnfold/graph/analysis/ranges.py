@@ -21,7 +21,7 @@ from bnfold.graph.tensors import Tensor
 
 
 class Bounds(NamedTuple):
-    """Both have one shape, which broadcasts against the tensor."""
+    """A tensor's lower and upper bounds, as two arrays of one shape that broadcast against the tensor."""
 
     low: Array
     high: Array
@@ -39,14 +39,14 @@ _LARGEST_OPERAND = 1 << 16
 
 
 def clip_bounds(constants: Constants, clip: Node) -> tuple[float, float] | None:
-    """An absent bound is infinite. None unless both are constant and in order."""
+    """A Clip's (min, max), with infinity for an absent bound. None unless both are constant and min <= max."""
     low = _scalar(constants, clip, 1, clip.attribute("min", -inf))
     high = _scalar(constants, clip, 2, clip.attribute("max", inf))
     return (low, high) if low is not None and high is not None and low <= high else None
 
 
 class ValueRanges:
-    """Reads a layer's weights only if its input is bounded."""
+    """The bounds of every tensor of a model. A layer's weights are read only if its input is bounded."""
 
     @np.errstate(all="ignore")
     def __init__(self, index: Index, constants: Constants) -> None:
@@ -56,7 +56,8 @@ class ValueRanges:
             with suppress(ValueError, IndexError, TypeError):  # a malformed node
                 low, high = np.broadcast_arrays(*self._of_result(node))
                 bounds = Bounds(np.where(np.isnan(low), -inf, low), np.where(np.isnan(high), inf, high))
-                for name in node.outputs if node.op == "Split" else [node.output]:
+                bounded_outputs = node.outputs if node.op == "Split" else [node.output]
+                for name in bounded_outputs:
                     self._found[node.graph, name] = bounds
 
     def of(self, graph: Graph, name: str) -> Bounds:
@@ -69,6 +70,8 @@ class ValueRanges:
         return exact if tensor.size == max(tensor.shape, default=1) else _hull(exact)
 
     def _of_result(self, node: Node) -> tuple[ArrayLike, ArrayLike]:
+        """The bounds of a node's first output, from those of its inputs."""
+
         def operand(position: int) -> Bounds:
             return self.of(node.graph, node.input(position))
 
@@ -104,7 +107,8 @@ class ValueRanges:
             case "Div" if (operand(1).low > 0).all():
                 return _product(data, Bounds(1 / operand(1).high, 1 / operand(1).low))
             case "Concat" | "Where":
-                return _hull(*map(operand, positions[op == "Where" :]))
+                values = positions[1:] if op == "Where" else positions  # a Where's first input is its condition
+                return _hull(*map(operand, values))
             case "Resize" | "Upsample" if node.attribute("mode") != "cubic":
                 fills = node.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
                 return _UNBOUNDED if fills else _hull(data)
@@ -133,6 +137,7 @@ class ValueRanges:
 
 
 def _scalar(constants: Constants, node: Node, position: int, default: float) -> float | None:
+    """The value of an optional scalar input: `default` if it is absent, and None if it is not a constant scalar."""
     if not node.input(position):
         return default
     tensor = constants.get(node.graph, node.input(position))
@@ -140,7 +145,7 @@ def _scalar(constants: Constants, node: Node, position: int, default: float) -> 
 
 
 def _hull(*bounds: Bounds) -> Bounds:
-    """One interval that holds them all."""
+    """The smallest single interval that contains all these bounds."""
     return Bounds(np.min([operand.low.min() for operand in bounds]), np.max([operand.high.max() for operand in bounds]))
 
 
@@ -155,6 +160,7 @@ def _product(first: Bounds, second: Bounds) -> Bounds:
 
 
 def _per_channel(data: Bounds, rank: int) -> Bounds:
+    """The bounds as they are if they vary only by channel, or else one interval for the whole tensor."""
     return data if data.low.ndim == rank and data.low.size == data.low.shape[1] else _hull(data)
 
 
@@ -168,7 +174,11 @@ def _pooled(node: Node, data: Bounds) -> Bounds:
 
 
 def _convolved(node: Node, data: Bounds, weights: Array, bias: Array | float) -> Bounds:
-    """centre = bias + W @ centre,  radius = |W| @ radius. Padding adds zeros to the input's values."""
+    """The bounds of a Conv's output channels, from the centre and radius of each input channel's interval.
+
+    The new centre is `bias + W @ centre`, and the new radius `|W| @ radius`. Padding extends the input's intervals to
+    include 0.
+    """
     groups, data = node.attribute("group", 1), _per_channel(data, weights.ndim)
     low, high = (np.broadcast_to(bound.ravel(), groups * weights.shape[1]).astype(np.float64) for bound in data)
     if any(node.attribute("pads", ())) or node.attribute("auto_pad", "NOTSET").startswith("SAME"):

@@ -1,7 +1,7 @@
-"""The types and shapes of a model's tensors.
+"""Finds the types and shapes of a model's tensors.
 
-One quick sweep knows the rank, type and channel count after the common layers, which is all that most folds ask.
-onnx's shape inference, which needs a copy of the graph, runs only when a question needs more.
+One quick pass finds the rank, type and channel count after the common layers, which is all that most folds need. onnx's
+shape inference needs a copy of the graph, so it runs only when the quick pass has no answer.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,8 @@ from bnfold.graph.signature import Dim, Shape, declared
 
 
 class TensorInfo(NamedTuple):
+    """A tensor's element type and shape. An unknown type is 0, and the shape is None if the rank is unknown."""
+
     elem_type: int = 0
     shape: Shape | None = None
 
@@ -28,6 +30,8 @@ Rule = Callable[[Node, list[TensorInfo]], TensorInfo]
 
 
 class Shapes:
+    """Looks up a tensor's type, rank or dimensions, and runs shape inference the first time that it is needed."""
+
     def __init__(self, index: Index, is_constant_initializer: Callable[[Graph, str], bool]) -> None:
         self._index, self._is_constant_initializer = index, is_constant_initializer
         self._quick: dict[Graph, dict[str, TensorInfo]] = {}
@@ -37,7 +41,7 @@ class Shapes:
         self._sweep(index.root)
 
     def quick(self, graph: Graph, name: str) -> TensorInfo:
-        """What is known without shape inference."""
+        """A tensor's type and shape, as far as they are known without shape inference."""
         graph = graph.scope(name)
         if name in graph.initializers:
             return TensorInfo(graph.initializers[name].data_type, tuple(graph.initializers[name].dims))
@@ -54,7 +58,7 @@ class Shapes:
         return None if shape is None or len(shape) > MAX_RANK else len(shape)
 
     def any_shape(self, graph: Graph, name: str) -> Shape | None:
-        """The shape, with shape inference only if the quick pass left a size unknown."""
+        """A tensor's shape. Shape inference runs only if the quick pass left a size unknown."""
         shape = self.quick(graph, name).shape
         return shape if shape is not None and None not in shape else self.shape(graph, name)
 
@@ -63,7 +67,7 @@ class Shapes:
         return _size(self.shape(graph, name), axis) if size is None else size
 
     def shape(self, graph: Graph, name: str) -> Shape | None:
-        """The shape, with shape inference. Two dimensions with the same string are equal."""
+        """A tensor's shape, always using shape inference. Two dimensions with the same name are equal."""
         shape = _merged(self.quick(graph, name).shape, self._infer(graph, name).shape)
         channels = self._channels.get((graph.scope(name), self._index.origins.get(name, name)))
         if shape and len(shape) > 1 and channels and not isinstance(shape[1], int):
@@ -71,7 +75,7 @@ class Shapes:
         return shape
 
     def learn(self, node: Node, info: TensorInfo) -> None:
-        """Record what a rewrite shows about a node's result."""
+        """Record the type and shape of a node's output, where a rewrite has established them."""
         known = self.quick(node.graph, node.output)
         name = self._index.origins.get(node.output, node.output)
         self._quick[node.graph][name] = TensorInfo(info.elem_type, _merged(known.shape, info.shape))
@@ -86,6 +90,7 @@ class Shapes:
         return self._inferred[graph.scope(name)].get(self._index.origins.get(name, name), _UNKNOWN)
 
     def _sweep(self, graph: Graph) -> None:
+        """Run the quick pass over a graph and its subgraphs."""
         table = self._quick[graph] = {}
         for value in (*graph.proto.value_info, *graph.proto.output, *graph.proto.input):
             elem_type, shape = declared(value) if value.name in graph.inputs else trusted(value, self._free)
@@ -102,11 +107,11 @@ class Shapes:
             self._learn_from_consumer(node, inputs, found)
 
     def _learn_from_consumer(self, node: Node, inputs: list[TensorInfo], found: TensorInfo) -> None:
-        """A layer's weights give the rank and channels of its input, even if the producer's shape is unknown."""
+        """Infer the rank and channel count of a layer's input from the layer's weights."""
         graph, data = node.graph, node.input(0)
         if node.op == "BatchNormalization" and (size := _size(inputs[1].shape, 0)):
             self._channels[graph, node.output] = size
-        # A branch may run only when the tensor has that shape, so it tells nothing about the graph outside.
+        # A subgraph may run only when the tensor has that shape, so it proves nothing about an outer graph's tensor.
         if graph.scope(data) is not graph:
             return
         if (graph, node.output) in self._channels:
@@ -122,6 +127,7 @@ def _size(shape: Shape | None, axis: int) -> int | None:
 
 
 def _merged(first: Shape | None, second: Shape | None) -> Shape | None:
+    """The first shape, with what it leaves unknown filled in from the second."""
     if first is None or second is None or len(first) != len(second):
         return second if first is None else first
     return tuple(b if a is None else a for a, b in zip(first, second, strict=True))
@@ -154,8 +160,9 @@ def _convolution(node: Node, inputs: list[TensorInfo]) -> TensorInfo:
     data, weights = inputs
     if not weights.shape or len(weights.shape) < 3:
         return TensorInfo(data.elem_type, data.shape and (None,) * len(data.shape))
-    channels = weights.shape[node.op == "ConvTranspose"]
-    if node.op == "ConvTranspose" and isinstance(channels, int):
+    is_transposed = node.op == "ConvTranspose"
+    channels = weights.shape[1 if is_transposed else 0]
+    if is_transposed and isinstance(channels, int):
         channels *= node.attribute("group", 1)
     return TensorInfo(data.elem_type or weights.elem_type, (None, channels, *[None] * (len(weights.shape) - 2)))
 

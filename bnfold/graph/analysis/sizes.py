@@ -1,4 +1,4 @@
-"""Evaluates the integers that a graph computes from shapes, where they depend on no free dimension."""
+"""Evaluates the integer tensors that a graph computes from shapes, where they depend on no dynamic dimension."""
 
 import numpy as np
 
@@ -13,12 +13,13 @@ _MOVING = RESHAPING | {"Concat", "Gather", "Slice"}
 _ELEMENTWISE = ("Add", "Cast", "Div", "Max", "Min", "Mul", "Neg", "Sub")
 _MAX_DEPTH, _MAX_VALUES = 24, 1 << 12
 
-# Values, and a mask of those that are known. An unknown value is 1, which is safe in any arithmetic.
+# A partly known tensor: its values, and a mask of those that are known. An unknown value is held as 1, which is safe in
+# any arithmetic.
 _Partly = tuple[Array, Array]
 
 
 def known_sizes(constants: Constants, graph: Graph, name: str) -> Array | None:
-    """None unless every value is known."""
+    """The values of an integer tensor that is computed from shapes and constants, or None if any is unknown."""
     memory: dict[str, _Partly | None] = {}
 
     def partly(name: str, depth: int) -> _Partly | None:

@@ -1,4 +1,4 @@
-"""Finds a model's external data, and keeps the search inside the model's folder."""
+"""Locates a model's external data, and refuses any that lies outside the model's folder."""
 
 from functools import lru_cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -12,6 +12,7 @@ from bnfold.graph.tensors import FileSpan
 
 
 def entries(tensor: TensorProto) -> dict[str, str]:
+    """A tensor's `external_data` entries, such as its location, offset and length."""
     return {entry.key: text(entry.value) for entry in tensor.external_data}
 
 
@@ -23,7 +24,7 @@ def refer_to_file(tensor: TensorProto, location: str, offset: int, length: int) 
 
 
 def data_locations(path: Path) -> frozenset[str]:
-    """The external data that a file refers to. Empty if it is no model."""
+    """The locations of the external data that a model file refers to. Empty if the file is not an ONNX model."""
     try:
         status = path.stat()
         return _locations(path, status.st_size, status.st_ino, status.st_mtime_ns) if path.is_file() else frozenset()
@@ -31,7 +32,7 @@ def data_locations(path: Path) -> frozenset[str]:
         return frozenset()
 
 
-# A run on a folder asks about every file again for each model that it writes.
+# Cached, because fusing a folder checks every file in it again for each model that it writes.
 @lru_cache(maxsize=1 << 16)
 def _locations(path: Path, size: int, *_version: int) -> frozenset[str]:
     with open(path, "rb") as file:
@@ -42,12 +43,15 @@ def _locations(path: Path, size: int, *_version: int) -> frozenset[str]:
 
 
 class ExternalData:
+    """The external data files of one model, and their sizes."""
+
     def __init__(self, model_path: Path | None) -> None:
         self._model_path = model_path
         self._files: dict[str, Path] = {}
         self.sizes: dict[Path, int] = {}
 
     def span(self, tensor: TensorProto, expected_bytes: int | None) -> FileSpan:
+        """The file and byte range that hold a tensor's data. Raises InputError if they are missing or invalid."""
         about, name = entries(tensor), text(tensor.name)
         location = about.get("location", "")
         if location not in self._files:
@@ -59,7 +63,9 @@ class ExternalData:
         except ValueError:
             offset, length = -1, None
         if length is None and offset >= 0:
-            raise InputError(f"the external data of `{name}` has no length, and a type of unknown size; upgrade onnx")
+            raise InputError(
+                f"the external data of `{name}` states no length, and its element type is unknown; upgrade onnx"
+            )
         if length is None or offset < 0 or length < 0:
             raise InputError(f"the external data of `{name}` has an invalid offset or length; export the model again")
         if offset + length > self.sizes[path]:

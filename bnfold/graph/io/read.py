@@ -34,6 +34,7 @@ _OTHER_FORMATS = {
 
 
 def load(source: str | os.PathLike[str] | ModelProto) -> Model:
+    """Load a model and check the sizes of its tensors. Large tensors stay on disk until they are read."""
     if isinstance(source, str | os.PathLike):
         model = _read(Path(source))
     elif hasattr(source, "opset_import") and hasattr(source, "graph"):
@@ -56,7 +57,7 @@ def load(source: str | os.PathLike[str] | ModelProto) -> Model:
 
 
 def load_to_run(source: str | os.PathLike[str] | ModelProto) -> Model:
-    """A runtime expands every function call, so their number and depth must be within the limits."""
+    """Load a model for a runtime, and refuse it if its function calls would expand too far or too deep."""
     model = load(source)
     Functions(model.proto).check_limits()
     return model
@@ -86,6 +87,7 @@ def _read(path: Path) -> Model:
 
 
 def _not_a_model(model: Model, detail: str) -> InputError:
+    """The error for a model that can't be parsed. It names the file's real format, where that is recognized."""
     if model.path is None:
         return InputError("the model has no graph or no opset; pass a complete ModelProto")
     if "MaxDepth" in detail:

@@ -16,6 +16,7 @@ from bnfold.graph.tensors import LARGE_BYTES
 PROTOBUF_LIMIT = 2**31 - 1
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_START_GROUP, _END_GROUP = 3, 4
 _LONGEST_HEADER = 20
 _WINDOW_BYTES = 1 << 14
 _MAX_DEPTH = 100  # protobuf's own limit
@@ -67,7 +68,10 @@ def read_skeleton(file: BinaryIO, size: int, marker_for: Callable[[int, int], by
 
 
 def splice(encoded: bytes, prefix: bytes, payload_for: Callable[[bytes], Payload]) -> list[bytes | Payload]:
-    """The pieces of the full encoding: every field that starts with `prefix` is a marker, and gets its payload."""
+    """Split an encoded model into the pieces to write, with each marker replaced by its payload.
+
+    A marker is a field that starts with `prefix`. The lengths of the messages around it are corrected.
+    """
     markers = [-1]
     while (found := encoded.find(prefix, markers[-1] + 1)) >= 0:
         markers.append(found)
@@ -115,14 +119,14 @@ def _delimited_fields(read: Reader, position: int, end: int) -> Iterator[tuple[i
             position = window_start + _read_varint(window, tag_end, 10)[1]
         elif kind in (_FIXED32, _FIXED64):
             position = window_start + tag_end + (4 if kind == _FIXED32 else 8)
-        elif kind == 3:
+        elif kind == _START_GROUP:
             position = _group_end(read, window_start + tag_end, end)
         else:
             raise DecodeError("a field has an unknown wire type")
 
 
 def _group_end(read: Reader, position: int, end: int) -> int:
-    """Skip a group: an obsolete encoding that can still turn up among unknown fields."""
+    """The position after a group, which is an obsolete encoding that can still occur among unknown fields."""
     depth = 1
     while depth:
         header = read(min(position, end), min(end, position + _LONGEST_HEADER))
@@ -132,11 +136,12 @@ def _group_end(read: Reader, position: int, end: int) -> int:
             value, used = _read_varint(header, used, 10)
             used += value if kind == _DELIMITED else 0
         position += used + {_FIXED32: 4, _FIXED64: 8}.get(kind, 0)
-        depth += {3: 1, 4: -1}.get(kind, 0)
+        depth += {_START_GROUP: 1, _END_GROUP: -1}.get(kind, 0)
     return position
 
 
 def _read_varint(data: bytes, position: int, longest: int) -> tuple[int, int]:
+    """Decode a varint of at most `longest` bytes, and return it with the position after it."""
     if position < len(data) and data[position] < 0x80:
         return data[position], position + 1
     value = 0

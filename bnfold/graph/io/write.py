@@ -34,7 +34,7 @@ Pieces = Sequence[bytes | Payload]
 
 
 def check_destination(path: Path) -> None:
-    """Refuses an output that can't be written, and makes its folder."""
+    """Create the output's folder, and raise OutputError if the output can't be written."""
     with _explained(path):
         with suppress(FileNotFoundError, NotADirectoryError):
             path.stat()  # raises for a loop of symlinks, which the tests below would take for a missing file
@@ -45,12 +45,12 @@ def check_destination(path: Path) -> None:
 
 
 def encoded(model: Model, proto: ModelProto) -> Pieces:
-    """The single-file encoding of a proto that holds the model's markers."""
+    """The pieces of a proto's single-file encoding, with the model's weights in place of its markers."""
     return wire.splice(proto.SerializeToString(), model.marker_prefix, model.payload)
 
 
 class FileLayout:
-    """Where each byte of a model goes: into the model's file, or into its data file."""
+    """Divides a model's bytes between the model file and, if it needs one, an external data file."""
 
     def __init__(self, model: Model, *, unchanged: bool = False) -> None:
         self._model = model
@@ -69,7 +69,7 @@ class FileLayout:
             self._move_out()
 
     def pieces(self, location: str) -> Pieces:
-        """The model's file, when its data file is called `location`."""
+        """The contents of the model file, given the name of its external data file."""
         if not self.has_data_file:
             return self._whole
         for tensor in self._moved:
@@ -80,6 +80,7 @@ class FileLayout:
         return _size(self.pieces(_in_utf8(location))) + _size(self.data)
 
     def _move_out(self) -> None:
+        """Assign the external tensors, and the large ones of a model over 2 GB, aligned offsets in the data file."""
         self._proto, self._moved, offset = ModelProto(), [], 0
         self._proto.CopyFrom(self._model.proto)
         for tensor in stored_tensors(self._proto):
@@ -123,6 +124,7 @@ class Output:
                 _remove(path)
 
     def write(self, layout: FileLayout) -> None:
+        """Write the model to a temporary file, and its external data to an unused name."""
         with self._explained():
             if layout.has_data_file:
                 if _in_utf8(self._path.name) != self._path.name:
@@ -135,6 +137,7 @@ class Output:
             self.nbytes = _size(pieces) + _size(layout.data)
 
     def commit(self) -> None:
+        """Rename the temporary file to the output, and delete the replaced model's data if nothing else uses it."""
         with self._explained():
             replaced_data = self._our_data_of([self._path])
             if self._path.is_file() and not self._path.is_symlink():
@@ -149,6 +152,7 @@ class Output:
         return any(same_file(path, data_file) for data_file in self._source.data_files)
 
     def _claim_data_name(self) -> None:
+        """Rename the temporary data file to the first free one of NAME.data, NAME.1.data and so on."""
         # A name that a model refers to is in use even if the file is gone.
         referred = self._our_data_in_use()
         for number in count():
@@ -161,24 +165,25 @@ class Output:
                     return
 
     def _our_data_in_use(self) -> set[Path]:
-        """By any model in the folder, whatever its name, or by the input, which may be a link from elsewhere."""
+        """The data files named after this output that the input model, or any model in the output's folder, refers to.
+
+        The input is checked too because it may be a link from another folder.
+        """
         return self._our_data_of(filter(None, (*self._path.parent.iterdir(), self._source.path)))
 
     def _our_data_of(self, models: Iterable[Path]) -> set[Path]:
-        """The data files that these refer to, and that are named as this output's are."""
+        """The data files named after this output (NAME.data, NAME.1.data, ...) that these models refer to."""
         ours = re.escape(self._path.name) + r"(\.\d+)?\.data"
         locations = {os.path.normpath(location) for model in models for location in data_locations(model)}
         name = self._path.name
-        spelled = {
-            location: name + location[len(name) :]
-            for location in locations
-            if re.fullmatch(ours, location, re.IGNORECASE)
-        }
-        return {
-            self._path.with_name(own)
-            for location, own in spelled.items()
-            if location == own or same_file(self._path.with_name(location), self._path.with_name(own))
-        }
+        found = set()
+        for location in locations:
+            if re.fullmatch(ours, location, re.IGNORECASE):
+                # A location that differs in case is the same file only on a case-insensitive file system.
+                path = self._path.with_name(name + location[len(name) :])
+                if location == path.name or same_file(self._path.with_name(location), path):
+                    found.add(path)
+        return found
 
     def _write_file(self, path: Path, pieces: Pieces) -> None:
         create(path, self._mode)
@@ -191,7 +196,7 @@ class Output:
 
 @contextmanager
 def on_disk(model: Model) -> Iterator[Path]:
-    """The model as a temporary file."""
+    """Write the model to a temporary file, which lasts as long as the context."""
     with temporary_folder() as folder:
         path = folder / "model.onnx"
         _write(model, path)
@@ -199,7 +204,7 @@ def on_disk(model: Model) -> Iterator[Path]:
 
 
 def saved(model: Model, path: Path) -> Model:
-    """Write a temporary file, and read the model from that."""
+    """Write the model to `path`, which is a temporary file, and load it again from there."""
     _write(model, path)
     return load(path)
 
@@ -211,7 +216,10 @@ def _write(model: Model, path: Path) -> None:
 
 
 def write_pieces(path: Path, pieces: Pieces) -> None:
-    """Fill an empty file. Every offset is known, so two threads take pieces in turn: one computes while one writes."""
+    """Write pieces to an existing empty file.
+
+    Every offset is known in advance, so two threads share the pieces: one can compute weights while the other writes.
+    """
     work = list(zip(accumulate(map(wire.size_of, pieces), initial=0), pieces, strict=False))[::-1]
     failures: list[BaseException] = []
 
@@ -224,7 +232,7 @@ def write_pieces(path: Path, pieces: Pieces) -> None:
                     except IndexError:
                         break
                     file.seek(offset)
-                    for chunk in [piece] if isinstance(piece, bytes) else (block.data for block in piece.chunks()):
+                    for chunk in _chunks(piece):
                         if failures:
                             break
                         file.write(chunk)
@@ -241,8 +249,12 @@ def write_pieces(path: Path, pieces: Pieces) -> None:
         raise failures[0]
 
 
+def _chunks(piece: bytes | Payload) -> Iterable[bytes | memoryview]:
+    return [piece] if isinstance(piece, bytes) else (block.data for block in piece.chunks())
+
+
 def _replace(source: Path, target: Path) -> None:
-    """Windows won't rename over a read-only file."""
+    """Rename `source` over `target`, even if that is read-only, which Windows would refuse."""
     try:
         os.replace(source, target)
     except PermissionError:
@@ -257,7 +269,7 @@ def _replace(source: Path, target: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    """Ignores errors. Windows won't delete a read-only file."""
+    """Delete a file, even a read-only one on Windows, and ignore any error."""
     with suppress(OSError):
         try:
             path.unlink()
@@ -276,6 +288,7 @@ def _size(pieces: Pieces) -> int:
 
 @contextmanager
 def _explained(path: Path, cure: str = _OTHER_OUTPUT) -> Iterator[None]:
+    """Turn an OSError into an OutputError that names the path and suggests `cure`."""
     try:
         yield
     except OSError as error:
