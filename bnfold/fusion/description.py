@@ -33,9 +33,9 @@ _FATES = {
     "leftover": "replaced by",
     "constant": "of constant weights, precomputed for",
 }
-# How much is listed without -v.
+# The most kinds of fold, and reasons for keeping a node, that are listed without -v.
 _MOST_KINDS, _MOST_REASONS = 7, 4
-# From this spread on, a typical channel has at most 32 of int8's 127 steps.
+# A spread is wide from this value on: the median channel then uses at most 32 of int8's 127 steps.
 _WIDE = 4
 # The median spread has fallen once it is below this share of what it was.
 _NARROWER = 0.9
@@ -77,7 +77,10 @@ def _verdict(result: FuseResult) -> str:
 
 
 def _equalizing_verdict(result: FuseResult) -> str:
-    """Says whether equalizing helped. With one int8 scale for a layer, each doubling of its spread costs a bit."""
+    """A sentence on whether equalizing helped.
+
+    With per-tensor int8 weights, each doubling of the spread costs a bit.
+    """
     gains = [log2(layer.folded.spread / layer.equalized.spread) for layer in result.ranges if layer.equalized]
     helped, did_not_help = ("helped", "did not help") if result.is_applied else ("would help", "would not help")
     if not gains:
@@ -100,6 +103,7 @@ def _median_spread(ranges: Sequence[Ranges], stage: int) -> float:
 
 
 def _facts(result: FuseResult, check: Description) -> Iterator[Fact]:
+    """The lines of the terminal's summary, each under its heading."""
     is_applied, before, after = result.is_applied, result.before, result.after
     folds = limited([*_fold_lines(result, verbose=False)], _MOST_KINDS, "kind")
     yield Fact("Folded" if is_applied else "Would fold", folds, verbose_lines=[*_fold_lines(result, verbose=True)])
@@ -120,6 +124,7 @@ def _facts(result: FuseResult, check: Description) -> Iterator[Fact]:
 
 
 def _fold_lines(result: FuseResult, verbose: bool) -> Iterator[str]:
+    """One line for each kind of fold, most frequent first. With `verbose`, each is followed by its nodes."""
     kinds: dict[tuple[str, str], list[Folded]] = defaultdict(list)
     for fold in result.folded:
         kinds[_subject(fold, 1), _fate(fold)].append(fold)
@@ -145,6 +150,7 @@ def _subject(fold: Folded, count: int) -> str:
 
 
 def _fate(fold: Folded) -> str:
+    """How a node was folded and into which operators, such as "into Conv"."""
     return f"{_FATES[fold.kind]} {', '.join(dict.fromkeys(fold.into_ops))}"
 
 
@@ -196,7 +202,7 @@ def _node_and_reason(kept: Kept) -> str:
 
 
 def _by_reason(kept: Sequence[Kept]) -> list[list[Kept]]:
-    """Groups that share a reason and its cure. First those that a flag would fold, and the largest."""
+    """Group the kept nodes by reason and hint. Groups that a flag would fold come first, and then the largest."""
     groups: dict[tuple[str, str], list[Kept]] = defaultdict(list)
     for normalization in kept:
         groups[normalization.code, normalization.cure].append(normalization)

@@ -1,7 +1,7 @@
-"""Runs the passes in rounds.
+"""Runs the folding passes in rounds, until nothing changes.
 
-Each fold lowers a cost: the number of normalizations, then of nodes, then of layer normalizations with their own scale
-or shift. So the rounds always end, and every node that stays has been tried in the final graph.
+Each fold lowers one of these counts, in order of priority: normalizations, nodes, and layer normalizations that still
+have a scale or shift. So the rounds always end, and every node that stays has been tried in the final graph.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,22 +22,25 @@ from bnfold.graph.model import Model
 # The checks in `numerics` test every result, so NumPy need not warn of overflow or division by zero.
 @np.errstate(all="ignore")
 def fold_model(model: Model, options: FoldOptions, always_advise: bool = False) -> FoldOutcome:
-    """Fold the model in place. Look for flags that would fold more if a node stays, or with `always_advise`."""
+    """Fold the model in place, and report what changed.
+
+    If a node stays, or with `always_advise`, also look for flags that would fold more.
+    """
     index = Index(model, options.freeze_initializers)
     view = View(index, options.exclude)
     chains = find_chains(view)
-    now = Round(view, options, FoldLog(view, chains), chains)
-    equalize = _equalizer(view, options, now.log) if options.equalizes else None
+    current = Round(view, options, FoldLog(view, chains), chains)
+    equalize = _equalizer(view, options, current.log) if options.equalizes else None
 
-    now = _repeat(FOLDING, now)
-    while _run(LEFTOVER, now):
-        now.log.obstacles.clear()
-        now = _repeat(FOLDING, now.next())
+    current = _repeat(FOLDING, current)
+    while _run(LEFTOVER, current):
+        current.log.obstacles.clear()
+        current = _repeat(FOLDING, current.next())
     if equalize:
         equalize()
-    _run(ACTIVATIONS, now)
+    _run(ACTIVATIONS, current)
 
-    outcome = now.log.close(now.chains, options, always_advise)
+    outcome = current.log.close(current.chains, options, always_advise)
     index.commit()
     return outcome
 
@@ -46,14 +49,14 @@ def fold_model(model: Model, options: FoldOptions, always_advise: bool = False) 
 def apply_passes(model: Model, passes: Sequence[Pass]) -> int:
     """Run each pass once, and change the model in place. Returns how many nodes were rewritten."""
     view = View(Index(model), ())
-    now = Round(view, FoldOptions(), FoldLog(view, {}), {})
-    count = sum(_run(step, now) for step in passes)
+    current = Round(view, FoldOptions(), FoldLog(view, {}), {})
+    count = sum(_run(step, current) for step in passes)
     view.index.commit()
     return count
 
 
 def _equalizer(view: View, options: FoldOptions, log: FoldLog) -> Callable[[], None]:
-    """Reads the normalizations' statistics now, and returns the step that uses them after folding."""
+    """Read the normalizations' statistics before they are folded, and return the step that equalizes afterwards."""
     from bnfold.fusion.equalization.statistics import recorded_by_normalizations
     from bnfold.fusion.equalization.steps import activations_to_cross, plan_equalization
 
@@ -75,39 +78,43 @@ def _equalizer(view: View, options: FoldOptions, log: FoldLog) -> Callable[[], N
     return equalize
 
 
-def _repeat(passes: Sequence[Pass], now: Round) -> Round:
+def _repeat(passes: Sequence[Pass], current: Round) -> Round:
     """Run rounds until one changes nothing, and return that one."""
-    obstacles = now.log.obstacles
+    obstacles = current.log.obstacles
     while True:
-        now.failures, changed, are_stale = FailureCache(obstacles), False, False
+        current.failures = FailureCache(obstacles)
+        changed = False
+        # Whether a pass changed the graph after some of the obstacles were recorded.
+        are_stale = False
         for step in passes:
-            if _run(step, now):
-                now.failures.forget_nodes()
-                changed, are_stale = True, are_stale or bool(obstacles)
+            if _run(step, current):
+                current.failures.forget_nodes()
+                changed = True
+                are_stale = are_stale or bool(obstacles)
         if not changed:
-            now.failures.forget_nodes()
-            return now
-        previous, now = now, now.next()
+            current.failures.forget_nodes()
+            return current
+        previous, current = current, current.next()
         # A node that failed after the last change would fail again, unless it now belongs to another chain.
-        for node in [node for node in obstacles if are_stale or previous.chains.get(node) != now.chains.get(node)]:
+        for node in [node for node in obstacles if are_stale or previous.chains.get(node) != current.chains.get(node)]:
             del obstacles[node]
 
 
-def _run(step: Pass, now: Round) -> int:
+def _run(step: Pass, current: Round) -> int:
     """Try a pass on each of its candidates. Returns how many it rewrote."""
-    if not step.is_on(now.options):
+    if not step.is_on(current.options):
         return 0
     count = 0
-    for node in step.candidates(now):
-        if node.removed or now.failures.lookup(node) or node in now.view.excluded:
+    for node in step.candidates(current):
+        if node.removed or current.failures.lookup(node) or node in current.view.excluded:
             continue
         try:
-            rewrite = step.plan(now, node)
+            rewrite = step.plan(current, node)
         except CannotFold as obstacle:
-            now.log.obstacles[node] = obstacle.copy()
+            current.log.obstacles[node] = obstacle.copy()
             continue
         if rewrite:
-            now.log.note(rewrite.apply(), rewrite.plan)
+            current.log.note(rewrite.apply(), rewrite.plan)
             node.graph.sweep()
             count += 1
     return count

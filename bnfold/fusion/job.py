@@ -1,4 +1,4 @@
-"""Runs `fuse`. Imports are late, so that the child process that verifies starts first."""
+"""The entry point of `fuse`. Heavy modules are imported late, so that the verifying child process starts first."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -27,19 +27,21 @@ def fuse(model: Source, output: PathLike | None, options: FuseOptions, progress:
 
 
 def require_matches_in_any(flag: str, globs: Sequence[str], models: Iterable[Path]) -> None:
+    """Raise UsageError if a pattern matches no node in any of the readable model files."""
     from bnfold.fusion.rewriting.view import require_matches
     from bnfold.graph.io.read import load
 
     def readable() -> Iterator["Model"]:
         for path in models:
-            with suppress(InputError):  # its own run reports it
+            # An unreadable model is reported when its turn comes to be fused.
+            with suppress(InputError):
                 yield load(path)
 
     require_matches(flag, globs, readable())
 
 
 def folded_versions(path: Path) -> Iterator["Model"]:
-    """Yields the folded forms of a model that a user may have given to a quantizer, each when it is asked for."""
+    """Yield a model folded, then also equalized in both ways: the forms that a user may have given to a quantizer."""
     from bnfold.fusion.driver import fold_model
     from bnfold.graph.io.read import load
 

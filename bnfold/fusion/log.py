@@ -20,7 +20,8 @@ from bnfold.graph.index import Node
 from bnfold.graph.proto import label, nested_nodes, operator, text
 from bnfold.wording import counted
 
-# A typical channel then has at most 16 of int8's 127 steps, and has lost at least one bit to the fold.
+# Warn about a layer whose spread is at least 8, so that its median channel uses at most 16 of int8's 127 steps, if
+# folding has at least doubled that spread.
 _WIDE, _WIDENED = 8, 2
 _LAYERS_NAMED = 3
 
@@ -29,7 +30,7 @@ Maxima = dict[Node, tuple[Array, Array]]
 
 
 class WeightRanges:
-    """A layer's spread is the largest weight of its widest channel over that of its median channel."""
+    """Tracks the range of each layer's output channels through folding and equalization."""
 
     def __init__(self) -> None:
         self._ranges: dict[Node, Ranges] = {}
@@ -43,7 +44,7 @@ class WeightRanges:
             self._ranges[node] = replace(self._so_far(node, before), folded=_span(before), equalized=_span(after))
 
     def ranges(self) -> list[Ranges]:
-        """In topological order, and under the names that the layers have by now."""
+        """Each changed layer's ranges, in topological order and under the layer's current name."""
         nodes = sorted(node for node in self._ranges if not node.removed)
         return [replace(self._ranges[node], layer=text(node.output), node=node.label) for node in nodes]
 
@@ -52,6 +53,7 @@ class WeightRanges:
 
 
 def spread_warnings(ranges: list[Ranges]) -> list[str]:
+    """A warning, if folding made the channels of some layers too uneven for per-tensor quantization."""
     spreads = ((layer.folded.spread, layer.original.spread, layer.node) for layer in ranges)
     wide = [(after, before, name) for after, before, name in spreads if after >= max(_WIDE, _WIDENED * before)]
     if not wide:
@@ -69,15 +71,19 @@ def _span(maxima: Array) -> Span:
 
 
 class FoldOutcome(NamedTuple):
+    """The result of folding, with what the later steps of `fuse` need to know."""
+
     # Its sizes in bytes are 0, since the model is not encoded yet.
     result: FuseResult
-    # How many of the normalizations that stay do so on purpose: they match --exclude, or int8 needs them.
+    # How many normalizations were kept on purpose, because they match --exclude or an int8 model needs them.
     kept_on_purpose: int
-    # The flags that are off and have something to work on, each with the options that turn it on.
+    # The unused flags that might fold more, each with the options that would turn it on.
     promising_flags: dict[str, FoldOptions]
 
 
 class FoldLog:
+    """Collects the folds and the obstacles while the passes run."""
+
     def __init__(self, view: View, chains: Chains) -> None:
         self._view, self._ranges_seen = view, WeightRanges()
         self._folds: list[Fold] = []
@@ -99,11 +105,13 @@ class FoldLog:
         self._warnings.append(f"nothing was equalized: {reason}")
 
     def result_nodes(self) -> list[Node]:
+        """The nodes that now produce the output of a folded normalization."""
         return list(
             dict.fromkeys(fold.result_node for fold in self._folds if fold.result_node and not fold.result_node.removed)
         )
 
     def close(self, chains: Chains, options: FoldOptions, always_advise: bool) -> FoldOutcome:
+        """Build the outcome, once all passes have run."""
         promising = self._promising_flags(chains, options) if always_advise or self.obstacles else {}
         ranges = self._ranges_seen.ranges()
         warnings = self._warnings if options.equalizes else spread_warnings(ranges)
@@ -118,7 +126,10 @@ class FoldLog:
         )
 
     def _promising_flags(self, chains: Chains, options: FoldOptions) -> dict[str, FoldOptions]:
-        """Also gives the reason `branches` to each node that --merge-branches would remove."""
+        """The unused flags that might fold more, each with the options that would turn it on.
+
+        This also sets the reason `branches` for each kept node that --merge-branches would remove.
+        """
         view = self._view
         merges = [] if options.merge_branches else list(branches.possible_merges(view, chains))
         for merge in merges:

@@ -14,7 +14,10 @@ _STEPS = 3
 def neighbours(
     view: View, nodes: Sequence[Node], position: int, blockers: Collection[Node | str]
 ) -> tuple[Neighbour, ...]:
-    """`nodes` are the normalization, and the first of them reads the data at `position`."""
+    """List a normalization's nodes, a few nodes before and after them, and any blockers further away.
+
+    The first of `nodes` reads its data at input `position`.
+    """
     graph = nodes[0].graph
 
     def producers(name: str) -> list[Node]:
@@ -53,7 +56,10 @@ def _path(
     names_of: Callable[[Node], list[str]],
     blockers: Collection[Node | str],
 ) -> Iterator[Node | str]:
-    """A few nodes along one path, toward a blocker if there is a choice. A name stands for a graph input or output."""
+    """Follow one path for a few nodes, toward a blocker where there is a choice.
+
+    If the graph ends first, the last item is the name of its input or output.
+    """
     for _ in range(_STEPS):
         choices = [node for name in names for node in nodes_at(name)]
         if not choices:

@@ -45,11 +45,13 @@ class FoldOptions:
 
 @dataclass(frozen=True)
 class FuseOptions:
+    """All the options of one run of `fuse` or `inspect`."""
+
     fold: FoldOptions
     # None skips verification.
     verify: VerifyOptions | None = None
     dry_run: bool = False
-    # Each --exclude must then match in one of the models, and not in all.
+    # With several models, each --exclude pattern only has to match in one of them.
     is_one_of_several: bool = False
 
     @property

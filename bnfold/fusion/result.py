@@ -15,9 +15,10 @@ FoldKind = Literal["backward", "forward", "compensated", "branches", "layer-norm
 
 @dataclass(frozen=True)
 class Folded:
-    """What was folded away. `into` names the layers that took it, and `into_ops` their operators.
+    """A node that was folded away. `into` names the layers that absorbed it, and `into_ops` has their operators.
 
-    A decomposed normalization is one entry: `node` is its first node, and `spelling` has the operators of all.
+    A decomposed normalization is one entry: `node` is its first node, and `spelling` lists the operators of all its
+    nodes.
     """
 
     node: str
@@ -34,7 +35,7 @@ class Folded:
 
 @dataclass(frozen=True)
 class Neighbour:
-    """A node near a normalization that stays, or else the `input` or `output` where the graph ends."""
+    """A node near a normalization that was kept, or a graph input or output, whose `op_type` is `input` or `output`."""
 
     node: str
     op_type: str
@@ -44,7 +45,10 @@ class Neighbour:
 
 @dataclass(frozen=True)
 class Kept:
-    """A normalization that stays: a stable code, the obstacle, and the flag that would help."""
+    """A normalization that was not folded, with the reason as a stable code and as text.
+
+    `cure` says what to do about it, and `flag` is the flag that would fold it, if there is one.
+    """
 
     node: str
     op_type: str
@@ -67,6 +71,8 @@ class Suggestion:
 
 @dataclass(frozen=True)
 class Size:
+    """A model's size, in nodes and in bytes."""
+
     nodes: int
     batch_normalizations: int
     bytes: int
@@ -76,17 +82,20 @@ class Size:
 
 @dataclass(frozen=True)
 class Equalization:
-    """How many layers were rescaled, and how many nodes that took."""
+    """How many layers equalization rescaled, and how many nodes it added."""
 
     layers: int
     nodes_added: int
-    # How many Relu6 and hard-swish activations only --equalize-activations could cross.
+    # How many Relu6 and hard-swish activations blocked a scale that --equalize-activations could move across them.
     activations_not_crossed: int = 0
 
 
 @dataclass(frozen=True)
 class Span:
-    """The smallest, median and largest of a layer's channel ranges (absolute maxima). All-zero channels don't count."""
+    """The smallest, median and largest range among a layer's output channels.
+
+    A channel's range is its largest absolute weight. Channels that are all zero are left out.
+    """
 
     smallest: float
     median: float
@@ -94,12 +103,13 @@ class Span:
 
     @property
     def spread(self) -> float:
+        """The largest range divided by the median one."""
         return self.largest / self.median if self.median else 1.0
 
 
 @dataclass(frozen=True)
 class Ranges:
-    """The ranges of a layer's output channels at each stage."""
+    """The ranges of a layer's output channels: in the original, after folding, and after any equalization."""
 
     layer: str
     node: str
@@ -114,7 +124,10 @@ class Ranges:
 
 @dataclass(frozen=True)
 class FuseResult:
-    """`output` is the file written, if any. `model` is the fused model when the input was a ModelProto."""
+    """What `fuse` or `inspect` did to a model, or would do.
+
+    `output` is the file written, if any. `model` is the fused model, if the input was a ModelProto.
+    """
 
     status: Status
     folded: tuple[Folded, ...]
@@ -130,7 +143,7 @@ class FuseResult:
     ranges: tuple[Ranges, ...] = ()
     # The file that holds the external data of `output`, if it has any.
     output_data: Path | None = None
-    # Why nothing was written, unless the status is ok.
+    # Why nothing was written, when the status is not ok.
     message: str | None = None
 
     @property
@@ -139,5 +152,5 @@ class FuseResult:
 
     @property
     def is_applied(self) -> bool:
-        """Whether a fused model was written or returned. A dry run and a failure only tell what would change."""
+        """Whether a fused model was written or returned. False after a dry run or a failure."""
         return self.output is not None or self.model is not None

@@ -29,6 +29,7 @@ _NOTABLE_GROWTH, _NOTABLE_BYTES = 1.25, 1 << 12
 def fuse_model(
     source: PathLike | ModelProto, output: PathLike | None, options: FuseOptions, child: Child, progress: Progress
 ) -> FuseResult:
+    """Run all steps of `fuse` on one model. Raises RejectedError if a limit is exceeded or verification fails."""
     with ExitStack() as temporaries:
         progress("reading")
         model = load(source)
@@ -47,7 +48,7 @@ def fuse_model(
         outcome = fold_model(model, options.fold, always_advise=options.dry_run)
         layout = FileLayout(model, unchanged=not outcome.result.is_changed)
         result = _with_bytes(outcome.result, bytes_before, layout, path)
-        # This folds the model again for each flag, so it is left until the child is busy verifying.
+        # Finding suggestions folds the model again for each flag, so it is deferred until the child is busy verifying.
         advice = cache(lambda: tuple(suggestions(lambda: load(source), outcome)))
         if message := _exceeded_limit(options.fold, outcome):
             raise RejectedError(message, replace(result, status="gate-failed", message=message, suggestions=advice()))
@@ -78,7 +79,7 @@ def fuse_model(
 
 
 def _check_inputs(model: Model, options: RunOptions) -> None:
-    """Refuse a wrong --shape or --inputs before the long work."""
+    """Reject a wrong --shape or --inputs before the slow steps start."""
     if options.shape or options.inputs:
         from bnfold.data.input_shapes import requested_sizes  # slow to import
         from bnfold.data.inputs import Inputs  # slow to import
@@ -90,6 +91,7 @@ def _check_inputs(model: Model, options: RunOptions) -> None:
 
 
 def _with_bytes(result: FuseResult, bytes_before: int, layout: FileLayout, path: Path | None) -> FuseResult:
+    """Add the file sizes to the result, and warn if the model grew much or now needs external data."""
     warnings = result.warnings
     if layout.outgrew_one_file and path:
         warnings += ("the model is over 2 GB, too large for one file, so its weights are in external data",)
@@ -102,6 +104,7 @@ def _with_bytes(result: FuseResult, bytes_before: int, layout: FileLayout, path:
 
 
 def _exceeded_limit(options: FoldOptions, outcome: FoldOutcome) -> str | None:
+    """The message for an exceeded --max-left or --max-kept, or None if both are met."""
     result = outcome.result
     left = sum(kept.op_type == BATCH_NORM and kept.code not in ("excluded", "hurts-int8") for kept in result.kept)
     kept = result.after.normalizations - outcome.kept_on_purpose
@@ -118,6 +121,7 @@ def _exceeded_limit(options: FoldOptions, outcome: FoldOutcome) -> str | None:
 
 
 def suggestions(read_again: Callable[[], Model], outcome: FoldOutcome) -> Iterator[Suggestion]:
+    """Fold the model again with each promising flag, and yield those that fold more or save nodes."""
     result = outcome.result
     nodes_now = result.after.nodes - (result.equalization.nodes_added if result.equalization else 0)
     for flag, options in outcome.promising_flags.items():
@@ -125,7 +129,8 @@ def suggestions(read_again: Callable[[], Model], outcome: FoldOutcome) -> Iterat
             other = fold_model(read_again(), replace(options, equalize=False, equalize_activations=False)).result
         except InputError:  # damage that only this flag runs into
             continue
-        normalizations, nodes = _folded(other) - _folded(result), nodes_now - other.after.nodes
+        normalizations = _folded(other) - _folded(result)
+        nodes = nodes_now - other.after.nodes
         if normalizations > 0 or (normalizations == 0 and nodes > 0):
             yield Suggestion(flag, normalizations, nodes)
 

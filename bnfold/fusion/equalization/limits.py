@@ -12,17 +12,18 @@ from bnfold.fusion.rewriting.view import View
 from bnfold.graph.analysis.ranges import ValueRanges
 from bnfold.graph.dtypes import BFLOAT16, FLOAT, FLOAT16, FLOATS, Array
 
-# The largest scale, and the inverse of the smallest. float16 has a narrow range.
+# No scale may exceed this, or fall below its inverse. The limit is lower for float16, which has a narrow range.
 _SPAN, _SPAN_IN_FLOAT16 = 2.0**13, 2.0**5
-# Safety factors below a type's largest value. Activations need more, since they are only predicted.
+# Values must stay this many times below their type's maximum. Activations need more, as they are only predicted.
 _ROOM_FOR_CONSTANTS, _ROOM_FOR_ACTIVATIONS = 4, 64
 # Bounds are computed from unrounded weights, so they are widened by this share, or by a few rounding errors.
 _MARGIN = 1e-3
+# A Conv with no more input channels than this is taken to read an image.
 _MOST_COLOURS = 4
 
 
 def element_types(view: View, network: ChannelNetwork) -> dict[int, Array]:
-    """For each floating-point type, which scales apply to a tensor of that type."""
+    """For each floating-point type, a mask of the scales that apply to a tensor of that type."""
     found = {elem_type: np.zeros(network.scale_count, bool) for elem_type in FLOATS}
     for name, channels in network.tensors.items():
         found.get(view.shapes.elem_type(view.index.root, name), found[FLOAT16])[network.scale_of[channels]] = True
@@ -30,7 +31,10 @@ def element_types(view: View, network: ChannelNetwork) -> dict[int, Array]:
 
 
 def are_powers_of_two(types: Mapping[int, Array]) -> Array:
-    """Other scales would round 16-bit weights again, which adds an error comparable to int8's."""
+    """A mask of the scales that must be powers of two: those of 16-bit tensors.
+
+    Any other scale would round the weights again, which adds an error comparable to int8's.
+    """
     return np.asarray(types[FLOAT16] | types[BFLOAT16])
 
 
@@ -41,11 +45,16 @@ def within_types(
     statistics: Statistics,
     entries: Mapping[LinearStep, Entries],
 ) -> ScaleLimits:
-    """`entries` holds the absolute maximum of each row and column of a layer's weights, before scaling."""
+    """The limits on each log scale that keep weights, biases and activations within the range of their type.
+
+    `entries` holds the largest absolute weight of each row and column of each layer, before scaling.
+    """
     span = np.log(np.where(types[FLOAT16], _SPAN_IN_FLOAT16, _SPAN))
-    low, high, scale_of = -span, span.copy(), network.scale_of
+    low, high = -span, span.copy()
+    scale_of = network.scale_of
     # float64 gets float32's limits, since the statistics are float32.
-    largest, smallest = (np.log(np.where(types[FLOAT16], FLOATS[FLOAT16][at], FLOATS[FLOAT][at])) for at in (2, 1))
+    largest = np.log(np.where(types[FLOAT16], FLOATS[FLOAT16].largest, FLOATS[FLOAT].largest))
+    smallest = np.log(np.where(types[FLOAT16], FLOATS[FLOAT16].smallest_normal, FLOATS[FLOAT].smallest_normal))
 
     def room_above(scales: Array, magnitudes: Array, factor: float) -> Array:
         return np.asarray(np.maximum(largest[scales] - np.log(factor * magnitudes), 0))
@@ -64,7 +73,7 @@ def within_types(
         down = (np.log(magnitudes) - np.maximum(smallest[outputs], smallest[inputs])) / 2
         # A subnormal weight limits the scale only if it is the largest in its row or column.
         by_row, by_column = (
-            np.where(down >= 0, down, np.where(_leads(lines, magnitudes), 0, np.inf)) for lines in (rows, columns)
+            np.where(down >= 0, down, np.where(_is_largest(lines, magnitudes), 0, np.inf)) for lines in (rows, columns)
         )
         np.minimum.at(high, np.r_[outputs, inputs], np.r_[up, by_column])
         np.maximum.at(low, np.r_[outputs, inputs], -np.r_[by_row, up])
@@ -72,7 +81,7 @@ def within_types(
     return ScaleLimits(low, high)
 
 
-def _leads(lines: Array, magnitudes: Array) -> Array:
+def _is_largest(lines: Array, magnitudes: Array) -> Array:
     """Which magnitudes are the largest of their row or column, and not zero."""
     maxima = np.zeros(lines.max() + 1)
     np.maximum.at(maxima, lines, magnitudes)
@@ -106,11 +115,12 @@ def narrowed(
     without_nodes: Mapping[Crossing, ScaleLimits],
     added_nodes: Container[Crossing],
 ) -> ScaleLimits:
+    """Tighten the limits at each crossing that gets no added node."""
     low, high = limits.low.copy(), limits.high.copy()
-    for crossing, own in without_nodes.items():
+    for crossing, at_crossing in without_nodes.items():
         if crossing not in added_nodes:
-            np.maximum.at(low, network.scale_of[crossing.channels], own.low)
-            np.minimum.at(high, network.scale_of[crossing.channels], own.high)
+            np.maximum.at(low, network.scale_of[crossing.channels], at_crossing.low)
+            np.minimum.at(high, network.scale_of[crossing.channels], at_crossing.high)
     return ScaleLimits(low, high)
 
 
@@ -121,7 +131,7 @@ def below_saturation(network: ChannelNetwork, logs: Array, limits: ScaleLimits) 
 
         |W[o, 2k] + W[o, 2k + 1]| <= max |W|,  with the kernel in channels-last order.
 
-    One row that meets this anyway is fixed so that it sets max |W|.
+    One row that meets this already gets a fixed scale, at which it sets max |W|.
     """
     low, high = limits.low.copy(), limits.high.copy()
     for layer in network.layers:

@@ -1,4 +1,4 @@
-"""Any layer's weights in one form: [groups, outputs of a group, inputs of a group, taps of the kernel]."""
+"""Views any layer's weights as [groups, outputs per group, inputs per group, taps]. A tap is a kernel position."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ class Entries(NamedTuple):
 
 @dataclass(frozen=True)
 class Matrix:
+    """A layer's weights in the common four-axis form."""
+
     # Reads the weights again on each call, so that only one layer's are in memory.
     read: Callable[[], Array]
     shape: tuple[int, int, int, int]
@@ -46,11 +48,12 @@ class Matrix:
 
     @classmethod
     def diagonal(cls, factors: Array) -> "Matrix":
+        """The weights of a layer that multiplies each channel by its own factor."""
         return cls(lambda: factors.reshape(-1, 1, 1, 1), (factors.size, 1, 1, 1))
 
 
 def over_taps(function: np.ufunc, weights: Array) -> Array:
-    """Reduce the last axis. A kernel has so few taps that NumPy's own reduction is several times slower.
+    """Reduce weights over their taps, several times faster than NumPy reduces so short an axis.
 
     With one tap, the result may share the weights' memory.
     """
@@ -73,7 +76,10 @@ def backward(matrix: Array, values: Array) -> Array:
 
 
 def strongest(weights: Array, input_scales: Array, output_scales: Array) -> Entries:
-    """Where |W[o, i]| * s[o] / s[i] is largest in each row and in each column. The layer's maximum is among these."""
+    """The entries at which |W[o, i]| * s[o] / s[i] is largest in each row and in each column.
+
+    The layer's largest scaled weight is among them.
+    """
     maxima = over_taps(np.maximum, np.abs(weights))
     groups, height, width = maxima.shape
     best_inputs = (maxima / input_scales.astype(maxima.dtype).reshape(groups, 1, width)).argmax(2)

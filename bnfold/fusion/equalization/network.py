@@ -14,13 +14,16 @@ from bnfold.fusion.equalization.matrices import Matrix
 from bnfold.graph.dtypes import Array
 from bnfold.graph.index import Node
 
-# The number of every channel that is not followed, such as those of a graph input. Its scale is 1.
+# The number shared by all channels that are not tracked, such as those of a graph input. Their scale is 1.
 UNTRACKED = 0
 
 
 @dataclass(eq=False)
 class LinearStep:
-    """outputs = weights @ inputs + bias. It takes any scale on either side: W'[o, i] = W[o, i] * s[o] / s[i]."""
+    """A layer that computes `outputs = weights @ inputs + bias`.
+
+    It can absorb any scales on either side: W'[o, i] = W[o, i] * s[o] / s[i].
+    """
 
     node: Node
     inputs: Array
@@ -31,7 +34,7 @@ class LinearStep:
 
 @dataclass(eq=False)
 class Pointwise:
-    """outputs = function(operands), channel by channel. The function takes and gives a row of values per channel."""
+    """An elementwise step, `outputs = function(operands)`. The function works on a row of values for each channel."""
 
     node: Node
     operands: list[Array]
@@ -41,12 +44,14 @@ class Pointwise:
 
 @dataclass(eq=False)
 class Crossing:
-    """An activation that a scale can cross freely only if the graph is changed there. The kinds are:
+    """A place where a scale can move freely across an activation only if the graph is changed.
 
-    ceiling: a Min is added after the Clip `node`.
-    entry:   a Div after `node` removes the scale before a hard-swish.
-    exit:    a Div after the hard-swish `node` applies a scale.
-    factor:  the scalar that `node` applies to a hard-swish becomes per channel. This adds no node.
+    The kinds, and the change that each needs:
+
+    ceiling: add a Min after the Clip `node`, to give each channel its own upper bound.
+    entry:   add a Div after `node`, to remove the scale before a hard-swish.
+    exit:    add a Div after the hard-swish `node`, to apply a scale.
+    factor:  make the scalar that `node` applies to a hard-swish per channel. This adds no node.
     """
 
     kind: Literal["ceiling", "entry", "exit", "factor"]
@@ -60,6 +65,9 @@ class Crossing:
 
 @dataclass
 class ChannelNetwork:
+    """A model's numbered channels, the steps that compute them, and which of them share a scale."""
+
+    # The number of channels, including UNTRACKED.
     count: int = 1
     steps: list[LinearStep | Pointwise] = field(default_factory=list)
     # For each tensor, the numbers of its channels, shaped to broadcast against it.

@@ -22,7 +22,7 @@ from bnfold.graph.dtypes import Array
 WEIGHT_STEPS, _ACTIVATION_STEPS = 127, 255
 # Extra weight for an input's mean: the error that it causes is the same at every pixel, so pooling doesn't reduce it.
 _MEAN_WEIGHT = 4
-# A maximum has a gradient for one entry only, so a p-norm of this order replaces it.
+# A maximum has a gradient for only one entry, so it is approximated by a p-norm of this order.
 _ORDER = 16
 _MOMENTUM, _LARGEST_MOVE = 0.7, 0.1
 _TINY = 1e-150
@@ -30,14 +30,17 @@ _SPARE_BINS = 8
 
 
 class ScaleLimits(NamedTuple):
-    """The interval of each log scale."""
+    """The lower and upper limit of each scale's logarithm."""
 
     low: Array
     high: Array
 
 
 class NoiseTerm(NamedTuple):
-    """`sensitivity` and `energy` have a row for each group, and so have the channels `outputs` and `inputs`."""
+    """The noise from quantizing one tensor, as the parts of the module's formula.
+
+    `outputs` and `inputs` hold channel numbers. They, `sensitivity` and `energy` have a row for each group.
+    """
 
     maxima: list[Entries]
     outputs: Array
@@ -63,7 +66,7 @@ def activation_term(channels: Array, statistics: Statistics, sensitivity: Array)
 
 @dataclass
 class _Runs:
-    """Arrays of unequal length, end to end, so that one call works on all of them."""
+    """The lengths of arrays that are stored end to end, so that one NumPy call can work on all of them."""
 
     lengths: Array
 
@@ -78,25 +81,25 @@ class _Runs:
 
 
 class _ScaleIndices:
-    """The number of a scale for each of many values."""
+    """Maps each of many values to the index of its scale, to gather from the scales and to sum by scale."""
 
     def __init__(self, numbers: Array, count: int) -> None:
         self._numbers, self._count = numbers, count
-        # Adding to one bin time after time is slow. Most values have the pinned scale, so those go to spare bins.
+        # Adding to the same bin repeatedly is slow. Most values have the pinned scale 0, so they go to spare bins.
         self._bins = np.where(numbers == 0, count + np.arange(len(numbers)) % _SPARE_BINS, numbers)
 
     def gather(self, by_scale: Array) -> Array:
         return by_scale.take(self._numbers, mode="wrap")  # the mode that checks no index
 
     def sums(self, values: Array) -> Array:
-        """For each scale; 0 for the pinned one."""
+        """The sum of the values of each scale. The pinned scale gets 0."""
         totals = np.zeros(self._count + _SPARE_BINS)
         np.add.at(totals, self._bins, values)
         return totals[: self._count]
 
 
 class NoiseModel:
-    """The sum of some terms. Its argument is the log of each scale."""
+    """The total predicted noise of some terms, as a function of the logarithms of the scales."""
 
     def __init__(self, network: ChannelNetwork, terms: Sequence[NoiseTerm]) -> None:
         def scales(parts: Iterator[Array]) -> _ScaleIndices:
@@ -120,7 +123,10 @@ class NoiseModel:
         self._energy = np.concatenate([term.energy for term in terms], axis=None)
 
     def at(self, logs: Array) -> tuple[Array, Array, Array]:
-        """Each term's noise; and for each free scale, a >= 0 and b >= 0 with  d noise / d log s = 2 * (b - a)."""
+        """Return each term's noise, and the gradient as two non-negative parts, `up` and `down`.
+
+        For each free scale, d noise / d log s = 2 * (down - up).
+        """
         entries, squares = self._entries_of_maxima, np.exp(2 * logs)
         # In place, since there are many entries and this runs hundreds of times.
         sizes = self._rows.gather(logs)
@@ -149,7 +155,11 @@ class NoiseModel:
         return noise, up, down
 
     def minimize(self, logs: Array, limits: ScaleLimits, steps: int) -> Array:
-        """log s += log(a / b) / (2 * order), with momentum. It is stable: no gradient grows faster than s^order."""
+        """Minimize the noise within the limits, starting from `logs`, and return the new log scales.
+
+        Each step adds log(up / down) / (2 * order) to log s, with momentum. That is stable, because no gradient grows
+        faster than s^order.
+        """
         logs, velocity = logs.clip(*limits), np.zeros(self._count)
         for _ in range(steps):
             _, up, down = self.at(logs)

@@ -20,7 +20,7 @@ from bnfold.paths import EQUALIZED
 
 
 def plan_rescale(view: View, network: ChannelNetwork, scales: Array, added_nodes: Collection[Crossing]) -> Rewrite:
-    """`scales` has one value for each channel."""
+    """Plan to multiply each channel by its value in `scales`, and to add a node at each of `added_nodes`."""
     plan = FoldPlan(view)
     # Each tensor's scale at its consumers, and at its producer. They differ where a node is added in between.
     as_read = {name: scales[channels] for name, channels in network.tensors.items()}
@@ -53,6 +53,7 @@ def _times(scales: Array) -> Affine:
 
 
 def _rescale_layer(plan: FoldPlan, layer: LinearStep, scales: Array, as_read: dict[str, Array], after: Array) -> None:
+    """Plan new weights for a layer, which undo the scales of its inputs and apply the scales `after` to its outputs."""
     view, node, before = plan.view, layer.node, scales[layer.inputs]
     plan.layers.append(node)
     if node.op in SCALING:
@@ -70,14 +71,14 @@ def _rescale_layer(plan: FoldPlan, layer: LinearStep, scales: Array, as_read: di
 
 
 def _fresh_name(view: View, name: str, scales: Array) -> str:
-    """The suffix tells `verify` that this is the old tensor, times one factor for each channel."""
+    """A new name for a rescaled tensor. Its suffix tells `verify` that each channel is the old one times a factor."""
     fresh = view.index.unique(name + (EQUALIZED if scales.size == max(scales.shape, default=1) else "_bnfold"))
     view.index.origins[fresh] = view.index.origins.get(name, name)
     return fresh
 
 
 def _append_min(view: View, clip: Node, ceilings: Array) -> None:
-    """s * Clip(x, 0, c) = Min(Clip(s * x, 0, max(s * c)), s * c)"""
+    """Give a Clip an upper bound for each channel: s * Clip(x, 0, c) = Min(Clip(s * x, 0, max(s * c)), s * c)."""
     result, limits = clip.output, _constant(view, clip, ceilings)
     widest = _constant(view, clip, np.asarray(ceilings.max()))
     if clip.input(2):
@@ -89,7 +90,10 @@ def _append_min(view: View, clip: Node, ceilings: Array) -> None:
 
 
 def _append_factor(view: View, node: Node, made: Array, read: Array) -> None:
-    """The side whose scale is 1 keeps the tensor's name."""
+    """Add a Div after a node, from the scale that it produces (`made`) to the one that its consumers expect (`read`).
+
+    The side whose scale is 1 keeps the tensor's name.
+    """
     graph, name, divisors = node.graph, node.output, _constant(view, node, made / read)
     scaled = view.index.derived(name, "bnfold")
     if (made != 1).any():

@@ -1,4 +1,7 @@
-"""Shrinks each channel's scale a little, to where its weights round best. The float model stays exact."""
+"""Shrinks each channel's scale a little, to the value at which its weights have the least int8 rounding error.
+
+The float model still computes the same.
+"""
 
 import numpy as np
 
@@ -9,14 +12,14 @@ from bnfold.fusion.equalization.statistics import Statistics
 from bnfold.graph.dtypes import Array
 
 _SMALLEST_SHRINK = 0.8
-# A small layer gets more tries, up to this many rounded weights in all.
+# The number of shrink factors to try is the budget of roundings over the layer's size, within these limits.
 _ROUNDINGS, _FEWEST_TRIES, _MOST_TRIES = 1 << 23, 12, 256
 # Weights per block, so that all tries on a block run in the processor's cache.
 _BLOCK = 1 << 16
 
 
 def rounding_costs(weights: Array, shrinks: Array, mean: Array, variance: Array) -> Array:
-    """The noise in each output from rounding `weights`, which are counted in steps, for each shrink t.
+    """The noise that rounding adds to each output, for each shrink factor t. `weights` are in quantization steps.
 
     e = round(t * W) / t - W,  cost = (e @ mean)^2 + (e summed over taps)^2 @ variance / 2 + e^2 @ variance / 2
 
@@ -38,7 +41,10 @@ def rounding_costs(weights: Array, shrinks: Array, mean: Array, variance: Array)
 def with_best_rounding(
     network: ChannelNetwork, logs: Array, limits: ScaleLimits, statistics: Statistics, fixed: Array
 ) -> Array:
-    """Visits layers in topological order. The first layer that produces a channel chooses its scale."""
+    """Shrink each log scale that is not `fixed` to where its weights round best.
+
+    Layers are visited in topological order, and the first one that produces a channel chooses its scale.
+    """
     logs, done = logs.copy(), fixed.copy()
     done[network.scale_of[UNTRACKED]] = True
     for layer in network.layers:
@@ -52,7 +58,7 @@ def with_best_rounding(
 
 
 def _best_shrinks(layer: LinearStep, before: Array, after: Array, room: Array, statistics: Statistics) -> Array:
-    """The log of each output's shrink, which is at most its `room`."""
+    """The log of the best shrink factor for each output channel, which lowers its log scale by at most `room`."""
     groups, height = layer.matrix.shape[:2]
     # Taps outermost, so that a sum over them adds whole planes.
     weights = np.moveaxis(np.moveaxis(layer.matrix.read(), 3, 0).astype(np.float32, order="C"), 0, 3)
@@ -65,7 +71,8 @@ def _best_shrinks(layer: LinearStep, before: Array, after: Array, room: Array, s
     variance = (statistics.variance[layer.inputs] * before**2).astype(np.float32)
 
     shrinks = np.geomspace(1, _SMALLEST_SHRINK, np.clip(_ROUNDINGS // weights.size, _FEWEST_TRIES, _MOST_TRIES))
-    costs, rows = np.empty((len(shrinks), groups, height)), max(1, _BLOCK // weights[:, 0].size)
+    costs = np.empty((len(shrinks), groups, height))
+    rows = max(1, _BLOCK // weights[:, 0].size)
     # A small layer takes several tries at once, as further rows.
     at_once = max(1, _BLOCK // weights.size)
     for block in (slice(start, start + rows) for start in range(0, height, rows)):
@@ -73,6 +80,7 @@ def _best_shrinks(layer: LinearStep, before: Array, after: Array, room: Array, s
             costs[tries, :, block] = rounding_costs(weights[:, block], shrinks[tries], mean, variance)
     allowed = -np.log(shrinks)[:, None] <= room
     # Don't shrink the channel that sets the quantization scale.
-    allowed[:, maxima.argmax()], allowed[0] = False, True
+    allowed[:, maxima.argmax()] = False
+    allowed[0] = True  # the first factor is 1
     best = np.where(allowed, np.nan_to_num(costs).reshape(allowed.shape), np.inf).argmin(0)
     return np.asarray(np.log(shrinks[best]))

@@ -14,7 +14,7 @@ _FLOOR = 1e-3
 
 
 def sensitivities(network: ChannelNetwork, statistics: Statistics) -> Array:
-    """g[c]: the ratio of noise to signal at the outputs, for noise of variance 1 in channel c."""
+    """For each channel, the noise-to-signal ratio at the model's outputs that noise of variance 1 in it causes."""
     sensitivity = np.zeros(network.count)
     for step in reversed(network.steps):
         after, variance = sensitivity[step.outputs], statistics.variance[step.outputs]
@@ -30,10 +30,10 @@ def sensitivities(network: ChannelNetwork, statistics: Statistics) -> Array:
 
 
 def before_layer(layer: LinearStep, after: Array, input_variance: Array, output_variance: Array) -> Array:
-    """g[i] = c * sum over o of W[o, i]^2 * g[o]
+    """Propagate sensitivities g backward through a layer: g[i] = c * sum over o of W[o, i]^2 * g[o].
 
-    The inputs are not really independent. c makes the layer keep the ratio of noise to signal, so that this error
-    doesn't grow with depth.
+    This treats the inputs as independent, which they are not. The factor c keeps the noise-to-signal ratio the same on
+    both sides of the layer, so that the error doesn't grow with depth.
     """
     before = backward(over_taps(np.add, np.square(layer.matrix.read())), after)
     return np.asarray(before * (after @ output_variance + _TINY) / (before @ input_variance + _TINY))

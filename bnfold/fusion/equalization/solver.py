@@ -17,14 +17,17 @@ _STEPS = 60
 _MIN_GAIN = 0.003
 # Neighbouring crossings affect each other, so only every third is tried at a time.
 _TRIAL_STRIDE = 3
-# The weight of a Relu's input, although it isn't rounded. Without it, a channel that is always negative would grow
-# until its bias overflowed a quantizer's 32 bits.
+# How much a Relu's input counts in the noise, although it is not quantized. If it did not count, a channel that is
+# always negative would grow until its bias overflowed a quantizer's int32.
 _MERGED_WEIGHT = 0.01
 
 
 class Solver:
-    """Tracks only the few weights that may be a layer's maximum, to save memory. New scales can change which those
-    are, so the weights are read again after each round."""
+    """Minimizes the predicted noise over the log scales, which it keeps in `logs`.
+
+    To save memory, it tracks only the few weights that may be a layer's maximum. New scales can change which those are,
+    so the weights are read again after each round.
+    """
 
     def __init__(self, network: ChannelNetwork, statistics: Statistics, sensitivity: Array) -> None:
         self._network, self._statistics, self._sensitivity = network, statistics, sensitivity
@@ -44,7 +47,11 @@ class Solver:
         without_nodes: Mapping[Crossing, ScaleLimits],
         least_gain: Callable[[Crossing], float] = lambda _: _MIN_GAIN,
     ) -> set[Crossing]:
-        """Start with a node at every crossing, and drop each one whose removal adds too small a share of noise."""
+        """Choose the crossings that are worth an extra node.
+
+        This starts with a node at every crossing, and drops each one whose removal adds less than `least_gain`, as a
+        share of the total noise.
+        """
         network, added_nodes = self._network, set(without_nodes)
         self.solve(limits, added_nodes, rounds=2)
         terms_of = _terms_of_crossings(network, self._terms(added_nodes))

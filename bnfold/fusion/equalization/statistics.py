@@ -29,7 +29,8 @@ _POOLED_DEVIATION = 0.5
 
 _POINTS = 32
 _QUANTILES = np.array([NormalDist().inv_cdf((point + 0.5) / _POINTS) for point in range(_POINTS)])
-# Real activations have long tails: a channel reaches this many deviations, and about this share of its values do.
+# Real activations have long tails. We assume that a channel reaches 6 standard deviations on each side, with a
+# probability of 0.001.
 _EXTREME, _SHARE_OF_AN_EXTREME = 6, 1e-3
 SHARES = np.r_[np.full(_POINTS, (1 - 2 * _SHARE_OF_AN_EXTREME) / _POINTS), [_SHARE_OF_AN_EXTREME] * 2]
 # Without normalizations, an error of the prediction grows from layer to layer. Squares must stay finite in float32.
@@ -39,6 +40,7 @@ _ALIKE = 0.5
 
 
 def curve_of(view: View, node: Node) -> Curve | None:
+    """The function that an activation or a global mean applies to a channel's values, or None if it is unknown."""
     match node.op:
         case "Relu":
             return lambda x: np.maximum(x, 0)
@@ -62,11 +64,15 @@ def curve_of(view: View, node: Node) -> Curve | None:
 
 
 class Normal(NamedTuple):
+    """A normal distribution for each channel."""
+
     mean: Array
     deviation: Array
 
 
 class Statistics(NamedTuple):
+    """The predicted distribution of each channel: sample values, and their mean and variance."""
+
     # One row for each channel; SHARES gives the weight of each column.
     values: Array
     mean: Array
@@ -74,7 +80,7 @@ class Statistics(NamedTuple):
 
 
 def recorded_by_normalizations(view: View) -> dict[str, Normal]:
-    """The statistics that training recorded, by tensor. Read them before folding removes them.
+    """The distribution of the tensors around each BatchNormalization, from its parameters. Call it before folding.
 
     before a normalization:  mean, sqrt(var)
     after it:                beta, |gamma| * sqrt(var / (var + epsilon))
@@ -91,7 +97,7 @@ def recorded_by_normalizations(view: View) -> dict[str, Normal]:
 
 
 def through_layer(layer: LinearStep, mean: Array, variance: Array) -> Normal:
-    """Taking channels as independent, and the pixels under a kernel as correlated by r:
+    """Predict a layer's output, assuming independent channels and a correlation r between the pixels under a kernel.
 
     mean = bias + sum(W) @ mean,  variance = (r * sum(W)^2 + (1 - r) * sum(W^2)) @ variance,  summed over the taps
     """
@@ -102,6 +108,7 @@ def through_layer(layer: LinearStep, mean: Array, variance: Array) -> Normal:
 
 
 def predict(network: ChannelNetwork, recorded: Mapping[str, Normal]) -> Statistics:
+    """Predict every channel's distribution, using the recorded statistics wherever there are any."""
     known = np.full((2, network.count), np.nan)
     for name, normal in recorded.items():
         if name in network.tensors and network.tensors[name].shape == normal.mean.shape:
@@ -121,8 +128,8 @@ def predict(network: ChannelNetwork, recorded: Mapping[str, Normal]) -> Statisti
 
     store(np.array([UNTRACKED]), drawn(Normal(np.zeros(1), np.ones(1))))
     for step in network.steps:
-        if not np.isnan(own := known[:, step.outputs]).any():
-            values = drawn(Normal(*own))
+        if not np.isnan(from_training := known[:, step.outputs]).any():
+            values = drawn(Normal(*from_training))
         elif isinstance(step, LinearStep):
             values = drawn(through_layer(step, found.mean[step.inputs], found.variance[step.inputs]))
         else:

@@ -23,7 +23,7 @@ _FIRST_MIN_THAT_BROADCASTS = 8
 
 
 def plan_equalization(view: View, recorded: Mapping[str, Normal], options: FoldOptions) -> Rewrite | None:
-    """None if every scale must stay 1."""
+    """Choose a scale for each channel, and plan the rewrite that applies them. None if every scale must stay 1."""
     view.require_known_opsets()
 
     # 1. Find which channels share a scale, and predict their values and their sensitivity to noise.
@@ -39,7 +39,7 @@ def plan_equalization(view: View, recorded: Mapping[str, Normal], options: FoldO
     keeps_clips = options.target == "onnx"
     without_nodes = limits.limits_without_extra_nodes(view, network, may_prove=keeps_clips)
     has_min = keeps_clips and view.index.opset >= _FIRST_MIN_THAT_BROADCASTS
-    offered = {crossing: own for crossing, own in without_nodes.items() if has_min or crossing.kind != "ceiling"}
+    offered = {crossing: limit for crossing, limit in without_nodes.items() if has_min or crossing.kind != "ceiling"}
     added_nodes = set[Crossing]()
     if options.equalize_activations and offered:
         added_nodes = solver.worthwhile(limits.narrowed(widest, network, without_nodes, offered), offered)
@@ -51,7 +51,8 @@ def plan_equalization(view: View, recorded: Mapping[str, Normal], options: FoldO
     solver.solve(allowed, added_nodes, rounds=1)
 
     # 4. Move each scale a little: to a power of two, or to where its weights round best.
-    binary, log_2 = limits.are_powers_of_two(types), np.log(2)
+    binary = limits.are_powers_of_two(types)
+    log_2 = np.log(2)
     exponents = np.rint(solver.logs / log_2).clip(np.ceil(allowed.low / log_2), np.floor(allowed.high / log_2))
     logs = with_best_rounding(network, np.where(binary, exponents * log_2, solver.logs), allowed, statistics, binary)
     scales = np.where(binary, 2.0**exponents, np.exp(logs)).astype(np.float64 if types[DOUBLE].any() else np.float32)
@@ -59,7 +60,7 @@ def plan_equalization(view: View, recorded: Mapping[str, Normal], options: FoldO
 
 
 def activations_to_cross(view: View) -> int:
-    """How many activations a scale can always cross only with --equalize-activations."""
+    """Estimate how many Relu6 or hard-swish activations a scale can cross freely only with --equalize-activations."""
     clips = (
         clip_bounds(view.constants, node) for node in view.index.root.nodes if node.op == "Clip" and not node.removed
     )

@@ -38,6 +38,7 @@ _NOT_FOLLOWED = "its channels can't be followed"
 
 
 def find_network(view: View, crosses_activations: bool) -> ChannelNetwork:
+    """Number the channels of the main graph, and find which are tied or pinned."""
     builder = _NetworkBuilder(view, crosses_activations)
     for node in sorted(view.index.root.nodes):
         if not node.removed and node not in view.excluded and not view.is_constant_result(node):
@@ -52,7 +53,7 @@ def find_network(view: View, crosses_activations: bool) -> ChannelNetwork:
 
 
 def connected(count: int, first: Array, second: Array) -> Array:
-    """Numbers the groups that the pairs (first, second) make of `count` items. Item 0 is in group 0."""
+    """Label the connected components of `count` items, given edges from `first` to `second`. Item 0 gets label 0."""
     root = np.arange(count)
     while (root[first] != root[second]).any():
         ends = root[first], root[second]
@@ -63,6 +64,8 @@ def connected(count: int, first: Array, second: Array) -> Array:
 
 
 class _NetworkBuilder:
+    """Builds a ChannelNetwork, one node at a time in topological order."""
+
     def __init__(self, view: View, crosses_activations: bool) -> None:
         self._view, self._graph, self._crosses = view, view.index.root, crosses_activations
         self._network = ChannelNetwork()
@@ -76,6 +79,7 @@ class _NetworkBuilder:
         self._hard_swish_inputs = set(self._hard_swishes.values())
 
     def follow(self, node: Node) -> None:
+        """Add a node's step and ties to the network, or raise CannotFold if its channels can't be tracked."""
         if node.op in LINEAR:
             self._linear(node)
         elif node.op in OUTPUT_SIDE:
@@ -83,9 +87,15 @@ class _NetworkBuilder:
         elif node.op in SUMS:
             self._sum(node)
         elif node.op in SCALING:
-            self._product(node) if constant_operand(self._view, node) is None else self._factor(node)
+            if constant_operand(self._view, node) is None:
+                self._product(node)
+            else:
+                self._factor(node)
         elif any(name in self._tensors for name in node.inputs):
-            self._pass_through(node) if node.op in PASS_THROUGH else self._activation(node)
+            if node.op in PASS_THROUGH:
+                self._pass_through(node)
+            else:
+                self._activation(node)
 
     def abandon(self, node: Node) -> None:
         """Pin both sides of a node whose rule failed partway."""
@@ -94,6 +104,7 @@ class _NetworkBuilder:
             self._pin(self._tensors[name])
 
     def finish(self) -> ChannelNetwork:
+        """Pin each tensor that has a consumer that can't accept a scale, and number the scales."""
         network = self._network
         for name, channels in self._tensors.items():
             try:
@@ -106,10 +117,12 @@ class _NetworkBuilder:
         return network
 
     def _linear(self, node: Node) -> None:
-        view, layer = self._view, layers.linear(self._view, node)
+        view = self._view
+        layer = layers.linear(view, node)
         if is_cast_from_integers(view, node, layer.weight_position):
             raise CannotFold("quantized", "its weights are stored as integers, and would become floats")
-        matrix, position = Matrix.of(layer, view.parameter(node, layer.weight_position)), 1 - layer.weight_position
+        matrix = Matrix.of(layer, view.parameter(node, layer.weight_position))
+        position = 1 - layer.weight_position
         bias = view.parameter(node, BIAS).wide() * node.attribute("beta", 1.0) if node.input(BIAS) else np.zeros(())
         bias = _per_channel(bias, (*[1] * (bias.ndim - 1), layer.outputs.count))
         data = self._read(
@@ -121,11 +134,11 @@ class _NetworkBuilder:
         self._mark_scalable(node, position, data)
 
     def _normalization(self, node: Node) -> None:
-        """A normalization that computes its statistics at run time can take a scale only on its output."""
+        """Add a normalization as a layer. One that computes its statistics at run time can scale only its output."""
         view = self._view
         if node.op == BATCH_NORM:
-            own = batch_norm_transform(view, node)
-            shape, factors, bias = own.shape, own.scale, own.shift
+            transform = batch_norm_transform(view, node)
+            shape, factors, bias = transform.shape, transform.scale, transform.shift
         else:
             factors, rank = view.parameter(node, 1).wide(), view.rank(node, node.input(0))
             bias = view.parameter(node, BIAS).wide() if node.input(BIAS) else np.zeros_like(factors)
@@ -133,13 +146,13 @@ class _NetworkBuilder:
             # Before opset 21, a GroupNormalization has one factor for each group.
             if node.op == "GroupNormalization" and view.dim(node, node.input(0), 1) != factors.size:
                 raise CannotFold("axis", _NOT_FOLLOWED)
-        OUTPUT_SIDE[node.op](view, node, Affine.of(np.zeros(shape)))
+        OUTPUT_SIDE[node.op](view, node, Affine.of(np.zeros(shape)))  # raises if the node can't absorb a scale
         data = self._read(node, 0, shape) if node.op == BATCH_NORM else None
         self._add_layer(node, shape, Matrix.diagonal(factors), bias.ravel(), data)
         self._mark_scalable(node, 0, data)
 
     def _factor(self, node: Node) -> None:
-        """A constant with a factor for each channel is a layer. Any other lets the scale pass."""
+        """Add a Mul or Div by a constant: as a layer if the constant is per channel, or else as a step with a tie."""
         view, position = self._view, constant_operand(self._view, node)
         assert position is not None
         if node.op == "Div" and position == 0:
@@ -159,6 +172,7 @@ class _NetworkBuilder:
         self._mark_scalable(node, 1 - position, data)
 
     def _sum(self, node: Node) -> None:
+        """Add a sum, and tie its operands to its result."""
         view, position = self._view, constant_operand(self._view, node)
         if position is None:
             operands = self._operands(node)
@@ -180,7 +194,7 @@ class _NetworkBuilder:
                 self._network.terms.append((node, position))
 
     def _product(self, node: Node) -> None:
-        """In a product of two computed tensors, the earlier one passes its scale on, and the other is pinned."""
+        """Add a product of two computed tensors. The earlier one is tied to the result, and the other is pinned."""
         operands = self._operands(node)
         free = [at for at, name in enumerate(node.inputs) if name in self._tensors and name not in self._pinned]
         data = min(free, key=lambda at: operands[at].max(), default=0) if node.op == "Mul" else 0
@@ -210,6 +224,7 @@ class _NetworkBuilder:
                 self._pinned.add(name)
 
     def _activation(self, node: Node) -> None:
+        """Add an activation. A Clip from 0 ties its input to its output, and any other pins both."""
         curve, data = curve_of(self._view, node), self._tensors.get(node.input(0))
         if curve is None or data is None:
             return
@@ -315,6 +330,6 @@ def _per_channel(values: Array, shape: tuple[int, ...]) -> Array:
     """A constant's mean in each channel of a tensor whose channels have this shape."""
     values = values.reshape(_padded(values.shape, len(shape)))
     means = values.mean(tuple(axis for axis, size in enumerate(shape) if size == 1), np.float64, keepdims=True)
-    if any(own not in (1, size) for own, size in zip(means.shape, shape, strict=True)):
+    if any(size not in (1, channels) for size, channels in zip(means.shape, shape, strict=True)):
         raise CannotFold("axis", _NOT_FOLLOWED)
     return np.broadcast_to(means, shape).ravel()

@@ -1,1 +1,1 @@
-"""The passes, and the walks that move an affine transform through a graph."""
+"""The folding passes, and the searches that move an affine transform backward or forward through a graph."""

@@ -1,4 +1,4 @@
-"""Names the activation after a fold, and merges it into its layer for onnxruntime."""
+"""Finds the activation that follows a folded layer, and merges the two for onnxruntime."""
 
 from bnfold.fusion.rewriting.plan import Fold, FoldPlan, Rewrite
 from bnfold.fusion.rewriting.view import View
@@ -8,7 +8,7 @@ from bnfold.graph.index import Node
 from bnfold.graph.proto import set_attribute
 
 _RUNTIME_DOMAIN = "com.microsoft"
-# The activations that FusedConv and FusedGemm have, Clip aside, with their parameters' defaults.
+# The activations that FusedConv and FusedGemm both support, with the defaults of their parameters.
 _ACTIVATIONS: dict[str, dict[str, float]] = {
     "Relu": {},
     "Sigmoid": {},
@@ -19,11 +19,15 @@ _ACTIVATIONS: dict[str, dict[str, float]] = {
 
 
 def operator_before_merging(view: View, layer: Node) -> str:
+    """A layer's op_type as it was before its activation was merged into it."""
     return layer.proto.op_type.removeprefix("Fused") if layer in view.merged_activations else layer.proto.op_type
 
 
 def activation_of(view: View, node: Node) -> str | None:
-    """The name of the activation that follows a node, or was merged into it. A Clip gets Arm's name for it."""
+    """The name of the activation that follows a node, or was merged into it.
+
+    A Clip with constant bounds is named as in Arm's terminology, such as "bounded Relu".
+    """
     if node in view.merged_activations:
         return view.merged_activations[node]
     for consumer, position in node.graph.uses(node.output):
@@ -40,7 +44,7 @@ def activation_of(view: View, node: Node) -> str | None:
 
 
 def plan_activation(view: View, layer: Node) -> Rewrite | None:
-    """Make a Conv or Gemm and its activation one node, if onnxruntime's CPU provider has a kernel for that."""
+    """Plan to merge a Conv or Gemm with its activation, if onnxruntime's CPU provider has a kernel for the pair."""
     graph = layer.graph
     activation = graph.sole_consumer(layer.output)
     if activation is None or activation.input(0) != layer.output or activation in view.excluded:

@@ -9,7 +9,7 @@ from bnfold.fusion.rewriting import numerics
 from bnfold.fusion.rewriting.affine import Affine, Transforms
 from bnfold.fusion.rewriting.chain_values import constant_operand
 from bnfold.fusion.rewriting.chains import Chain
-from bnfold.fusion.rewriting.plan import Arithmetic, FoldPlan
+from bnfold.fusion.rewriting.plan import FoldPlan, WeightUpdate
 from bnfold.fusion.rewriting.reasons import CannotFold, Code
 from bnfold.fusion.rewriting.view import View, not_constant
 from bnfold.fusion.rules.joins import ShiftOperand
@@ -19,11 +19,16 @@ from bnfold.graph.analysis.constants import Variable
 from bnfold.graph.analysis.operators import QUANTIZERS, SUMS
 from bnfold.graph.index import Node, Use
 
+# The code to report, in place of each of these, when it is the compensation that fails.
 _AS_COMPENSATION: dict[Code, Code] = {"no-layer": "shared", "nonlinear": "shared", "cancellation": "ill-conditioned"}
 
 
 class BackwardWalk:
-    """One attempt at one chain. With `compensate`, a changed tensor's other consumers absorb the inverse transform."""
+    """One attempt to fold a chain into the layers upstream of it.
+
+    That changes the tensors in between. If one has other consumers, the attempt fails, unless `compensate` is set: the
+    inverse transform is then folded forward into those consumers.
+    """
 
     def __init__(
         self, view: View, source: Chain, failures: FailureCache, shift_operand: ShiftOperand, compensate: bool
@@ -32,20 +37,21 @@ class BackwardWalk:
         self._failures, self._shift_operand, self._compensate = failures, shift_operand, compensate
         self._plan = FoldPlan(view)
         self._compensation = ForwardWalk(self._plan, source.graph, failures)
-        self._arithmetic: list[Arithmetic] = []
-        # For each tensor: the transform that it needs, the consumers that need it, and the tensor it was reached from.
+        self._updates: list[WeightUpdate] = []
+        # For each tensor reached: the transform to apply to it, the consumers that expect the transformed values, and
+        # the tensor that it was reached from.
         self._wanted: dict[str, Affine] = {}
         self._asked: set[Use] = {(source.nodes[0], source.position)}
         self._came_from: dict[str, str] = {}
         self._waiting: list[tuple[tuple[float, ...], str]] = []
         self._crossed = set(source.nodes)
-        # The tensors whose other consumers take the inverse.
+        # The tensors whose other consumers must absorb the inverse transform.
         self.inverted: list[str] = []
         # Whether giving the shift to another operand of a sum could succeed.
         self.split_a_shift = False
 
     def run(self, affine: Affine) -> FoldPlan:
-        """Raises CannotFold if there is no plan."""
+        """Plan the fold of `affine`, or raise CannotFold."""
         self._want(self._source.data, affine)
         while self._waiting:
             _, name = heappop(self._waiting)
@@ -62,14 +68,15 @@ class BackwardWalk:
         except CannotFold as obstacle:
             raise _cannot_compensate(obstacle) from None
         # A layer that is edited on both sides must get the transform on its input first.
-        for arithmetic in (*compensating, *self._arithmetic):
-            arithmetic(self._plan)
+        for update in (*compensating, *self._updates):
+            update(self._plan)
         return self._plan
 
     def _want(self, name: str, affine: Affine) -> None:
+        """Queue a tensor that must have `affine` applied to it."""
         if name in self._wanted:
             if not self._wanted[name].same_as(affine):
-                raise CannotFold("shared", f"`{name}` reaches it by two paths that need different values")
+                raise CannotFold("shared", f"two paths lead from `{name}` to it, and they need different transforms")
             return
         self._wanted[name] = affine
         producer = self._graph.producers.get(name)
@@ -77,23 +84,27 @@ class BackwardWalk:
         heappush(self._waiting, ((*(-step for step in producer.position), inf) if producer else (-inf,), name))
 
     def _pull_back(self, name: str) -> None:
-        view, affine, node = self._view, self._wanted[name], self._producer(name)
-        arithmetic = OUTPUT_SIDE[node.op](view, node, affine) if node.op in OUTPUT_SIDE else None
+        """Fold a tensor's transform into its producer, or move it to the producer's inputs."""
+        view = self._view
+        affine = self._wanted[name]
+        node = self._producer(name)
+        update = OUTPUT_SIDE[node.op](view, node, affine) if node.op in OUTPUT_SIDE else None
         # A node with several results is crossed once, for all of them.
-        crosses = not arithmetic and node not in self._crossed
+        crosses = not update and node not in self._crossed
         wanted = [self._wanted.get(output) for output in node.outputs]
         demands = pass_backward(view, node, wanted, self._shift_operand) if crosses else []
         self._compensate_other_consumers(name, affine)
         self._plan.changed[self._graph, name] = None
-        if arithmetic:
-            self._absorb(node, arithmetic)
+        if update:
+            self._absorb(node, update)
         elif crosses:
             self._cross(node, name, demands)
 
     def _cross(self, node: Node, name: str, demands: Transforms) -> None:
+        """Queue the transforms that a pass-through node needs on its inputs, or fold them into its constants."""
         view, affine = self._view, self._wanted[name]
         self._crossed.add(node)
-        # Beyond a sum or a node with several outputs, a failure may not recur, so it is not cached.
+        # A failure beyond a sum, or a node with several outputs, may not recur for another fold, so it is not cached.
         has_choice = node.op in SUMS and constant_operand(view, node) is None
         decides_alone = not has_choice and len(node.outputs) == 1
         self.split_a_shift |= has_choice and affine.shifts
@@ -113,7 +124,7 @@ class BackwardWalk:
                 self._came_from[earlier] = name
 
     def _producer(self, name: str) -> Node:
-        """A tensor's producer. Raises unless a transform can go into it or through it."""
+        """A tensor's producer. Raises CannotFold unless that node can absorb a transform or pass it on."""
         view, graph = self._view, self._graph
         node = graph.producers.get(name)
         found = view.constants.get(graph, name) if node is None or node.op in PASS_THROUGH else None
@@ -138,6 +149,7 @@ class BackwardWalk:
         return node
 
     def _compensate_other_consumers(self, name: str, affine: Affine) -> None:
+        """Give the inverse transform to the consumers of a changed tensor that still need its old values."""
         others = [use for use in self._view.value_uses(self._graph, name) if use not in self._asked]
         others = [use for use in others if not self._picks_other_channels(use, affine)]
         if not others:
@@ -154,6 +166,7 @@ class BackwardWalk:
             raise _cannot_compensate(obstacle, all(node.op not in SUMS for node, _ in others)) from None
 
     def _picks_other_channels(self, use: Use, affine: Affine) -> bool:
+        """Whether a consumer, such as a Slice, reads only channels that the transform leaves unchanged."""
         node, position = use
         if node.op not in PASS_THROUGH or not PASS_THROUGH[node.op].selects or affine.is_identity:
             return False
@@ -164,13 +177,13 @@ class BackwardWalk:
         except CannotFold:
             return False
 
-    def _absorb(self, node: Node, arithmetic: Arithmetic) -> None:
-        self._arithmetic.append(arithmetic)
+    def _absorb(self, node: Node, update: WeightUpdate) -> None:
+        self._updates.append(update)
         self._plan.layers.append(node)
 
 
 def _passes_arithmetic(view: View, node: Node) -> bool:
-    """A lone Mul or Add may cross a sum with a constant only if that is a layer's bias."""
+    """Whether a lone Mul or Add may cross this node. It may cross a sum with a constant only if that is a bias."""
     position = constant_operand(view, node) if node.op in SUMS else None
     if position is None:
         return PASS_THROUGH[node.op].passes_arithmetic

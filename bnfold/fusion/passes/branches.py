@@ -35,11 +35,11 @@ from bnfold.graph.tensors import Recomputed
 
 @dataclass(eq=False)
 class Summand:
-    """A node of the tree. One tensor may appear in several."""
+    """A term in the tree of a sum. The same tensor may occur as several terms."""
 
     name: str
     parent: "Summand | None"
-    # Its producer, if nothing outside the tree reads that node's result.
+    # The tensor's producer, or None if something outside the tree also reads the tensor.
     node: Node | None = None
     # The inputs that are terms too, each by its position. A leaf has none.
     children: dict[int, "Summand"] = field(default_factory=dict)
@@ -52,10 +52,11 @@ class Summand:
 
     @property
     def data(self) -> str:
-        """The tensor that a leaf is a branch of."""
+        """The tensor that this leaf is a branch of: its Conv's input, or the leaf itself."""
         return self.conv.input(0) if self.conv else self.name
 
     def factor_of(self, child: "Summand") -> Array:
+        """The factor, per channel or scalar, by which this term multiplies one of its children."""
         if self.affine:
             return self.affine.scale.astype(np.float64).reshape(-1)
         is_subtracted = self.node is not None and self.node.op == "Sub" and self.children.get(1) is child
@@ -69,6 +70,7 @@ class Summand:
         return terms
 
     def above(self) -> Iterator["Summand"]:
+        """Yield this term's ancestors, nearest first."""
         term = self.parent
         while term:
             yield term
@@ -76,6 +78,7 @@ class Summand:
 
 
 def possible_merges(view: View, chains: Chains) -> Iterator[Rewrite]:
+    """The merges that --merge-branches would make in the graph as it is now."""
     if not any(
         node.op == "Conv" and node.graph.scope(node.input(0)).uses(node.input(0))[1:] for node in view.index.nodes()
     ):
@@ -84,7 +87,7 @@ def possible_merges(view: View, chains: Chains) -> Iterator[Rewrite]:
 
 
 def plan_merge(view: View, chains: Chains, root: Node) -> Rewrite | None:
-    """One merge among the terms of an outermost sum. The next round finds the next."""
+    """Plan one merge of branches in the sum that ends at `root`. Further merges are left to later rounds."""
     if not _is_sum(view, root) or _is_within_a_sum(view, root):
         return None
     tree, by_data = _tree(view, root), defaultdict(list)
@@ -132,6 +135,7 @@ def _as_transform(view: View, node: Node) -> tuple[int, Affine] | None:
 
 
 def _tree(view: View, root: Node) -> Summand:
+    """Build the tree of terms of the sum that ends at `root`."""
     graph, terms = root.graph, [Summand(root.output, None, root)]
     for term in terms:
         positions: range | list[int] = []
@@ -150,19 +154,17 @@ def _tree(view: View, root: Node) -> Summand:
 
 
 def _merge(view: View, chains: Chains, tree: Summand, target: Summand, group: dict[Summand, Window]) -> Rewrite:
-    """The target Conv replaces the largest subtree around it whose leaves are all in the group. Other such subtrees
-    are removed, and their weights are added to the Conv, divided by the factor that is still applied to it."""
+    """Plan to merge a group of branches into the Conv of `target`.
+
+    That Conv replaces the largest subtree around it whose leaves are all in the group. Other such subtrees are removed.
+    Their weights are added to the Conv's, divided by any factor that is still applied after the Conv.
+    """
     if any(term.conv and is_cast_from_integers(view, term.conv, 1) for term in group):
         raise CannotFold("quantized", "a branch's weights are stored as integers, and would become floats")
     view.require_known_opsets()
     conv, terms = target.conv, tree.within()
     assert conv
-    only_group: dict[Summand, bool] = {}
-    for term in reversed(terms):
-        only_group[term] = (
-            all(only_group[child] for child in term.children.values()) if term.children else term in group
-        )
-    subtrees = [term for term in terms if only_group[term] and not (term.parent and only_group[term.parent])]
+    subtrees = _subtrees_within(group, terms)
     kept = next(term for term in (target, *target.above()) if term in subtrees)
     for term in (kept, *kept.above()):
         view.require_free_name(conv.graph, term.name)
@@ -201,15 +203,25 @@ def _merge(view: View, chains: Chains, tree: Summand, target: Summand, group: di
     return Rewrite(plan, rewire, gone)
 
 
+def _subtrees_within(group: dict[Summand, Window], terms: list[Summand]) -> list[Summand]:
+    """The roots of the largest subtrees whose leaves are all in the group."""
+    is_within: dict[Summand, bool] = {}
+    for term in reversed(terms):
+        is_within[term] = all(is_within[child] for child in term.children.values()) if term.children else term in group
+    return [term for term in terms if is_within[term] and not (term.parent and is_within[term.parent])]
+
+
 def _require_per_output_channel(terms: list[Summand], target: Window) -> None:
     for affine in (term.affine for term in terms if term.affine):
         if affine.rank != len(target.weights.shape) or affine.shape[1] not in (1, target.channels[1]):
-            raise CannotFold("axis", "a scale in the sum varies along another axis than the Conv's channels")
+            raise CannotFold("axis", "a scale in the sum varies along an axis other than the Conv's channels")
 
 
 def _factors(terms: list[Summand], relative_to: Summand) -> dict[Summand, Array]:
-    """Each term's factor in the whole sum, divided by that of `relative_to`. Factors that both share are left out,
-    since they may be zero."""
+    """Each term's factor in the whole sum, divided by the factor of `relative_to`.
+
+    Factors that both have in common are never multiplied in, since they may be zero.
+    """
     factors = {relative_to: np.ones(1)}
     child = relative_to
     for term in relative_to.above():
@@ -221,7 +233,7 @@ def _factors(terms: list[Summand], relative_to: Summand) -> dict[Summand, Array]
 
 
 def _require_full_remainders(view: View, dropped: list[Summand], kept: Summand, target: Window) -> None:
-    """A sum that loses a branch, and doesn't contain the target Conv, must keep its rank and channels."""
+    """Refuse if a sum that loses a branch would also lose its rank or channel count, which came from broadcasting."""
     holding_target = set(kept.above())
     for term in {subtree.parent for subtree in dropped} - holding_target:
         assert term and term.node
@@ -253,7 +265,7 @@ def _cut_off(graph: Graph, subtrees: list[Summand], kept: Summand) -> None:
 
 
 def _folds(chains: Chains, conv: Node, gone: list[Node], dropped: list[Summand]) -> list[Fold]:
-    """One report entry for each removed chain and Conv. A bare identity branch is reported as its sum."""
+    """The report's entries for a merge: one for each removed chain and Conv, or else one for the sum."""
     folds = [Fold.of(chains[node], "branches", [conv], conv) for node in gone if node in chains]
     others = [node for node in gone if node.op == "Conv"]
     if not folds and not others:

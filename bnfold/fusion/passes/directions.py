@@ -21,12 +21,15 @@ from bnfold.fusion.rules.targets import OUTPUT_SIDE
 from bnfold.graph.analysis.operators import ARITHMETIC, BATCH_NORM, CONVOLUTIONS, QUANTIZERS
 from bnfold.graph.tensors import Tensor
 
-# Less informative codes. If a fold fails on both sides, the other side's code is reported.
+# These codes say little. If a fold fails in both directions, another code is reported in preference to them.
 _GENERIC_CODES = ("no-layer", "nonlinear", "graph-output")
 
 
 def plan_backward(view: View, chain: Chain, failures: FailureCache) -> Rewrite | None:
-    """A failure here isn't reported: the next pass tries again, and gives the reasons on both sides."""
+    """Plan to fold a chain into the layers before it, or into a constant.
+
+    A failure gives None and is not reported: the forward pass tries again, and reports the reasons for both directions.
+    """
     with suppress(CannotFold):
         if chain.head.op == BATCH_NORM and view.is_constant(chain.head, 0):
             return _into_a_constant(view, chain)
@@ -36,6 +39,7 @@ def plan_backward(view: View, chain: Chain, failures: FailureCache) -> Rewrite |
 
 
 def plan_forward_or_compensated(view: View, chain: Chain, failures: FailureCache, may_hurt_int8: bool) -> Rewrite:
+    """Plan to fold a chain into the layers after it or, failing that, backward with compensation."""
     affine = _checked_transform(view, chain)
 
     def checked(rewrite: Rewrite, folded: Affine) -> Rewrite:
@@ -60,6 +64,7 @@ def plan_forward_or_compensated(view: View, chain: Chain, failures: FailureCache
 
 
 def _checked_transform(view: View, chain: Chain) -> Affine:
+    """The chain's transform. Refuses a chain whose input is quantized or constant."""
     affine = transform_of(view, chain)
     producer = chain.graph.producers.get(chain.data)
     if producer and producer.op in QUANTIZERS:
@@ -83,7 +88,7 @@ def _may_fold(view: View, chain: Chain) -> bool:
 
 
 def _into_a_constant(view: View, chain: Chain) -> Rewrite | None:
-    """A normalization of stored weights, in training mode or not, is a constant itself."""
+    """Plan to precompute a BatchNormalization whose input is constant, even if it is in training mode."""
     node, graph = chain.head, chain.graph
     view.require_known_opsets()
     if any(map(graph.is_read, node.outputs[1:])):
@@ -92,7 +97,8 @@ def _into_a_constant(view: View, chain: Chain) -> Rewrite | None:
     last = node
     while (consumer := graph.sole_consumer(last.output)) and consumer.op == "Reshape" and view.is_constant(consumer, 1):
         view.require_editable(last := consumer)
-    values, consumers = view.constants.get(graph, last.output), [consumer for consumer, _ in graph.uses(last.output)]
+    values = view.constants.get(graph, last.output)
+    consumers = [consumer for consumer, _ in graph.uses(last.output)]
     if last.output in graph.pinned or not isinstance(values, Tensor):
         return None
     for consumer in consumers:
@@ -125,6 +131,7 @@ def _backward(view: View, chain: Chain, affine: Affine, failures: FailureCache, 
 def _first_successful_walk(
     view: View, chain: Chain, affine: Affine, failures: FailureCache, compensate: bool
 ) -> tuple[BackwardWalk, FoldPlan]:
+    """Try the backward fold with each choice of which operand of a sum gets the shift, until one succeeds."""
     obstacles = []
     for shift_operand in get_args(ShiftOperand):
         walk = BackwardWalk(view, chain, failures, shift_operand, compensate)
@@ -153,7 +160,10 @@ def _forward(view: View, chain: Chain, affine: Affine, failures: FailureCache) -
 
 
 def _scale_forward(view: View, chain: Chain, affine: Affine, failures: FailureCache) -> Rewrite:
-    """scale * x + shift = scale * (x - zero), where `zero` is the input that gives 0. A Sub stays for that."""
+    """Plan to fold only a chain's scale forward, and to leave a Sub for its shift.
+
+    `scale * x + shift` equals `scale * (x - zero)`, where `zero` is the input that gives 0.
+    """
     graph, elem_type = chain.graph, view.shapes.elem_type(chain.graph, chain.data)
     zero = affine.inverse().shift
     numerics.check_overflow(zero, elem_type, chain.head)
@@ -170,7 +180,7 @@ def _scale_forward(view: View, chain: Chain, affine: Affine, failures: FailureCa
 
 
 def _require_no_broadcast(view: View, chain: Chain, affine: Affine) -> None:
-    """The consumers will read the chain's input, so the chain must not broadcast it."""
+    """Refuse a chain that broadcasts its input to a larger shape, since the consumers will read that input directly."""
     if chain.nodes[0].op in ARITHMETIC:
         for axis in affine.varying_axes:
             if view.dim(chain.head, chain.data, axis) != affine.shape[axis]:
@@ -178,9 +188,11 @@ def _require_no_broadcast(view: View, chain: Chain, affine: Affine) -> None:
 
 
 def _if_cheaper(chain: Chain, plan: FoldPlan) -> FoldPlan:
+    """Return the plan, but refuse it if it adds more nodes than the fold is worth."""
     # Trading a normalization for a bias is a gain; trading one Add for another is not.
-    if plan.added_nodes > len(chain.nodes) - (not chain.is_normalization):
-        removed = len(chain.nodes)
+    removed = len(chain.nodes)
+    most_added = removed if chain.is_normalization else removed - 1
+    if plan.added_nodes > most_added:
         raise CannotFold(
             "cost", f"folding would add {plan.added_nodes} nodes, for biases or quantizers, and remove {removed}"
         )

@@ -1,6 +1,7 @@
 """Remembers where folds have failed, so that they are not tried again.
 
-The same folds apply without it. Only a node with several obstacles may then be reported with another of them.
+The cache only saves time: the same folds apply without it. It can only change which obstacle is reported for a node
+that has several.
 """
 
 from collections.abc import Mapping
@@ -15,9 +16,10 @@ Place = Node | tuple[Direction, Graph, str]
 
 
 class FailureCache:
-    """Without it, each normalization of a dense block would walk the whole block.
+    """The failed nodes and dead-end tensors of one round.
 
-    A fold can clear the way for another, so the driver starts a new cache in each round, until a round folds nothing.
+    Without it, each normalization of a DenseNet block would search the whole block. One fold can clear the way for
+    another, so the driver starts a new cache in each round.
     """
 
     def __init__(self, nodes: Mapping[Node, CannotFold] | None = None) -> None:
@@ -33,7 +35,10 @@ class FailureCache:
     def add_dead_end(
         self, direction: Direction, graph: Graph, name: str | None, path: Mapping[str, str], reason: CannotFold
     ) -> None:
-        """`path` gives the tensor before each tensor, where that leads nowhere else. Those are dead ends too."""
+        """Record that no shift can pass a tensor, nor any tensor that leads only to it.
+
+        `path` maps each tensor to the one that it was reached from, where the search had no other choice.
+        """
         reason = reason.copy()
         while name is not None:
             self._tensors[direction, graph, name] = reason

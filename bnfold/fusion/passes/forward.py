@@ -5,7 +5,7 @@ from heapq import heappop, heappush
 
 from bnfold.fusion.passes.failures import FailureCache
 from bnfold.fusion.rewriting.affine import Affine, Transforms
-from bnfold.fusion.rewriting.plan import Arithmetic, FoldPlan
+from bnfold.fusion.rewriting.plan import FoldPlan, WeightUpdate
 from bnfold.fusion.rewriting.reasons import CannotFold
 from bnfold.fusion.rewriting.view import View
 from bnfold.fusion.rules.pass_through import PASS_THROUGH, blocked_by, pass_forward
@@ -17,18 +17,23 @@ from bnfold.graph.index import Graph, Node, Use
 def plan_forward(
     view: View, graph: Graph, name: str, affine: Affine, failures: FailureCache, layers: Container[str] = INPUT_SIDE
 ) -> FoldPlan:
-    """The plan that makes `layers` apply `affine` in place of `name`'s producer. Raises CannotFold if there is none."""
+    """Plan to fold `affine`, on the tensor `name`, into the layers downstream, or raise CannotFold.
+
+    `layers` names the operators that may absorb it.
+    """
     plan = FoldPlan(view)
     walk = ForwardWalk(plan, graph, failures, layers)
     walk.push(affine, view.value_uses(graph, name))
-    for arithmetic in walk.run():
-        arithmetic(plan)
+    for update in walk.run():
+        update(plan)
     if not plan.layers:
         raise CannotFold("no-layer", "nothing reads its values")
     return plan
 
 
 class ForwardWalk:
+    """Moves transforms downstream across pass-through operators, until layers absorb them."""
+
     def __init__(
         self, plan: FoldPlan, graph: Graph, failures: FailureCache, layers: Container[str] = INPUT_SIDE
     ) -> None:
@@ -40,32 +45,30 @@ class ForwardWalk:
         self._reached_from: dict[str, str] = {}
 
     def push(self, affine: Affine, uses: Iterable[Use]) -> None:
+        """Queue consumers whose input must have `affine` applied to it."""
         for node, position in uses:
             if node.op in QUANTIZERS:
                 raise CannotFold("quantized", f"{node} quantizes it; {self._view.quantization_hint}", node)
             if not self._absorbs(node):
                 if node.op not in PASS_THROUGH:
                     raise blocked_by(node)
-                known = (
-                    None
-                    if PASS_THROUGH[node.op].selects
-                    else self._failures.lookup(("forward", self._graph, node.output))
-                )
-                if known and affine.shifts:
-                    raise known.copy()
+                if not PASS_THROUGH[node.op].selects:
+                    known = self._failures.lookup(("forward", self._graph, node.output))
+                    if known and affine.shifts:
+                        raise known.copy()
             if node not in self._pending:
                 self._pending[node] = [None] * len(node.inputs)
                 heappush(self._waiting, node)
             self._pending[node][position] = affine
 
     def try_first_step(self, name: str, affine: Affine, uses: Iterable[Use]) -> None:
-        """Fail early if one of the consumers is sure to."""
+        """Raise CannotFold now if the transform can't even cross one of the tensor's direct consumers."""
         for node, _ in uses:
             if node.op in PASS_THROUGH and node.op != "Concat" and not self._absorbs(node):
                 pass_forward(self._view, node, [affine if read == name else None for read in node.inputs])
 
-    def run(self, off_limits: Container[Node] = ()) -> list[Arithmetic]:
-        """The weight updates of the layers that absorb the transform."""
+    def run(self, off_limits: Container[Node] = ()) -> list[WeightUpdate]:
+        """Follow the queued transforms, and return the weight updates of the layers that absorb them."""
         found = []
         # Earliest node first, so that the transforms on all of its inputs are known by then.
         while self._waiting:
@@ -81,7 +84,7 @@ class ForwardWalk:
     def _absorbs(self, node: Node) -> bool:
         return node.op in self._layers and (node.op not in ARITHMETIC or bool(scale_and_shift_at(self._view, node)))
 
-    def _absorb(self, node: Node) -> list[Arithmetic]:
+    def _absorb(self, node: Node) -> list[WeightUpdate]:
         self._plan.layers.append(node)
         transforms = [(position, affine) for position, affine in enumerate(self._pending[node]) if affine]
         try:
@@ -104,6 +107,7 @@ class ForwardWalk:
             raise self._noted(reached, obstacle) from None
 
     def _noted(self, name: str, obstacle: CannotFold) -> CannotFold:
+        """Record an obstacle in the failure cache if it is a dead end, and return it."""
         if obstacle.is_dead_end:
             self._failures.add_dead_end("forward", self._graph, name, self._reached_from, obstacle)
         return obstacle

@@ -17,24 +17,33 @@ OPERATORS = (*LAYER_NORMS, "Mul")
 
 
 def has_candidates(view: View) -> bool:
-    """A quick test that plans nothing."""
+    """Whether the model has a layer or RMS normalization. This is quick, since it plans nothing."""
     nodes = (node for node in view.index.nodes() if node.op in OPERATORS)
     return any(node.op != "Mul" or _decomposed_scale(view, node) is not None for node in nodes)
 
 
 def plan_move(view: View, node: Node) -> Rewrite | None:
-    """None if the node is not the scale of a layer normalization, or has nothing left to move."""
+    """Plan to fold a layer normalization's scale and shift forward.
+
+    The node is a LayerNormalization, an RMSNormalization, or the Mul of a decomposed one. Returns None for any other
+    node, and if there is nothing left to fold.
+    """
     if node.op in LAYER_NORMS:
         scale = view.parameter(node, 1)
-        gamma, beta = scale.wide(), view.parameter(node, BIAS).wide() if node.input(BIAS) else np.zeros(())
+        gamma = scale.wide()
+        beta = view.parameter(node, BIAS).wide() if node.input(BIAS) else np.zeros(())
         if (gamma == 1).all() and not beta.any():
             return None
-        arithmetic, data, result = [], node.input(0), node.output
+        arithmetic = []
+        data, result = node.input(0), node.output
     elif (position := _decomposed_scale(view, node)) is not None:
-        gamma, beta, data = operand_values(view, node, position), np.zeros(()), node.inputs[1 - position]
-        arithmetic, add = [node], node.graph.sole_consumer(node.output)
+        gamma, beta = operand_values(view, node, position), np.zeros(())
+        data = node.inputs[1 - position]
+        arithmetic = [node]
+        add = node.graph.sole_consumer(node.output)
         if add and add.op == "Add" and add not in view.excluded and (shift := constant_operand(view, add)) is not None:
-            arithmetic, beta = [node, add], operand_values(view, add, shift)
+            arithmetic.append(add)
+            beta = operand_values(view, add, shift)
         result = arithmetic[-1].output
     else:
         return None
@@ -46,7 +55,7 @@ def plan_move(view: View, node: Node) -> Rewrite | None:
     plan = plan_forward(view, node.graph, result, affine, FailureCache(), DENSE_LAYERS)
     if plan.added_nodes > len(arithmetic):
         raise CannotFold(
-            "cost", "the MatMuls after it have no bias, so the shift would need more nodes than it has now"
+            "cost", "the MatMuls after it have no bias, so folding its shift would add more nodes than it removes"
         )
     if not arithmetic:
         plan.put(node, 1, np.ones(scale.shape), scale)

@@ -22,7 +22,7 @@ NewNode = tuple[str, list[Array]]
 
 
 def plan_leftover(view: View, chain: Chain, as_conv: bool) -> Rewrite | None:
-    """A depthwise Conv, or a Mul and an Add. None if the chain is that already."""
+    """Plan to replace a chain by a depthwise Conv, or by a Mul and an Add. None if it already has that form."""
     head, graph = chain.head, chain.graph
     rank = view.shapes.rank(graph, chain.data)
     without_rank = rank is None and chain.nodes == [head] and head.op == BATCH_NORM
@@ -51,7 +51,7 @@ def plan_leftover(view: View, chain: Chain, as_conv: bool) -> Rewrite | None:
 
 
 def replace_chain(view: View, chain: Chain, steps: list[NewNode], elem_type: int, result: str) -> list[Node]:
-    """Put new nodes in a chain's place. The last of them makes `result`, and has the chain's name."""
+    """Replace a chain by new nodes, and return them. The last one produces `result`, and takes the chain's name."""
     head, graph, data = chain.head, chain.graph, chain.data
     parameter = head.input(1) if head.op == BATCH_NORM else head.input(1 - chain.position)
     external = head.op != SCALER and view.parameter(head, head.inputs.index(parameter)).external
@@ -77,7 +77,10 @@ def replace_chain(view: View, chain: Chain, steps: list[NewNode], elem_type: int
 
 
 def _conv_fits(view: View, chain: Chain, affine: Affine, elem_type: int) -> bool:
-    """Runtimes have Conv for one to three spatial axes, and few have it for float64."""
+    """Whether a depthwise Conv can replace the chain.
+
+    Runtimes support one to three spatial axes, and few support float64.
+    """
     has_kernel = elem_type != DOUBLE and (elem_type != BFLOAT16 or view.index.opset >= _FIRST_OPSET_WITH_BFLOAT16_CONV)
     if not has_kernel or affine.rank not in (3, 4, 5) or set(affine.varying_axes) - {1}:
         return False
@@ -85,6 +88,8 @@ def _conv_fits(view: View, chain: Chain, affine: Affine, elem_type: int) -> bool
 
 
 def _steps(affine: Affine, elem_type: int, as_conv: bool) -> list[NewNode]:
+    """The nodes that compute a transform, with a Sub of the mean first where that is needed for precision."""
+
     def broadcasting(values: Array) -> Array:
         return values.reshape(values.shape[min(affine.varying_axes, default=affine.rank - 1) :])
 

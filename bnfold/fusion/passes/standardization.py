@@ -1,6 +1,7 @@
-"""Finds the steps that standardize raw features of unlike sizes. Folding one is exact, but ruins an int8 model.
+"""Detects input standardization that must not be folded, because an int8 model depends on it.
 
-The first layer would then read the raw features, and one int8 scale for all of them rounds the small ones away.
+If the features have very different magnitudes, the fold is still exact. But the first layer then reads the raw
+features, and one int8 scale for all of them rounds the small ones to zero.
 """
 
 from contextlib import suppress
@@ -15,12 +16,13 @@ from bnfold.fusion.rewriting.view import View
 
 # A standardized feature lies within this many deviations of its mean.
 _DEVIATIONS = 4
-# A step that is this many times as coarse loses two bits.
+# Folding is harmful if it makes the quantization step this many times coarser, which loses two bits.
 _HARMFUL = 4
 
 
 @np.errstate(all="ignore")
 def is_uneven_standardization(view: View, chain: Chain) -> bool:
+    """Whether a chain standardizes input features of very different magnitudes."""
     if not chain.is_lone_arithmetic and is_graph_input(view, chain.graph, chain.data):
         with suppress(CannotFold):
             return _coarsening(transform_of(view, chain)) >= _HARMFUL
@@ -28,16 +30,19 @@ def is_uneven_standardization(view: View, chain: Chain) -> bool:
 
 
 def require_harmless(view: View, chain: Chain, folded: Affine) -> None:
-    """`folded` is the part of the chain's transform that would move into the layers."""
+    """Refuse a fold that would ruin int8 accuracy.
+
+    `folded` is the part of the transform that the layers would absorb.
+    """
     if is_uneven_standardization(view, chain) and _coarsening(folded) >= _HARMFUL:
-        cause = "it standardizes input features of very different sizes"
+        cause = "it standardizes input features of very different magnitudes"
         raise CannotFold(
             "hurts-int8", f"{cause}, and one int8 scale on the raw features would round the small ones away"
         )
 
 
 def _coarsening(affine: Affine) -> float:
-    """How many times as coarse int8's steps are on the raw features as on the standardized ones."""
+    """How many times coarser int8's step is on the raw features than on the standardized ones (RMS over features)."""
     scale, shift = (term.reshape(-1) for term in np.broadcast_arrays(affine.scale, affine.shift))
     used = scale != 0
     mean, reach = -shift[used] / scale[used], _DEVIATIONS / np.abs(scale[used])

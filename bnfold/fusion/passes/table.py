@@ -31,6 +31,8 @@ class Round:
 
 
 class Pass(NamedTuple):
+    """A rewriting pass: the nodes that it tries, how it plans a rewrite of one, and whether the options enable it."""
+
     candidates: Callable[[Round], Iterable[Node]]
     # Changes nothing. Returns None if the pass doesn't apply, and raises CannotFold to say why the node stays.
     plan: Callable[[Round, Node], Rewrite | None]
@@ -38,42 +40,44 @@ class Pass(NamedTuple):
 
 
 def nodes_of(*operators: str) -> Callable[[Round], Iterable[Node]]:
-    return lambda now: [node for node in now.view.index.nodes() if node.op in operators]
+    """A `candidates` function that selects the nodes of these operators."""
+    return lambda current: [node for node in current.view.index.nodes() if node.op in operators]
 
 
-def _heads(now: Round, *, arithmetic: bool = False, preprocessing: bool = False) -> Iterable[Node]:
-    """The first node of each normalization, and of the other chains asked for, unless it is removed or excluded."""
-    for head, chain in now.chains.items():
+def _heads(current: Round, *, arithmetic: bool = False, preprocessing: bool = False) -> Iterable[Node]:
+    """Yield the head of each normalization, and optionally of other chains, unless it is removed or excluded."""
+    for head, chain in current.chains.items():
         is_wanted = chain.is_normalization or (preprocessing if chain.is_preprocessing else arithmetic)
-        if is_wanted and not any(node.removed or node in now.view.excluded for node in chain.nodes):
+        if is_wanted and not any(node.removed or node in current.view.excluded for node in chain.nodes):
             yield head
 
 
-def _leftover(now: Round, head: Node) -> Rewrite | None:
-    # A quantizer would round a Conv's input, the raw features.
-    is_needed = not now.options.fold_input_scaling and is_uneven_standardization(now.view, now.chains[head])
-    return leftover.plan_leftover(now.view, now.chains[head], as_conv=now.options.leftover == "conv" and not is_needed)
+def _leftover(current: Round, head: Node) -> Rewrite | None:
+    view, options, chain = current.view, current.options, current.chains[head]
+    # An input standardization that int8 needs must not become a Conv, whose raw input a quantizer would round.
+    int8_needs_it = not options.fold_input_scaling and is_uneven_standardization(view, chain)
+    return leftover.plan_leftover(view, chain, as_conv=options.leftover == "conv" and not int8_needs_it)
 
 
 BACKWARD = Pass(
-    lambda now: _heads(now, arithmetic=True),
-    lambda now, head: directions.plan_backward(now.view, now.chains[head], now.failures),
+    lambda current: _heads(current, arithmetic=True),
+    lambda current, head: directions.plan_backward(current.view, current.chains[head], current.failures),
 )
 MERGE_BRANCHES = Pass(
     nodes_of(*SUMS),
-    lambda now, node: branches.plan_merge(now.view, now.chains, node),
+    lambda current, node: branches.plan_merge(current.view, current.chains, node),
     lambda options: options.merge_branches,
 )
 BACKWARD_INTO_MERGED = Pass(BACKWARD.candidates, BACKWARD.plan, MERGE_BRANCHES.is_on)
 FORWARD = Pass(
-    lambda now: _heads(now, preprocessing=True),
-    lambda now, head: directions.plan_forward_or_compensated(
-        now.view, now.chains[head], now.failures, now.options.fold_input_scaling
+    lambda current: _heads(current, preprocessing=True),
+    lambda current, head: directions.plan_forward_or_compensated(
+        current.view, current.chains[head], current.failures, current.options.fold_input_scaling
     ),
 )
 LAYER_NORM = Pass(
     nodes_of(*layer_norm.OPERATORS),
-    lambda now, node: layer_norm.plan_move(now.view, node),
+    lambda current, node: layer_norm.plan_move(current.view, node),
     lambda options: options.layer_norm,
 )
 LEFTOVER = Pass(
@@ -82,8 +86,8 @@ LEFTOVER = Pass(
     lambda options: options.leftover != "keep",
 )
 ACTIVATIONS = Pass(
-    lambda now: now.log.result_nodes(),
-    lambda now, node: activations.plan_activation(now.view, node),
+    lambda current: current.log.result_nodes(),
+    lambda current, node: activations.plan_activation(current.view, node),
     lambda options: options.target == "onnxruntime",
 )
 

@@ -1,4 +1,4 @@
-"""The input positions that a Conv's kernel covers, and the sum of kernels that fit inside one another."""
+"""Compares the input positions that Conv kernels cover, and adds up kernels that fit inside one another."""
 
 from typing import Any, NamedTuple
 
@@ -14,20 +14,24 @@ from bnfold.graph.tensors import InMemory, Tensor
 
 
 class Window(NamedTuple):
+    """A Conv's weights and bias, and the input positions that its kernel covers."""
+
     weights: Tensor
     bias: Array
     groups: int
     strides: tuple[int, ...]
-    # Per spatial axis: the offsets of the kernel's taps from the output position, and the change in length.
+    # For each spatial axis: the offsets of the kernel's elements from the output position (`taps`), and the output's
+    # length minus the input's at a stride of 1 (`growth`).
     taps: tuple[range, ...]
     growth: tuple[int, ...]
 
     @property
     def channels(self) -> tuple[int, int]:
+        """The numbers of input and output channels."""
         return self.weights.shape[1] * self.groups, self.weights.shape[0]
 
     def holds(self, other: "Window") -> bool:
-        """Whether the other's kernel lies within this one, so that the merged Conv costs no more than this does."""
+        """Whether the other Conv's kernel fits inside this one, so that merging it adds no computation."""
         return (
             (self.channels, self.strides, self.growth) == (other.channels, other.strides, other.growth)
             and other.groups % self.groups == 0
@@ -36,13 +40,14 @@ class Window(NamedTuple):
 
 
 def identity(beside: Window) -> Window:
-    """The depthwise Conv of size 1 that changes nothing, for the input of `beside`."""
+    """The identity as a depthwise Conv with a kernel of size 1, for the same input as `beside`."""
     channels, spatial = beside.channels[0], len(beside.strides)
     weights = InMemory(np.ones((channels, 1, *[1] * spatial)), beside.weights.elem_type)
     return Window(weights, np.zeros(channels), channels, (1,) * spatial, (range(1),) * spatial, (0,) * spatial)
 
 
 def of_conv(view: View, node: Node) -> Window | None:
+    """A Conv's Window, or None if its weights are not constant, it is malformed, or its padding is not fixed."""
     try:
         weights = view.parameter(node, 1)
         bias = view.parameter(node, BIAS).wide() if node.input(BIAS) else np.zeros(weights.shape[:1])
@@ -57,12 +62,13 @@ def of_conv(view: View, node: Node) -> Window | None:
         return None
     spans = [(size - 1) * dilation for size, dilation in zip(kernel, dilations, strict=True)]
     if (mode := node.attribute("auto_pad", "NOTSET")).startswith("SAME"):
-        # The padding then depends on the input's size. For a kernel of 1 it is negative, and past a stride of 2
-        # onnxruntime crops by half of it.
+        # With a stride, SAME padding depends on the input's size. For a kernel of size 1 it is negative, and with a
+        # stride above 2 onnxruntime then crops the input by half of it.
         if any(stride > (1 if span else 2) for stride, span in zip(strides, spans, strict=True)):
             return None
-        halves = [span // 2 for span in spans], [span - span // 2 for span in spans]
-        pads = [*halves[mode == "SAME_LOWER"], *halves[mode != "SAME_LOWER"]]
+        smaller = [span // 2 for span in spans]
+        larger = [span - span // 2 for span in spans]
+        pads = larger + smaller if mode == "SAME_LOWER" else smaller + larger
     taps = [range(-pad, span - pad + 1, step) for pad, span, step in zip(pads, spans, dilations, strict=False)]
     growth = [sum(pads[axis :: len(kernel)]) - span for axis, span in enumerate(spans)]
     return Window(weights, bias, groups, tuple(strides), tuple(taps), tuple(growth))
@@ -89,6 +95,6 @@ def _positions(taps: range, among: range) -> slice:
 
 
 def largest_in_sum(terms: list[tuple[Window, Array]]) -> Array:
-    """For each output channel, a bound on the magnitudes in `summed`. It takes far less time than the sum."""
+    """An upper bound on each output channel's absolute weights in `summed`, which is much faster than the sum."""
     largest = (maxima(window.weights, ChannelLayout(window.weights.shape, 0)) for window, _ in terms)
     return np.asarray(sum(values * np.abs(factor) for values, (_, factor) in zip(largest, terms, strict=True)))

@@ -1,1 +1,1 @@
-"""What rules and passes share: the affine transform, a plan of edits, and a reason to skip a fold."""
+"""What the folding rules and passes share: the affine transform, a plan of edits, and the reasons not to fold."""

@@ -11,7 +11,11 @@ from bnfold.kernels._fuse import fold_bias
 
 
 class Affine:
-    """`terms` stacks mean, std, gamma and beta. Each has the tensor's rank, and size 1 where it doesn't vary."""
+    """A scale and shift for each channel, held as the four terms of a normalization.
+
+    `terms` stacks mean, std, gamma and beta. Each has the rank of the tensor that it applies to, and size 1 on the axes
+    along which it doesn't vary.
+    """
 
     __slots__ = ("_shift", "terms")
 
@@ -30,7 +34,10 @@ class Affine:
 
     @classmethod
     def joined(cls, parts: Sequence["Affine"], axis: int, sizes: Sequence[int]) -> "Affine":
-        """The transform on a concatenation of tensors of these sizes, whose own transforms vary along no other axis."""
+        """Concatenate the transforms of tensors that have these sizes along `axis`.
+
+        The transforms must not vary along any other axis.
+        """
         shapes = [[size if other_axis == axis else 1 for other_axis in range(parts[0].rank)] for size in sizes]
         return cls(
             np.concatenate([part.broadcast(shape).terms for part, shape in zip(parts, shapes, strict=True)], axis + 1)
@@ -70,17 +77,19 @@ class Affine:
 
     @property
     def shift(self) -> Array:
-        """In float64: the two parts of a shift may nearly cancel."""
+        """The shift in `y = scale * x + shift`. It is in float64, because its two parts may nearly cancel."""
         if self._shift is None:
             self._shift = np.asarray(fold_bias(np.zeros(()), *self.terms.astype(np.float64)))
         return self._shift
 
     @property
     def scales(self) -> bool:
+        """Whether the scale differs from 1 in any channel."""
         return bool(np.count_nonzero(self.gamma != self.std))
 
     @property
     def shifts(self) -> bool:
+        """Whether the shift differs from 0 in any channel."""
         return bool(np.count_nonzero(self.shift))
 
     @property
@@ -103,16 +112,18 @@ class Affine:
         return [Affine(self.terms[(*before, slice(end - size, end))]) for size, end in zip(sizes, ends, strict=True)]
 
     def then(self, later: "Affine") -> "Affine":
-        """This transform followed by `later`. No gamma of this one may be zero."""
+        """The composition of this transform and then `later`. This one's gamma must have no zeros."""
         mean, std, gamma, beta = self.terms.astype(np.float64)
         like = np.zeros(np.broadcast_shapes(self.shape, later.shape), np.result_type(self.terms, later.terms))
         mean, std = mean + (later.mean - beta) * std / gamma, later.std * std / gamma
         return Affine.of(like, mean=mean, std=std, gamma=later.gamma, beta=later.beta)
 
     def inverse(self) -> "Affine":
+        """The transform that undoes this one: mean swaps with beta, and std with gamma."""
         return Affine(self.terms[::-1])
 
     def with_shift_times(self, factor: Array | float) -> "Affine":
+        """The transform with the same scale, and its shift multiplied by `factor`."""
         mean, std, gamma, beta = self.terms
         scaled = np.asarray(mean * factor)
         return Affine.of(scaled, mean=scaled, std=std, gamma=gamma, beta=beta * factor)
@@ -128,9 +139,9 @@ class Affine:
         return Affine(np.broadcast_to(self.terms, (4, *shape)))
 
     def fits(self, shape: Sequence[int]) -> bool:
-        """Whether it broadcasts to `shape`, right-aligned, without making it larger."""
+        """Whether the transform broadcasts to `shape` without enlarging it."""
         padded = ((1,) * self.rank + tuple(shape))[len(shape) :]
-        return all(own in (1, size) for own, size in zip(self.shape, padded, strict=True))
+        return all(size in (1, full_size) for size, full_size in zip(self.shape, padded, strict=True))
 
     def compressed(self) -> "Affine":
         """The same transform, with size 1 on every axis along which it turns out not to vary."""
@@ -142,5 +153,5 @@ class Affine:
         return Affine(terms)
 
 
-# One for each input or output of a node; None where the values stay as they are.
+# A transform for each input, or each output, of a node. None stands for a tensor whose values don't change.
 Transforms = list[Affine | None]

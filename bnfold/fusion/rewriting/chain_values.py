@@ -14,21 +14,22 @@ from bnfold.graph.dtypes import FLOAT, FLOATS, Array, type_name
 from bnfold.graph.index import Node
 from bnfold.kernels._arguments import deviation
 
-# An arithmetic operator, or "Rsub" for a constant minus the data, and its constant in the data's rank.
+# An arithmetic operator and its constant, which has the data's rank. "Rsub" stands for `constant - data`.
 _Step = tuple[str, Array]
 # A smaller factor is a disabled channel, not the inverse of a standard deviation.
 _SMALLEST_INVERTED = 1e-12
 
 
 def transform_of(view: View, chain: Chain) -> Affine:
+    """The affine transform that a chain computes. Raises CannotFold if its constants are not usable."""
     view.require_known_opsets()
     *earlier, last = chain.nodes
     if last.op == SCALER:
         return _composed(_scaler_steps(view, last))
     if last.op != BATCH_NORM:
         return _composed(_arithmetic_steps(view, chain.nodes, chain.data))
-    own = batch_norm_transform(view, last)
-    return _composed(_arithmetic_steps(view, earlier, chain.data)).then(own) if earlier else own
+    norm = batch_norm_transform(view, last)
+    return _composed(_arithmetic_steps(view, earlier, chain.data)).then(norm) if earlier else norm
 
 
 def epsilon_of(node: Node) -> float:
@@ -37,7 +38,8 @@ def epsilon_of(node: Node) -> float:
 
 def stored_transform(view: View, node: Node) -> Affine:
     """A BatchNormalization's transform, in the shape of its parameters."""
-    # A node that stays is tried several times a round. Changed parameters get new names, so the key stays valid.
+    # Cached, since a node that stays is tried several times in each round. Edited parameters get new names, so the
+    # input names show whether an entry is still valid.
     names, known = tuple(node.inputs[1:]), view.stored_transforms.get(node)
     if known is None or known[0] != names:
         known = view.stored_transforms[node] = names, _read_transform(view, node)
@@ -45,6 +47,7 @@ def stored_transform(view: View, node: Node) -> Affine:
 
 
 def _read_transform(view: View, node: Node) -> Affine:
+    """Read and validate a BatchNormalization's parameters."""
     view.require_known_opsets()
     if node.attribute("training_mode") or any(node.outputs[1:]):
         raise CannotFold(
@@ -64,7 +67,7 @@ def _read_transform(view: View, node: Node) -> Affine:
         )
     if any(parameter.elem_type not in FLOATS for parameter in parameters) or not parameters[0].size:
         raise CannotFold("invalid-parameters", f"the parameters of {node} hold no floating-point values", node)
-    terms = np.array([parameters[position].wide() for position in (2, 3, 0, 1)])
+    terms = np.array([parameters[position].wide() for position in (2, 3, 0, 1)])  # mean, variance, scale, bias
     if not np.isfinite(terms).all():
         raise CannotFold("invalid-parameters", f"a parameter of {node} is NaN or infinite", node)
     if terms[1].min() < 0:
@@ -79,11 +82,12 @@ def _read_transform(view: View, node: Node) -> Affine:
 
 
 def from_channel_axis(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
-    """The shape in which parameters that start at axis 1 broadcast against a tensor."""
+    """The shape that lines up per-channel parameters with axis 1 of a tensor of this rank, such as [1, C, 1, 1]."""
     return shape if rank == 1 else (1, *shape, *[1] * (rank - 1 - len(shape)))
 
 
 def batch_norm_transform(view: View, node: Node) -> Affine:
+    """A BatchNormalization's transform, shaped to broadcast against its input."""
     affine = stored_transform(view, node)
     known = view.shapes.quick(node.graph, node.output).shape
     rank = len(known) if known else view.shapes.rank(node.graph, node.inputs[0])
@@ -98,7 +102,7 @@ def batch_norm_transform(view: View, node: Node) -> Affine:
 
 
 def constant_operand(view: View, node: Node) -> int | None:
-    """The position of a binary node's one constant input."""
+    """The position of a binary node's constant input, or None unless exactly one input is constant."""
     if len(node.inputs) != 2:
         return None
     left, right = view.is_constant(node, 0), view.is_constant(node, 1)
@@ -106,7 +110,7 @@ def constant_operand(view: View, node: Node) -> int | None:
 
 
 def operand_values(view: View, node: Node, position: int) -> Array:
-    """A constant operand that is small enough to be per channel, with the rank of the node's other input."""
+    """The values of a binary node's constant operand, reshaped to the rank of its other input."""
     tensor = view.parameter(node, position)
     rank = view.rank(node, node.inputs[1 - position])
     if len(tensor.shape) > rank or tensor.size > 1 << 20:
@@ -125,6 +129,7 @@ def _arithmetic_steps(view: View, nodes: list[Node], data: str) -> Iterator[_Ste
 
 
 def _scaler_steps(view: View, node: Node) -> list[_Step]:
+    """The Sub and the Mul that an ai.onnx.ml Scaler stands for."""
     elem_type, rank = view.shapes.elem_type(node.graph, node.input(0)), view.rank(node, node.input(0))
     if elem_type != FLOAT:
         raise CannotFold("nonlinear", f"{node} also converts {type_name(elem_type)} to float32", node)

@@ -1,4 +1,8 @@
-"""Finds chains: runs of nodes that together are one affine transform. `chain_values` reads their values."""
+"""Finds chains: consecutive nodes that together compute one affine transform.
+
+A chain is a BatchNormalization, a Scaler, or arithmetic with constants, such as a normalization that was exported as
+Mul and Add. `chain_values` reads the transform itself.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,7 +25,7 @@ _LONGEST_PATTERN = 7
 
 
 class Link(NamedTuple):
-    """Arithmetic with a constant."""
+    """An Add, Sub, Mul or Div with one constant operand."""
 
     node: Node
     # Which input is the data.
@@ -36,12 +40,12 @@ class Link(NamedTuple):
 
 @dataclass(frozen=True)
 class Chain:
-    """Consecutive nodes that are one transform. Only the last may have other consumers."""
+    """Consecutive nodes that compute one affine transform. Only the last node's output may be used elsewhere."""
 
     nodes: list[Node]
     # Which input of the first node is the data.
     position: int = 0
-    # Normalizations are counted, and each one that stays gets a reason.
+    # Only normalizations count in the report, which gives a reason for each one that is not folded.
     is_normalization: bool = True
     # Preprocessing is arithmetic on a graph input. It folds like a normalization.
     is_preprocessing: bool = False
@@ -53,7 +57,10 @@ class Chain:
 
     @property
     def is_lone_arithmetic(self) -> bool:
-        """Fold a lone Mul or Add only through linear operators, so that runtimes still see their fusion patterns."""
+        """Whether this is a single Mul, Add or the like that is neither a normalization nor preprocessing.
+
+        Such a node is folded only through linear operators, so that the patterns that runtimes fuse stay intact.
+        """
         return not (self.is_normalization or self.is_preprocessing)
 
     @property
@@ -73,7 +80,7 @@ Chains = dict[Node, Chain]
 
 
 def find_chains(view: View) -> Chains:
-    """Every chain by its head, in topological order within each graph. No node is in two."""
+    """Map the head of every chain to the chain, in topological order. No node belongs to two chains."""
     chains, taken = {}, set[Node]()
     for graph in view.index.graphs:
         for node in sorted(
@@ -87,7 +94,11 @@ def find_chains(view: View) -> Chains:
 
 
 def link_at(view: View, node: Node | None) -> Link | None:
-    """An overridable constant counts too, so that the chain is reported with that reason."""
+    """The node as a Link, or None if it is not floating-point arithmetic with one constant.
+
+    An overridable initializer counts as a constant here, so that the report can give that as the reason for not
+    folding.
+    """
     if node is None or node.op not in ARITHMETIC or len(node.inputs) != 2 or view.is_too_old:
         return None
     found = [view.constants.get(node.graph, name) for name in node.inputs]
@@ -103,19 +114,21 @@ def link_at(view: View, node: Node | None) -> Link | None:
     if elem_type not in FLOATS or shape is None:
         return None
     axes = frozenset(axis for axis in range(-len(shape), 0) if shape[axis] != 1)
-    # A constant that broadcasts its data to a larger shape is not a transform of it.
+    # If the constant broadcasts the data to a larger shape, the node is not a per-channel transform.
     data = view.shapes.quick(node.graph, node.inputs[position]).shape
     widens = data is not None and (len(shape) > len(data) or any(data[axis] == 1 for axis in axes))
     return None if widens else Link(node, position, axes)
 
 
 def next_link(view: View, link: Link) -> Link | None:
+    """The Link that is the only consumer of this link's output, if there is one."""
     following = link_at(view, link.node.graph.sole_consumer(link.node.output))
     return following if following and following.data == link.node.output else None
 
 
 def ends_a_layer_norm(graph: Graph, name: str) -> bool:
-    """Whether a tensor was divided by a deviation that the graph computes, as in a decomposed LayerNorm."""
+    """Whether a tensor was divided by a standard deviation that the graph computes, as in a decomposed LayerNorm."""
+    # Each path leads upstream to a tensor, and records whether it has passed a square root.
     paths = {(name, False)}
     for _ in range(_LONGEST_PATTERN):
         producers = [(found, under_root) for path_end, under_root in paths if (found := graph.producers.get(path_end))]
@@ -131,7 +144,7 @@ def ends_a_layer_norm(graph: Graph, name: str) -> bool:
 
 
 def _ends_a_group_norm(graph: Graph, name: str) -> bool:
-    """PyTorch exports it as an InstanceNormalization of the groups, between two Reshapes."""
+    """Whether a tensor is a GroupNorm's output as PyTorch exports it: an InstanceNormalization, then a Reshape."""
     operators: list[str] = []
     while len(operators) < 2 and (producer := graph.producers.get(name)):
         if producer.op != "Cast":
@@ -141,7 +154,7 @@ def _ends_a_group_norm(graph: Graph, name: str) -> bool:
 
 
 def _chains_from(view: View, first: Node, taken: set[Node]) -> Iterator[Chain]:
-    """The chains in the run of arithmetic that starts at a node. All of the run is added to `taken`."""
+    """Split the arithmetic that starts at a node into chains, and add all of its nodes to `taken`."""
     if first.op in (BATCH_NORM, SCALER):
         yield Chain([first])
         return
@@ -155,15 +168,18 @@ def _chains_from(view: View, first: Node, taken: set[Node]) -> Iterator[Chain]:
     if cancelling := _cancelled_by_a_batch_norm(links):
         yield cancelling
         return
-    links = links[_part_of_what_precedes(links) :]
+    links = links[_links_of_previous_layer(links) :]
     on_input = bool(links) and is_graph_input(view, first.graph, links[0].data)
     for run in _along_one_axis(links):
         yield from _classified(run, on_input and run[0] is links[0])
 
 
 def _cancelled_by_a_batch_norm(links: list[Link]) -> Chain | None:
-    """PyTorch trains a quantized Conv on weights that already hold the normalization's scale. It then divides that
-    scale out, adds the bias, and normalizes."""
+    """The chain Div, optional Add, BatchNormalization that PyTorch's quantization-aware training leaves, if any.
+
+    PyTorch quantizes a Conv's weights with the normalization's scale already in them. After the Conv it divides that
+    scale out, adds the bias, and normalizes.
+    """
     graph, operators = links[0].node.graph, [link.node.op for link in links]
     layer, norm = graph.producers.get(links[0].data), graph.sole_consumer(links[-1].node.output)
     weights = layer and graph.scope(layer.input(1)).producers.get(layer.input(1))
@@ -173,8 +189,8 @@ def _cancelled_by_a_batch_norm(links: list[Link]) -> Chain | None:
     return Chain([*(link.node for link in links), norm]) if norm and is_normalized else None
 
 
-def _part_of_what_precedes(links: list[Link]) -> int:
-    """How many of the first links are a MatMul's bias, or the scale and shift that end a computed normalization."""
+def _links_of_previous_layer(links: list[Link]) -> int:
+    """How many leading links are a MatMul's bias, or the scale and shift of a layer or group normalization."""
     first = links[0]
     producer = first.node.graph.producers.get(first.data)
     if first.node.op == "Add":
@@ -186,6 +202,7 @@ def _part_of_what_precedes(links: list[Link]) -> int:
 
 
 def _along_one_axis(links: list[Link]) -> Iterator[list[Link]]:
+    """Split links into runs whose constants all vary along at most one axis, the same for the whole run."""
     run, axes = list[Link](), frozenset[int]()
     for link in links:
         if run and len(axes | link.axes) > 1:
@@ -198,11 +215,19 @@ def _along_one_axis(links: list[Link]) -> Iterator[list[Link]]:
 
 
 def _classified(run: list[Link], on_input: bool) -> Iterator[Chain]:
+    """Split a run into its normalization or preprocessing step, if it has one, and the single nodes on either side."""
     per_channel = [at for at, link in enumerate(run) if len(link.axes) == 1]
-    is_normalization = {run[at].node.op in SCALING for at in per_channel} == {True, False}
+    scales = any(run[at].node.op in SCALING for at in per_channel)
+    shifts = any(run[at].node.op not in SCALING for at in per_channel)
+    is_normalization = scales and shifts
     on_input &= len(run[0].axes) < 2
-    # The scalars at either end may belong to an activation, such as GELU's last factor.
-    start, end = (0, len(run)) if on_input else (per_channel[0], per_channel[-1] + 1) if is_normalization else (0, 0)
+    if on_input:
+        start, end = 0, len(run)
+    elif is_normalization:
+        # The scalars at either end may belong to an activation, such as GELU's last factor.
+        start, end = per_channel[0], per_channel[-1] + 1
+    else:
+        start = end = 0
     yield from (Chain([link.node], link.position, False) for link in run[:start])
     if end:
         yield Chain([link.node for link in run[start:end]], run[start].position, is_normalization, on_input)
@@ -210,6 +235,7 @@ def _classified(run: list[Link], on_input: bool) -> Iterator[Chain]:
 
 
 def is_graph_input(view: View, graph: Graph, name: str) -> bool:
+    """Whether a tensor is a data input of the model, or only a cast, reshaped or sliced version of one."""
     while (producer := graph.producers.get(name)) and producer.op in _BETWEEN_INPUT_AND_PREPROCESSING:
         name = producer.input(0)
     # Booleans and int64 are masks and indices, which no layer reads.

@@ -1,4 +1,4 @@
-"""Recognises a hard-swish: HardSwish(x), x * HardSigmoid(x), or x * Clip(x + 3) with a division by 6 on either."""
+"""Recognizes a hard-swish: HardSwish(x), x * HardSigmoid(x), or x * Clip(x + 3) with a division by 6."""
 
 from typing import NamedTuple
 
@@ -9,10 +9,10 @@ from bnfold.graph.index import Node
 
 
 class HardSwish(NamedTuple):
-    """Only the operators are matched, and not their constants."""
+    """A hard-swish, `data * gate(data)`. It is matched by its operators alone, whatever their constants are."""
 
     data: str
-    # The nodes that compute the other factor from the data, in order.
+    # The nodes that compute the gate from the data, in order. Empty for a HardSwish node.
     gate: list[Node]
 
 
@@ -23,11 +23,15 @@ def hard_swishes(view: View) -> dict[str, str]:
 
 
 def hard_swish_at(view: View, node: Node) -> HardSwish | None:
+    """The hard-swish whose last node is `node`, if there is one."""
     if node.op == "HardSwish":
         return HardSwish(node.input(0), [])
-    for data, factor in (node.inputs, node.inputs[::-1]) if node.op == "Mul" and len(node.inputs) == 2 else ():
-        producers = node.graph.producers
+    if node.op != "Mul" or len(node.inputs) != 2:
+        return None
+    producers = node.graph.producers
+    for data, factor in (node.inputs, node.inputs[::-1]):
         gate = [producers[factor]] if factor in producers else []
+        # Look through a division by 6 at the end of the gate.
         if gate and gate[0].op in SCALING and (position := constant_operand(view, gate[0])) is not None:
             gate[:0] = filter(None, [producers.get(gate[0].input(1 - position))])
         if gate and gate[0].op == "Clip" and (shift := producers.get(gate[0].input(0))):

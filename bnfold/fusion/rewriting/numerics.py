@@ -20,7 +20,10 @@ def check_overflow(magnitudes: Array, elem_type: int, node: Node) -> None:
 
 
 def check_underflow(before: Array, after: Array, gamma: Array, elem_type: int, node: Node) -> None:
-    """Refuse to make a channel's weights subnormal, unless the channel is negligible."""
+    """Refuse to make a channel's weights subnormal, unless the channel is negligible.
+
+    `before` and `after` hold each channel's largest absolute weight.
+    """
     limit = FLOATS[elem_type].smallest_normal / 4
     if after.min() < limit:
         weight = np.abs(gamma) / np.abs(gamma).max()
@@ -29,7 +32,7 @@ def check_underflow(before: Array, after: Array, gamma: Array, elem_type: int, n
 
 
 def check_cancellation(affine: Affine, elem_type: int) -> None:
-    """Refuse a forward fold that would compute with badly scaled values in this type."""
+    """Refuse a forward fold if the unnormalized values would lose precision or overflow in this type."""
     if elem_type not in FLOATS:
         raise CannotFold("unknown-shape", "the type of its input is not known to be floating-point")
     check_offset(affine, elem_type)
@@ -37,6 +40,7 @@ def check_cancellation(affine: Affine, elem_type: int) -> None:
 
 
 def check_offset(affine: Affine, elem_type: int) -> None:
+    """Refuse a transform whose mean is so large, relative to its standard deviation, that precision would be lost."""
     if would_cancel(affine, elem_type):
         offset = _largest_offset(affine, elem_type)
         raise CannotFold(
@@ -51,6 +55,7 @@ def would_cancel(affine: Affine, elem_type: int) -> bool:
 
 
 def _largest_offset(affine: Affine, elem_type: int) -> float:
+    """The largest |mean| / std of any channel whose gamma is not zero."""
     mean, std, gamma, _ = np.abs(affine.terms.astype(np.float64))
     # A deviation too small for the type is as bad as a mean too large for it.
     offset = (mean + FLOATS[elem_type].smallest_normal ** 0.5) / std
@@ -58,14 +63,18 @@ def _largest_offset(affine: Affine, elem_type: int) -> float:
 
 
 def check_invertible(affine: Affine, elem_type: int) -> None:
+    """Refuse a transform whose inverse can't be folded accurately in this type."""
     try:
         check_cancellation(affine.inverse(), elem_type)
     except CannotFold as obstacle:
         if obstacle.code != "cancellation":
             raise
-        raise CannotFold("ill-conditioned", "a scale is too small beside its shift to be undone accurately") from None
+        raise CannotFold(
+            "ill-conditioned", "a scale is so small, compared with its shift, that undoing it would lose precision"
+        ) from None
 
 
 def check_range(centre: Array, spread: Array, elem_type: int) -> None:
+    """Refuse if values with this mean (`centre`) and standard deviation (`spread`) might overflow the type."""
     if not (np.abs(centre) + _DEVIATIONS * np.abs(spread)).max() <= FLOATS[elem_type].largest:
         raise CannotFold("overflow", f"the values between the layers might then overflow {type_name(elem_type)}")

@@ -1,4 +1,4 @@
-"""A plan holds all edits of one fold, and changes nothing until it is applied."""
+"""Collects the edits of one fold, so that the model changes only once the whole fold is known to be possible."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -22,15 +22,17 @@ BIAS = 2
 
 @dataclass
 class FoldPlan:
+    """The new constants, attributes and tensor names of one fold. Nothing changes until `apply` is called."""
+
     view: View
-    # The nodes that take the transform into their constants.
+    # The nodes whose constants absorb the transform.
     layers: list[Node] = field(default_factory=list)
     constants: dict[Use, Tensor] = field(default_factory=dict)
     # None removes an attribute.
     attributes: dict[tuple[Node, str], list[float] | None] = field(default_factory=dict)
-    # For a consumer of a shared DequantizeLinear: a copy of that node for its own constants, not yet in the graph.
+    # A private copy of a shared DequantizeLinear, for a consumer that needs other scales. It is not in the graph yet.
     copies: dict[Use, Node] = field(default_factory=dict)
-    # For weights that must stay stored as they are: what to multiply them by, in place of storing their `constants`.
+    # For weights that must stay stored as integers: the factors for a Mul to apply, instead of the new `constants`.
     factors: dict[Use, Array] = field(default_factory=dict)
     # Tensors whose values change, and which therefore need a fresh name.
     changed: dict[tuple[Graph, str], None] = field(default_factory=dict)
@@ -39,21 +41,20 @@ class FoldPlan:
 
     @property
     def added_nodes(self) -> int:
-        products = sum(self._own_factor(use) is None for use in self.factors)
-        return (
-            len(self.copies)
-            + products
-            + sum(node.op == "MatMul" and position == BIAS for node, position in self.constants)
-        )
+        """How many nodes applying the plan would add."""
+        products = sum(self._existing_factor(use) is None for use in self.factors)
+        biases = sum(node.op == "MatMul" and position == BIAS for node, position in self.constants)
+        return len(self.copies) + products + biases
 
     def get(self, node: Node, position: int) -> Tensor:
-        """A constant input, with what this plan has done to it so far."""
+        """A node's constant input, including this plan's changes to it so far."""
         return self.constants.get((node, position)) or self.view.parameter(node, position)
 
     def has(self, node: Node, position: int) -> bool:
         return (node, position) in self.constants or bool(node.input(position))
 
     def put(self, node: Node, position: int, values: Array, like: Tensor) -> None:
+        """Plan new values for a node's input, with the element type and the storage of `like`."""
         numerics.check_overflow(values, like.elem_type, node)
         self.constants[node, position] = InMemory(np.asarray(values), like.elem_type, like.external)
 
@@ -61,7 +62,19 @@ class FoldPlan:
         self.maxima[node] = self.maxima.get(node, (before,))[0], after
 
     def apply(self) -> None:
-        """Store the constants, and rename every changed tensor."""
+        """Make the planned edits, and rename every tensor whose values change."""
+        inserted = self._insert_copies()
+        for use in self.factors:
+            self._multiply(use)
+        self._store_constants(inserted)
+        for (node, attribute), value in self.attributes.items():
+            set_attribute(node.proto, attribute, value)
+            node.graph.touch(node)
+        for graph, name in self.changed:
+            graph.rename(name)
+
+    def _insert_copies(self) -> dict[Node, Node]:
+        """Add the copies of DequantizeLinear nodes to the graph, and map each planned copy to its new node."""
         nodes: dict[Node, Node] = {}
         for (consumer, position), copy in self.copies.items():
             original = copy.graph.producers[copy.output]
@@ -70,11 +83,12 @@ class FoldPlan:
                 copy.proto.name = self.view.index.unique(f"{copy.label}_bnfold")
             nodes[copy] = copy.graph.insert_after(original, copy.proto)
             consumer.graph.set_input(consumer, position, nodes[copy].output)
-        for use in self.factors:
-            self._multiply(use)
+        return nodes
+
+    def _store_constants(self, inserted: dict[Node, Node]) -> None:
         names: dict[Tensor, str] = {}
         for (planned, position), tensor in self.constants.items():
-            node = nodes.get(planned, planned)
+            node = inserted.get(planned, planned)
             old = node.input(position)
             if tensor not in names:
                 names[tensor] = node.graph.add_constant(tensor, old or node.input(1), "bnfold" if old else "bias")
@@ -85,14 +99,9 @@ class FoldPlan:
                 node.graph.append_node(node, "Add", name, result, "bias")
             else:
                 node.graph.set_input(node, position, name)
-        for (node, attribute), value in self.attributes.items():
-            set_attribute(node.proto, attribute, value)
-            node.graph.touch(node)
-        for graph, name in self.changed:
-            graph.rename(name)
 
-    def _own_factor(self, use: Use) -> Use | None:
-        """The constant of a Mul that gives these weights to one layer, if it can take the factors and stay small."""
+    def _existing_factor(self, use: Use) -> Use | None:
+        """The constant of a Mul that already scales these weights, if it can absorb the factors and stay small."""
         (layer, position), factors = use, self.factors[use]
         product = layer.graph.producers.get(layer.input(position))
         if (
@@ -102,16 +111,19 @@ class FoldPlan:
             and product not in self.view.excluded
         ):
             at = min((0, 1), key=lambda at: self.view.constant(product, at).size)
-            own = self.view.constant(product, at)
-            if prod(np.broadcast_shapes(own.shape, factors.shape)) == max(own.size, factors.size):
+            constant = self.view.constant(product, at)
+            if prod(np.broadcast_shapes(constant.shape, factors.shape)) == max(constant.size, factors.size):
                 return product, at
         return None
 
     def _multiply(self, use: Use) -> None:
-        (layer, position), factors, elem_type = use, self.factors[use], self.constants.pop(use).elem_type
+        """Apply the factors to a layer's weights with a Mul, reusing an existing one where possible."""
+        layer, position = use
+        factors = self.factors[use]
+        elem_type = self.constants.pop(use).elem_type
         graph, weights = layer.graph, layer.input(position)
-        if own := self._own_factor(use):
-            self.constants[own] = InMemory(self.view.constant(*own).wide() * factors, elem_type)
+        if existing := self._existing_factor(use):
+            self.constants[existing] = InMemory(self.view.constant(*existing).wide() * factors, elem_type)
             self.changed[graph, weights] = None
             return
         scaled = self.view.index.derived(weights, "bnfold")
@@ -120,18 +132,19 @@ class FoldPlan:
         graph.set_input(layer, position, scaled)
 
 
-# The part of a fold that reads weights. It runs only after the walk has succeeded on every path.
-Arithmetic = Callable[[FoldPlan], None]
+# Adds a layer's new weights to a plan. Reading weights is slow, so this runs only once the fold is known to be possible
+# on every path.
+WeightUpdate = Callable[[FoldPlan], None]
 
 
 class Fold(NamedTuple):
-    """What happened to some nodes, for the report."""
+    """A record for the report: `nodes` were folded into `layers`, and are listed under the name of `head`."""
 
     head: Node
     kind: FoldKind
     layers: Sequence[Node]
     nodes: Sequence[Node]
-    # The node that now makes the normalized values, if one does.
+    # The node that now produces the normalized values, if any does.
     result_node: Node | None = None
     is_normalization: bool = True
 
@@ -141,7 +154,7 @@ class Fold(NamedTuple):
 
 
 class Rewrite(NamedTuple):
-    """What every pass returns: new constants, and then the changes to the nodes."""
+    """A change that a pass proposes: a plan of new constants, and a function that then rewires the nodes."""
 
     plan: FoldPlan
     rewire: Callable[[], list[Fold]]

@@ -1,4 +1,4 @@
-"""Why a fold does not apply. The codes are stable, and docs/folds.md explains each."""
+"""The reasons why a fold is refused, and a hint for each. The codes are stable, and docs/folds.md explains them."""
 
 from typing import Literal
 
@@ -68,7 +68,7 @@ HINTS: dict[Code, str] = {
 _LAYER_NORM_HINTS: dict[Code, str] = {
     **dict.fromkeys(
         (code for code, hint in HINTS.items() if hint == _LEFTOVER),
-        "No flag helps: a layer normalization's scale and shift move only if MatMuls or Gemms alone read them.",
+        "No flag helps: a layer normalization's scale and shift fold only if all its consumers are MatMuls or Gemms.",
     ),
     "cost": "Give the layers biases.",
     "graph-output": "Remove that output, if you don't need it.",
@@ -83,9 +83,9 @@ def hint_for(code: Code, is_layer_norm: bool) -> str:
 
 
 class CannotFold(Exception):
-    """Raised by a rule while planning, when nothing has changed yet.
+    """Says why a fold is not possible. A rule raises it while planning, before anything has changed.
 
-    `blockers` are the nodes that the reason names, and the graph inputs and outputs that it names.
+    `blockers` are the nodes, and the names of the graph inputs and outputs, that the reason mentions.
     """
 
     def __init__(self, code: Code, reason: str, *blockers: Node | str, is_dead_end: bool | None = None) -> None:
@@ -95,5 +95,5 @@ class CannotFold(Exception):
         self.is_dead_end = code in _STOP_ANY_SHIFT if is_dead_end is None else is_dead_end
 
     def copy(self, may_be_dead_end: bool = True) -> "CannotFold":
-        """Without the traceback, which would keep a whole walk alive."""
+        """A copy to store. It has no traceback, which would keep the whole search in memory."""
         return CannotFold(self.code, self.reason, *self.blockers, is_dead_end=self.is_dead_end and may_be_dead_end)

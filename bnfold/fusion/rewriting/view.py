@@ -1,4 +1,4 @@
-"""What a rule may ask about the model. If the answer is unknown, the method raises CannotFold with the reason."""
+"""Answers the folding rules' questions about a model, and raises CannotFold where the answer is not known."""
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -24,6 +24,8 @@ _LAST_ML_OPSET = 5
 
 
 class View:
+    """A model as the folding rules see it: its graphs, constants and shapes, and the nodes that --exclude protects."""
+
     def __init__(self, index: Index, exclude: Sequence[str]) -> None:
         self.index = index
         self.constants = Constants(index)
@@ -34,9 +36,10 @@ class View:
         imports = index.model.proto.opset_import
         self._ml_opset = max((opset.version for opset in imports if opset.domain == "ai.onnx.ml"), default=0)
         self.excluded: set[Node] = set()
-        for node in index.nodes() if exclude else ():
-            if node.graph.owner in self.excluded or any(_matches(glob, node) for glob in exclude):
-                self.excluded.add(node)
+        if exclude:
+            for node in index.nodes():
+                if node.graph.owner in self.excluded or any(_matches(glob, node) for glob in exclude):
+                    self.excluded.add(node)
 
     @property
     def is_too_old(self) -> bool:
@@ -55,7 +58,11 @@ class View:
 
     @cached_property
     def quantization_hint(self) -> str:
-        """Only a model that was trained with quantization still quantizes its weights as it runs."""
+        """The advice to give when quantization blocks a fold.
+
+        A model that quantizes its weights as it runs came from quantization-aware training, so the advice is about
+        that.
+        """
         if any(node.op == "QuantizeLinear" and self.is_constant(node, 0) for node in self.index.nodes()):
             return "train with the layer and its normalization as one module, and with weights quantized per channel"
         return "fuse the float model first, then quantize"
@@ -65,12 +72,12 @@ class View:
             raise CannotFold("neighbour-excluded", f"{node} is excluded", node)
 
     def require_free_name(self, graph: Graph, name: str) -> None:
-        """An earlier node is about to take this name, which makes it visible in more subgraphs."""
+        """Refuse to give this name to an earlier node if a subgraph defines it too, since the two could then clash."""
         if name in graph.names_in_subgraphs:
-            raise CannotFold("subgraph", f"a subgraph has a tensor of its own called `{name}`")
+            raise CannotFold("subgraph", f"a subgraph also defines a tensor called `{name}`")
 
     def value_uses(self, graph: Graph, name: str) -> list[Use]:
-        """The consumers that depend on a tensor's values. Raises if one of them can't be edited."""
+        """The consumers that read a tensor's values, and not just its shape. Raises if any of them can't be edited."""
         if name in graph.pinned:
             raise CannotFold("graph-output", f"`{name}` is an output of the graph", name)
         uses = graph.uses(name)
@@ -93,6 +100,7 @@ class View:
         return found
 
     def parameter(self, node: Node, position: int) -> Tensor:
+        """A node's input, which must be a constant, floating-point and not empty."""
         tensor = self.constant(node, position)
         if tensor.elem_type not in FLOATS or not tensor.size:
             raise CannotFold(
@@ -101,14 +109,15 @@ class View:
         return tensor
 
     def optional(self, node: Node, position: int) -> Array | None:
+        """The values of an optional constant input, or None if the input is absent."""
         return self.constant(node, position).array() if node.input(position) else None
 
     def sizes(self, node: Node, position: int) -> Array | None:
-        """An input of integers that are constant, or computed from known dimensions."""
+        """The values of an integer input that is constant or computed from known dimensions, or else None."""
         return known_sizes(self.constants, node.graph, node.input(position))
 
     def listed(self, node: Node, name: str, position: int) -> list[int] | None:
-        """Integers that older opsets give as an attribute, and newer ones as an input."""
+        """A list of integers, such as `axes`, that is an attribute in older opsets and an input in newer ones."""
         values = self.optional(node, position)
         listed: list[int] | None = node.attribute(name) if values is None else values.reshape(-1).tolist()
         return listed
@@ -146,16 +155,21 @@ def not_constant(view: View, variable: Variable, consumer: Node) -> CannotFold:
         case "quantized":
             code, fact = "quantized", f"is quantized; {view.quantization_hint}"
         case "unreadable":
-            code, fact = "not-constant", "is sparse, malformed or of a type without arithmetic"
+            code, fact = "not-constant", "is sparse, malformed or of an unsupported type"
         case "computed":
             code, fact = "not-constant", "is not a constant"
     return CannotFold(code, f"`{variable.name}`, which {consumer} depends on, {fact}", consumer, variable.name)
 
 
 def require_matches(flag: str, globs: Sequence[str], models: Iterable[Model]) -> None:
-    """A pattern that matches nothing is a typing error, and would leave the node that it meant unprotected."""
+    """Raise UsageError if a pattern matches no node in any of the models.
+
+    Such a pattern is probably a typo, which would leave the intended node unprotected.
+    """
+    if not globs:
+        return
     unmatched = list(globs)
-    for model in models if globs else ():
+    for model in models:
         nodes = list(Index(model).nodes())
         if not (unmatched := [glob for glob in unmatched if not any(_matches(glob, node) for node in nodes)]):
             return
@@ -165,8 +179,10 @@ def require_matches(flag: str, globs: Sequence[str], models: Iterable[Model]) ->
 
 
 def _matches(glob: str, node: Node) -> bool:
-    """By its own name, or by that of a function call around it."""
-    names = [node.label, *(label(call.proto) for call in (node.call.chain() if node.call else ()))]
+    """Whether a pattern matches the node's name, or the name of a function call that contains the node."""
+    names = [node.label]
+    if node.call:
+        names += [label(call.proto) for call in node.call.chain()]
     return any(matches(glob, name) for name in names)
 
 

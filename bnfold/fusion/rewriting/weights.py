@@ -12,9 +12,10 @@ from bnfold.kernels._fuse import scale_weights
 
 @dataclass(frozen=True)
 class ChannelLayout:
-    """Where the channels of one side of a layer lie in its weights.
+    """Says where a layer's input channels, or its output channels, lie in its weight tensor.
 
-    Along `axis`; and if that is not axis 0, each of `groups` runs of rows has channels of its own.
+    They lie along `axis`. In a grouped layer where that is not axis 0, the rows form `groups` blocks, and each block
+    covers different channels.
     """
 
     shape: tuple[int, ...]
@@ -26,7 +27,7 @@ class ChannelLayout:
         return self.shape[self.axis] * self.groups
 
     def spread(self, vector: Array, start: int, rows: int) -> Array:
-        """A value per channel, to broadcast against the block of `rows` rows at `start`."""
+        """Shape a vector with one value per channel so that it broadcasts against `rows` rows from row `start` on."""
         shape = [1] * len(self.shape)
         if self.axis == 0:
             shape[0] = rows
@@ -35,7 +36,7 @@ class ChannelLayout:
         return vector.reshape(shape) if self.groups == 1 else vector.reshape(shape)[self._groups_of(start, rows)]
 
     def reduce(self, function: np.ufunc, block: Array, start: int, totals: Array) -> None:
-        """Merge each channel's part of a block into `totals`."""
+        """Reduce a block of rows to one value per channel with `function`, and accumulate those in `totals`."""
         rows = len(block)
         if self.axis == 0:
             totals[start : start + rows] = function.reduce(block.reshape(rows, -1), axis=1)
@@ -53,7 +54,7 @@ class ChannelLayout:
 
 
 def maxima(weights: Tensor, channels: ChannelLayout) -> Array:
-    """Each channel's largest magnitude."""
+    """The largest absolute weight of each channel."""
     totals = np.zeros(channels.count)
     for start, block in weights.blocks():
         channels.reduce(np.maximum, np.abs(block, out=block), start, totals)
@@ -61,6 +62,8 @@ def maxima(weights: Tensor, channels: ChannelLayout) -> Array:
 
 
 def scaled(weights: Tensor, channels: ChannelLayout, gamma: Array, std: Array) -> Tensor:
+    """The weights with each channel multiplied by gamma / std. The arithmetic runs when they are read."""
+
     def edit(block: Array, start: int) -> None:
         scale_weights(block, channels.spread(gamma, start, len(block)), channels.spread(std, start, len(block)), block)
 

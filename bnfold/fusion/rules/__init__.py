@@ -1,1 +1,1 @@
-"""What each operator does to an affine transform."""
+"""The rules that say how each operator passes on, or absorbs, an affine transform."""

@@ -9,6 +9,7 @@ from bnfold.graph.index import Node
 
 
 def constant_along(node: Node, affine: Affine, axes: Iterable[int]) -> Affine:
+    """Return the transform, but refuse if it varies along any of the axes that the node mixes."""
     if {axis % affine.rank for axis in axes}.intersection(affine.varying_axes):
         raise CannotFold("axis", f"{node} mixes values along the axis on which the scale varies", node)
     return affine

@@ -1,4 +1,7 @@
-"""Folds into weights that a Cast reads from stored integers. A Mul takes the factors, and the integers stay."""
+"""Folds into weights that are stored as integers and cast to float.
+
+The integers stay as they are, and a Mul after the Cast applies the factors.
+"""
 
 from bnfold.fusion.rewriting import numerics
 from bnfold.fusion.rewriting.plan import FoldPlan
@@ -11,13 +14,14 @@ from bnfold.graph.tensors import Tensor
 
 
 def is_cast_from_integers(view: View, layer: Node, position: int) -> bool:
+    """Whether a layer's weights are computed from an integer tensor through a Cast."""
     pending, seen = [layer.input(position)], set()
     while pending:
         name = pending.pop()
         if (node := layer.graph.scope(name).producers.get(name)) and node not in seen:
             seen.add(node)
             source = view.constants.get(node.graph, node.input(0)) if node.op in ("Cast", "CastLike") else None
-            # A shape is cast too, but has few values.
+            # A shape may be cast to float too, but it has no more values than the weights have axes.
             if (
                 isinstance(source, Tensor)
                 and source.elem_type not in FLOATS
@@ -32,7 +36,7 @@ def scale(plan: FoldPlan, layer: Node, position: int, channels: ChannelLayout, f
     weights = plan.view.constant(layer, position)
     factors = plan.factors.get((layer, position), 1) * channels.spread(factors, 0, channels.shape[0])
     if factors.size > channels.count:
-        cause = f"the weights of {layer} are stored as integers, and would need nearly a float factor each"
+        cause = f"the weights of {layer} are stored as integers, and would need almost one float factor per weight"
         raise CannotFold("quantized", f"{cause}; {plan.view.quantization_hint}", layer)
     numerics.check_overflow(factors, weights.elem_type, layer)
     plan.factors[layer, position] = factors

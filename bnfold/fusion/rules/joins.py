@@ -1,4 +1,4 @@
-"""Pass-through operators that join several inputs into one result: Concat, sums, and products with a constant."""
+"""Pass-through rules for operators that combine several inputs: Concat, sums, and products with a constant."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ from bnfold.fusion.rules.axes import wrong_length
 from bnfold.graph.dtypes import Array
 from bnfold.graph.index import Node
 
-# Which term of a sum takes the shift, unless a constant does.
+# Which operand of a sum gets the shift, when none is a constant. "even" shares it equally.
 ShiftOperand = Literal["first", "last", "even"]
 
 
@@ -33,13 +33,14 @@ def concat_forward(view: View, node: Node, pending: Transforms) -> Affine:
     if all(part.shape[axis] == 1 and part.same_as(first) for part in parts):
         return first
     if any(set(part.varying_axes) - {axis} for part in parts):
-        raise CannotFold("axis", f"{node} joins it to other tensors along another axis than the channels", node)
+        raise CannotFold("axis", f"{node} joins it to other tensors along an axis other than the channels", node)
     return Affine.joined(parts, axis, [view.dim(node, name, axis) for name in node.inputs])
 
 
 def sum_backward(view: View, node: Node, affine: Affine, shift_operand: ShiftOperand) -> Transforms:
-    """Every term takes the scale, and one of them the shift."""
-    count, constant = len(node.inputs), constant_operand(view, node)
+    """Move a transform to the operands of a sum: all of them get the scale, and `shift_operand` gets the shift."""
+    count = len(node.inputs)
+    constant = constant_operand(view, node)
     shifted = constant if constant is not None else {"first": 0, "last": count - 1, "even": None}[shift_operand]
     parts: Transforms = []
     for position, name in enumerate(node.inputs):
@@ -55,7 +56,8 @@ def sum_forward(view: View, node: Node, pending: Transforms) -> Affine:
     position = constant_operand(view, node)
     if position is None:
         return _common_scale(node, pending)
-    affine, constant = next(transform for transform in pending if transform), operand_values(view, node, position)
+    affine = next(transform for transform in pending if transform)
+    constant = operand_values(view, node, position)
     _require_per_channel(node, affine, constant.shape)
     if node.op == "Sub":
         affine, constant = (affine, -constant) if position else (affine.with_shift_times(-1), constant)
@@ -70,14 +72,15 @@ def product_backward(view: View, node: Node, affine: Affine, _: ShiftOperand) ->
         _require_per_channel(node, affine, factor.shape)
         parts[1 - position] = affine.with_shift_times(1 / factor)
     else:
-        # A scalar stays as it is, since runtimes recognise patterns by it.
+        # A scalar constant is left alone, since runtimes recognize the patterns that they fuse by it.
         constant_takes_it = node.op == "Mul" and factor.size > 1 and affine.fits(factor.shape)
         parts[position if constant_takes_it else 1 - position] = affine
     return parts
 
 
 def product_forward(view: View, node: Node, pending: Transforms) -> Affine:
-    affine, (_, factor) = next(transform for transform in pending if transform), _factor(view, node)
+    affine = next(transform for transform in pending if transform)
+    _, factor = _factor(view, node)
     _require_per_channel(node, affine, factor.shape)
     if not factor.all():
         raise CannotFold("ill-conditioned", f"{node} multiplies a channel by zero", node)
@@ -85,17 +88,19 @@ def product_forward(view: View, node: Node, pending: Transforms) -> Affine:
 
 
 def _common_scale(node: Node, pending: Transforms) -> Affine:
-    """A transform passes a sum forward only if every operand has the same scale."""
+    """The transform on a sum of computed tensors, which exists only if every operand has the same scale."""
     first, *others = parts = [transform for transform in pending if transform]
     same_scale = all(np.array_equal(first.std, part.std) and np.array_equal(first.gamma, part.gamma) for part in others)
     if len(parts) < len(node.inputs) or not same_scale:
         raise CannotFold("no-layer", f"{node} combines it with another tensor", node)
     sign = -1 if node.op == "Sub" else 1
-    mean, beta = first.mean + sign * sum(part.mean for part in others), first.beta + sign * sum(p.beta for p in others)
+    mean = first.mean + sign * sum(part.mean for part in others)
+    beta = first.beta + sign * sum(part.beta for part in others)
     return Affine.of(first.mean, mean=mean, std=first.std, gamma=first.gamma, beta=beta)
 
 
 def _factor(view: View, node: Node) -> tuple[int, Array]:
+    """The position of a Mul's or Div's constant, and the factor that the node multiplies its data by."""
     position = constant_operand(view, node)
     if position is None or (node.op == "Div" and position == 0):
         raise CannotFold("nonlinear", f"{node} is not a product with a constant", node)
@@ -104,11 +109,13 @@ def _factor(view: View, node: Node) -> tuple[int, Array]:
 
 
 def _require_per_channel(node: Node, affine: Affine, shape: tuple[int, ...]) -> None:
-    if len(shape) != affine.rank or any(size not in (1, own) for size, own in zip(shape, affine.shape, strict=True)):
-        raise CannotFold("axis", f"the constant of {node} varies along another axis than the channels", node)
+    sizes = zip(shape, affine.shape, strict=False)
+    if len(shape) != affine.rank or any(size not in (1, channels) for size, channels in sizes):
+        raise CannotFold("axis", f"the constant of {node} varies along an axis other than the channels", node)
 
 
 def _for_operand(view: View, node: Node, name: str, affine: Affine) -> Affine:
+    """The transform in the rank of one operand. Refuses if the node broadcasts that operand over the channels."""
     rank = view.rank(node, name)
     if any(axis < affine.rank - rank for axis in affine.varying_axes):
         raise CannotFold("axis", f"{node} broadcasts `{name}` over the channels", node)

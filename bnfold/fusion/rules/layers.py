@@ -1,4 +1,4 @@
-"""The fold targets that multiply by weights: convolutions, dense and recurrent layers, and linear models."""
+"""Folds into layers that multiply by weights: convolutions, dense and recurrent layers, and linear models."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import numpy as np
 from bnfold.fusion.rewriting import numerics, weights
 from bnfold.fusion.rewriting.affine import Affine
 from bnfold.fusion.rewriting.chain_values import constant_operand
-from bnfold.fusion.rewriting.plan import BIAS, Arithmetic, FoldPlan
+from bnfold.fusion.rewriting.plan import BIAS, FoldPlan, WeightUpdate
 from bnfold.fusion.rewriting.reasons import CannotFold
 from bnfold.fusion.rewriting.view import View
 from bnfold.fusion.rewriting.weights import ChannelLayout
@@ -20,7 +20,11 @@ from bnfold.graph.tensors import Tensor
 
 
 class Linear(NamedTuple):
-    """A layer that computes weights times data plus bias. The axes are those of its data and its result."""
+    """A Conv, ConvTranspose, Gemm or MatMul, and where its channels lie.
+
+    `inputs` and `outputs` locate the channels in the weights. `input_axis` and `output_axis` are the channel axes of
+    the data and of the result.
+    """
 
     node: Node
     weight_position: int
@@ -28,11 +32,12 @@ class Linear(NamedTuple):
     outputs: ChannelLayout
     input_axis: int
     output_axis: int
-    # Why a uniform shift of the input doesn't shift the output uniformly, if it doesn't.
+    # The reason, if there is one, why a shift of the input can't go into the bias. Zero padding is an example.
     uneven: str | None = None
 
 
 def linear(view: View, node: Node) -> Linear:
+    """Describe a Conv, ConvTranspose, Gemm or MatMul as a Linear, or raise CannotFold."""
     position = 0 if node.op == "MatMul" and view.is_constant(node, 0) else 1
     shape = quantized.weight_shape(view, node, position)
     groups = node.attribute("group", 1)
@@ -62,7 +67,8 @@ def linear(view: View, node: Node) -> Linear:
     return Linear(node, 0, columns, rows, -2, -2, uneven)
 
 
-def linear_output(view: View, node: Node, affine: Affine) -> Arithmetic:
+def linear_output(view: View, node: Node, affine: Affine) -> WeightUpdate:
+    """Fold a transform that follows a layer: W' = scale * W and b' = scale * b + shift."""
     layer = linear(view, node)
     channel = _per_channel(node, affine, layer.output_axis, layer.outputs.count, "output")
 
@@ -79,7 +85,8 @@ def linear_output(view: View, node: Node, affine: Affine) -> Arithmetic:
     return fold
 
 
-def linear_input(view: View, node: Node, position: int, affine: Affine) -> Arithmetic:
+def linear_input(view: View, node: Node, position: int, affine: Affine) -> WeightUpdate:
+    """Fold a transform that precedes a layer: W' = W * scale and b' = b + W @ shift."""
     layer = linear(view, node)
     if position != 1 - layer.weight_position:
         raise CannotFold("no-layer", f"{node} reads it as a parameter", node)
@@ -97,8 +104,8 @@ def linear_input(view: View, node: Node, position: int, affine: Affine) -> Arith
                 plan.put(*found, bias.wide() + added, bias)
                 plan.changed[node.graph, node.output] = None
             else:
-                own, like = _bias(plan, layer)
-                plan.put(node, BIAS, own + added, like)
+                old_bias, like = _bias(plan, layer)
+                plan.put(node, BIAS, old_bias + added, like)
         if channel.scales:
             before = plan.get(node, layer.weight_position)
             _scale_weights(plan, node, layer.weight_position, layer.inputs, channel)
@@ -108,8 +115,11 @@ def linear_input(view: View, node: Node, position: int, affine: Affine) -> Arith
     return fold
 
 
-def recurrent_input(view: View, node: Node, position: int, affine: Affine) -> Arithmetic:
-    """W is [directions, gates, features]. B holds the bias of W and then that of R, and the first takes the shift."""
+def recurrent_input(view: View, node: Node, position: int, affine: Affine) -> WeightUpdate:
+    """Fold a transform that precedes an LSTM, GRU or RNN into its W and B.
+
+    W is [directions, gates, features]. B holds the bias of W and then that of R, and the shift goes into the first.
+    """
     if position:
         raise CannotFold("no-layer", f"{node} reads it as a parameter or a state", node)
     stored = view.parameter(node, 1)
@@ -132,8 +142,11 @@ def recurrent_input(view: View, node: Node, position: int, affine: Affine) -> Ar
     return fold
 
 
-def linear_model_input(view: View, node: Node, _: int, affine: Affine) -> Arithmetic:
-    """scikit-learn's linear models hold a row of coefficients and an intercept for each target, as attributes."""
+def linear_model_input(view: View, node: Node, _: int, affine: Affine) -> WeightUpdate:
+    """Fold a transform that precedes a LinearClassifier or LinearRegressor into its attributes.
+
+    These hold a row of coefficients and an intercept for each target.
+    """
     coefficients, intercepts = (np.array(node.attribute(name, [])) for name in ("coefficients", "intercepts"))
     targets = node.attribute("targets", 1) if node.op == "ai.onnx.ml::LinearRegressor" else intercepts.size
     if not 0 < targets <= coefficients.size or coefficients.size % targets or intercepts.size not in (0, targets):
@@ -156,7 +169,7 @@ def linear_model_input(view: View, node: Node, _: int, affine: Affine) -> Arithm
 def _per_channel(node: Node, affine: Affine, axis: int, count: int, side: str) -> Affine:
     """The transform as one vector of `count` channels."""
     if not -affine.rank <= axis < affine.rank or set(affine.varying_axes) - {axis % affine.rank}:
-        raise CannotFold("axis", f"it varies along another axis than the {side} channels of {node}", node)
+        raise CannotFold("axis", f"it varies along an axis other than the {side} channels of {node}", node)
     if affine.shape[axis] not in (1, count):
         raise CannotFold("axis", f"it has {affine.shape[axis]} channels, and {node} has {count} {side} channels", node)
     vector = affine.reshaped([-1])
@@ -168,14 +181,17 @@ def _as_bias(layer: Linear, channel: Affine) -> Affine:
 
 
 def _bias(plan: FoldPlan, layer: Linear) -> tuple[Array, Tensor]:
-    """What the layer adds to its result, and a tensor whose type and storage a new bias should have."""
+    """The layer's bias, times a Gemm's `beta`, and a tensor whose type and storage a new bias should copy."""
     node = layer.node
     if not plan.has(node, BIAS):
         like = quantized.float_part(plan.view, node, layer.weight_position)
-        factor, values = 1.0, np.zeros((), np.float32)
+        factor = 1.0
+        values = np.zeros((), np.float32)
     else:
         like = plan.get(node, BIAS)
-        factor, values = 1.0 if (node, BIAS) in plan.constants else node.attribute("beta", 1.0), like.wide()
+        # A bias that this plan has already replaced includes beta.
+        factor = 1.0 if (node, BIAS) in plan.constants else node.attribute("beta", 1.0)
+        values = like.wide()
         lengths = (layer.outputs.count,) if node.op in CONVOLUTIONS else (1, layer.outputs.count)
         if node.op != "MatMul" and (like.shape or (1,))[-1] not in lengths:
             raise CannotFold("invalid-parameters", f"the bias of {node} does not have one value for each channel", node)
@@ -187,7 +203,7 @@ def _bias(plan: FoldPlan, layer: Linear) -> tuple[Array, Tensor]:
 
 
 def _bias_add(view: View, layer: Linear, shape: tuple[int, ...]) -> tuple[Node, int] | None:
-    """The Add of a constant that serves a MatMul as its bias."""
+    """The Add that serves as a MatMul's bias, and the position of its constant, if there is such a node."""
     add = layer.node.graph.sole_consumer(layer.node.output) if layer.node.op == "MatMul" else None
     if add is None or add.op != "Add" or add in view.excluded or (position := constant_operand(view, add)) is None:
         return None
@@ -197,11 +213,12 @@ def _bias_add(view: View, layer: Linear, shape: tuple[int, ...]) -> tuple[Node, 
 def _scale_weights(
     plan: FoldPlan, node: Node, position: int, channels: ChannelLayout, channel: Affine
 ) -> tuple[Array, Array]:
+    """Plan to scale a layer's weights by channel. Returns each channel's largest absolute weight, before and after."""
     tensor, std, gamma = plan.get(node, position), channel.std, channel.gamma
     before = weights.maxima(tensor, channels)
     if not np.isfinite(before).all():
         raise CannotFold("invalid-parameters", f"a weight of {node} is NaN or infinite", node)
-    # In the order and type of the fold itself, so that an overflow between its two steps shows too.
+    # This uses the same order of operations and type as the fold, so that an intermediate overflow is caught too.
     after = np.abs(gamma * before.astype(np.promote_types(gamma.dtype, working_type(tensor.elem_type))) / std)
     numerics.check_overflow(after, tensor.elem_type, node)
     numerics.check_underflow(before, after, gamma, tensor.elem_type, node)

@@ -21,6 +21,8 @@ from bnfold.graph.index import Node
 
 
 class PassThrough(NamedTuple):
+    """The rules that move a transform backward and forward across one operator."""
+
     backward: Callable[[View, Node, Transforms, ShiftOperand], Transforms]
     forward: Callable[[View, Node, Transforms], Transforms]
     # Whether a lone Mul or Add may cross it.
@@ -30,26 +32,27 @@ class PassThrough(NamedTuple):
 
 
 def pass_backward(view: View, node: Node, wanted: Transforms, shift_operand: ShiftOperand) -> Transforms:
+    """The transforms on a node's inputs that have the effect of `wanted` on its outputs."""
     transforms = PASS_THROUGH[node.op].backward(view, node, wanted, shift_operand)
     assert len(transforms) == len(node.inputs), f"the rule for {node.op} must answer for each input"
     return transforms
 
 
 def pass_forward(view: View, node: Node, pending: Transforms) -> Transforms:
+    """The transforms on a node's outputs that have the effect of `pending` on its inputs."""
     transforms = PASS_THROUGH[node.op].forward(view, node, pending)
     assert len(transforms) == len(node.outputs), f"the rule for {node.op} must answer for each output"
+    if not PASS_THROUGH[node.op].selects:
+        return transforms
     # The transform may be the identity on the selected channels.
-    return (
-        [None if transform and transform.is_identity else transform for transform in transforms]
-        if PASS_THROUGH[node.op].selects
-        else transforms
-    )
+    return [None if transform and transform.is_identity else transform for transform in transforms]
 
 
 def follow_channels(view: View, node: Node, numbers: Sequence[Array | None]) -> list[Array | None]:
-    """Given a number from 1 up for each channel of the inputs, the numbers at the outputs. 0 is any other channel.
+    """Trace numbered channels from a node's inputs to its outputs.
 
-    The forward rules move a scale with its channel, so a scale of `number + 1` shows where each channel goes.
+    The channels of interest are numbered from 1, and 0 stands for any other. The forward rules move a scale along with
+    its channel, so a scale of `number + 1` shows where each channel goes.
     """
     scales = [
         None if channels is None else Affine.of(np.zeros(channels.shape), gamma=channels + 1) for channels in numbers
@@ -67,7 +70,10 @@ def _single_input(
     arithmetic: bool = True,
     selects: bool = False,
 ) -> PassThrough:
-    """From the first input to the first output. The operator may have `outputs`; the transform affects no other."""
+    """Build the rules of an operator that passes a transform between its first input and its first output.
+
+    The operator may have up to `outputs` outputs, and the transform must not affect the others.
+    """
 
     def backward(view: View, node: Node, wanted: Transforms, _: ShiftOperand) -> Transforms:
         if wanted[0] is None or any(wanted[1:]):
@@ -85,7 +91,7 @@ def _join(
     forward: Callable[[View, Node, Transforms], Affine],
     arithmetic: bool = True,
 ) -> PassThrough:
-    """From any of the inputs to the one output."""
+    """Build the rules of an operator that combines several inputs into one output."""
     return PassThrough(
         lambda view, node, wanted, shift_operand: backward(view, node, _data_transform(node, wanted), shift_operand),
         lambda view, node, pending: [forward(view, node, pending)],
@@ -94,6 +100,7 @@ def _join(
 
 
 def _data_transform(node: Node, transforms: Transforms) -> Affine:
+    """The transform on the first tensor. Refuses if any other tensor has one."""
     if transforms[0] is None or any(transforms[1:]):
         raise CannotFold("no-layer", f"{node} reads it as a parameter", node)
     return transforms[0]

@@ -15,28 +15,33 @@ from bnfold.graph.index import Node
 from bnfold.graph.proto import NodeProto
 from bnfold.graph.tensors import InMemory, Recomputed, Tensor
 
-# In quantization steps: a weight this close to its integer rounds to it in every runtime.
+# A weight that is within this many quantization steps of an integer rounds to that integer in every runtime.
 _SAFE_STEP = 0.49
 
 
 def dequantizer(node: Node, position: int) -> Node | None:
+    """The DequantizeLinear that produces a node's input, if there is one."""
     name = node.input(position)
     producer = node.graph.scope(name).producers.get(name)
     return producer if producer and producer.op == "DequantizeLinear" else None
 
 
 def _quantizer(dequantize: Node) -> Node | None:
-    """Training with quantization leaves float weights, which the model quantizes and dequantizes as it runs."""
+    """The QuantizeLinear before a DequantizeLinear, if there is one.
+
+    Quantization-aware training leaves float weights, which the model quantizes and dequantizes as it runs.
+    """
     producer = dequantize.graph.producers.get(dequantize.input(0))
     return producer if producer and producer.op == "QuantizeLinear" else None
 
 
 def weight_shape(view: View, node: Node, position: int) -> tuple[int, ...]:
+    """The shape of a layer's constant weights, whether they are quantized or not."""
     source = dequantizer(node, position)
     if source is None:
         return view.parameter(node, position).shape
-    if fake := _quantizer(source):
-        return view.parameter(fake, 0).shape
+    if quantize := _quantizer(source):
+        return view.parameter(quantize, 0).shape
     shape = view.shapes.quick(source.graph, source.input(0)).shape
     stored = source.input(0) in source.graph.scope(source.input(0)).initializers or view.is_constant(source, 0)
     if not stored or shape is None:
@@ -47,7 +52,7 @@ def weight_shape(view: View, node: Node, position: int) -> tuple[int, ...]:
 
 
 def float_part(view: View, node: Node, position: int) -> Tensor:
-    """A tensor with the type and the storage of the weights, as the layer reads them."""
+    """A tensor that has the float type in which the layer reads its weights, and is external if they are."""
     source = dequantizer(node, position)
     if source is None:
         return view.parameter(node, position)
@@ -56,10 +61,13 @@ def float_part(view: View, node: Node, position: int) -> Tensor:
 
 
 def scale(plan: FoldPlan, layer: Node, position: int, channels: ChannelLayout, channel: Affine) -> None:
-    view, node = plan.view, dequantizer(layer, position)
+    """Plan to scale a layer's quantized weights by changing the scales of their DequantizeLinear."""
+    view = plan.view
+    node = dequantizer(layer, position)
     assert node
-    scales, factors = view.parameter(node, 1), channel.scale.astype(np.float64)
-    # How far from 1 rounding leaves the product of a Div and the normalization that cancels it.
+    scales = view.parameter(node, 1)
+    factors = channel.scale.astype(np.float64)
+    # A Div and the normalization that cancels it multiply to 1 only up to this rounding error.
     near = 4 * FLOATS[FLOAT].epsilon + 1.25 * FLOATS[scales.elem_type].epsilon
     if (np.abs(factors - 1) <= near).all():
         return
@@ -73,19 +81,21 @@ def scale(plan: FoldPlan, layer: Node, position: int, channels: ChannelLayout, c
     view.require_editable(node)
 
     # A quantization scale must stay positive, so a sign or a zero goes into the integers.
-    signs, before = np.sign(factors).astype(np.int64), scales.wide().reshape(-1)
+    signs = np.sign(factors).astype(np.int64)
+    before = scales.wide().reshape(-1)
     after = np.where(magnitudes == 0, before, before * magnitudes)
     numerics.check_underflow(np.abs(before), np.abs(after), np.ones(1), scales.elem_type, layer)
-    fake, own = _quantizer(node), _own_dequantizer(plan, layer, position, node)
-    plan.put(own, 1, after.reshape(scales.shape), scales)
-    if fake:
-        _scale_float_weights(plan, layer, fake, own, channels, factors)
+    quantize = _quantizer(node)
+    dequantize = _unshared_dequantizer(plan, layer, position, node)
+    plan.put(dequantize, 1, after.reshape(scales.shape), scales)
+    if quantize:
+        _scale_float_weights(plan, layer, quantize, dequantize, channels, factors)
     elif (signs <= 0).any():
         if not view.is_constant(node, 0):
             raise _out_of_range(view, layer)
         integers = view.constant(node, 0)
-        mirror = _mirroring(plan, layer, own, integers.array(), channels, signs)
-        plan.constants[own, 0] = Recomputed(lambda: mirror(integers.array()), integers)
+        mirror = _mirroring(plan, layer, dequantize, integers.array(), channels, signs)
+        plan.constants[dequantize, 0] = Recomputed(lambda: mirror(integers.array()), integers)
 
 
 def _require_per_channel(view: View, layer: Node, node: Node, channels: ChannelLayout) -> None:
@@ -96,8 +106,8 @@ def _require_per_channel(view: View, layer: Node, node: Node, channels: ChannelL
         )
 
 
-def _own_dequantizer(plan: FoldPlan, layer: Node, position: int, node: Node) -> Node:
-    """The node itself or, if other layers read it too, a copy for this one."""
+def _unshared_dequantizer(plan: FoldPlan, layer: Node, position: int, node: Node) -> Node:
+    """The DequantizeLinear to edit for this layer: the node itself, or a copy if other layers read it too."""
     if node.graph.sole_consumer(node.output) is layer:
         plan.changed[node.graph, node.output] = None
         return node
@@ -111,7 +121,7 @@ def _own_dequantizer(plan: FoldPlan, layer: Node, position: int, node: Node) -> 
 def _scale_float_weights(
     plan: FoldPlan, layer: Node, quantize: Node, dequantize: Node, channels: ChannelLayout, factors: Array
 ) -> None:
-    """Scale the weights and their quantization scales together, so that each keeps its integer, up to sign."""
+    """Scale float weights and their quantization scales together, so that each weight keeps its integer, up to sign."""
     view = plan.view
     view.require_editable(quantize)
     stored, steps, zero = view.parameter(quantize, 0), view.parameter(quantize, 1), view.optional(quantize, 2)
@@ -142,7 +152,7 @@ def _scale_float_weights(
         wanted = mirror(quantized(stored.array(), steps, zero))
         weights = (stored.wide() * per_channel(factors)).astype(stored.array().dtype)
         on_grid = (wanted.astype(np.float64) - per_channel(zero_after)) * per_channel(new_steps.array())
-        # A weight near the middle between two steps, or past the last one, might now round the other way.
+        # A weight that is near a rounding boundary, or outside the integer range, might now round differently.
         is_safe = np.abs(weights - on_grid) < _SAFE_STEP * per_channel(new_steps.array())
         return np.where(is_safe, weights, on_grid).astype(weights.dtype)
 
@@ -150,7 +160,9 @@ def _scale_float_weights(
     numerics.check_overflow(weights, stored.elem_type, layer)
     if not np.array_equal(quantized(weights, new_steps, zero_after), mirror(integers)):
         raise CannotFold(
-            "quantized", f"the weights of {layer} would not keep their integers in {type_name(stored.elem_type)}", layer
+            "quantized",
+            f"after folding, the {type_name(stored.elem_type)} weights of {layer} would quantize to other integers",
+            layer,
         )
     plan.constants |= {(quantize, 0): Recomputed(scaled, stored), (quantize, 1): new_steps}
     plan.constants |= {(quantize, 2): new_zero} if new_zero else {}
@@ -158,6 +170,7 @@ def _scale_float_weights(
 
 
 def _same_grid(view: View, quantize: Node, dequantize: Node) -> bool:
+    """Whether a QuantizeLinear and a DequantizeLinear use the same scales, zero points and axis, without blocks."""
     parameters = [[view.optional(node, position) for position in (1, 2)] for node in (quantize, dequantize)]
     same_axis = view.parameter(quantize, 1).size == 1 or quantize.attribute("axis", 1) == dequantize.attribute(
         "axis", 1
@@ -173,17 +186,23 @@ def _same_grid(view: View, quantize: Node, dequantize: Node) -> bool:
 def _mirroring(
     plan: FoldPlan, layer: Node, node: Node, integers: Array, channels: ChannelLayout, signs: Array
 ) -> Callable[[Array], Array]:
-    """The function that makes each channel's integers mean `sign` times what they did. It may move the zero points."""
+    """Return a function that multiplies each channel's quantized values by its sign, which is -1, 0 or 1.
+
+    A negative sign mirrors the integers about the zero point. If they would leave their range, this plans a new zero
+    point too.
+    """
     if node.input(2) and not plan.view.is_constant(node, 2):
         raise _out_of_range(plan.view, layer)
-    given, limits = plan.view.optional(node, 2), np.iinfo(integers.dtype)
+    given = plan.view.optional(node, 2)
+    limits = np.iinfo(integers.dtype)
     zero = old_zero = np.zeros_like(signs) + (0 if given is None else given.reshape(-1))
     highest, lowest = (np.full(channels.count, extreme) for extreme in (limits.min, limits.max))
     channels.reduce(np.maximum, integers, 0, highest)
     channels.reduce(np.minimum, integers, 0, lowest)
     escapes = (signs < 0) & ((2 * old_zero - highest < limits.min) | (2 * old_zero - lowest > limits.max))
     if escapes.any():
-        # Mirroring the zero point too always fits, but kernels that need one zero point for all channels would break.
+        # With a mirrored zero point the integers always fit. But if all channels share one zero point, a kernel may
+        # depend on that, so it must not change.
         if given is None or not np.ptp(old_zero):
             raise _out_of_range(plan.view, layer)
         zero = np.where(escapes, limits.min + limits.max - old_zero, old_zero)

@@ -1,4 +1,4 @@
-"""Follows an affine transform through a reshape, by the positions of elements and never by guessing from sizes."""
+"""Moves an affine transform across a reshape, by tracking the positions of elements."""
 
 from collections import Counter
 from math import prod
@@ -14,7 +14,7 @@ _MAX_PATTERN = 1 << 22
 
 
 def follow(node: Node, affine: Affine, near: Shape, far: Shape) -> Affine:
-    """The transform on a tensor of shape `near`, as a transform on the same elements in the shape `far`."""
+    """Re-express a transform on a tensor of shape `near` for the same elements reshaped to `far`."""
     unknown = CannotFold(
         "unknown-shape", f"the shapes around {node} are not known well enough to follow the channels", node
     )
@@ -52,16 +52,18 @@ def _sizes(shape: Shape) -> list[int] | None:
 
 
 def _product(shape: Shape) -> tuple[int, Counter[str | None]]:
+    """A shape's number of elements, as the product of its known sizes and a count of its symbolic ones."""
     numbers = [size for size in shape if isinstance(size, int)]
     return prod(numbers), Counter(size for size in shape if not isinstance(size, int))
 
 
 def _equal(first: Shape, second: Shape) -> bool:
+    """Whether two shapes are known to have the same number of elements."""
     return None not in first and _product(first) == _product(second)
 
 
 def _completed(shape: Shape, other: Shape) -> Shape:
-    """Work out a dimension, such as Reshape's -1, from the fact that both shapes have as many elements."""
+    """Fill in one unknown dimension, such as a Reshape's -1, given that both shapes hold equally many elements."""
     (number, symbols), (other_number, other_symbols) = _product(shape), _product(other)
     extra = symbols - other_symbols
     if None in other or other_symbols - symbols or extra.total() != 1 or other_number % number:

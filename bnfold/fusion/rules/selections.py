@@ -1,6 +1,7 @@
-"""Pass-through operators that pick, part or regroup channels: Split, Slice, Gather, DepthToSpace and SpaceToDepth.
+"""Pass-through rules for operators that select or regroup channels.
 
-Each says which channel of one side every channel of the other side is. A transform follows by that list of indices.
+These are Split, Slice, Gather, DepthToSpace and SpaceToDepth. Each rule works out the indices that map the channels on
+one side of the node to those on the other, and moves the transform by those indices.
 """
 
 from collections.abc import Iterator
@@ -19,16 +20,18 @@ from bnfold.graph.index import Node
 
 def split_backward(view: View, node: Node, wanted: Transforms, _: ShiftOperand) -> Transforms:
     first = next(transform for transform in wanted if transform)
-    axis, others = node.attribute("axis", 0) % first.rank, [None] * (len(node.inputs) - 1)
+    axis = node.attribute("axis", 0) % first.rank
+    others = [None] * (len(node.inputs) - 1)
     read = [affine for affine, name in zip(wanted, node.outputs, strict=True) if affine or node.graph.is_read(name)]
     if first.shape[axis] == 1 and all(part and part.shape == first.shape and part.same_as(first) for part in read):
         if len(read) < len(wanted):
             raise CannotFold("shared", f"{node} has other results, which would change too", node)
         return [first, *others]
-    parts, sizes = [transform or first.identity() for transform in wanted], _split_sizes(view, node, axis)
+    parts = [transform or first.identity() for transform in wanted]
+    sizes = _split_sizes(view, node, axis)
     if any(set(part.varying_axes) - {axis} for part in parts):
         raise CannotFold(
-            "shared", f"{node} splits along another axis than the channels, so all of its outputs would change", node
+            "shared", f"{node} splits along an axis other than the channels, so all of its outputs would change", node
         )
     if any(part.shape[axis] not in (1, size) for part, size in zip(parts, sizes, strict=True)):
         raise wrong_length(node)
@@ -49,7 +52,7 @@ def slice_(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 
 def gather(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
-    """The indices' own axes take the place of one axis of the data."""
+    """Move a transform across a Gather, whose output has the axes of the indices in place of one axis of the data."""
     index_rank = view.rank(node, node.input(1))
     data_rank = affine.rank if forward else affine.rank + 1 - index_rank
     if data_rank < 1 or data_rank - 1 + index_rank < 1:
@@ -74,7 +77,10 @@ def gather(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 
 def depth_and_space(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
-    """Each channel of the shallow side corresponds to blocksize^2 channels of the deep side."""
+    """Move a transform across a DepthToSpace or SpaceToDepth.
+
+    Each channel of the spatial side corresponds to blocksize^2 channels of the depth side.
+    """
     block = node.attribute("blocksize", 0) ** 2
     if affine.rank != 4 or block < 1:
         raise CannotFold("axis", f"{node} does not fit the rank of its input", node)
@@ -91,7 +97,8 @@ def depth_and_space(view: View, node: Node, affine: Affine, forward: bool) -> Af
 
 
 def _split_sizes(view: View, node: Node, axis: int, length: int | None = None) -> list[int]:
-    given, count = view.sizes(node, 1) if node.input(1) else node.attribute("split"), len(node.outputs)
+    given = view.sizes(node, 1) if node.input(1) else node.attribute("split")
+    count = len(node.outputs)
     if node.input(1) and given is None:
         raise CannotFold("unknown-shape", f"the sizes of the parts of {node} are not known in advance", node)
     if given is None:
@@ -105,7 +112,7 @@ def _split_sizes(view: View, node: Node, axis: int, length: int | None = None) -
 
 
 def _sliced_axes(view: View, node: Node, affine: Affine, forward: bool) -> Iterator[tuple[int, Array, int]]:
-    """Each sliced axis along which the transform varies, the indices that it keeps, and its length before."""
+    """Yield (axis, kept indices, input length) for each sliced axis along which the transform varies."""
     has_inputs = len(node.inputs) > 1
     count = view.dim(node, node.input(1), 0) if has_inputs and not node.input(3) else len(node.attribute("starts", ()))
     axes = [axis % affine.rank for axis in view.listed(node, "axes", 3) or range(count)]
@@ -133,7 +140,7 @@ def _picked(affine: Affine, axis: int, indices: Array) -> Affine:
 
 
 def _scattered(node: Node, affine: Affine, axis: int, indices: Array, length: int) -> Affine:
-    """The transform on `length` channels from which `indices` pick `affine`. Other channels are left alone."""
+    """Scatter a transform to `indices` among `length` channels, with the identity on the other channels."""
     if affine.shape[axis] != len(indices):
         raise wrong_length(node)
     whole = Affine.of(np.zeros((*affine.shape[:axis], length, *affine.shape[axis + 1 :]), affine.terms.dtype))

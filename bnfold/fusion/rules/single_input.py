@@ -18,6 +18,7 @@ from bnfold.graph.index import Node
 
 
 def pads(node: Node, kernel: Iterable[int]) -> bool:
+    """Whether a Conv or a pool with this kernel size pads its input."""
     if node.attribute("auto_pad", "NOTSET").startswith("SAME"):
         return any(size > 1 for size in kernel)
     return any(node.attribute("pads", ()))
@@ -45,6 +46,7 @@ def cast(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 
 def rectifier(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
+    """Move a positive scale across a Relu, LeakyRelu or PRelu, for which f(s * x) = s * f(x)."""
     if affine.shifts:
         raise CannotFold("nonlinear", f"a shift can't cross {node}", node)
     if (affine.scale < 0).any():
@@ -119,7 +121,7 @@ def pad(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 
 def resize(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
-    # Each result is a weighted mean of inputs, so a transform passes along every axis that isn't resampled.
+    # Each output is a weighted mean of inputs, so a transform can cross if it is constant along the resampled axes.
     coordinates = node.attribute("coordinate_transformation_mode")
     if coordinates == "tf_crop_and_resize":
         raise CannotFold("padding", f"{node} fills what lies outside its crop with a constant", node)
@@ -149,10 +151,13 @@ def _require_order_kept(node: Node, affine: Affine) -> None:
 
 
 def _require_no_empty_window(view: View, node: Node) -> None:
-    """A window that holds only padding gives a constant, which a transform of the input doesn't change."""
+    """Refuse a pool in which a window may hold only padding, since no transform of the input affects that output."""
     kernel = node.attribute("kernel_shape", ())
-    amounts, dilations = node.attribute("pads", ()), node.attribute("dilations") or [1] * len(kernel)
-    for axis, (size, dilation) in enumerate(zip(kernel, dilations, strict=False) if pads(node, kernel) else ()):
+    amounts = node.attribute("pads", ())
+    dilations = node.attribute("dilations") or [1] * len(kernel)
+    if not pads(node, kernel):
+        return
+    for axis, (size, dilation) in enumerate(zip(kernel, dilations, strict=False)):
         lies_outside = max(amounts[axis :: len(kernel)], default=0) > (size - 1) * dilation
         steps_over = dilation > 1 and (view.shapes.dim(node.graph, node.input(0), axis + 2) or 0) < dilation
         if lies_outside or steps_over:
@@ -160,6 +165,7 @@ def _require_no_empty_window(view: View, node: Node) -> None:
 
 
 def _overhangs(view: View, node: Node) -> bool:
+    """Whether, with `ceil_mode`, a pool's last window may extend past the end of its input."""
     kernel = node.attribute("kernel_shape", ())
     strides, dilations = (node.attribute(name, [1] * len(kernel)) for name in ("strides", "dilations"))
     for axis, (size, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=False), 2):

@@ -12,7 +12,7 @@ from bnfold.fusion.rewriting import numerics
 from bnfold.fusion.rewriting.affine import Affine
 from bnfold.fusion.rewriting.chain_values import epsilon_of, from_channel_axis, operand_values, stored_transform
 from bnfold.fusion.rewriting.chains import Link, link_at, next_link
-from bnfold.fusion.rewriting.plan import BIAS, Arithmetic, FoldPlan
+from bnfold.fusion.rewriting.plan import BIAS, FoldPlan, WeightUpdate
 from bnfold.fusion.rewriting.reasons import CannotFold
 from bnfold.fusion.rewriting.view import View
 from bnfold.fusion.rules import layers
@@ -27,31 +27,33 @@ def _aligned(node: Node, affine: Affine, shape: tuple[int, ...]) -> Affine:
     """The transform in the shape of a normalization's own parameters."""
     spread = shape if node.op in LAYER_NORMS else from_channel_axis(shape, affine.rank)
     if len(spread) > affine.rank or not affine.fits(spread):
-        raise CannotFold("axis", f"it varies along another axis than the parameters of {node}", node)
+        raise CannotFold("axis", f"it varies along an axis other than the parameters of {node}", node)
     return affine.with_rank(len(spread)).broadcast(spread).reshaped(shape)
 
 
-def _normalization_output(view: View, node: Node, affine: Affine) -> Arithmetic:
+def _normalization_output(view: View, node: Node, affine: Affine) -> WeightUpdate:
+    """Fold a transform that follows a normalization into that node's scale and bias."""
     if node.op == BATCH_NORM:
-        stored_transform(view, node)
-    own = _aligned(node, affine, view.parameter(node, 1).shape)
-    if node.op == "RMSNormalization" and own.shifts:
+        stored_transform(view, node)  # refuses training mode and invalid parameters
+    aligned = _aligned(node, affine, view.parameter(node, 1).shape)
+    if node.op == "RMSNormalization" and aligned.shifts:
         raise CannotFold("cost", f"{node} has no bias to take the shift", node)
-    if node.input(BIAS) and view.parameter(node, BIAS).shape != own.shape:
+    if node.input(BIAS) and view.parameter(node, BIAS).shape != aligned.shape:
         raise CannotFold("axis", f"the scale and bias of {node} differ in shape", node)
 
     def fold(plan: FoldPlan) -> None:
         scale = plan.get(node, 1)
-        if own.scales:
-            plan.put(node, 1, own.with_shift_times(0)(scale.wide()), scale)
-        if plan.has(node, BIAS) or own.shifts:
+        if aligned.scales:
+            plan.put(node, 1, aligned.with_shift_times(0)(scale.wide()), scale)
+        if plan.has(node, BIAS) or aligned.shifts:
             bias = plan.get(node, BIAS) if plan.has(node, BIAS) else InMemory(np.zeros((), np.float32), scale.elem_type)
-            plan.put(node, BIAS, own(bias.wide()), bias)
+            plan.put(node, BIAS, aligned(bias.wide()), bias)
 
     return fold
 
 
-def _batch_norm_input(view: View, node: Node, position: int, affine: Affine) -> Arithmetic:
+def _batch_norm_input(view: View, node: Node, position: int, affine: Affine) -> WeightUpdate:
+    """Fold a transform that precedes a BatchNormalization into that node's mean, variance and scale."""
     if position:
         raise CannotFold("no-layer", f"{node} reads it as a parameter", node)
     stored = stored_transform(view, node)
@@ -75,7 +77,10 @@ def _batch_norm_input(view: View, node: Node, position: int, affine: Affine) -> 
 
 
 def scale_and_shift_at(view: View, node: Node) -> tuple[Link, Link] | None:
-    """A per-channel scale and shift in a row, in either order, as every decomposed normalization starts."""
+    """The two links from `node` on, if they are a per-channel scale and shift in either order.
+
+    Every decomposed normalization starts that way.
+    """
     first = link_at(view, node)
     second = first and next_link(view, first)
     if not (first and second and len(first.axes) == 1 and first.axes == second.axes) or second.node in view.excluded:
@@ -83,16 +88,17 @@ def scale_and_shift_at(view: View, node: Node) -> tuple[Link, Link] | None:
     return (first, second) if (first.node.op in SCALING) != (second.node.op in SCALING) else None
 
 
-def _arithmetic_input(view: View, node: Node, _: int, affine: Affine) -> Arithmetic:
-    """With x = s * x' + t,
+def _arithmetic_input(view: View, node: Node, _: int, affine: Affine) -> WeightUpdate:
+    """Fold a transform that precedes a per-channel scale and shift into their two constants.
 
-    f * x + d = (f * s) * x' + (d + f * t)   and   f * (x + d) = (f * s) * (x' + (d + t) / s)
+    With `x = s * x' + t`, the form `f * x + d` becomes `(f * s) * x' + (d + f * t)`, and the form `f * (x + d)` becomes
+    `(f * s) * (x' + (d + t) / s)`.
     """
     links = scale_and_shift_at(view, node)
     assert links
     constants = [operand_values(view, link.node, 1 - link.position) for link in links]
     if not all(affine.fits(operand.shape) for operand in constants):
-        raise CannotFold("axis", f"it varies along another axis than the constant of {node}", node)
+        raise CannotFold("axis", f"it varies along an axis other than the constant of {node}", node)
     if not affine.scale.all() and (node.op not in SCALING or node.op == "Div"):
         raise CannotFold("ill-conditioned", f"{node} would have to be divided by a zero scale", node)
     numerics.check_cancellation(affine, view.shapes.elem_type(node.graph, links[0].data))
@@ -100,13 +106,15 @@ def _arithmetic_input(view: View, node: Node, _: int, affine: Affine) -> Arithme
     def fold(plan: FoldPlan) -> None:
         scale, shift = affine.scale.astype(np.float64), affine.shift
         for (link, position, _), constant in zip(links, constants, strict=True):
-            if link.op in SCALING:
-                values, shift = (
-                    (constant * scale, shift * constant) if link.op == "Mul" else (constant / scale, shift / constant)
-                )
+            if link.op == "Mul":
+                values, shift = constant * scale, shift * constant
+                scale = np.ones(())
+            elif link.op == "Div":
+                values, shift = constant / scale, shift / constant
                 scale = np.ones(())
             else:
-                values, shift = (constant + (shift if link.op == "Add" else -shift)) / scale, np.zeros(())
+                values = (constant + (shift if link.op == "Add" else -shift)) / scale
+                shift = np.zeros(())
             like = plan.get(link, 1 - position)
             plan.put(link, 1 - position, values.reshape(like.shape), like)
         plan.changed[node.graph, node.output] = None
@@ -114,27 +122,28 @@ def _arithmetic_input(view: View, node: Node, _: int, affine: Affine) -> Arithme
     return fold
 
 
-def constant_input(view: View, node: Node, position: int, affine: Affine) -> Arithmetic:
+def constant_input(view: View, node: Node, position: int, affine: Affine) -> WeightUpdate:
     """Apply a transform to the constant operand of a sum, a product or a Concat."""
     tensor = view.parameter(node, position)
     rank = max(len(tensor.shape), affine.rank - min(affine.varying_axes, default=affine.rank))
-    own = affine.with_rank(rank)
+    aligned = affine.with_rank(rank)
     padded = (1,) * (rank - len(tensor.shape)) + tensor.shape
-    if not own.fits(padded) and (tensor.size > 1 or node.op == "Concat"):
-        raise CannotFold("axis", f"the constant of {node} varies along another axis than the channels", node)
-    # A scalar grows to the transform's size, and so must not make the node's result grow too.
-    if not own.fits(padded) and any(view.dim(node, node.output, at) != affine.shape[at] for at in affine.varying_axes):
+    grows = not aligned.fits(padded)
+    if grows and (tensor.size > 1 or node.op == "Concat"):
+        raise CannotFold("axis", f"the constant of {node} varies along an axis other than the channels", node)
+    # A scalar grows to the transform's size, which must not make the node's result grow too.
+    if grows and any(view.dim(node, node.output, at) != affine.shape[at] for at in affine.varying_axes):
         raise CannotFold("axis", f"the result of {node} is broadcast over the channels", node)
     if tensor.size > MAX_GENERATED:
         raise CannotFold("too-large", f"the constant of {node} is too large to rewrite", node)
-    return lambda plan: plan.put(node, position, own(plan.get(node, position).wide()), tensor)
+    return lambda plan: plan.put(node, position, aligned(plan.get(node, position).wide()), tensor)
 
 
-OUTPUT_SIDE: dict[str, Callable[[View, Node, Affine], Arithmetic]] = {
+OUTPUT_SIDE: dict[str, Callable[[View, Node, Affine], WeightUpdate]] = {
     **dict.fromkeys(LINEAR, layers.linear_output),
     **dict.fromkeys(NORMALIZATIONS, _normalization_output),
 }
-INPUT_SIDE: dict[str, Callable[[View, Node, int, Affine], Arithmetic]] = {
+INPUT_SIDE: dict[str, Callable[[View, Node, int, Affine], WeightUpdate]] = {
     **dict.fromkeys(LINEAR, layers.linear_input),
     **dict.fromkeys(ARITHMETIC, _arithmetic_input),
     **dict.fromkeys(("LSTM", "GRU", "RNN"), layers.recurrent_input),

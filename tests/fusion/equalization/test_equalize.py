@@ -127,7 +127,7 @@ def test_a_scale_passes(case):
     make, layers = PASSES[case]
     result = equalized(model := build(make))
     assert (result.equalization.layers, result.equalization.nodes_added) == (layers, 0)
-    computing = [operators(each) - operators(build(in_constant_nodes)) for each in (fused(model), result.model)]
+    computing = [operators(version) - operators(build(in_constant_nodes)) for version in (fused(model), result.model)]
     assert computing[0] == computing[1]
     assert result.after.nodes <= bnfold.fuse(model, dry_run=True).after.nodes
 
@@ -144,7 +144,7 @@ def test_a_scale_stops(case):
 def test_what_is_excluded_is_pinned(excluded):
     model = build(lambda n: reader(n, n.Relu(uneven(n))))
     result = equalized(model, exclude=excluded)
-    before, after = ({node.name: node for node in each.graph.node} for each in (model, result.model))
+    before, after = ({node.name: node for node in version.graph.node} for version in (model, result.model))
     (name,) = (name for name in before if name.startswith(excluded.rstrip("*")))
     assert after[name] == before[name]
 
@@ -168,11 +168,11 @@ def snr_in_int8(model):
     """With each Conv's weights rounded to one scale."""
     rounded, values = copied(model), feeds(model)
     weights = {node.input[1] for node in model.graph.node if node.op_type == "Conv"}
-    for tensor in (each for each in rounded.graph.initializer if each.name in weights):
+    for tensor in (stored for stored in rounded.graph.initializer if stored.name in weights):
         array = numpy_helper.to_array(tensor).astype(np.float64)
         step = np.abs(array).max() / 127
         tensor.CopyFrom(numpy_helper.from_array((np.rint(array / step) * step).astype(np.float32), tensor.name))
-    exact, rough = (run(each, values)[0].astype(np.float64) for each in (model, rounded))
+    exact, rough = (run(version, values)[0].astype(np.float64) for version in (model, rounded))
     return 10 * np.log10(np.square(exact).sum() / np.square(rough - exact).sum())
 
 
@@ -241,7 +241,7 @@ def test_16_bit_weights_are_not_rounded_again(dtype):
     result = bnfold.fuse(model, equalize=True)
     for nth in (0, 1):
         before, after = (
-            constants(each)[input_of(each, "Conv", nth=nth)].astype(float) for each in (model, result.model)
+            constants(version)[input_of(version, "Conv", nth=nth)].astype(float) for version in (model, result.model)
         )
         assert np.array_equal(np.frexp(before)[0], np.frexp(after)[0]) and not np.array_equal(before, after)
 
@@ -266,7 +266,9 @@ def test_extreme_and_dead_channels_stay_within_their_type(dtype, rows, bias):
     result = bnfold.fuse(model, equalize=True)
     smallest = np.finfo(dtype).smallest_normal
     for position, nth in ((1, 0), (2, 0), (1, 1)):
-        before, after = (constants(each)[input_of(each, "Gemm", position, nth)] for each in (model, result.model))
+        before, after = (
+            constants(version)[input_of(version, "Gemm", position, nth)] for version in (model, result.model)
+        )
         assert np.isfinite(after).all() and np.array_equal(after == 0, before == 0)
         assert (after.max(0) >= np.minimum(before.max(0), smallest)).all()
     assert_equivalent(model, result.model, 3e-3 if dtype == np.float16 else 1e-5)
@@ -288,7 +290,7 @@ def test_external_data_gives_the_same_weights(save):
     )
     result = bnfold.fuse(save(model, external=True), equalize=True)
     stored = onnx.load(result.output, load_external_data=False)
-    assert result.output.stat().st_size < 5000 and any(each.external_data for each in stored.graph.initializer)
+    assert result.output.stat().st_size < 5000 and any(tensor.external_data for tensor in stored.graph.initializer)
     expected = constants(fused(model, equalize=True))
     assert all(np.array_equal(values, expected[name]) for name, values in constants(onnx.load(result.output)).items())
 
@@ -361,4 +363,4 @@ def test_a_fold_that_makes_the_file_grow_says_so():
         return [n.bn(n.Conv(x, weights), 64) for _ in range(2)]
 
     result = bnfold.fuse(build(shared))
-    assert result.folded and any("the model grows" in each for each in result.warnings)
+    assert result.folded and any("the model grows" in warning for warning in result.warnings)

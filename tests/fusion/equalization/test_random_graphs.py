@@ -43,8 +43,9 @@ def random_case(seed):
         tensors.append(activation_step(n, x) if n.rng.random() < 0.4 else random_step(n, x, pick))
     read = {name for node in n.nodes for name in node.input}
     model = n.model(*(n.conv(name) for name in dict.fromkeys(tensors[1:]) if name not in read), value_info=seed % 4 < 2)
-    for node in model.graph.node if seed % 3 == 0 else ():
-        node.ClearField("name")
+    if seed % 3 == 0:
+        for node in model.graph.node:
+            node.ClearField("name")
     return model, {"equalize_activations": bool(seed % 2), "target": ("onnx", "onnxruntime")[seed % 5 == 0]}
 
 
@@ -75,8 +76,8 @@ def check_verdicts(seed):
 @pytest.mark.parametrize("seeds", [range(40), range(40, 80)], ids=str)
 def test_random_graphs_keep_their_values(seeds):
     found = [check_values(seed) for seed in seeds]
-    assert np.mean([each.layers > 0 for each in found]) > 0.7
-    assert any(each.nodes_added for each in found)
+    assert np.mean([equalization.layers > 0 for equalization in found]) > 0.7
+    assert any(equalization.nodes_added for equalization in found)
 
 
 def test_they_verify_and_a_fault_in_them_is_caught():

@@ -82,7 +82,7 @@ def test_the_strongest_entries_hold_the_peak_of_each_row_and_column():
     entries, sparse = strongest(weights, before, after), np.zeros((6, 10))
     sparse[entries.outputs, entries.inputs] = entries.magnitudes
     for axis in (0, 1):
-        assert np.array_equal(*((each * after[:, None] / before).max(axis) for each in (dense, sparse)))
+        assert np.array_equal(*((maxima * after[:, None] / before).max(axis) for maxima in (dense, sparse)))
 
 
 def brute_noise(model, network, predicted, scales):
@@ -101,9 +101,9 @@ def brute_noise(model, network, predicted, scales):
             energy = predicted.variance[into] + 5 * predicted.mean[into] ** 2
             total += step**2 / 12 * energy * hidden.get(into, 1) ** 2 * harm[out] / hidden.get(out, 1) ** 2
     for channels in (network.layers[1].inputs, network.layers[1].outputs):
-        own = np.array([hidden.get(each, 1) for each in channels])
-        values = predicted.values[channels] * own[:, None]
-        total += ((values.max() - min(values.min(), 0)) / 255) ** 2 / 12 * (harm[channels] / own**2).sum()
+        channel_scales = np.array([hidden.get(channel, 1) for channel in channels])
+        values = predicted.values[channels] * channel_scales[:, None]
+        total += ((values.max() - min(values.min(), 0)) / 255) ** 2 / 12 * (harm[channels] / channel_scales**2).sum()
     return total
 
 
@@ -134,8 +134,8 @@ def test_the_noise_and_its_slopes(small):
 def test_the_cost_of_rounding_matches_samples():
     rng = np.random.default_rng(0)
     weights, mean, variance = rng.uniform(-9, 9, (1, 3, 2, 4)), np.array([1.0, -0.3]), np.array([0.5, 2.0])
-    alike, own = rng.standard_normal((SAMPLES, 2, 1)), rng.standard_normal((SAMPLES, 2, 4))
-    inputs = mean[:, None] + np.sqrt(variance[:, None] / 2) * (alike + own)
+    alike, independent = rng.standard_normal((SAMPLES, 2, 1)), rng.standard_normal((SAMPLES, 2, 4))
+    inputs = mean[:, None] + np.sqrt(variance[:, None] / 2) * (alike + independent)
     errors = np.einsum("oik,nik->no", np.rint(weights[0] * 0.9) / 0.9 - weights[0], inputs)
     np.testing.assert_allclose(
         rounding.rounding_costs(weights, np.array([0.9, 0.8]), mean, variance)[0].ravel(),
