@@ -59,7 +59,7 @@ def plan_forward_or_compensated(view: View, chain: Chain, failures: FailureCache
             return _backward(view, chain, affine, failures, compensate=True)
         except CannotFold as before:
             specific = min(before, after, key=lambda obstacle: (not obstacle.flag, obstacle.code in _GENERIC_CODES))
-            reason = f"before it, {before.reason}; after it, {after.reason}"
+            reason = f"it can't fold backward, because {before.reason}; nor forward, because {after.reason}"
             raise CannotFold(specific.code, reason, *before.blockers, *after.blockers) from None
 
 
