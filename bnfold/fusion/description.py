@@ -24,7 +24,8 @@ from bnfold.report.contents import (
 from bnfold.verification import description as verification
 from bnfold.wording import counted, files_written, limited, listed, quoted, shortened
 
-_FATES = {
+# How each kind of fold is worded, before the operators that it went into.
+_FOLD_WORDING = {
     "backward": "into",
     "forward": "into the following",
     "compensated": "with compensation into",
@@ -43,7 +44,8 @@ _STAGES = ("original", "folded", "equalized")
 
 
 def describe(result: FuseResult) -> Description:
-    check, before, after = Description(""), result.before, result.after
+    before, after = result.before, result.after
+    check = Description("")
     if result.verification is not None:
         check = verification.describe(result.verification, with_message=result.verification.ok)
     return Description(
@@ -62,6 +64,7 @@ def describe(result: FuseResult) -> Description:
 
 
 def _verdict(result: FuseResult) -> str:
+    """The summary's conclusion, in one or two sentences."""
     if result.status != "ok":
         return f"{result.message}. No model was written."
     share = f"{result.after.normalizations} of {counted(result.before.normalizations, 'normalization')}"
@@ -85,7 +88,8 @@ def _equalizing_verdict(result: FuseResult) -> str:
     helped, did_not_help = ("helped", "did not help") if result.is_applied else ("would help", "would not help")
     if not gains:
         return f"Equalizing {did_not_help}: it found no layer to rescale."
-    bits, layers = round(sum(gains) / len(gains), 1), counted(len(gains), "rescaled layer")
+    bits = round(sum(gains) / len(gains), 1)
+    layers = counted(len(gains), "rescaled layer")
     change = f"{'gain' if bits > 0 else 'lose'} {abs(bits)} bits" if bits else "gain nothing"
     effect = f"with one int8 scale for a layer, the weights of {layers} {change} on average"
     if bits <= 0:
@@ -127,9 +131,9 @@ def _fold_lines(result: FuseResult, verbose: bool) -> Iterator[str]:
     """One line for each kind of fold, most frequent first. With `verbose`, each is followed by its nodes."""
     kinds: dict[tuple[str, str], list[Folded]] = defaultdict(list)
     for fold in result.folded:
-        kinds[_subject(fold, 1), _fate(fold)].append(fold)
+        kinds[_subject(fold, 1), _how_folded(fold)].append(fold)
     for folds in sorted(kinds.values(), key=len, reverse=True):
-        yield f"{_subject(folds[0], len(folds))} {_fate(folds[0])}{_activations(folds)}"
+        yield f"{_subject(folds[0], len(folds))} {_how_folded(folds[0])}{_activations(folds)}"
         if verbose:
             yield from (f"  `{fold.node}` -> {', '.join(quoted(fold.into))}" for fold in folds)
     if result.folded:
@@ -149,12 +153,13 @@ def _subject(fold: Folded, count: int) -> str:
     return f"{counted(count, noun)} ({' + '.join(fold.spelling)})"
 
 
-def _fate(fold: Folded) -> str:
+def _how_folded(fold: Folded) -> str:
     """How a node was folded and into which operators, such as "into Conv"."""
-    return f"{_FATES[fold.kind]} {', '.join(dict.fromkeys(fold.into_ops))}"
+    return f"{_FOLD_WORDING[fold.kind]} {', '.join(dict.fromkeys(fold.into_ops))}"
 
 
 def _activations(folds: list[Folded]) -> str:
+    """A note on the activations after these folds, such as " (3 Relu activations kept)"."""
     # The JSON has Arm's names for a Clip, such as "bounded Relu".
     found = Counter(
         ("Clip" if fold.activation.endswith("bounded Relu") else fold.activation, fold.activation_merged)
@@ -184,6 +189,7 @@ def _gain(suggestion: Suggestion) -> str:
 
 
 def _kept_fact(heading: str, kept: Sequence[Kept]) -> Fact:
+    """The summary's lines on the kept nodes: each reason with its hint and an example, or with -v every node."""
     groups = _by_reason(kept)
     lines, verbose_lines = list[str](), list[str]()
     for position, group in enumerate(groups):
@@ -224,7 +230,7 @@ def _sections(result: FuseResult, check: Description) -> Iterator[Section]:
         yield from check.sections()
     if result.kept:
         yield _kept_section("What stays" if result.is_applied else "What would stay", result.kept)
-    if folds := [(Name(fold.node), _fate(fold), Names(fold.into)) for fold in result.folded]:
+    if folds := [(Name(fold.node), _how_folded(fold), Names(fold.into)) for fold in result.folded]:
         caption = f"The nodes that {'were' if result.is_applied else 'would be'} folded"
         table = Table(("Node", "How", "Layers"), folds, markdown_rows=0, html_rows=0, caption=caption)
         yield Section("What changed" if result.is_applied else "What would change", tables=[table])

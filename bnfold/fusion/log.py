@@ -85,7 +85,8 @@ class FoldLog:
     """Collects the folds and the obstacles while the passes run."""
 
     def __init__(self, view: View, chains: Chains) -> None:
-        self._view, self._ranges_seen = view, WeightRanges()
+        self._view = view
+        self._ranges_seen = WeightRanges()
         self._folds: list[Fold] = []
         self._before = self._size(chains)
         self._equalization: Equalization | None = None
@@ -175,17 +176,20 @@ class FoldLog:
             )
 
     def _kept(self, chains: Chains) -> Iterator[Kept]:
+        """Yield an entry with a reason for each normalization that stays, including those in uninlined functions."""
         # A node that --leftover made is already reported as its replacement.
         made = {node for fold in self._folds if fold.kind == "leftover" for node in fold.layers}
         for node in self._view.index.nodes():
-            chain, obstacle = chains.get(node), self.obstacles.get(node)
+            chain = chains.get(node)
+            obstacle = self.obstacles.get(node)
             # Preprocessing that stays is not reported, unless it is also a normalization, or a flag would fold it.
             if chain and (not (chain.is_normalization or self._hurts_int8(chain)) or made.intersection(chain.nodes)):
                 continue
             if chain and self._is_excluded(chain):
                 obstacle = CannotFold("excluded", "it matches --exclude")
             if obstacle:
-                nodes, code = chain.nodes if chain else [node], obstacle.code
+                nodes = chain.nodes if chain else [node]
+                code = obstacle.code
                 spelling = tuple(member.proto.op_type for member in nodes)
                 around = neighbours(self._view, nodes, chain.position if chain else 0, obstacle.blockers)
                 cure = hint_for(code, is_layer_norm=not chain and node.op in layer_norm.OPERATORS)

@@ -30,6 +30,7 @@ class Folded:
     activation_merged: bool = False
     spelling: tuple[str, ...] = ()
     is_normalization: bool = True
+    # The output tensor of each layer in `into`.
     layers: tuple[str, ...] = ()
 
 
@@ -111,6 +112,7 @@ class Span:
 class Ranges:
     """The ranges of a layer's output channels: in the original, after folding, and after any equalization."""
 
+    # The layer's output tensor, and its node's name.
     layer: str
     node: str
     original: Span

@@ -21,6 +21,8 @@ HUGE = 1e8
 
 
 class FloatInfo(NamedTuple):
+    """The precision and range of a floating-point type."""
+
     epsilon: float
     smallest_normal: float
     largest: float
@@ -87,7 +89,9 @@ def as_float32(values: Array) -> Array:
     """
     if values.dtype != np.float16 or values.size < 1 << 16:
         return values.astype(np.float32)
-    table, patterns, result = _every_float16(), values.ravel().view(np.uint16), np.empty(values.size, np.float32)
+    table = _every_float16()
+    patterns = values.ravel().view(np.uint16)
+    result = np.empty(values.size, np.float32)
     for start in range(0, values.size, len(table)):  # in blocks, since `take` widens its indices
         block = slice(start, start + len(table))
         table.take(patterns[block], out=result[block], mode="wrap")

@@ -121,12 +121,14 @@ class Functions:
                     inner.append(self._measure_function(function, depth + 1))
                 nodes += 1
                 for inner_nodes, inner_height in inner:
-                    nodes, height = nodes + inner_nodes, max(height, inner_height + 1)
+                    nodes = nodes + inner_nodes
+                    height = max(height, inner_height + 1)
         if depth + height > MAX_NESTING:
             raise InputError(f"subgraphs and functions nest more than {MAX_NESTING} deep; export a flatter model")
         return nodes, height
 
     def _measure_function(self, function: FunctionProto, depth: int) -> tuple[int, int]:
+        """`_measure` for a function, cached. Raises InputError if the function calls itself."""
         key = _key(function)
         if key not in self._measures:
             self._measures[key] = None

@@ -38,7 +38,10 @@ class Node:
     __slots__ = ("call", "changed", "graph", "inputs", "op", "outputs", "position", "proto", "removed", "subgraphs")
 
     def __init__(self, proto: NodeProto, graph: "Graph", position: tuple[int, ...], call: Call | None) -> None:
-        self.proto, self.graph, self.position, self.call = proto, graph, position, call
+        self.proto = proto
+        self.graph = graph
+        self.position = position
+        self.call = call
         self.op = operator(proto)
         self.inputs, self.outputs = proto.input[:], proto.output[:]
         self.subgraphs: list[Graph] = []
@@ -126,6 +129,7 @@ class Index:
         return fresh
 
     def inline_every_call(self) -> None:
+        """Write the model's proto with every expanded function call inlined, edited or not."""
         for node in self.nodes():
             if node.call:
                 node.graph.touch(node)
@@ -230,6 +234,7 @@ class Graph:
         return node if node.graph is self else None
 
     def set_input(self, node: Node, position: int, name: str) -> None:
+        """Make a node read `name` at one position. An empty name removes an optional input."""
         node.inputs += [""] * (position + 1 - len(node.inputs))
         self._release(node, position)
         node.inputs[position] = name
@@ -416,6 +421,7 @@ def _replace(field: Any, items: list[Any]) -> None:
 
 
 def _all_names(graph: GraphProto) -> Iterator[str]:
+    """Yield the name of every tensor and node in a graph and its subgraphs."""
     for values in (graph.input, graph.output, graph.value_info, graph.initializer):
         yield from (value.name for value in values)
     yield from (sparse.values.name for sparse in graph.sparse_initializer)

@@ -77,12 +77,14 @@ class Model:
 
     def tensor(self, proto: TensorProto) -> Tensor | None:
         """A Tensor that reads the proto's values, or None if NumPy does not support their type."""
-        elem_type, shape = proto.data_type, tuple(proto.dims)
+        elem_type = proto.data_type
+        shape = tuple(proto.dims)
         if elem_type not in READABLE:
             return None
         if not proto.HasField("raw_data"):
             return InMemory(_typed_values(proto).reshape(shape), elem_type)
-        payload, external = self.payload(proto.raw_data), proto.data_location == TensorProto.EXTERNAL
+        payload = self.payload(proto.raw_data)
+        external = proto.data_location == TensorProto.EXTERNAL
         if isinstance(payload, Buffer):
             return InMemory(np.frombuffer(payload.data, numpy_type(elem_type)).reshape(shape), elem_type)
         if not isinstance(payload, FileSpan):
@@ -123,6 +125,7 @@ def typed_field(tensor: TensorProto) -> list[float]:
 
 
 def _typed_values(tensor: TensorProto) -> Array:
-    values, dtype = np.array(typed_field(tensor)), numpy_type(tensor.data_type)
+    values = np.array(typed_field(tensor))
+    dtype = numpy_type(tensor.data_type)
     # 16-bit floats are stored as their bit patterns.
     return values.astype(np.uint16).view(dtype) if tensor.data_type in (FLOAT16, BFLOAT16) else values.astype(dtype)

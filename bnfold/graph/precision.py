@@ -61,7 +61,8 @@ class Precision:
         """Apply this precision to a model in place. The model's tensors must hold their bytes, and not markers."""
         if self == Precision():
             return
-        reader, parts = Model("a part of the model"), _Parts.of(proto)
+        reader = Model("a part of the model")
+        parts = _Parts.of(proto)
         for name, tensor in _named_tensors(parts):
             if tensor.data_type in FLOATS and (stored := reader.tensor(tensor)):
                 values = self.constant(name, stored.array())

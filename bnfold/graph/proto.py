@@ -16,6 +16,7 @@ from bnfold.errors import InputError
 
 
 def _message_classes() -> ModuleType:
+    """Load onnx's generated protobuf module by itself or, if that is not possible, all of onnx."""
     package = None if "onnx" in sys.modules else util.find_spec("onnx")
     generated = Path(package.origin).with_name("onnx_ml_pb2.py") if package and package.origin else None
     spec = generated and generated.is_file() and util.spec_from_file_location("onnx.onnx_ml_pb2", generated)

@@ -84,7 +84,8 @@ class Tensor(ABC):
 
     def blocks(self) -> Iterator[Block]:
         """Yield blocks of rows, each with the index of its first row. The caller may overwrite them."""
-        values, step = np.atleast_1d(self.wide()), self._rows_per_block()
+        values = np.atleast_1d(self.wide())
+        step = self._rows_per_block()
         for start in range(0, len(values), step):
             yield start, values[start : start + step].copy()
 
@@ -106,7 +107,10 @@ class InMemory(Tensor):
     """A tensor held as an array, which may be more precise than the tensor's element type."""
 
     def __init__(self, values: Array, elem_type: int, external: bool = False) -> None:
-        self._values, self.elem_type, self.shape, self.external = values, elem_type, values.shape, external
+        self._values = values
+        self.elem_type = elem_type
+        self.shape = values.shape
+        self.external = external
 
     def array(self) -> Array:
         return self._values.astype(numpy_type(self.elem_type), copy=False)
@@ -119,13 +123,17 @@ class Stored(Tensor):
     """A tensor that is read from its file on each use."""
 
     def __init__(self, span: FileSpan, elem_type: int, shape: tuple[int, ...], external: bool) -> None:
-        self._span, self.elem_type, self.shape, self.external = span, elem_type, shape, external
+        self._span = span
+        self.elem_type = elem_type
+        self.shape = shape
+        self.external = external
 
     def array(self) -> Array:
         return self._span.read().view(numpy_type(self.elem_type)).reshape(self.shape)
 
     def blocks(self) -> Iterator[Block]:
-        dtype, step = numpy_type(self.elem_type), self._rows_per_block()
+        dtype = numpy_type(self.elem_type)
+        step = self._rows_per_block()
         for count, chunk in enumerate(self._span.chunks(step * prod(self.shape[1:]) * dtype.itemsize)):
             rows = chunk.view(dtype).reshape(-1, *self.shape[1:])
             yield count * step, rows.astype(working_type(self.elem_type), copy=False)
@@ -148,7 +156,10 @@ class Recomputed(Tensor):
     """A large tensor that is computed on each use, so that only one is in memory at a time."""
 
     def __init__(self, compute: Callable[[], Array], like: Tensor) -> None:
-        self._compute, self.elem_type, self.shape, self.external = compute, like.elem_type, like.shape, like.external
+        self._compute = compute
+        self.elem_type = like.elem_type
+        self.shape = like.shape
+        self.external = like.external
 
     def array(self) -> Array:
         return self._compute().astype(numpy_type(self.elem_type), copy=False)

@@ -104,7 +104,8 @@ def limits_without_extra_nodes(view: View, network: ChannelNetwork, may_prove: b
             margin = max(_MARGIN, 8 * FLOATS[view.shapes.elem_type(graph, crossing.node.output)].epsilon)
             top = np.broadcast_to(known.high + margin * (np.abs(known.low) + np.abs(known.high)), shape).ravel()
             is_proven = top < crossing.ceiling
-            low[is_proven], high[is_proven] = -np.inf, np.log(crossing.ceiling / np.maximum(top[is_proven], 0))
+            low[is_proven] = -np.inf
+            high[is_proven] = np.log(crossing.ceiling / np.maximum(top[is_proven], 0))
         found[crossing] = ScaleLimits(low, high)
     return found
 

@@ -50,15 +50,19 @@ class NoiseTerm(NamedTuple):
 
 
 def weight_term(layer: LinearStep, entries: Entries, statistics: Statistics, sensitivity: Array) -> NoiseTerm:
+    """The noise from quantizing a layer's weights with one scale."""
     groups, _, _, taps = layer.matrix.shape
-    inputs, outputs = layer.inputs.reshape(groups, -1), layer.outputs.reshape(groups, -1)
+    inputs = layer.inputs.reshape(groups, -1)
+    outputs = layer.outputs.reshape(groups, -1)
     energy = statistics.variance[inputs] + (1 + _MEAN_WEIGHT) * statistics.mean[inputs] ** 2
     maximum = Entries(layer.outputs[entries.outputs], layer.inputs[entries.inputs], entries.magnitudes / WEIGHT_STEPS)
     return NoiseTerm([maximum], outputs, sensitivity[outputs], inputs, energy * taps * layer.matrix.density)
 
 
 def activation_term(channels: Array, statistics: Statistics, sensitivity: Array) -> NoiseTerm:
-    values, nothing = statistics.values[channels], np.full(len(channels), UNTRACKED)
+    """The noise from quantizing an activation tensor with one scale."""
+    values = statistics.values[channels]
+    nothing = np.full(len(channels), UNTRACKED)
     reaches = [np.maximum(side, 0, dtype=np.float64) for side in (values.max(1), -values.min(1))]
     maxima = [Entries(channels, nothing, reach / _ACTIVATION_STEPS) for reach in reaches]
     return NoiseTerm(maxima, channels[None], sensitivity[channels][None], nothing[None, :1], np.ones((1, 1)))
@@ -127,7 +131,8 @@ class NoiseModel:
 
         For each free scale, d noise / d log s = 2 * (down - up).
         """
-        entries, squares = self._entries_of_maxima, np.exp(2 * logs)
+        entries = self._entries_of_maxima
+        squares = np.exp(2 * logs)
         # In place, since there are many entries and this runs hundreds of times.
         sizes = self._rows.gather(logs)
         sizes += self._log_magnitudes
@@ -160,7 +165,8 @@ class NoiseModel:
         Each step adds log(up / down) / (2 * order) to log s, with momentum. That is stable, because no gradient grows
         faster than s^order.
         """
-        logs, velocity = logs.clip(*limits), np.zeros(self._count)
+        logs = logs.clip(*limits)
+        velocity = np.zeros(self._count)
         for _ in range(steps):
             _, up, down = self.at(logs)
             move = np.nan_to_num(np.log(up + _TINY) - np.log(down + _TINY)) / (2 * _ORDER)

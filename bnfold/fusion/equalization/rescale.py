@@ -54,12 +54,14 @@ def _times(scales: Array) -> Affine:
 
 def _rescale_layer(plan: FoldPlan, layer: LinearStep, scales: Array, as_read: dict[str, Array], after: Array) -> None:
     """Plan new weights for a layer, which undo the scales of its inputs and apply the scales `after` to its outputs."""
-    view, node, before = plan.view, layer.node, scales[layer.inputs]
+    view, node = plan.view, layer.node
+    before = scales[layer.inputs]
     plan.layers.append(node)
     if node.op in SCALING:
         position = constant_operand(view, node)
         assert position is not None
-        ratios, like = after / before.astype(np.float64).reshape(after.shape), plan.get(node, position)
+        ratios = after / before.astype(np.float64).reshape(after.shape)
+        like = plan.get(node, position)
         values = operand_values(view, node, position) * (ratios if node.op == "Mul" else 1 / ratios)
         plan.put(node, position, values.reshape(like.shape) if values.size == like.size else values, like)
         return
@@ -79,7 +81,8 @@ def _fresh_name(view: View, name: str, scales: Array) -> str:
 
 def _append_min(view: View, clip: Node, ceilings: Array) -> None:
     """Give a Clip an upper bound for each channel: s * Clip(x, 0, c) = Min(Clip(s * x, 0, max(s * c)), s * c)."""
-    result, limits = clip.output, _constant(view, clip, ceilings)
+    result = clip.output
+    limits = _constant(view, clip, ceilings)
     widest = _constant(view, clip, np.asarray(ceilings.max()))
     if clip.input(2):
         clip.graph.set_input(clip, 2, clip.graph.add_constant(widest, clip.input(2), "bnfold"))
@@ -94,7 +97,8 @@ def _append_factor(view: View, node: Node, made: Array, read: Array) -> None:
 
     The side whose scale is 1 keeps the tensor's name.
     """
-    graph, name, divisors = node.graph, node.output, _constant(view, node, made / read)
+    graph, name = node.graph, node.output
+    divisors = _constant(view, node, made / read)
     scaled = view.index.derived(name, "bnfold")
     if (made != 1).any():
         graph.set_output(node, scaled)

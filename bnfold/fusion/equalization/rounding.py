@@ -13,7 +13,9 @@ from bnfold.graph.dtypes import Array
 
 _SMALLEST_SHRINK = 0.8
 # The number of shrink factors to try is the budget of roundings over the layer's size, within these limits.
-_ROUNDINGS, _FEWEST_TRIES, _MOST_TRIES = 1 << 23, 12, 256
+_ROUNDINGS = 1 << 23
+_FEWEST_TRIES = 12
+_MOST_TRIES = 256
 # Weights per block, so that all tries on a block run in the processor's cache.
 _BLOCK = 1 << 16
 

@@ -36,6 +36,7 @@ class Solver:
         self._add_strongest_entries()
 
     def solve(self, limits: ScaleLimits, added_nodes: Set[Crossing], rounds: int) -> None:
+        """Minimize the noise within the limits, and look `rounds` times for weights that have become a maximum."""
         for _ in range(rounds):
             self.logs = NoiseModel(self._network, self._terms(added_nodes)).minimize(self.logs, limits, _STEPS)
             self._add_strongest_entries()
@@ -52,7 +53,8 @@ class Solver:
         This starts with a node at every crossing, and drops each one whose removal adds less than `least_gain`, as a
         share of the total noise.
         """
-        network, added_nodes = self._network, set(without_nodes)
+        network = self._network
+        added_nodes = set(without_nodes)
         self.solve(limits, added_nodes, rounds=2)
         terms_of = _terms_of_crossings(network, self._terms(added_nodes))
 
@@ -73,6 +75,7 @@ class Solver:
         return added_nodes
 
     def _terms(self, added_nodes: Set[Crossing]) -> list[NoiseTerm]:
+        """The noise term of every layer's weights and of every activation, given the nodes that are added."""
         sensitivity = self._sensitivity.copy()
         for crossing in self._network.crossings:
             if crossing.added and crossing not in added_nodes:  # a node that isn't added makes no noise

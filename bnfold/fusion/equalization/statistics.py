@@ -101,7 +101,8 @@ def through_layer(layer: LinearStep, mean: Array, variance: Array) -> Normal:
 
     mean = bias + sum(W) @ mean,  variance = (r * sum(W)^2 + (1 - r) * sum(W^2)) @ variance,  summed over the taps
     """
-    weights, density = layer.matrix.read(), layer.matrix.density
+    weights = layer.matrix.read()
+    density = layer.matrix.density
     sums, squares = density * over_taps(np.add, weights), density * over_taps(np.add, np.square(weights))
     means, variances = forward(sums, mean), forward(_ALIKE * np.square(sums) + (1 - _ALIKE) * squares, variance)
     return Normal(layer.bias + means, np.sqrt(variances))

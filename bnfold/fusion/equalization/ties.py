@@ -140,7 +140,8 @@ class _NetworkBuilder:
             transform = batch_norm_transform(view, node)
             shape, factors, bias = transform.shape, transform.scale, transform.shift
         else:
-            factors, rank = view.parameter(node, 1).wide(), view.rank(node, node.input(0))
+            factors = view.parameter(node, 1).wide()
+            rank = view.rank(node, node.input(0))
             bias = view.parameter(node, BIAS).wide() if node.input(BIAS) else np.zeros_like(factors)
             shape = _padded(factors.shape, rank) if node.op in LAYER_NORMS else from_channel_axis(factors.shape, rank)
             # Before opset 21, a GroupNormalization has one factor for each group.
@@ -153,11 +154,13 @@ class _NetworkBuilder:
 
     def _factor(self, node: Node) -> None:
         """Add a Mul or Div by a constant: as a layer if the constant is per channel, or else as a step with a tie."""
-        view, position = self._view, constant_operand(self._view, node)
+        view = self._view
+        position = constant_operand(self._view, node)
         assert position is not None
         if node.op == "Div" and position == 0:
             raise CannotFold("nonlinear", _NOT_FOLLOWED)
-        values, data = operand_values(view, node, position), self._tensors.get(node.input(1 - position))
+        values = operand_values(view, node, position)
+        data = self._tensors.get(node.input(1 - position))
         factors = values if node.op == "Mul" else 1 / values
         if sum(size > 1 for size in factors.shape) == 1 and (data is None or data.shape == factors.shape):
             self._add_layer(node, factors.shape, Matrix.diagonal(factors), np.zeros(factors.size), data)
@@ -173,7 +176,8 @@ class _NetworkBuilder:
 
     def _sum(self, node: Node) -> None:
         """Add a sum, and tie its operands to its result."""
-        view, position = self._view, constant_operand(self._view, node)
+        view = self._view
+        position = constant_operand(self._view, node)
         if position is None:
             operands = self._operands(node)
             result = self._add_pointwise(node, operands, lambda *values: evaluate(node, values))
@@ -204,7 +208,9 @@ class _NetworkBuilder:
         self._scalable_uses.add((node, data))
 
     def _pass_through(self, node: Node) -> None:
-        view, curve = self._view, curve_of(self._view, node)
+        """Add a pass-through operator, whose outputs keep the scales of its inputs."""
+        view = self._view
+        curve = curve_of(self._view, node)
         positions = range(len(node.inputs)) if node.op == "Concat" else [0]
         given = [self._tensors.get(name) if at in positions else None for at, name in enumerate(node.inputs)]
         if all(channels is None for channels in given):
@@ -225,7 +231,8 @@ class _NetworkBuilder:
 
     def _activation(self, node: Node) -> None:
         """Add an activation. A Clip from 0 ties its input to its output, and any other pins both."""
-        curve, data = curve_of(self._view, node), self._tensors.get(node.input(0))
+        curve = curve_of(self._view, node)
+        data = self._tensors.get(node.input(0))
         if curve is None or data is None:
             return
         result = self._add_pointwise(node, [data], curve)
@@ -241,7 +248,8 @@ class _NetworkBuilder:
 
     def offer_crossings(self, node: Node) -> None:
         """Add the optional layers that would let a scale cross a hard-swish."""
-        name, data = node.output, self._tensors.get(node.output)
+        name = node.output
+        data = self._tensors.get(node.output)
         if data is None or data.size == 1:
             return
         consumer = self._graph.sole_consumer(name)
@@ -284,6 +292,7 @@ class _NetworkBuilder:
     def _add_layer(
         self, node: Node, shape: tuple[int, ...], matrix: Matrix, bias: Array, data: Array | None
     ) -> LinearStep:
+        """Add a LinearStep with new output channels. Without `data`, its inputs are untracked."""
         if not (np.isfinite(bias).all() and np.isfinite(matrix.read()).all()):
             raise CannotFold("invalid-parameters", f"a constant of {node} is NaN or infinite", node)
         inputs = np.full(matrix.shape[0] * matrix.shape[2], UNTRACKED) if data is None else data.ravel()
@@ -299,7 +308,8 @@ class _NetworkBuilder:
     def _new_channels(self, node: Node, shape: tuple[int, ...]) -> Array:
         if self._view.shapes.elem_type(self._graph, node.output) not in FLOATS:
             raise CannotFold("unknown-shape", _NOT_FOLLOWED)
-        network, consumer = self._network, self._graph.sole_consumer(node.output)
+        network = self._network
+        consumer = self._graph.sole_consumer(node.output)
         channels = self._tensors[node.output] = np.arange(network.count, network.count + prod(shape)).reshape(shape)
         network.count += channels.size
         (network.merged if consumer and consumer.op in ("Relu", "Clip") else network.quantized).append(channels.ravel())

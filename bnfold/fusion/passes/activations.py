@@ -70,7 +70,8 @@ def plan_activation(view: View, layer: Node) -> Rewrite | None:
         else:
             for name, value in parameters.items():
                 set_attribute(layer.proto, f"activation_{name}", value)
-        layer.proto.op_type, layer.proto.domain = f"Fused{layer.op}", _RUNTIME_DOMAIN
+        layer.proto.op_type = f"Fused{layer.op}"
+        layer.proto.domain = _RUNTIME_DOMAIN
         layer.op = f"{_RUNTIME_DOMAIN}::{layer.proto.op_type}"
         graph.remove(activation)
         graph.set_output(layer, activation.output)

@@ -90,21 +90,29 @@ def plan_merge(view: View, chains: Chains, root: Node) -> Rewrite | None:
     """Plan one merge of branches in the sum that ends at `root`. Further merges are left to later rounds."""
     if not _is_sum(view, root) or _is_within_a_sum(view, root):
         return None
-    tree, by_data = _tree(view, root), defaultdict(list)
+    tree = _tree(view, root)
+    leaves_by_data = defaultdict(list)
     for term in tree.within():
         if not term.children:
-            by_data[term.data].append(term)
-    for leaves in by_data.values():
-        targets = [leaf for leaf in leaves if leaf.conv] if leaves[1:] else []
-        found = {leaf: window for leaf in targets if leaf.conv and (window := windows.of_conv(view, leaf.conv))}
-        for target in sorted(found, key=lambda leaf: -found[leaf].weights.size):
-            identity = windows.identity(found[target])
-            candidates = {leaf: found.get(leaf) if leaf.conv else identity for leaf in leaves}
-            group = {leaf: window for leaf, window in candidates.items() if window and found[target].holds(window)}
-            if len(group) > 1:
-                with suppress(CannotFold):
-                    return _merge(view, chains, tree, target, group)
+            leaves_by_data[term.data].append(term)
+    for leaves in leaves_by_data.values():
+        for target, group in _mergeable_groups(view, leaves):
+            with suppress(CannotFold):
+                return _merge(view, chains, tree, target, group)
     return None
+
+
+def _mergeable_groups(view: View, leaves: list[Summand]) -> Iterator[tuple[Summand, dict[Summand, Window]]]:
+    """Yield each Conv among one tensor's branches, largest first, with the branches that fit inside its kernel."""
+    if len(leaves) < 2:
+        return
+    convs = {leaf: window for leaf in leaves if leaf.conv and (window := windows.of_conv(view, leaf.conv))}
+    for target in sorted(convs, key=lambda leaf: -convs[leaf].weights.size):
+        identity = windows.identity(convs[target])
+        candidates = {leaf: convs.get(leaf) if leaf.conv else identity for leaf in leaves}
+        group = {leaf: window for leaf, window in candidates.items() if window and convs[target].holds(window)}
+        if len(group) > 1:
+            yield target, group
 
 
 def _is_sum(view: View, node: Node) -> bool:
@@ -136,7 +144,8 @@ def _as_transform(view: View, node: Node) -> tuple[int, Affine] | None:
 
 def _tree(view: View, root: Node) -> Summand:
     """Build the tree of terms of the sum that ends at `root`."""
-    graph, terms = root.graph, [Summand(root.output, None, root)]
+    graph = root.graph
+    terms = [Summand(root.output, None, root)]
     for term in terms:
         positions: range | list[int] = []
         if term.node and _is_sum(view, term.node):
@@ -162,8 +171,9 @@ def _merge(view: View, chains: Chains, tree: Summand, target: Summand, group: di
     if any(term.conv and is_cast_from_integers(view, term.conv, 1) for term in group):
         raise CannotFold("quantized", "a branch's weights are stored as integers, and would become floats")
     view.require_known_opsets()
-    conv, terms = target.conv, tree.within()
+    conv = target.conv
     assert conv
+    terms = tree.within()
     subtrees = _subtrees_within(group, terms)
     kept = next(term for term in (target, *target.above()) if term in subtrees)
     for term in (kept, *kept.above()):
@@ -177,7 +187,8 @@ def _merge(view: View, chains: Chains, tree: Summand, target: Summand, group: di
 
     kernels = [(window, factors[leaf]) for leaf, window in group.items()]
     merged = partial(windows.summed, group[target], kernels)
-    plan, weights = FoldPlan(view, layers=[conv]), group[target].weights
+    plan = FoldPlan(view, layers=[conv])
+    weights = group[target].weights
     if not windows.largest_in_sum(kernels).max() < FLOATS[weights.elem_type].largest:
         numerics.check_overflow(merged(), weights.elem_type, conv)
     plan.constants[conv, 1] = Recomputed(merged, weights)
@@ -225,7 +236,8 @@ def _factors(terms: list[Summand], relative_to: Summand) -> dict[Summand, Array]
     factors = {relative_to: np.ones(1)}
     child = relative_to
     for term in relative_to.above():
-        factors[term], child = factors[child] / term.factor_of(child), term
+        factors[term] = factors[child] / term.factor_of(child)
+        child = term
     for term in terms:
         if term not in factors and term.parent:
             factors[term] = factors[term.parent] * term.parent.factor_of(term)
@@ -238,7 +250,8 @@ def _require_full_remainders(view: View, dropped: list[Summand], kept: Summand, 
     for term in {subtree.parent for subtree in dropped} - holding_target:
         assert term and term.node
         left = [child.name for child in term.children.values() if child not in dropped]
-        rank, channels = len(target.weights.shape), target.channels[1]
+        rank = len(target.weights.shape)
+        channels = target.channels[1]
         if not any(view.rank(term.node, name) == rank and view.dim(term.node, name, 1) == channels for name in left):
             raise CannotFold("axis", f"{term.node} broadcasts a term over the channels", term.node)
 

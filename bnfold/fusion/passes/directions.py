@@ -114,6 +114,7 @@ def _into_a_constant(view: View, chain: Chain) -> Rewrite | None:
 
 
 def _backward(view: View, chain: Chain, affine: Affine, failures: FailureCache, compensate: bool) -> Rewrite:
+    """Plan to fold a chain into the layers before it, or raise CannotFold."""
     walk, plan = _first_successful_walk(view, chain, affine, failures, compensate)
     graph, data, result = chain.graph, chain.data, chain.result
     view.require_free_name(graph, result)
@@ -145,6 +146,7 @@ def _first_successful_walk(
 
 
 def _forward(view: View, chain: Chain, affine: Affine, failures: FailureCache) -> Rewrite:
+    """Plan to fold a chain into the layers after it, or raise CannotFold."""
     graph = chain.graph
     plan = _if_cheaper(chain, plan_forward(view, graph, chain.result, affine, failures))
     numerics.check_cancellation(affine, view.shapes.elem_type(graph, chain.data))
@@ -164,7 +166,8 @@ def _scale_forward(view: View, chain: Chain, affine: Affine, failures: FailureCa
 
     `scale * x + shift` equals `scale * (x - zero)`, where `zero` is the input that gives 0.
     """
-    graph, elem_type = chain.graph, view.shapes.elem_type(chain.graph, chain.data)
+    graph = chain.graph
+    elem_type = view.shapes.elem_type(chain.graph, chain.data)
     zero = affine.inverse().shift
     numerics.check_overflow(zero, elem_type, chain.head)
     plan = plan_forward(view, graph, chain.result, affine.with_shift_times(0), failures)

@@ -93,6 +93,7 @@ class ForwardWalk:
             raise self._noted(node.inputs[transforms[0][0]], obstacle) from None
 
     def _pass_through(self, node: Node) -> None:
+        """Move a node's pending transforms to its outputs, and queue the consumers of those."""
         pending = self._pending[node]
         reached = source = next(name for name, affine in zip(node.inputs, pending, strict=True) if affine)
         try:

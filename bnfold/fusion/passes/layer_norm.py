@@ -37,7 +37,8 @@ def plan_move(view: View, node: Node) -> Rewrite | None:
         arithmetic = []
         data, result = node.input(0), node.output
     elif (position := _decomposed_scale(view, node)) is not None:
-        gamma, beta = operand_values(view, node, position), np.zeros(())
+        gamma = operand_values(view, node, position)
+        beta = np.zeros(())
         data = node.inputs[1 - position]
         arithmetic = [node]
         add = node.graph.sole_consumer(node.output)

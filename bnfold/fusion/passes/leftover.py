@@ -96,7 +96,8 @@ def _steps(affine: Affine, elem_type: int, as_conv: bool) -> list[NewNode]:
     steps, shift = [], affine.shift
     if numerics.would_cancel(affine, elem_type):
         # scale * x + shift would lose the digits that (x - mean) * scale keeps.
-        steps, shift = [("Sub", [broadcasting(affine.mean)])], affine.beta
+        steps = [("Sub", [broadcasting(affine.mean)])]
+        shift = affine.beta
     if as_conv:
         return [*steps, ("Conv", [affine.scale.reshape(-1, *[1] * (affine.rank - 1)), shift.reshape(-1)])]
     return [*steps, ("Mul", [broadcasting(affine.scale)]), ("Add", [broadcasting(shift)])]

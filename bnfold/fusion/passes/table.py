@@ -53,7 +53,9 @@ def _heads(current: Round, *, arithmetic: bool = False, preprocessing: bool = Fa
 
 
 def _leftover(current: Round, head: Node) -> Rewrite | None:
-    view, options, chain = current.view, current.options, current.chains[head]
+    view = current.view
+    options = current.options
+    chain = current.chains[head]
     # An input standardization that int8 needs must not become a Conv, whose raw input a quantizer would round.
     int8_needs_it = not options.fold_input_scaling and is_uneven_standardization(view, chain)
     return leftover.plan_leftover(view, chain, as_conv=options.leftover == "conv" and not int8_needs_it)

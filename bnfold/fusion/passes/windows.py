@@ -41,7 +41,8 @@ class Window(NamedTuple):
 
 def identity(beside: Window) -> Window:
     """The identity as a depthwise Conv with a kernel of size 1, for the same input as `beside`."""
-    channels, spatial = beside.channels[0], len(beside.strides)
+    channels = beside.channels[0]
+    spatial = len(beside.strides)
     weights = InMemory(np.ones((channels, 1, *[1] * spatial)), beside.weights.elem_type)
     return Window(weights, np.zeros(channels), channels, (1,) * spatial, (range(1),) * spatial, (0,) * spatial)
 
@@ -53,7 +54,8 @@ def of_conv(view: View, node: Node) -> Window | None:
         bias = view.parameter(node, BIAS).wide() if node.input(BIAS) else np.zeros(weights.shape[:1])
     except CannotFold:
         return None
-    kernel, groups = weights.shape[2:], node.attribute("group", 1)
+    kernel = weights.shape[2:]
+    groups = node.attribute("group", 1)
     strides, dilations = (node.attribute(name) or [1] * len(kernel) for name in ("strides", "dilations"))
     pads = node.attribute("pads") or [0] * 2 * len(kernel)
     if not kernel or {len(strides), len(dilations), len(pads) / 2} != {len(kernel)} or bias.shape != weights.shape[:1]:

@@ -29,7 +29,10 @@ class Affine:
     ) -> "Affine":
         """A transform with the shape and type of `like`."""
         terms = np.empty((4, *like.shape), like.dtype)
-        terms[0], terms[1], terms[2], terms[3] = mean, std, gamma, beta
+        terms[0] = mean
+        terms[1] = std
+        terms[2] = gamma
+        terms[3] = beta
         return cls(terms)
 
     @classmethod

@@ -40,7 +40,8 @@ def stored_transform(view: View, node: Node) -> Affine:
     """A BatchNormalization's transform, in the shape of its parameters."""
     # Cached, since a node that stays is tried several times in each round. Edited parameters get new names, so the
     # input names show whether an entry is still valid.
-    names, known = tuple(node.inputs[1:]), view.stored_transforms.get(node)
+    names = tuple(node.inputs[1:])
+    known = view.stored_transforms.get(node)
     if known is None or known[0] != names:
         known = view.stored_transforms[node] = names, _read_transform(view, node)
     return known[1]
@@ -60,7 +61,8 @@ def _read_transform(view: View, node: Node) -> Affine:
     data = view.shapes.quick(node.graph, node.inputs[0]).shape
     channels = data[1] if data and len(data) > 1 else None
     per_channel = node.attribute("spatial", 1)
-    if len(set(shapes)) > 1 or not shapes[0] or channels not in (None, shapes[0][0]) or (per_channel and shapes[0][1:]):
+    have_one_shape = len(set(shapes)) == 1 and len(shapes[0]) > 0
+    if not have_one_shape or channels not in (None, shapes[0][0]) or (per_channel and len(shapes[0]) > 1):
         raise InputError(
             f"{node} has parameters of shapes {', '.join(str(list(shape)) for shape in shapes)} for "
             f"{channels or 'its'} channels; the model is damaged, so export it again"
@@ -130,7 +132,8 @@ def _arithmetic_steps(view: View, nodes: list[Node], data: str) -> Iterator[_Ste
 
 def _scaler_steps(view: View, node: Node) -> list[_Step]:
     """The Sub and the Mul that an ai.onnx.ml Scaler stands for."""
-    elem_type, rank = view.shapes.elem_type(node.graph, node.input(0)), view.rank(node, node.input(0))
+    elem_type = view.shapes.elem_type(node.graph, node.input(0))
+    rank = view.rank(node, node.input(0))
     if elem_type != FLOAT:
         raise CannotFold("nonlinear", f"{node} also converts {type_name(elem_type)} to float32", node)
     offset, scale = (np.array(node.attribute(name, []), np.float32) for name in ("offset", "scale"))
@@ -158,7 +161,10 @@ def _composed(steps: Iterable[_Step]) -> Affine:
         only_centred = (gamma == 1).all() and not beta.any()
         if operator in ("Add", "Sub"):
             shift = constant if operator == "Add" else -constant
-            mean, beta = (-shift * std, beta) if only_centred and not mean.any() else (mean, beta + shift)
+            if only_centred and not mean.any():
+                mean = -shift * std
+            else:
+                beta = beta + shift
         elif operator == "Rsub":
             gamma, beta = -gamma, constant - beta
         elif operator == "Div":

@@ -108,7 +108,8 @@ def link_at(view: View, node: Node | None) -> Link | None:
     position = is_data.index(True)
     constant, name = found[1 - position], node.inputs[1 - position]
     if isinstance(constant, Variable):
-        elem_type, shape = view.shapes.elem_type(node.graph, name), view.shapes.any_shape(node.graph, name)
+        elem_type = view.shapes.elem_type(node.graph, name)
+        shape = view.shapes.any_shape(node.graph, name)
     else:
         elem_type, shape = constant.elem_type, constant.shape
     if elem_type not in FLOATS or shape is None:
@@ -180,8 +181,10 @@ def _cancelled_by_a_batch_norm(links: list[Link]) -> Chain | None:
     PyTorch quantizes a Conv's weights with the normalization's scale already in them. After the Conv it divides that
     scale out, adds the bias, and normalizes.
     """
-    graph, operators = links[0].node.graph, [link.node.op for link in links]
-    layer, norm = graph.producers.get(links[0].data), graph.sole_consumer(links[-1].node.output)
+    graph = links[0].node.graph
+    operators = [link.node.op for link in links]
+    layer = graph.producers.get(links[0].data)
+    norm = graph.sole_consumer(links[-1].node.output)
     weights = layer and graph.scope(layer.input(1)).producers.get(layer.input(1))
     if not (weights and weights.op == "DequantizeLinear" and operators in (["Div"], ["Div", "Add"])):
         return None

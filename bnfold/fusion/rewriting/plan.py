@@ -86,6 +86,7 @@ class FoldPlan:
         return nodes
 
     def _store_constants(self, inserted: dict[Node, Node]) -> None:
+        """Add the planned constants as initializers, and connect them. A MatMul's bias becomes an Add."""
         names: dict[Tensor, str] = {}
         for (planned, position), tensor in self.constants.items():
             node = inserted.get(planned, planned)

@@ -90,7 +90,10 @@ class CannotFold(Exception):
 
     def __init__(self, code: Code, reason: str, *blockers: Node | str, is_dead_end: bool | None = None) -> None:
         super().__init__(code, reason)
-        self.code, self.reason, self.blockers, self.flag = code, reason, blockers, _FLAGS.get(code)
+        self.code = code
+        self.reason = reason
+        self.blockers = blockers
+        self.flag = _FLAGS.get(code)
         # Whether any other transform with a shift would be refused at the same place.
         self.is_dead_end = code in _STOP_ANY_SHIFT if is_dead_end is None else is_dead_end
 

@@ -46,6 +46,7 @@ class View:
         return self.index.opset < FIRST_OPSET
 
     def require_known_opsets(self) -> None:
+        """Refuse a model whose opsets are outside those that the rules were checked against."""
         if self.is_too_old:
             raise CannotFold(
                 "old-opset", f"opset {self.index.opset} is too old; convert the model to {FIRST_OPSET} or later"
@@ -146,6 +147,7 @@ def unknown_shape(name: str) -> CannotFold:
 
 
 def not_constant(view: View, variable: Variable, consumer: Node) -> CannotFold:
+    """The CannotFold that explains why a tensor that `consumer` needs is not a constant."""
     code: Code
     match variable.cause:
         case "overridable":
@@ -153,7 +155,8 @@ def not_constant(view: View, variable: Variable, consumer: Node) -> CannotFold:
         case "too-large":
             code, fact = "too-large", "is too large to compute in advance"
         case "quantized":
-            code, fact = "quantized", f"is quantized; {view.quantization_hint}"
+            code = "quantized"
+            fact = f"is quantized; {view.quantization_hint}"
         case "unreadable":
             code, fact = "not-constant", "is sparse, malformed or of an unsupported type"
         case "computed":

@@ -16,13 +16,16 @@ def constant_along(node: Node, affine: Affine, axes: Iterable[int]) -> Affine:
 
 
 def without_axes(node: Node, affine: Affine, axes: list[int]) -> Affine:
+    """Drop axes from a transform, as a Squeeze does. Refuses if the transform varies along one of them."""
     dropped = {axis % affine.rank for axis in axes}
     constant_along(node, affine, dropped)
     return affine.reshaped([size for axis, size in enumerate(affine.shape) if axis not in dropped])
 
 
 def with_axes(node: Node, affine: Affine, axes: list[int]) -> Affine:
-    rank, sizes = affine.rank + len(axes), iter(affine.shape)
+    """Insert axes of size 1 into a transform, as an Unsqueeze does."""
+    rank = affine.rank + len(axes)
+    sizes = iter(affine.shape)
     added = {axis % rank for axis in axes}
     if len(added) != len(axes) or rank > MAX_RANK:
         raise CannotFold("axis", f"{node} names an axis twice, or too many axes", node)

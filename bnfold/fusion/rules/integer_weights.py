@@ -33,6 +33,7 @@ def is_cast_from_integers(view: View, layer: Node, position: int) -> bool:
 
 
 def scale(plan: FoldPlan, layer: Node, position: int, channels: ChannelLayout, factors: Array) -> None:
+    """Plan a Mul that scales a layer's weights by channel. Refuses if that needs more than one factor per channel."""
     weights = plan.view.constant(layer, position)
     factors = plan.factors.get((layer, position), 1) * channels.spread(factors, 0, channels.shape[0])
     if factors.size > channels.count:

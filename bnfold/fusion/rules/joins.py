@@ -17,6 +17,7 @@ ShiftOperand = Literal["first", "last", "even"]
 
 
 def concat_backward(view: View, node: Node, affine: Affine, _: ShiftOperand) -> Transforms:
+    """Split a transform among a Concat's inputs."""
     axis = node.attribute("axis", 1) % affine.rank
     if affine.shape[axis] == 1:
         return [affine] * len(node.inputs)
@@ -27,6 +28,7 @@ def concat_backward(view: View, node: Node, affine: Affine, _: ShiftOperand) -> 
 
 
 def concat_forward(view: View, node: Node, pending: Transforms) -> Affine:
+    """Join the transforms of a Concat's inputs, using the identity for an input that has none."""
     first = next(transform for transform in pending if transform)
     axis = node.attribute("axis", 1) % first.rank
     parts = [transform or first.identity() for transform in pending]
@@ -53,6 +55,7 @@ def sum_backward(view: View, node: Node, affine: Affine, shift_operand: ShiftOpe
 
 
 def sum_forward(view: View, node: Node, pending: Transforms) -> Affine:
+    """Move transforms from the operands of an Add, Sub or Sum to its result."""
     position = constant_operand(view, node)
     if position is None:
         return _common_scale(node, pending)
@@ -66,6 +69,7 @@ def sum_forward(view: View, node: Node, pending: Transforms) -> Affine:
 
 
 def product_backward(view: View, node: Node, affine: Affine, _: ShiftOperand) -> Transforms:
+    """Move a transform from the result of a product with a constant to its data, or into the constant."""
     position, factor = _factor(view, node)
     parts: Transforms = [None, None]
     if affine.shifts:
@@ -79,6 +83,7 @@ def product_backward(view: View, node: Node, affine: Affine, _: ShiftOperand) ->
 
 
 def product_forward(view: View, node: Node, pending: Transforms) -> Affine:
+    """Move a transform from the data of a product with a constant to its result."""
     affine = next(transform for transform in pending if transform)
     _, factor = _factor(view, node)
     _require_per_channel(node, affine, factor.shape)

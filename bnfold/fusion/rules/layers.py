@@ -214,7 +214,8 @@ def _scale_weights(
     plan: FoldPlan, node: Node, position: int, channels: ChannelLayout, channel: Affine
 ) -> tuple[Array, Array]:
     """Plan to scale a layer's weights by channel. Returns each channel's largest absolute weight, before and after."""
-    tensor, std, gamma = plan.get(node, position), channel.std, channel.gamma
+    tensor = plan.get(node, position)
+    std, gamma = channel.std, channel.gamma
     before = weights.maxima(tensor, channels)
     if not np.isfinite(before).all():
         raise CannotFold("invalid-parameters", f"a weight of {node} is NaN or infinite", node)

@@ -124,7 +124,9 @@ def _scale_float_weights(
     """Scale float weights and their quantization scales together, so that each weight keeps its integer, up to sign."""
     view = plan.view
     view.require_editable(quantize)
-    stored, steps, zero = view.parameter(quantize, 0), view.parameter(quantize, 1), view.optional(quantize, 2)
+    stored = view.parameter(quantize, 0)
+    steps = view.parameter(quantize, 1)
+    zero = view.optional(quantize, 2)
     if quantize.graph.sole_consumer(quantize.output) is not dequantize:
         raise CannotFold("quantized", f"{layer} shares its weights, and they are quantized as the model runs", layer)
     if not _same_grid(view, quantize, dequantize) or zero is None or zero.dtype.kind not in "iu":
@@ -145,7 +147,8 @@ def _scale_float_weights(
 
     integers = quantized(stored.array(), steps, zero)
     mirror = _mirroring(plan, layer, dequantize, integers, channels, np.sign(factors).astype(np.int64))
-    new_steps, new_zero = plan.constants[dequantize, 1], plan.constants.get((dequantize, 2))
+    new_steps = plan.constants[dequantize, 1]
+    new_zero = plan.constants.get((dequantize, 2))
     zero_after = zero if new_zero is None else new_zero.array()
 
     def scaled() -> Array:

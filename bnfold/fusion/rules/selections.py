@@ -19,6 +19,7 @@ from bnfold.graph.index import Node
 
 
 def split_backward(view: View, node: Node, wanted: Transforms, _: ShiftOperand) -> Transforms:
+    """Join the transforms on a Split's outputs into one on its input."""
     first = next(transform for transform in wanted if transform)
     axis = node.attribute("axis", 0) % first.rank
     others = [None] * (len(node.inputs) - 1)
@@ -39,6 +40,7 @@ def split_backward(view: View, node: Node, wanted: Transforms, _: ShiftOperand) 
 
 
 def split_forward(view: View, node: Node, affine: Affine) -> Transforms:
+    """Divide a transform among a Split's outputs."""
     axis = node.attribute("axis", 0) % affine.rank
     if affine.shape[axis] == 1:
         return [affine] * len(node.outputs)
@@ -97,6 +99,7 @@ def depth_and_space(view: View, node: Node, affine: Affine, forward: bool) -> Af
 
 
 def _split_sizes(view: View, node: Node, axis: int, length: int | None = None) -> list[int]:
+    """The sizes of a Split's outputs along `axis`. `length` is the input's size there, if it is known."""
     given = view.sizes(node, 1) if node.input(1) else node.attribute("split")
     count = len(node.outputs)
     if node.input(1) and given is None:

@@ -35,6 +35,7 @@ def dropout(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 
 def cast(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
+    """Move a transform across a Cast between float types, if the values still fit the type that they are in."""
     before, after = (view.shapes.elem_type(node.graph, name) for name in (node.input(0), node.output))
     if before not in FLOATS or after not in FLOATS:
         raise CannotFold("nonlinear", f"{node} converts {type_name(before)} to {type_name(after)}", node)
@@ -76,6 +77,7 @@ def squeeze(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 
 def max_pool(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
+    """Move a transform across a max pool. The scale must not be negative, which would turn the max into a min."""
     if any(node.outputs[1:]):
         raise CannotFold("shared", f"{node} also returns indices, which rounding could change", node)
     _require_order_kept(node, affine)
@@ -84,6 +86,7 @@ def max_pool(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 
 def average_pool(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
+    """Move a transform across an average pool. A shift can't cross if padding enters the average."""
     if affine.shifts:
         _require_no_empty_window(view, node)
     if node.attribute("count_include_pad") and affine.shifts:
@@ -97,6 +100,7 @@ def average_pool(view: View, node: Node, affine: Affine, forward: bool) -> Affin
 
 
 def reduce(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
+    """Move a transform across a ReduceMean, ReduceMax or ReduceMin, if it is constant along the reduced axes."""
     axes = view.listed(node, "axes", 1)
     if not axes:
         raise CannotFold("axis", f"{node} reduces over every axis", node)
@@ -108,6 +112,7 @@ def reduce(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 
 def pad(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
+    """Move a transform across a Pad. Zero padding lets only a scale cross, and any other constant blocks both."""
     amounts = view.listed(node, "pads", 1) or []
     axes = view.listed(node, "axes", 3) or range(affine.rank)
     padded = [axis for position, axis in enumerate(axes) if any(amounts[position :: len(axes)])]

@@ -65,7 +65,8 @@ def _batch_norm_input(view: View, node: Node, position: int, affine: Affine) -> 
     def fold(plan: FoldPlan) -> None:
         # Use the statistics of the new input, so that later folds check cancellation correctly.
         mean, std, gamma, _ = stored.terms.astype(np.float64)
-        scale, epsilon = pending.scale.astype(np.float64), epsilon_of(node)
+        scale = pending.scale.astype(np.float64)
+        epsilon = epsilon_of(node)
         old_gamma, old_mean, old_var = (plan.get(node, parameter_input) for parameter_input in (1, 3, 4))
         var = np.where(scale == 1, old_var.wide(), np.maximum((std / scale) ** 2 - epsilon, 0))
         plan.put(node, 4, var, old_var)
@@ -104,7 +105,8 @@ def _arithmetic_input(view: View, node: Node, _: int, affine: Affine) -> WeightU
     numerics.check_cancellation(affine, view.shapes.elem_type(node.graph, links[0].data))
 
     def fold(plan: FoldPlan) -> None:
-        scale, shift = affine.scale.astype(np.float64), affine.shift
+        scale = affine.scale.astype(np.float64)
+        shift = affine.shift
         for (link, position, _), constant in zip(links, constants, strict=True):
             if link.op == "Mul":
                 values, shift = constant * scale, shift * constant

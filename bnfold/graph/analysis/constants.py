@@ -235,7 +235,8 @@ def _batch_norm(node: Node, x: Array, *parameters: Array) -> Array:
     wide = x.astype(np.float64)
     if node.attribute("training_mode") or any(node.outputs[1:]):
         axes = (0, *range(2, x.ndim))
-        mean, var = wide.mean(axes, keepdims=True), wide.var(axes, keepdims=True)
+        mean = wide.mean(axes, keepdims=True)
+        var = wide.var(axes, keepdims=True)
     if x.ndim < 2 or gamma.size != x.shape[1]:
         raise ValueError
     epsilon = float(node.attribute("epsilon", np.float32(1e-5)))

@@ -35,7 +35,8 @@ class Consumers:
             weights = self._flow.initializer_of(step.proto.input[1]) if len(step.proto.input) > 1 else None
             if weights is None or not weights.dims:
                 continue
-            dims, op = weights.dims, step.proto.op_type.removeprefix("Fused")
+            dims = weights.dims
+            op = step.proto.op_type.removeprefix("Fused")
             if op in CONVOLUTIONS and len(dims) > 2:
                 channels = dims[1] * attribute(step.proto, "group", 1) if op == "Conv" else dims[0]
                 return ExpectedShape(weights.data_type, len(dims), {1: channels})

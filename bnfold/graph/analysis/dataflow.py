@@ -61,7 +61,9 @@ class Dataflow:
 
         `outputs` gives the graph's outputs new names, so that two graphs can be paired by position.
         """
-        self.model, self.graph, self.outputs = model, graph, list(outputs)
+        self.model = model
+        self.graph = graph
+        self.outputs = list(outputs)
         self.callee: Callable[[NodeProto], FunctionProto | None] = (
             outer.callee if outer else Functions(model.proto).callee
         )
@@ -192,6 +194,7 @@ class Dataflow:
         self.sparse = outer.sparse | self.sparse
 
     def _add(self, step: Step) -> None:
+        """Record a step as a stored constant, as a step that computes a constant, or as an ordinary step."""
         if not step.outputs:
             return
         is_output = not self._output_set.isdisjoint(step.outputs)
@@ -211,14 +214,17 @@ def paired_flows(
 
     The outputs of main graphs correspond by name, and those of subgraphs by position.
     """
-    made = [{name for node in graph.node for name in node.output} for graph in graphs]
     first, second = graphs
     if outers[0] is None:
         pairs = [(value.name, value.name) for value in first.output]
     else:
         pairs = [(a.name, b.name) for a, b in zip(first.output, second.output, strict=True)]
-    common = [a if a == b and a in made[0] and b in made[1] else f"{b} (output)" for a, b in pairs]
-    names = [dict(zip(side, common, strict=True)) for side in zip(*pairs, strict=True)] if pairs else [{}, {}]
+    computed = [{name for node in graph.node for name in node.output} for graph in graphs]
+    # For each graph, the new name of each output. Only a name that both graphs compute stays.
+    names: list[dict[str, str]] = [{}, {}]
+    for a, b in pairs:
+        keeps_name = a == b and a in computed[0] and b in computed[1]
+        names[0][a] = names[1][b] = a if keeps_name else f"{b} (output)"
     return [
         Dataflow(model, graph, [side[value.name] for value in graph.output], outer)
         for model, graph, side, outer in zip(models, graphs, names, outers, strict=True)

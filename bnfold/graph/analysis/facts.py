@@ -123,7 +123,8 @@ class ModelFacts:
         return found if isinstance(found, Tensor) else None
 
     def type_and_shape(self, flow: Dataflow, name: str) -> tuple[int, Shape | None]:
-        graph, shapes = self._graphs[id(flow.graph)], self._constants.shapes
+        graph = self._graphs[id(flow.graph)]
+        shapes = self._constants.shapes
         return shapes.elem_type(graph, name), shapes.shape(graph, name)
 
     def narrowest_type(self, flow: Dataflow, name: str) -> int | None:
@@ -152,7 +153,8 @@ class ModelFacts:
 
     @cached_property
     def _integer_ranges(self) -> IntegerRanges:
-        consumers, inputs = Consumers(Dataflow.of(self._model)), {}
+        consumers = Consumers(Dataflow.of(self._model))
+        inputs = {}
         for name in (value.name for value in fed_inputs(self._proto)):
             if rows := consumers.index_limit(name):
                 inputs[name] = -rows, rows - 1
@@ -192,6 +194,7 @@ def _add_shape_tensors(nodes: Sequence[NodeProto], found: set[str]) -> None:
 
 
 def _narrowest_types(flow: Dataflow) -> dict[str, int | None]:
+    """For each tensor, the least precise floating-point type that is used in computing it."""
     types: dict[str, int | None] = {value.name: value.type.tensor_type.elem_type for value in flow.graph.input}
     types |= {name: tensor.data_type for name, tensor in flow.stored.items()}
     for step in sorted({*flow.static.values(), *flow.steps}, key=lambda step: step.position):

@@ -126,7 +126,8 @@ def infer(model: ModelProto) -> Tables:
 
     A failure is not an error: less is known then, and fewer folds apply.
     """
-    onnx, encoded = onnx_extension(), model.SerializeToString()
+    onnx = onnx_extension()
+    encoded = model.SerializeToString()
     errors = onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError, MemoryError
     found: Tables = {}
     # Data propagation finds more shapes, but takes memory for each element of every vector.

@@ -27,8 +27,10 @@ class IntegerRanges(ValueRanges):
         super().__init__(index, constants)
 
     def of(self, graph: Graph, name: str) -> Bounds:
-        scope, tensor = graph.scope(name), self._constants.get(graph, name)
-        node, limits = scope.producers.get(name), self._limits(graph, name)
+        scope = graph.scope(name)
+        tensor = self._constants.get(graph, name)
+        node = scope.producers.get(name)
+        limits = self._limits(graph, name)
         if limits is None:
             return super().of(graph, name)
         if isinstance(tensor, Tensor) and tensor.size:

@@ -45,7 +45,8 @@ def after_rounding(flow: Dataflow, names: Iterable[str]) -> dict[str, str]:
     output, or if its copy is among `names` too.
     """
     rounded = {steps[0].reads[0]: name for name in reversed(flow.producers) if (steps := rounding_steps(flow, name))}
-    wanted, outputs = dict.fromkeys(names), set(flow.outputs)
+    wanted = dict.fromkeys(names)
+    outputs = set(flow.outputs)
     return {name: name if name in outputs or rounded.get(name, name) in wanted else rounded[name] for name in wanted}
 
 

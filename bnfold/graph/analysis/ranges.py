@@ -61,6 +61,7 @@ class ValueRanges:
                     self._found[node.graph, name] = bounds
 
     def of(self, graph: Graph, name: str) -> Bounds:
+        """A tensor's bounds, which are infinite where nothing is known."""
         tensor = self._constants.get(graph, name)
         if not isinstance(tensor, Tensor):
             return self._found.get((graph.scope(name), name), _UNBOUNDED)
@@ -75,7 +76,9 @@ class ValueRanges:
         def operand(position: int) -> Bounds:
             return self.of(node.graph, node.input(position))
 
-        op, data, positions = node.op, operand(0), range(len(node.inputs))
+        op = node.op
+        data = operand(0)
+        positions = range(len(node.inputs))
         if op in _FIXED:
             return _FIXED[op]
         if op in _INCREASING:
@@ -179,7 +182,8 @@ def _convolved(node: Node, data: Bounds, weights: Array, bias: Array | float) ->
     The new centre is `bias + W @ centre`, and the new radius `|W| @ radius`. Padding extends the input's intervals to
     include 0.
     """
-    groups, data = node.attribute("group", 1), _per_channel(data, weights.ndim)
+    groups = node.attribute("group", 1)
+    data = _per_channel(data, weights.ndim)
     low, high = (np.broadcast_to(bound.ravel(), groups * weights.shape[1]).astype(np.float64) for bound in data)
     if any(node.attribute("pads", ())) or node.attribute("auto_pad", "NOTSET").startswith("SAME"):
         low, high = np.minimum(low, 0), np.maximum(high, 0)

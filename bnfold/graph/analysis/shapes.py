@@ -102,7 +102,8 @@ class Shapes:
                 continue
             wanted = node.inputs if node.op == "Concat" else (node.input(0), node.input(1))
             inputs = [self.quick(graph, name) for name in wanted]
-            found, stated = _RULES[node.op](node, inputs or [_UNKNOWN]), table.get(node.output, _UNKNOWN)
+            found = _RULES[node.op](node, inputs or [_UNKNOWN])
+            stated = table.get(node.output, _UNKNOWN)
             table[node.output] = TensorInfo(found.elem_type or stated.elem_type, _merged(found.shape, stated.shape))
             self._learn_from_consumer(node, inputs, found)
 
@@ -193,7 +194,8 @@ def _broadcast(_: Node, inputs: list[TensorInfo]) -> TensorInfo:
 
 
 def _concat(node: Node, inputs: list[TensorInfo]) -> TensorInfo:
-    shapes, axis = [info.shape for info in inputs if info.shape], node.attribute("axis", 1)
+    shapes = [info.shape for info in inputs if info.shape]
+    axis = node.attribute("axis", 1)
     if len({len(shape) for shape in shapes}) != 1 or not -len(shapes[0]) <= axis < len(shapes[0]):
         return TensorInfo(inputs[0].elem_type)
     sizes = [size for shape in shapes if isinstance(size := shape[axis], int)]
@@ -203,7 +205,8 @@ def _concat(node: Node, inputs: list[TensorInfo]) -> TensorInfo:
 
 
 def _transpose(node: Node, inputs: list[TensorInfo]) -> TensorInfo:
-    (elem_type, shape), order = inputs[0], node.attribute("perm")
+    elem_type, shape = inputs[0]
+    order = node.attribute("perm")
     if order is None:
         return TensorInfo(elem_type, shape and shape[::-1])
     return TensorInfo(elem_type, tuple(shape[axis] if shape and 0 <= axis < len(shape) else None for axis in order))

@@ -17,6 +17,7 @@ def entries(tensor: TensorProto) -> dict[str, str]:
 
 
 def refer_to_file(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    """Make a TensorProto refer to a byte range of an external data file."""
     tensor.data_location = TensorProto.EXTERNAL
     del tensor.external_data[:]
     for key, value in (("location", location), ("offset", offset), ("length", length)):
@@ -76,6 +77,7 @@ class ExternalData:
         return FileSpan(path, offset, length)
 
     def _find(self, location: str, name: str) -> Path:
+        """Resolve a data file's location. Raises InputError if it is missing or outside the model's folder."""
         if self._model_path is None:
             raise InputError(f"the tensor `{name}` is in external data that isn't loaded; pass the model's path")
         outside = InputError(

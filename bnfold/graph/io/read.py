@@ -64,6 +64,7 @@ def load_to_run(source: str | os.PathLike[str] | ModelProto) -> Model:
 
 
 def _read(path: Path) -> Model:
+    """Parse a model file, with a marker in place of each large tensor's bytes."""
     model = Model(str(path), path)
     try:
         status = path.stat()
@@ -108,11 +109,16 @@ def _expected_bytes(tensor: TensorProto) -> int | None:
 
 
 def _check_size(model: Model, tensor: TensorProto) -> None:
+    """Raise ModelFileError if a tensor holds more or less data than its shape and type require."""
     dims = tuple(tensor.dims)
     if tensor.HasField("raw_data"):
-        found, expected, unit = model.payload(tensor.raw_data).nbytes, _expected_bytes(tensor), "bytes"
+        found = model.payload(tensor.raw_data).nbytes
+        expected = _expected_bytes(tensor)
+        unit = "bytes"
     elif tensor.data_type in READABLE:
-        found, expected, unit = len(typed_field(tensor)), prod(dims), "values"
+        found = len(typed_field(tensor))
+        expected = prod(dims)
+        unit = "values"
     else:
         return
     if expected not in (None, found) or min(dims, default=0) < 0:

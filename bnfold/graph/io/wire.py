@@ -15,7 +15,10 @@ from bnfold.graph.tensors import LARGE_BYTES
 
 PROTOBUF_LIMIT = 2**31 - 1
 
-_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_VARINT = 0
+_FIXED64 = 1
+_DELIMITED = 2
+_FIXED32 = 5
 _START_GROUP, _END_GROUP = 3, 4
 _LONGEST_HEADER = 20
 _WINDOW_BYTES = 1 << 14
@@ -33,6 +36,8 @@ _PATHS = {
 
 
 class Sized(Protocol):
+    """Data whose length in bytes is known before it is produced."""
+
     @property
     def nbytes(self) -> int: ...
 
@@ -82,7 +87,8 @@ def splice(encoded: bytes, prefix: bytes, payload_for: Callable[[bytes], Payload
 
     def expanded(start: int, end: int) -> list[bytes | Payload]:
         pieces: list[bytes | Payload] = []
-        copied, marker = start, markers[bisect_left(markers, start)]
+        copied = start
+        marker = markers[bisect_left(markers, start)]
         for _, tag_end, body, body_end in _delimited_fields(read, start, end):
             if marker >= end:
                 break
@@ -90,7 +96,8 @@ def splice(encoded: bytes, prefix: bytes, payload_for: Callable[[bytes], Payload
                 inner: list[bytes | Payload]
                 inner = [payload_for(read(body, body_end))] if marker == body else expanded(body, body_end)
                 pieces += [read(copied, tag_end) + _varint(sum(map(size_of, inner))), *inner]
-                copied, marker = body_end, markers[bisect_left(markers, body_end)]
+                copied = body_end
+                marker = markers[bisect_left(markers, body_end)]
         return [*pieces, read(copied, end)]
 
     return expanded(0, len(encoded))
@@ -105,7 +112,8 @@ def _delimited_fields(read: Reader, position: int, end: int) -> Iterator[tuple[i
     window, window_start, window_end = b"", position, position
     while position < end:
         if position + _LONGEST_HEADER > window_end and window_end < end:
-            window_start, window_end = position, min(end, position + _WINDOW_BYTES)
+            window_start = position
+            window_end = min(end, position + _WINDOW_BYTES)
             window = read(window_start, window_end)
         tag, tag_end = _read_varint(window, position - window_start, 5)
         kind = tag & 7

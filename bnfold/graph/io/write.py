@@ -81,7 +81,9 @@ class FileLayout:
 
     def _move_out(self) -> None:
         """Assign the external tensors, and the large ones of a model over 2 GB, aligned offsets in the data file."""
-        self._proto, self._moved, offset = ModelProto(), [], 0
+        self._proto = ModelProto()
+        self._moved = []
+        offset = 0
         self._proto.CopyFrom(self._model.proto)
         for tensor in stored_tensors(self._proto):
             payload = self._model.payload(tensor.raw_data)
