@@ -1,1 +1,1 @@
-"""Turns a float model into an int8 one: a plan, the steps that improve it, and one writer."""
+"""The `quantize` command: builds a plan for an int8 model, improves it until the goals hold, and writes it."""

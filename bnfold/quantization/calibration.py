@@ -1,4 +1,4 @@
-"""Runs the float model on the calibration samples, and hands over a summary of each wanted tensor."""
+"""Runs the float model on the calibration samples, and collects statistics of its tensors."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -28,19 +28,22 @@ class Observer(Protocol):
     summaries: Summaries
 
     def add(self, found: Mapping[str, Any]) -> None:
-        """Takes the summaries of one batch after another, in the data's order."""
+        """Take one batch's summaries. Batches arrive in the data's order."""
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """What the steps learn from. `meter()` holds some of its samples, with the original's outputs for them."""
+    """The calibration samples, and the progress reporting for the steps that run them.
+
+    `meter()` returns a noise meter for the samples that are kept in memory, with the original's outputs for them.
+    """
 
     split: Split
     meter: Callable[[], NoiseMeter]
     progress: Progress
     # Reports that a step of that name starts, and returns the function that takes its progress.
     start_step: Callable[[str], Progress]
-    # Set if only that many of the samples are run.
+    # If set, at most this many samples are run.
     most_samples: int | None = None
 
     @cached_property
@@ -52,17 +55,21 @@ class Calibration:
         return len(self.split.dataset.numbers(self._indices))
 
     def step(self, name: str) -> "Calibration":
+        """A copy that reports its progress as a new step with this name."""
         return replace(self, progress=self.start_step(name))
 
     def part(self, start: float, end: float) -> "Calibration":
-        """For work that takes a step's progress from `start` to `end`."""
+        """A copy whose progress covers the fraction from `start` to `end` of the current step."""
         return replace(self, progress=lambda activity, share=0: self.progress(activity, start + share * (end - start)))
 
     def observe(
         self, network: Network, summaries: Mapping[str, Callable[[Array, Batch], _Result]]
     ) -> Iterator[dict[str, _Result]]:
-        """For one piece of the data after another. A summary is made at once, so that its tensor can be dropped."""
-        runner, done = network.runner(), 0
+        """Run the samples, and yield each batch's summaries. A tensor is freed as soon as it is summarized."""
+        if not summaries:
+            return
+        runner = network.runner()
+        done = 0
 
         def summarized(batch: Batch) -> tuple[Batch, dict[str, _Result]]:
             return batch, {
@@ -71,13 +78,13 @@ class Calibration:
                 if isinstance(value, np.ndarray) and value.size
             }
 
-        for batch, found in in_threads(summarized, self.split.pieces("calibrate", self._indices)) if summaries else ():
+        for batch, found in in_threads(summarized, self.split.pieces("calibrate", self._indices)):
             done += batch.count
             self.progress(f"sample {done} of {self.samples}", done / self.samples)
             yield found
 
     def observe_with(self, network: Network, observers: Sequence[Observer]) -> None:
-        """Runs the samples once for all observers."""
+        """Run the samples once, and pass each observer the summaries that it asked for."""
 
         def summarize(name: str, values: Array, batch: Batch) -> dict[Observer, Any]:
             wanting = (observer for observer in observers if name in observer.summaries)
@@ -90,7 +97,10 @@ class Calibration:
 
 
 def in_threads(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-    """In order, so that sums come out the same each time, and only a few items ahead, so that memory stays flat."""
+    """Map a function over items in a thread pool, and yield the results in order.
+
+    The fixed order keeps sums reproducible. Only a few items are in flight at a time, which bounds memory.
+    """
     pending: deque[Future[_Result]] = deque()
     with ThreadPoolExecutor(THREADS) as pool:
         for item in items:

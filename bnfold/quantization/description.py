@@ -28,6 +28,7 @@ _MOST_ENTRIES = 5
 
 
 def describe(result: QuantizeResult) -> Description:
+    """Describe a result of `quantize`."""
     comparison = result.comparison
     if comparison is None or not comparison.outputs:  # the run ended before the int8 model was measured
         return Description(
@@ -52,7 +53,7 @@ def describe(result: QuantizeResult) -> Description:
             "Time ratio": f"{result.latency.ratio:.2f}" if result.latency else "",
         },
         samples=comparison.samples,
-        samples_remark="held out from calibrating and choosing",
+        samples_remark="held out from calibration and validation",
     )
 
 
@@ -62,6 +63,7 @@ def _warnings(result: QuantizeResult) -> list[str]:
 
 
 def _cure(result: QuantizeResult) -> str:
+    """How to rerun with a goal that can be met, or "" if no such goal was found."""
     if result.accepts_min_snr is None:
         return ""
     if result.accepting_command:
@@ -70,7 +72,7 @@ def _cure(result: QuantizeResult) -> str:
 
 
 def _verdict(result: QuantizeResult, comparison: CompareResult) -> str:
-    """The verdict on a model that was written. If the model is no faster than its original, that comes first."""
+    """The summary for a model that was written. If it is no faster than the original, that is said first."""
     if _has_accuracy_goal(comparison):
         goals = f"meets {' and '.join(map(gate_flag, comparison.gates))}, with"
     else:
@@ -91,7 +93,7 @@ def _slowness(result: QuantizeResult, latency: LatencyRatio) -> str:
 
 
 def _slowness_fact(result: QuantizeResult) -> Fact:
-    """It is empty unless a model was written that is no faster than its original."""
+    """The "Speed" warning. It is empty unless a model was written that is no faster than the original."""
     if not (result.ok and result.latency and result.latency.is_no_faster):
         return Fact("Speed", [])
     return Fact("Speed", [f"the int8 model is {_slowness(result, result.latency)}"], "caution")
@@ -109,8 +111,9 @@ def _preparation_facts(result: QuantizeResult) -> Iterator[Fact]:
 
 def _facts(result: QuantizeResult, comparison: CompareResult) -> Iterator[Fact]:
     yield Fact("Target", [f"{result.target}; judged in {result.judged_in}"])
-    calibrating, held_out = counted(result.calibration_samples, "sample"), counted(comparison.samples, "other")
-    yield Fact("Inputs", [f"{calibrating} to calibrate and choose; the figures are from {held_out}"])
+    fitted_on = f"{counted(result.calibration_samples, 'sample')} for calibration and validation"
+    tested_on = counted(comparison.samples, "separate test sample")
+    yield Fact("Inputs", [f"{fitted_on}; the figures are from {tested_on}"])
     yield Fact("Assumed", comparison.assumed)
     yield Fact("Tried", [], verbose_lines=[_trade_off(tried, result.fallback) for tried in result.trade_offs])
     yield from _precision_facts(result)
@@ -136,7 +139,7 @@ def _facts(result: QuantizeResult, comparison: CompareResult) -> Iterator[Fact]:
 
 
 def _precision_facts(result: QuantizeResult) -> Iterator[Fact]:
-    """What is not in int8, and why."""
+    """The lines that list what is not in int8, and why."""
 
     def listing(heading: str, lines: list[str], noun: str) -> Fact:
         indent = "" if heading else "  "
@@ -178,7 +181,7 @@ def _relative_time(ratio: float) -> str:
 
 
 def _latency_lines(result: QuantizeResult) -> Iterator[str]:
-    """A model that misses an accuracy goal is not timed, and has no lines."""
+    """Yield the "Latency" line. There is none for a model that missed an accuracy goal, since it was not timed."""
     if timed := result.latency:
         times = f"{milliseconds(timed.original_ms)} -> {milliseconds(timed.quantized_ms)}"
         yield f"{_relative_time(timed.ratio)} in {result.target} here, from alternating runs (medians: {times})"
@@ -201,7 +204,7 @@ def _sections(result: QuantizeResult, comparison: CompareResult) -> Iterator[Sec
         conclusion, plot = _trade_off_plot(result, comparison)
         rows = [(str(trial.tensors), percent(trial.int8_share), decibels(trial.snr_db)) for trial in result.trade_offs]
         columns = [*map(Numeric, (f"Tensors in {result.fallback}", "Int8 share", "Signal to noise"))]
-        caption = "What the search tried, on the samples used for choosing"
+        caption = "What the search tried, on the validation samples"
         table = Table(columns, rows, markdown_rows=0, html_rows=0, caption=caption)
         margin = "the search keeps a margin over each goal, so that it holds on other samples too"
         yield Section("Accuracy against the int8 share", [conclusion, margin], [table], plot)
@@ -224,8 +227,12 @@ def _precision_tables(result: QuantizeResult) -> Iterator[Table]:
 
 
 def _trade_off_plot(result: QuantizeResult, comparison: CompareResult) -> tuple[str, Plot]:
-    """Plots the search's trials and the result as two series, since their figures are from different samples."""
-    tried, held_out_db = list[Point](), comparison.worst_snr_db
+    """Plot SNR against int8 share, and return a one-line conclusion with the plot.
+
+    The search's trials (validation samples) and the final result (test samples) are separate series.
+    """
+    tried: list[Point] = []
+    held_out_db = comparison.worst_snr_db
     for trial in result.trade_offs:
         label = f"tried: {_trade_off(trial, result.fallback)}"
         tried.append(Point(round(100 * trial.int8_share, 1), plot_level(trial.snr_db), label))
@@ -238,7 +245,7 @@ def _trade_off_plot(result: QuantizeResult, comparison: CompareResult) -> tuple[
         f"{name}: {decibels(held_out_db)}",
     )
     series = [
-        Series("tried, on the samples used for choosing", "plain", "ring", tried),
+        Series("tried, on the validation samples", "plain", "ring", tried),
         Series(f"{name}, on the held-out samples", "good" if result.ok else "bad", "square", [judged]),
     ]
     plot = decibel_plot("% of the multiply-adds in int8", series)

@@ -1,7 +1,7 @@
 """Converts some nodes of a model in QDQ form to float16. The model's inputs and outputs keep their types.
 
-A Cast between a DequantizeLinear and its layer would cost the layer its integer kernel. So QuantizeLinear and
-DequantizeLinear take the type of the node that reads them, and are written twice if readers of both types share them.
+A Cast between a DequantizeLinear and its layer would prevent the layer's integer kernel. So each QuantizeLinear and
+DequantizeLinear takes the float type of its reader, and is duplicated if it has both float16 and float32 readers.
 """
 
 from collections.abc import Sequence, Set
@@ -22,7 +22,7 @@ from bnfold.wording import counted, listed, quoted
 class Float16Part(NamedTuple):
     """The part of a model that computes in float16."""
 
-    # By their first outputs.
+    # The nodes that compute in float16, identified by their first outputs.
     nodes: Set[str] = frozenset()
     # The tensors of type float32 in the model before it is converted.
     float_tensors: Set[str] = frozenset()
@@ -30,9 +30,12 @@ class Float16Part(NamedTuple):
     left_out: Sequence[str] = ()
 
     def in_words(self) -> list[str]:
+        """What was converted, as a line for the "Prepared" list."""
         if not self.left_out:
             return ["after quantizing, converted the float nodes to float16"] if self.nodes else []
-        nodes = f"{counted(len(self.left_out), 'node')} whose values it can't hold: {listed(quoted(self.left_out))}"
+        nodes = (
+            f"{counted(len(self.left_out), 'node')} whose values float16 can't hold: {listed(quoted(self.left_out))}"
+        )
         return [f"after quantizing, converted the float nodes to float16, except for {nodes}"]
 
 
@@ -42,19 +45,24 @@ def keeps_its_type(node: NodeProto, position: int) -> bool:
 
 
 def in_float16(model: Model, part: Float16Part) -> Model:
-    """The model's nodes must be in running order."""
+    """Convert the nodes in `part` to float16. The model's nodes must be in topological order."""
     return _Converter(model, part).converted() if part.nodes else model
 
 
 class _Converter:
+    """Rebuilds a graph node by node, creating a tensor's float16 or float32 version when a reader first needs it."""
+
     def __init__(self, source: Model, part: Float16Part) -> None:
-        self._source, self._part, self._flow = source, part, Dataflow.of(source)
-        self._model, self._unique = source.editable_copy(), Index(source).unique
+        self._source = source
+        self._part = part
+        self._flow = Dataflow.of(source)
+        self._model = source.editable_copy()
+        self._unique = Index(source).unique
         self._outputs = set(self._flow.outputs)
         self._nodes: list[NodeProto] = []
-        # They are written when a reader asks for their result.
+        # The QuantizeLinear and DequantizeLinear nodes, by output. Each is written only when a reader needs it.
         self._quantizers: dict[str, NodeProto] = {}
-        # For a tensor of the source and a float type, the tensor that holds its values. Integers go by their scale's.
+        # Maps (source tensor, float type) to that version's name. A quantized tensor goes by the type of its scale.
         self._versions: dict[tuple[str, int], str] = {}
 
     def converted(self) -> Model:
@@ -97,6 +105,7 @@ class _Converter:
         return name in self._part.float_tensors or name in self._quantizers
 
     def _version(self, name: str, float_type: int) -> str:
+        """The name of a tensor's version in the given float type, which is created on first use."""
         if (name, float_type) not in self._versions:
             self._versions[name, float_type] = self._new_version(name, float_type)
         return self._versions[name, float_type]
@@ -115,7 +124,7 @@ class _Converter:
         if name in self._flow.stored:
             return name if float_type == FLOAT else self._stored_in_float16(name)
         if float_type == FLOAT and self._versions[name, FLOAT16] != name:
-            return name  # its version in float16 is a Cast of it
+            return name  # the float16 version is a Cast of this tensor
         return self._cast(name, self._name_for(name, float_type), float_type)
 
     def _stored_in_float16(self, name: str) -> str:

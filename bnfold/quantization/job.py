@@ -18,6 +18,7 @@ from bnfold.wording import command_line
 
 
 def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, progress: Progress) -> QuantizeResult:
+    """Quantize a model and write the result. Raises RejectedError, and writes nothing, if it is not accepted."""
     with ExitStack() as stack:
         child = stack.enter_context(Child(progress, "bnfold.quantization.steps"))
         child.start()
@@ -53,6 +54,7 @@ def quantize(source: Source, output: PathLike | None, options: QuantizeOptions, 
 
 
 def _accepting_command(model: Path | None, output: Path | None, options: QuantizeOptions, min_snr: float) -> str | None:
+    """The same command with `min_snr` as its only goal, or None if the model or the data is not in a file."""
     if model is None or options.run.inputs_are_from_memory:
         return None
     flags = flags_given(replace(options, goals=Goals(min_snr), max_time=None))

@@ -1,4 +1,4 @@
-"""Judges a plan's model on the held-out samples, as `compare` would, and at other sizes than theirs. Also times it."""
+"""Evaluates a plan's model on the test samples as `compare` would, checks it at other input sizes, and times it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -36,27 +36,30 @@ from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.sessions import DoesNotRunError
 from bnfold.targets.runners import quick_runner
 
-# Samples of another size are few, and are not real ones. So they may miss the goal by this much, which is one bit.
+# Resized samples are few and artificial, so they may miss the goal by this much, which is one bit of precision.
 _OTHER_SIZE_MARGIN_DB = 6.0
 _RESIZED_SAMPLES = 4
-# Only the outputs are judged, and measuring every inner tensor takes several times as long. Beside outputs as large as
-# attention maps, it would also take too much memory.
+# Goals apply only to outputs, and measuring every inner tensor is several times slower. So inner tensors are measured
+# on only a few batches, or, to save memory, on none if the outputs are huge.
 _BATCHES_WITH_LAYERS, _HUGE_OUTPUT_BYTES = 2, 1 << 27
-# A runtime may go wrong once the batch is larger than a layer is wide. Its largest tensor limits the batch too.
+# Some runtimes miscompute once the batch is larger than a layer's channel count, so one large batch is tested. Its size
+# is limited by the memory for the model's largest tensor.
 _LARGEST_BATCH, _LARGE_BATCH_BYTES = 1025, 1 << 25
 
-# Without --max-time, the timing is only reported, so it gets no more time than this.
+# Without --max-time the timing is only informative, so it stops after about _TIMING_SECONDS.
 _ROUNDS, _TIMING_SECONDS = 11, 0.5
 
 
 class Judged(NamedTuple):
+    """A model's results on the test samples, and at other input sizes."""
+
     comparison: CompareResult
     levels: Sequence[Level]
     other_sizes: tuple[OtherSize, ...]
 
     @property
     def ok(self) -> bool:
-        """With no goal, no figure is judged."""
+        """Whether every goal holds. The other input sizes count only if a goal is set."""
         return self.comparison.ok and (not self.comparison.gates or all(size.passed for size in self.other_sizes))
 
     @property
@@ -67,12 +70,18 @@ class Judged(NamedTuple):
 
 
 class Judge:
+    """Evaluates plans on the test samples."""
+
     def __init__(self, original: PluginEnd, setup: MeasuringSetup, split: Split, progress: Progress) -> None:
-        self._original, self._setup, self._split, self._progress = original, setup, split, progress
+        self._original = original
+        self._setup = setup
+        self._split = split
+        self._progress = progress
 
     def judged(self, plan: Plan, goals: Goals, path: Path) -> Judged:
-        """The model is written to `path`."""
-        asked, model = plan.options, written_to_ship(plan)
+        """Write a plan's model to `path`, and check the goals on the test samples and at other input sizes."""
+        asked = plan.options
+        model = written_to_ship(plan)
         options = CompareOptions(
             asked.run,
             goals,
@@ -96,8 +105,12 @@ class Judge:
         return Judged(comparison, levels, tuple(sizes))
 
     def accepting_goal(self, planner: Planner, search: Search, plan: Plan, judged: Judged, path: Path) -> float | None:
-        """A --min-snr with which another run passes. A lower goal may lead to another model, which is judged too."""
-        known, goal = {(search, plan.precise): judged}, None
+        """After a missed goal, find a --min-snr with which a rerun would pass, or None.
+
+        A lower goal may lead to a different plan, so that plan is tested too, until a goal holds for its own plan.
+        """
+        known = {(search, plan.precise): judged}
+        goal = None
         while judged.comparison.outputs and not any(output.problem for output in judged.comparison.outputs):
             if goal is not None and judged.highest_goal >= goal:
                 return goal
@@ -111,7 +124,7 @@ class Judge:
     def _at_other_sizes(
         self, plan: Plan, model: Model, path: Path, usual: Sequence[Level]
     ) -> Iterator[tuple[dict[str, tuple[int, ...]], float]]:
-        """The first batch's shapes and the lowest figure in the target, for each other size that the original takes."""
+        """For each other input size that the original accepts, yield the input shapes and the lowest SNR."""
         self._progress("running other sizes", 0.8)
         runner = None
         for references in self._references_at_other_sizes(plan):
@@ -127,7 +140,10 @@ class Judge:
                 yield references[0].batch.shapes, min(figures)
 
     def _references_at_other_sizes(self, plan: Plan) -> Iterator[list[Reference]]:
-        """They are made from the last test samples, whose pictures are still in memory."""
+        """For each other size, yield the original's results on resized test samples.
+
+        The last test samples are used, because their decoded images are still in memory.
+        """
         split, flow = self._split, self._setup.runner.flow
         if dynamic_axes(flow, split.dataset.first):
             batches = list(split.dataset.batches(split.indices["judge"][-_RESIZED_SAMPLES:], most_samples=1))
@@ -150,8 +166,13 @@ class Judge:
 
 
 def _snr_db(level: Level, usual: Sequence[Level]) -> float:
-    """Against at least the held-out samples' signal for each value: a few repeated samples vary less than those do."""
-    alike = [other for other in usual if other.name == level.name] or [o for o in usual if o.source == level.source]
+    """The SNR at another size, using at least the signal power of the test samples (`usual`).
+
+    A few repeated samples vary less than real data does, so their own signal would be too low.
+    """
+    alike = [other for other in usual if other.name == level.name] or [
+        other_level for other_level in usual if other_level.source == level.source
+    ]
     least_power = min((other.signal / other.values for other in alike), default=0)
     return decibels(max(level.signal, least_power * level.values), level.noise)
 
@@ -159,7 +180,7 @@ def _snr_db(level: Level, usual: Sequence[Level]) -> float:
 def latency_of(
     original: Model, quantized: Model, batch: Batch, options: QuantizeOptions, progress: Progress
 ) -> LatencyRatio | None:
-    """None if the target can't be timed here, or can't run the original."""
+    """Time both models in the target. Returns None if it can't be timed here, or can't run the original."""
     if not options.rules.is_timed:
         return None
     progress("timing both models", 0.9)

@@ -1,6 +1,6 @@
-"""Orders the quantized tensors by the noise that each removes in higher precision, for the time that it costs."""
+"""Orders the quantized tensors by the noise that keeping each in higher precision removes, per unit of time cost."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from math import prod
 from typing import NamedTuple
 
@@ -11,30 +11,85 @@ from bnfold.graph.dtypes import Array
 from bnfold.quantization.noise import Item
 from bnfold.quantization.plan import Plan
 
-# Besides its multiply-adds, a model spends about this share of its time moving and converting tensors.
+# A model spends about this share of its time on moving and converting tensors, in addition to its multiply-adds.
 _MOVING = 0.1
 
 
 class Candidate(NamedTuple):
+    """A tensor to keep in higher precision, with its predicted cost and effect."""
+
     item: Item
-    # The share that it takes of all the work that is quantized.
+    # The share of the quantized multiply-adds that it takes out of int8.
     cost: float
-    # The share of the worst part's noise that is predicted to be left without this item and those before it.
+    # The predicted share of the worst part's noise that remains once it, and all earlier candidates, are out of int8.
     noise_left: float
 
 
 def items_of(plan: Plan) -> list[Item]:
-    """What may stay in higher precision. A layer's weights do so together with its input or its output."""
+    """The tensors that may be kept in higher precision: activations, and the weights of weight-only nodes.
+
+    The weights of an integer layer are not listed, since they follow the layer's input or output.
+    """
     stored = (weight for weights in plan.weights_alone.values() for weight in weights)
     return list(dict.fromkeys((*plan.full.sources.values(), *stored)))
 
 
 def in_order_of_gain(plan: Plan, noise: Mapping[Item, Array], allowed: float) -> Iterator[Candidate]:
-    """All items, in the order in which to keep them in higher precision.
+    """Yield all items, greedily taking the one that removes the most noise for its cost.
 
-    `noise` has a value for each part of the outputs. A part counts by how far it is over the `allowed` noise.
+    `noise` has a value for each part of the outputs. A part is weighted by how far its noise exceeds `allowed`.
     """
-    items, network = items_of(plan), plan.network
+    network = plan.network
+    items = items_of(plan)
+    steps = _steps_affected_by(plan, items)
+    sizes = np.array([prod(network.shapes[item if isinstance(item, str) else item.name]) for item in items], float)
+    zero = np.zeros_like(next(iter(noise.values())))
+
+    # A step in higher precision costs its multiply-adds. It also removes its weights' noise, unless those stay int8.
+    work = {
+        step: plan.work.get(step, 0.0) / max(1, len(plan.weights_alone.get(step, ())))
+        for affected in steps.values()
+        for step in affected
+    }
+    total = sum(plan.work.get(step, 0.0) for step in work) or 1
+    weights_stay_int8 = 16 in plan.options.rules.integer_widths
+    layer_noise = {
+        step: noise.get(layer.weight, zero)
+        for step, layer in network.layers.items()
+        if step in plan.full.bits and not weights_stay_int8
+    }
+    activations_at: dict[Step, list[int]] = {}
+    for index, item in enumerate(items):
+        if isinstance(item, str):
+            for step in steps[item]:
+                activations_at.setdefault(step, []).append(index)
+    gains = np.array(
+        [
+            noise.get(item, zero) + sum(layer_noise.get(step, zero) for step in sorted(steps[item], key=_position))
+            for item in items
+        ]
+    )
+    costs = np.array([sum(work[step] for step in sorted(steps[item], key=_position)) / total for item in items])
+
+    noise_left = np.sum(list(noise.values()), 0)
+    worst = float(noise_left.max()) or 1
+    is_taken = np.zeros(len(items), bool)
+    for _ in items:
+        excess = (noise_left - allowed).clip(0) if (noise_left > allowed).any() else noise_left.clip(0)
+        ratios = np.minimum(gains, excess).clip(0) @ excess / (costs.clip(0) + _MOVING * sizes / sizes.sum() + 1e-9)
+        best = int(np.where(is_taken, -1, ratios).argmax())
+        noise_left = noise_left - gains[best]
+        is_taken[best] = True
+        yield Candidate(items[best], max(0.0, float(costs[best])), float(noise_left.max()) / worst)
+        # These steps are now in higher precision, so they add no more cost or gain to the items that share them.
+        for step in sorted(steps[items[best]] & activations_at.keys(), key=_position):
+            others = activations_at.pop(step)
+            gains[others] -= layer_noise.get(step, zero)
+            costs[others] -= work[step] / total
+
+
+def _steps_affected_by(plan: Plan, items: Iterable[Item]) -> dict[Item, set[Step]]:
+    """For each item, the steps that leave int8 if it is kept in higher precision."""
     steps: dict[Item, set[Step]] = {item: set() for item in items}
     for step, names in plan.full.inputs.items():
         for name in (*names, *plan.full.absorbed.get(step, step).outputs):
@@ -43,44 +98,7 @@ def in_order_of_gain(plan: Plan, noise: Mapping[Item, Array], allowed: float) ->
     for step, weights in plan.weights_alone.items():
         for weight in weights:
             steps[weight].add(step)
-    sizes = np.array([prod(network.shapes[item if isinstance(item, str) else item.name]) for item in items], float)
-    zero = np.zeros_like(next(iter(noise.values())))
-    # What each step costs and gains in higher precision, and the items that take it there.
-    work = {
-        step: plan.work.get(step, 0.0) / max(1, len(plan.weights_alone.get(step, ())))
-        for own in steps.values()
-        for step in own
-    }
-    total = sum(plan.work.get(step, 0.0) for step in work) or 1
-    keeps_weights = 16 in plan.options.rules.integer_widths
-    layer_noise = {
-        step: noise.get(layer.weight, zero)
-        for step, layer in network.layers.items()
-        if step in plan.full.bits and not keeps_weights
-    }
-    touched: dict[Step, list[int]] = {}
-    for at, item in enumerate(items):
-        for step in steps[item] if isinstance(item, str) else ():
-            touched.setdefault(step, []).append(at)
-    gains = np.array(
-        [
-            noise.get(item, zero) + sum(layer_noise.get(step, zero) for step in sorted(steps[item], key=_position))
-            for item in items
-        ]
-    )
-    costs = np.array([sum(work[step] for step in sorted(steps[item], key=_position)) / total for item in items])
-    left, is_taken = np.sum(list(noise.values()), 0), np.zeros(len(items), bool)
-    worst = float(left.max()) or 1
-    for _ in items:
-        excess = (left - allowed).clip(0) if (left > allowed).any() else left.clip(0)
-        ratios = np.minimum(gains, excess).clip(0) @ excess / (costs.clip(0) + _MOVING * sizes / sizes.sum() + 1e-9)
-        best = int(np.where(is_taken, -1, ratios).argmax())
-        left, is_taken[best] = left - gains[best], True
-        yield Candidate(items[best], max(0.0, float(costs[best])), float(left.max()) / worst)
-        for step in sorted(steps[items[best]] & touched.keys(), key=_position):
-            others = touched.pop(step)
-            gains[others] -= layer_noise.get(step, zero)
-            costs[others] -= work[step] / total
+    return steps
 
 
 def _position(step: Step) -> int:

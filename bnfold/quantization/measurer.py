@@ -1,4 +1,4 @@
-"""Measures a plan's model in its target, on the samples of one role."""
+"""Measures a plan's model in its target, on the calibration, validation or test samples."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -28,18 +28,21 @@ from bnfold.wording import listed, quoted
 
 
 class Measurer:
-    """Noise shows on the samples that stay in memory. A goal that counts changed answers takes them all."""
+    """Measures plans on the samples of one role, against the original's results for them.
+
+    SNR is measured on as many samples as fit in memory. A goal that scores predictions uses all of them. `original`
+    runs the original model, from several threads. `output_bytes` is the size of one sample's measured tensors.
+    """
 
     def __init__(
         self, original: StagedRunner, setup: MeasuringSetup, split: Split, role: Role, output_bytes: int, folder: Path
     ) -> None:
-        """`original` runs the original model, and may be called from several threads.
-
-        `output_bytes` is the size of one sample's measured tensors.
-        """
         self._original = original
         self._spreads: dict[str, float] | None = None
-        self._setup, self._split, self._role, self._path = setup, split, role, folder / "candidate.onnx"
+        self._setup = setup
+        self._split = split
+        self._role = role
+        self._path = folder / "candidate.onnx"
         kept = split.kept(role, output_bytes)
         self._others = sorted(set(split.indices[role]).difference(kept))
         self.references = list(in_threads(self._reference, split.pieces(role, kept)))
@@ -49,7 +52,7 @@ class Measurer:
         return NoiseMeter(self.references)
 
     def require_measurable(self, goals: Goals) -> None:
-        """Scores the original against itself, so that a bad output, bad labels or a bad metric show before any work."""
+        """Raise InputError for bad outputs, labels or metric early, by scoring the original against itself."""
         errors = OutputErrors(self._setup, scorer_for(goals, self._split.inputs))
         for reference in self._references_for(goals):
             errors.add(reference, reference.values)
@@ -66,40 +69,44 @@ class Measurer:
             raise no_classes_error()
 
     def figures(self, plan: Plan, goals: Goals) -> Figures:
+        """Write a plan's model, run it on the samples, and return the measurements that the goals need."""
         runner = quick_runner(plan.options.rules, saved(written(plan), self._path), plan.network.custom_ops)
-        errors, samples = OutputErrors(self._setup, scorer_for(goals, self._split.inputs), GROUPS), 0
+        errors = OutputErrors(self._setup, scorer_for(goals, self._split.inputs), GROUPS)
+        samples = 0
         for reference in self._references_for(goals):
             errors.add(reference, runner.outputs(reference.batch.feeds))
             samples += reference.batch.count
         return Figures([*errors.results()], errors.scorer.drop() if errors.scorer else None, samples, errors.levels())
 
     def spreads(self, plan: Plan) -> dict[str, float]:
-        """How much each part's noise differs between samples. The first plan's figures serve for later ones too."""
+        """How much each part's noise varies between samples. It is measured for the first plan, and then reused."""
         if self._spreads is None:
             self._spreads = self.figures(plan, Goals()).spreads
         return self._spreads
 
     def emulator_loss_db(self, plan: Plan) -> float:
-        """What the target's emulator loses against the file, on a few samples. It is 0 for a target without one."""
+        """How much lower the SNR is in the target's emulator than in onnxruntime, or 0 if it has no emulator."""
         target, custom_ops = plan.options.rules, plan.network.custom_ops
         if not (target.supports_this_platform and target.emulated_samples):
             return 0
-        model, references = saved(written(plan), self._path), self.references[: target.emulated_samples]
-        spelled, emulated = (
+        model = saved(written(plan), self._path)
+        references = self.references[: target.emulated_samples]
+        unoptimized, emulated = (
             worst_db(np.mean([self.meter.noise(known, runner.outputs(known.batch.feeds)) for known in references], 0))
             for runner in (quick_runner(target, model, custom_ops), runner_in(target, model, custom_ops))
         )
-        return spelled - emulated if emulated < spelled else 0
+        return unoptimized - emulated if emulated < unoptimized else 0
 
     def _references_for(self, goals: Goals) -> Iterator[Reference]:
         others = self._split.pieces(self._role, self._others if goals.count_answers else [])
         return chain(self.references, in_threads(self._reference, others))
 
     def _reference(self, batch: Batch) -> Reference:
+        """Run the original on a batch. Raises InputError if an output has a NaN."""
         reference = self._setup.reference(batch, self._original.values_of(batch.feeds, self._setup.watched))
         for name, values in reference.outputs.items():
             if is_float(values) and np.isnan(values).any():
                 cause = f"the original gives NaN in `{text(name)}` on {batch.kind}"
-                other_cure = ", or leave that output out with --ignore-output" if self._setup.names[1:] else ""
-                raise InputError(f"{cause}; prepare the data as the model expects it{other_cure}")
+                alternative = ", or leave that output out with --ignore-output" if self._setup.names[1:] else ""
+                raise InputError(f"{cause}; prepare the data as the model expects it{alternative}")
         return reference

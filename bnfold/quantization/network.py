@@ -1,4 +1,4 @@
-"""A prepared float model, with what quantizing needs to know of its layers and tensors."""
+"""The prepared float model, with the facts about its layers and tensors that quantization needs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,14 +24,16 @@ from bnfold.runtime.engine import Engine, Runs
 from bnfold.runtime.limits import loop_seconds
 from bnfold.runtime.runners import StagedRunner
 
-# A table with shorter rows holds coordinates or the like, and one with fewer rows takes no room.
+# A Gather table counts as an embedding only if it has this many rows and columns. With fewer columns it holds
+# coordinates or similar, and with fewer rows it is too small to matter.
 _SHORTEST_EMBEDDING = 8
-# Loading a stage copies its weights several times over, in each thread, and the heap keeps that room.
+# Limits the weights in one stage. Loading a stage copies them several times in each thread, and the heap does not
+# shrink again.
 _STAGE_WEIGHT_BYTES = 1 << 23
 
 
 class Weight(NamedTuple):
-    """A stored tensor, and the axis whose indices each get a scale. Layers that share it share its integers."""
+    """An initializer, and the axis along which it gets per-channel scales. Layers that share it share its integers."""
 
     name: str
     axis: int
@@ -49,6 +51,12 @@ class Layer:
 
 
 class Network:
+    """A float model with its layers, activations and tensor shapes, which it learns from one run on `batch`.
+
+    `uncalibrated` lists the nodes that stay in float because calibration can't show their ranges. It maps each such
+    node's outputs to the reason.
+    """
+
     def __init__(
         self,
         model: Model,
@@ -57,16 +65,17 @@ class Network:
         custom_ops: Sequence[Path],
         uncalibrated: Mapping[str, str] | None = None,
     ) -> None:
-        """It runs the model once, on `batch`, to learn each tensor's type and shape.
-
-        `uncalibrated` has the nodes whose ranges the samples don't show, by their outputs, each with the reason.
-        """
-        self.model, self.flow, self.facts = model, Dataflow.with_output_steps(model), ModelFacts(model)
-        self.batch, self._keep_float, self.custom_ops = batch, keep_float, custom_ops
+        self.model = model
+        self.flow = Dataflow.with_output_steps(model)
+        self.facts = ModelFacts(model)
+        self.batch = batch
+        self.custom_ops = custom_ops
+        self._keep_float = keep_float
         self.uncalibrated = uncalibrated or {}
         self.shapes = {name: tuple(tensor.dims) for name, tensor in self.flow.stored.items()}
-        # Sizes and indices are no activations, whatever their type.
-        self.activations, exact = set[str](), self.facts.shape_tensors | self.facts.exact_tensors
+        # Sizes and indices must stay exact, so they don't count as activations even if they are floats.
+        exact = self.facts.shape_tensors | self.facts.exact_tensors
+        self.activations = set[str]()
         self.not_finite = set[str]()
         for name, value in self.runner("few").each_array(batch.feeds):
             self.shapes[name] = value.shape
@@ -83,7 +92,7 @@ class Network:
 
     @cached_property
     def axes(self) -> TensorAxes:
-        """A mask's values at the padding are data, so a mask gets no token axis."""
+        """The sample and token axes of each computed tensor. Masks are left out, since their padding values matter."""
         return TensorAxes(
             self.runner("few"), self.batch, self.shapes.keys() - self.flow.stored.keys() - self.facts.masks
         )
@@ -95,10 +104,12 @@ class Network:
         )
 
     def is_kept_float(self, node: NodeProto) -> bool:
+        """Whether a node stays in float because --keep-float names it, or because it can't be calibrated."""
         is_named = any(matches(glob, label(node)) for glob in self._keep_float)
         return is_named or any(name in self.uncalibrated for name in node.output)
 
     def array(self, name: str) -> Array:
+        """The values of a constant tensor."""
         tensor = self.facts.constant(self.flow, name)
         assert tensor
         return tensor.array()
@@ -108,11 +119,11 @@ class Network:
         return bool(tensor and tensor.elem_type == FLOAT)
 
     def readers(self, name: str) -> list[Step]:
-        """The steps that read a tensor's values."""
+        """The steps that read a tensor's values, and not just its shape."""
         return [step for step in dict.fromkeys(self.flow.consumers.get(name, ())) if step.op not in READS_SHAPE_ONLY]
 
     def clamp_bounds(self, step: Step) -> tuple[float, float] | None:
-        """Of a Relu, or of a Clip with constant bounds."""
+        """The bounds of a Relu, or of a Clip with constant bounds. None for any other step."""
         bounds = [*step.proto.input[1:], "", ""][:2]
         if step.op == "Clip" and all(self.is_float_constant(name) for name in bounds if name):
             low, high = (
@@ -122,7 +133,7 @@ class Network:
         return (0, inf) if step.op == "Relu" else None
 
     def positive_factors(self, step: Step) -> Array | None:
-        """Of a Mul by a constant, if that keeps the shape of its first input."""
+        """The constant of a Mul, if it is all positive and the Mul keeps its first input's shape. Otherwise None."""
         if step.op != "Mul" or not self.is_float_constant(step.proto.input[1]):
             return None
         factors = self.array(step.proto.input[1])
@@ -130,18 +141,20 @@ class Network:
         return factors if keeps_shape and (factors > 0).all() else None
 
     def row_scaling(self, name: str) -> tuple[str, str] | None:
-        """x and m, if the tensor is x * (1 / m), where m is at least the largest magnitude in each row of x."""
-        steps, source = list[Step](), name
+        """Recognize a tensor computed as x * (1 / m), with m the per-row scale of token_scales.py. Returns x and m."""
+        steps: list[Step] = []
+        source = name
         for op, position in (("Mul", 1), ("Reciprocal", 0), ("Max", 0), ("ReduceMax", 0), ("Abs", 0)):
             if not (step := self.flow.producers.get(source)) or step.op != op:
                 return None
             steps.append(step)
             source = step.proto.input[position]
-        scales, is_same_tensor = steps[2].outputs[0], source == steps[0].proto.input[0]
+        scales = steps[2].outputs[0]
+        is_same_tensor = source == steps[0].proto.input[0]
         return (source, scales) if is_same_tensor and self.shapes[scales] == (*self.shapes[source][:-1], 1) else None
 
     def weights_of(self, node: NodeProto) -> dict[int, Weight]:
-        """By the position of their input."""
+        """A node's quantizable weights, keyed by input position."""
         found = {}
         for position, name in enumerate(node.input):
             tensor = self.flow.stored.get(name)
@@ -154,11 +167,12 @@ class Network:
 
     @cached_property
     def masked(self) -> set[str]:
+        """The tensors that carry an attention mask to its Softmax."""
         return masked_tensors(self.flow)
 
     @cached_property
     def stored_weights(self) -> dict[Step, list[Weight]]:
-        """Of each step that has any, with those of its subgraphs."""
+        """The quantizable weights of each step that has any, including those in its subgraphs."""
         found = {
             step: [weight for node in self.nodes_within(step.proto) for weight in self.weights_of(node).values()]
             for step in self.flow.steps
@@ -166,7 +180,7 @@ class Network:
         return {step: weights for step, weights in found.items() if weights}
 
     def nodes_within(self, node: NodeProto) -> Iterator[NodeProto]:
-        """The node and those of its subgraphs, less those that --keep-float names."""
+        """Yield a node and the nodes of its subgraphs, except for those that are kept in float."""
         if not self.is_kept_float(node):
             yield node
             yield from (
@@ -174,6 +188,7 @@ class Network:
             )
 
     def _layer(self, step: Step) -> Layer | None:
+        """The step as a `Layer`, or None if it is not one that can be quantized."""
         data, _, bias = (*step.proto.input, "")[:3] if step.op in LINEAR else ("", "", "")
         weight = self.weights_of(step.proto).get(1) if data in self.activations else None
         if (
@@ -190,7 +205,7 @@ class Network:
 
 
 def _channel_axis(node: NodeProto, position: int, shape: tuple[int, ...]) -> int | None:
-    """Where the outputs' channels, or a table's rows, lie in a node's constant. None if that is no weight."""
+    """The axis of a node's constant input that holds output channels or embedding rows. None if it is not a weight."""
     if node.op_type in CONVOLUTIONS and position == 1:
         return int(node.op_type == "ConvTranspose")
     if node.op_type == "Gemm" and position < 2:
@@ -204,13 +219,14 @@ def _channel_axis(node: NodeProto, position: int, shape: tuple[int, ...]) -> int
 
 
 def shares_of_work(network: Network) -> dict[Step, float]:
-    """Each step's share of the multiply-adds. In a subgraph, whose sizes are unknown, each weight counts once."""
+    """Each step's share of the model's multiply-adds."""
     work = {step: count for step in network.flow.steps if (count := multiply_adds(network, step))}
     total = sum(work.values())
     return {step: count / total for step, count in work.items()}
 
 
 def multiply_adds(network: Network, step: Step) -> int:
+    """Count a step's multiply-adds. Shapes in a subgraph are unknown, so each weight value there counts once."""
     weights = sum(prod(network.shapes[weight.name]) for weight in network.stored_weights.get(step, ()))
     if step.op == "Einsum" and len(step.proto.input) == 2 and network.shapes.keys() >= {*step.reads, *step.outputs}:
         return _einsum_multiply_adds(step, network.shapes)
@@ -226,8 +242,9 @@ def multiply_adds(network: Network, step: Step) -> int:
 
 
 def _einsum_multiply_adds(step: Step, shapes: Mapping[str, tuple[int, ...]]) -> int:
-    """Without an axis that both inputs sum over, it is no matrix product, and counts as none."""
-    terms, sizes = attribute(step.proto, "equation", "").replace(" ", "").partition("->")[0], dict[str, int]()
+    """Count an Einsum's multiply-adds. It is 0 unless the two inputs share an axis that is summed over."""
+    terms = attribute(step.proto, "equation", "").replace(" ", "").partition("->")[0]
+    sizes: dict[str, int] = {}
     for term, name in zip(terms.split(","), step.proto.input, strict=True):
         before, _, after = term.partition("...")
         shape = shapes[name]

@@ -13,20 +13,25 @@ from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.network import Weight, multiply_adds
 from bnfold.quantization.plan import Plan, Range
 
+# A quantized tensor: an activation's name, or a weight.
 Item = str | Weight
-# Gives the noise that each activation (for `str`) or each weight (for `Weight`) causes in each part of the outputs.
+# Called with `str` for the activations, or `Weight` for the weights. Gives each one's noise in each output part.
 NoiseOf = Callable[[type], dict[Item, Array]]
 
-# Limits on time. The trials only order the tensors, and the search measures its choice on all samples. A group is split
-# only if it causes more of the noise than the average one does.
+# These limit the ranking's time. A rough ranking is enough, since the search measures its final choice on all samples.
+# A group is split only if it causes more noise than the average group.
 _ROUNDS, _LEAST_SHARE = 4, 0.04
-# A large network averages the noise over many values, so a trial runs fewer of its batches: about this much work.
+# A large network averages its noise over many values, so its trials need fewer batches. Each trial runs about this many
+# multiply-adds.
 _MULTIPLY_ADDS_IN_A_TRIAL, _FEWEST_BATCHES = 6e9, 2
 
 
 class PlanTrials:
+    """Simulates a plan's quantization in the float model, for a few tensors at a time, and measures the noise."""
+
     def __init__(self, plan: Plan, calibration: Calibration) -> None:
-        self._plan, self._calibration = plan, calibration
+        self._plan = plan
+        self._calibration = calibration
         self.trials = Trials(plan.network.flow, calibration.meter(), plan.network.custom_ops)
         work = sum(multiply_adds(plan.network, step) for step in plan.work)
         self._batches = int(np.clip(_MULTIPLY_ADDS_IN_A_TRIAL // max(1, work), _FEWEST_BATCHES, BATCHES))
@@ -42,7 +47,7 @@ class PlanTrials:
         return bool(self._readers.get(item))
 
     def rounding(self, item: Item) -> Rounding:
-        """Rounds a tensor as the plan does."""
+        """The graph edit that quantizes one tensor as the plan does, with the corrected bias for a weight."""
         name = item if isinstance(item, str) else item.name
         integers, scale, zero_point, result = (
             f"{name} ({part})" for part in ("integers", "scale", "zero point", "rounded")
@@ -56,7 +61,8 @@ class PlanTrials:
                 NodeProto(op_type="DequantizeLinear", input=[integers, scale, zero_point], output=[result]),
             ]
         else:
-            weight, result = self._plan.weights[item], f"{result} {item.axis}"
+            weight = self._plan.weights[item]
+            result = f"{result} {item.axis}"
             nodes = [
                 _constant(f"{result} integers", weight.integers),
                 _constant(f"{result} scales", weight.scales.reshape(()) if weight.scales.size == 1 else weight.scales),
@@ -74,7 +80,7 @@ class PlanTrials:
         return Rounding(nodes, {name: result}, self._readers[item])
 
     def rounding_without_clipping(self, name: str, extent: Range) -> Rounding:
-        """Rounds an activation to the steps of that range, and keeps the values outside it."""
+        """The graph edit that rounds an activation with the step size of `extent`, but clips nothing."""
         scale, steps, integers, result = (f"{name} ({part})" for part in ("scale", "steps", "integers", "rounded"))
         nodes = [
             _constant(scale, np.asarray(self._plan.grid_for(extent, 8).scale)),
@@ -85,12 +91,14 @@ class PlanTrials:
         return Rounding(nodes, {name: result}, self._readers[name])
 
     def clipping(self, name: str, end: str, bound: float) -> Rounding:
-        """Cuts an activation off at its "low" or its "high" end, and doesn't round it."""
-        limit, result = _constant(f"{name} (bound)", np.asarray(bound, np.float32)), f"{name} (clipped)"
+        """The graph edit that clips an activation at its "low" or "high" end, but rounds nothing."""
+        limit = _constant(f"{name} (bound)", np.asarray(bound, np.float32))
+        result = f"{name} (clipped)"
         clip = NodeProto(op_type="Max" if end == "low" else "Min", input=[name, *limit.output], output=[result])
         return Rounding([limit, clip], {name: result}, self._readers[name])
 
     def noise_of_all(self, items: Sequence[Item]) -> Array:
+        """The noise in each output part when all of these tensors are quantized together."""
         roundings = [self.rounding(item) for item in items if self.is_read(item)]
         trials = self.trials.run_all(
             {0: roundings}, self.trials.batches(self._batches), lambda _, measure: measure(roundings)
@@ -98,6 +106,7 @@ class PlanTrials:
         return next(trials)[1]
 
     def noise_by_tensor(self, items: Sequence[Item]) -> dict[Item, Array]:
+        """The noise in each output part that each of these tensors causes."""
         roundings = {item: [self.rounding(item)] for item in items if self.is_read(item)}
         if not roundings:
             return {}

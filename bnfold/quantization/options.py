@@ -14,7 +14,9 @@ from bnfold.targets.target import ActivationType, Fallback, RewriteName
 
 @dataclass(frozen=True)
 class QuantizeOptions(LossyOptions):
-    max_time: float | None = option(None, "The most that the result may take of the original's time.", "RATIO")
+    """The options that `quantize` has in addition to those it shares with `compare`."""
+
+    max_time: float | None = option(None, "The result's longest allowed run time, relative to the original.", "RATIO")
     fallback: Fallback | None = option(
         None, "The precision of the tensors that a goal keeps out of int8. By default, the target's usual one."
     )
@@ -22,7 +24,7 @@ class QuantizeOptions(LossyOptions):
         None, "The type of the quantized activations. By default, the target's usual one."
     )
     keep_float: Sequence[str] = option((), "Leave these nodes unquantized. Repeatable.", "GLOB", as_globs, list[str])
-    per_tensor: bool = option(False, "One scale for a layer's weights, and not one for each channel.")
+    per_tensor: bool = option(False, "Use one scale for each layer's weights, instead of one per channel.")
     chip: int | None = option(None, "For --target qnn: the soc_model to compile for, such as 57 for SM8650.", "N")
 
     def __post_init__(self) -> None:
@@ -43,10 +45,10 @@ class QuantizeOptions(LossyOptions):
             cause = f"--max-time needs a timing, and --target {self.target} can't be timed on this machine"
             raise UsageError(f"{cause}; leave it out, and time the file on the device that will run it")
         if self.keep_float and not self.rules.runs_float_nodes:
-            raise UsageError(f"--target {self.target} runs no node in float; leave --keep-float out, and set a goal")
+            raise UsageError(f"--target {self.target} can't run float nodes; set a goal instead of --keep-float")
 
     def with_min_snr(self, min_snr: float | str | None) -> "QuantizeOptions":
-        """With no accuracy goal given, it is DEFAULT_MIN_SNR. "none" asks for none."""
+        """Apply --min-snr. If no accuracy goal is given, it defaults to DEFAULT_MIN_SNR; "none" turns that off."""
         is_unwanted = self.goals.are_set if min_snr is None else str(min_snr).lower() == "none"
         if is_unwanted:
             return self
@@ -66,7 +68,7 @@ class QuantizeOptions(LossyOptions):
 
     @property
     def searches(self) -> bool:
-        """Whether any tensor may be kept in higher precision."""
+        """Whether to search for tensors to keep in higher precision, which needs a goal and a fallback."""
         return self.goals.are_set and self.higher_precision != "none"
 
     @property

@@ -1,4 +1,4 @@
-"""Decides which tensors are quantized: those that give a layer an integer kernel, and none for its own sake."""
+"""Decides which tensors to quantize: only those that let a layer, or a node between layers, use an integer kernel."""
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
@@ -10,25 +10,29 @@ from bnfold.graph.proto import attribute, subgraphs
 from bnfold.quantization.network import Network
 from bnfold.targets import Target
 
-# They have integer kernels, and their results get a scale of their own. The writer makes a HardSigmoid an Add.
+# These operators have integer kernels, and their outputs get their own scale. HardSigmoid is written as an Add.
 _ARITHMETIC = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "HardSigmoid", "LeakyRelu", "Mul", "Sigmoid"}
-# Inputs, by position, that are settings, and stay floats even where everything else is quantized.
+# The input positions that hold settings and not data. They stay in float even if everything else is quantized.
 _SETTINGS = {**EXACT_INPUTS, "Clip": (1, 2), "Dropout": (1,), "Pad": (2,), "Pow": ()}
 
 
 @dataclass
 class Placement:
-    # For each step that runs on quantized values: their width in bits, and the tensors that it reads so.
+    """Which steps run on quantized values, and which tensors are quantized for them."""
+
+    # For each quantized step: its activations' bit width, and the inputs that it reads in quantized form.
     bits: dict[Step, int] = field(default_factory=dict)
     inputs: dict[Step, list[str]] = field(default_factory=dict)
-    # The tensors that such a step writes quantized, each with that step.
+    # The tensors that are quantized as soon as they are produced, each with its producer.
     written: dict[str, Step] = field(default_factory=dict)
-    # A Relu or Clip whose work the range of its result does, by the step before it.
+    # Maps a step to the Relu or Clip after it, if that is dropped because the quantization range does its clipping.
     absorbed: dict[Step, Step] = field(default_factory=dict)
-    # For each quantized activation, the one whose range it has. An operator that only moves values keeps its input's.
+    # Maps each quantized activation to the tensor whose range it uses. That is itself, unless its producer only moves
+    # values, in which case it keeps the input's range.
     sources: dict[str, str] = field(default_factory=dict)
 
     def readers(self) -> dict[str, list[Step]]:
+        """For each quantized tensor, the quantized steps that read it."""
         found: dict[str, list[Step]] = {}
         for step, names in self.inputs.items():
             for name in names:
@@ -37,8 +41,9 @@ class Placement:
 
 
 def placed(network: Network, rules: Target, in_float: Set[str] = frozenset()) -> Placement:
-    """With 8 bits wherever the target has use for them, except in the tensors `in_float`."""
-    result, activations = Placement(), network.activations - in_float
+    """Quantize to 8 bits wherever the target can use an integer kernel, except for the tensors in `in_float`."""
+    result = Placement()
+    activations = network.activations - in_float
     layers = set(filter(rules.has_integer_kernel, network.layers)) - network.kept_float
     available = {network.layers[step].data for step in layers}
     for step in network.flow.steps:
@@ -46,8 +51,10 @@ def placed(network: Network, rules: Target, in_float: Set[str] = frozenset()) ->
         outputs = [name for name in (clamp or step).outputs if name in network.activations]
         if step in layers:
             inputs = [network.layers[step].data]
-            outputs = outputs if step.op in CONVOLUTIONS or rules.quantizes == "everything" else []
-            outputs = [] if rules.quantizes == "layer inputs" else outputs
+            has_quantized_output = rules.quantizes == "everything" or (
+                rules.quantizes == "between layers" and step.op in CONVOLUTIONS
+            )
+            outputs = outputs if has_quantized_output else []
         elif rules.quantizes == "layer inputs":
             inputs, outputs = _residual_input(network, step, layers), []
         elif rules.quantizes == "everything":
@@ -57,9 +64,11 @@ def placed(network: Network, rules: Target, in_float: Set[str] = frozenset()) ->
         if inputs and all(name in activations or network.flow.is_constant(name) for name in (*inputs, *outputs)):
             result.bits[step], result.inputs[step] = 8, inputs
             result.written |= dict.fromkeys(outputs, step)
-            result.absorbed |= {step: clamp} if clamp and outputs else {}
+            if clamp and outputs:
+                result.absorbed[step] = clamp
     if rules.quantizes == "between layers":
         _drop_unwanted(network, result)
+    # Find the tensor whose range each quantized activation uses.
     for step, inputs in result.inputs.items():
         result.sources |= {name: name for name in inputs if name in activations and name not in result.sources}
         for name in result.absorbed.get(step, step).outputs:
@@ -69,23 +78,25 @@ def placed(network: Network, rules: Target, in_float: Set[str] = frozenset()) ->
 
 
 def with_higher_precision(full: Placement, names: Set[str]) -> Placement:
-    """Each step that writes or reads one of these tensors has 16 bits, on both sides."""
+    """Raise to 16 bits every step that reads or writes one of these tensors, in both its inputs and its outputs."""
     readers = full.readers()
     wide = {step for name in names for step in (full.written.get(name), *readers.get(name, ())) if step}
-    # A vocabulary's table stays in 8 bits, as weights do.
+    # An embedding table stays in 8 bits, like other weights.
     wide -= {step for step in wide if step.op == "Gather" and full.inputs[step][0] not in full.sources}
     return Placement(full.bits | dict.fromkeys(wide, 16), full.inputs, full.written, full.absorbed, full.sources)
 
 
 def between_quantized_tensors(network: Network, placement: Placement, work: Mapping[Step, float]) -> set[str]:
-    """onnxruntime quantizes a float layer whose input and output are both quantized, so one of the two must not be.
+    """The extra tensors to leave in float, so that the layers that are kept in float really run in float.
 
-    Returns that one for each layer that --keep-float names: whichever takes less other work out of int8.
+    onnxruntime quantizes a float layer if both its input and its output are quantized. So one of the two must stay in
+    float too, and the one that takes less other work out of int8 is chosen.
     """
-    found, readers = set[str](), placement.readers()
+    found = set[str]()
+    readers = placement.readers()
 
     def cost(source: str) -> float:
-        names = [name for name, own in placement.sources.items() if own == source]
+        names = [name for name, its_source in placement.sources.items() if its_source == source]
         return sum(
             work.get(step, 0)
             for name in names
@@ -94,7 +105,9 @@ def between_quantized_tensors(network: Network, placement: Placement, work: Mapp
         )
 
     for step in network.kept_float.intersection(network.layers):
-        before, after = network.layers[step].data, [(_absorbed_clamp(network, step) or step).outputs[0]]
+        # Look past the steps that only move values, on both sides of the layer.
+        before = network.layers[step].data
+        after = [(_absorbed_clamp(network, step) or step).outputs[0]]
         while (
             (producer := network.flow.producers.get(before))
             and before not in placement.written
@@ -102,7 +115,7 @@ def between_quantized_tensors(network: Network, placement: Placement, work: Mapp
         ):
             before = producer.reads[0]
         for name in after:
-            after += (own for reader in network.readers(name) if moves_values(reader) for own in reader.outputs)
+            after += (output for reader in network.readers(name) if moves_values(reader) for output in reader.outputs)
         outputs = {placement.sources[name] for name in after if name in placement.sources}
         if before in placement.written and outputs:
             found |= min({placement.sources[before]}, outputs, key=lambda sources: sum(map(cost, sources)))
@@ -110,14 +123,15 @@ def between_quantized_tensors(network: Network, placement: Placement, work: Mapp
 
 
 def moves_values(step: Step) -> bool:
-    if step.op == "Resize":  # in 8 bits, onnxruntime runs a cubic one as another interpolation
+    """Whether a step can run on quantized values without changing their scale, as a Reshape or a MaxPool can."""
+    if step.op == "Resize":  # onnxruntime runs an 8-bit cubic Resize with a different interpolation
         is_plain = attribute(step.proto, "coordinate_transformation_mode") != "tf_crop_and_resize"
         return is_plain and attribute(step.proto, "mode") != "cubic" and not attribute(step.proto, "antialias")
     return step.op in REARRANGING or (step.op == "MaxPool" and len(step.outputs) == 1)
 
 
 def _absorbed_clamp(network: Network, step: Step) -> Step | None:
-    """A range from zero does the work of a Relu, or of a Clip from zero, if nothing else reads the values before it."""
+    """The Relu, or Clip from zero, that is a step's only reader, or None. A range that starts at zero replaces it."""
     readers = network.flow.consumers.get(step.outputs[0], [])
     if (
         len(readers) != 1
@@ -131,7 +145,11 @@ def _absorbed_clamp(network: Network, step: Step) -> Step | None:
 
 
 def _inputs_between_layers(network: Network, step: Step, written: Set[str], read_by_layers: Set[str]) -> list[str]:
-    """An operator runs on integers if its inputs are quantized anyway, or are small beside the others, as a gate is."""
+    """The inputs to quantize for a step between layers, or [] if the step should run in float.
+
+    It runs on integers if at least one input is already quantized, and each other input is either quantized for a layer
+    anyway or is smaller than the output, as a squeeze-and-excitation gate is.
+    """
     if step in network.kept_float or not (moves_values(step) or step.op in _ARITHMETIC):
         return []
     inputs = list(dict.fromkeys(step.reads[:1] if moves_values(step) else step.reads))
@@ -143,7 +161,7 @@ def _inputs_between_layers(network: Network, step: Step, written: Set[str], read
 
 
 def _drop_unwanted(network: Network, placement: Placement) -> None:
-    """What comes after the last layer stays in float, and so does whatever only leads to float operators."""
+    """Put back in float every step, other than a layer, whose output reaches no quantized layer through integers."""
     wanted = set[str]()
     for step in reversed(list(placement.inputs)):
         outputs = placement.absorbed.get(step, step).outputs
@@ -157,7 +175,7 @@ def _drop_unwanted(network: Network, placement: Placement) -> None:
 
 
 def _residual_input(network: Network, step: Step, layers: Set[Step]) -> list[str]:
-    """With that input quantized, TensorRT and OpenVINO merge a residual Add into the Conv before it."""
+    """The skip input of a residual Add. If it is quantized, TensorRT and OpenVINO fuse the Add into the Conv."""
     if step.op != "Add" or step in network.kept_float or not network.activations.issuperset(step.reads):
         return []
     for branch, residual in (step.reads, step.reads[::-1]):
@@ -172,7 +190,8 @@ def _residual_input(network: Network, step: Step, layers: Set[Step]) -> list[str
 
 
 def _all_inputs(network: Network, step: Step) -> list[str]:
+    """The inputs to quantize for a target that quantizes everything: all float inputs except for settings."""
     if step.op in READS_SHAPE_ONLY or subgraphs(step.proto) or step.outputs[0] in network.flow.outputs:
         return []
-    names = [name for at, name in enumerate(step.proto.input) if at not in _SETTINGS.get(step.op, ())]
+    names = [name for position, name in enumerate(step.proto.input) if position not in _SETTINGS.get(step.op, ())]
     return [name for name in dict.fromkeys(names) if name in network.activations or network.is_float_constant(name)]

@@ -1,4 +1,4 @@
-"""A plan is all that is decided about an int8 model, as plain data. Each step reads one, and returns a better one."""
+"""Defines `Plan`, which holds every decision about an int8 model, and the ranges and scales that it is made of."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
@@ -22,30 +22,31 @@ from bnfold.quantization.placement import (
     with_higher_precision,
 )
 
-# A bias may take half of int32, which leaves the rest to the sum of the products.
+# A quantized bias may use half of the int32 range, which leaves the other half for the accumulated products.
 _LARGEST_BIAS = 2.0**30
 # The product of two scales must be a normal float32.
 SMALLEST_SCALE = 1e-15
-# Measured in onnxruntime: for each value, one pass over a tensor takes as long as this many int8 multiply-adds. A
-# float node between integer kernels, with its conversions, takes as long as this many passes.
+# Measured in onnxruntime: an elementwise node takes as long per value as 50 int8 multiply-adds. A float node between
+# integer kernels takes 6 times that, because of its conversions.
 _MULTIPLY_ADDS_FOR_A_VALUE, _BETWEEN_INTEGER_KERNELS = 50, 6
 
 
 class Range(NamedTuple):
-    """It holds zero, and is never empty."""
+    """An activation's quantization range. It always contains zero, and is never empty."""
 
     low: float
     high: float
 
 
 class Grid(NamedTuple):
-    """value = scale * (integer - zero_point). The zero point has the integers' type."""
+    """A tensor's quantization parameters: value = scale * (integer - zero_point). `zero_point` has the integer type."""
 
     scale: np.float32
     zero_point: np.integer
 
     @classmethod
     def of(cls, extent: Range, type_name: str, is_symmetric: bool) -> "Grid":
+        """The parameters that map a range onto an integer type."""
         limits = np.iinfo(type_name)
         if is_symmetric:
             return cls(
@@ -55,12 +56,13 @@ class Grid(NamedTuple):
         return cls(np.float32(scale), limits.dtype.type(round(limits.min - extent.low / scale)))
 
     def integers(self, values: Array) -> Array:
+        """Quantize values with these parameters."""
         limits = np.iinfo(self.zero_point.dtype)
         return np.asarray((np.rint(values / self.scale) + self.zero_point).clip(limits.min, limits.max), limits.dtype)
 
 
 class QuantizedWeight(NamedTuple):
-    """`scales` has one value, or one for each index of `axis`."""
+    """A symmetrically quantized weight. `scales` has a single value, or one for each index of `axis`."""
 
     integers: Array
     scales: Array
@@ -68,6 +70,7 @@ class QuantizedWeight(NamedTuple):
 
     @classmethod
     def nearest(cls, values: Array, scales: Array, axis: int, limit: int) -> "QuantizedWeight":
+        """Quantize by rounding to the nearest integer between -limit and limit."""
         steps = values / cls(values, scales, axis).spread_scales
         return cls(
             np.rint(steps, out=steps).clip(-limit, limit).astype(np.int8 if limit < 128 else np.int16), scales, axis
@@ -75,21 +78,23 @@ class QuantizedWeight(NamedTuple):
 
     @property
     def spread_scales(self) -> Array:
+        """The scales, shaped to broadcast against the weight."""
         return self.scales.reshape(-1, *[1] * (self.integers.ndim - 1 - self.axis))
 
     @property
     def values(self) -> Array:
+        """The dequantized values."""
         return np.asarray(self.integers * self.spread_scales, np.float32)
 
     def padded(self, widths: Sequence[tuple[int, int]]) -> "QuantizedWeight":
-        """With zeros, as np.pad adds them."""
+        """A copy that is padded with zeros. `widths` is as for np.pad."""
         scales = np.pad(self.scales, widths[self.axis], "edge") if self.scales.size > 1 else self.scales
         return QuantizedWeight(np.pad(self.integers, widths), scales, self.axis)
 
     def with_room_for(self, largest_biases: Array) -> "QuantizedWeight":
-        """A bias must fit int32, so a channel whose weights are almost zero gets a wider scale.
+        """Raise the scales where a bias would otherwise overflow int32, as in a channel whose weights are near zero.
 
-        `largest_biases` are divided by the scale of the layer's input.
+        `largest_biases` holds each channel's largest bias magnitude, divided by the scale of the layer's input.
         """
         needed = (largest_biases if self.scales.size > 1 else largest_biases.max(keepdims=True)) / _LARGEST_BIAS
         if (needed <= self.scales).all():
@@ -100,40 +105,46 @@ class QuantizedWeight(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """Every decision about an int8 model, as plain data. Each step of the method takes a plan and returns a new one."""
+
     network: Network
     options: QuantizeOptions
-    # By the tensor that others take their range from: its extremes in the batch of each calibration sample, its range
-    # with room for other samples, which serves in 16 bits, and its range in 8 bits.
+    # The next three are keyed by the tensors in `Placement.sources`, whose ranges the other tensors share.
+    # For each calibration sample, the tensor's extremes in that sample's batch.
     seen: Mapping[str, Mapping[int, Range]] = field(default_factory=dict)
+    # The calibrated range with its headroom, which is used in 16 bits.
     widest: Mapping[str, Range] = field(default_factory=dict)
+    # The range that is used in 8 bits, which may have been narrowed.
     ranges: Mapping[str, Range] = field(default_factory=dict)
     weights: Mapping[Weight, QuantizedWeight] = field(default_factory=dict)
-    # Of the layers whose bias was corrected.
+    # The corrected biases, by layer.
     biases: Mapping[Step, Array] = field(default_factory=dict)
     # How many layers had their channels rescaled.
     balanced: int = 0
-    # What stays in higher precision: activations, and weights that no integer kernel reads.
+    # The tensors that stay in higher precision: activations, and the weights of weight-only nodes.
     precise: frozenset[str | Weight] = frozenset()
     float16: Float16Part = field(default_factory=Float16Part)
 
     @cached_property
     def work(self) -> dict[Step, float]:
+        """Each step's share of the multiply-adds."""
         return shares_of_work(self.network)
 
     @cached_property
     def beside_kept_layers(self) -> set[str]:
-        """The activations that stay in float for the sake of --keep-float."""
+        """The activations that must stay in float so that the layers that are kept in float really run in float."""
         everything = placed(self.network, self.options.rules)
         sources = between_quantized_tensors(self.network, everything, self.work)
         return {name for name, source in everything.sources.items() if source in sources}
 
     @cached_property
     def full(self) -> Placement:
-        """With everything in 8 bits that can be."""
+        """The placement with as much as possible in 8 bits, ignoring `precise`."""
         return placed(self.network, self.options.rules, self.beside_kept_layers)
 
     @cached_property
     def placement(self) -> Placement:
+        """The actual placement, with the tensors in `precise` in higher precision."""
         names = {name for name, source in self.full.sources.items() if source in self.precise}
         if not self.options.may_use_int16:
             return placed(self.network, self.options.rules, names | self.beside_kept_layers)
@@ -141,7 +152,7 @@ class Plan:
 
     @cached_property
     def weights_alone(self) -> dict[Step, list[Weight]]:
-        """Those that are stored as integers only to make the file smaller, by the step that reads them as floats."""
+        """The weights of each step that computes in float, but stores them as integers to make the file smaller."""
         has_kernel = set(filter(self.options.rules.has_integer_kernel, self.network.layers))
         return {
             step: weights
@@ -153,7 +164,7 @@ class Plan:
 
     @property
     def int8_share(self) -> float:
-        """The share of the multiply-adds that is planned for integer kernels. The result's is read from the target."""
+        """The share of the multiply-adds that is planned for integer kernels. The target may run fewer in them."""
         return self.share_of(self.integer_steps)
 
     @property
@@ -166,7 +177,7 @@ class Plan:
         return min(1.0, round(sum(share for step, share in self.work.items() if step in steps), 9))
 
     def is_in_8_bits(self, item: str | Weight) -> bool:
-        """Whether the written model rounds this activation or weight to 8 bits. A float layer keeps float weights."""
+        """Whether the written model quantizes this activation or weight to 8 bits."""
         placement = self.placement
         if item in self.precise:
             return False
@@ -178,7 +189,7 @@ class Plan:
         return any(step in self.weights_alone or placement.bits.get(step) in widths for step in readers)
 
     def time_of_a_node(self, names: Iterable[str]) -> dict[str, float]:
-        """For each tensor, about the share that an elementwise float node on it adds to the model's time."""
+        """For each tensor, estimate the share of the model's time that an elementwise float node on it would add."""
         sizes = {name: max(1, prod(shape)) for name, shape in self.network.shapes.items()}
         work = sum(multiply_adds(self.network, step) for step in self.work) / _MULTIPLY_ADDS_FOR_A_VALUE
         total = max(1, work + sum(sizes[name] for name in self.full.sources))
@@ -187,24 +198,27 @@ class Plan:
         }
 
     def grid(self, name: str, bits: int) -> Grid:
+        """The scale and zero point of an activation or a constant, at the given bit width."""
         source = self.full.sources.get(name, name)
         if (writer := self.full.written.get(source)) and moves_values(writer):
-            source = self.full.inputs[writer][0]  # rows of a table keep its scale, or an NPU would convert all of it
+            source = self.full.inputs[writer][0]  # a Gather keeps its table's scale, or an NPU converts the table
         if source not in self.full.sources:
             values = self.network.array(source)
             extent = Range(float(values.min(initial=0)), float(values.max(initial=0)))
         else:
             extent = (self.widest if source in self.precise else self.ranges)[source]
-        if source in self.network.masked:  # the samples may have no padding, and later inputs some
+        if source in self.network.masked:  # later inputs may have padding even if the samples have none
             extent = extent._replace(low=min(extent.low, MILD_MASK))
-        grid, layers = self.grid_for(extent, bits), self.options.rules.needs_zero_point_0
+        grid = self.grid_for(extent, bits)
+        layers = self.options.rules.needs_zero_point_0
         if grid.zero_point and any(step.op in layers and step in self.full.bits for step in self.network.readers(name)):
             return Grid.of(extent, "int8", is_symmetric=True)
         return grid
 
     def separate_grid(self, step: Step, name: str) -> Grid | None:
-        """The grid for an input of a quantized step, if the target needs another copy than other steps read."""
-        network, bits = self.network, self.placement.bits[step]
+        """The scale and zero point for a step's separate copy of an input, or None if the target needs no copy."""
+        network = self.network
+        bits = self.placement.bits[step]
         is_constant, is_shared = network.flow.is_constant(name), len(network.readers(name)) > 1
         if not (copy := self.options.rules.input_copy(step, name, bits, is_constant, is_shared)):
             return None
@@ -218,11 +232,13 @@ class Plan:
         return grid._replace(scale=grid.scale * copy.scale_factor)
 
     def grid_for(self, extent: Range, bits: int) -> Grid:
+        """The scale and zero point that the target uses for a range."""
         rules = self.options.rules
         extent = extent._replace(high=max(extent.high, extent.low + rules.narrowest_range))
         return Grid.of(extent, self.options.activation_type.replace("8", str(bits)), rules.is_symmetric)
 
     def keeping(self, precise: frozenset[str | Weight]) -> "Plan":
+        """A copy that keeps these tensors in higher precision. Cached properties that are not affected are reused."""
         result = replace(self, precise=precise)
         vars(result).update(full=self.full, work=self.work, beside_kept_layers=self.beside_kept_layers)
         return result

@@ -1,6 +1,7 @@
-"""Does the least that meets the goals: calibrates, then narrows ranges, then adds factors, then keeps tensors in float.
+"""Improves a plan only as far as the goals require.
 
-With no goal, or with no validation samples to show that one is met, every step runs.
+The steps, from cheapest to costliest at run time, are: calibrate, narrow the ranges, add per-channel factors, and keep
+tensors in higher precision. If there is no search (no goal, or --fallback none), the first three always run.
 """
 
 from dataclasses import replace
@@ -18,33 +19,43 @@ from bnfold.quantization.method.uncalibrated import keep_uncalibrated_in_float
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.search import Search
 
-# One plan shows the emulator's loss, and a second whether aiming higher changed it. Each has to be compiled.
+# The emulator runs at most this many plans, since each must be compiled. The first shows its loss, and the second shows
+# whether raising the goal changed that loss.
 _EMULATED_PLANS = 2
-# Narrowing gained at most 5 dB on ten networks. With more noise to remove than that, factors are tried first.
+# Narrowing ranges gained at most 5 dB on ten networks. If more than that is needed, factors are tried first.
 _MOST_GAIN_BY_NARROWING = 10**0.5
 
 
 class Planner:
+    """Turns a plan that has only the float model into one that meets the goals.
+
+    Intermediate plans are cached, so that a later call with other goals is cheap.
+    """
+
     def __init__(self, plan: Plan, calibration: Calibration, choosing: Measurer, calibrating: Measurer) -> None:
-        """`plan` has only the float model. Each plan that is made from it is kept, for a call with other goals."""
-        self._calibration, self._choosing, self._calibrating = calibration, choosing, calibrating
+        self._calibration = calibration
+        self._choosing = choosing
+        self._calibrating = calibrating
         self._float_plan = with_cheap_factors(keep_uncalibrated_in_float(plan, calibration))
         self._by_factors: dict[tuple[Place, ...], Search] = {}
         self._by_wider: dict[Search, Search] = {}
 
     def best(self, goals: Goals) -> tuple[Search, Plan]:
-        """The fastest plan that meets the goals or, if none does, the most accurate one, with the search that found it.
+        """The fastest plan that meets the goals, or else the most accurate one, and the search that found it.
 
-        An emulator is too slow to search in, so the search aims higher by what it loses on the plans found.
+        An emulator is too slow to search in. So the goal is raised by the dB that the emulator loses on the plan found,
+        and the search is repeated.
         """
-        (search, plan), added_db = self._fastest(goals), 0.0
+        search, plan = self._fastest(goals)
+        added_db = 0.0
         if goals.min_snr is None or not plan.options.searches:
             return search, plan
         for _ in range(_EMULATED_PLANS):
             loss_db = search.emulator_loss_db = min(self._choosing.emulator_loss_db(plan), -WORST_DB)
             if loss_db <= added_db:
                 break
-            before, added_db = (search, plan.precise), loss_db
+            before = search, plan.precise
+            added_db = loss_db
             search, plan = self._fastest(replace(goals, min_snr=goals.min_snr + added_db))
             search.emulator_loss_db = loss_db
             if (search, plan.precise) == before:
@@ -52,13 +63,15 @@ class Planner:
         return search, plan
 
     def _fastest(self, goals: Goals) -> tuple[Search, Plan]:
+        """Try the steps from cheapest to costliest, and stop at the first plan that meets the goals."""
         if not self._float_plan.options.searches:
             search = self._narrowed(self._with_factors(self._places(None)))
             return search, search.plan
         first = self._with_factors(())
         if first.meets(frozenset(), goals):
             return first, first.plan
-        tried, places = [first], self._places(first.share_of_noise_allowed(goals))
+        tried = [first]
+        places = self._places(first.share_of_noise_allowed(goals))
         if first.budget_used(frozenset(), goals) < _MOST_GAIN_BY_NARROWING or not places:
             tried.append(self._narrowed(first))
             if tried[-1].meets(frozenset(), goals):
@@ -73,16 +86,19 @@ class Planner:
         return best, best.plan if best.meets(frozenset(), goals) else best.fastest(goals)
 
     def _places(self, may_stay: float | None) -> tuple[Place, ...]:
+        """Where to add per-channel factors. `may_stay` is the share of the noise that the goal allows, if known."""
         first = self._with_factors(())
         return places_for_factors(self._float_plan, first.plan, first.noise_of, may_stay)
 
     def _with_factors(self, places: tuple[Place, ...]) -> Search:
+        """The cached search for the calibrated plan that has per-channel factors at these places."""
         if places not in self._by_factors:
             plan = calibrated(with_factors(self._float_plan, places), self._calibration)
             self._by_factors[places] = Search(plan, self._calibration, self._choosing, self._calibrating)
         return self._by_factors[places]
 
     def _narrowed(self, search: Search) -> Search:
+        """The cached search for the same plan with its ranges narrowed."""
         if search not in self._by_wider:
             noise = search.noise_of(str)
             plan, noise_left = narrow_ranges(search.plan, noise, self._calibration.step("narrowing ranges"))

@@ -12,13 +12,13 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 MAX_TIME_FLAG = "--max-time"
-# A ratio of two times that lies this near to 1 is within the noise of timing.
+# A time ratio within this distance of 1 is treated as timing noise.
 _TIMING_NOISE = 0.05
 
 
 @dataclass(frozen=True)
 class OtherSize:
-    """The worst part's signal to noise on held-out samples that were repeated or cropped to other sizes."""
+    """The worst SNR on test samples that were repeated or cropped to another input size."""
 
     input_shapes: dict[str, tuple[int, ...]]
     snr_db: float
@@ -27,7 +27,7 @@ class OtherSize:
 
 @dataclass(frozen=True)
 class TradeOff:
-    """The figures with some tensors in higher precision, on the samples used for choosing."""
+    """One plan that the search tried, with `tensors` tensors in higher precision, and its validation SNR."""
 
     tensors: int
     int8_share: float
@@ -45,7 +45,7 @@ class FloatNode:
 
 @dataclass(frozen=True)
 class PreciseLayer:
-    """A layer that a goal takes out of int8, and the tensor in `high_precision` that does so."""
+    """A layer that was kept out of int8 to meet a goal, and the tensor in `high_precision` that causes this."""
 
     node: str
     tensor: str
@@ -53,7 +53,7 @@ class PreciseLayer:
 
 @dataclass(frozen=True)
 class LatencyRatio:
-    """The median time of one run in the target. `ratio` is the int8 model's over the original's."""
+    """Both models' median run times in the target. `ratio` is the int8 model's time divided by the original's."""
 
     original_ms: float
     quantized_ms: float
@@ -70,10 +70,11 @@ class LatencyRatio:
 
 @dataclass(frozen=True)
 class QuantizeResult:
-    """`comparison` is on samples that took no part in calibrating or choosing.
+    """The result of `quantize`. `comparison` holds its figures on the test samples.
 
     `int8_share` is the share of the multiply-adds that the target runs in integer kernels. `nodes_to_exclude` are the
-    nodes that touch the tensors of `high_precision`, and those that `keep_float` names.
+    nodes that read or write the tensors in `high_precision`, and those that `keep_float` names. `calibration_samples`
+    includes the validation samples.
     """
 
     status: Status
@@ -92,14 +93,15 @@ class QuantizeResult:
     latency: LatencyRatio | None = None
     # Where the time goes, in words, if the model is no faster than its original or misses `max_time`.
     latency_cause: str | None = None
-    # How far the worst part's signal to noise may lie from that on all data of this kind: two standard errors.
+    # How far the worst SNR may differ on other data of the same kind, at two standard errors.
     uncertainty_db: float | None = None
     # If a goal was missed: a `min_snr` with which the same call passes.
     accepts_min_snr: float | None = None
-    # With that: `message` without its cure, and the command that passes, if the model and the data are files.
+    # If `accepts_min_snr` is set: `message` without its advice, and the command that would pass. There is a command
+    # only if the model and the data are files.
     cause: str | None = None
     accepting_command: str | None = None
-    # What was done to the float model first, in words.
+    # A description of each change that was made to the float model.
     preparation: tuple[str, ...] = ()
     other_sizes: tuple[OtherSize, ...] = ()
     trade_offs: tuple[TradeOff, ...] = ()

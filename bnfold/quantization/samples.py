@@ -1,4 +1,8 @@
-"""Splits the user's data into the samples that calibrate, those that choose, and those that are held out to judge."""
+"""Splits the user's data into calibration, validation and test samples.
+
+Ranges and weights are fitted to the calibration samples. The search chooses among plans on the validation samples. The
+test samples are held out for the final verdict.
+"""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -21,44 +25,53 @@ from bnfold.wording import listed
 
 Role = Literal["calibrate", "choose", "judge"]
 
-# Its multiples, modulo 1, spread evenly, and in step with no order that the samples may have.
+# Multiples of this number, modulo 1, spread evenly and don't align with any periodic order in the data.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
-# More samples than these hardly change the ranges and the weights, or the search's choice, and they take time.
+# More calibration or validation samples than these cost time, and hardly change the result.
 _MOST_TO_CALIBRATE, _MOST_TO_CHOOSE = 256, 2048
-# The samples are fed in about this many pieces, which show how much samples differ.
+# A role's samples are fed in about this many batches, so that the variation between samples can be measured.
 _PIECES = 64
-# How many bytes of inputs and outputs, and how many samples, stay in memory for the steps that run them repeatedly.
+# Limits on the bytes (inputs and outputs) and the number of samples that are kept in memory for repeated runs.
 _KEPT_BYTES, _MOST_KEPT = 1 << 26, 512
 
 
 def counts_by_role(samples: int, chooses: bool) -> dict[Role, int]:
-    """A quarter judges, and another chooses if there is anything to choose. Of many samples, those get the rest too."""
+    """How many samples each role gets: a quarter for testing, a quarter for validation, and half for calibration.
+
+    Without a search there are no validation samples. Samples beyond a role's limit go to the later roles.
+    """
     quarter = max(1, samples // 4)
-    choose = quarter if chooses and samples > 3 else 0
-    calibrate = min(samples - quarter - choose, _MOST_TO_CALIBRATE)
-    choose = min((samples - calibrate) // 2, _MOST_TO_CHOOSE) if choose else 0
-    return {"calibrate": calibrate, "choose": choose, "judge": samples - calibrate - choose}
+    validation = quarter if chooses and samples > 3 else 0
+    calibration = min(samples - quarter - validation, _MOST_TO_CALIBRATE)
+    validation = min((samples - calibration) // 2, _MOST_TO_CHOOSE) if validation else 0
+    return {"calibrate": calibration, "choose": validation, "judge": samples - calibration - validation}
 
 
-def samples_to_give(judged: int, chooses: bool) -> int:
-    return bisect_left(range(4 * judged + 1), judged, 1, key=lambda given: counts_by_role(given, chooses)["judge"])
+def samples_to_give(test_samples: int, chooses: bool) -> int:
+    """How many samples the user must supply in total, so that `test_samples` of them are used for testing."""
+    return bisect_left(
+        range(4 * test_samples + 1), test_samples, 1, key=lambda given: counts_by_role(given, chooses)["judge"]
+    )
 
 
 class Split:
-    """Gives each role as a list of the data set's indices."""
+    """The data set, divided into roles. `indices` has each role's items, and `counts` its number of samples."""
 
     def __init__(self, inputs: Inputs, dataset: Dataset, flow: Dataflow, chooses: bool) -> None:
-        self.inputs, self.dataset, self._usual_size = inputs, dataset, usual_image_size(flow.model.proto)
+        self.inputs = inputs
+        self.dataset = dataset
+        self._usual_size = usual_image_size(flow.model.proto)
         if len(dataset) < 2:
             found = "only one sample, or one batch that the model takes only as a whole"
             cause = f"--inputs gives {'samples that are all alike' if dataset.distinct < dataset.given else found}"
-            raise InputError(f"{cause}, so none is left to judge on; give different ones, at best 64 or more")
+            raise InputError(f"{cause}, so none is left to test on; give different samples, ideally 64 or more")
         roles = _roles_of(len(dataset), counts_by_role(len(dataset.numbers(range(len(dataset)))), chooses))
         self.indices: dict[Role, list[int]] = {role: np.flatnonzero(roles == role).tolist() for role in get_args(Role)}
         self.counts = Counter({role: len(dataset.numbers(indices)) for role, indices in self.indices.items()})
         self._dynamic = list(dict.fromkeys(name for axes in dynamic_axes(flow, dataset.first) for name, _ in axes))
 
     def notes(self) -> Iterator[str]:
+        """Notes for the user: how many duplicates were dropped, and at which sizes dynamic inputs were calibrated."""
         if copies := self.dataset.given - self.counts.total():
             yield f"left out {copies} of the {self.dataset.given} samples, which are copies or near copies of others"
         names = defaultdict(list)
@@ -68,38 +81,39 @@ class Split:
             yield f"{listed(inputs)}: calibrated at the size {sizes}"
 
     def size_warnings(self) -> Iterator[str]:
+        """Warn if the model's metadata names an image size that no sample has."""
         for name in self._dynamic:
             shapes = self.dataset.shapes[name]
             sides = {shape[start : start + 2] for shape in shapes for start in (1, 2) if len(shape) == 4}
             if self._usual_size and sides and self._usual_size not in sides:
                 cause = f"`{text(name)}` was calibrated at {self._sizes_in_words(name)}"
-                cure = "calibrate at the size that you deploy, since the ranges fit that size best"
-                yield f"the model's metadata has imgsz {list(self._usual_size)}, but {cause}; {cure}"
+                advice = "calibrate at the size that you deploy, since the ranges fit that size best"
+                yield f"the model's metadata has imgsz {list(self._usual_size)}, but {cause}; {advice}"
 
     def _sizes_in_words(self, name: str) -> str:
         spans = [(min(sizes), max(sizes)) for sizes in zip(*self.dataset.shapes[name], strict=False)]
         return f"[{', '.join(f'{low} to {high}' if low < high else str(low) for low, high in spans)}]"
 
     def pieces(self, role: Role, indices: Sequence[int] | None = None, count: int = _PIECES) -> Iterator[Batch]:
-        """A role's samples, or those of these indices, in batches of which the whole role has about `count`."""
+        """Batch a role's samples, or just `indices`, in sizes that would give the whole role about `count` batches."""
         return self.dataset.batches(
             self.indices[role] if indices is None else indices, max(1, self.counts[role] // count)
         )
 
     def some(self, role: Role, most: int) -> list[int]:
-        """Up to that many of a role's indices, spread evenly over the data."""
-        return [self.indices[role][at] for at in spread_over(len(self.indices[role]), most)]
+        """Up to `most` of a role's indices, spread evenly over the data."""
+        return [self.indices[role][position] for position in spread_over(len(self.indices[role]), most)]
 
     def kept(self, role: Role, output_bytes: int) -> list[int]:
-        """The indices of a role whose samples may stay in memory, each with outputs of that size."""
+        """The indices of as many of a role's samples as fit in memory, each with outputs of `output_bytes`."""
         item_bytes = (self.dataset.sample_bytes + output_bytes) * self.counts[role] // len(self.indices[role])
         return self.some(role, min(max(2, _KEPT_BYTES // max(1, item_bytes)), _MOST_KEPT))
 
 
 def _roles_of(units: int, counts: dict[Role, int]) -> Array:
-    """Multiples of the golden ratio spread each role evenly, also over data whose kinds repeat with some period."""
+    """Assign a role to each of `units` items, in the proportions of `counts`, and spread evenly over the data."""
     share = units / sum(counts.values())
-    choose, judge = int(counts["choose"] * share + 1e-9), max(1, round(counts["judge"] * share))
-    judge = min(judge, units - choose - 1)
+    validation = int(counts["choose"] * share + 1e-9)
+    test = min(max(1, round(counts["judge"] * share)), units - validation - 1)
     ranks = (np.arange(units) * _GOLDEN_RATIO % 1).argsort().argsort()
-    return np.repeat(list(counts), [units - choose - judge, choose, judge])[ranks]
+    return np.repeat(list(counts), [units - validation - test, validation, test])[ranks]

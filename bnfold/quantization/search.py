@@ -1,4 +1,4 @@
-"""Finds the fewest tensors to keep in higher precision so that the goals hold. It never sees the held-out samples."""
+"""Finds the cheapest tensors to keep in higher precision so that the goals hold. It never sees the test samples."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
@@ -14,25 +14,32 @@ from bnfold.quantization.network import Weight
 from bnfold.quantization.noise import Item, PlanTrials
 from bnfold.quantization.plan import Plan
 
-# With more of its work in higher precision than this, a model is no int8 model.
+# At most this share of the multiply-adds may leave int8. Beyond it, the result is no longer an int8 model.
 MOST_IN_HIGHER_PRECISION = 0.5
-# This share of the work in float takes about as long as the factors that would make it needless.
+# Running this share of the multiply-adds in float costs about as much time as adding per-channel factors would.
 _CHEAP = 0.02
-# This many of the costliest items are tried in int8 again, since those after them may have made them needless.
+# After the search, this many of the costliest items are retried in int8, in case later items made them unnecessary.
 _TRIED_AGAIN = 4
 
 
 class Search:
+    """Searches on the validation samples for the tensors of one plan to keep in higher precision.
+
+    The plan overfits the calibration samples, so those are used only to estimate the variance of the noise.
+    """
+
     def __init__(self, plan: Plan, calibration: Calibration, choosing: Measurer, calibrating: Measurer) -> None:
-        """Searches on the choosing samples. The plan overfits the calibrating ones, so those only show the spread."""
-        self.plan, self._calibration, self._choosing, self._calibrating = plan, calibration, choosing, calibrating
+        self.plan = plan
+        self._calibration = calibration
+        self._choosing = choosing
+        self._calibrating = calibrating
         self.tried: dict[frozenset[Item], Figures] = {}
         self.emulator_loss_db = 0.0
         self._noise: dict[type, dict[Item, Array]] = {}
 
     @property
     def noise(self) -> dict[Item, Array]:
-        """Of the activations, and of the weights if the search has ranked those."""
+        """The noise caused by each activation, and by each weight if the weights were ranked."""
         return self.noise_of(str) | self._noise.get(Weight, {})
 
     def noise_of(self, kind: type) -> dict[Item, Array]:
@@ -46,25 +53,33 @@ class Search:
         return self._noise[kind]
 
     def with_ranges_of(self, plan: Plan, noise_left: Mapping[str, float]) -> "Search":
-        """A search for this plan with narrower ranges. `noise_left` has the share of each such tensor's noise."""
+        """A search for `plan`, which is this search's plan with narrower ranges. The noise ranking is reused.
+
+        `noise_left` has the share of each narrowed tensor's noise that remains.
+        """
         search = Search(plan, self._calibration, self._choosing, self._calibrating)
         narrowed: dict[Item, Array] = {name: self.noise_of(str)[name] * share for name, share in noise_left.items()}
         search._noise = self._noise | {str: self.noise_of(str) | narrowed}
         return search
 
     def share_of_noise_allowed(self, goals: Goals) -> float | None:
-        """Of the noise with everything in int8, in all parts of the outputs. None unless the only goal is in dB."""
+        """The share of the all-int8 plan's noise that the goal allows. None unless --min-snr is the only goal."""
         if goals != Goals(goals.min_snr):
             return None
-        used, figures = self.budget_used(frozenset(), goals), self.tried[frozenset()]
-        limit, noise = noise_ratio(figures.snr_db) / used, [noise_ratio(level.snr_db) for level in figures.levels]
+        used = self.budget_used(frozenset(), goals)
+        figures = self.tried[frozenset()]
+        limit = noise_ratio(figures.snr_db) / used
+        noise = [noise_ratio(level.snr_db) for level in figures.levels]
         return sum(min(part, limit) for part in noise) / sum(noise) if noise else None
 
     def with_cheap_tensors(self, goals: Goals) -> Plan | None:
-        """A plan that meets the goals with a few noisy tensors in higher precision, at almost no cost. Or None."""
-        excess, precise, spent = self.budget_used(frozenset(), goals), frozenset[Item](), 0.0
+        """A plan that meets the goals by keeping only a few cheap tensors in higher precision, or None."""
+        excess = self.budget_used(frozenset(), goals)
+        precise = frozenset[Item]()
+        spent = 0.0
         for item, cost, noise_left in in_order_of_gain(self.plan, self.noise_of(str), _allowed_noise(goals) / 2):
-            precise, spent = precise | {item}, spent + cost
+            precise |= {item}
+            spent += cost
             if spent > _CHEAP:
                 break
             if noise_left * excess <= 1:
@@ -74,12 +89,15 @@ class Search:
     def fastest(self, goals: Goals) -> Plan:
         """The fastest plan that meets the goals with a margin or, if none does, the most accurate one."""
         noise = self.noise_of(str) | self.noise_of(Weight)
-        candidates, spent = [], 0.0
+        candidates = []
+        spent = 0.0
         for candidate in in_order_of_gain(self.plan, noise, _allowed_noise(goals) / 2):
             if (spent := spent + candidate.cost) > self.most_cost:
                 break
             candidates.append(candidate)
-        order, costs = [item for item, *_ in candidates], {item: cost for item, cost, _ in candidates}
+        order = [candidate.item for candidate in candidates]
+        costs = {candidate.item: candidate.cost for candidate in candidates}
+        # Find the shortest prefix of that order that meets the goals, starting from the predicted length.
         excess = self.budget_used(frozenset(), goals)
         predicted = 1 + sum(candidate.noise_left * excess > 1 for candidate in candidates)
         count = _least(lambda count: self.meets(frozenset(order[:count]), goals), predicted, len(order))
@@ -94,35 +112,39 @@ class Search:
 
     @property
     def most_cost(self) -> float:
-        """The share of the work that may be in higher precision. There is no limit if that is integer work too."""
+        """The largest share of the work that may be in higher precision. It is unlimited if 16-bit kernels exist."""
         return 2.0 if 16 in self.plan.options.rules.integer_widths else MOST_IN_HIGHER_PRECISION
 
     def meets(self, precise: frozenset[Item], goals: Goals) -> bool:
+        """Whether the goals hold on the validation samples, with a margin, if `precise` is in higher precision."""
         return not goals.are_set or self.budget_used(precise, goals) <= 1
 
     def budget_used(self, precise: frozenset[Item], goals: Goals) -> float:
+        """Measure the plan with `precise` in higher precision. A result above 1 means that a goal may fail."""
         if precise not in self.tried:
             self._calibration.step("checking the goals").progress(f"{len(precise)} tensors in higher precision")
             wanted = goals if goals.max_drop is not None else replace(goals, metric=None)
             self.tried[precise] = self._choosing.figures(self.plan.keeping(precise), wanted)
         figures = self.tried[precise]
-        # Below this, the largest margin leaves the goal met.
+        # With under half of the allowed noise, even the largest margin meets the goal, so skip the extra measurement.
         is_close = noise_ratio(figures.snr_db) > _allowed_noise(goals) / 2 > 0
         spreads = self.spreads(figures) if is_close else figures.spreads
         return budget_used(figures, goals, self._calibration.split.counts["judge"], spreads)
 
     def spreads(self, figures: Figures) -> dict[str, float]:
-        """The spread of each part's noise: that of these figures, or of the calibrating samples if that is larger.
+        """The variation of each part's noise between samples: the larger of these figures' and the calibration set's.
 
-        Where a few samples cause most of the noise, a small set may well lack those, and seem all alike.
+        If a few samples cause most of the noise, a small set may miss them and underestimate the variation.
         """
         usual = self._calibrating.spreads(self.plan)
         return {name: max(spread, usual.get(name, 0)) for name, spread in figures.spreads.items()}
 
 
 def _least(is_enough: Callable[[int], bool], guess: int, most: int) -> int | None:
-    """The least count from 1 to `most` that is enough, or None. Steps from the guess double, and bisection ends it."""
-    too_few, enough, count, step = 0, most + 1, min(guess, most), 1
+    """The smallest count from 1 to `most` that is enough, or None. Uses exponential search from `guess`."""
+    too_few, enough = 0, most + 1
+    count = min(guess, most)
+    step = 1
     while too_few < count < enough:
         if is_enough(count):
             enough, count = count, count - step
@@ -134,5 +156,5 @@ def _least(is_enough: Callable[[int], bool], guess: int, most: int) -> int | Non
 
 
 def _allowed_noise(goals: Goals) -> float:
-    """As a share of the signal. It is 0 if no goal is in decibels."""
+    """The noise-to-signal ratio that --min-snr allows, or 0 if it is not set."""
     return 0 if goals.min_snr is None else noise_ratio(goals.min_snr)

@@ -1,4 +1,4 @@
-"""Judges --max-time, and finds from the target's profile why an int8 model is slow."""
+"""Checks --max-time, and uses the target's profile to explain why an int8 model is slow."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,11 +12,11 @@ from bnfold.runtime.engine import Values
 from bnfold.targets.target import Kernel
 from bnfold.wording import listed, quoted
 
-# The first two runs of a session allocate its memory.
+# Several runs are profiled, since a session's first two are slowed by allocating memory.
 _PROFILED_RUNS = 6
-# A profile counts whole microseconds, and adds some to each kernel. So it tells nothing of a shorter run.
+# The profiler counts whole microseconds and adds overhead to each kernel, so it is useless for shorter runs.
 _SHORTEST_PROFILED_MS = 0.1
-# A smaller change, as a share of the original's time, is not named.
+# A change below this share of the original's time is not reported.
 _LEAST_CHANGE = 0.03
 _MOST_NAMED = 4
 _LAYERS, _CONVERSIONS = "the layers", "converting to and from int8"
@@ -26,7 +26,7 @@ _GROUPS = {"integer layer": _LAYERS, "float layer": _LAYERS, "conversion": _CONV
 def with_speed_judged(
     result: QuantizeResult, models: Sequence[Model], feeds: Values, options: QuantizeOptions
 ) -> QuantizeResult:
-    """`models` are the original and the int8 model that `result.latency` is of."""
+    """Check --max-time, and add the cause if the model is slow. `models` are the original and the int8 model."""
     latency, limit = result.latency, options.max_time
     if not (result.ok and result.comparison) or (latency is None and limit is None):
         return result
@@ -43,14 +43,15 @@ def with_speed_judged(
     time = f"it takes {latency.ratio:.2f} times the original's time"
     if not is_missed:
         return replace(result, latency_cause=cause, message=f"{time} ({cause}); it has {result.message}")
-    cure = f"raise {MAX_TIME_FLAG}" + (", lower the accuracy goal" if result.high_precision else "")
-    message = f"{MAX_TIME_FLAG} {limit:g} can't be met: {time} ({cause}); {cure}, or ship the float model"
+    advice = f"raise {MAX_TIME_FLAG}" + (", lower the accuracy goal" if result.high_precision else "")
+    message = f"{MAX_TIME_FLAG} {limit:g} can't be met: {time} ({cause}); {advice}, or ship the float model"
     return replace(result, status="gate-failed", latency_cause=cause, message=message)
 
 
 def _causes(
     result: QuantizeResult, latency: LatencyRatio, models: Sequence[Model], feeds: Values, options: QuantizeOptions
 ) -> Iterator[str]:
+    """Yield the reasons why the int8 model is slow."""
     if latency.original_ms < _SHORTEST_PROFILED_MS:
         yield "the model is too small to gain, since calling its kernels takes most of the time"
     else:
@@ -63,7 +64,7 @@ def _causes(
 
 
 def changes_in_words(original: Sequence[Kernel], quantized: Sequence[Kernel], *, ratio: float) -> str:
-    """What each group of kernels adds to the original's time, or saves. The profiles are scaled to fit `ratio`."""
+    """Describe how much time each group of kernels adds or saves. The profiles are scaled to the measured `ratio`."""
     changes = defaultdict[str, float](float)
     for kernels, factor in ((original, -1), (quantized, ratio)):
         total = sum(kernel.seconds for kernel in kernels) or 1

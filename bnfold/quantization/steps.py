@@ -50,13 +50,14 @@ from bnfold.verification.result import VerifyResult
 from bnfold.verification.steps import verify_files
 from bnfold.wording import counted, listed
 
-# Of one output in one sample. A choice among plans doesn't depend on more, and attention maps have ten million.
+# The search measures at most about this many values of one output per sample. More would not change its choice, and
+# attention maps can have ten million.
 _MOST_VALUES_TO_CHOOSE_BY = 1 << 19
 
 
 @np.errstate(all="ignore")
 def quantize_file(progress: Progress, path: Path, output: Path, options: QuantizeOptions) -> QuantizeResult:
-    """Writes `output`, whatever the verdict. Its folder also takes temporary files."""
+    """Quantize a model file. `output` is written even if a goal is missed, and temporary files go in its folder."""
     options.rules.require_installed()
     original = load_to_run(path)
     require_quantizable(original)
@@ -72,16 +73,21 @@ def quantize_file(progress: Progress, path: Path, output: Path, options: Quantiz
 
 
 def _quantized(steps: "_Steps", original: Model, output: Path, options: QuantizeOptions) -> QuantizeResult:
+    """Run the four stages: read the data, prepare the float model, find a plan, and test it."""
     # 1. Check the data, give each sample its role, and run the original on them.
     steps.next("reading the data")
-    end, folder, goals = PluginEnd(original, options.run.custom_ops), output.parent, options.goals
-    names, fed = judged_outputs(end, options), end.body
+    goals = options.goals
+    folder = output.parent
+    end = PluginEnd(original, options.run.custom_ops)
+    names = judged_outputs(end, options)
+    fed = end.body
     if options.rules.needs_fixed_shapes:
-        fed, options = with_fixed_inputs(fed, options.run), replace(options, run=replace(options.run, shape={}))
+        fed = with_fixed_inputs(fed, options.run)
+        options = replace(options, run=replace(options.run, shape={}))
     runner = runner_for([Dataflow.of(fed)], options.run)
     split, warnings = _checked_data(runner, options)
     setup = MeasuringSetup(runner, split.dataset.first, names, goals.count_classes)
-    # The user's metric and labels need whole outputs. The verdict, which doesn't use these forms, measures them too.
+    # Labels and the user's metric need whole outputs. The final verdict always measures whole outputs.
     setup = setup if goals.count_answers else setup.with_subsampling(_MOST_VALUES_TO_CHOOSE_BY)
     calibrating, choosing = _measurers(setup, split, options, folder)
     first = calibrating.references[0].batch
@@ -95,7 +101,7 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
         before = measured if measured is original else saved(measured, folder / "original.onnx")
         verification = _verified(before, saved(model, folder / "prepared.onnx"), first, options)
     if verification is not None and not verification.ok:
-        message = f"the prepared float model is not shown to equal the original: {verification.message}"
+        message = f"the prepared float model could not be verified against the original: {verification.message}"
         return QuantizeResult(verification.status, message, preparation=tuple(preparation), verification=verification)
     if options.rules.needs_fixed_shapes:
         model = without_shape_arithmetic(model, first.feeds, options.run)
@@ -114,8 +120,9 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
     planner = Planner(plan, calibration, choosing, calibrating)
     search, plan = planner.best(goals)
 
-    # 4. The held-out samples judge, once.
-    judge = Judge(end, setup, split, progress := steps.next("judging"))
+    # 4. Check the goals on the test samples, and time the model.
+    progress = steps.next("testing")
+    judge = Judge(end, setup, split, progress)
     judged = judge.judged(plan, goals, output)
     require_conclusive_drop(judged.comparison, goals, partial(samples_to_give, chooses=options.searches))
     result = result_of(runner.flow, plan, search, judged)
@@ -145,7 +152,7 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
 
 
 def _checked_data(runner: StagedRunner, options: QuantizeOptions) -> tuple[Split, list[str]]:
-    """Also returns warnings."""
+    """Read and check the data, and split it into roles. Returns the split, and warnings about the data."""
     inputs = Inputs(runner.flow, options.run, BatchSizer(runner))
     assert inputs.reader
     check = InputCheck(runner, inputs.reader, options.run)
@@ -159,10 +166,8 @@ def _checked_data(runner: StagedRunner, options: QuantizeOptions) -> tuple[Split
         inputs.reader.prefer_pictures(dataset.numbers(split.indices["calibrate"]))
         check.require_fitting_data()
     if split.counts["judge"] < (fewest := fewest_samples(options.goals)):
-        judged = (
-            f"{split.counts['judge']} of the {split.counts.total()} distinct samples are held out to judge, and so few"
-        )
-        raise too_few_samples_error(options.goals, judged, samples_to_give(fewest, options.searches))
+        subject = f"{split.counts['judge']} of the {split.counts.total()} distinct samples are test samples, and so few"
+        raise too_few_samples_error(options.goals, subject, samples_to_give(fewest, options.searches))
     return split, [*(check.warnings() if options.input_check else ()), *split.size_warnings()]
 
 
@@ -172,32 +177,35 @@ def _measurers(
     """Runs the original on the calibration and the validation samples, and checks that the goals can be measured."""
     setup.runner.engine.close_sessions()
     engine = Engine(options.run.custom_ops, setup.runner.engine.loop_seconds, runs="in threads")
-    optimized, batch = replace(setup.runner, engine=engine), next(split.pieces("calibrate"))
+    optimized = replace(setup.runner, engine=engine)
+    batch = next(split.pieces("calibrate"))
     output_bytes = setup.reference(batch, optimized.values_of(batch.feeds, setup.watched)).nbytes - batch.nbytes
     measurer = partial(Measurer, optimized, setup, split, output_bytes=output_bytes // batch.count, folder=folder)
     calibrating = measurer("calibrate")
     choosing = measurer("choose") if split.counts["choose"] else calibrating
-    # Wrong labels must show before any work, and those of the test samples decide the verdict.
+    # Catch wrong labels before any work. Check those of the test samples, since they decide the verdict.
     (measurer("judge") if options.goals.count_answers else choosing).require_measurable(options.goals)
     engine.close_sessions()
     return calibrating, choosing
 
 
 def _with_measured_outputs(model: Model, reference: Reference) -> Model:
-    """The tensors before a selection become outputs, so that no step renames or rescales them."""
+    """Make each measured inner tensor an output, so that no later step renames or rescales it."""
     outputs = {value.name for value in model.proto.graph.output}
     inner = {name: elem_type_of(values) for name, values in reference.values.items() if name not in outputs}
     return with_outputs(model, inner) if inner else model
 
 
 class _Steps:
-    """Puts the name of the current step before the progress that is reported.
+    """Reports progress, prefixed with the name of the current step.
 
-    How many steps the goals will need is not known, so each one gets a fixed share of what is left of the progress bar.
+    The number of steps is not known in advance, so each one gets a fixed share of the remaining progress bar.
     """
 
     def __init__(self, progress: Progress) -> None:
-        self._progress, self._name, self._count = progress, "", -1
+        self._progress = progress
+        self._name = ""
+        self._count = -1
 
     def next(self, name: str) -> Progress:
         if name != self._name:
@@ -211,6 +219,7 @@ class _Steps:
 
 
 def _verified(original: Model, model: Model, batch: Batch, options: QuantizeOptions) -> VerifyResult:
+    """Run `verify` on the original and the prepared float model, with one batch of the user's data."""
     assert original.path and model.path
     with spooled(batch.feeds, "inputs") as data:
         run = RunOptions(data, custom_ops=options.run.custom_ops, inputs_are_from_memory=True)

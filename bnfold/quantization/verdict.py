@@ -19,12 +19,12 @@ from bnfold.quantization.result import FloatNode, PreciseLayer, QuantizeResult, 
 from bnfold.quantization.search import Search
 from bnfold.wording import counted, kernels_in_words, listed
 
-# As many as are held out of the 64 that the manual asks for.
+# Fewer test samples than this get a warning. It is the number held out from the recommended 64.
 _FEW_SAMPLES = 16
 
 
 class _OriginalNames:
-    """Folding and balancing name what they add or change after a tensor of the original, with suffixes."""
+    """Maps names in the prepared model back to the original's, by stripping the suffixes that rewrites added."""
 
     def __init__(self, original: Dataflow) -> None:
         self._original = original
@@ -37,22 +37,25 @@ class _OriginalNames:
         return stem or name
 
     def node(self, step: Step) -> str:
-        """One that was added stands for the node before it or, after an input, for the next."""
+        """A step's node name. An added node is reported as the original node before it, or after it for an input."""
         original, source = self._original, self.tensor(step.outputs[0])
-        beside = original.producers.get(source) or original.consumers.get(source, [step])[0]
-        return label((step if step.proto.name else beside).proto)
+        neighbour = original.producers.get(source) or original.consumers.get(source, [step])[0]
+        return label((step if step.proto.name else neighbour).proto)
 
 
 def result_of(original: Dataflow, plan: Plan, search: Search, judged: Judged) -> QuantizeResult:
+    """Build the result of `quantize` from a plan, its search, and its figures on the test samples."""
     comparison = judged.comparison
     if not comparison.outputs or comparison.status in ("mismatch", "unverified"):
         return QuantizeResult(comparison.status, comparison.message, comparison, target=plan.options.target)
-    options, names = plan.options, _OriginalNames(original)
-    blamed = _with_shares(plan, search, names) if plan.precise or not comparison.ok else {}
+    options = plan.options
+    names = _OriginalNames(original)
+    sensitivities = _with_shares(plan, search, names) if plan.precise or not comparison.ok else {}
     kept_float = [step for step in plan.network.flow.steps if step in plan.network.kept_float]
     changed = [step for step, bits in plan.full.bits.items() if plan.placement.bits.get(step) != bits]
     in_integers = steps_in_integer_kernels(plan)
-    int8_share, lost = plan.share_of(in_integers), plan.integer_steps - in_integers
+    int8_share = plan.share_of(in_integers)
+    lost = plan.integer_steps - in_integers
 
     def trade_off(precise: frozenset[Item]) -> TradeOff:
         is_chosen = precise == plan.precise
@@ -68,7 +71,7 @@ def result_of(original: Dataflow, plan: Plan, search: Search, judged: Judged) ->
         target=options.target,
         judged_in=options.rules.judged_in,
         fallback=options.higher_precision,
-        high_precision=tuple(entry for item, entry in blamed.items() if item in plan.precise),
+        high_precision=tuple(entry for item, entry in sensitivities.items() if item in plan.precise),
         high_precision_layers=tuple(_precise_layers(plan, names)),
         float_nodes=tuple(_float_nodes(plan, lost)),
         nodes_to_exclude=tuple(dict.fromkeys(map(names.node, (*kept_float, *changed)))),
@@ -81,7 +84,7 @@ def result_of(original: Dataflow, plan: Plan, search: Search, judged: Judged) ->
         return result
     if comparison.ok:
         return replace(result, message=_wrong_at_another_size(judged))
-    in_int8 = [entry for item, entry in blamed.items() if plan.is_in_8_bits(item)]
+    in_int8 = [entry for item, entry in sensitivities.items() if plan.is_in_8_bits(item)]
     message = f"{_why_missed(plan, search, comparison)}; the best found has {result.message}{_blame(in_int8)}"
     return replace(result, message=message)
 
@@ -102,6 +105,7 @@ def _figures_in_words(plan: Plan, int8_share: float, comparison: CompareResult) 
 
 
 def _why_missed(plan: Plan, search: Search, comparison: CompareResult) -> str:
+    """Why a goal was missed: it is out of reach, the emulator loses too much, or the test samples differ."""
     missed = listed(f"{gate.flag} {gate.limit:g}" for gate in comparison.gates if not gate.passed)
     if plan.options.higher_precision == "none":
         return f"{missed} can't be met with everything in int8"
@@ -110,7 +114,7 @@ def _why_missed(plan: Plan, search: Search, comparison: CompareResult) -> str:
     if search.emulator_loss_db > NOTABLE_DB:
         loss = f"{plan.options.rules.title} loses {search.emulator_loss_db:.0f} dB more"
         return f"{missed} holds in onnxruntime, but {loss}"
-    return f"{missed} held on the other samples, but not on those held out, so give more samples"
+    return f"{missed} held on the validation samples but not on the test samples, so give more samples"
 
 
 def _blame(tensors: Sequence[Sensitivity]) -> str:
@@ -119,9 +123,11 @@ def _blame(tensors: Sequence[Sensitivity]) -> str:
 
 
 def _with_shares(plan: Plan, search: Search, names: _OriginalNames) -> dict[Item, Sensitivity]:
-    """The largest share of the noise first."""
+    """Each tensor's share of the output noise, largest first."""
     noise = dict.fromkeys(plan.precise, 0.0) | {item: float(parts.sum()) for item, parts in search.noise.items()}
-    flow, total, found = plan.network.flow, sum(noise.values()) or 1, {}
+    flow = plan.network.flow
+    total = sum(noise.values()) or 1
+    found = {}
     for item in sorted(noise, key=lambda item: (-noise[item], str(item))):
         name = item if isinstance(item, str) else item.name
         step = plan.full.written.get(name) or flow.producers.get(name) or flow.consumers[name][0]
@@ -131,6 +137,7 @@ def _with_shares(plan: Plan, search: Search, names: _OriginalNames) -> dict[Item
 
 
 def _precise_layers(plan: Plan, names: _OriginalNames) -> Iterator[PreciseLayer]:
+    """The layers that the search took out of int8, each with the tensor that caused it."""
     full = plan.full
     for step, layer in plan.network.layers.items():
         if step in full.bits and plan.placement.bits.get(step) != full.bits[step]:
@@ -140,11 +147,12 @@ def _precise_layers(plan: Plan, names: _OriginalNames) -> Iterator[PreciseLayer]
 
 
 def _float_nodes(plan: Plan, lost: Set[Step]) -> Iterator[FloatNode]:
-    """The layers that no integer kernel runs, whatever the goals, and the nodes that --keep-float names.
+    """The nodes that run in float whatever the goals, each with the reason.
 
-    `lost` has the layers that are quantized, and that the target ran in float all the same.
+    `lost` holds the layers that are quantized, but that the target still ran in float.
     """
-    network, hint = plan.network, plan.options.rules.float_kernel_hint(plan.options.activation_type)
+    network = plan.network
+    hint = plan.options.rules.float_kernel_hint(plan.options.activation_type)
     for step in network.flow.steps:
         if step.outputs[0] in network.uncalibrated:
             if step not in plan.work:
@@ -163,14 +171,14 @@ def _float_nodes(plan: Plan, lost: Set[Step]) -> Iterator[FloatNode]:
         elif step.op in plan.options.rules.needs_float_weights:
             reason = f"{plan.options.target} takes it only with float weights"
         elif step in network.layers:
-            reason = "it borders on a layer that stays in float, which onnxruntime would otherwise quantize"
+            reason = "it is next to a layer kept in float, which onnxruntime would otherwise quantize"
         else:
             reason = "it multiplies two computed tensors"
         yield FloatNode(label(step.proto), reason)
 
 
 def _uncertainty_db(search: Search, judged: Judged) -> float:
-    """How far the lowest figure may fall on other data. A part that is not the lowest here may be so there."""
+    """How far the lowest SNR may fall on other data, allowing for a different part being the lowest there."""
     samples = judged.comparison.samples
     spreads = search.spreads(Figures((), None, samples, judged.levels))
     margins = {level: 10 * log10(1 + Z_95 * spreads[level.name] / sqrt(samples)) for level in judged.levels}
@@ -180,6 +188,7 @@ def _uncertainty_db(search: Search, judged: Judged) -> float:
 
 
 def _wrong_at_another_size(judged: Judged) -> str:
+    """The message for a model that meets its goal at the data's size, but not at another size that it accepts."""
     size = min(judged.other_sizes, key=lambda size: size.snr_db)
     shapes = listed(f"`{name}` {list(shape)}" for name, shape in size.input_shapes.items())
     usual = f"the int8 model has {judged.comparison.worst_snr_db:.1f} dB at your data's size"

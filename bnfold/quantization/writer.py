@@ -31,28 +31,32 @@ _INT16_LIMIT = 32767
 
 
 def written(plan: Plan, node_names: Mapping[Step, str] | None = None) -> Model:
-    """`node_names` gives some steps' nodes other names."""
+    """Build the QDQ model for a plan. `node_names` renames the nodes of some steps."""
     return in_float16(_Writer(plan, node_names or {}).model(), plan.float16)
 
 
 def written_to_ship(plan: Plan, node_names: Mapping[Step, str] | None = None) -> Model:
-    """The model of `written`, without the factors that only cost time. The search doesn't need that done."""
+    """Build the final QDQ model: that of `written`, with the per-channel factors of float Convs folded away."""
     model = written(plan, node_names)
     # In float16, folding would round the weights a second time.
     return without_needless_factors(model) if plan.precise and not plan.options.rules.computes_in_float16 else model
 
 
 class _Writer:
+    """Builds a QDQ model by copying the float model's nodes in order, and adding quantization nodes around them."""
+
     def __init__(self, plan: Plan, node_names: Mapping[Step, str]) -> None:
         self._node_names = node_names
-        self._plan, self._placement, self._network = plan, plan.placement, plan.network
+        self._plan = plan
+        self._placement = plan.placement
+        self._network = plan.network
         self._new = Builder(plan.network.model)
         self._nodes: list[NodeProto] = []
-        # The rounded copy of each activation, for each width.
+        # The name of each activation's dequantized copy, by name and bit width.
         self._rounded: dict[tuple[str, int], str] = {}
-        # For a tensor that is written quantized, every reader gets this copy.
+        # For a tensor that is quantized as soon as it is produced, the copy that all of its readers must use.
         self._only_copy: dict[str, str] = {}
-        # The integers behind each rounded activation.
+        # The integer tensor behind each dequantized copy.
         self._integers: dict[str, str] = {}
         self._outputs = {value.name for value in self._new.model.proto.graph.output}
         self._weights = self._layer_weights()
@@ -62,7 +66,8 @@ class _Writer:
         self._weights_alone = WeightsAlone(plan, self._new, in_8_bits)
 
     def model(self) -> Model:
-        flow, absorbed = self._network.flow, set(self._placement.absorbed.values())
+        flow = self._network.flow
+        absorbed = set(self._placement.absorbed.values())
         steps = {step.outputs[0]: step for step in flow.steps}
         for node in self._network.model.proto.graph.node:
             step = steps.get(next(filter(None, node.output), ""))
@@ -70,7 +75,10 @@ class _Writer:
                 self._nodes.append(node)
             elif step not in absorbed:
                 self._add(step)
-        graph, needed, kept = self._new.model.proto.graph, set(self._outputs), []
+        # Drop the nodes and initializers that no output depends on.
+        graph = self._new.model.proto.graph
+        needed = set(self._outputs)
+        kept = []
         for node in reversed(self._nodes):
             if not needed.isdisjoint(node.output):
                 kept.append(node)
@@ -89,7 +97,9 @@ class _Writer:
         return self._new.model
 
     def _add(self, step: Step) -> None:
-        placement, bits = self._placement, self._placement.bits.get(step, 0)
+        """Add a step's node, with its quantized inputs before it and the quantization of its outputs after it."""
+        placement = self._placement
+        bits = placement.bits.get(step, 0)
         copies = {name: self._only_copy[name] for name in step.reads if name in self._only_copy}
         copies |= {name: self._copy_for(step, name) for name in placement.inputs.get(step, ())}
         node = with_inputs_renamed(self._replacements.get(step, step.proto), copies)
@@ -115,6 +125,7 @@ class _Writer:
             self._only_copy[name] = self._rounded[name, bits] = copy
 
     def _copy_for(self, step: Step, name: str) -> str:
+        """The dequantized copy of an input that a step should read. It is created if it doesn't exist yet."""
         if extra := self._padding.inputs.get(step):
             padded = input_pad(self._new, name, len(self._network.shapes[name]), extra)
             self._nodes.append(padded)
@@ -126,6 +137,7 @@ class _Writer:
         return self._rounded[key]
 
     def _new_copy(self, name: str, grid: Grid) -> str:
+        """Add a dequantized copy of a tensor. A constant is stored as integers."""
         if not self._network.flow.is_constant(name):
             return self._round(name, self._only_copy.get(name, name), grid)
         integers = self._new.constant(f"{name}_quantized", grid.integers(self._network.array(name)))
@@ -135,6 +147,7 @@ class _Writer:
         return self._nodes[-1].output[0]
 
     def _round(self, name: str, source: str, grid: Grid, result: str | None = None) -> str:
+        """Add a QuantizeLinear and DequantizeLinear pair after `source`, and return the name of its output."""
         parameters = self._new.parameters(name, grid)
         quantize = self._new.node("QuantizeLinear", [source, *parameters], f"{name}_int{8 * grid.zero_point.itemsize}")
         dequantize = self._new.node("DequantizeLinear", [quantize.output[0], *parameters], f"{name}_rounded")
@@ -144,8 +157,9 @@ class _Writer:
         return dequantize.output[0]
 
     def _layer_weights(self) -> dict[tuple[Weight, int], QuantizedWeight]:
-        """With room for the bias of every layer that reads them."""
-        plan, found = self._plan, dict[tuple[Weight, int], QuantizedWeight]()
+        """The quantized weights by weight and bit width, with scales at which every reader's bias fits in int32."""
+        plan = self._plan
+        found: dict[tuple[Weight, int], QuantizedWeight] = {}
         for step, layer in self._network.layers.items():
             if bits := self._placement.bits.get(step):
                 key = layer.weight, self._weight_bits(bits)
@@ -161,9 +175,11 @@ class _Writer:
         return found
 
     def _weight_bits(self, bits: int) -> int:
+        """The weights' bit width in a layer whose activations have `bits`: 8 if the target has such a kernel."""
         return 8 if bits in self._plan.options.rules.integer_widths else bits
 
     def _bias(self, layer: Layer, weight_bits: int) -> Array | None:
+        """A layer's float bias: the corrected one if there is one, and zeros for a Gemm that has none."""
         if layer.step in self._plan.biases and weight_bits == 8:
             return self._plan.biases[layer.step]
         if layer.bias:
@@ -173,15 +189,18 @@ class _Writer:
         return np.zeros(channels, np.float32) if layer.step.op == "Gemm" else None
 
     def _quantize_constants(self, node: NodeProto, layer: Layer, bits: int) -> None:
+        """Make a layer's node read its quantized weights and bias."""
         key = layer.weight, self._weight_bits(bits)
-        weight, bias = self._weights[key], self._bias(layer, key[1])
+        weight = self._weights[key]
+        bias = self._bias(layer, key[1])
         if layer.step.op == "Conv" and np.any(widths := self._padding.of_weights(self._network, layer.step)):
-            weight, bias = weight.padded(widths), None if bias is None else np.pad(bias, widths[0])
+            weight = weight.padded(widths)
+            bias = None if bias is None else np.pad(bias, widths[0])
         self._nodes.append(self._new.dequantized(layer.weight.name, weight))
         node.input[1] = self._nodes[-1].output[0]
         if bias is None:
             return
-        set_attribute(node, "beta", None)  # a Gemm that had no bias may still have one
+        set_attribute(node, "beta", None)  # a Gemm without a bias may still have had a `beta`
         name = layer.bias or f"{layer.weight.name}_bias"
         if self._plan.options.rules.has_float_biases:
             node.input[BIAS:] = [self._new.constant(name, bias)]

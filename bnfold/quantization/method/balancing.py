@@ -1,6 +1,6 @@
-"""Rescales channels, so that each uses much of its tensor's range. The layers on both sides take the factors.
+"""Rescales channels so that each uses most of its tensor's quantization range, and compensates in adjacent layers.
 
-This is equalizing, with measured statistics in place of predicted ones, and with the plan's own placement.
+This is the cross-layer equalization of `fuse`, but with measured statistics and the plan's own placement.
 
 Dividing a MatMul's factors by its weights' peaks, as SmoothQuant does, gains nothing here.
 """
@@ -23,19 +23,21 @@ from bnfold.quantization.method.channels import edited_model, followed_channels,
 from bnfold.quantization.method.weights import weight_limits
 from bnfold.quantization.plan import Plan
 
-# With one scale for a layer's weights accuracy is scarce, so a Min may add this many times the share to the time that
-# it is predicted to take off the noise.
+# The latency that we accept for each percent of noise removed by adding a Min node, in percent. It is high because this
+# applies only with --per-tensor, where accuracy is hard to reach.
 _TIME_FOR_NOISE = 10
 
 
 def balance_channels(plan: Plan, calibration: Calibration) -> Plan:
+    """Solve for the channel scales that minimize quantization noise, and return a plan for the rescaled model."""
     view, channels = followed_channels(plan.network)
     if channels.scale_count == 1 or not plan.full.sources.keys() & channels.tensors.keys():
         return plan
     statistics = measured_statistics(plan.network, channels, calibration)
     solver = _PlanSolver(plan, channels, statistics)
     limits = within_types(view, channels, element_types(view, channels), statistics, solver.entries)
-    without_min, with_min = {clip: _below_ceiling(clip, statistics) for clip in channels.crossings}, set[Crossing]()
+    without_min = {clip: _below_ceiling(clip, statistics) for clip in channels.crossings}
+    with_min = set[Crossing]()
     if without_min and plan.options.per_tensor and plan.options.rules.runs_float_nodes:
         costs = plan.time_of_a_node(clip.node.output for clip in without_min)
         with_min = solver.worthwhile(limits, without_min, lambda clip: costs[clip.node.output] / _TIME_FOR_NOISE)
@@ -49,31 +51,35 @@ def balance_channels(plan: Plan, calibration: Calibration) -> Plan:
 
 
 def _below_ceiling(clip: Crossing, statistics: Statistics) -> ScaleLimits:
-    """A Relu6 keeps its bound, which clamps no more than a range does. A channel that reaches it keeps its scale."""
+    """The scale limits within which a Relu6 can keep its bound. A channel that reaches the bound is not rescaled."""
     reach = statistics.values[clip.channels].max(1)
     return ScaleLimits(np.where(reach < np.float32(clip.ceiling), -np.inf, 0), np.log(clip.ceiling / reach).clip(0))
 
 
 class _PlanSolver(Solver):
+    """The equalization solver, with noise terms for exactly the tensors that a plan quantizes."""
+
     def __init__(self, plan: Plan, channels: ChannelNetwork, statistics: Statistics) -> None:
         sensitivity = sensitivities(channels, statistics)
-        for step in channels.steps:  # a channel that is seldom active here may matter on other samples
+        for step in channels.steps:  # a channel that is rarely active here may matter on other data
             sensitivity[step.outputs] += np.median(sensitivity[step.outputs])
         # Biases are corrected, so an input's mean causes no error.
         super().__init__(channels, statistics._replace(mean=np.zeros(channels.count)), sensitivity)
-        limits, self._per_tensor = weight_limits(plan), plan.options.per_tensor
+        limits = weight_limits(plan)
+        self._per_tensor = plan.options.per_tensor
         self._limits = {
             step.outputs[0]: limits.get(layer.weight, WEIGHT_STEPS) for step, layer in plan.network.layers.items()
         }
         quantized = (channels.tensors.get(name) for name in dict.fromkeys(plan.full.sources.values()))
         self._activations = [
-            activation_term(own.ravel(), statistics, sensitivity) for own in quantized if own is not None
+            activation_term(numbers.ravel(), statistics, sensitivity) for numbers in quantized if numbers is not None
         ]
 
     def _terms(self, added_nodes: Set[Crossing]) -> list[NoiseTerm]:
         terms = list(self._activations)
         for layer, entries in self.entries.items():
-            limit, is_depthwise = self._limits.get(layer.node.output), layer.matrix.shape[2] == 1
+            limit = self._limits.get(layer.node.output)
+            is_depthwise = layer.matrix.shape[2] == 1
             if limit and (self._per_tensor or not is_depthwise):
                 term = (
                     weight_term(layer, entries, self._statistics, self._sensitivity)
@@ -84,9 +90,13 @@ class _PlanSolver(Solver):
         return terms
 
     def _per_channel_term(self, layer: LinearStep) -> NoiseTerm:
-        """Each row has a step of its own. Their weighted sum is taken to grow as the largest column does."""
+        """The noise term for weights with per-channel scales.
+
+        Each output row has its own step size. Their weighted sum is approximated as growing with the largest column.
+        """
         groups, _, width, taps = layer.matrix.shape
-        scales, sensitivity = np.exp(self.logs[self._network.scale_of[layer.inputs]]), self._sensitivity[layer.outputs]
+        scales = np.exp(self.logs[self._network.scale_of[layer.inputs]])
+        sensitivity = self._sensitivity[layer.outputs]
         peaks = over_taps(np.maximum, np.abs(layer.matrix.read()))
         columns = np.sqrt(backward(np.square(peaks), sensitivity))
         rows = np.square((peaks / scales.reshape(groups, 1, width)).max(2)).ravel() @ sensitivity

@@ -1,4 +1,4 @@
-"""Follows each channel through a network, with the rules of equalizing, and measures its values."""
+"""Traces which channels of a network must share a scale, and measures each channel's statistics."""
 
 from collections import Counter
 from functools import partial
@@ -20,14 +20,18 @@ from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.method.ranges import bounds_of
 from bnfold.quantization.network import Network
 
-# Room for what other samples will show: a factor on a channel's own peak, and a share of the median channel's.
+# Headroom for unseen data: a factor on the channel's own peak, plus a share of the median channel's peak.
 _OWN_ROOM, _COMMON_ROOM = 1.25, 0.3
-# What a peak has above this many times the channel's next one came from one sample, and might come in any channel.
+# The part of a channel's peak above this multiple of its second highest peak is an outlier from one sample. The same
+# outlier could occur in any channel.
 _USUAL_GAP = 1.5
 
 
 def followed_channels(network: Network) -> tuple[View, ChannelNetwork]:
-    """In a copy of the model. No scale reaches a weight that is shared, since each reader would need its own."""
+    """Trace the channels in a copy of the model, with the rules of equalization.
+
+    Nodes with shared weights are excluded, since each reader would need a differently scaled copy.
+    """
     model = network.model.editable_copy()
     graph = model.proto.graph
     described = (*graph.input, *graph.output, *graph.value_info)
@@ -42,7 +46,7 @@ def followed_channels(network: Network) -> tuple[View, ChannelNetwork]:
 
 
 def edited_model(view: View) -> Model:
-    """The model of `followed_channels`, with what was done to it since."""
+    """Commit the edits made to the view from `followed_channels`, and remove the ranks that it declared."""
     view.index.root.sweep()
     view.index.commit()
     graph = view.index.model.proto.graph
@@ -55,7 +59,7 @@ def edited_model(view: View) -> Model:
 
 
 def _with_rank(name: str, rank: int) -> ValueInfoProto:
-    """Shape inference often loses a rank that one run shows."""
+    """Declare a float tensor's rank. Shape inference often misses ranks that a run has shown."""
     value = ValueInfoProto(name=name)
     value.type.tensor_type.elem_type = FLOAT
     set_sizes(value, (None,) * rank)
@@ -63,36 +67,52 @@ def _with_rank(name: str, rank: int) -> ValueInfoProto:
 
 
 def measured_statistics(network: Network, channels: ChannelNetwork, calibration: Calibration) -> Statistics:
-    """A channel's extremes are those that matter to its readers, with room for what the samples didn't show."""
+    """Measure each channel's mean, variance and extremes on the calibration samples.
+
+    The extremes are limited to the range that the channel's readers can distinguish, and then given headroom.
+    """
     made = {step.node.output for step in channels.steps} & network.activations
-    numbers = {name: own for name, own in channels.tensors.items() if name in made and _fits(own, network.shapes[name])}
-    # The two rows of the peaks are how far a channel reaches below and above zero.
-    sums, (peaks, next_peaks) = np.zeros((3, channels.count)), np.zeros((2, 2, channels.count))
-    for found in calibration.observe(network, {name: partial(_summary, own.shape) for name, own in numbers.items()}):
+    # For each measured tensor, the numbers of its channels, shaped to broadcast against it.
+    numbers_of = {
+        name: numbers
+        for name, numbers in channels.tensors.items()
+        if name in made and _broadcasts_to(numbers, network.shapes[name])
+    }
+    summaries = {name: partial(_summary, numbers.shape) for name, numbers in numbers_of.items()}
+    sums = np.zeros((3, channels.count))
+    # The highest and second highest batch peaks. Their two rows are how far a channel reaches below and above zero.
+    peaks, next_peaks = np.zeros((2, 2, channels.count))
+    for found in calibration.observe(network, summaries):
         summary = np.zeros((5, channels.count))
-        for name, own in found.items():
-            summary[:, numbers[name].ravel()] = own
+        for name, tensor_summary in found.items():
+            summary[:, numbers_of[name].ravel()] = tensor_summary
         sums += summary[:3]
         peaks, next_peaks = np.maximum(peaks, summary[3:]), np.maximum(next_peaks, np.minimum(peaks, summary[3:]))
     mean, mean_square = sums[1:] / sums[0].clip(1)
     variance = (mean_square - mean**2).clip(0)
-    statistics = predict(channels, {name: Normal(mean[own], np.sqrt(variance[own])) for name, own in numbers.items()})
-    for name, own in numbers.items():
-        at, (low, high) = own.ravel(), bounds_of(network, name)
+    normals = {name: Normal(mean[numbers], np.sqrt(variance[numbers])) for name, numbers in numbers_of.items()}
+    statistics = predict(channels, normals)
+    for name, numbers in numbers_of.items():
+        flat = numbers.ravel()
+        low, high = bounds_of(network, name)
         limits = [[-np.min(low)], [np.max(high)]]
-        below, above = _with_room(np.minimum(peaks[:, at], limits), np.minimum(next_peaks[:, at], limits))[..., None]
-        statistics.values[at] = np.hstack([statistics.values[at, :-2].clip(-below, above), -below, above])
-        # A channel that these samples leave at rest may be as active as the others on the next one.
-        statistics.mean[at], statistics.variance[at] = mean[at], variance[at] + np.median(variance[at])
+        reach = _with_headroom(np.minimum(peaks[:, flat], limits), np.minimum(next_peaks[:, flat], limits))
+        below, above = reach[..., None]
+        statistics.values[flat] = np.hstack([statistics.values[flat, :-2].clip(-below, above), -below, above])
+        statistics.mean[flat] = mean[flat]
+        # A channel that is inactive on these samples may be as active as the others on new data.
+        statistics.variance[flat] = variance[flat] + np.median(variance[flat])
     return statistics
 
 
-def _fits(numbers: Array, shape: tuple[int, ...]) -> bool:
-    return numbers.ndim == len(shape) and all(own in (1, size) for own, size in zip(numbers.shape, shape, strict=True))
+def _broadcasts_to(numbers: Array, shape: tuple[int, ...]) -> bool:
+    return numbers.ndim == len(shape) and all(
+        size in (1, full) for size, full in zip(numbers.shape, shape, strict=True)
+    )
 
 
-def _with_room(peaks: Array, next_peaks: Array) -> Array:
-    """No channel passes the tensor's own peak, for which the range has room."""
+def _with_headroom(peaks: Array, next_peaks: Array) -> Array:
+    """Add headroom to each channel's peak, up to the whole tensor's peak, which gets its own headroom later."""
     rarest = (peaks - _USUAL_GAP * next_peaks).max(1, keepdims=True).clip(0)
     reach = _OWN_ROOM * peaks + _COMMON_ROOM * np.median(peaks, 1, keepdims=True) + rarest
     return np.asarray(np.minimum(reach, peaks.max(1, keepdims=True)))

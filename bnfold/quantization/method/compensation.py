@@ -1,4 +1,4 @@
-"""Fits each layer's integers and its bias to the inputs that it gets."""
+"""Rounds each layer's weights with GPTQ's error compensation, and corrects its bias for the remaining mean error."""
 
 from collections import Counter
 from dataclasses import replace
@@ -15,52 +15,65 @@ from bnfold.quantization.plan import Plan, QuantizedWeight
 
 # GPTQ's own damping, as a share of the mean variance.
 _DAMPING = 0.01
-# Their errors reach the later columns in one matrix product. It changes only the speed.
+# GPTQ's block size: the errors of this many columns are propagated in one matrix product. It affects only speed.
 _COLUMNS_AT_ONCE = 64
 
 
 def fit_layers(plan: Plan, moments: dict[Layer, Moments], calibration: Calibration) -> Plan:
-    """A weight that several nodes read keeps its nearest integers, since what suits one input may harm another."""
+    """Fit every layer's integer weights and bias to the statistics of its inputs.
+
+    A weight with several readers stays rounded to nearest, since fitting it to one input could harm another.
+    """
     network, limits = plan.network, weight_limits(plan)
     readers = Counter(weight for weights in network.stored_weights.values() for weight in weights)
 
     def fitted(layer: Layer) -> tuple[Layer, QuantizedWeight, Array | None]:
-        own, weight, values = moments.pop(layer), plan.weights[layer.weight], network.array(layer.weight.name)
+        input_moments = moments.pop(layer)
+        weight = plan.weights[layer.weight]
+        values = network.array(layer.weight.name)
         takes_bias = layer.step.op != "MatMul"
         if readers[layer.weight] == 1:
-            steps = own.in_blocks(_by_group(values / weight.spread_scales, layer, own))
-            covariance = _damped_covariance(own, takes_bias, float(plan.grid(layer.data, 8).scale))
+            steps = input_moments.in_blocks(_by_group(values / weight.spread_scales, layer, input_moments))
+            covariance = _damped_covariance(input_moments, takes_bias, float(plan.grid(layer.data, 8).scale))
             integers = _compensated(steps, covariance, limits[layer.weight])
-            weight = weight._replace(integers=_as_stored(integers, layer, own, values.shape))
-        return layer, weight, _corrected_bias(plan, layer, weight, own) if takes_bias else None
+            weight = weight._replace(integers=_as_stored(integers, layer, input_moments, values.shape))
+        return layer, weight, _corrected_bias(plan, layer, weight, input_moments) if takes_bias else None
 
-    weights, biases, count = dict(plan.weights), dict[Step, Array](), len(moments)
+    weights = dict(plan.weights)
+    biases: dict[Step, Array] = {}
+    count = len(moments)
     for done, (layer, weight, bias) in enumerate(in_threads(fitted, list(moments)), 1):
         calibration.progress(f"layer {done} of {count}", done / count)
         weights[layer.weight] = weight
-        biases |= {} if bias is None else {layer.step: bias}
+        if bias is not None:
+            biases[layer.step] = bias
     return replace(plan, weights=weights, biases=biases)
 
 
 def _corrected_bias(plan: Plan, layer: Layer, weight: QuantizedWeight, moments: Moments) -> Array:
-    """With it, the layer's mean result is that of the float layer."""
+    """The bias that gives the quantized layer the same mean output as the float layer."""
     errors = _by_group(plan.network.array(layer.weight.name) - weight.values, layer, moments)
     error = np.einsum("gdo,gd->go", errors, np.float32(moments.sum / moments.count)).ravel() * moments.unit
     return np.asarray(error + (plan.network.array(layer.bias) if layer.bias else 0), np.float32)
 
 
 def _by_group(weights: Array, layer: Layer, moments: Moments) -> Array:
-    """[groups, depth, outputs of a group]"""
+    """Reshape a layer's weights to [groups, inputs per output, outputs per group]."""
     return weights[None] if layer.weight.axis else weights.reshape(moments.groups, -1, moments.depth).swapaxes(1, 2)
 
 
 def _as_stored(blocks: Array, layer: Layer, moments: Moments, shape: tuple[int, ...]) -> Array:
+    """Undo `_by_group` and `Moments.in_blocks`, giving int8 weights in the layer's own shape."""
     integers = blocks.reshape(moments.groups, -1, blocks.shape[2])[:, : moments.depth].astype(np.int8)
     return (integers if layer.weight.axis else integers.swapaxes(1, 2)).reshape(shape)
 
 
 def _damped_covariance(moments: Moments, is_centred: bool, input_step: float) -> Array:
-    """A bias takes the error that the inputs' mean causes. With few rows, most covariances are chance."""
+    """The covariance of a layer's inputs, with damping added to its diagonal.
+
+    It is centred if a bias will absorb the error caused by the inputs' mean. With few rows the estimated covariances
+    are mostly noise, so the damping is larger.
+    """
     covariance = moments.products.astype(np.float64) / moments.count
     if is_centred:
         mean = moments.in_blocks(moments.sum[..., None] / moments.count)
@@ -75,12 +88,14 @@ def _damped_covariance(moments: Moments, is_centred: bool, input_step: float) ->
 
 
 def _compensated(steps: Array, covariance: Array, limit: int) -> Array:
-    """GPTQ. `steps` is [blocks, width, outputs].
+    """Round weights with GPTQ. `steps` holds them in units of their scale, as [blocks, width, outputs].
 
-    With covariance = L @ L.T, one output's errors e cost |L.T @ e|^2. Row k of that has only e[k] and the later errors,
-    so rounding from the last to the first makes each row as small as it can be. The strongest inputs are put last.
+    With covariance = L @ L.T, the rounding errors e of one output cost |L.T @ e|^2. Row k of L.T @ e depends only on
+    e[k] and later errors, so rounding from last to first can minimize each row in turn. The inputs with the largest
+    variance are put last, so that they are rounded first.
     """
-    order, blocks = np.einsum("gii->gi", covariance).argsort(1), np.arange(len(steps))[:, None]
+    order = np.einsum("gii->gi", covariance).argsort(1)
+    blocks = np.arange(len(steps))[:, None]
     factor = np.linalg.cholesky(covariance[blocks[..., None], order[:, :, None], order[:, None]])
     feedback = (factor.swapaxes(1, 2) / np.einsum("gii->gi", factor)[..., None]).astype(np.float32, order="C")
     exact = steps[blocks, order]

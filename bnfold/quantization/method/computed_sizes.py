@@ -19,13 +19,19 @@ _SIZE_INPUTS = {
 
 
 def deciding_a_size(flow: Dataflow) -> dict[str, str]:
-    """Each such tensor, with the reason why it stays in float. What follows the last layer is measured before it."""
-    after_the_layers, reasons = set(steps_after_the_layers(flow)), dict[str, str]()
+    """Map each such tensor to the reason why it stays in float.
+
+    Sizes that are computed after the last layer are ignored, since the outputs are measured before those steps.
+    """
+    after_the_layers = set(steps_after_the_layers(flow))
+    reasons: dict[str, str] = {}
     for step in reversed(flow.steps):
-        inputs = {at: name for at, name in enumerate(step.proto.input) if (step.op, at) not in SHAPE_INPUTS}
+        inputs = {
+            position: name for position, name in enumerate(step.proto.input) if (step.op, position) not in SHAPE_INPUTS
+        }
         if reason := next((reasons[name] for name in step.outputs if name in reasons), None):
             reasons |= dict.fromkeys(inputs.values(), reason)
         elif step not in after_the_layers:
-            sizes = [name for at, name in inputs.items() if at in _SIZE_INPUTS.get(step.op, ())]
+            sizes = [name for position, name in inputs.items() if position in _SIZE_INPUTS.get(step.op, ())]
             reasons |= dict.fromkeys(sizes, f"its result decides the size of {step}, which rounding would change")
     return reasons

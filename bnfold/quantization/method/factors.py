@@ -1,7 +1,7 @@
-"""Adds a node beside the noisiest tensors whose channels could not be balanced otherwise.
+"""Adds per-channel Mul nodes ("factors") next to noisy tensors whose channels can't be balanced otherwise.
 
-A scale can't cross SiLU, hard-swish, GELU or a normalization. A Mul by one factor for each channel, which starts as
-ones, can take the scale off before such an operator, or put one on after it.
+Balancing can't move a scale across SiLU, hard-swish, GELU or a normalization. A Mul with one factor per channel can
+undo the scale before such an operator, or apply one after it. The factors start as ones, and balancing sets them.
 """
 
 from collections import defaultdict
@@ -20,27 +20,27 @@ from bnfold.quantization.network import Weight
 from bnfold.quantization.noise import Item, NoiseOf
 from bnfold.quantization.plan import Plan
 
-# About this share of a tensor's noise goes when its channels are balanced.
+# Balancing a tensor's channels removes about this share of its noise.
 _REMOVED = 0.75
-# Factors need another calibration, which is not worth less than this share of the noise, or half a decibel.
+# Adding factors means calibrating again, which is worthwhile only if it removes this share of the noise (0.5 dB).
 _LEAST_GAIN = 0.1
 
 
 class Place(NamedTuple):
-    """A layer's input or result, and the axis of its channels."""
+    """Where factors can be added: a layer's input or output, and its channel axis."""
 
     tensor: str
     axis: int
 
 
 def places_for_factors(float_plan: Plan, plan: Plan, noise_of: NoiseOf, may_stay: float | None) -> tuple[Place, ...]:
-    """Where `float_plan` should get factors, judged by the noise in `plan`, which was calibrated from it.
+    """Choose where to add factors to `float_plan`, from the noise in `plan`, which is its calibrated version.
 
-    A node is worth adding if it lowers the final noise by a larger factor than it raises the time. `may_stay` is the
-    share of the noise that a goal allows, and no node is added once that is reached.
+    A Mul is worth adding if it divides the final noise by more than it multiplies the time. `may_stay` is the share of
+    the noise that a goal allows; no more are added once the noise is predicted to be that low.
     """
     helped: dict[Place, dict[Item, None]] = defaultdict(dict)
-    # Without float nodes, the Mul's other side would be rounded too.
+    # On a target without float nodes, the Mul's unbalanced side would be quantized too, and nothing would be gained.
     if plan.options.rules.runs_float_nodes:
         for place, item in _places(float_plan, plan):
             helped[place][item] = None
@@ -50,10 +50,11 @@ def places_for_factors(float_plan: Plan, plan: Plan, noise_of: NoiseOf, may_stay
     total = float(sum(by_part.sum() for by_part in noise.values()))
     gains = {place: _REMOVED * sum(noise[item].sum() for item in helped[place] if item in noise) for place in helped}
     costs = float_plan.time_of_a_node(place.tensor for place in helped)
-    # With a goal, later steps bring the noise down to what it allows. Without one, factors everywhere would leave this.
+    # The final noise: what the goal allows or, without a goal, what would remain with factors everywhere.
     allowed = total * (1 - _REMOVED if may_stay is None else may_stay)
     excess = total - allowed
-    chosen, removed = [], 0.0
+    chosen = []
+    removed = 0.0
     for place in sorted(helped, key=lambda place: -gains[place] / costs[place.tensor]):
         if removed < excess and gains[place] > allowed * costs[place.tensor] / (1 + costs[place.tensor]):
             chosen.append(place)
@@ -62,12 +63,13 @@ def places_for_factors(float_plan: Plan, plan: Plan, noise_of: NoiseOf, may_stay
 
 
 def _places(float_plan: Plan, plan: Plan) -> Iterator[tuple[Place, Item]]:
-    """Each place in `float_plan`, with each tensor of `plan` whose noise it would lower.
+    """Yield each possible place in `float_plan`, paired with each tensor of `plan` whose noise it would lower.
 
-    The two plans have the same layers, and may have other names for their tensors. Weights gain much only if they have
-    one scale.
+    The two plans have the same layers, but their tensors may have different names. Weights are included only with
+    --per-tensor, since per-channel weights gain little.
     """
-    network, readers = float_plan.network, plan.full.readers()
+    network = float_plan.network
+    readers = plan.full.readers()
     channels = followed_channels(network)[1]
     for layer, calibrated in zip(network.layers.values(), plan.network.layers.values(), strict=True):
         step = layer.step
@@ -80,8 +82,13 @@ def _places(float_plan: Plan, plan: Plan) -> Iterator[tuple[Place, Item]]:
         ):
             shape = network.shapes[name]
             axis = 1 if step.op == "Conv" else len(shape) - 1
-            is_free = name in channels.tensors and channels.scale_of[channels.tensors[name]].all()
-            if plan.options.rules.takes_factors(step.op, shape) and not is_free and axis >= 0 and shape[axis] > 1:
+            can_be_balanced = name in channels.tensors and channels.scale_of[channels.tensors[name]].all()
+            if (
+                plan.options.rules.takes_factors(step.op, shape)
+                and not can_be_balanced
+                and axis >= 0
+                and shape[axis] > 1
+            ):
                 items: list[Item] = [plan.full.sources[tensor] for tensor in rounded if tensor in plan.full.sources]
                 items += [calibrated.weight] if plan.options.per_tensor else []
                 yield from ((Place(name, axis), item) for item in items)
@@ -92,33 +99,41 @@ def _result_of(plan: Plan, layer: Step) -> str:
 
 
 def _within_the_activation(plan: Plan, readers: Mapping[str, list[Step]], name: str) -> list[str]:
-    """What is computed from a layer's result alone, and read by no layer. After a Mul, that is no longer rounded."""
+    """The inner tensors of the activation after a layer's output `name`. With factors, they are no longer quantized."""
     found = [name]
     for known in found:
         for step in readers.get(known, ()):
             if step not in plan.network.layers and set(plan.full.inputs[step]) <= set(found):
-                found += [own for own in step.outputs if own not in found]
-    return [own for own in found[1:] if plan.network.layers.keys().isdisjoint(readers.get(own, ()))]
+                found += [tensor for tensor in step.outputs if tensor not in found]
+    return [tensor for tensor in found[1:] if plan.network.layers.keys().isdisjoint(readers.get(tensor, ()))]
 
 
 def with_factors(plan: Plan, places: Sequence[Place]) -> Plan:
-    """A layer's result gets its factors before all of its readers, and any other tensor only before the layers."""
+    """Insert a Mul by ones at each place.
+
+    For a layer's output, all readers get the Mul's result. For any other tensor, only the quantized layers do.
+    """
     if not places:
         return plan
-    network, index = plan.network, Index(plan.network.model.editable_copy())
+    network = plan.network
+    index = Index(network.model.editable_copy())
     graph = index.root
     for name, axis in dict(places).items():
-        readers, shape = network.readers(name), network.shapes[name]
+        readers = network.readers(name)
+        shape = network.shapes[name]
         if (plan.full.written.get(name) or network.flow.producers.get(name)) not in network.layers:
             readers = [step for step in readers if step in network.layers and step in plan.full.bits]
         served = {step.outputs[0] for step in readers}
-        if uses := [(node, at) for node, at in graph.uses(name) if node.graph is graph and node.output in served]:
+        if uses := [
+            (node, position) for node, position in graph.uses(name) if node.graph is graph and node.output in served
+        ]:
             ones = InMemory(np.ones((shape[axis], *[1] * (len(shape) - 1 - axis)), np.float32), FLOAT)
-            factors, scaled = graph.add_constant(ones, name, "factors"), index.derived(name, "scaled")
+            factors = graph.add_constant(ones, name, "factors")
+            scaled = index.derived(name, "scaled")
             graph.insert_before(
                 min(node for node, _ in uses), NodeProto(op_type="Mul", input=[name, factors], output=[scaled])
             )
-            for node, at in uses:
-                graph.set_input(node, at, scaled)
+            for node, position in uses:
+                graph.set_input(node, position, scaled)
     index.commit()
     return Plan(network.with_model(index.model), plan.options)

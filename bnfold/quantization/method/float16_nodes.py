@@ -1,6 +1,7 @@
-"""Chooses the nodes that compute in float16, for a target that runs each node in the type that the file gives it.
+"""Chooses the nodes that compute in float16, for a target that runs each node in the type given in the file.
 
-A node stays in float32 if float16 can't hold a tensor or a scale of it, or if rounding one adds too much noise.
+A node stays in float32 if one of its tensors or scales is outside float16's range, or if rounding one of its tensors to
+float16 adds too much noise.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Set
@@ -26,19 +27,20 @@ from bnfold.quantization.noise import Item, PlanTrials
 from bnfold.quantization.plan import Plan, QuantizedWeight
 
 _SMALLEST, _LARGEST = FLOATS[FLOAT16].smallest_normal, FLOATS[FLOAT16].largest
-# Up to here float16 holds every whole number, and other data may reach 32 times as far as the samples did.
+# The largest activation allowed in float16. Whole numbers are exact up to here, and it leaves a factor of 32 as
+# headroom for other data.
 _LARGEST_SEEN = 2048.0
-# The noise that float16 may add, as a share of int8's own, or of what the goal allows. That is 0.4 dB.
+# float16 may add this share of the int8 noise, or of the noise that the goal allows. That costs 0.4 dB.
 _NOISE_SHARE = 0.1
-# Each attempt ranks the tensors that are left. Where one rounding ruins an output, it hides the noise of others.
+# Each attempt ranks the remaining tensors again, because one very noisy tensor can hide the noise of others.
 _ATTEMPTS, _ROUNDS = 3, 4
-# The operators on the way from a mask's huge value to its Softmax, and from an epsilon to its division.
+# The operators that carry a mask's huge value to its Softmax, and those that carry an epsilon to its division.
 _PASS_A_MASK = ARITHMETIC | REARRANGING | {"Cast", "Concat", "ScatterND", "Sum", "Trilu", "Where"}
 _PASS_AN_EPSILON = REARRANGING | {"Add", "Clip", "Max", "Pow", "Reciprocal", "Sqrt"}
 
 
 def choose_float16_nodes(plan: Plan, calibration: Calibration) -> Plan:
-    """This must be the last step that changes a scale or the network."""
+    """Choose the plan's float16 nodes. This must run after every step that changes a scale or the network."""
     if not plan.options.rules.computes_in_float16:
         return plan
     network = plan.network
@@ -81,11 +83,13 @@ def _peak(values: Array) -> float:
 
 
 def _convertible(network: Network, floats: Set[str]) -> Iterator[Step]:
-    """The layers and the steps after them that ONNX defines for float16.
+    """The layers, and the steps that depend on them, whose operators support float16.
 
-    What is computed from the inputs alone is cheap, and may be a position or an index, which grows with the input.
+    Steps that depend only on the inputs are left out. They are cheap, and may compute positions or indices that grow
+    with the input.
     """
-    flow, opset = network.flow, standard_opset(network.model.proto)
+    flow = network.flow
+    opset = standard_opset(network.model.proto)
     layers = (step for step in flow.steps if step.op in LINEAR or step in network.stored_weights)
     wanted = depending_on(flow, (name for step in layers for name in step.outputs))
     wanted &= network.activations | network.not_finite
@@ -104,7 +108,8 @@ def _takes_float16(step: Step, opset: int, floats: Set[str]) -> bool:
 
     if not defs.has(step.op, opset, ""):
         return False
-    schema, converted = defs.get_schema(step.op, opset, ""), _float_tensors(step, floats)
+    schema = defs.get_schema(step.op, opset, "")
+    converted = _float_tensors(step, floats)
     inputs, outputs = (
         [formals[min(position, len(formals) - 1)] for position, name in enumerate(names) if name in converted]
         for formals, names in ((schema.inputs, step.proto.input), (schema.outputs, step.proto.output))
@@ -125,7 +130,8 @@ def _out_of_range(plan: Plan, peaks: Mapping[str, float]) -> set[str]:
     limits = {name: _LARGEST if flow.is_constant(name) else _LARGEST_SEEN for name in peaks}
     large = {name for name, peak in peaks.items() if peak > limits[name]}
     small_scales = {name for name in plan.full.sources if plan.grid(name, 8).scale < _SMALLEST}
-    # The samples may have no padding and no row of zeros, and then don't show what these constants are there for.
+    # Mask values and epsilons matter only with padding or rows of zeros, which the samples may lack. So they are
+    # recognized by their magnitude.
     fixed = {name for name in peaks if flow.is_constant(name) or name in network.facts.shape_tensors}
     masks = {name for name in fixed if peaks[name] > _LARGEST / 2}
     epsilons = {name for name in fixed if 0 < peaks[name] < _SMALLEST and set(network.shapes.get(name, ())) <= {1}}
@@ -142,7 +148,7 @@ def _reached(flow: Dataflow, sources: Iterable[str], operators: Set[str]) -> set
 
 
 def _with_normal_scales(weight: QuantizedWeight) -> QuantizedWeight:
-    """Raises the scales that float16 can't hold. Most belong to dead channels, which lose nothing by it."""
+    """Raise the scales that are too small for float16. Most belong to dead channels, which lose nothing."""
     scales = np.maximum(weight.scales, np.float32(_SMALLEST))
     return QuantizedWeight.nearest(weight.values, scales, weight.axis, np.iinfo(np.int8).max)
 
@@ -150,8 +156,13 @@ def _with_normal_scales(weight: QuantizedWeight) -> QuantizedWeight:
 def _too_noisy(
     plan: Plan, tensors: Set[str], raised: Mapping[Weight, QuantizedWeight], calibration: Calibration
 ) -> set[str]:
-    """The tensors to leave in float32, so that rounding the others, and raising their scales, adds little noise."""
-    network, goal, in_int8 = plan.network, plan.options.goals.min_snr, PlanTrials(plan, calibration)
+    """The tensors that must stay in float32 to keep float16's noise within its budget.
+
+    The candidates are `tensors`, which float16 would round, and the weights in `raised`, whose scales it would raise.
+    """
+    network = plan.network
+    goal = plan.options.goals.min_snr
+    in_int8 = PlanTrials(plan, calibration)
     if not tensors:
         return set()
     items: list[Item] = [*plan.full.sources, *plan.weights]
@@ -165,7 +176,8 @@ def _too_noisy(
     }
     for weight, integers in raised.items():
         roundings[weight.name] = [_adding(network, weight.name, integers.values - plan.weights[weight].values)]
-    trials, noisy = in_int8.trials, set[str]()
+    trials = in_int8.trials
+    noisy = set[str]()
     for attempt in count():
         if not roundings or (_noise_of_all(trials, roundings) <= allowed).all():
             break
@@ -188,8 +200,10 @@ def _noise_of_all(trials: Trials, roundings: Mapping[str, list[Rounding]]) -> Ar
 
 
 def _adding(network: Network, name: str, error: Array) -> Rounding:
-    """A rounding that adds an error to a constant."""
+    """The graph edit that adds `error` to a constant."""
     constant = NodeProto(op_type="Constant", output=[f"{name} (rounded)"])
     stored = constant.attribute.add(name="value", type=AttributeProto.TENSOR).t
-    stored.data_type, stored.dims[:], stored.raw_data = FLOAT, error.shape, (network.array(name) + error).tobytes()
+    stored.data_type = FLOAT
+    stored.dims[:] = error.shape
+    stored.raw_data = (network.array(name) + error).tobytes()
     return Rounding([constant], {name: constant.output[0]}, network.readers(name))

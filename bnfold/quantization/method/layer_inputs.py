@@ -1,4 +1,4 @@
-"""Measures the mean and the covariance of what each layer's weights are multiplied by."""
+"""Measures the mean and covariance of each layer's inputs, which GPTQ and bias correction need."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -14,41 +14,49 @@ from bnfold.quantization.calibration import Summaries, in_threads
 from bnfold.quantization.network import Layer
 from bnfold.quantization.plan import Plan
 
-# From all samples together: enough for a mean, and for a covariance.
+# The rows to sample over all calibration samples: at least enough for a mean, and 8 per column for a covariance.
 _FEWEST_ROWS, _ROWS_FOR_A_COLUMN = 2048, 8
-# Covariances are kept within blocks of at most this many columns, so that their memory grows as the weights do.
+# Covariances are block-diagonal, with blocks of at most this many columns, so that memory stays linear in the weights.
 _WIDEST_BLOCK = 1152
-# Fewer rows than this are not worth a matrix product.
+# Rows are buffered until there are this many, so that each matrix product is efficient.
 _ROWS_AT_ONCE = 256
-# In units. Sums of its squares still fit float32.
+# Values are clipped to this many units, so that the sums of their squares fit in float32.
 _LARGEST_VALUE = 1e12
 
 
 class Moments:
-    """Sums over rows that each hold the `depth` inputs of one result.
+    """The running sum and sum of outer products of a layer's input rows.
 
-    Values are counted in a `unit` of about their own size, so that their products fit float32.
+    A row holds the `depth` input values that give one output value. Rows are divided by `unit`, which is about their
+    own magnitude, so that their products fit in float32.
     """
 
     def __init__(self, groups: int, depth: int) -> None:
-        self.groups, self.depth, self.count, self.unit = groups, depth, 0, 0.0
-        self._pending, self._blocks = list[Array](), ceil(depth / _WIDEST_BLOCK)
+        self.groups = groups
+        self.depth = depth
+        self.count = 0
+        self.unit = 0.0
+        self._pending: list[Array] = []
+        self._blocks = ceil(depth / _WIDEST_BLOCK)
         self.width = ceil(depth / self._blocks)
         self.sum = np.zeros((groups, depth))
         self.products = np.zeros((groups * self._blocks, self.width, self.width), np.float32)
 
     @property
     def is_due(self) -> bool:
+        """Whether enough rows are buffered for a `flush`."""
         return sum(rows.shape[2] for rows in self._pending) >= _ROWS_AT_ONCE
 
     def add(self, rows: Array) -> None:
-        """`rows` is [groups, depth, rows]."""
+        """Buffer rows, given as [groups, depth, rows]."""
         self._pending.append(rows)
 
     def flush(self) -> None:
+        """Add the buffered rows to the sums."""
         if not self._pending:
             return
-        rows, self._pending = np.concatenate(self._pending, 2), []
+        rows = np.concatenate(self._pending, 2)
+        self._pending = []
         if not np.isfinite(rows.sum()):
             rows = np.nan_to_num(rows, posinf=0, neginf=0)
         self.unit = self.unit or float(max(rows.max(), -rows.min()))
@@ -59,22 +67,25 @@ class Moments:
         self.products += blocks @ blocks.swapaxes(1, 2)
 
     def in_blocks(self, values: Array) -> Array:
-        """[groups, depth, any] as [groups * blocks, width, any]."""
+        """Reshape [groups, depth, n] to [groups * blocks, width, n], padding the depth with zeros."""
         if missing := self._blocks * self.width - self.depth:
             values = np.pad(values, [(0, 0), (0, missing), (0, 0)])
         return values.reshape(-1, self.width, values.shape[2])
 
 
 class LayerInputs:
-    """Observes the moments of each quantized layer's inputs, on a random choice of their rows."""
+    """An `Observer` that collects the `Moments` of each quantized layer, from a random sample of its input rows."""
 
     def __init__(self, plan: Plan, samples: int) -> None:
-        self._shapes, self._samples = plan.network.shapes, samples
-        self._readers, self._moments = dict[str, list[Layer]](), dict[Layer, Moments]()
+        self._shapes = plan.network.shapes
+        self._samples = samples
+        self._readers: dict[str, list[Layer]] = {}
+        self._moments: dict[Layer, Moments] = {}
         for step, layer in plan.network.layers.items():
             if step in plan.full.bits and step.op != "ConvTranspose":
                 self._readers.setdefault(layer.data, []).append(layer)
-                shape, groups = self._shapes[layer.weight.name], attribute(step.proto, "group", 1)
+                shape = self._shapes[layer.weight.name]
+                groups = attribute(step.proto, "group", 1)
                 self._moments[layer] = Moments(groups, prod(shape) // shape[layer.weight.axis])
         self.summaries: Summaries = {name: partial(self._rows_by_layer, name) for name in self._readers}
 
@@ -85,7 +96,7 @@ class LayerInputs:
         deque(in_threads(Moments.flush, [moments for moments in self._moments.values() if moments.is_due]), 0)
 
     def moments(self) -> dict[Layer, Moments]:
-        """Of the layers that got any input. They are handed over, so that each can be freed once it is used."""
+        """Return the moments of the layers that got any input, and forget them so that the caller can free them."""
         found, self._moments = self._moments, {}
         deque(in_threads(Moments.flush, found.values()), 0)
         return {layer: moments for layer, moments in found.items() if moments.count}
@@ -94,18 +105,21 @@ class LayerInputs:
         found = {}
         for layer in self._readers[name]:
             in_all = max(_FEWEST_ROWS, _ROWS_FOR_A_COLUMN * self._moments[layer].width)
-            count, rng = ceil(in_all * batch.count / self._samples), np.random.default_rng(batch.numbers)
+            count = ceil(in_all * batch.count / self._samples)
+            rng = np.random.default_rng(batch.numbers)
             found[layer] = _rows(layer.step.proto, self._shapes[layer.weight.name], values, count, rng)
         return found
 
 
 def _rows(node: NodeProto, shape: tuple[int, ...], values: Array, most: int, rng: np.random.Generator) -> Array:
+    """Sample up to `most` of a layer's input rows, as [groups, depth, rows]. For a Conv, these are im2col patches."""
     if node.op_type != "Conv":
         rows = values if attribute(node, "transA") else values.reshape(-1, values.shape[-1]).T
         return rows[None, :, _some_of(rows.shape[1], most, rng)]
     kernel, sizes = np.array(shape[2:]), np.array(values.shape[2:])
     strides, dilations = (np.array(attribute(node, name) or [1] * len(kernel)) for name in ("strides", "dilations"))
-    span, mode = (kernel - 1) * dilations + 1, attribute(node, "auto_pad", "NOTSET")
+    span = (kernel - 1) * dilations + 1
+    mode = attribute(node, "auto_pad", "NOTSET")
     before, after = np.reshape(attribute(node, "pads") or [0, 0] * len(kernel), (2, -1))
     if mode.startswith("SAME"):
         padding = ((sizes - 1) // strides * strides + span - sizes).clip(0)
@@ -113,7 +127,7 @@ def _rows(node: NodeProto, shape: tuple[int, ...], values: Array, most: int, rng
         after = padding - before
     results = len(values), *((sizes + before + after - span) // strides + 1)
     samples, *corners = np.unravel_index(_some_of(prod(results), most, rng), results)
-    # The place in the input of each tap, for each chosen result: [axes, taps, rows].
+    # The input coordinates that each kernel position reads, for each sampled output: [axes, kernel positions, rows].
     taps = np.indices(shape[2:]).reshape(len(kernel), -1, 1) * dilations[:, None, None]
     places = taps + (np.array(corners) * strides[:, None] - before[:, None])[:, None]
     is_inside = ((places >= 0) & (places < sizes[:, None, None])).all(0)

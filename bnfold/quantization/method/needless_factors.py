@@ -1,4 +1,4 @@
-"""Folds each Mul by channel factors into the Conv beside it, if the search left that Conv in float."""
+"""Folds each per-channel Mul into the Conv next to it, if the search left that Conv in float."""
 
 from collections.abc import Iterator
 
@@ -10,12 +10,12 @@ from bnfold.fusion.rewriting.plan import Rewrite
 from bnfold.graph.index import Node
 from bnfold.graph.model import Model
 
-# onnxruntime quantizes a float Conv between quantized tensors, also with one of these clamps after it.
+# onnxruntime quantizes a float Conv that lies between quantized tensors, even with a Relu or Clip after it.
 _LEADS_TO_A_QUANTIZER = ("QuantizeLinear", "Relu", "Clip")
 
 
 def without_needless_factors(model: Model) -> Model:
-    """Changes a written model in place."""
+    """Fold the Muls that are next to float Convs. The QDQ model is changed in place, and returned."""
     apply_passes(model, [Pass(_multiplications_by_constants, _folded)])
     return model
 
@@ -26,7 +26,9 @@ def _multiplications_by_constants(now: Round) -> Iterator[Node]:
 
 
 def _folded(now: Round, mul: Node) -> Rewrite | None:
-    graph, chain = mul.graph, Chain([mul], is_normalization=False)
+    """Fold a Mul into the float Convs after it or else the one before it, unless that Conv would then be quantized."""
+    graph = mul.graph
+    chain = Chain([mul], is_normalization=False)
 
     def is_float_conv(node: Node | None) -> bool:
         return node is not None and node.op == "Conv" and node.input(1) not in graph.producers

@@ -2,8 +2,8 @@
 
     noise(range) = rounding noise + clipping noise at the low end + clipping noise at the high end
 
-Rounding noise is much the same in every batch. Clipping affects only the batches that reach past the end, and the few
-that reach furthest cause most of it. So a trial runs a few batches, each weighted by the number that it stands for.
+Rounding noise is about the same in every batch. Clipping affects only the batches that exceed the bound, and mostly
+the few that exceed it furthest. So a trial runs only a few batches, each weighted by how many batches it represents.
 """
 
 from collections import Counter
@@ -17,15 +17,16 @@ from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.noise import Item, PlanTrials
 from bnfold.quantization.plan import Plan, Range
 
-# A limit on time; and a share of the noise whose removal would gain only 0.04 dB.
+# At most this many tensors are narrowed, to limit the time. One with under 1% of the noise could gain only 0.04 dB.
 _MOST_TENSORS, _LEAST_SHARE = 20, 0.01
-# The batches that the trials choose from, and those that measure the rounding noise.
+# How many batches the trials choose from, and how many of them measure the rounding noise.
 _BATCHES, _BATCHES_FOR_ROUNDING = 48, 3
-# Each try moves one end to this share of its distance from zero, and stands if it removes this share of the noise.
+# Each try multiplies one bound by _SHRINK, and is kept if it removes at least _LEAST_GAIN of the tensor's noise.
 _SHRINK, _LEAST_GAIN = 0.7, 0.07
-# With the clipped batches ordered by how far they reach, those at these ranks stand for all up to the next rank.
+# The clipped batches are sorted by their peaks, and only those at these ranks are run. Each represents the batches up
+# to the next rank.
 _RANKS = (0, 1, 3, 9)
-# Other data will have batches that reach further than any of these, so the furthest stands for this many more.
+# New data will have higher peaks than any seen here, so the batch with the highest peak counts this many extra times.
 _UNSEEN_BATCHES = 2
 
 
@@ -34,19 +35,30 @@ class _Narrowed(NamedTuple):
     share_of_noise_left: float
 
 
-def narrow_ranges(plan: Plan, found: Mapping[Item, Array], calibration: Calibration) -> tuple[Plan, dict[str, float]]:
-    """`found` has each tensor's noise. Also returns, for each narrowed tensor, the share of its noise that is left."""
-    noise = {name: float(found[name].sum()) for name in plan.ranges if name in found}
+def narrow_ranges(
+    plan: Plan, noise_by_item: Mapping[Item, Array], calibration: Calibration
+) -> tuple[Plan, dict[str, float]]:
+    """Narrow the ranges of the noisiest tensors. `noise_by_item` has the noise that each tensor causes.
+
+    Returns the new plan, and the share of each narrowed tensor's noise that remains.
+    """
+    noise = {name: float(noise_by_item[name].sum()) for name in plan.ranges if name in noise_by_item}
     noisiest = sorted(noise, key=lambda name: -noise[name])[:_MOST_TENSORS]
     searched = [name for name in noisiest if noise[name] > _LEAST_SHARE * sum(noise.values()) and plan.seen[name]]
-    trials, references = PlanTrials(plan, calibration), calibration.meter().references
+    trials = PlanTrials(plan, calibration)
+    references = calibration.meter().references
     batches = trials.trials.batches(_BATCHES)
 
     def search(name: str, measure: Measure) -> _Narrowed:
-        extremes = {at: [plan.seen[name].get(number) for number in references[at].batch.numbers] for at in batches}
-        return _least_noisy(trials, measure, name, plan.ranges[name], {at: _hull(extremes[at]) for at in batches})
+        extremes = {
+            batch: [plan.seen[name].get(number) for number in references[batch].batch.numbers] for batch in batches
+        }
+        return _least_noisy(
+            trials, measure, name, plan.ranges[name], {batch: _hull(extremes[batch]) for batch in batches}
+        )
 
-    ranges, noise_left = dict(plan.ranges), {}
+    ranges = dict(plan.ranges)
+    noise_left = {}
     roundings = {name: [trials.rounding(name)] for name in searched}
     for done, (name, narrowed) in enumerate(trials.trials.run_all(roundings, batches, search), 1):
         calibration.progress(f"tensor {done} of {len(searched)}", done / len(searched))
@@ -58,21 +70,25 @@ def narrow_ranges(plan: Plan, found: Mapping[Item, Array], calibration: Calibrat
 def _least_noisy(
     trials: PlanTrials, measure: Measure, name: str, widest: Range, extremes: Mapping[int, Range]
 ) -> _Narrowed:
-    """Moves in one end and then the other. `extremes` has the tensor's lowest and highest value in each batch."""
+    """Narrow one end of a range and then the other. `extremes` has the tensor's minimum and maximum in each batch."""
     batches = list(extremes)
-    some = [batches[at] for at in spread_over(len(batches), _BATCHES_FOR_ROUNDING)]
+    rounding_batches = [batches[index] for index in spread_over(len(batches), _BATCHES_FOR_ROUNDING)]
 
     def rounding_noise(extent: Range) -> float:
         return float(
-            measure([trials.rounding_without_clipping(name, extent)], dict.fromkeys(some, 1 / len(some))).sum()
+            measure(
+                [trials.rounding_without_clipping(name, extent)],
+                dict.fromkeys(rounding_batches, 1 / len(rounding_batches)),
+            ).sum()
         )
 
-    extent, clipping = widest, dict.fromkeys(Range._fields, 0.0)
+    extent = widest
+    clipping = dict.fromkeys(Range._fields, 0.0)
     first = rounding = rounding_noise(widest)
     for end in sorted(Range._fields, key=lambda end: -abs(getattr(widest, end))):
         reach = {batch: abs(getattr(extremes[batch], end)) for batch in batches}
         for narrower in _ever_narrower(extent, _hull(list(extremes.values())), end):
-            # Rounding noise goes with the square of the width, unless most values round to zero.
+            # Rounding noise is proportional to the square of the width, unless most values round to zero.
             gain = rounding * (1 - (_width(narrower) / _width(extent)) ** 2)
             most_clipping = clipping[end] + gain - _LEAST_GAIN * (rounding + sum(clipping.values()))
             if most_clipping <= clipping[end]:
@@ -81,19 +97,24 @@ def _least_noisy(
             clipped = float(measure([trials.clipping(name, end, bound)], _batches_past(abs(bound), reach)).sum())
             if clipped >= most_clipping:
                 break
-            extent, rounding, clipping[end] = narrower, rounding_noise(narrower), clipped
+            extent = narrower
+            rounding = rounding_noise(narrower)
+            clipping[end] = clipped
     return _Narrowed(extent, (rounding + sum(clipping.values())) / first if first else 1)
 
 
 def _ever_narrower(extent: Range, seen: Range, end: str) -> Iterator[Range]:
-    """Each cuts off values that were seen. Trials would always favour giving up the room left for other data."""
+    """Yield ever narrower ranges, all of which clip some values that were seen.
+
+    Ranges that only give up headroom are skipped: trials can't see unseen data, so they would always favour those.
+    """
     bound = min(getattr(extent, end), getattr(seen, end), key=abs)
     while bound := bound * _SHRINK:
         yield extent._replace(**{end: bound})
 
 
 def _batches_past(bound: float, reach: Mapping[int, float]) -> dict[int, float]:
-    """A few of the batches that reach past a bound, each with the share of all batches that it stands for."""
+    """A few of the batches that exceed a bound, each with the share of all batches that it represents."""
     ordered = sorted((batch for batch in reach if reach[batch] > bound), key=lambda batch: -reach[batch])
     counts = Counter(ordered[max(first for first in _RANKS if first <= rank)] for rank in range(len(ordered)))
     counts[ordered[0]] += _UNSEEN_BATCHES
@@ -101,6 +122,7 @@ def _batches_past(bound: float, reach: Mapping[int, float]) -> dict[int, float]:
 
 
 def _hull(extremes: Sequence[Range | None]) -> Range:
+    """The smallest range that contains zero and all of the given ranges."""
     known = [Range(0, 0), *filter(None, extremes)]
     return Range(min(extent.low for extent in known), max(extent.high for extent in known))
 

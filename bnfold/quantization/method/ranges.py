@@ -1,7 +1,7 @@
-"""Gives each quantized activation its range.
+"""Calibrates each quantized activation's range: its extremes on the calibration samples, plus headroom.
 
-A range starts from the samples' extremes. Minimizing the tensor's own squared error does no better, because that
-can't tell whether a later operator, such as a Relu6, cuts an outlier off anyway.
+Minimizing the tensor's own squared error does no better, because that can't tell whether a later operator, such as a
+Relu6, clips an outlier anyway.
 """
 
 from collections.abc import Mapping
@@ -21,12 +21,12 @@ from bnfold.quantization.network import Network
 from bnfold.quantization.plan import Plan, Range
 
 _STEPS = 255
-# Below this, x * Sigmoid(x) is under 0.007.
+# Below this, the magnitude of x * Sigmoid(x) is under 0.007, so it counts as flat.
 _SILU_FLAT = -7.0
 
 
 class UsefulRange(NamedTuple):
-    """Each is one number, or has one for each channel, shaped to broadcast against the tensor."""
+    """The bounds beyond which a tensor's values don't matter. Each is a number or has a value per channel."""
 
     low: Array | float
     high: Array | float
@@ -36,7 +36,8 @@ class Extremes:
     """Observes the lowest and the highest value of each quantized activation, in each batch."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._bounds = plan, {name: bounds_of(plan.network, name) for name in plan.full.sources.values()}
+        self._plan = plan
+        self._bounds = {name: bounds_of(plan.network, name) for name in plan.full.sources.values()}
         self._batches: dict[str, list[tuple[float, float, int]]] = {name: [] for name in self._bounds}
         self._by_sample: dict[str, dict[int, Range]] = {name: {} for name in self._bounds}
         self.summaries: Summaries = {name: partial(_extremes, bounds) for name, bounds in self._bounds.items()}
@@ -47,7 +48,7 @@ class Extremes:
             self._by_sample[name] |= dict.fromkeys(samples, extremes)
 
     def with_ranges(self) -> Plan:
-        """Each range has the samples' extremes and room for other samples, as far as its readers can tell."""
+        """Return the plan with its ranges: the observed extremes plus headroom, within each tensor's useful bounds."""
         ranges = {}
         for name, (low, high) in self._bounds.items():
             extremes = np.array(self._batches[name] or [(0, 0, 1)])
@@ -56,7 +57,7 @@ class Extremes:
 
 
 def _extremes(bounds: UsefulRange, values: Array, batch: Batch) -> tuple[Range, int, tuple[int, ...]]:
-    """Also returns the number of values, and the batch's samples."""
+    """Summarize one batch of a tensor: its finite minimum and maximum, its size, and the batch's sample numbers."""
     if np.ndim(bounds.low):
         values = values.clip(*bounds)
     low, high = values.min(initial=0), values.max(initial=0)
@@ -67,14 +68,15 @@ def _extremes(bounds: UsefulRange, values: Array, batch: Batch) -> tuple[Range, 
 
 
 def _range(pieces: Array, bounds: Range) -> Range:
-    """With h more at one end, rounding adds (width + h)^2 / (12 * 255^2) to each value's squared error.
+    """Choose a range with the headroom that minimizes the expected error. Each row of `pieces` is (min, max, count).
 
-    The pieces' extremes have about an exponential tail, of some scale b. If `count` values were seen, clipping adds
-    2 * b^2 * exp(-h / b) / count. The sum is least at h = b * log(12 * 255^2 * b / (count * width)).
+    With headroom h at one end, rounding adds (width + h)^2 / (12 * 255^2) to each value's squared error. The batches'
+    extremes have a roughly exponential tail, with some scale b. If `count` values were seen, clipping adds 2 * b^2 *
+    exp(-h / b) / count. The sum is smallest at h = b * log(12 * 255^2 * b / (count * width)).
     """
     lows, highs = (pieces[:, end].clip(*bounds) for end in (0, 1))
     if not (width := highs.max() - lows.min()):
-        return Range(0, min(1.0, bounds.high) or 1.0)  # a branch that these samples leave at zero
+        return Range(0, min(1.0, bounds.high) or 1.0)  # the tensor was always zero on these samples
 
     def room(extremes: Array) -> float:
         tail = float(extremes.std()) * 6**0.5 / np.pi
@@ -84,22 +86,31 @@ def _range(pieces: Array, bounds: Range) -> Range:
 
 
 def bounds_of(network: Network, name: str) -> UsefulRange:
-    """What the tensor can't exceed, or what makes no difference to its readers."""
-    readers, producer = network.readers(name), network.flow.producers.get(name)
+    """The range worth representing: the tensor can't leave it, or its readers treat all values beyond it alike."""
+    readers = network.readers(name)
     if len(readers) == 1 and (factors := network.positive_factors(readers[0])) is not None:
         low, high = bounds_of(network, readers[0].outputs[0])
         return UsefulRange(low / factors, high / factors)
-    own = network.clamp_bounds(producer) if producer else None
-    own = (0, 1) if producer and producer.op in ("HardSigmoid", "Sigmoid", "Softmax") else own
-    own = (-1, 1) if network.row_scaling(name) else own
+    low, high = _produced_within(network, name)
     lows, highs = zip(*(_read_within(network, name) or [(-inf, inf)]), strict=True)
-    low, high = own or (-inf, inf)
     return UsefulRange(min(0, max(low, min(lows))), max(0, min(high, max(highs))))
 
 
+def _produced_within(network: Network, name: str) -> tuple[float, float]:
+    """The bounds that a tensor's producer guarantees."""
+    if network.row_scaling(name):
+        return -1, 1
+    producer = network.flow.producers.get(name)
+    if producer and producer.op in ("HardSigmoid", "Sigmoid", "Softmax"):
+        return 0, 1
+    bounds = network.clamp_bounds(producer) if producer else None
+    return bounds or (-inf, inf)
+
+
 def _read_within(network: Network, name: str) -> list[tuple[float, float]]:
-    """For each reader, the interval outside which it is constant."""
-    readers, found = network.readers(name), dict[Step, tuple[float, float]]()
+    """For each reader of a tensor, the interval outside of which the reader's output no longer changes."""
+    readers = network.readers(name)
+    found: dict[Step, tuple[float, float]] = {}
     for step in readers:
         if step.op == "HardSigmoid":
             slope, offset = attribute(step.proto, "alpha", 0.2), attribute(step.proto, "beta", 0.5)
@@ -110,6 +121,7 @@ def _read_within(network: Network, name: str) -> list[tuple[float, float]]:
             found[step] = _SILU_FLAT, inf
         elif step.reads[0] == name and (bounds := network.clamp_bounds(step)):
             found[step] = bounds
+    # x * gate(x) is flat at the low end, where its gate is.
     for step in readers:
         gates = [network.flow.producers.get(other) for other in step.reads if other != name] if step.op == "Mul" else []
         if gates and gates[0] in found and gates[0].op in ("HardSigmoid", "Sigmoid"):

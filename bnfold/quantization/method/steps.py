@@ -1,4 +1,4 @@
-"""The steps that every model gets. They run the samples twice, and need no trials."""
+"""The calibration steps that every model gets. They run the calibration samples twice."""
 
 from dataclasses import replace
 
@@ -12,12 +12,12 @@ from bnfold.quantization.method.token_scales import scale_tokens
 from bnfold.quantization.method.weights import round_weights
 from bnfold.quantization.plan import Plan
 
-# Each has many rows, and only their typical size is needed.
+# Row scales need only a typical row's magnitude, and each sample has many rows, so a few samples are enough.
 _SAMPLES_FOR_A_TYPICAL_ROW = 4
 
 
 def calibrated(plan: Plan, calibration: Calibration) -> Plan:
-    """A plan with everything in int8: with balanced channels, ranges, and fitted weights."""
+    """Calibrate a plan with everything in int8: balance its channels, measure its ranges, and fit its weights."""
     plan = balance_channels(plan, calibration.step("balancing channels"))
     plan = scale_tokens(plan, replace(calibration, most_samples=_SAMPLES_FOR_A_TYPICAL_ROW))
     extremes, layer_inputs = Extremes(plan), LayerInputs(plan, calibration.samples)

@@ -29,12 +29,13 @@ _UNNOTICED_TIME = 0.03
 
 
 def scale_tokens(plan: Plan, calibration: Calibration) -> Plan:
+    """Add per-row scales to the dense layers that read tokens, and return a plan for the new model."""
     network, readers = plan.network, layers_to_scale(plan)
     peaks = {name: list[float]() for name in readers}
     for found in calibration.observe(network, dict.fromkeys(readers, _row_peaks)):
-        for name, of_a_piece in found.items():
-            peaks[name] += of_a_piece
-    typical = {name: float(np.median(of_all)) for name, of_all in peaks.items() if of_all}
+        for name, batch_peaks in found.items():
+            peaks[name] += batch_peaks
+    typical = {name: float(np.median(row_peaks)) for name, row_peaks in peaks.items() if row_peaks}
     if not typical:
         return plan
     model = _with_row_scales(network.model, readers, typical)
@@ -42,9 +43,10 @@ def scale_tokens(plan: Plan, calibration: Calibration) -> Plan:
 
 
 def with_cheap_factors(plan: Plan) -> Plan:
-    """Adds factors before all row scales, whatever the goal, if together they take no noticeable time.
+    """Add per-channel factors before every row-scaled layer, whatever the goal, if they cost no noticeable time.
 
-    A row's loudest channel sets its scale. Unbalanced, a decoder can meet a goal and be far worse on some tokens.
+    A row's largest channel sets its scale. Without balancing, a decoder can meet a goal on average and still be far
+    worse on some tokens.
     """
     network, readers = plan.network, layers_to_scale(plan)
     if not readers:
@@ -54,7 +56,7 @@ def with_cheap_factors(plan: Plan) -> Plan:
         name
         for name, layers in readers.items()
         if not (name in channels.tensors and channels.scale_of[channels.tensors[name]].all())
-        and all(len(network.readers(layer.weight.name)) == 1 for layer in layers)  # a shared weight takes no scale
+        and all(len(network.readers(layer.weight.name)) == 1 for layer in layers)  # a shared weight can't be rescaled
     ]
     if sum(plan.time_of_a_node(names).values()) > _UNNOTICED_TIME:
         return plan
@@ -62,8 +64,9 @@ def with_cheap_factors(plan: Plan) -> Plan:
 
 
 def layers_to_scale(plan: Plan) -> dict[str, list[Layer]]:
-    """The layers that get row scales, by their input."""
-    network, readers = plan.network, dict[str, list[Layer]]()
+    """The layers that get per-row scales, grouped by their input tensor."""
+    network = plan.network
+    readers: dict[str, list[Layer]] = {}
     if not plan.options.rules.runs_float_nodes:
         return readers
     for step, layer in network.layers.items():
@@ -74,10 +77,14 @@ def layers_to_scale(plan: Plan) -> dict[str, list[Layer]]:
 
 
 def _reads_tokens(network: Network, layer: Layer) -> bool:
-    """False if each row is a whole sample. A matrix may hold the tokens of all samples, as in GPT-2's export."""
+    """Whether a dense layer's input rows are tokens, and not whole samples.
+
+    A 2-D input may also hold tokens, flattened over all samples, as in GPT-2's export.
+    """
     if layer.step.op not in DENSE_LAYERS or attribute(layer.step.proto, "transA"):
         return False
-    shape, producer = network.shapes[layer.data], network.flow.producers.get(layer.data)
+    shape = network.shapes[layer.data]
+    producer = network.flow.producers.get(layer.data)
     if len(shape) != 2:
         return len(shape) > 2
     if producer and network.positive_factors(producer) is not None:
@@ -87,12 +94,13 @@ def _reads_tokens(network: Network, layer: Layer) -> bool:
 
 
 def _row_peaks(values: Array, _: Batch) -> list[float]:
-    """Each row's largest magnitude. A row of zeros is padding."""
+    """The largest magnitude in each row, skipping rows of zeros, which are padding."""
     peaks = np.abs(values).max(-1)
     return list(peaks[np.isfinite(peaks) & (peaks > 0)])
 
 
 def _with_row_scales(model: Model, readers: Mapping[str, list[Layer]], typical_peaks: Mapping[str, float]) -> Model:
+    """Rewrite each layer as ((x * (1 / m)) @ W) * m + bias, where m = max(row peak, typical peak / 2)."""
     index = Index(model.editable_copy())
     graph = index.root
     for name, typical in typical_peaks.items():
@@ -104,7 +112,7 @@ def _with_row_scales(model: Model, readers: Mapping[str, list[Layer]], typical_p
             set_attribute(largest, "axes", [-1])
         else:
             largest.input.append(graph.add_constant(InMemory(np.array([-1]), TensorProto.INT64), name, "axes"))
-        # Small rows share one scale, so that none is divided by zero, and a one-sided range stays one-sided.
+        # The scale has a lower limit, so that no row is divided by zero, and a one-sided range stays one-sided.
         least = graph.add_constant(InMemory(np.array(typical / 2), FLOAT), name, "least_scale")
         for node in (
             NodeProto(op_type="Abs", input=[name], output=[sizes]),

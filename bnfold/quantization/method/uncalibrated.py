@@ -1,6 +1,6 @@
-"""Keeps in float the tensors whose range the samples don't show, and those that decide a size.
+"""Keeps in float the tensors whose range calibration can't show, and those that decide another tensor's size.
 
-A range holds only for what calibration saw. A model leaves sizes and branches free, and its users run all of them.
+A range is valid only for the input sizes and the branches that the calibration samples ran, but users may run others.
 """
 
 from collections.abc import Iterator
@@ -21,28 +21,30 @@ from bnfold.quantization.network import Network
 from bnfold.quantization.plan import Plan
 from bnfold.runtime.limits import memory_limit
 
-# A sum doubles at twice the length, and a norm at four times. A range has less room than this for other samples.
+# A tensor stays in float if its peak grows by this factor at another size, which exceeds a range's headroom. A sum
+# doubles at twice the length, and a norm at four times the length.
 _GROWTH = 1.7
-# After such a tensor, an offset may hide most of the growth at the sizes that are tried.
+# A lower threshold for the tensors after a growing one, where an offset may hide most of the growth.
 _LATER_GROWTH = 1.2
-# Enough that one sample's chance peak doesn't decide.
+# Growth is measured on this many samples, so that one sample's random peak doesn't decide.
 _SAMPLES = 4
 
 
 def keep_uncalibrated_in_float(plan: Plan, calibration: Calibration) -> Plan:
+    """Mark the nodes that can't be calibrated as float, each with a reason for the report."""
     network = plan.network
     if not plan.options.rules.runs_float_nodes:
         return plan
-    tensors = dict.fromkeys(_growing(plan, calibration), "its range grows with a size that the model leaves free")
+    tensors = dict.fromkeys(_growing(plan, calibration), "its range grows with a dynamic size of the model")
     for step in _with_an_untaken_branch(network, calibration):
-        reason = f"it comes after {step}, which has a branch that no calibrating sample takes"
+        reason = f"it comes after {step}, which has a branch that no calibration sample takes"
         after = depending_on(network.flow, network.activations.intersection(step.outputs))
         tensors |= dict.fromkeys(after & network.activations, reason)
     computed = network.activations.intersection(network.flow.producers)
     reasons = {name: reason for name, reason in deciding_a_size(network.flow).items() if name in computed}
     for step in network.flow.steps:
         touched = [name for name in (*step.reads, *step.outputs) if name in tensors]
-        # Its weights may still be stored as integers.
+        # A weight-only node computes in float anyway, and can keep its integer weights.
         computes_in_float = step in network.stored_weights and step not in network.layers
         if touched and not computes_in_float:
             reasons |= dict.fromkeys(step.outputs, tensors[touched[0]])
@@ -50,9 +52,11 @@ def keep_uncalibrated_in_float(plan: Plan, calibration: Calibration) -> Plan:
 
 
 def _growing(plan: Plan, calibration: Calibration) -> set[str]:
-    """The quantized tensors that reach much further when samples are repeated or cropped to another size."""
-    network, split, readers = plan.network, calibration.split, plan.full.readers()
-    # A tensor whose rows get scales at run time may grow.
+    """The quantized tensors whose peak grows a lot when samples are repeated or cropped to another size."""
+    network = plan.network
+    split = calibration.split
+    readers = plan.full.readers()
+    # A tensor with per-row scales adapts at run time, so its growth is harmless.
     names = set(plan.full.sources) - {
         name for name, layers in layers_to_scale(plan).items() if len(layers) == len(readers[name])
     }
@@ -67,7 +71,8 @@ def _growing(plan: Plan, calibration: Calibration) -> set[str]:
             found = runner.each_value(batch.feeds, {*names, *network.flow.outputs})
             return {name: _peak(value) for name, value in found if name in names and isinstance(value, np.ndarray)}
 
-    usual, growing = [peaks(batch) for batch in batches], set[str]()
+    usual = [peaks(batch) for batch in batches]
+    growing = set[str]()
     for resized in at_other_sizes(network.flow, batches, peaks):
         before, after = (
             {name: max(found.get(name, 0) for found in runs) for name in names} for runs in (usual, resized.values())
@@ -83,14 +88,15 @@ def _peak(values: Array) -> float:
 
 
 def _with_an_untaken_branch(network: Network, calibration: Calibration) -> Iterator[Step]:
-    """The If nodes, and the Where nodes with one flag as their condition, whose condition never changes."""
-    conditions, from_shapes = dict[Step, str](), network.facts.shape_tensors
+    """The If nodes, and Where nodes with a single-value condition, that took only one branch during calibration."""
+    conditions: dict[Step, str] = {}
+    from_shapes = network.facts.shape_tensors
     for step in network.flow.steps:
         inner = (node for graph in subgraphs(step.proto) for node in nested_nodes(graph) if node.op_type == "If")
         if any(node.input[0] not in from_shapes for node in inner):
-            yield step  # a run doesn't show the conditions within a subgraph
+            yield step  # conditions inside a subgraph can't be observed
         elif step.op in ("If", "Where") and not network.flow.is_constant(condition := step.reads[0]):
-            # Exporters test a shape before a Squeeze, and the other branch then only moves values.
+            # Exporters wrap a Squeeze in an If on the shape. Such branches only move values, so they are ignored.
             is_choice = condition not in from_shapes or is_layer(network.flow, step)
             if is_choice and np.prod(network.shapes.get(condition, ())) == 1:
                 conditions[step] = condition

@@ -17,6 +17,7 @@ _INT8_LIMIT = 127
 
 
 def round_weights(plan: Plan) -> Plan:
+    """Round every quantized weight of a plan to nearest."""
     limits = {weight: _INT8_LIMIT for weights in plan.weights_alone.values() for weight in weights}
     limits |= weight_limits(plan)
     weights = {weight: rounded_to_nearest(plan, weight, limit) for weight, limit in limits.items()}
@@ -24,13 +25,17 @@ def round_weights(plan: Plan) -> Plan:
 
 
 def weight_limits(plan: Plan) -> dict[Weight, int]:
-    """A depthwise kernel adds its products in 32 bits on any processor."""
+    """The largest integer allowed in each layer's weight.
+
+    Depthwise kernels accumulate in 32 bits on any processor, so they can always use the full int8 range.
+    """
     layers = [layer for step, layer in plan.network.layers.items() if step in plan.full.bits]
     dense = {layer.weight: plan.options.rules.weight_limit for layer in layers if not layer.is_depthwise}
     return {layer.weight: _INT8_LIMIT for layer in layers} | dense
 
 
 def rounded_to_nearest(plan: Plan, weight: Weight, limit: int) -> QuantizedWeight:
+    """Quantize a weight symmetrically, with scales that map its largest magnitudes to `limit`."""
     values = plan.network.array(weight.name)
     others = tuple(axis for axis in range(values.ndim) if axis != weight.axis)
     peaks: Array = np.maximum(values.max(others), -values.min(others))

@@ -1,1 +1,1 @@
-"""What a model needs for a target that compiles it for fixed shapes, and quantizes every tensor."""
+"""Prepares a model for an NPU, whose compiler needs fixed shapes and quantizes every tensor."""

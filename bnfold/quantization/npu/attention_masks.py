@@ -1,6 +1,6 @@
-"""Makes attention masks milder, for a target that quantizes them.
+"""Replaces the huge negative values of attention masks by -100, for a target that quantizes them.
 
-A mask's huge values would take the whole range of the scores that they are added to.
+A huge mask value would use up the whole quantization range of the scores that it is added to.
 """
 
 import numpy as np
@@ -12,15 +12,17 @@ from bnfold.graph.index import Index, Node
 from bnfold.graph.model import Model
 from bnfold.graph.tensors import InMemory
 
-# BERT's is the mildest that exporters write. Others are -1e9, the lowest float, and minus infinity.
+# Values at or below this count as masks. BERT uses -1e4; other exports use -1e9, the lowest float or minus infinity.
 _EXPORTED_MASK = -1e4
-# A Softmax still gives zero there: float32 has no normal number below e^-88.
+# Softmax still gives zero for this value, since float32 has no normal number below e^-88.
 MILD_MASK = -100.0
 
 
 def with_mild_masks(model: Model) -> tuple[Model, int]:
-    """Also returns how many constants changed. They must be initializers."""
-    flow, index, count = Dataflow.of(model), Index(model.editable_copy()), 0
+    """Raise the mask values in initializers to MILD_MASK. Returns the new model, and how many initializers changed."""
+    flow = Dataflow.of(model)
+    index = Index(model.editable_copy())
+    count = 0
     for name in sorted(_before_a_softmax(flow) & flow.stored.keys()):
         values = _values(flow, name)
         if (is_masked := values <= _EXPORTED_MASK).any():
@@ -35,7 +37,10 @@ def with_mild_masks(model: Model) -> tuple[Model, int]:
 
 
 def _replaces_nan(node: Node) -> bool:
-    """PyTorch adds this for rows that are all masked. Integers have no NaN, and an NPU can't test 16 bits for one."""
+    """Whether a node is the Where(IsNaN(x), 0, x) that PyTorch adds after a Softmax, for rows that are all masked.
+
+    It can be removed because integers have no NaN. It must be, because an NPU can't run IsNaN on 16 bits.
+    """
     if node.op != "Where":
         return False
     test, source = (node.graph.producers.get(node.input(position)) for position in (0, 2))
@@ -43,7 +48,7 @@ def _replaces_nan(node: Node) -> bool:
 
 
 def masked_tensors(flow: Dataflow) -> set[str]:
-    """Those from a mild mask to its Softmax."""
+    """The tensors that carry a MILD_MASK value to a Softmax."""
     on_the_way = _before_a_softmax(flow)
     masked = {name for name in on_the_way & flow.stored.keys() if _values(flow, name).min(initial=0) == MILD_MASK}
     for step in flow.steps:
@@ -53,13 +58,13 @@ def masked_tensors(flow: Dataflow) -> set[str]:
 
 
 def _values(flow: Dataflow, name: str) -> Array:
-    """Empty unless they are floats."""
+    """An initializer's values, or an empty array if it is not float32."""
     tensor = flow.model.tensor(flow.stored[name])
     return tensor.array() if tensor and tensor.elem_type == FLOAT else np.zeros(0, np.float32)
 
 
 def _before_a_softmax(flow: Dataflow) -> set[str]:
-    """The tensors that reach one through no layer."""
+    """The tensors that reach a Softmax without passing through a layer."""
     softmaxes = [step.outputs[0] for step in flow.steps if step.op == "Softmax"]
     from_layers = {step.outputs[0] for step in flow.steps if step.op in LINEAR}
     return {name for step in flow.region(softmaxes, from_layers).steps for name in step.reads}

@@ -1,4 +1,4 @@
-"""Fixes a model's shapes, and computes its shape arithmetic away, for a target that compiles for one size."""
+"""Fixes a model's shapes and folds its shape arithmetic into constants, for a target that compiles for one size."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ from bnfold.runtime.runners import runner_for
 
 
 def with_fixed_inputs(original: Model, options: RunOptions) -> Model:
-    """The sizes come from --shape, and then from the data. A batch has one sample."""
+    """A copy with fixed input shapes and a batch size of 1. Sizes come from --shape, or else from the data."""
     model = original.editable_copy()
     shapes, symbols = requested_sizes(model.proto, options.shape)
     for value in fed_inputs(model.proto):
@@ -28,22 +28,25 @@ def with_fixed_inputs(original: Model, options: RunOptions) -> Model:
         if stated or value.name in shapes:
             set_sizes(value, shapes.get(value.name) or (*stated,))
     options = replace(options, shape={})
-    sizer, seen = BatchSizer(runner := runner_for([Dataflow.of(model)], options)), dict[str, tuple[int, ...]]()
+    runner = runner_for([Dataflow.of(model)], options)
+    sizer = BatchSizer(runner)
+    seen: dict[str, tuple[int, ...]] = {}
     for batch in Inputs(runner.flow, options, sizer).samples({}):
         for name, sizes in batch.sample_shapes.items():
             if seen.setdefault(name, sizes) != sizes:
                 unlike = f"`{text(name)}` is both {list(seen[name])} and {list(sizes)} in --inputs"
                 cause = f"the target needs fixed shapes, and {unlike}"
-                raise InputError(f"{cause}; pad the samples to one size, or give pictures one with --shape")
+                raise InputError(f"{cause}; pad the samples to one size, or resize pictures with --shape")
     for value in fed_inputs(model.proto):
         set_sizes(value, seen[value.name])
     return model
 
 
 def without_shape_arithmetic(model: Model, feeds: Values, options: RunOptions) -> Model:
-    """Its inputs and outputs get the shapes that they have on `feeds`, and what follows from shapes is stored."""
+    """A copy with the input and output shapes that `feeds` gives, and all values computed from shapes as constants."""
     flow = Dataflow.of(model)
-    known, wanted = set[str](), dict.fromkeys(flow.outputs)
+    known = set[str]()  # tensors that depend only on shapes and constants
+    wanted = dict.fromkeys(flow.outputs)
     for step in flow.steps:
         if step.op in READS_SHAPE_ONLY or (
             step.reads and all(name in known or flow.is_constant(name) for name in step.reads)
@@ -53,7 +56,8 @@ def without_shape_arithmetic(model: Model, feeds: Values, options: RunOptions) -
             wanted |= dict.fromkeys(name for name in step.reads if name in known or name in flow.static)
     probed = model.editable_copy()
     probed.proto.graph.output.extend(ValueInfoProto(name=name) for name in wanted if name not in flow.outputs)
-    values, index = runner_for([Dataflow.of(probed)], options).outputs(feeds), Index(model.editable_copy())
+    values = runner_for([Dataflow.of(probed)], options).outputs(feeds)
+    index = Index(model.editable_copy())
     for name in (name for name in wanted if name not in flow.outputs):
         stored = InMemory(values[name], elem_type_of(values[name]))
         index.root.redirect(name, index.root.add_constant(stored, name, "fixed"))

@@ -1,4 +1,4 @@
-"""Passes that spell a float model in the form that an NPU's compiler takes. A target asks for them by name."""
+"""Passes that rewrite a float model into forms that an NPU's compiler accepts. A target asks for them by name."""
 
 from functools import partial
 
@@ -21,7 +21,7 @@ from bnfold.quantization.preparation.patterns import (
     with_scalar,
 )
 
-# Measured with onnxruntime-qnn 2.7, for a depthwise Conv whose kernel is one value.
+# onnxruntime-qnn 2.7 crashes on a depthwise 1 x 1 Conv with more channels than this.
 _MOST_CHANNELS_OF_ONE_TAP = 256
 
 
@@ -43,7 +43,8 @@ def _as_gelu(now: Round, node: Node) -> Rewrite | None:
 
 def _with_a_wider_kernel(now: Round, node: Node) -> Rewrite | None:
     """Pads the 1 x 1 kernel of a depthwise Conv with many channels to 1 x 3, with zeros."""
-    weights, groups = now.view.constant(node, 1), node.attribute("group", 1)
+    weights = now.view.constant(node, 1)
+    groups = node.attribute("group", 1)
     if groups <= _MOST_CHANNELS_OF_ONE_TAP or weights.size != groups:
         return None
     axes = len(weights.shape) - 2
@@ -62,10 +63,13 @@ def _with_a_wider_kernel(now: Round, node: Node) -> Rewrite | None:
 
 def _with_the_constant_on_the_right(now: Round, node: Node) -> Rewrite | None:
     """Rewrites W @ x as the transpose of x^T @ W^T."""
-    view, data = now.view, node.input(1)
+    view = now.view
+    data = node.input(1)
     if not view.is_constant(node, 0) or view.is_constant(node, 1) or view.constant(node, 0).elem_type != FLOAT:
         return None
-    weights, bias, rank = view.constant(node, 0).array(), view.optional(node, BIAS), view.rank(node, data)
+    weights = view.constant(node, 0).array()
+    bias = view.optional(node, BIAS)
+    rank = view.rank(node, data)
 
     def transpose(source: str, result: str, axes: int) -> NodeProto:
         proto = NodeProto(op_type="Transpose", input=[source], output=[result])
@@ -73,7 +77,7 @@ def _with_the_constant_on_the_right(now: Round, node: Node) -> Rewrite | None:
         return proto
 
     def rewire() -> None:
-        # A vector has no axes to swap, and leaves only one of a matrix's last two in the result.
+        # A 1-D operand needs no transpose, and then neither does the result.
         inputs = [data, node.input(0)]
         if rank > 1 and not node.attribute("transB"):
             inputs[0] = view.index.derived(data, "transposed")
@@ -99,7 +103,7 @@ LEFT_CONSTANTS = Pass(nodes_of("Gemm", "MatMul"), _with_the_constant_on_the_righ
 
 
 def _product(view: View, node: Node, depth: int = 2) -> tuple[float, list[str]]:
-    """A node's result as a number times some tensors, through the Mul and Div nodes that serve only it."""
+    """Express a node's output as a number times some tensors, looking through single-use Mul and Div nodes."""
     if scaled := scaled_by_number(view, node):
         number, operands = scaled[1], [scaled[0]]
     elif node.op == "Mul":

@@ -1,4 +1,4 @@
-"""Passes that give a float model one spelling for each thing, so that placement has to know only that one."""
+"""Passes that rewrite equivalent patterns into one standard form, so that placement needs to know only that form."""
 
 from functools import partial
 from math import inf
@@ -32,7 +32,7 @@ _PICTURE_RANK = 4
 
 
 def _as_clip(now: Round, node: Node) -> Rewrite | None:
-    """Max(x, 0) is a Relu, and Min(Max(x, a), b) is a Clip. Any other spelling would round each of its steps."""
+    """Rewrite Max(x, 0) as Relu, and Min(Max(x, a), b) as Clip. Otherwise each node would be quantized separately."""
     if not (clamp := _clamp(now.view, node)):
         return None
     before = sole_producer(node, clamp[0])
@@ -42,13 +42,16 @@ def _as_clip(now: Round, node: Node) -> Rewrite | None:
 
     def rewire() -> None:
         limits = [store(node, np.array(bound), "bound") if abs(bound) < inf else "" for bound in bounds]
-        replace_node(node, *(("Relu", [data]) if bounds == [0, inf] else ("Clip", [data, *limits])))
+        if bounds == [0, inf]:
+            replace_node(node, "Relu", [data])
+        else:
+            replace_node(node, "Clip", [data, *limits])
 
     return rewiring(now.view, rewire)
 
 
 def _as_hard_sigmoid(now: Round, node: Node) -> Rewrite | None:
-    """x * Clip(x + 3, 0, 6) / 6 is x * HardSigmoid(x), wherever the division stands."""
+    """Rewrite x * Clip(x + 3, 0, 6) / 6 as x * HardSigmoid(x), wherever the division is placed."""
     view = now.view
     product = _sixth_of(view, node) or node
     found = hard_swish_at(view, product)
@@ -67,11 +70,12 @@ def _as_hard_sigmoid(now: Round, node: Node) -> Rewrite | None:
 
 
 def _with_a_gate(now: Round, node: Node) -> Rewrite | None:
-    """HardSwish(x) is x * HardSigmoid(x), whose two nodes can run on integers."""
+    """Rewrite HardSwish(x) as x * HardSigmoid(x), since those two nodes can run on integers."""
     return rewiring(now.view, partial(_replace_by_gated, node, node.input(0), ""))
 
 
 def _replace_by_gated(node: Node, data: str, gate_name: str) -> None:
+    """Replace a node by data * HardSigmoid(data), with the slope of hard-swish."""
     gate = NodeProto(op_type="HardSigmoid", name=gate_name, input=[data])
     gate.output.append(node.graph.index.derived(node.output, "gate"))
     set_attribute(gate, "alpha", 1 / 6)
@@ -80,8 +84,9 @@ def _replace_by_gated(node: Node, data: str, gate_name: str) -> None:
 
 
 def _as_plain_gemm(now: Round, node: Node) -> Rewrite | None:
-    """An integer kernel takes no `alpha` or `beta`, and only a vector as its bias."""
-    view, plan = now.view, FoldPlan(now.view)
+    """Fold a Gemm's `alpha` and `beta` into its constants, and make its bias a vector, as integer kernels require."""
+    view = now.view
+    plan = FoldPlan(view)
     if not view.is_constant(node, 1) or (weights := view.constant(node, 1)).elem_type != FLOAT:
         return None
     if (alpha := node.attribute("alpha", 1.0)) != 1:
@@ -97,7 +102,11 @@ def _as_plain_gemm(now: Round, node: Node) -> Rewrite | None:
 
 
 def _keep_opset10_resize_rounding(now: Round, node: Node) -> Rewrite | None:
-    """onnx's converter loses how a Resize chose its pixels: down from the source position, and up where it shrinks."""
+    """Restore the pixel rounding of an opset 10 Resize, which onnx's version converter changes.
+
+    In opset 10, source positions are rounded down on axes that grow, and up on axes that shrink. A nearest Resize that
+    does both is split into two.
+    """
     scales = now.view.constant(node, 2).array() if now.view.is_constant(node, 2) else np.ones(1, np.float32)
     is_nearest = node.attribute("mode", "nearest") == "nearest"
 
@@ -122,7 +131,7 @@ def _keep_opset10_resize_rounding(now: Round, node: Node) -> Rewrite | None:
 
 
 def _without_axes(now: Round, node: Node) -> Rewrite | None:
-    """onnxruntime moves a transposition across a Pad between integer kernels, and fails if the Pad has `axes`."""
+    """Rewrite a Pad with `axes` to list all axes. With `axes`, onnxruntime fails on it between integer kernels."""
     if not (node.input(3) and (amounts := now.view.optional(node, 1)) is not None):
         return None
     full = np.zeros((2, now.view.rank(node, node.input(0))), np.int64)
@@ -138,11 +147,13 @@ def _without_axes(now: Round, node: Node) -> Rewrite | None:
 
 
 def _into_the_conv(now: Round, node: Node) -> Rewrite | None:
-    """Zeros that a Pad adds around a Conv's input are the Conv's own `pads`. The Pad would run in float."""
-    view, pad = now.view, node.graph.producers.get(node.input(0))
+    """Merge a zero Pad into the `pads` of the Conv after it. A separate Pad would run in float."""
+    view = now.view
+    pad = node.graph.producers.get(node.input(0))
     if not pad or pad.op != "Pad" or pad.attribute("mode", "constant") != "constant" or pad.input(3):
         return None
-    amounts, value = view.constant(pad, 1).array().reshape(2, -1), view.optional(pad, 2)
+    amounts = view.constant(pad, 1).array().reshape(2, -1)
+    value = view.optional(pad, 2)
     if amounts[:, :2].any() or (amounts < 0).any() or (value is not None and value.any()):
         return None
     if node.attribute("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
@@ -157,8 +168,9 @@ def _into_the_conv(now: Round, node: Node) -> Rewrite | None:
 
 
 def _as_global_pool(now: Round, node: Node) -> Rewrite | None:
-    """A mean over all of a picture's pixels has an integer kernel only as a GlobalAveragePool."""
-    view, data = now.view, node.input(0)
+    """Rewrite a ReduceMean over height and width as GlobalAveragePool, which has an integer kernel."""
+    view = now.view
+    data = node.input(0)
     if view.rank(node, data) != _PICTURE_RANK or view.shapes.elem_type(node.graph, data) != FLOAT:
         return None
     if {axis % _PICTURE_RANK for axis in view.listed(node, "axes", 1) or ()} != {2, 3}:
@@ -175,14 +187,14 @@ def _as_global_pool(now: Round, node: Node) -> Rewrite | None:
 
 
 def _with_stored_constants(now: Round, node: Node) -> Rewrite | None:
-    """A layer's constants become initializers of the outermost graph, where each name means one tensor."""
+    """Make a layer's float constants initializers of the main graph, so that each name refers to only one tensor."""
     view, root = now.view, now.view.index.root
     computed = {
-        name: view.constant(node, at)
-        for at, name in enumerate(node.inputs)
-        if name and view.is_constant(node, at) and not view.is_constant_result(node)
+        name: view.constant(node, position)
+        for position, name in enumerate(node.inputs)
+        if name and view.is_constant(node, position) and not view.is_constant_result(node)
         if node.graph.scope(name) is not root or name in root.producers
-        if view.constant(node, at).elem_type == FLOAT
+        if view.constant(node, position).elem_type == FLOAT
     }
 
     def rewire() -> None:
@@ -204,6 +216,7 @@ WEIGHTS = Pass(nodes_of(*LINEAR, *RECURRENT, "Einsum", "Gather"), _with_stored_c
 
 
 def _clamp(view: View, node: Node) -> _Clamp | None:
+    """The tensor and the bounds, if a node is a Relu, Clip, Max, Min or Where that clamps to constant bounds."""
     if node.op == "Relu":
         return node.input(0), 0, inf
     if node.op == "Clip" and (bounds := clip_bounds(view.constants, node)):
@@ -219,5 +232,6 @@ def _clamp(view: View, node: Node) -> _Clamp | None:
 
 
 def _sixth_of(view: View, node: Node) -> Node | None:
+    """The node whose output this node divides by 6, or None."""
     scaled = scaled_by_number(view, node)
     return sole_producer(node, scaled[0]) if scaled and equals(scaled[1], 1 / 6) else None

@@ -1,4 +1,4 @@
-"""Passes that rewrite the other spellings of a dense layer as a MatMul or a Gemm with a matrix of weights."""
+"""Passes that rewrite other forms of a dense layer as a MatMul or Gemm with a 2-D weight matrix."""
 
 from collections.abc import Sequence
 from math import prod
@@ -19,13 +19,14 @@ _Label = str | int
 
 
 class _Replacement:
-    """Adds nodes in place of one. The last of them gives its result, and the Gemm or MatMul takes its name."""
+    """Builds a sequence of nodes that replaces one node. The last gets its output, and the Gemm or MatMul its name."""
 
     def __init__(self, node: Node) -> None:
-        self._old, self._nodes = node, list[NodeProto]()
+        self._old = node
+        self._nodes: list[NodeProto] = []
 
     def add(self, op_type: str, *inputs: str | Sequence[int], **attributes: int | list[int]) -> str:
-        """An input that is no name is stored as integers."""
+        """Append a node, and return its output. An input given as integers is stored as an int64 constant."""
         old, graph = self._old, self._old.graph
         names = [
             given
@@ -42,6 +43,7 @@ class _Replacement:
         return node.output[0]
 
     def transposed(self, name: str, labels: Sequence[_Label], wanted: Sequence[_Label]) -> str:
+        """Reorder a tensor's axes from `labels` to `wanted`, adding a Transpose only if they differ."""
         return name if labels == wanted else self.add("Transpose", name, perm=[*map(labels.index, wanted)])
 
     def apply(self) -> None:
@@ -52,7 +54,10 @@ class _Replacement:
 
 
 def _einsum_as_matmul(now: Round, node: Node) -> Rewrite | None:
-    """Each axis of the weights must be either summed over with one of the input, or an axis of the result alone."""
+    """Rewrite an Einsum of an activation and a weight as a MatMul.
+
+    Each axis of the weight must either be summed over with an axis of the activation, or appear only in the output.
+    """
     view = now.view
     stored = [position for position in range(len(node.inputs)) if view.is_constant(node, position)]
     if len(node.inputs) != 2 or len(stored) != 1 or (weights := view.constant(node, stored[0])).elem_type != FLOAT:
@@ -74,7 +79,8 @@ def _einsum_as_matmul(now: Round, node: Node) -> Rewrite | None:
             return None
 
     def rewire() -> None:
-        new, same_rows = _Replacement(node), [0] * len(rows)
+        new = _Replacement(node)
+        same_rows = [0] * len(rows)  # a 0 in a Reshape keeps that size
         depth, width = (prod(sizes[label] for label in labels) for labels in (summed, columns))
         right = new.transposed(matrix, weight_labels, summed + columns)
         right = new.add("Reshape", right, [depth, width]) if len(weight_labels) > 2 else right
@@ -108,7 +114,7 @@ def _labels(view: View, node: Node) -> tuple[list[list[_Label]], list[_Label]]:
 
 
 def _without_leading_ones(now: Round, node: Node) -> Rewrite | None:
-    """Weights of [1, 1, K, N] become [K, N]. If they added axes to the result, an Unsqueeze does that."""
+    """Reshape MatMul weights such as [1, 1, K, N] to [K, N]. An Unsqueeze restores any axes they gave the output."""
     view = now.view
     if view.is_constant(node, 0) or not view.is_constant(node, 1):
         return None
@@ -128,13 +134,14 @@ def _without_leading_ones(now: Round, node: Node) -> Rewrite | None:
 
 
 def _reading_the_table_itself(now: Round, node: Node) -> Rewrite | None:
-    """x @ Transpose(table) becomes a Gemm with `transB`, so that it shares its integers with the table's Gather."""
+    """Rewrite x @ Transpose(table) as a Gemm with `transB`, so that it shares its integers with the table's Gather."""
     view = now.view
     transposed = _before_identities(node, node.input(1))
     transpose = node.graph.scope(transposed).producers.get(transposed)
     if not transpose or transpose.op != "Transpose" or view.is_constant(node, 0) or not view.is_constant(node, 1):
         return None
-    weights, table = view.constant(node, 1), _before_identities(transpose, transpose.input(0))
+    weights = view.constant(node, 1)
+    table = _before_identities(transpose, transpose.input(0))
     if weights.elem_type != FLOAT or len(weights.shape) != 2 or transpose.attribute("perm", [1, 0]) != [1, 0]:
         return None
     gathers = [other for other in nodes_of("Gather")(now) if _before_identities(other, other.input(0)) == table]
@@ -144,7 +151,8 @@ def _reading_the_table_itself(now: Round, node: Node) -> Rewrite | None:
     def rewire() -> None:
         for gather in gathers:
             gather.graph.set_input(gather, 0, table)
-        new, data = _Replacement(node), node.input(0)
+        new = _Replacement(node)
+        data = node.input(0)
         product = new.add("Gemm", new.add("Reshape", data, [-1, weights.shape[0]]), table, transB=1)
         rows = new.add("Slice", new.add("Shape", data), [0], [-1])
         new.add("Reshape", product, new.add("Concat", rows, weights.shape[1:], axis=0))

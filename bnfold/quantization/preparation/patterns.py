@@ -1,4 +1,4 @@
-"""Helpers for passes that match a few nodes and spell them another way."""
+"""Helpers for passes that match a few nodes and replace them with an equivalent form."""
 
 from collections.abc import Callable, Sequence
 from math import isclose
@@ -23,6 +23,7 @@ def scaled_by_number(view: View, node: Node) -> tuple[str, float] | None:
 
 
 def equals(stored: float, exact: float) -> bool:
+    """Whether a stored number equals an exact one, to float32 precision."""
     return isclose(stored, exact, rel_tol=np.finfo(np.float32).eps)
 
 
@@ -37,7 +38,7 @@ def with_scalar(view: View, node: Node) -> tuple[str, float] | None:
 
 
 def scalar(view: View, node: Node, name: str, data: str) -> float | None:
-    """A float32 number that adds no axis to `data`."""
+    """The value of a one-element float32 constant, or None. It must not raise the rank of `data` by broadcasting."""
     tensor = view.constants.get(node.graph, name)
     if not isinstance(tensor, Tensor) or tensor.size != 1 or tensor.elem_type != FLOAT:
         return None

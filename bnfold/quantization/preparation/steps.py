@@ -40,7 +40,7 @@ from bnfold.quantization.preparation.dense_layers import EINSUMS, LEADING_ONES, 
 from bnfold.runtime.sessions import brief
 from bnfold.wording import counted
 
-# A scale for each channel needs the first, and 16-bit integers the second.
+# Per-channel scales need opset 13, and 16-bit integers need opset 21.
 _INT8_OPSET, _INT16_OPSET = 13, 21
 # The oldest IR version that has each of those opsets.
 _IR_VERSIONS = {_INT8_OPSET: 7, 19: 9, _INT16_OPSET: 10}
@@ -49,6 +49,7 @@ _LARGEST_BYTES = 1 << 30
 
 
 def require_quantizable(model: Model) -> None:
+    """Raise InputError if a model is already quantized, has fused operators, has no float layer, or is too large."""
     nodes = list(all_nodes(model.proto))
     for node in quantized_nodes(nodes):
         cause = f"the model is quantized already: it has the {node.op_type} `{label(node)}`"
@@ -74,8 +75,9 @@ def no_layers() -> InputError:
 
 
 def prepared(original: Model, options: QuantizeOptions) -> tuple[Model, list[str]]:
-    """Also returns what was done, in words."""
-    model, done = original.editable_copy(), []
+    """Rewrite a model into the float model that is quantized. Returns it, and a description of each change."""
+    model = original.editable_copy()
+    done = []
     Index(model).inline_every_call()
     _freeze_initializers(model.proto)
     if FLOAT16 in float_types(model.proto):
@@ -87,7 +89,7 @@ def prepared(original: Model, options: QuantizeOptions) -> tuple[Model, list[str
         apply_passes(model, [OLD_RESIZES] if old < _FIRST_RESIZE_WITH_MODES else [])
         done.append(f"raised the opset from {old} to {opset}, which the quantized operators need")
     if count := apply_passes(model, [CLAMPS, HARD_SWISHES, *([GELUS] if "Gelu" in options.rewrites else [])]):
-        done.append(f"gave {counted(count, 'activation')} the standard operators")
+        done.append(f"rewrote {counted(count, 'activation')} with standard operators")
     if count := apply_passes(model, [EINSUMS, LEADING_ONES]):
         done.append(f"rewrote {counted(count, 'dense layer')} as a MatMul with a matrix of weights")
     if options.rules.runs_float_nodes and (count := apply_passes(model, [TRANSPOSED_TABLES])):
@@ -120,6 +122,7 @@ def prepared(original: Model, options: QuantizeOptions) -> tuple[Model, list[str
 
 
 def _freeze_initializers(proto: ModelProto) -> None:
+    """Remove initializers from the graph's inputs, so that they are constants and can't be overridden."""
     inputs = fed_inputs(proto)
     del proto.graph.input[:]
     proto.graph.input.extend(inputs)
@@ -127,7 +130,7 @@ def _freeze_initializers(proto: ModelProto) -> None:
 
 
 def _in_float32(model: Model) -> ModelProto:
-    """Integer kernels have float32 around them."""
+    """Convert a float16 model to float32, which integer kernels need. Casts keep its inputs and outputs float16."""
     proto = model.filled(model.proto)
     Precision(frozenset({FLOAT16})).rewrite(proto)
     graph, source = proto.graph, model.proto.graph
@@ -145,26 +148,18 @@ def _in_float32(model: Model) -> ModelProto:
     for node in nodes:
         node.output[:] = [outputs.get(name, name) for name in node.output]
     inner = [value for value in graph.value_info if value.name not in inputs | outputs]
-    for field, items in (
-        (
-            graph.node,
-            [
-                *casts(inputs, FLOAT),
-                *nodes,
-                *casts({new: old for old, new in outputs.items() if old not in inputs}, FLOAT16),
-            ],
-        ),
-        (graph.input, source.input),
-        (graph.output, source.output),
-        (graph.value_info, inner),
-    ):
-        del field[:]
-        field.extend(items)  # type: ignore[arg-type]
+    input_casts = list(casts(inputs, FLOAT))
+    output_casts = list(casts({new: old for old, new in outputs.items() if old not in inputs}, FLOAT16))
+    del graph.node[:], graph.input[:], graph.output[:], graph.value_info[:]
+    graph.node.extend([*input_casts, *nodes, *output_casts])
+    graph.input.extend(source.input)
+    graph.output.extend(source.output)
+    graph.value_info.extend(inner)
     return proto
 
 
 def with_opset(model: Model, opset: int) -> ModelProto:
-    """The converter loses metadata, so only the graph's body is taken from it."""
+    """Convert a model's proto to an opset, in place. onnx's converter loses metadata, so only its graph is used."""
     from onnx import version_converter
 
     proto = model.proto

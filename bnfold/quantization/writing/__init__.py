@@ -1,1 +1,1 @@
-"""The parts of writer.py: each writes some nodes of the int8 model, in the form that the target runs best."""
+"""Helpers for writer.py. Each writes some nodes of the int8 model, in the form that the target runs fastest."""

@@ -11,15 +11,16 @@ from bnfold.quantization.plan import Grid, QuantizedWeight
 
 
 class Builder:
-    """Constants are stored in `model`, a copy of the float model. The caller puts the nodes in order."""
+    """Creates nodes and initializers. Initializers go into `model`, a copy of the float model; nodes are returned."""
 
     def __init__(self, float_model: Model) -> None:
-        self.model, self.unique = float_model.editable_copy(), Index(float_model).unique
+        self.model = float_model.editable_copy()
+        self.unique = Index(float_model).unique
         # The stored inputs of each weight's DequantizeLinear.
         self._stored: dict[int, tuple[QuantizedWeight, list[str]]] = {}
 
     def dequantized(self, name: str, weight: QuantizedWeight) -> NodeProto:
-        """Each reader gets a node of its own, as runtimes match them, and all share the stored integers."""
+        """A new DequantizeLinear for a weight. Runtimes need one per reader, but all share the stored integers."""
         scales = weight.scales if weight.scales.size > 1 else weight.scales.reshape(())
         if id(weight) not in self._stored:
             parts = {
@@ -36,6 +37,7 @@ class Builder:
         return node
 
     def parameters(self, name: str, grid: Grid) -> list[str]:
+        """Store a scale and a zero point, and return their names."""
         return [self.constant(f"{name}_{field}", np.asarray(value)) for field, value in grid._asdict().items()]
 
     def constant(self, name: str, values: Array) -> str:

@@ -1,7 +1,8 @@
 """Adds channels of zeros where they make onnxruntime's int8 Convs faster. They change no result.
 
-Its fast kernels (mlas/lib/convsym.cpp) need a multiple of 16 channels in a depthwise Conv, and of 4 input channels in
-a dense one. A depthwise Conv gets more channels from the Convs before it, and the Convs after it weigh those by zero.
+Its fast kernels (mlas/lib/convsym.cpp) need a multiple of 16 channels in a depthwise Conv, and a multiple of 4 input
+channels in a dense one. A depthwise Conv gets its extra channels from the Convs before it, and the Convs after it
+multiply those channels by zero.
 """
 
 from collections.abc import Iterator
@@ -18,18 +19,18 @@ from bnfold.quantization.plan import Plan
 from bnfold.quantization.writing.builder import Builder
 
 _DEPTHWISE_MULTIPLE, _INPUT_MULTIPLE, _OUTPUT_MULTIPLE = 16, 4, 16
-# Measured: for each multiply-add of a depthwise Conv, the fast kernel saves the time of this many in a dense Conv.
+# Measured: for each multiply-add of a depthwise Conv, the fast kernel saves the time of this many dense ones.
 _SAVED_MULTIPLY_ADDS = 16
-# Measured: with fewer pixels a Pad costs more than it saves, and with more taps the other kernel is as fast.
+# Measured: on fewer pixels a Pad costs more than it saves, and for larger Conv kernels it gains nothing.
 _FEWEST_PIXELS, _MOST_TAPS = 32 * 32, 7 * 7
-# Each channel of the result comes from the same channel of the input, and is finite if that is.
+# These operators work on each channel separately, and give finite outputs for finite inputs.
 _BY_CHANNEL = POOLS | GLOBAL_POOLS | {"Clip", "Erf", "Gelu", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu"}
 _BY_CHANNEL |= {"Relu", "Sigmoid", "Tanh"}
 _OF_TWO_TENSORS = {"Add", "Mul", "Sub"}
 
 
 class ChannelPadding(NamedTuple):
-    """Each number is how many channels are added."""
+    """How many channels of zeros are added, and where."""
 
     # For each tensor that gets more channels from its producer.
     tensors: dict[str, int]
@@ -37,7 +38,7 @@ class ChannelPadding(NamedTuple):
     inputs: dict[Step, int]
 
     def of_weights(self, network: Network, conv: Step) -> list[tuple[int, int]]:
-        """The widths for np.pad."""
+        """The np.pad widths for a Conv's weights."""
         layer = network.layers[conv]
         inputs = 0 if layer.is_depthwise else self.tensors.get(layer.data) or self.inputs.get(conv, 0)
         spatial_axes = len(network.shapes[layer.weight.name]) - 2
@@ -45,12 +46,15 @@ class ChannelPadding(NamedTuple):
 
 
 def channel_padding(plan: Plan) -> ChannelPadding:
-    network, padding = plan.network, ChannelPadding({}, {})
+    """Decide where to add channels: first around depthwise Convs, and then at the float inputs of dense Convs."""
+    network = plan.network
+    padding = ChannelPadding({}, {})
     if not plan.options.rules.pads_channels:
         return padding
     convs = [step for step in network.layers if step.op == "Conv" and plan.placement.bits.get(step) == 8]
     for step in convs:
-        layer, channels = network.layers[step], network.shapes[step.outputs[0]][1]
+        layer = network.layers[step]
+        channels = network.shapes[step.outputs[0]][1]
         if layer.is_depthwise and (extra := -channels % _DEPTHWISE_MULTIPLE) and layer.data not in padding.tensors:
             tensors = _with_the_same_channels(network, layer.data)
             if tensors and _is_faster(plan, tensors, extra / channels):
@@ -67,8 +71,9 @@ def channel_padding(plan: Plan) -> ChannelPadding:
 
 
 def pad_node(new: Builder, plan: Plan, padding: ChannelPadding, step: Step, node: NodeProto) -> None:
-    """Pads a node's float constants. A quantized Conv has its padding already."""
-    network, extra = plan.network, padding.tensors.get(step.outputs[0], 0)
+    """Adjust a node's `group` and float constants to the added channels. The writer pads quantized weights."""
+    network = plan.network
+    extra = padding.tensors.get(step.outputs[0], 0)
     if step.op == "Conv" and network.layers[step].is_depthwise:
         set_attribute(node, "group", attribute(node, "group") + extra)
     if step in plan.placement.bits:
@@ -94,19 +99,21 @@ def input_pad(new: Builder, name: str, rank: int, extra: int) -> NodeProto:
 
 
 def _channel_axis(network: Network, constant: str, tensor: str) -> int | None:
-    """The axis of a constant that meets the tensor's channels as they broadcast, unless it is missing or has size 1."""
+    """The axis of a constant that broadcasts against a tensor's channels, or None if it is missing or has size 1."""
     shape = network.array(constant).shape
     axis = len(shape) - len(network.shapes[tensor]) + 1
     return axis if axis >= 0 and shape[axis] > 1 else None
 
 
 def _with_the_same_channels(network: Network, start: str) -> list[str]:
-    """The tensors that must get new channels together with `start`. Empty if a node or an output can't take them."""
-    found, shape = {start: None}, network.shapes[start]
+    """The tensors that must be padded together with `start`, or [] if some node or model output prevents that."""
+    found = {start: None}
+    shape = network.shapes[start]
     pending = [start]
     while pending:
         name = pending.pop()
-        producer, other_shape = network.flow.producers.get(name), network.shapes.get(name, ())
+        producer = network.flow.producers.get(name)
+        other_shape = network.shapes.get(name, ())
         if producer is None or len(other_shape) != len(shape) or other_shape[1] != shape[1]:
             return []
         for step in (producer, *network.flow.consumers.get(name, ())):
@@ -136,6 +143,7 @@ def _is_dense(network: Network, step: Step) -> bool:
 
 
 def _keeps_channels(network: Network, step: Step) -> bool:
+    """Whether a step treats each channel separately, so that added channels pass through it."""
     if step.op == "Conv":
         return _can_be_padded(network, step) and network.layers[step].is_depthwise
     if step.op in _OF_TWO_TENSORS:
@@ -144,8 +152,9 @@ def _keeps_channels(network: Network, step: Step) -> bool:
 
 
 def _is_faster(plan: Plan, tensors: list[str], growth: float) -> bool:
-    """Weighs what the depthwise Convs save against the work that the dense Convs gain."""
-    network, saved, added = plan.network, 0.0, 0.0
+    """Whether padding saves more time in the depthwise Convs than it adds in the dense ones."""
+    network = plan.network
+    saved = added = 0.0
     for name in tensors:
         for step in (network.flow.producers[name], *network.flow.consumers.get(name, ())):
             if _is_dense(network, step):

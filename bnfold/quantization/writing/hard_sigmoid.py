@@ -1,4 +1,4 @@
-"""Writes a quantized HardSigmoid as an Add, since onnxruntime has an integer kernel only for that.
+"""Writes a quantized HardSigmoid as an Add, because onnxruntime has an integer kernel for Add but not HardSigmoid.
 
     HardSigmoid(x) = Clip(alpha * x + beta, 0, 1)
 
@@ -14,9 +14,14 @@ from bnfold.quantization.writing.builder import Builder
 
 
 def hard_sigmoid_as_add(new: Builder, plan: Plan, gate: Step, node: NodeProto, integers: str) -> list[NodeProto]:
-    """Changes `node` if it can, and returns the nodes that must come before it. `integers` are those of its input."""
-    alpha, beta, bits = attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5), plan.placement.bits[gate]
-    data, result = gate.reads[0], plan.placement.absorbed.get(gate, gate).outputs[0]
+    """Turn `node` into an Add if possible, and return the nodes that must precede it.
+
+    `integers` names the quantized tensor behind its input.
+    """
+    alpha, beta = attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
+    bits = plan.placement.bits[gate]
+    data = gate.reads[0]
+    result = plan.placement.absorbed.get(gate, gate).outputs[0]
     grid, result_grid = plan.grid(data, bits), plan.grid(result, bits)
     limits = np.iinfo(result_grid.zero_point.dtype)
     clamps = result_grid.zero_point == limits.min and result_grid.scale <= np.float32(1 / (limits.max - limits.min))

@@ -1,4 +1,4 @@
-"""Finds the row scales of layers that stay in float, where they only cost time. method/token_scales.py adds them."""
+"""Removes the per-row scales of method/token_scales.py from layers that stay in float, where they only cost time."""
 
 from collections.abc import Iterator
 
@@ -9,12 +9,13 @@ from bnfold.quantization.plan import Plan
 
 
 def layers_without_row_scales(plan: Plan) -> Iterator[tuple[Step, NodeProto]]:
-    """For each ((x * (1 / m)) @ W) * m in float: the last Mul, and the node x @ W that replaces it."""
+    """For each float layer ((x * (1 / m)) @ W) * m, yield its last Mul and the node x @ W that replaces that Mul."""
     network = plan.network
     for step, layer in network.layers.items():
         if step.op not in DENSE_LAYERS or step in plan.placement.bits or layer.bias:
             continue
-        scaling, readers = network.row_scaling(layer.data), network.readers(step.outputs[0])
+        scaling = network.row_scaling(layer.data)
+        readers = network.readers(step.outputs[0])
         if scaling and len(readers) == 1 and readers[0].op == "Mul" and scaling[1] in readers[0].reads:
             node = copied(step.proto)
             node.input[0], node.output[0] = scaling[0], readers[0].outputs[0]

@@ -1,4 +1,4 @@
-"""Keeps onnxruntime from giving a float kernel to a quantized Gemm or MatMul whose result is float.
+"""Stops onnxruntime from running a quantized Gemm or MatMul in float when its output is not quantized.
 
 Its optimizer looks at the nodes that read the result, and loses the integer kernel in three cases:
 
@@ -18,17 +18,21 @@ from bnfold.graph.order import reads
 from bnfold.graph.proto import NodeProto, copied, operator
 from bnfold.quantization.network import Network
 
-# onnxruntime removes these where they change nothing, or moves a QuantizeLinear across them.
+# onnxruntime may remove these operators, or move a QuantizeLinear across them.
 _TRANSPARENT = REARRANGING | {"Cast", "Dropout", "MaxPool"}
-# It also removes these operators with this operand.
+# It also removes these operators when their constant operand has this value.
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
 def with_kernels_kept(
     network: Network, nodes: Sequence[NodeProto], results: Set[str], unique: Callable[[str], str]
 ) -> Iterator[NodeProto]:
-    """`results` are the outputs of the quantized Gemm and MatMul nodes, and `unique` makes a new name."""
-    readers, sums = _Readers(network, nodes), set[str]()
+    """Yield `nodes`, with the Sum nodes that keep each dense layer's integer kernel.
+
+    `results` are the outputs of the quantized Gemm and MatMul nodes. `unique` makes an unused name.
+    """
+    readers = _Readers(network, nodes)
+    sums = set[str]()
     for node in nodes:
         if node.output and node.output[0] in sums:
             (node := copied(node)).op_type = "Sum"
@@ -47,8 +51,11 @@ def with_kernels_kept(
 
 
 class _Readers:
+    """Finds each tensor's readers in a list of nodes. None stands for a graph output."""
+
     def __init__(self, network: Network, nodes: Sequence[NodeProto]) -> None:
-        self.network, self.direct = network, defaultdict[str, list[NodeProto | None]](list)
+        self.network = network
+        self.direct = defaultdict[str, list[NodeProto | None]](list)
         for node in nodes:
             for name in dict.fromkeys(reads(node)):
                 self.direct[name].append(node)
@@ -74,18 +81,20 @@ class _Readers:
 
 
 def _needs_a_copy(readers: _Readers, following: Sequence[NodeProto | None]) -> bool:
+    """Whether the nodes `following` a layer match the second or third case in this module's docstring."""
     if len(following) > 1 and any(map(_quantizes, following)):
         return True
     clamp = _only_reader(following)
     if not clamp or operator(clamp) not in ("Clip", "Relu"):
         return False
     step = readers.network.flow.producers.get(clamp.output[0])
-    bounds, after_clamp = step and readers.network.clamp_bounds(step), readers.direct[clamp.output[0]]
+    bounds = step and readers.network.clamp_bounds(step)
+    after_clamp = readers.direct[clamp.output[0]]
     return not (bounds and bounds[0] == 0 and len(after_clamp) == 1 and _quantizes(after_clamp[0]))
 
 
 def _only_reader(following: Sequence[NodeProto | None]) -> NodeProto | None:
-    """A Shape is not counted, since it goes once the shape is known."""
+    """The only reader, or None. Shape nodes don't count, since they are removed once the shape is known."""
     readers = [node for node in following if not (node and operator(node) in READS_SHAPE_ONLY)]
     return readers[0] if len(readers) == 1 else None
 

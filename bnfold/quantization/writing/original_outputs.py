@@ -1,4 +1,4 @@
-"""Gives a quantized model the original's outputs, and the nodes at its end that could not be run."""
+"""Restores the original's outputs in a quantized model, together with any plugin nodes that were removed."""
 
 from bnfold.graph.index import Index
 from bnfold.graph.model import Model
@@ -8,12 +8,12 @@ from bnfold.quantization.preparation.steps import with_opset
 
 
 def with_original_outputs(quantized: Model, original: PluginEnd) -> Model:
-    """The tensors that were outputs only to be measured become inner ones."""
+    """A copy with the original's plugin nodes and outputs. Outputs that were added for measuring are removed."""
     model = quantized.editable_copy()
     graph = model.proto.graph
     if original.steps:
         _append(model, _at_opset(original.as_model(), standard_opset(model.proto)))
-    # The quantized model's own have the fixed sizes, if the target needs those.
+    # Prefer the quantized model's own output declarations, which have fixed sizes if the target needs those.
     known = {value.name: value for value in graph.output}
     outputs = [known.get(value.name, value) for value in original.model.proto.graph.output]
     del graph.output[:]
@@ -22,7 +22,7 @@ def with_original_outputs(quantized: Model, original: PluginEnd) -> Model:
 
 
 def _at_opset(end: Model, opset: int) -> GraphProto:
-    """With the bytes of its constants, which the quantized model may not share."""
+    """The removed steps as a self-contained graph, converted to the quantized model's opset if necessary."""
     is_standard = any(node.domain in STANDARD_DOMAINS for node in end.proto.graph.node)
     if is_standard and standard_opset(end.proto) < opset:
         return with_opset(end, opset).graph
@@ -30,7 +30,7 @@ def _at_opset(end: Model, opset: int) -> GraphProto:
 
 
 def _append(model: Model, end: GraphProto) -> None:
-    """The end's constants and inner tensors get new names where the model has theirs."""
+    """Append the graph `end` to a model, renaming any of its constants and inner tensors whose names are taken."""
     graph, unique = model.proto.graph, Index(model).unique
     inner = [*(tensor.name for tensor in end.initializer), *(name for node in end.node for name in node.output if name)]
     outputs = {value.name for value in end.output}

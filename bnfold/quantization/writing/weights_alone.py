@@ -1,4 +1,4 @@
-"""Writes the nodes that compute in float, and whose weights are stored as integers to make the file smaller."""
+"""Writes weight-only quantization: nodes that compute in float, but store their weights as integers to save space."""
 
 from collections.abc import Iterator, Mapping
 
@@ -13,16 +13,22 @@ from bnfold.quantization.writing.builder import Builder
 
 
 class WeightsAlone:
+    """Writes the nodes that dequantize the weights of weight-only nodes.
+
+    `of_layers` holds the weights of the quantized layers. A node that reads the same weight shares their integers.
+    """
+
     def __init__(self, plan: Plan, new: Builder, of_layers: Mapping[Weight, QuantizedWeight]) -> None:
-        """`of_layers` are the integers that quantized layers read. A node with the same weight shares them."""
-        self._plan, self._network, self._new = plan, plan.network, new
+        self._plan = plan
+        self._network = plan.network
+        self._new = new
         self._integers = {**plan.weights, **of_layers}
-        # A layer in float needs these as floats, so a copy in integers would only make the file larger.
+        # A float layer needs these weights in float, so an integer copy would only make the file larger.
         in_float = plan.network.layers.keys() - plan.placement.bits.keys() - plan.weights_alone.keys()
         self._float_weights = {plan.network.layers[step].weight.name for step in in_float}
 
     def nodes_for(self, node: NodeProto) -> Iterator[NodeProto]:
-        """The nodes that give a node its weights, and then the node, which is changed to read those."""
+        """Yield the nodes that dequantize a node's weights, and then the node itself, changed to read their outputs."""
         for reader in self._network.nodes_within(node):
             for position, weight in self._network.weights_of(reader).items():
                 if weight in self._plan.precise or weight.name in self._float_weights:
@@ -39,7 +45,7 @@ class WeightsAlone:
         yield node
 
     def _folded_at_load(self, weight: Weight) -> list[NodeProto]:
-        """onnxruntime computes a Cast and a Mul once, and a DequantizeLinear in every run, needed or not."""
+        """Dequantize with Cast and Mul, which onnxruntime computes once at load, unlike a DequantizeLinear."""
         stored = self._integers[weight]
         integers, scales, _ = self._new.dequantized(weight.name, stored).input
         set_attribute(cast := self._new.node("Cast", [integers], f"{weight.name}_steps"), "to", FLOAT)
@@ -48,7 +54,7 @@ class WeightsAlone:
         return [cast, spread, self._new.node("Mul", [*cast.output, *spread.output], f"{weight.name}_rounded")]
 
     def _looked_up(self, gather: NodeProto, table: Weight) -> list[NodeProto]:
-        """Only the rows that are read are dequantized."""
+        """Gather from the integer table, and then dequantize only the gathered rows."""
         integers, scales, _ = self._new.dequantized(table.name, self._integers[table]).input
         result, indices = gather.output[0], gather.input[1]
         gather.input[0], gather.output[0] = integers, self._new.unique(f"{result}_int8")
