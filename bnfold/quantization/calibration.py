@@ -48,7 +48,7 @@ class Calibration:
 
     @cached_property
     def _indices(self) -> list[int]:
-        return self.split.some("calibrate", self.most_samples or len(self.split.indices["calibrate"]))
+        return self.split.evenly_spaced("calibration", self.most_samples or len(self.split.indices["calibration"]))
 
     @property
     def samples(self) -> int:
@@ -78,7 +78,7 @@ class Calibration:
                 if isinstance(value, np.ndarray) and value.size
             }
 
-        for batch, found in in_threads(summarized, self.split.pieces("calibrate", self._indices)):
+        for batch, found in in_threads(summarized, self.split.batches("calibration", self._indices)):
             done += batch.count
             self.progress(f"sample {done} of {self.samples}", done / self.samples)
             yield found

@@ -6,7 +6,7 @@ from bnfold.graph.analysis.dataflow import Step
 from bnfold.graph.io.write import saved
 from bnfold.paths import temporary_folder
 from bnfold.quantization.plan import Plan
-from bnfold.quantization.writer import written_to_ship
+from bnfold.quantization.writer import written_for_deployment
 
 # Each layer is renamed to a unique tag, so that it can be found in the kernel names. The model's own node names won't
 # do: they may be missing, or be substrings of each other.
@@ -20,7 +20,7 @@ def steps_in_integer_kernels(plan: Plan) -> set[Step]:
         return plan.integer_steps
     tags = {step: _TAG.format(step.position) for step in plan.work}
     with temporary_folder() as folder:
-        model = saved(written_to_ship(plan, tags), folder / "tagged.onnx")
+        model = saved(written_for_deployment(plan, tags), folder / "tagged.onnx")
         kernels = target.kernels(model, network.custom_ops, network.batch.feeds, runs=1)
     steps = {tag: step for step, tag in tags.items()}
     is_integer: dict[Step, bool] = {}

@@ -77,7 +77,7 @@ def _verdict(result: QuantizeResult, comparison: CompareResult) -> str:
         goals = f"meets {' and '.join(map(gate_flag, comparison.gates))}, with"
     else:
         goals = f"had no {'accuracy ' if comparison.gates else ''}goal to meet, so its accuracy was not judged. It has"
-    figure = f"{decibels(comparison.worst_snr_db)} on {counted(comparison.samples, 'held-out sample')}"
+    figure = f"{decibels(comparison.worst_snr_db)} on {counted(comparison.samples, 'test sample')}"
     accuracy = f"{goals} {figure}.{metric_sentence(comparison)} That was measured in {result.judged_in}."
     subject = f"The int8 model for {result.target}"
     if result.latency is None:
@@ -232,26 +232,26 @@ def _trade_off_plot(result: QuantizeResult, comparison: CompareResult) -> tuple[
     The search's trials (validation samples) and the final result (test samples) are separate series.
     """
     tried: list[Point] = []
-    held_out_db = comparison.worst_snr_db
+    test_db = comparison.worst_snr_db
     for trial in result.trade_offs:
         label = f"tried: {_trade_off(trial, result.fallback)}"
         tried.append(Point(round(100 * trial.int8_share, 1), plot_level(trial.snr_db), label))
     name = "the model written" if result.ok else "the best found"
-    figures = f"{decibels(held_out_db)} with {percent(result.int8_share)} in int8"
+    figures = f"{decibels(test_db)} with {percent(result.int8_share)} in int8"
     judged = Point(
         round(100 * result.int8_share, 1),
-        plot_level(held_out_db),
+        plot_level(test_db),
         f"{name}: {figures}",
-        f"{name}: {decibels(held_out_db)}",
+        f"{name}: {decibels(test_db)}",
     )
     series = [
         Series("tried, on the validation samples", "plain", "ring", tried),
-        Series(f"{name}, on the held-out samples", "good" if result.ok else "bad", "square", [judged]),
+        Series(f"{name}, on the test samples", "good" if result.ok else "bad", "square", [judged]),
     ]
     plot = decibel_plot("% of the multiply-adds in int8", series)
     goal = next((gate.limit for gate in comparison.gates if gate.flag == "--min-snr"), None)
     conclusion = (
-        f"{name} has {figures}, on the held-out samples; "
+        f"{name} has {figures}, on the test samples; "
         f"the search began at {_trade_off(result.trade_offs[0], result.fallback)}"
     )
     return conclusion, plot._replace(lines=[sorted(tried)], goal=goal, x_span=(90, 100))

@@ -30,7 +30,7 @@ from bnfold.quantization.planner import Planner
 from bnfold.quantization.result import LatencyRatio, OtherSize
 from bnfold.quantization.samples import Split
 from bnfold.quantization.search import Search
-from bnfold.quantization.writer import written_to_ship
+from bnfold.quantization.writer import written_for_deployment
 from bnfold.quantization.writing.original_outputs import with_original_outputs
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.sessions import DoesNotRunError
@@ -81,7 +81,7 @@ class Judge:
     def judged(self, plan: Plan, goals: Goals, path: Path) -> Judged:
         """Write a plan's model to `path`, and check the goals on the test samples and at other input sizes."""
         asked = plan.options
-        model = written_to_ship(plan)
+        model = written_for_deployment(plan)
         options = CompareOptions(
             asked.run,
             goals,
@@ -94,7 +94,7 @@ class Judge:
         models = [self._original.model.editable_copy(), saved(with_original_outputs(model, self._original), path)]
         output_bytes = 4 * sum(prod(plan.network.shapes.get(name, ())) for name in self._setup.tensors)
         with_layers = _BATCHES_WITH_LAYERS if output_bytes < _HUGE_OUTPUT_BYTES else 0
-        held_out = HeldOut(self._split.inputs, partial(self._split.pieces, "judge", count=GROUPS), with_layers)
+        held_out = HeldOut(self._split.inputs, partial(self._split.batches, "test", count=GROUPS), with_layers)
         comparison, levels = compare_models(self._progress, models, path.parent, options, held_out=held_out)
         comparison = replace(comparison, assumed=(*comparison.assumed, *self._split.notes()))
         if comparison.status not in ("ok", "gate-failed") or not comparison.outputs:
@@ -146,13 +146,13 @@ class Judge:
         """
         split, flow = self._split, self._setup.runner.flow
         if dynamic_axes(flow, split.dataset.first):
-            batches = list(split.dataset.batches(split.indices["judge"][-_RESIZED_SAMPLES:], most_samples=1))
+            batches = list(split.dataset.batches(split.indices["test"][-_RESIZED_SAMPLES:], most_samples=1))
             yield from (list(found.values()) for found in at_other_sizes(flow, batches, self._reference))
         if split.dataset.has_dynamic_batch:
             network = plan.network
             sample_bytes = 4 * max(prod(network.shapes[name]) for name in network.activations) // network.batch.size
             if (size := min(_LARGE_BATCH_BYTES // max(1, sample_bytes), _LARGEST_BATCH)) > 1:
-                batches = list(split.dataset.batches(split.indices["judge"][-size:]))
+                batches = list(split.dataset.batches(split.indices["test"][-size:]))
                 with suppress(DoesNotRunError):
                     yield [self._reference(large_batch(batches, size))]
 

@@ -12,7 +12,7 @@ from bnfold.quantization.noise import Item
 from bnfold.quantization.plan import Plan
 
 # A model spends about this share of its time on moving and converting tensors, in addition to its multiply-adds.
-_MOVING = 0.1
+_DATA_MOVEMENT_SHARE = 0.1
 
 
 class Candidate(NamedTuple):
@@ -30,8 +30,8 @@ def items_of(plan: Plan) -> list[Item]:
 
     The weights of an integer layer are not listed, since they follow the layer's input or output.
     """
-    stored = (weight for weights in plan.weights_alone.values() for weight in weights)
-    return list(dict.fromkeys((*plan.full.sources.values(), *stored)))
+    stored = (weight for weights in plan.weight_only.values() for weight in weights)
+    return list(dict.fromkeys((*plan.all_int8.sources.values(), *stored)))
 
 
 def in_order_of_gain(plan: Plan, noise: Mapping[Item, Array], allowed: float) -> Iterator[Candidate]:
@@ -47,7 +47,7 @@ def in_order_of_gain(plan: Plan, noise: Mapping[Item, Array], allowed: float) ->
 
     # A step in higher precision costs its multiply-adds. It also removes its weights' noise, unless those stay int8.
     work = {
-        step: plan.work.get(step, 0.0) / max(1, len(plan.weights_alone.get(step, ())))
+        step: plan.work.get(step, 0.0) / max(1, len(plan.weight_only.get(step, ())))
         for affected in steps.values()
         for step in affected
     }
@@ -56,7 +56,7 @@ def in_order_of_gain(plan: Plan, noise: Mapping[Item, Array], allowed: float) ->
     layer_noise = {
         step: noise.get(layer.weight, zero)
         for step, layer in network.layers.items()
-        if step in plan.full.bits and not weights_stay_int8
+        if step in plan.all_int8.bits and not weights_stay_int8
     }
     activations_at: dict[Step, list[int]] = {}
     for index, item in enumerate(items):
@@ -76,7 +76,8 @@ def in_order_of_gain(plan: Plan, noise: Mapping[Item, Array], allowed: float) ->
     is_taken = np.zeros(len(items), bool)
     for _ in items:
         excess = (noise_left - allowed).clip(0) if (noise_left > allowed).any() else noise_left.clip(0)
-        ratios = np.minimum(gains, excess).clip(0) @ excess / (costs.clip(0) + _MOVING * sizes / sizes.sum() + 1e-9)
+        time_costs = costs.clip(0) + _DATA_MOVEMENT_SHARE * sizes / sizes.sum() + 1e-9
+        ratios = np.minimum(gains, excess).clip(0) @ excess / time_costs
         best = int(np.where(is_taken, -1, ratios).argmax())
         noise_left = noise_left - gains[best]
         is_taken[best] = True
@@ -91,11 +92,11 @@ def in_order_of_gain(plan: Plan, noise: Mapping[Item, Array], allowed: float) ->
 def _steps_affected_by(plan: Plan, items: Iterable[Item]) -> dict[Item, set[Step]]:
     """For each item, the steps that leave int8 if it is kept in higher precision."""
     steps: dict[Item, set[Step]] = {item: set() for item in items}
-    for step, names in plan.full.inputs.items():
-        for name in (*names, *plan.full.absorbed.get(step, step).outputs):
-            if name in plan.full.sources and (name in names or name in plan.full.written):
-                steps[plan.full.sources[name]].add(step)
-    for step, weights in plan.weights_alone.items():
+    for step, names in plan.all_int8.inputs.items():
+        for name in (*names, *plan.all_int8.absorbed.get(step, step).outputs):
+            if name in plan.all_int8.sources and (name in names or name in plan.all_int8.written):
+                steps[plan.all_int8.sources[name]].add(step)
+    for step, weights in plan.weight_only.items():
         for weight in weights:
             steps[weight].add(step)
     return steps

@@ -45,7 +45,7 @@ class Measurer:
         self._path = folder / "candidate.onnx"
         kept = split.kept(role, output_bytes)
         self._others = sorted(set(split.indices[role]).difference(kept))
-        self.references = list(in_threads(self._reference, split.pieces(role, kept)))
+        self.references = list(in_threads(self._reference, split.batches(role, kept)))
 
     @cached_property
     def meter(self) -> NoiseMeter:
@@ -98,7 +98,7 @@ class Measurer:
         return unoptimized - emulated if emulated < unoptimized else 0
 
     def _references_for(self, goals: Goals) -> Iterator[Reference]:
-        others = self._split.pieces(self._role, self._others if goals.count_answers else [])
+        others = self._split.batches(self._role, self._others if goals.count_answers else [])
         return chain(self.references, in_threads(self._reference, others))
 
     def _reference(self, batch: Batch) -> Reference:

@@ -36,9 +36,9 @@ class PlanTrials:
         work = sum(multiply_adds(plan.network, step) for step in plan.work)
         self._batches = int(np.clip(_MULTIPLY_ADDS_IN_A_TRIAL // max(1, work), _FEWEST_BATCHES, BATCHES))
         self._readers: dict[Item, list[Step]] = {}
-        for name, readers in plan.full.readers().items():
+        for name, readers in plan.all_int8.readers().items():
             self._readers[name] = readers
-        self._readers |= {name: plan.network.readers(name) for name in plan.full.written}
+        self._readers |= {name: plan.network.readers(name) for name in plan.all_int8.written}
         for step, weights in plan.network.stored_weights.items():
             for weight in weights:
                 self._readers.setdefault(weight, []).append(step)

@@ -67,7 +67,7 @@ def placed(network: Network, rules: Target, in_float: Set[str] = frozenset()) ->
             if clamp and outputs:
                 result.absorbed[step] = clamp
     if rules.quantizes == "between layers":
-        _drop_unwanted(network, result)
+        _drop_unneeded(network, result)
     # Find the tensor whose range each quantized activation uses.
     for step, inputs in result.inputs.items():
         result.sources |= {name: name for name in inputs if name in activations and name not in result.sources}
@@ -77,13 +77,15 @@ def placed(network: Network, rules: Target, in_float: Set[str] = frozenset()) ->
     return result
 
 
-def with_higher_precision(full: Placement, names: Set[str]) -> Placement:
+def with_higher_precision(all_int8: Placement, names: Set[str]) -> Placement:
     """Raise to 16 bits every step that reads or writes one of these tensors, in both its inputs and its outputs."""
-    readers = full.readers()
-    wide = {step for name in names for step in (full.written.get(name), *readers.get(name, ())) if step}
+    readers = all_int8.readers()
+    wide = {step for name in names for step in (all_int8.written.get(name), *readers.get(name, ())) if step}
     # An embedding table stays in 8 bits, like other weights.
-    wide -= {step for step in wide if step.op == "Gather" and full.inputs[step][0] not in full.sources}
-    return Placement(full.bits | dict.fromkeys(wide, 16), full.inputs, full.written, full.absorbed, full.sources)
+    wide -= {step for step in wide if step.op == "Gather" and all_int8.inputs[step][0] not in all_int8.sources}
+    return Placement(
+        all_int8.bits | dict.fromkeys(wide, 16), all_int8.inputs, all_int8.written, all_int8.absorbed, all_int8.sources
+    )
 
 
 def between_quantized_tensors(network: Network, placement: Placement, work: Mapping[Step, float]) -> set[str]:
@@ -160,7 +162,7 @@ def _inputs_between_layers(network: Network, step: Step, written: Set[str], read
     return inputs if all(step.op != "Concat" and prod(network.shapes[name]) < size for name in others) else []
 
 
-def _drop_unwanted(network: Network, placement: Placement) -> None:
+def _drop_unneeded(network: Network, placement: Placement) -> None:
     """Put back in float every step, other than a layer, whose output reaches no quantized layer through integers."""
     wanted = set[str]()
     for step in reversed(list(placement.inputs)):

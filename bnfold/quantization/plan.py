@@ -91,7 +91,7 @@ class QuantizedWeight(NamedTuple):
         scales = np.pad(self.scales, widths[self.axis], "edge") if self.scales.size > 1 else self.scales
         return QuantizedWeight(np.pad(self.integers, widths), scales, self.axis)
 
-    def with_room_for(self, largest_biases: Array) -> "QuantizedWeight":
+    def with_scales_fitting(self, largest_biases: Array) -> "QuantizedWeight":
         """Raise the scales where a bias would otherwise overflow int32, as in a channel whose weights are near zero.
 
         `largest_biases` holds each channel's largest bias magnitude, divided by the scale of the layer's input.
@@ -131,34 +131,34 @@ class Plan:
         return shares_of_work(self.network)
 
     @cached_property
-    def beside_kept_layers(self) -> set[str]:
+    def float_for_kept_layers(self) -> set[str]:
         """The activations that must stay in float so that the layers that are kept in float really run in float."""
         everything = placed(self.network, self.options.rules)
         sources = between_quantized_tensors(self.network, everything, self.work)
         return {name for name, source in everything.sources.items() if source in sources}
 
     @cached_property
-    def full(self) -> Placement:
+    def all_int8(self) -> Placement:
         """The placement with as much as possible in 8 bits, ignoring `precise`."""
-        return placed(self.network, self.options.rules, self.beside_kept_layers)
+        return placed(self.network, self.options.rules, self.float_for_kept_layers)
 
     @cached_property
     def placement(self) -> Placement:
         """The actual placement, with the tensors in `precise` in higher precision."""
-        names = {name for name, source in self.full.sources.items() if source in self.precise}
+        names = {name for name, source in self.all_int8.sources.items() if source in self.precise}
         if not self.options.may_use_int16:
-            return placed(self.network, self.options.rules, names | self.beside_kept_layers)
-        return with_higher_precision(self.full, names)
+            return placed(self.network, self.options.rules, names | self.float_for_kept_layers)
+        return with_higher_precision(self.all_int8, names)
 
     @cached_property
-    def weights_alone(self) -> dict[Step, list[Weight]]:
+    def weight_only(self) -> dict[Step, list[Weight]]:
         """The weights of each step that computes in float, but stores them as integers to make the file smaller."""
         has_kernel = set(filter(self.options.rules.has_integer_kernel, self.network.layers))
         return {
             step: weights
             for step, weights in self.network.stored_weights.items()
             if step not in has_kernel
-            and step not in self.full.bits
+            and step not in self.all_int8.bits
             and step.op not in self.options.rules.needs_float_weights
         }
 
@@ -186,23 +186,24 @@ class Plan:
             return any(placement.bits.get(step) == 8 for step in steps if step)
         readers = [step for step, weights in self.network.stored_weights.items() if item in weights]
         widths = self.options.rules.integer_widths
-        return any(step in self.weights_alone or placement.bits.get(step) in widths for step in readers)
+        return any(step in self.weight_only or placement.bits.get(step) in widths for step in readers)
 
-    def time_of_a_node(self, names: Iterable[str]) -> dict[str, float]:
+    def elementwise_node_cost(self, names: Iterable[str]) -> dict[str, float]:
         """For each tensor, estimate the share of the model's time that an elementwise float node on it would add."""
         sizes = {name: max(1, prod(shape)) for name, shape in self.network.shapes.items()}
         work = sum(multiply_adds(self.network, step) for step in self.work) / _MULTIPLY_ADDS_FOR_A_VALUE
-        total = max(1, work + sum(sizes[name] for name in self.full.sources))
+        total = max(1, work + sum(sizes[name] for name in self.all_int8.sources))
         return {
-            name: sizes[name] * (_BETWEEN_INTEGER_KERNELS if name in self.full.written else 1) / total for name in names
+            name: sizes[name] * (_BETWEEN_INTEGER_KERNELS if name in self.all_int8.written else 1) / total
+            for name in names
         }
 
     def grid(self, name: str, bits: int) -> Grid:
         """The scale and zero point of an activation or a constant, at the given bit width."""
-        source = self.full.sources.get(name, name)
-        if (writer := self.full.written.get(source)) and moves_values(writer):
-            source = self.full.inputs[writer][0]  # a Gather keeps its table's scale, or an NPU converts the table
-        if source not in self.full.sources:
+        source = self.all_int8.sources.get(name, name)
+        if (writer := self.all_int8.written.get(source)) and moves_values(writer):
+            source = self.all_int8.inputs[writer][0]  # a Gather keeps its table's scale, or an NPU converts the table
+        if source not in self.all_int8.sources:
             values = self.network.array(source)
             extent = Range(float(values.min(initial=0)), float(values.max(initial=0)))
         else:
@@ -211,7 +212,9 @@ class Plan:
             extent = extent._replace(low=min(extent.low, MILD_MASK))
         grid = self.grid_for(extent, bits)
         layers = self.options.rules.needs_zero_point_0
-        if grid.zero_point and any(step.op in layers and step in self.full.bits for step in self.network.readers(name)):
+        if grid.zero_point and any(
+            step.op in layers and step in self.all_int8.bits for step in self.network.readers(name)
+        ):
             return Grid.of(extent, "int8", is_symmetric=True)
         return grid
 
@@ -237,8 +240,8 @@ class Plan:
         extent = extent._replace(high=max(extent.high, extent.low + rules.narrowest_range))
         return Grid.of(extent, self.options.activation_type.replace("8", str(bits)), rules.is_symmetric)
 
-    def keeping(self, precise: frozenset[str | Weight]) -> "Plan":
+    def with_precise(self, precise: frozenset[str | Weight]) -> "Plan":
         """A copy that keeps these tensors in higher precision. Cached properties that are not affected are reused."""
         result = replace(self, precise=precise)
-        vars(result).update(full=self.full, work=self.work, beside_kept_layers=self.beside_kept_layers)
+        vars(result).update(all_int8=self.all_int8, work=self.work, float_for_kept_layers=self.float_for_kept_layers)
         return result

@@ -32,10 +32,12 @@ class Planner:
     Intermediate plans are cached, so that a later call with other goals is cheap.
     """
 
-    def __init__(self, plan: Plan, calibration: Calibration, choosing: Measurer, calibrating: Measurer) -> None:
+    def __init__(
+        self, plan: Plan, calibration: Calibration, validation_measurer: Measurer, calibration_measurer: Measurer
+    ) -> None:
         self._calibration = calibration
-        self._choosing = choosing
-        self._calibrating = calibrating
+        self._validation_measurer = validation_measurer
+        self._calibration_measurer = calibration_measurer
         self._float_plan = with_cheap_factors(keep_uncalibrated_in_float(plan, calibration))
         self._by_factors: dict[tuple[Place, ...], Search] = {}
         self._by_wider: dict[Search, Search] = {}
@@ -51,7 +53,7 @@ class Planner:
         if goals.min_snr is None or not plan.options.searches:
             return search, plan
         for _ in range(_EMULATED_PLANS):
-            loss_db = search.emulator_loss_db = min(self._choosing.emulator_loss_db(plan), -WORST_DB)
+            loss_db = search.emulator_loss_db = min(self._validation_measurer.emulator_loss_db(plan), -WORST_DB)
             if loss_db <= added_db:
                 break
             before = search, plan.precise
@@ -85,16 +87,18 @@ class Planner:
         best = min(tried, key=lambda search: search.budget_used(frozenset(), goals))
         return best, best.plan if best.meets(frozenset(), goals) else best.fastest(goals)
 
-    def _places(self, may_stay: float | None) -> tuple[Place, ...]:
-        """Where to add per-channel factors. `may_stay` is the share of the noise that the goal allows, if known."""
+    def _places(self, allowed_share: float | None) -> tuple[Place, ...]:
+        """Where to add per-channel factors. `allowed_share` is the share of noise that the goal allows, if known."""
         first = self._with_factors(())
-        return places_for_factors(self._float_plan, first.plan, first.noise_of, may_stay)
+        return places_for_factors(self._float_plan, first.plan, first.noise_of, allowed_share)
 
     def _with_factors(self, places: tuple[Place, ...]) -> Search:
         """The cached search for the calibrated plan that has per-channel factors at these places."""
         if places not in self._by_factors:
             plan = calibrated(with_factors(self._float_plan, places), self._calibration)
-            self._by_factors[places] = Search(plan, self._calibration, self._choosing, self._calibrating)
+            self._by_factors[places] = Search(
+                plan, self._calibration, self._validation_measurer, self._calibration_measurer
+            )
         return self._by_factors[places]
 
     def _narrowed(self, search: Search) -> Search:

@@ -23,41 +23,41 @@ from bnfold.graph.proto import text
 from bnfold.measuring.trials import spread_over
 from bnfold.wording import listed
 
-Role = Literal["calibrate", "choose", "judge"]
+Role = Literal["calibration", "validation", "test"]
 
 # Multiples of this number, modulo 1, spread evenly and don't align with any periodic order in the data.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 # More calibration or validation samples than these cost time, and hardly change the result.
-_MOST_TO_CALIBRATE, _MOST_TO_CHOOSE = 256, 2048
+_MOST_CALIBRATION_SAMPLES, _MOST_VALIDATION_SAMPLES = 256, 2048
 # A role's samples are fed in about this many batches, so that the variation between samples can be measured.
-_PIECES = 64
+_BATCHES = 64
 # Limits on the bytes (inputs and outputs) and the number of samples that are kept in memory for repeated runs.
 _KEPT_BYTES, _MOST_KEPT = 1 << 26, 512
 
 
-def counts_by_role(samples: int, chooses: bool) -> dict[Role, int]:
+def counts_by_role(samples: int, needs_validation: bool) -> dict[Role, int]:
     """How many samples each role gets: a quarter for testing, a quarter for validation, and half for calibration.
 
     Without a search there are no validation samples. Samples beyond a role's limit go to the later roles.
     """
     quarter = max(1, samples // 4)
-    validation = quarter if chooses and samples > 3 else 0
-    calibration = min(samples - quarter - validation, _MOST_TO_CALIBRATE)
-    validation = min((samples - calibration) // 2, _MOST_TO_CHOOSE) if validation else 0
-    return {"calibrate": calibration, "choose": validation, "judge": samples - calibration - validation}
+    validation = quarter if needs_validation and samples > 3 else 0
+    calibration = min(samples - quarter - validation, _MOST_CALIBRATION_SAMPLES)
+    validation = min((samples - calibration) // 2, _MOST_VALIDATION_SAMPLES) if validation else 0
+    return {"calibration": calibration, "validation": validation, "test": samples - calibration - validation}
 
 
-def samples_to_give(test_samples: int, chooses: bool) -> int:
+def total_samples_needed(test_samples: int, needs_validation: bool) -> int:
     """How many samples the user must supply in total, so that `test_samples` of them are used for testing."""
     return bisect_left(
-        range(4 * test_samples + 1), test_samples, 1, key=lambda given: counts_by_role(given, chooses)["judge"]
+        range(4 * test_samples + 1), test_samples, 1, key=lambda given: counts_by_role(given, needs_validation)["test"]
     )
 
 
 class Split:
     """The data set, divided into roles. `indices` has each role's items, and `counts` its number of samples."""
 
-    def __init__(self, inputs: Inputs, dataset: Dataset, flow: Dataflow, chooses: bool) -> None:
+    def __init__(self, inputs: Inputs, dataset: Dataset, flow: Dataflow, needs_validation: bool) -> None:
         self.inputs = inputs
         self.dataset = dataset
         self._usual_size = usual_image_size(flow.model.proto)
@@ -65,7 +65,7 @@ class Split:
             found = "only one sample, or one batch that the model takes only as a whole"
             cause = f"--inputs gives {'samples that are all alike' if dataset.distinct < dataset.given else found}"
             raise InputError(f"{cause}, so none is left to test on; give different samples, ideally 64 or more")
-        roles = _roles_of(len(dataset), counts_by_role(len(dataset.numbers(range(len(dataset)))), chooses))
+        roles = _roles_of(len(dataset), counts_by_role(len(dataset.numbers(range(len(dataset)))), needs_validation))
         self.indices: dict[Role, list[int]] = {role: np.flatnonzero(roles == role).tolist() for role in get_args(Role)}
         self.counts = Counter({role: len(dataset.numbers(indices)) for role, indices in self.indices.items()})
         self._dynamic = list(dict.fromkeys(name for axes in dynamic_axes(flow, dataset.first) for name, _ in axes))
@@ -94,26 +94,26 @@ class Split:
         spans = [(min(sizes), max(sizes)) for sizes in zip(*self.dataset.shapes[name], strict=False)]
         return f"[{', '.join(f'{low} to {high}' if low < high else str(low) for low, high in spans)}]"
 
-    def pieces(self, role: Role, indices: Sequence[int] | None = None, count: int = _PIECES) -> Iterator[Batch]:
+    def batches(self, role: Role, indices: Sequence[int] | None = None, count: int = _BATCHES) -> Iterator[Batch]:
         """Batch a role's samples, or just `indices`, in sizes that would give the whole role about `count` batches."""
         return self.dataset.batches(
             self.indices[role] if indices is None else indices, max(1, self.counts[role] // count)
         )
 
-    def some(self, role: Role, most: int) -> list[int]:
+    def evenly_spaced(self, role: Role, most: int) -> list[int]:
         """Up to `most` of a role's indices, spread evenly over the data."""
         return [self.indices[role][position] for position in spread_over(len(self.indices[role]), most)]
 
     def kept(self, role: Role, output_bytes: int) -> list[int]:
         """The indices of as many of a role's samples as fit in memory, each with outputs of `output_bytes`."""
         item_bytes = (self.dataset.sample_bytes + output_bytes) * self.counts[role] // len(self.indices[role])
-        return self.some(role, min(max(2, _KEPT_BYTES // max(1, item_bytes)), _MOST_KEPT))
+        return self.evenly_spaced(role, min(max(2, _KEPT_BYTES // max(1, item_bytes)), _MOST_KEPT))
 
 
 def _roles_of(units: int, counts: dict[Role, int]) -> Array:
     """Assign a role to each of `units` items, in the proportions of `counts`, and spread evenly over the data."""
     share = units / sum(counts.values())
-    validation = int(counts["choose"] * share + 1e-9)
-    test = min(max(1, round(counts["judge"] * share)), units - validation - 1)
+    validation = int(counts["validation"] * share + 1e-9)
+    test = min(max(1, round(counts["test"] * share)), units - validation - 1)
     ranks = (np.arange(units) * _GOLDEN_RATIO % 1).argsort().argsort()
     return np.repeat(list(counts), [units - validation - test, validation, test])[ranks]

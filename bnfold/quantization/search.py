@@ -17,7 +17,7 @@ from bnfold.quantization.plan import Plan
 # At most this share of the multiply-adds may leave int8. Beyond it, the result is no longer an int8 model.
 MOST_IN_HIGHER_PRECISION = 0.5
 # Running this share of the multiply-adds in float costs about as much time as adding per-channel factors would.
-_CHEAP = 0.02
+_CHEAP_SHARE = 0.02
 # After the search, this many of the costliest items are retried in int8, in case later items made them unnecessary.
 _TRIED_AGAIN = 4
 
@@ -28,11 +28,13 @@ class Search:
     The plan overfits the calibration samples, so those are used only to estimate the variance of the noise.
     """
 
-    def __init__(self, plan: Plan, calibration: Calibration, choosing: Measurer, calibrating: Measurer) -> None:
+    def __init__(
+        self, plan: Plan, calibration: Calibration, validation_measurer: Measurer, calibration_measurer: Measurer
+    ) -> None:
         self.plan = plan
         self._calibration = calibration
-        self._choosing = choosing
-        self._calibrating = calibrating
+        self._validation_measurer = validation_measurer
+        self._calibration_measurer = calibration_measurer
         self.tried: dict[frozenset[Item], Figures] = {}
         self.emulator_loss_db = 0.0
         self._noise: dict[type, dict[Item, Array]] = {}
@@ -57,7 +59,7 @@ class Search:
 
         `noise_left` has the share of each narrowed tensor's noise that remains.
         """
-        search = Search(plan, self._calibration, self._choosing, self._calibrating)
+        search = Search(plan, self._calibration, self._validation_measurer, self._calibration_measurer)
         narrowed: dict[Item, Array] = {name: self.noise_of(str)[name] * share for name, share in noise_left.items()}
         search._noise = self._noise | {str: self.noise_of(str) | narrowed}
         return search
@@ -80,10 +82,10 @@ class Search:
         for item, cost, noise_left in in_order_of_gain(self.plan, self.noise_of(str), _allowed_noise(goals) / 2):
             precise |= {item}
             spent += cost
-            if spent > _CHEAP:
+            if spent > _CHEAP_SHARE:
                 break
             if noise_left * excess <= 1:
-                return self.plan.keeping(precise) if self.meets(precise, goals) else None
+                return self.plan.with_precise(precise) if self.meets(precise, goals) else None
         return None
 
     def fastest(self, goals: Goals) -> Plan:
@@ -100,15 +102,15 @@ class Search:
         # Find the shortest prefix of that order that meets the goals, starting from the predicted length.
         excess = self.budget_used(frozenset(), goals)
         predicted = 1 + sum(candidate.noise_left * excess > 1 for candidate in candidates)
-        count = _least(lambda count: self.meets(frozenset(order[:count]), goals), predicted, len(order))
+        count = _smallest_sufficient(lambda count: self.meets(frozenset(order[:count]), goals), predicted, len(order))
         if count is None:
             best = min(frozenset(), frozenset(order), key=lambda precise: self.budget_used(precise, goals))
-            return self.plan.keeping(best)
+            return self.plan.with_precise(best)
         chosen = frozenset(order[:count])
         for item in sorted(order[: count - 1], key=lambda item: -costs[item])[:_TRIED_AGAIN]:
             if costs[item] and self.meets(chosen - {item}, goals):
                 chosen -= {item}
-        return self.plan.keeping(chosen)
+        return self.plan.with_precise(chosen)
 
     @property
     def most_cost(self) -> float:
@@ -124,23 +126,23 @@ class Search:
         if precise not in self.tried:
             self._calibration.step("checking the goals").progress(f"{len(precise)} tensors in higher precision")
             wanted = goals if goals.max_drop is not None else replace(goals, metric=None)
-            self.tried[precise] = self._choosing.figures(self.plan.keeping(precise), wanted)
+            self.tried[precise] = self._validation_measurer.figures(self.plan.with_precise(precise), wanted)
         figures = self.tried[precise]
         # With under half of the allowed noise, even the largest margin meets the goal, so skip the extra measurement.
         is_close = noise_ratio(figures.snr_db) > _allowed_noise(goals) / 2 > 0
         spreads = self.spreads(figures) if is_close else figures.spreads
-        return budget_used(figures, goals, self._calibration.split.counts["judge"], spreads)
+        return budget_used(figures, goals, self._calibration.split.counts["test"], spreads)
 
     def spreads(self, figures: Figures) -> dict[str, float]:
         """The variation of each part's noise between samples: the larger of these figures' and the calibration set's.
 
         If a few samples cause most of the noise, a small set may miss them and underestimate the variation.
         """
-        usual = self._calibrating.spreads(self.plan)
+        usual = self._calibration_measurer.spreads(self.plan)
         return {name: max(spread, usual.get(name, 0)) for name, spread in figures.spreads.items()}
 
 
-def _least(is_enough: Callable[[int], bool], guess: int, most: int) -> int | None:
+def _smallest_sufficient(is_enough: Callable[[int], bool], guess: int, most: int) -> int | None:
     """The smallest count from 1 to `most` that is enough, or None. Uses exponential search from `guess`."""
     too_few, enough = 0, most + 1
     count = min(guess, most)

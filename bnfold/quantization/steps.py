@@ -35,11 +35,11 @@ from bnfold.quantization.npu.fixed_shapes import with_fixed_inputs, without_shap
 from bnfold.quantization.options import QuantizeOptions
 from bnfold.quantization.plan import Plan
 from bnfold.quantization.planner import Planner
-from bnfold.quantization.preparation.steps import no_layers, prepared, require_quantizable
+from bnfold.quantization.preparation.steps import no_layers_error, prepared, require_quantizable
 from bnfold.quantization.result import QuantizeResult
-from bnfold.quantization.samples import Split, samples_to_give
+from bnfold.quantization.samples import Split, total_samples_needed
 from bnfold.quantization.speed import with_speed_judged
-from bnfold.quantization.verdict import no_gain, result_of
+from bnfold.quantization.verdict import no_gain_message, result_of
 from bnfold.runtime.engine import Engine
 from bnfold.runtime.runners import StagedRunner, runner_for
 from bnfold.runtime.sessions import DoesNotRunError
@@ -52,7 +52,7 @@ from bnfold.wording import counted, listed
 
 # The search measures at most about this many values of one output per sample. More would not change its choice, and
 # attention maps can have ten million.
-_MOST_VALUES_TO_CHOOSE_BY = 1 << 19
+_MOST_VALUES_IN_SEARCH = 1 << 19
 
 
 @np.errstate(all="ignore")
@@ -88,13 +88,13 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
     split, warnings = _checked_data(runner, options)
     setup = MeasuringSetup(runner, split.dataset.first, names, goals.count_classes)
     # Labels and the user's metric need whole outputs. The final verdict always measures whole outputs.
-    setup = setup if goals.count_answers else setup.with_subsampling(_MOST_VALUES_TO_CHOOSE_BY)
-    calibrating, choosing = _measurers(setup, split, options, folder)
-    first = calibrating.references[0].batch
+    setup = setup if goals.count_answers else setup.with_subsampling(_MOST_VALUES_IN_SEARCH)
+    calibration_measurer, validation_measurer = _measurers(setup, split, options, folder)
+    first = calibration_measurer.references[0].batch
 
     # 2. Prepare the float model, and go on only if it is shown to compute the same.
     steps.next("preparing the float model")
-    measured = _with_measured_outputs(end.body, calibrating.references[0])
+    measured = _with_measured_outputs(end.body, calibration_measurer.references[0])
     model, preparation = prepared(measured, options)
     verification = None
     if preparation:
@@ -115,16 +115,16 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
     # 3. Calibrate, and refine the plan until the goals hold on the validation samples.
     plan = Plan(Network(model, first, options.keep_float, options.run.custom_ops), options)
     if not (plan.network.stored_weights or plan.network.kept_float):
-        raise no_layers()
-    calibration = Calibration(split, lambda: calibrating.meter, steps.progress, steps.next)
-    planner = Planner(plan, calibration, choosing, calibrating)
+        raise no_layers_error()
+    calibration = Calibration(split, lambda: calibration_measurer.meter, steps.progress, steps.next)
+    planner = Planner(plan, calibration, validation_measurer, calibration_measurer)
     search, plan = planner.best(goals)
 
     # 4. Check the goals on the test samples, and time the model.
     progress = steps.next("testing")
     judge = Judge(end, setup, split, progress)
     judged = judge.judged(plan, goals, output)
-    require_conclusive_drop(judged.comparison, goals, partial(samples_to_give, chooses=options.searches))
+    require_conclusive_drop(judged.comparison, goals, partial(total_samples_needed, needs_validation=options.searches))
     result = result_of(runner.flow, plan, search, judged)
     if result.status == "gate-failed":
         result = replace(
@@ -132,7 +132,7 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
         )
     quantized = load(output)
     if result.ok and not result.int8_share and quantized.file_bytes > original.file_bytes:
-        result = replace(result, status="gate-failed", message=no_gain(result))
+        result = replace(result, status="gate-failed", message=no_gain_message(result))
     timed = PluginEnd(quantized, options.run.custom_ops).body
     bodies = (
         (end.body, timed)
@@ -142,7 +142,7 @@ def _quantized(steps: "_Steps", original: Model, output: Path, options: Quantize
     result = replace(
         result,
         latency=latency_of(*bodies, first, options, progress) if result.ok else None,
-        calibration_samples=split.counts["calibrate"] + split.counts["choose"],
+        calibration_samples=split.counts["calibration"] + split.counts["validation"],
         preparation=(*preparation, *plan.float16.in_words()),
         verification=verification,
         bytes_after=quantized.file_bytes,
@@ -163,11 +163,11 @@ def _checked_data(runner: StagedRunner, options: QuantizeOptions) -> tuple[Split
         require_enough_samples(dataset.distinct, dataset.given)
     split = Split(inputs, dataset, runner.flow, options.searches)
     if options.input_check:
-        inputs.reader.prefer_pictures(dataset.numbers(split.indices["calibrate"]))
+        inputs.reader.prefer_pictures(dataset.numbers(split.indices["calibration"]))
         check.require_fitting_data()
-    if split.counts["judge"] < (fewest := fewest_samples(options.goals)):
-        subject = f"{split.counts['judge']} of the {split.counts.total()} distinct samples are test samples, and so few"
-        raise too_few_samples_error(options.goals, subject, samples_to_give(fewest, options.searches))
+    if split.counts["test"] < (fewest := fewest_samples(options.goals)):
+        subject = f"{split.counts['test']} of the {split.counts.total()} distinct samples are test samples, and so few"
+        raise too_few_samples_error(options.goals, subject, total_samples_needed(fewest, options.searches))
     return split, [*(check.warnings() if options.input_check else ()), *split.size_warnings()]
 
 
@@ -178,15 +178,15 @@ def _measurers(
     setup.runner.engine.close_sessions()
     engine = Engine(options.run.custom_ops, setup.runner.engine.loop_seconds, runs="in threads")
     optimized = replace(setup.runner, engine=engine)
-    batch = next(split.pieces("calibrate"))
+    batch = next(split.batches("calibration"))
     output_bytes = setup.reference(batch, optimized.values_of(batch.feeds, setup.watched)).nbytes - batch.nbytes
     measurer = partial(Measurer, optimized, setup, split, output_bytes=output_bytes // batch.count, folder=folder)
-    calibrating = measurer("calibrate")
-    choosing = measurer("choose") if split.counts["choose"] else calibrating
+    calibration_measurer = measurer("calibration")
+    validation_measurer = measurer("validation") if split.counts["validation"] else calibration_measurer
     # Catch wrong labels before any work. Check those of the test samples, since they decide the verdict.
-    (measurer("judge") if options.goals.count_answers else choosing).require_measurable(options.goals)
+    (measurer("test") if options.goals.count_answers else validation_measurer).require_measurable(options.goals)
     engine.close_sessions()
-    return calibrating, choosing
+    return calibration_measurer, validation_measurer
 
 
 def _with_measured_outputs(model: Model, reference: Reference) -> Model:

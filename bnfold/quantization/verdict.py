@@ -52,14 +52,14 @@ def result_of(original: Dataflow, plan: Plan, search: Search, judged: Judged) ->
     names = _OriginalNames(original)
     sensitivities = _with_shares(plan, search, names) if plan.precise or not comparison.ok else {}
     kept_float = [step for step in plan.network.flow.steps if step in plan.network.kept_float]
-    changed = [step for step, bits in plan.full.bits.items() if plan.placement.bits.get(step) != bits]
+    changed = [step for step, bits in plan.all_int8.bits.items() if plan.placement.bits.get(step) != bits]
     in_integers = steps_in_integer_kernels(plan)
     int8_share = plan.share_of(in_integers)
     lost = plan.integer_steps - in_integers
 
     def trade_off(precise: frozenset[Item]) -> TradeOff:
         is_chosen = precise == plan.precise
-        share = int8_share if is_chosen else plan.share_of(plan.keeping(precise).integer_steps - lost)
+        share = int8_share if is_chosen else plan.share_of(plan.with_precise(precise).integer_steps - lost)
         return TradeOff(len(precise), share, search.tried[precise].snr_db, is_chosen)
 
     uncertainty_db = _uncertainty_db(search, judged)
@@ -85,11 +85,13 @@ def result_of(original: Dataflow, plan: Plan, search: Search, judged: Judged) ->
     if comparison.ok:
         return replace(result, message=_wrong_at_another_size(judged))
     in_int8 = [entry for item, entry in sensitivities.items() if plan.is_in_8_bits(item)]
-    message = f"{_why_missed(plan, search, comparison)}; the best found has {result.message}{_blame(in_int8)}"
+    message = (
+        f"{_why_missed(plan, search, comparison)}; the best found has {result.message}{_noisiest_in_words(in_int8)}"
+    )
     return replace(result, message=message)
 
 
-def no_gain(result: QuantizeResult) -> str:
+def no_gain_message(result: QuantizeResult) -> str:
     """The message for a file that has no layer in integers, and is larger than its original."""
     cause = "no layer would run in integers, and the file would be larger than the original"
     reason = "".join(f"; `{entry.node}` stays in float because {entry.reason}" for entry in result.float_nodes[:1])
@@ -101,7 +103,7 @@ def _figures_in_words(plan: Plan, int8_share: float, comparison: CompareResult) 
     drop = f"a drop of {metric.drop:z.2f} points in {metric.name} and " if metric else ""
     kernels = kernels_in_words(plan.options.higher_precision, bool(plan.precise))
     figures = f"{drop}{comparison.worst_snr_db:.1f} dB with {int8_share:.0%} of the multiply-adds in {kernels}"
-    return f"{figures}, on {counted(comparison.samples, 'held-out sample')}"
+    return f"{figures}, on {counted(comparison.samples, 'test sample')}"
 
 
 def _why_missed(plan: Plan, search: Search, comparison: CompareResult) -> str:
@@ -117,7 +119,7 @@ def _why_missed(plan: Plan, search: Search, comparison: CompareResult) -> str:
     return f"{missed} held on the validation samples but not on the test samples, so give more samples"
 
 
-def _blame(tensors: Sequence[Sensitivity]) -> str:
+def _noisiest_in_words(tensors: Sequence[Sensitivity]) -> str:
     noisiest = listed(f"`{entry.tensor}`" for entry in tensors[:3])
     return f"; the noisiest of its int8 tensors are {noisiest}" if tensors else ""
 
@@ -130,7 +132,7 @@ def _with_shares(plan: Plan, search: Search, names: _OriginalNames) -> dict[Item
     found = {}
     for item in sorted(noise, key=lambda item: (-noise[item], str(item))):
         name = item if isinstance(item, str) else item.name
-        step = plan.full.written.get(name) or flow.producers.get(name) or flow.consumers[name][0]
+        step = plan.all_int8.written.get(name) or flow.producers.get(name) or flow.consumers[name][0]
         kind: Literal["weight", "activation"] = "activation" if isinstance(item, str) else "weight"
         found[item] = Sensitivity(text(names.tensor(name)), names.node(step), kind, noise[item] / total)
     return found
@@ -138,10 +140,10 @@ def _with_shares(plan: Plan, search: Search, names: _OriginalNames) -> dict[Item
 
 def _precise_layers(plan: Plan, names: _OriginalNames) -> Iterator[PreciseLayer]:
     """The layers that the search took out of int8, each with the tensor that caused it."""
-    full = plan.full
+    all_int8 = plan.all_int8
     for step, layer in plan.network.layers.items():
-        if step in full.bits and plan.placement.bits.get(step) != full.bits[step]:
-            sources = (full.sources.get(name) for name in (layer.data, *full.absorbed.get(step, step).outputs))
+        if step in all_int8.bits and plan.placement.bits.get(step) != all_int8.bits[step]:
+            sources = (all_int8.sources.get(name) for name in (layer.data, *all_int8.absorbed.get(step, step).outputs))
             tensor = next((source for source in sources if source and source in plan.precise), layer.data)
             yield PreciseLayer(names.node(step), text(names.tensor(tensor)))
 
@@ -162,11 +164,11 @@ def _float_nodes(plan: Plan, lost: Set[Step]) -> Iterator[FloatNode]:
             reason = "it matches --keep-float"
         elif step in lost:
             reason = f"{plan.options.target} runs it in a float kernel, though it is quantized{hint}"
-        elif step in plan.full.bits or step not in plan.work:
+        elif step in plan.all_int8.bits or step not in plan.work:
             continue
-        elif step in plan.weights_alone and step.op in ("If", "Loop", "Scan"):
+        elif step in plan.weight_only and step.op in ("If", "Loop", "Scan"):
             reason = "it has layers in a subgraph, so only their weights are int8"
-        elif step in plan.weights_alone:
+        elif step in plan.weight_only:
             reason = f"{plan.options.target} has no integer kernel for it, so only its weights are int8"
         elif step.op in plan.options.rules.needs_float_weights:
             reason = f"{plan.options.target} takes it only with float weights"
@@ -199,10 +201,10 @@ def _wrong_at_another_size(judged: Judged) -> str:
 def _warnings(judged: Judged, uncertainty_db: float) -> Iterator[str]:
     samples = judged.comparison.samples
     if samples < _FEW_SAMPLES:
-        few = f"the figures rest on only {counted(samples, 'held-out sample')}"
+        few = f"the figures rest on only {counted(samples, 'test sample')}"
         yield f"{few}, which is too few to trust; give 64 distinct samples or more with --inputs"
     elif judged.levels and min(judged.levels, key=lambda level: level.snr_db).concentration > 0.5:
-        cause = "a few of the held-out samples cause most of the noise"
+        cause = "a few of the test samples cause most of the noise"
         yield f"{cause}, so the figure is uncertain by {uncertainty_db:.1f} dB or more; give more samples"
     if judged.ok and not all(size.passed for size in judged.other_sizes):
         yield _wrong_at_another_size(judged)

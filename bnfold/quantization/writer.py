@@ -25,7 +25,7 @@ from bnfold.quantization.writing.channel_padding import channel_padding, input_p
 from bnfold.quantization.writing.hard_sigmoid import hard_sigmoid_as_add
 from bnfold.quantization.writing.idle_scales import layers_without_row_scales
 from bnfold.quantization.writing.kernel_forms import with_kernels_kept
-from bnfold.quantization.writing.weights_alone import WeightsAlone
+from bnfold.quantization.writing.weight_only import WeightOnlyWriter
 
 _INT16_LIMIT = 32767
 
@@ -35,7 +35,7 @@ def written(plan: Plan, node_names: Mapping[Step, str] | None = None) -> Model:
     return in_float16(_Writer(plan, node_names or {}).model(), plan.float16)
 
 
-def written_to_ship(plan: Plan, node_names: Mapping[Step, str] | None = None) -> Model:
+def written_for_deployment(plan: Plan, node_names: Mapping[Step, str] | None = None) -> Model:
     """Build the final QDQ model: that of `written`, with the per-channel factors of float Convs folded away."""
     model = written(plan, node_names)
     # In float16, folding would round the weights a second time.
@@ -63,7 +63,7 @@ class _Writer:
         self._padding = channel_padding(plan)
         self._replacements = dict(layers_without_row_scales(plan))
         in_8_bits = {weight: integers for (weight, bits), integers in self._weights.items() if bits == 8}
-        self._weights_alone = WeightsAlone(plan, self._new, in_8_bits)
+        self._weight_only = WeightOnlyWriter(plan, self._new, in_8_bits)
 
     def model(self) -> Model:
         flow = self._network.flow
@@ -119,7 +119,7 @@ class _Writer:
             if name in placement.written
         }
         node.output[:] = [results.get(name, name) for name in node.output]
-        self._nodes += self._weights_alone.nodes_for(node) if step in self._plan.weights_alone else [node]
+        self._nodes += self._weight_only.nodes_for(node) if step in self._plan.weight_only else [node]
         for name, unrounded in results.items():
             copy = self._round(name, unrounded, self._plan.grid(name, bits), None if name == unrounded else name)
             self._only_copy[name] = self._rounded[name, bits] = copy
@@ -170,8 +170,10 @@ class _Writer:
                         else rounded_to_nearest(plan, layer.weight, _INT16_LIMIT)
                     )
                 if (bias := self._bias(layer, key[1])) is not None:
-                    room = np.abs(bias).reshape(-1, self._network.shapes[layer.weight.name][layer.weight.axis]).max(0)
-                    found[key] = found[key].with_room_for(room / plan.grid(layer.data, bits).scale)
+                    largest_biases = (
+                        np.abs(bias).reshape(-1, self._network.shapes[layer.weight.name][layer.weight.axis]).max(0)
+                    )
+                    found[key] = found[key].with_scales_fitting(largest_biases / plan.grid(layer.data, bits).scale)
         return found
 
     def _weight_bits(self, bits: int) -> int:

@@ -25,7 +25,7 @@ def test_a_long_run_prints_each_step_once_and_leaves_stdout_alone(command, files
     long = command("quantize", *files, "--json")
     names = re.findall(r"(?m)^progress: \[\d+ s\] ([^:\n]+)", long.err)
     assert "progress" not in short.err and long.json["comparison"] == short.json["comparison"]
-    assert names[-1] == "judging" and {"measuring ranges", "checking the goals"} < set(names)
+    assert names[-1] == "testing" and {"measuring ranges", "checking the goals"} < set(names)
     assert len(names) == len(set(names))
 
 

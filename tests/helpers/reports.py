@@ -23,7 +23,7 @@ HOSTILE = [
 ]
 QUANTIZED = QuantizeResult(
     "ok",
-    "24.5 dB with 93% of the multiply-adds in int8, on 16 held-out samples",
+    "24.5 dB with 93% of the multiply-adds in int8, on 16 test samples",
     CompareResult(
         "ok", "", (OutputCloseness("y", 24.5, 0.998, None),), samples=16, gates=(Gate("--min-snr", 20, True),)
     ),

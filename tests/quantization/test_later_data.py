@@ -67,7 +67,7 @@ def test_what_follows_a_branch_that_no_sample_takes_stays_in_float(operator, tak
     result = bnfold.quantize(model, inputs=samples)
     reasons = {entry.node: entry.reason for entry in result.float_nodes}
     assert list(reasons) == ([] if takes_both else ["after"]) and all(
-        "no calibrating sample" in why for why in reasons.values()
+        "no calibration sample" in why for why in reasons.values()
     )
     fresh = [{x: row[None], flag: np.array(False)} for row in normal(32, 16, seed=1)]
     assert snr(*([run(version, feeds)[0] for feeds in fresh] for version in (model, result.model))) > 20
@@ -154,7 +154,7 @@ def test_plans_are_chosen_on_some_rows_of_a_huge_output_and_judged_on_all(monkey
     model, kept, measure = build(lambda n: n.conv(n.input("batch", 3, 16, 16), (3, 8))), [], steps.Measurer.figures
     monkeypatch.setattr(steps.Measurer, "figures", lambda *given: kept.append(given[0].references) or measure(*given))
     whole = in_int8(model, x := normal(64, 3, 16, 16), min_snr=10).result
-    monkeypatch.setattr(steps, "_MOST_VALUES_TO_CHOOSE_BY", 512)
+    monkeypatch.setattr(steps, "_MOST_VALUES_IN_SEARCH", 512)
     thinned = in_int8(model, x, min_snr=10).result
     sizes = [next(iter(references[0].values.values())).size for references in (kept[0], kept[-1])]
     assert sizes[0] > 512 >= sizes[1] and thinned.comparison.outputs == whole.comparison.outputs

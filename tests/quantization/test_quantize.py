@@ -106,7 +106,7 @@ def test_few_samples_get_a_warning_and_a_folder_a_table(command, save):
         save(build(classifier), f"models/{name}")
     np.save("x.npy", X[:8])
     ran = command("quantize", "models", "--inputs", "x.npy")
-    assert (ran.code, "only 2 held-out samples" in ran.err) == (0, True)
+    assert (ran.code, "only 2 test samples" in ran.err) == (0, True)
     assert "2 models: 2 ok; 1 earlier output skipped" in ran.out and "int8 share" in ran.out
 
 

@@ -50,14 +50,16 @@ def labelled(count):
     return {"x1": (x := normal(count, 32)), "labels": output_of(MODEL, x).argmax(1)}
 
 
-def roles_of(x, tmp_path, model=MODEL, chooses=True):
+def roles_of(x, tmp_path, model=MODEL, needs_validation=True):
     np.save(tmp_path / "roles.npy", x)
     run = RunOptions(tmp_path / "roles.npy")
     runner = runner_for([Dataflow.of(load(model))], run)
     inputs = Inputs(runner.flow, run, BatchSizer(runner))
-    split = samples.Split(inputs, Dataset(inputs.reader, runner, keeps_near_copies=False), runner.flow, chooses)
-    roles = "calibrate", "choose", "judge"
-    return [[number for piece in split.pieces(role) for number in piece.numbers] for role in roles]
+    split = samples.Split(
+        inputs, Dataset(inputs.reader, runner, keeps_near_copies=False), runner.flow, needs_validation
+    )
+    roles = "calibration", "validation", "test"
+    return [[number for piece in split.batches(role) for number in piece.numbers] for role in roles]
 
 
 def in_this_process(tmp_path, model, goals, **arrays):
@@ -68,7 +70,7 @@ def in_this_process(tmp_path, model, goals, **arrays):
 
 
 @pytest.mark.parametrize(
-    ("count", "batch", "chooses", "expected"),
+    ("count", "batch", "needs_validation", "expected"),
     [
         (2, "batch", True, [1, 0, 1]),
         (64, "batch", True, [32, 16, 16]),
@@ -79,9 +81,9 @@ def in_this_process(tmp_path, model, goals, **arrays):
         (16, 8, True, [8, 4, 4]),
     ],
 )
-def test_each_sample_has_one_role(tmp_path, count, batch, chooses, expected):
+def test_each_sample_has_one_role(tmp_path, count, batch, needs_validation, expected):
     model = build(lambda n: with_one_bad_tensor(n, batch))
-    roles = roles_of(normal(count, 32), tmp_path, model, chooses)
+    roles = roles_of(normal(count, 32), tmp_path, model, needs_validation)
     assert [len(numbers) for numbers in roles] == expected
     assert sorted(number for numbers in roles for number in numbers) == list(range(count))
 
@@ -107,17 +109,17 @@ def test_the_search_keeps_no_more_in_float_than_the_goal_needs():
     assert bnfold.quantize(MODEL, inputs=X, min_snr=-5).int8_share == 1
 
 
-def test_the_held_out_samples_only_judge(tmp_path):
-    """Samples far outside the calibrated ranges fail any int8 model. Only as choosing samples do they steer."""
-    _, choosing, judging = roles_of(X, tmp_path)
+def test_the_test_samples_do_not_steer_the_search(tmp_path):
+    """Samples far outside the calibrated ranges fail any int8 model. Only as validation samples do they steer."""
+    _, validation, test = roles_of(X, tmp_path)
     plain, results = bnfold.quantize(MODEL, inputs=X), []
-    for numbers in (choosing, judging):
+    for numbers in (validation, test):
         x = X.copy()
         x[numbers] *= 30
         results.append(in_this_process(tmp_path, MODEL, Goals(20), x1=x))
     assert results[0].trade_offs != plain.trade_offs == results[1].trade_offs
     assert results[1].status == "gate-failed"
-    assert "held on the other samples, but not on those held out" in results[1].message
+    assert "held on the validation samples but not on the test samples" in results[1].message
 
 
 @pytest.mark.parametrize(
@@ -173,10 +175,10 @@ def test_answers_are_counted_on_samples_that_dont_stay_in_memory(tmp_path, monke
 
 
 def test_too_few_samples_for_a_drop_say_how_many_to_give():
-    with pytest.raises(bnfold.InputError, match="16 of the 64 distinct samples are held out") as raised:
+    with pytest.raises(bnfold.InputError, match="16 of the 64 distinct samples are test samples") as raised:
         bnfold.quantize(MODEL, inputs=labelled(64), max_drop=8)
     needed = int(re.search(r"at least (\d+) samples", str(raised.value))[1])
-    with pytest.raises(bnfold.InputError, match="held out"):
+    with pytest.raises(bnfold.InputError, match="are test samples"):
         bnfold.quantize(MODEL, inputs=labelled(needed - 1), max_drop=8)
     assert bnfold.quantize(MODEL, inputs=labelled(needed), max_drop=8).ok
 
@@ -235,7 +237,7 @@ def test_tensors_and_nodes_have_the_originals_names():
 
 
 def test_a_lower_goal_is_suggested_until_its_own_model_passes(tmp_path):
-    """A goal that the best model meets may choose a faster one, which the held-out samples then fail.
+    """A goal that the best model meets may choose a faster one, which the test samples then fail.
 
     Those are twice as large as the others here, so each tensor in int8 clips them.
     """
@@ -250,8 +252,8 @@ def test_a_lower_goal_is_suggested_until_its_own_model_passes(tmp_path):
 
 
 @pytest.mark.parametrize(("gain", "in_float"), [(1, []), (10, ["loud"])])
-def test_the_calibrating_samples_may_show_a_spread_that_the_choosing_ones_lack(tmp_path, gain, in_float):
-    """The noise of one calibrating sample is multiplied by `gain`. The third input supplies nearly all the signal."""
+def test_the_calibration_samples_may_show_a_spread_that_the_validation_ones_lack(tmp_path, gain, in_float):
+    """The noise of one calibration sample is multiplied by `gain`. The third input supplies nearly all the signal."""
     model = build(lambda n: n.Add(n.Mul(with_one_bad_tensor(n), n.input("batch", 1)), n.input("batch", 4)))
     x, gains = normal(512, 32), np.ones((512, 1), np.float32)
     gains[roles_of(x, tmp_path)[0][0]] = gain

@@ -19,19 +19,19 @@ from bnfold.fusion.equalization.solver import Solver
 from bnfold.fusion.equalization.statistics import Statistics
 from bnfold.fusion.rewriting.reasons import CannotFold
 from bnfold.quantization.calibration import Calibration
-from bnfold.quantization.method.channels import edited_model, followed_channels, measured_statistics
+from bnfold.quantization.method.channels import edited_model, measured_statistics, traced_channels
 from bnfold.quantization.method.weights import weight_limits
 from bnfold.quantization.plan import Plan
 
 # The latency that we accept for each percent of noise removed by adding a Min node, in percent. It is high because this
 # applies only with --per-tensor, where accuracy is hard to reach.
-_TIME_FOR_NOISE = 10
+_LATENCY_PER_NOISE = 10
 
 
 def balance_channels(plan: Plan, calibration: Calibration) -> Plan:
     """Solve for the channel scales that minimize quantization noise, and return a plan for the rescaled model."""
-    view, channels = followed_channels(plan.network)
-    if channels.scale_count == 1 or not plan.full.sources.keys() & channels.tensors.keys():
+    view, channels = traced_channels(plan.network)
+    if channels.scale_count == 1 or not plan.all_int8.sources.keys() & channels.tensors.keys():
         return plan
     statistics = measured_statistics(plan.network, channels, calibration)
     solver = _PlanSolver(plan, channels, statistics)
@@ -39,8 +39,8 @@ def balance_channels(plan: Plan, calibration: Calibration) -> Plan:
     without_min = {clip: _below_ceiling(clip, statistics) for clip in channels.crossings}
     with_min = set[Crossing]()
     if without_min and plan.options.per_tensor and plan.options.rules.runs_float_nodes:
-        costs = plan.time_of_a_node(clip.node.output for clip in without_min)
-        with_min = solver.worthwhile(limits, without_min, lambda clip: costs[clip.node.output] / _TIME_FOR_NOISE)
+        costs = plan.elementwise_node_cost(clip.node.output for clip in without_min)
+        with_min = solver.worthwhile(limits, without_min, lambda clip: costs[clip.node.output] / _LATENCY_PER_NOISE)
     solver.solve(narrowed(limits, channels, without_min, with_min), with_min, rounds=2)
     try:
         rewrite = plan_rescale(view, channels, np.exp(solver.logs).astype(np.float32)[channels.scale_of], with_min)
@@ -70,7 +70,7 @@ class _PlanSolver(Solver):
         self._limits = {
             step.outputs[0]: limits.get(layer.weight, WEIGHT_STEPS) for step, layer in plan.network.layers.items()
         }
-        quantized = (channels.tensors.get(name) for name in dict.fromkeys(plan.full.sources.values()))
+        quantized = (channels.tensors.get(name) for name in dict.fromkeys(plan.all_int8.sources.values()))
         self._activations = [
             activation_term(numbers.ravel(), statistics, sensitivity) for numbers in quantized if numbers is not None
         ]

@@ -21,13 +21,13 @@ from bnfold.quantization.method.ranges import bounds_of
 from bnfold.quantization.network import Network
 
 # Headroom for unseen data: a factor on the channel's own peak, plus a share of the median channel's peak.
-_OWN_ROOM, _COMMON_ROOM = 1.25, 0.3
+_CHANNEL_HEADROOM, _SHARED_HEADROOM = 1.25, 0.3
 # The part of a channel's peak above this multiple of its second highest peak is an outlier from one sample. The same
 # outlier could occur in any channel.
 _USUAL_GAP = 1.5
 
 
-def followed_channels(network: Network) -> tuple[View, ChannelNetwork]:
+def traced_channels(network: Network) -> tuple[View, ChannelNetwork]:
     """Trace the channels in a copy of the model, with the rules of equalization.
 
     Nodes with shared weights are excluded, since each reader would need a differently scaled copy.
@@ -46,7 +46,7 @@ def followed_channels(network: Network) -> tuple[View, ChannelNetwork]:
 
 
 def edited_model(view: View) -> Model:
-    """Commit the edits made to the view from `followed_channels`, and remove the ranks that it declared."""
+    """Commit the edits made to the view from `traced_channels`, and remove the ranks that it declared."""
     view.index.root.sweep()
     view.index.commit()
     graph = view.index.model.proto.graph
@@ -114,7 +114,7 @@ def _broadcasts_to(numbers: Array, shape: tuple[int, ...]) -> bool:
 def _with_headroom(peaks: Array, next_peaks: Array) -> Array:
     """Add headroom to each channel's peak, up to the whole tensor's peak, which gets its own headroom later."""
     rarest = (peaks - _USUAL_GAP * next_peaks).max(1, keepdims=True).clip(0)
-    reach = _OWN_ROOM * peaks + _COMMON_ROOM * np.median(peaks, 1, keepdims=True) + rarest
+    reach = _CHANNEL_HEADROOM * peaks + _SHARED_HEADROOM * np.median(peaks, 1, keepdims=True) + rarest
     return np.asarray(np.minimum(reach, peaks.max(1, keepdims=True)))
 
 

@@ -15,13 +15,13 @@ from bnfold.graph.dtypes import FLOAT
 from bnfold.graph.index import Index
 from bnfold.graph.proto import NodeProto, attribute
 from bnfold.graph.tensors import InMemory
-from bnfold.quantization.method.channels import followed_channels
+from bnfold.quantization.method.channels import traced_channels
 from bnfold.quantization.network import Weight
 from bnfold.quantization.noise import Item, NoiseOf
 from bnfold.quantization.plan import Plan
 
 # Balancing a tensor's channels removes about this share of its noise.
-_REMOVED = 0.75
+_NOISE_REMOVED = 0.75
 # Adding factors means calibrating again, which is worthwhile only if it removes this share of the noise (0.5 dB).
 _LEAST_GAIN = 0.1
 
@@ -33,11 +33,13 @@ class Place(NamedTuple):
     axis: int
 
 
-def places_for_factors(float_plan: Plan, plan: Plan, noise_of: NoiseOf, may_stay: float | None) -> tuple[Place, ...]:
+def places_for_factors(
+    float_plan: Plan, plan: Plan, noise_of: NoiseOf, allowed_share: float | None
+) -> tuple[Place, ...]:
     """Choose where to add factors to `float_plan`, from the noise in `plan`, which is its calibrated version.
 
-    A Mul is worth adding if it divides the final noise by more than it multiplies the time. `may_stay` is the share of
-    the noise that a goal allows; no more are added once the noise is predicted to be that low.
+    A Mul is worth adding if it divides the final noise by more than it multiplies the time. `allowed_share` is the
+    share of the noise that a goal allows; no more are added once the noise is predicted to be that low.
     """
     helped: dict[Place, dict[Item, None]] = defaultdict(dict)
     # On a target without float nodes, the Mul's unbalanced side would be quantized too, and nothing would be gained.
@@ -48,10 +50,12 @@ def places_for_factors(float_plan: Plan, plan: Plan, noise_of: NoiseOf, may_stay
         return ()
     noise = noise_of(str) | (noise_of(Weight) if plan.options.per_tensor else {})
     total = float(sum(by_part.sum() for by_part in noise.values()))
-    gains = {place: _REMOVED * sum(noise[item].sum() for item in helped[place] if item in noise) for place in helped}
-    costs = float_plan.time_of_a_node(place.tensor for place in helped)
+    gains = {
+        place: _NOISE_REMOVED * sum(noise[item].sum() for item in helped[place] if item in noise) for place in helped
+    }
+    costs = float_plan.elementwise_node_cost(place.tensor for place in helped)
     # The final noise: what the goal allows or, without a goal, what would remain with factors everywhere.
-    allowed = total * (1 - _REMOVED if may_stay is None else may_stay)
+    allowed = total * (1 - _NOISE_REMOVED if allowed_share is None else allowed_share)
     excess = total - allowed
     chosen = []
     removed = 0.0
@@ -69,11 +73,11 @@ def _places(float_plan: Plan, plan: Plan) -> Iterator[tuple[Place, Item]]:
     --per-tensor, since per-channel weights gain little.
     """
     network = float_plan.network
-    readers = plan.full.readers()
-    channels = followed_channels(network)[1]
+    readers = plan.all_int8.readers()
+    channels = traced_channels(network)[1]
     for layer, calibrated in zip(network.layers.values(), plan.network.layers.values(), strict=True):
         step = layer.step
-        if step not in float_plan.full.bits or attribute(step.proto, "transA"):
+        if step not in float_plan.all_int8.bits or attribute(step.proto, "transA"):
             continue
         result = _result_of(plan, calibrated.step)
         for name, rounded in (
@@ -89,13 +93,15 @@ def _places(float_plan: Plan, plan: Plan) -> Iterator[tuple[Place, Item]]:
                 and axis >= 0
                 and shape[axis] > 1
             ):
-                items: list[Item] = [plan.full.sources[tensor] for tensor in rounded if tensor in plan.full.sources]
+                items: list[Item] = [
+                    plan.all_int8.sources[tensor] for tensor in rounded if tensor in plan.all_int8.sources
+                ]
                 items += [calibrated.weight] if plan.options.per_tensor else []
                 yield from ((Place(name, axis), item) for item in items)
 
 
 def _result_of(plan: Plan, layer: Step) -> str:
-    return plan.full.absorbed.get(layer, layer).outputs[0]
+    return plan.all_int8.absorbed.get(layer, layer).outputs[0]
 
 
 def _within_the_activation(plan: Plan, readers: Mapping[str, list[Step]], name: str) -> list[str]:
@@ -103,7 +109,7 @@ def _within_the_activation(plan: Plan, readers: Mapping[str, list[Step]], name: 
     found = [name]
     for known in found:
         for step in readers.get(known, ()):
-            if step not in plan.network.layers and set(plan.full.inputs[step]) <= set(found):
+            if step not in plan.network.layers and set(plan.all_int8.inputs[step]) <= set(found):
                 found += [tensor for tensor in step.outputs if tensor not in found]
     return [tensor for tensor in found[1:] if plan.network.layers.keys().isdisjoint(readers.get(tensor, ()))]
 
@@ -121,8 +127,8 @@ def with_factors(plan: Plan, places: Sequence[Place]) -> Plan:
     for name, axis in dict(places).items():
         readers = network.readers(name)
         shape = network.shapes[name]
-        if (plan.full.written.get(name) or network.flow.producers.get(name)) not in network.layers:
-            readers = [step for step in readers if step in network.layers and step in plan.full.bits]
+        if (plan.all_int8.written.get(name) or network.flow.producers.get(name)) not in network.layers:
+            readers = [step for step in readers if step in network.layers and step in plan.all_int8.bits]
         served = {step.outputs[0] for step in readers}
         if uses := [
             (node, position) for node, position in graph.uses(name) if node.graph is graph and node.output in served

@@ -129,7 +129,7 @@ def _out_of_range(plan: Plan, peaks: Mapping[str, float]) -> set[str]:
     network, flow = plan.network, plan.network.flow
     limits = {name: _LARGEST if flow.is_constant(name) else _LARGEST_SEEN for name in peaks}
     large = {name for name, peak in peaks.items() if peak > limits[name]}
-    small_scales = {name for name in plan.full.sources if plan.grid(name, 8).scale < _SMALLEST}
+    small_scales = {name for name in plan.all_int8.sources if plan.grid(name, 8).scale < _SMALLEST}
     # Mask values and epsilons matter only with padding or rows of zeros, which the samples may lack. So they are
     # recognized by their magnitude.
     fixed = {name for name in peaks if flow.is_constant(name) or name in network.facts.shape_tensors}
@@ -165,7 +165,7 @@ def _too_noisy(
     in_int8 = PlanTrials(plan, calibration)
     if not tensors:
         return set()
-    items: list[Item] = [*plan.full.sources, *plan.weights]
+    items: list[Item] = [*plan.all_int8.sources, *plan.weights]
     allowed = _NOISE_SHARE * (in_int8.noise_of_all(items) if items else np.ones(1))
     if goal is not None:
         allowed = allowed.clip(max=_NOISE_SHARE * noise_ratio(goal))

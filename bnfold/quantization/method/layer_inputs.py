@@ -82,7 +82,7 @@ class LayerInputs:
         self._readers: dict[str, list[Layer]] = {}
         self._moments: dict[Layer, Moments] = {}
         for step, layer in plan.network.layers.items():
-            if step in plan.full.bits and step.op != "ConvTranspose":
+            if step in plan.all_int8.bits and step.op != "ConvTranspose":
                 self._readers.setdefault(layer.data, []).append(layer)
                 shape = self._shapes[layer.weight.name]
                 groups = attribute(step.proto, "group", 1)

@@ -54,7 +54,7 @@ def narrow_ranges(
             batch: [plan.seen[name].get(number) for number in references[batch].batch.numbers] for batch in batches
         }
         return _least_noisy(
-            trials, measure, name, plan.ranges[name], {batch: _hull(extremes[batch]) for batch in batches}
+            trials, measure, name, plan.ranges[name], {batch: _enclosing_range(extremes[batch]) for batch in batches}
         )
 
     ranges = dict(plan.ranges)
@@ -87,7 +87,7 @@ def _least_noisy(
     first = rounding = rounding_noise(widest)
     for end in sorted(Range._fields, key=lambda end: -abs(getattr(widest, end))):
         reach = {batch: abs(getattr(extremes[batch], end)) for batch in batches}
-        for narrower in _ever_narrower(extent, _hull(list(extremes.values())), end):
+        for narrower in _ever_narrower(extent, _enclosing_range(list(extremes.values())), end):
             # Rounding noise is proportional to the square of the width, unless most values round to zero.
             gain = rounding * (1 - (_width(narrower) / _width(extent)) ** 2)
             most_clipping = clipping[end] + gain - _LEAST_GAIN * (rounding + sum(clipping.values()))
@@ -121,7 +121,7 @@ def _batches_past(bound: float, reach: Mapping[int, float]) -> dict[int, float]:
     return {batch: count / len(reach) for batch, count in counts.items()}
 
 
-def _hull(extremes: Sequence[Range | None]) -> Range:
+def _enclosing_range(extremes: Sequence[Range | None]) -> Range:
     """The smallest range that contains zero and all of the given ranges."""
     known = [Range(0, 0), *filter(None, extremes)]
     return Range(min(extent.low for extent in known), max(extent.high for extent in known))

@@ -37,7 +37,7 @@ class Extremes:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._bounds = {name: bounds_of(plan.network, name) for name in plan.full.sources.values()}
+        self._bounds = {name: bounds_of(plan.network, name) for name in plan.all_int8.sources.values()}
         self._batches: dict[str, list[tuple[float, float, int]]] = {name: [] for name in self._bounds}
         self._by_sample: dict[str, dict[int, Range]] = {name: {} for name in self._bounds}
         self.summaries: Summaries = {name: partial(_extremes, bounds) for name, bounds in self._bounds.items()}
@@ -67,22 +67,24 @@ def _extremes(bounds: UsefulRange, values: Array, batch: Batch) -> tuple[Range, 
     return Range(float(low), float(high)), values.size, batch.numbers
 
 
-def _range(pieces: Array, bounds: Range) -> Range:
-    """Choose a range with the headroom that minimizes the expected error. Each row of `pieces` is (min, max, count).
+def _range(batches: Array, bounds: Range) -> Range:
+    """Choose a range with the headroom that minimizes the expected error. Each row of `batches` is (min, max, count).
 
     With headroom h at one end, rounding adds (width + h)^2 / (12 * 255^2) to each value's squared error. The batches'
     extremes have a roughly exponential tail, with some scale b. If `count` values were seen, clipping adds 2 * b^2 *
     exp(-h / b) / count. The sum is smallest at h = b * log(12 * 255^2 * b / (count * width)).
     """
-    lows, highs = (pieces[:, end].clip(*bounds) for end in (0, 1))
+    lows, highs = (batches[:, end].clip(*bounds) for end in (0, 1))
     if not (width := highs.max() - lows.min()):
         return Range(0, min(1.0, bounds.high) or 1.0)  # the tensor was always zero on these samples
 
-    def room(extremes: Array) -> float:
+    def headroom(extremes: Array) -> float:
         tail = float(extremes.std()) * 6**0.5 / np.pi
-        return tail * max(0, log(12 * _STEPS**2 * tail / (pieces[:, 2].sum() * width))) if tail else 0
+        return tail * max(0, log(12 * _STEPS**2 * tail / (batches[:, 2].sum() * width))) if tail else 0
 
-    return Range(max(float(lows.min()) - room(lows), bounds.low), min(float(highs.max()) + room(highs), bounds.high))
+    return Range(
+        max(float(lows.min()) - headroom(lows), bounds.low), min(float(highs.max()) + headroom(highs), bounds.high)
+    )
 
 
 def bounds_of(network: Network, name: str) -> UsefulRange:

@@ -18,7 +18,7 @@ from bnfold.graph.model import Model
 from bnfold.graph.proto import NodeProto, TensorProto, attribute, set_attribute
 from bnfold.graph.tensors import InMemory
 from bnfold.quantization.calibration import Calibration
-from bnfold.quantization.method.channels import followed_channels
+from bnfold.quantization.method.channels import traced_channels
 from bnfold.quantization.method.factors import Place, with_factors
 from bnfold.quantization.network import Layer, Network
 from bnfold.quantization.plan import Plan
@@ -51,14 +51,14 @@ def with_cheap_factors(plan: Plan) -> Plan:
     network, readers = plan.network, layers_to_scale(plan)
     if not readers:
         return plan
-    channels = followed_channels(network)[1]
+    channels = traced_channels(network)[1]
     names = [
         name
         for name, layers in readers.items()
         if not (name in channels.tensors and channels.scale_of[channels.tensors[name]].all())
         and all(len(network.readers(layer.weight.name)) == 1 for layer in layers)  # a shared weight can't be rescaled
     ]
-    if sum(plan.time_of_a_node(names).values()) > _UNNOTICED_TIME:
+    if sum(plan.elementwise_node_cost(names).values()) > _UNNOTICED_TIME:
         return plan
     return with_factors(plan, [Place(name, len(network.shapes[name]) - 1) for name in names])
 
@@ -70,8 +70,8 @@ def layers_to_scale(plan: Plan) -> dict[str, list[Layer]]:
     if not plan.options.rules.runs_float_nodes:
         return readers
     for step, layer in network.layers.items():
-        is_float_anyway = layer.data not in plan.full.written
-        if step in plan.full.bits and is_float_anyway and _reads_tokens(network, layer):
+        is_float_anyway = layer.data not in plan.all_int8.written
+        if step in plan.all_int8.bits and is_float_anyway and _reads_tokens(network, layer):
             readers.setdefault(layer.data, []).append(layer)
     return readers
 

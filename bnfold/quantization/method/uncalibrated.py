@@ -55,14 +55,14 @@ def _growing(plan: Plan, calibration: Calibration) -> set[str]:
     """The quantized tensors whose peak grows a lot when samples are repeated or cropped to another size."""
     network = plan.network
     split = calibration.split
-    readers = plan.full.readers()
+    readers = plan.all_int8.readers()
     # A tensor with per-row scales adapts at run time, so its growth is harmless.
-    names = set(plan.full.sources) - {
+    names = set(plan.all_int8.sources) - {
         name for name, layers in layers_to_scale(plan).items() if len(layers) == len(readers[name])
     }
     if not (names and dynamic_axes(network.flow, network.batch)):
         return set()
-    batches = list(split.dataset.batches(split.some("calibrate", _SAMPLES), most_samples=1))
+    batches = list(split.dataset.batches(split.evenly_spaced("calibration", _SAMPLES), most_samples=1))
     runner = network.runner()
 
     def peaks(batch: Batch) -> dict[str, float]:

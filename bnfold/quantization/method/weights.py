@@ -18,7 +18,7 @@ _INT8_LIMIT = 127
 
 def round_weights(plan: Plan) -> Plan:
     """Round every quantized weight of a plan to nearest."""
-    limits = {weight: _INT8_LIMIT for weights in plan.weights_alone.values() for weight in weights}
+    limits = {weight: _INT8_LIMIT for weights in plan.weight_only.values() for weight in weights}
     limits |= weight_limits(plan)
     weights = {weight: rounded_to_nearest(plan, weight, limit) for weight, limit in limits.items()}
     return replace(plan, weights=weights)
@@ -29,7 +29,7 @@ def weight_limits(plan: Plan) -> dict[Weight, int]:
 
     Depthwise kernels accumulate in 32 bits on any processor, so they can always use the full int8 range.
     """
-    layers = [layer for step, layer in plan.network.layers.items() if step in plan.full.bits]
+    layers = [layer for step, layer in plan.network.layers.items() if step in plan.all_int8.bits]
     dense = {layer.weight: plan.options.rules.weight_limit for layer in layers if not layer.is_depthwise}
     return {layer.weight: _INT8_LIMIT for layer in layers} | dense
 

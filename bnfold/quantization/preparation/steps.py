@@ -62,13 +62,13 @@ def require_quantizable(model: Model) -> None:
     if float_types(model.proto).isdisjoint((FLOAT, FLOAT16)) or not any(
         node.op_type in LINEAR | RECURRENT | {"Einsum"} for node in nodes
     ):
-        raise no_layers()
+        raise no_layers_error()
     if model.file_bytes > _LARGEST_BYTES:
         cause = "the model is over 1 GiB, and quantizing holds it in memory several times"
         raise InputError(f"{cause}; run `bnfold fuse`, and then onnxruntime's quantize_static")
 
 
-def no_layers() -> InputError:
+def no_layers_error() -> InputError:
     return InputError(
         "the model has no Conv, Gemm or MatMul with stored float weights to quantize; export it in float32"
     )

@@ -12,7 +12,7 @@ from bnfold.quantization.plan import Plan, QuantizedWeight
 from bnfold.quantization.writing.builder import Builder
 
 
-class WeightsAlone:
+class WeightOnlyWriter:
     """Writes the nodes that dequantize the weights of weight-only nodes.
 
     `of_layers` holds the weights of the quantized layers. A node that reads the same weight shares their integers.
@@ -24,7 +24,7 @@ class WeightsAlone:
         self._new = new
         self._integers = {**plan.weights, **of_layers}
         # A float layer needs these weights in float, so an integer copy would only make the file larger.
-        in_float = plan.network.layers.keys() - plan.placement.bits.keys() - plan.weights_alone.keys()
+        in_float = plan.network.layers.keys() - plan.placement.bits.keys() - plan.weight_only.keys()
         self._float_weights = {plan.network.layers[step].weight.name for step in in_float}
 
     def nodes_for(self, node: NodeProto) -> Iterator[NodeProto]:
