@@ -1,4 +1,4 @@
-"""Measures what verification can see: the errors of correct folds in each type, and the smallest fault it catches.
+"""Measures how sensitive verification is: the errors of correct folds in each type, and the smallest fault caught.
 
 python benchmarks/accuracy.py [--every-layer] MODEL.onnx ...
 """
@@ -15,11 +15,12 @@ import bnfold
 # The reference evaluator, which runs a float64 Conv, is too slow for larger models.
 SMALL_BYTES = 10**6
 FAULTS = [factor * 10.0**power for power in range(-2, -15, -1) for factor in (5, 2, 1)]
-# A channel whose weights are smaller than this, beside its bias, is a constant for every input.
+# A channel whose weights are smaller than this fraction of its bias is dead: its output is the same for any input.
 LIVE = 1e-10
 
 
 def retyped(path, elem_type):
+    """Loads a float32 model, and converts all its floats to another element type."""
     model = onnx.version_converter.convert_version(onnx.load(path), 22)
     model.ir_version = 10
     constants = [node.attribute[0].t for node in model.graph.node if node.op_type == "Constant"]
@@ -37,6 +38,7 @@ def retyped(path, elem_type):
 
 
 def forms(path):
+    """Yields a model in each float type that it can be run in, with the type's name."""
     yield "float32", onnx.load(path)
     yield "float16", convert_float_to_float16(onnx.load(path), keep_io_types=True)
     if onnx.load(path).ByteSize() < SMALL_BYTES:
@@ -50,11 +52,13 @@ def folded_convs(result):
 
 
 def is_caught(original, fused, conv, fault):
-    """Whether a fault in the weights of a Conv's faintest live channel is caught, and located there."""
+    """Whether `verify` finds and locates a relative error of `fault` in the Conv's smallest live channel."""
     stored = {tensor.name: tensor for tensor in fused.graph.initializer}
-    tensor, right = stored[conv.input[1]], stored[conv.input[1]].raw_data
+    tensor = stored[conv.input[1]]
+    right = tensor.raw_data
     weights = numpy_helper.to_array(tensor)
-    wide, bias = weights.astype(np.float64), numpy_helper.to_array(stored[conv.input[2]]).astype(np.float64)
+    wide = weights.astype(np.float64)
+    bias = numpy_helper.to_array(stored[conv.input[2]]).astype(np.float64)
     norms = np.linalg.norm(wide.reshape(len(wide), -1), axis=1)
     # Subnormal numbers have too few digits to hold a small fault.
     smallest = np.finfo(np.float16).smallest_normal * wide[0].size ** 0.5 * (weights.dtype == np.float16)
@@ -67,6 +71,7 @@ def is_caught(original, fused, conv, fault):
 
 
 def smallest_caught(original, fused, conv):
+    """Finds the smallest of FAULTS that is caught in a Conv, by bisection."""
     low, high = -1, len(FAULTS)
     while high - low > 1:
         middle = (low + high) // 2
@@ -93,7 +98,7 @@ def main():
             figures = [max((found.error for found in part), default=0) for part in parts]
             convs = folded_convs(result)
             figures.append(max(smallest_caught(model, result.model, conv) for conv in (convs[0], convs[-1])))
-            print(f"| {path} | {name} | {' | '.join(f'{each:.1e}' for each in figures)} |", flush=True)
+            print(f"| {path} | {name} | {' | '.join(f'{figure:.1e}' for figure in figures)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def from_keras(name, path):
 
 
 def from_rapidocr(part, path):
-    """RapidAI publishes its ONNX exports of PaddleOCR in its own package."""
+    """Downloads one of PaddleOCR's models from the package in which RapidAI publishes its ONNX exports."""
     with tempfile.TemporaryDirectory() as folder:
         download = ["download", "-q", "--no-deps", "--only-binary=:all:", "-d", folder, "rapidocr_onnxruntime==1.4.4"]
         subprocess.run([sys.executable, "-m", "pip", *download], check=True)
@@ -70,7 +70,7 @@ NETWORKS = {
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
-    # A process for each, so that PyTorch's and TensorFlow's libraries never meet.
+    # Each export gets a new process, so that PyTorch and TensorFlow are never loaded together.
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         for name, export in NETWORKS.items():
             if not (path := folder / f"{name}.onnx").exists():

@@ -28,7 +28,8 @@ VERIFIED, EQUALIZED = "bnfold, verified", "bnfold, equalized and verified"
 EVERY_TOOL = ["bnfold", "cp", VERIFIED, *PEERS]
 SAMPLE = str(Path(__file__).parents[1] / "sample_models" / "mobilenet.onnx")
 START_UP = "tiny_1"
-# Each group's runs alternate with each other and with START_UP, so that a drift of the machine hits them all alike.
+# Each group lists pairs of a model and a tool. Their runs alternate with each other and with START_UP, so that a change
+# in the machine's speed affects them all alike.
 GROUPS = {
     "sample": [(SAMPLE, tool) for tool in EVERY_TOOL if tool != "cp"],
     "half_gb": [("half_gb", tool) for tool in EVERY_TOOL],
@@ -46,6 +47,8 @@ GROUPS = {
 
 
 class Run(NamedTuple):
+    """One measurement. `left` is the number of normalizations left in the result, or else "failed" or "capped"."""
+
     seconds: float
     mebibytes: float
     left: int | str
@@ -73,6 +76,7 @@ def count_normalizations(path):
 
 
 def measure(tool, source, folder, helper):
+    """Runs a tool on a model once, as a process of its own, and returns the Run."""
     target = folder / "out" / source.name
     target.parent.mkdir()
     os.sync()  # so that no tool pays for writing out what the one before it left in the cache
@@ -91,6 +95,7 @@ def measure(tool, source, folder, helper):
 
 
 def run_group(entries, rounds, helper):
+    """Measures each pair of a model and a tool in alternating rounds. Returns its median time and its peak memory."""
     runs = {entry: [] for entry in ((START_UP, entries[0][1]), *entries)}
     with tempfile.TemporaryDirectory() as scratch:
         paths = {name: Path(name) if name.endswith(".onnx") else Path(scratch, f"{name}.onnx") for name, _ in runs}
@@ -110,6 +115,7 @@ def run_group(entries, rounds, helper):
 
 
 def ratios(results, start_up):
+    """Yields sentences that compare a group's first entry with its other tools and models."""
     name, subject = next(iter(results))
     (_, ours), *larger = [(model, run.seconds) for (model, tool), run in results.items() if tool == subject]
     ran = {tool: run.seconds for (_, tool), run in results.items() if run.left != "failed"}
@@ -129,8 +135,9 @@ def ratios(results, start_up):
 
 
 def network_table(paths, rounds, helper):
-    """Each network's time as a multiple of onnxruntime's, and the median and the worst of those."""
-    tools, rows = ("bnfold", VERIFIED, EQUALIZED), []
+    """Yields a table of each network's time as a multiple of onnxruntime's, with the median and the worst."""
+    tools = ("bnfold", VERIFIED, EQUALIZED)
+    rows = []
     yield "| Network | onnxruntime, seconds | `--no-verify` | Verified | `--equalize`, verified |"
     yield "|---|--:|--:|--:|--:|"
     for path in paths:

@@ -45,13 +45,17 @@ def runner(path):
 
 
 def row(original, inputs, folder):
-    runs, added = [runner(original)], 0
+    """Quantizes each variant of a model, and returns the cells of its table row."""
+    runs = [runner(original)]
+    added = 0
     for flags, per_channel in VARIANTS.values():
         result = bnfold.fuse(original, folder / "variant.onnx", **flags)
         added += result.equalization.nodes_added if result.equalization else 0
         quantize(result.output, inputs[:CALIBRATION], per_channel)
         runs.append(runner(result.output))
-    signal, noise, seconds = 0, np.zeros(len(VARIANTS)), np.zeros((TEST, len(VARIANTS)))
+    signal = 0
+    noise = np.zeros(len(VARIANTS))
+    seconds = np.zeros((TEST, len(VARIANTS)))
     for number, batch in enumerate(inputs[CALIBRATION:]):
         expected = runs[0](batch)
         signal += np.square(expected).sum()
@@ -61,7 +65,7 @@ def row(original, inputs, folder):
             seconds[number, variant] = time.perf_counter() - start
             noise[variant] += np.square(actual - expected).sum()
     slowdown = np.median(seconds[:, 2] / seconds[:, 0])
-    return [*(f"{each:.1f}" for each in 10 * np.log10(signal / noise)), str(added), f"{slowdown:.2f}"]
+    return [*(f"{level:.1f}" for level in 10 * np.log10(signal / noise)), str(added), f"{slowdown:.2f}"]
 
 
 def main():

@@ -23,7 +23,7 @@ def unchanged(plan, *_):
     return plan
 
 
-# In the order in which they are added, each with what stands in for it until then.
+# The steps in the order in which they are added. Each has its module, its name, and a stub that disables it.
 ADDED = {
     "+ fitting": (method, "fit_layers", unchanged),
     "+ balancing": (method, "balance_channels", unchanged),
@@ -34,6 +34,7 @@ ADDED = {
 
 
 def levels_of(path, feeds):
+    """Yields the signal-to-noise ratio with no step, and then with each further step."""
     with tempfile.TemporaryDirectory() as folder:
         inputs, output = Path(folder, "inputs"), Path(folder, "int8.onnx")
         inputs.mkdir()

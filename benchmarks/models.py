@@ -68,7 +68,7 @@ def blocks(path, count, channels, external=False):
 
 
 def residual_chain(path, count):
-    """Pre-activation blocks: every other normalization can't fold, and lies on the same long trunk."""
+    """Writes a chain of pre-activation blocks. Every other normalization lies on the long trunk, and can't fold."""
     b = Builder(path, (1, 4, 4, 4))
     y = b.conv("x", 4, 4)
     for _ in range(count):
@@ -77,7 +77,7 @@ def residual_chain(path, count):
 
 
 def dense_block(path, count):
-    """Each layer adds one channel to a running Concat."""
+    """Writes a DenseNet block, in which each layer adds one channel to a running Concat."""
     b = Builder(path, (1, 4, 4, 4))
     y = b.conv("x", 4, 4)
     for channels in range(4, 4 + count):
@@ -87,7 +87,7 @@ def dense_block(path, count):
 
 
 def large_image(path):
-    """A segmentation network's shape: few channels, at full size, with a skip connection."""
+    """Writes a model shaped like a segmentation network: few channels, at full size, with a skip connection."""
     b = Builder(path, (1, 3, 2048, 2048))
     skip = b.conv_bn(b.conv_bn("x", 3, 16), 16, 16)
     low = b.conv_bn(b.conv_bn(skip, 16, 32, stride=2), 32, 16)
@@ -96,7 +96,7 @@ def large_image(path):
 
 
 def many_outputs(path, count):
-    """A chain of blocks, each of which is an output too."""
+    """Writes a chain of blocks, each of which is an output too."""
     b, outputs = Builder(path, (1, 4, 4, 4)), ["x"]
     for _ in range(count):
         outputs.append(b.conv_bn(outputs[-1], 4, 4))
@@ -111,10 +111,8 @@ def resnet50(path):
             stride = 2 if number == 0 and width > 64 else 1
             body = b.conv_bn(b.conv_bn(y, channels, width, 1), width, width, 3, stride)
             shortcut = y if number else b.conv_bn(y, channels, 4 * width, 1, stride, relu=False)
-            y, channels = (
-                b.node("Relu", b.node("Add", b.conv_bn(body, width, 4 * width, 1, relu=False), shortcut)),
-                4 * width,
-            )
+            y = b.node("Relu", b.node("Add", b.conv_bn(body, width, 4 * width, 1, relu=False), shortcut))
+            channels = 4 * width
     features = b.node("Flatten", b.node("GlobalAveragePool", y))
     b.save(b.node("Gemm", features, b.weights(1000, channels), transB=1), rank=2)
 

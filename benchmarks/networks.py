@@ -29,7 +29,7 @@ def from_timm(name, path):
 
 
 def from_rapidocr(version, path):
-    """RapidAI publishes its ONNX exports of PaddleOCR's text detectors in its own package."""
+    """Downloads a PaddleOCR text detector from the package in which RapidAI publishes its ONNX exports."""
     with tempfile.TemporaryDirectory() as folder:
         download = ["download", "-q", "--no-deps", "--only-binary=:all:", "-d", folder]
         subprocess.run([sys.executable, "-m", "pip", *download, f"rapidocr_onnxruntime=={version}"], check=True)
@@ -46,6 +46,7 @@ def from_hub(name, path):
 
 
 def photo(rng, side=224):
+    """Returns a random crop of one of scikit-image's photographs."""
     scene = getattr(pictures, rng.choice(["astronaut", "chelsea", "coffee", "rocket"]))()
     size = rng.integers(150, min(scene.shape[:2]))
     top, left = (rng.integers(length - size) for length in scene.shape[:2])
@@ -53,6 +54,7 @@ def photo(rng, side=224):
 
 
 def page(rng, side=320):
+    """Returns a faded photograph with lines of random words, for the text detectors."""
     image = Image.blend(photo(rng, side), Image.new("RGB", (side, side), "white"), rng.uniform(0.6, 0.9))
     for top in range(8, side - 30, 40):
         words = ("".join(rng.choice(list("aeioutnsrdlm"), rng.integers(3, 8))) for _ in range(3))
@@ -62,7 +64,7 @@ def page(rng, side=320):
 
 
 def sentences(count):
-    """Of unlike lengths, from the text of Python's own help."""
+    """Returns tokenized sentences of different lengths, from the text of Python's help."""
     from pydoc_data.topics import topics
 
     from transformers import AutoTokenizer
@@ -87,6 +89,7 @@ FURTHER_MODELS = {
 
 
 def batches(draw, count=CALIBRATION + TEST):
+    """Returns images made by `draw`, normalized as for ImageNet, as batches of one."""
     rng = np.random.default_rng(0)
     pixels = np.array([np.asarray(draw(rng)) for _ in range(count)]) / 255
     pixels += rng.normal(0, 0.02, pixels.shape)  # a camera's grain

@@ -39,7 +39,7 @@ def onnxruntime(source, target):
 
 
 def plain_run(source, _):
-    """No peer, but a yardstick: one run of the model, in onnxruntime as it comes."""
+    """Runs the model once in a default onnxruntime session, as a baseline for memory."""
     import numpy as np
     import onnxruntime
 

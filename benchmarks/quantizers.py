@@ -25,7 +25,7 @@ def with_bnfold(source, target, feeds, _):
 
 
 def preprocessed(source, target):
-    """A scale for each channel needs opset 13."""
+    """Prepares a model for onnxruntime's quantizer, at opset 13 or later, which per-channel scales need."""
     model = onnx.load(source)
     onnx.save(onnx.version_converter.convert_version(model, max(13, model.opset_import[0].version)), target)
     quant_pre_process(target, target, skip_symbolic_shape=True)
@@ -39,7 +39,8 @@ def with_quantize_static(source, target, feeds, _):
 
 
 def with_nncf(source, target, feeds, is_transformer):
-    model, kind = onnx.load(preprocessed(source, target)), nncf.ModelType.TRANSFORMER if is_transformer else None
+    model = onnx.load(preprocessed(source, target))
+    kind = nncf.ModelType.TRANSFORMER if is_transformer else None
     with contextlib.redirect_stdout(io.StringIO()):
         onnx.save(
             nncf.quantize(model, nncf.Dataset(feeds), preset=nncf.QuantizationPreset.MIXED, model_type=kind), target
@@ -57,12 +58,16 @@ def main():
     models = chosen_models(__doc__, MODELS | FURTHER_MODELS)
     print("| Model | Tool | dB | Int8 share | Size | Latency | Seconds to quantize |\n|---|---|--:|--:|--:|--:|--:|")
     for path, draw in models.items():
-        feeds, is_transformer = feeds_for(path, draw, GIVEN + TEST), draw is sentences
-        for name, tool in (TOOLS | {"`quantize_dynamic`": with_quantize_dynamic} if is_transformer else TOOLS).items():
+        feeds = feeds_for(path, draw, GIVEN + TEST)
+        is_transformer = draw is sentences
+        tools = TOOLS | {"`quantize_dynamic`": with_quantize_dynamic} if is_transformer else TOOLS
+        for name, tool in tools.items():
             with tempfile.TemporaryDirectory() as folder:
                 start = time.perf_counter()
                 tool(path, target := Path(folder, "int8.onnx"), feeds[:GIVEN], is_transformer)
-                seconds, model, size = time.perf_counter() - start, onnx.load(target), target.stat().st_size
+                seconds = time.perf_counter() - start
+                model = onnx.load(target)
+                size = target.stat().st_size
             level, latency = decibels_and_latency(onnx.load(path), model, feeds[GIVEN:])
             ratios = " | ".join(
                 f"{ratio:.2f}" for ratio in (int8_share(model, feeds[0]), size / path.stat().st_size, latency)

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+# The number of samples that each quantizer gets.
 GIVEN = 64
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger")
 
@@ -19,22 +20,29 @@ def session(model, optimize=True):
 
 
 def decibels_and_latency(original, quantized, feeds):
-    """Both in default sessions, which take turns. The latency is relative to the original's."""
-    sessions, signal, noise, ratios = [session(original), session(quantized)], 0, 0, []
+    """Returns the quantized model's signal-to-noise ratio, and its latency relative to the original's.
+
+    Both models run in default sessions, in turn on each sample.
+    """
+    sessions = [session(original), session(quantized)]
+    signal = noise = 0
+    ratios = []
     for feed in feeds:
         outputs, seconds = [], []
         for opened in sessions:
             start = time.thread_time()
             outputs.append(np.float64(opened.run(None, feed)[0]))
             seconds.append(time.thread_time() - start)
-        signal, noise = signal + np.square(outputs[0]).sum(), noise + np.square(outputs[1] - outputs[0]).sum()
+        signal += np.square(outputs[0]).sum()
+        noise += np.square(outputs[1] - outputs[0]).sum()
         ratios.append(seconds[1] / seconds[0])
     return 10 * np.log10(signal / noise), np.median(ratios)
 
 
 def int8_share(model, feed):
-    """Of the multiply-adds, those in layers that onnxruntime has an integer kernel for."""
-    nodes, probed = model.graph.node, onnx.ModelProto.FromString(model.SerializeToString())
+    """Returns the share of the multiply-adds that are in layers for which onnxruntime has an integer kernel."""
+    nodes = model.graph.node
+    probed = onnx.ModelProto.FromString(model.SerializeToString())
     layers = [node for node in nodes if node.op_type in LAYERS]
     names = sorted({name for node in layers for name in (*node.input[:2], node.output[0])})
     probed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)

@@ -1,4 +1,4 @@
-"""The other end of `process.Child`. It calls the functions that it is sent, and ends when its parent does."""
+"""The main loop of the process that `process.Child` starts. It runs the calls that it is sent."""
 
 import gc
 import os
@@ -21,13 +21,17 @@ _ASK: ContextVar[Callable[[object], Any]] = ContextVar("ask the parent")
 
 
 def ask_parent(question: object) -> Any:
-    """Waits for the parent's answer. Only a function that `Child.call_and_answer` called may ask, in its own thread."""
+    """Sends a question to the parent process, and waits for the answer.
+
+    Only a function that was called through `Child.call_and_answer` may ask, and only from the thread that runs it.
+    """
     return _ASK.get()(question)
 
 
 def main() -> None:
+    """Serves the parent's calls, which come pickled on stdin, until the parent closes that pipe."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
-    # Libraries may print or read, so move the pipes away from the standard descriptors.
+    # Libraries may use stdin and stdout, so the pipes move to other descriptors.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     for descriptor in (0, 1):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
@@ -37,7 +41,7 @@ def main() -> None:
         replies.flush()
 
     gc.disable()  # imports leave no garbage
-    with suppress(Exception):  # the call imports it again, and reports the error
+    with suppress(Exception):  # if this fails, the first call imports the module again and reports the error
         import_module(sys.argv[1])
         import_module("bnfold.runtime.sessions").warm_up()
     gc.freeze()
@@ -68,6 +72,7 @@ def main() -> None:
 
 
 def _for_the_parent(error: Exception) -> Exception:
+    """Converts an exception to one that the parent can show as a one-line message."""
     if isinstance(error, BnfoldError):
         return error
     if isinstance(error, MemoryError):

@@ -19,13 +19,14 @@ from bnfold.runtime.limits import BRIEF_LOOP_SECONDS, loop_deadline
 from bnfold.runtime.sessions import Cause, RunError, Session, options_for_many_runs, session_options
 
 _FEEDABLE = {*NATIVE, TensorProto.STRING}
-# One for each of the two models, which take turns on one input after another.
+# Usually two sessions stay open: one for each of the two models, which run in turn on each input.
 _OPEN_SESSIONS = 2
-# A limit on memory, for the stages of one model and their edited versions.
+# For many runs, the sessions of all of a model's stages and their edited versions stay open, up to this number.
 _OPEN_FOR_MANY_RUNS = 256
 
 Values = dict[str, Any]
-# For many runs, sessions stay open. For runs in threads, they are also optimized, and have one thread each.
+# How an engine will be used. For "many" runs, its sessions stay open. For runs "in threads", they also use
+# onnxruntime's optimizations, and have one thread each.
 Runs = Literal["few", "many", "in threads"]
 _Key = tuple[tuple[Step, ...], Hashable]
 _Opened = tuple[Session, dict[str, Array]]
@@ -48,24 +49,34 @@ class _Job:
 
 
 class Engine:
+    """Evaluates parts of a graph, and caches the sessions for them.
+
+    `loop_seconds` limits a run that has a Loop. Without `use_runtime`, as after a crash of onnxruntime, only the
+    reference evaluator runs.
+    """
+
     def __init__(
         self, custom_ops: Sequence[Path], loop_seconds: float, use_runtime: bool = True, runs: Runs = "few"
     ) -> None:
-        self._optimizes, self._lock = runs == "in threads", Lock()
-        self.loop_seconds, self.use_runtime = loop_seconds, use_runtime
+        self._optimizes = runs == "in threads"
+        self._lock = Lock()
+        self.loop_seconds = loop_seconds
+        self.use_runtime = use_runtime
+        # The operators that had to run in the reference evaluator, as an ordered set.
         self.referenced_operators: dict[str, None] = {}
         # Steps that hit a limit of time or memory, by graph and position. They are not tried again.
         self.over_limit: dict[tuple[Dataflow, int], Missing] = {}
         self.most_sessions = _OPEN_SESSIONS if runs == "few" else _OPEN_FOR_MANY_RUNS
-        # With more weights than this in them, no more sessions stay open than the two models need.
+        # If the open sessions hold more bytes of weights than this, all but the latest two are closed.
         self.most_weight_bytes: int | None = None
-        # How many times as large as the inputs the largest tensor is, once that has been measured.
+        # The size of the model's largest tensor divided by that of its inputs, once that has been measured.
         self.growth: float | None = None
-        # How many threads a new session for few runs gets, by the bytes that it is fed. 0 is one for each core.
+        # Gives the number of threads for a new session for few runs, from the bytes that it is fed. 0 means one for
+        # each core.
         self.threads_for: Callable[[int], int] = lambda _: 0
         self._few_runs = cache(lambda threads: session_options(custom_ops, threads=threads))
         self._many_runs = None if runs == "few" else cache(partial(options_for_many_runs, custom_ops, self._optimizes))
-        self._few_runs(0)  # reports a wrong --custom-ops
+        self._few_runs(0)  # raises now if a --custom-ops library can't be loaded
         self._sessions: dict[_Key, _Opened] = {}
 
     def evaluate(
@@ -77,23 +88,25 @@ class Engine:
         precision: Precision,
         synthetic: bool = False,
     ) -> Values:
-        """The wanted tensors. One that can't be computed is a Missing, and doesn't stop the others.
+        """Runs these steps on the `given` values, and returns the `wanted` tensors.
 
-        `synthetic` values may keep a valid Loop from ending, so they get little time, and a timeout is not remembered.
+        A tensor that can't be computed is a Missing, and doesn't stop the others. Pass `synthetic` for made-up values,
+        on which a valid Loop may never end. A Loop then gets little time, and a timeout is not held against it later.
         """
         values = {name: given[name] for step in steps for name in step.reads if name in given}
         self._evaluate(_Job(flow, precision, synthetic), steps, set(wanted), values)
         return {name: values[name] for name in wanted}
 
     def close_sessions(self, having: Set[Step] | None = None) -> None:
-        """All of them, or those that have one of these steps."""
+        """Closes all cached sessions or, with `having`, those that contain one of these steps."""
         with self._lock:
             for key in [key for key in self._sessions if having is None or not having.isdisjoint(key[0])]:
                 del self._sessions[key]
 
     def _evaluate(self, job: _Job, steps: Sequence[Step], wanted: set[str], values: Values) -> None:
-        """Run the steps together. If that fails, run them in halves until each failure is traced to one step."""
-        runnable, made = [], set[str]()
+        """Runs the steps together. If that fails, bisects them until each failure is traced to one step."""
+        runnable = []
+        made: set[str] = set()
         for step in steps:
             needed = [name for name in step.reads if name not in made and not job.flow.is_constant(name)]
             missing = first_missing(values[name] if name in values else undefined(name) for name in needed)
@@ -121,6 +134,7 @@ class Engine:
         self._evaluate(job, second, wanted, values)
 
     def _in_runtime(self, job: _Job, steps: Sequence[Step], feeds: Values, outputs: list[str]) -> Values:
+        """Runs the steps in one onnxruntime session, which is cached if it can be used again. Raises RunError."""
         if not self.use_runtime:
             raise RunError(Cause.NO_KERNEL, "onnxruntime crashed")
         types = tuple(elem_type_of(feed) if isinstance(feed, np.ndarray) else None for feed in feeds.values())
@@ -135,13 +149,14 @@ class Engine:
             proto, weights = extract(job.flow, steps, feeds, outputs, job.precision, not self._optimizes)
             threads = self.threads_for(total_bytes((feeds | weights).values()))
             session = Session(proto, self._many_runs(shares_an_arena) if self._many_runs else self._few_runs(threads))
-        # Adjusted constants differ each time, and a second run would draw other random numbers than the first.
+        # A session is not cached if its constants are adjusted anew for each run, or if it has random nodes, whose
+        # second run would draw different numbers.
         if not (job.precision.adjust or session.is_random):
             self._keep(key, (session, weights))
         return session.run(outputs, feeds | weights, BRIEF_LOOP_SECONDS if job.synthetic else self.loop_seconds)
 
     def _keep(self, key: _Key, opened: _Opened | None) -> None:
-        """Make room for a session by closing those that were used longest ago."""
+        """Closes the least recently used sessions to make room for one more, and caches `opened` if it is given."""
         with self._lock:
             self._sessions.pop(key, None)
             while len(self._sessions) >= self.most_sessions or self._holds_too_many_weights():
@@ -155,7 +170,7 @@ class Engine:
         return sum(total_bytes(weights.values()) for _, weights in self._sessions.values()) > self.most_weight_bytes
 
     def _run_another_way(self, job: _Job, step: Step, feeds: Values, outputs: list[str], error: RunError) -> Values:
-        """Try other ways to run a step that onnxruntime can't run as it was given."""
+        """Tries the fallbacks for a step that failed in onnxruntime. If none works, the outputs are Missing."""
         missing = Missing(f"{step} {error.cause.value} ({error})", is_models_fault=error.cause == Cause.INVALID)
         is_standard = "::" not in step.op or "ai.onnx" in step.op or job.flow.callee(step.proto) is not None
         if error.cause in (Cause.TIMEOUT, Cause.OUT_OF_MEMORY):
@@ -170,7 +185,7 @@ class Engine:
         return dict.fromkeys(outputs, missing)
 
     def _in_float16(self, job: _Job, step: Step, feeds: Values, outputs: list[str]) -> Values:
-        """A custom operator of a float16 model may have no kernel for float32."""
+        """Runs a step in float16 rather than float32, for a custom operator that has no float32 kernel."""
         narrowed = {
             name: value.astype(np.float16) if getattr(value, "dtype", None) == np.float32 else value
             for name, value in feeds.items()

@@ -23,7 +23,8 @@ from bnfold.graph.proto import (
 )
 from bnfold.graph.tensors import LARGE_BYTES, FileSpan
 
-# The oldest that allows initializers outside the inputs, and the newest that every supported onnxruntime reads.
+# The range of IR versions for an extracted model: from the oldest that allows initializers that are not inputs, to the
+# newest that every supported onnxruntime reads.
 _IR_VERSIONS = (4, 10)
 
 
@@ -35,7 +36,10 @@ def extract(
     precision: Precision,
     feeds_weights: bool = True,
 ) -> tuple[ModelProto, dict[str, Array]]:
-    """A model of these steps, and its large constants. Those are fed as inputs, which spares protobuf their bytes."""
+    """Builds a model of these steps. Returns it, with the large constants that must be fed to it as inputs.
+
+    Feeding them avoids copying their bytes into protobuf. Without `feeds_weights`, they stay initializers.
+    """
     source = flow.model.proto
     model = ModelProto(ir_version=min(max(source.ir_version, _IR_VERSIONS[0]), _IR_VERSIONS[1]))
     model.opset_import.extend(source.opset_import)
@@ -68,7 +72,10 @@ def extract(
 
 
 def with_weights_in_place(model: Model, file_name: str) -> ModelProto:
-    """The model, with its own file as the external data of its large tensors. onnxruntime maps those unread."""
+    """Returns a copy of the model whose large tensors are external data, located in the model's own file.
+
+    onnxruntime then memory-maps them, so nothing has to read or copy them first.
+    """
     proto = ModelProto()
     proto.CopyFrom(model.proto)
     for tensor in stored_tensors(proto):
@@ -81,7 +88,7 @@ def with_weights_in_place(model: Model, file_name: str) -> ModelProto:
 
 
 def seed_random_nodes(model: ModelProto) -> None:
-    """Two models can only be compared if they draw the same numbers."""
+    """Gives each unseeded random node the same seed, so that two models draw the same numbers."""
     for node in all_nodes(model):
         if node.op_type in RANDOM and attribute(node, "seed") is None:
             set_attribute(node, "seed", 1.0)
@@ -90,7 +97,10 @@ def seed_random_nodes(model: ModelProto) -> None:
 
 
 def _correct_spatial(flow: Dataflow, node: NodeProto) -> None:
-    """MXNet exports say spatial=0 and mean one value for each channel. onnxruntime refuses to run that as it is."""
+    """Sets spatial=1 on a BatchNormalization that has spatial=0 with per-channel parameters.
+
+    MXNet exports such nodes, and onnxruntime refuses to run them.
+    """
     if node.op_type == "BatchNormalization" and attribute(node, "spatial") == 0 and node.input[1:]:
         scale = flow.initializer_of(node.input[1])
         if scale is not None and len(scale.dims) == 1:
@@ -98,7 +108,7 @@ def _correct_spatial(flow: Dataflow, node: NodeProto) -> None:
 
 
 def _input_for(flow: Dataflow, name: str, value: Any) -> ValueInfoProto:
-    """An input of the value's type and of any shape, so that one session serves every size."""
+    """Declares an input of the value's type and of any shape, so that one session serves every size."""
     declared = ValueInfoProto(name=name)
     if isinstance(value, np.ndarray):
         declared.type.tensor_type.elem_type = elem_type_of(value)

@@ -13,20 +13,26 @@ from pathlib import Path
 if sys.platform == "linux":
     import resource
 
-# docs/reference.md states these limits. A run with a Loop gets this long, and a second more for every 5 MB of weights.
-LOOP_SECONDS, _WEIGHT_BYTES_PER_SECOND = 20.0, 5e6
-# For a Loop on synthetic values, and for every Loop once one has run out of time.
+# A run with a Loop gets this long, and a second more for every 5 MB of weights. docs/reference.md states the limits.
+LOOP_SECONDS = 20.0
+_WEIGHT_BYTES_PER_SECOND = 5e6
+# The time for a Loop on synthetic values, and for every Loop after one has timed out.
 BRIEF_LOOP_SECONDS = 1.0
-# onnxruntime stops only between two nodes, so the last one gets half of a Loop's time.
+# How long a run may go on after it is told to stop. onnxruntime stops only between two nodes.
 _SECONDS_TO_STOP = LOOP_SECONDS / 2
-# onnxruntime aborts if one of a Loop's many small allocations fails, so a Loop is stopped this far before that.
-# It would have to take over 6 GB a second to get there between two looks.
-_BYTES_TO_STOP, _POLL_SECONDS = 1 << 27, 0.02
+# onnxruntime aborts if one of a Loop's many small allocations fails, so a Loop is stopped when this much memory is
+# left. To use that up between two polls, it would have to allocate over 6 GB a second.
+_BYTES_TO_STOP = 1 << 27
+_POLL_SECONDS = 0.02
 # The exit code of a process whose run went on after it was told to stop.
 STUCK = 75
-# A weight may be held widened, in both models. A first layer may make 64 channels of 3, and a dozen such tensors live.
-_BASE_BYTES, _BYTES_PER_WEIGHT_BYTE, _BYTES_PER_INPUT_BYTE = 3 << 29, 2 * 2, 12 * 64 // 3
-# The limit counts reserved memory, and so a thread's 8 MiB of stack in each of five sessions.
+# The memory limit is the sum of this base and of the three terms below.
+_BASE_BYTES = 3 << 29
+# Each weight may be held at twice its width, in each of two models.
+_BYTES_PER_WEIGHT_BYTE = 2 * 2
+# A first layer may turn 3 channels into 64, and a dozen tensors of that size may be alive at once.
+_BYTES_PER_INPUT_BYTE = 12 * 64 // 3
+# The limit also counts reserved memory: each of five sessions has a thread for each core, with 8 MiB of stack.
 _BYTES_PER_CORE = 5 << 23
 
 
@@ -36,7 +42,10 @@ def loop_seconds(weight_bytes: int) -> float:
 
 @contextmanager
 def loop_deadline(operators: Container[str], seconds: float, stop: Callable[[], None]) -> Iterator[None]:
-    """Stop a run with a Loop after `seconds`, or when memory is nearly used up. If it goes on, end the process."""
+    """Calls `stop` if a run with a Loop takes over `seconds`, or nearly uses up the memory.
+
+    If the run still goes on, the process exits with STUCK. A run without a Loop is not watched.
+    """
     finished, end = threading.Event(), time.monotonic() + seconds
 
     def watch() -> None:
@@ -57,7 +66,10 @@ def loop_deadline(operators: Container[str], seconds: float, stop: Callable[[], 
 
 @contextmanager
 def memory_limit(weight_bytes: int, input_bytes: int) -> Iterator[None]:
-    """Make an allocation past the limit fail. Otherwise the system would grant it, and kill the process later."""
+    """Limits the process's memory, on Linux, to what a model and inputs of these sizes should need.
+
+    An allocation past the limit then fails at once. Otherwise the system would grant it, and kill the process later.
+    """
     if sys.platform != "linux":  # no other system applies this limit to mapped memory
         yield
         return

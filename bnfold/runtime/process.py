@@ -24,13 +24,15 @@ _DEFAULT_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     # onnxruntime would otherwise keep a device id and a database of events in the home folder, and send them.
     "ORT_DISABLE_TELEMETRY": "1",
-    # By default, glibc maps and zeroes the memory of each small tensor anew, and later keeps that of large ones.
+    # By default, glibc maps and zeroes fresh memory for each small tensor. Its thresholds then adapt, and it holds on
+    # to the memory of large ones. Fixed thresholds avoid both.
     "MALLOC_MMAP_THRESHOLD_": str(1 << 22),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 25),
     # With huge pages, new memory takes far fewer page faults.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
-# Imports bnfold from where this process has it, and nothing else from there.
+# The child's start-up script. It imports bnfold from where this process found it, without adding that folder to the
+# import path.
 _START = """
 import importlib.machinery, importlib.util, sys
 spec = importlib.machinery.PathFinder.find_spec("bnfold", [sys.argv.pop(1)])
@@ -38,11 +40,15 @@ sys.modules["bnfold"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["bnfold"])
 importlib.import_module("bnfold.runtime.child").main()
 """
+# Within `reusing_children`, the idle processes that the next Child can take over.
 _SPARES: ContextVar["list[subprocess.Popen[bytes]] | None"] = ContextVar("spare processes", default=None)
 
 
 class CrashError(Exception):
-    """The child gave no result. `in_runtime` means that onnxruntime crashed, not that memory or time ran out."""
+    """The child process ended without a result.
+
+    `in_runtime` is true if onnxruntime crashed, and false if memory or time ran out.
+    """
 
     def __init__(self, message: str, in_runtime: bool = False) -> None:
         super().__init__(message)
@@ -50,27 +56,29 @@ class CrashError(Exception):
 
 
 class Child(AbstractContextManager["Child"]):
-    """A process that lives as long as this context. It imports the module `preload` while it waits for a call."""
+    """A child process, which lives as long as this context. It imports `preload` while it waits for a call."""
 
     def __init__(self, progress: "Progress", preload: str = "bnfold") -> None:
-        self._preload, self._progress = preload, progress
+        self._preload = preload
+        self._progress = progress
         self._process: subprocess.Popen[bytes] | None = None
         self._meanwhile: list[Callable[[], object]] = []
 
     def __exit__(self, *_: object) -> None:
-        process, self._process, spares = self._process, None, _SPARES.get()
+        process, self._process = self._process, None
+        spares = _SPARES.get()
         if process and spares is not None:
             spares.append(process)
         elif process:
             _end(process)
 
     def start(self) -> "subprocess.Popen[bytes]":
-        """Call this early: the child then imports onnxruntime while the parent does other work."""
+        """Starts the process, if it isn't running. Call this early, so that its imports overlap with other work."""
         if self._process is None and (spares := _SPARES.get()):
             self._process = spares.pop()
         if self._process is None:
             self._process = subprocess.Popen(
-                # -P keeps the current folder, where models lie, from supplying modules.
+                # -P keeps the current folder off the import path, since it may hold untrusted files beside the models.
                 [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2]), self._preload],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -80,7 +88,7 @@ class Child(AbstractContextManager["Child"]):
         return self._process
 
     def during_next_call(self, work: Callable[[], object]) -> None:
-        """This process will do `work` while the child works on the next call."""
+        """Schedules `work` to run in this process while the child works on the next call."""
         self._meanwhile.append(work)
 
     def call(
@@ -99,8 +107,8 @@ class Child(AbstractContextManager["Child"]):
         *arguments: _Arguments.args,
         **keywords: _Arguments.kwargs,
     ) -> _Result:
-        """Like `call`. Whenever the function calls `child.ask_parent`, this process gives it `answer(question)`."""
-        # Only a process that has returned may serve another call.
+        """Like `call`, but the function may use `child.ask_parent`, which then returns `answer(question)`."""
+        # The process is put back only if the call returns, so that one in an unknown state is never reused.
         process, self._process = self.start(), None
         try:
             _send(process, (function, arguments, keywords))
@@ -125,7 +133,7 @@ class Child(AbstractContextManager["Child"]):
 
 @contextmanager
 def reusing_children() -> Iterator[None]:
-    """Within this, a Child takes over the process of the one before it, which saves its start-up."""
+    """Within this context, each Child takes over the process of the one before it, to save the start-up time."""
     if _SPARES.get() is not None:
         yield
         return
@@ -169,5 +177,5 @@ def _crash(code: int) -> CrashError:
 
 
 def _import_path() -> list[str]:
-    """Where this process finds its packages, less the current folder."""
+    """Returns this process's import path, without the current folder."""
     return [entry for entry in sys.path if isinstance(entry, str) and entry not in ("", os.getcwd())]

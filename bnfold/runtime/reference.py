@@ -1,4 +1,4 @@
-"""onnx's reference evaluator, for what onnxruntime has no kernel for: float64 Conv, above all."""
+"""Runs a model in onnx's reference evaluator, for nodes that onnxruntime has no kernel for, such as a float64 Conv."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from bnfold.kernels import batch_norm, batch_norm_train
 
 
 class BatchNormalization(OpRun):
-    """The evaluator's version raises at opset 7, and is wrong at opsets 9 to 13."""
+    """Replaces the evaluator's BatchNormalization, which raises at opset 7 and is wrong at opsets 9 to 13."""
 
     op_domain = ""
 
@@ -33,12 +33,13 @@ class BatchNormalization(OpRun):
 
 
 class ConvTranspose(UngroupedConvTranspose):
-    """The evaluator's version is right only for one group."""
+    """Replaces the evaluator's ConvTranspose, which is correct only for one group."""
 
     op_domain = ""
 
     def _run(self, x: Array, weights: Array, bias: Array | None = None, **attributes: Any) -> tuple[Array]:  # type: ignore[override]
-        groups, run = attributes.pop("group"), super()._run
+        groups = attributes.pop("group")
+        run = super()._run
         biases = [None] * groups if bias is None else np.split(bias, groups)
         parts = zip(np.split(x, groups, 1), np.split(weights, groups), biases, strict=True)
         return (np.concatenate([run(*part, group=1, **attributes)[0] for part in parts], 1),)  # type: ignore[no-untyped-call]

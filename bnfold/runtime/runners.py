@@ -1,4 +1,4 @@
-"""A runner takes a model's inputs, and gives its tensors by name. Everything that runs a model uses one."""
+"""Runners, which take a model's inputs and return its tensors by name. All code that runs a model uses one."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
@@ -23,15 +23,18 @@ from bnfold.runtime.extract import with_weights_in_place
 from bnfold.runtime.limits import loop_seconds
 from bnfold.runtime.sessions import Cause, DoesNotRunError, RunError, Session, session_options
 
-# A guess for the first stage: a first layer that makes 96 channels of 3, at half the side, grows the input so much.
+# A guess at the largest tensor of the first stage, as a multiple of the input. It is the growth in a first layer that
+# turns 3 channels into 96, at half the height and width.
 FIRST_GROWTH = 8
 # Up to this size, a model's stages stay loaded from one batch to the next.
 _LARGEST_KEPT_OPEN = 1 << 28
 
 
 class Runner(Protocol):
+    """Anything that computes a model's outputs."""
+
     def outputs(self, feeds: Values) -> Values:
-        """Raises DoesNotRunError."""
+        """Returns the model's outputs by name. Raises DoesNotRunError if it fails on these inputs."""
 
 
 class FileRunner:
@@ -47,11 +50,13 @@ class FileRunner:
         threads: int = 0,
         configure: Callable[[Any], None] = lambda _: None,
     ) -> None:
-        """`configure` may change the session's options."""
+        """Opens the session, after `configure` has changed its options. An optimized one is always `timed`."""
         assert model.path
-        self.loop_seconds, self._float_inputs = loop_seconds(model.file_bytes), float_inputs(model.proto)
+        self.loop_seconds = loop_seconds(model.file_bytes)
+        self._float_inputs = float_inputs(model.proto)
         self._outputs = list(dict.fromkeys(value.name for value in model.proto.graph.output))
-        timed |= optimize  # any other session may run beside a second one, which a waiting thread would slow down
+        # Only a timed session lets its threads spin. Any other may run beside a second one, and would slow it down.
+        timed |= optimize
         options = partial(session_options, custom_ops, timed=timed, optimize=optimize, threads=threads, spins=timed)
         plain, mapping = options(), options()
         configure(plain)
@@ -72,7 +77,7 @@ class FileRunner:
 
 
 def with_the_same_draws(model: Model, load: Callable[[], Runner]) -> Runner:
-    """A runner whose random nodes give the same numbers in every run, as those of a StagedRunner do."""
+    """Returns a runner whose random nodes give the same numbers in every run, as those of a StagedRunner do."""
     is_random = any(node.op_type in RANDOM for node in all_nodes(model.proto))
     return _ReloadingRunner(load) if is_random else load()
 
@@ -81,7 +86,8 @@ class _ReloadingRunner:
     """Loads the model again for each run, since a session's random generators can't be reset."""
 
     def __init__(self, load: Callable[[], Runner]) -> None:
-        self._load, self._unused = load, [load()]
+        self._load = load
+        self._unused = [load()]
 
     def outputs(self, feeds: Values) -> Values:
         return (self._unused.pop() if self._unused else self._load()).outputs(feeds)
@@ -89,19 +95,19 @@ class _ReloadingRunner:
 
 @dataclass(frozen=True)
 class StagedRunner:
-    """Runs a graph as its file spells it, a few steps at a time, and can give any of its tensors.
+    """Runs a graph without optimizations, in stages of a few steps, and can return any of its tensors.
 
-    So neither all its weights nor all its tensors are in memory at once. `title` is what messages call the model.
+    Stages keep it from holding all weights or all tensors in memory at once. `title` is what messages call the model.
     """
 
     engine: Engine
     flow: Dataflow
     precision: Precision
     title: str = "the original"
-    # onnxruntime takes more than linear time to load a long graph.
+    # The limits on one stage. Its steps are limited because onnxruntime's loading time grows faster than linearly.
     most_steps: int = 500
     most_weight_bytes: int = 1 << 26
-    # Of the watched tensors that one stage gives.
+    # The limit on the total size of the watched tensors that one stage returns.
     most_tensor_bytes: int = 1 << 26
 
     def outputs(self, feeds: Values) -> Values:
@@ -111,13 +117,18 @@ class StagedRunner:
         return dict(self.each_value(feeds, names))
 
     def each_array(self, feeds: Values) -> Iterator[tuple[str, Array]]:
-        """Every input and every computed tensor."""
+        """Yields every input and every computed tensor, with its name."""
         found = self.each_value(feeds, (*feeds, *self.flow.producers))
         return ((name, value) for name, value in found if isinstance(value, np.ndarray))
 
     def each_value(self, feeds: Values, names: Iterable[str]) -> Iterator[tuple[str, Array | Missing]]:
-        """In running order. An inner tensor that can't be computed is a Missing."""
-        values, watched, outputs = self.typed(feeds), Counter(set(names)), set(self.flow.outputs)
+        """Yields the named tensors in the order in which they are computed.
+
+        An inner tensor that can't be computed is a Missing. For an output, that raises DoesNotRunError.
+        """
+        values = self.typed(feeds)
+        watched = Counter(set(names))
+        outputs = set(self.flow.outputs)
         yield from [(name, value) for name, value in values.items() if name in watched]
         for steps in self.stages(values, watched):
             for name in (name for step in steps for name in step.outputs if watched.pop(name, 0)):
@@ -126,6 +137,7 @@ class StagedRunner:
                 yield name, values[name]
 
     def typed(self, feeds: Values) -> Values:
+        """Casts the feeds to the model's input types, and then to the runner's precision."""
         typed = in_types(float_inputs(self.flow.model.proto), feeds)
         return {name: self.precision.value(value) for name, value in typed.items()}
 
@@ -136,18 +148,21 @@ class StagedRunner:
         start: int = 0,
         edit: Callable[[tuple[Step, ...]], Sequence[Step]] = list,
     ) -> Iterator[tuple[Step, ...]]:
-        """From the step `start` on, run `edit` of each stage's steps, add the results to `values`, and yield the steps.
+        """Runs the graph from the step `start` on, a stage at a time, and yields each stage's steps after it has run.
 
-        A tensor stays in `values` while a later step reads it or `watched` counts it; the caller may lower the counts.
+        The results are added to `values`. A tensor stays there while a later step reads it, or while its count in
+        `watched` is above 0; the caller may lower the counts. `edit` may replace a stage's steps before they run.
         """
-        outputs, last_read = set(self.flow.outputs), self.flow.last_read
-        # Outputs are never dropped, so they are not looked at again: a model may have thousands.
+        outputs = set(self.flow.outputs)
+        last_read = self.flow.last_read
+        # Outputs are never dropped. They are kept out of this list for speed, since a model may have thousands.
         droppable = [name for name in values if name not in outputs]
         measured = int((self.engine.growth or 0) * total_bytes(values.values()))
         largest = FIRST_GROWTH * _largest_bytes(values.values())
         while start < len(self.flow.steps):
             steps = self._next_stage(start, watched, outputs, max(largest, measured))
-            start, end = start + len(steps), steps[-1].position
+            start += len(steps)
+            end = steps[-1].position
             made = (name for step in steps for name in step.outputs)
             wanted = [name for name in made if watched[name] or last_read.get(name, end) > end]
             values |= self.engine.evaluate(self.flow, edit(steps), wanted, values, self.precision)
@@ -160,8 +175,9 @@ class StagedRunner:
             droppable = [name for name in droppable if name in values]
 
     def _next_stage(self, start: int, watched: Counter[str], outputs: Set[str], tensor_bytes: int) -> tuple[Step, ...]:
-        """The steps from `start` on, up to the one that reaches a limit."""
-        steps, weight_bytes, kept = self.flow.steps[start : start + self.most_steps], 0, 0
+        """Returns the next stage: the steps from `start` on, up to the first that reaches a limit."""
+        steps = self.flow.steps[start : start + self.most_steps]
+        weight_bytes = kept = 0
         for count, step in enumerate(steps, 1):
             weight_bytes += self.flow.weight_bytes[step]
             kept += sum(watched[name] > 0 and name not in outputs for name in step.outputs)
@@ -170,7 +186,7 @@ class StagedRunner:
         return tuple(steps)
 
     def outputs_or_missing(self, feeds: Values) -> Values:
-        """`feeds` are used in the types that they have."""
+        """Returns the outputs, with a Missing for each that can't be computed. The feeds are not cast."""
         values = dict(feeds)
         for _ in self.stages(values, Counter(self.flow.outputs)):
             pass
@@ -178,7 +194,7 @@ class StagedRunner:
 
 
 def runner_for(flows: Sequence[Dataflow], options: RunOptions) -> StagedRunner:
-    """Of the first graph, with an engine and a precision that suit them all."""
+    """Returns a runner for the first graph, with an engine and a precision that suit all the graphs."""
     weight_bytes = max(flow.model.file_bytes for flow in flows)
     engine = Engine(
         options.custom_ops, loop_seconds(weight_bytes), runs="many" if weight_bytes <= _LARGEST_KEPT_OPEN else "few"
@@ -207,6 +223,6 @@ def _largest_bytes(values: Iterable[object]) -> int:
 
 
 def in_types(types: Mapping[str, DType], feeds: Values) -> Values:
-    """A float16 version of a model is fed the original's data."""
+    """Casts the float feeds to these types, so that a float16 version of a model can take the original's data."""
     floats = (name for name in types if isinstance(feeds.get(name), np.ndarray) and elem_type_of(feeds[name]) in FLOATS)
     return feeds | {name: feeds[name].astype(types[name], copy=False) for name in floats}

@@ -17,7 +17,7 @@ from bnfold.graph.proto import ModelProto, all_nodes, domain_of, operator
 from bnfold.runtime.limits import loop_deadline
 
 _LONGEST_MESSAGE = 200
-# Above what a batch's largest tensor usually takes.
+# A tensor over this size counts as huge. The largest tensor of a usual batch is smaller.
 _HUGE_BYTES = 1 << 25
 _NO_MEMORY = ("bad_alloc", "bad allocation", "Failed to allocate")
 # The element types that onnxruntime hands to NumPy as they are, by its names for them.
@@ -48,7 +48,10 @@ class RunError(DoesNotRunError):
 def session_options(
     custom_ops: Sequence[Path], *, timed: bool = False, optimize: bool = False, threads: int = 0, spins: bool = True
 ) -> Any:
-    """Unless it is to be timed, a session frees each tensor at once, and makes no second copy of its weights."""
+    """Returns the options for an onnxruntime session.
+
+    Unless it is `timed`, a session saves memory: it frees each tensor at once, and makes no second copy of its weights.
+    """
     options = onnxruntime.SessionOptions()
     levels = onnxruntime.GraphOptimizationLevel
     options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
@@ -70,7 +73,11 @@ def session_options(
 
 
 def options_for_many_runs(custom_ops: Sequence[Path], optimize: bool, shares_an_arena: bool) -> Any:
-    """With `optimize`, for a fast session on one thread, whose quantizing nodes still compute as they are written."""
+    """Returns the options for a session that stays open for many runs.
+
+    With `optimize`, it is optimized and has one thread, but its QuantizeLinear and DequantizeLinear nodes are not
+    fused.
+    """
     options = session_options(custom_ops, optimize=optimize, threads=int(optimize))
     for entry in ("session.disable_quant_qdq", "session.disable_double_qdq_remover"):
         options.add_session_config_entry(entry, "1")
@@ -84,13 +91,16 @@ def options_for_many_runs(custom_ops: Sequence[Path], optimize: bool, shares_an_
 
 @cache
 def _share_one_arena() -> None:
-    """The C library's heap fragments under many runs, and grows to several times what is in use."""
+    """Registers one memory arena for all sessions.
+
+    Without it, the C library's heap fragments over many runs, and grows to several times what is in use.
+    """
     kinds = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
     onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", *kinds), None)
 
 
 def _shrink_the_shared_arena() -> None:
-    """onnxruntime shrinks an arena only at the end of a run, so this runs a model that does nothing."""
+    """Frees the shared arena's unused memory, by running an empty model: onnxruntime shrinks it only after a run."""
     nothing = _doing_nothing(ModelProto(ir_version=7, opset_import=[{"version": 13}]))
     session = open_session(nothing, options_for_many_runs((), optimize=False, shares_an_arena=True))
     session.run(None, {"x": np.zeros(1, np.float32)}, _run_options(shrinks_the_arena=True))
@@ -108,12 +118,12 @@ def open_session(model: bytes | str, options: Any) -> Any:
 
 
 def warm_up() -> None:
-    """A process's first session registers every operator. A child does that while it waits for its first call."""
+    """Opens a first session, which registers every operator. A child does this while it waits for its first call."""
     _knows_versions(ModelProto(ir_version=7, opset_import=[{"version": 13}]))
 
 
 def brief(error: BaseException) -> str:
-    """The end of a runtime's message, where the cause is, without source paths."""
+    """Shortens a runtime's error message to its end, where the cause is, without the paths of source files."""
     message = " ".join(str(error).split()).rpartition("Status Message: ")[2].rpartition("was false. ")[2]
     message = re.sub(r"^Load model from .*? failed:", "", message.split(" : ", 3)[-1]).strip()
     if len(message) > _LONGEST_MESSAGE:
@@ -124,12 +134,12 @@ def brief(error: BaseException) -> str:
 class Session:
     """A loaded model. Loading and running raise RunError and nothing else."""
 
-    # An arena would keep the room of huge tensors. Once any session has returned one, arenas give unused memory back
-    # after each run, and engines do without the shared one.
+    # Whether any session has returned a huge tensor. An arena would hold on to that memory, so from then on arenas
+    # shrink after each run, and engines don't use the shared one.
     has_met_huge_tensors = False
 
     def __init__(self, proto: ModelProto, options: Any, path: str | None = None) -> None:
-        """With `path`, that file is loaded, and `proto` only tells what is in it."""
+        """Loads `proto` or, if `path` is given, that file. `proto` is then only used to see which nodes it has."""
         self._operators = {node.op_type for node in all_nodes(proto)}
         self.is_random = not self._operators.isdisjoint((*RANDOM, "Dropout"))
         try:

@@ -25,7 +25,7 @@ def stdout_to_stderr() -> Iterator[None]:
 
 
 def _flush_stdout() -> None:
-    """Empties Python's and C's buffers, whose text would otherwise go to the descriptor's next destination."""
+    """Flushes Python's and C's stdout buffers, so that their text is written before the descriptor is redirected."""
     if sys.__stdout__ and not sys.__stdout__.closed:
         sys.__stdout__.flush()
     ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush(None)
