@@ -31,7 +31,9 @@ def find_class_list(files: Sequence[Path], names: Collection[str]) -> ClassList 
         if missing := sorted(set(names) - numbers.keys()):
             raise InputError(f"{path} lists classes, but not {listed(quoted(missing))}; add them, or correct the names")
         if found and found.numbers != numbers:
-            raise InputError(f"{found.path} and {path} list the classes in different orders; keep the model's")
+            raise InputError(
+                f"{found.path} and {path} list the classes in different orders; keep only the one in the model's order"
+            )
         found = ClassList(path, numbers)
     return found
 

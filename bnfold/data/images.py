@@ -254,7 +254,7 @@ def _scaled(values: Array, wanted: ModelInput, options: ImageOptions) -> tuple[A
             raise InputError(f"the input {wanted} takes integers, so --mean and --std can't apply; leave them out")
         if pixels not in ("raw", "unit") or wanted.elem_type == TensorProto.INT8:
             raise InputError(
-                f"the input {wanted} can't hold pixels of --pixels {pixels}; leave that out, or give arrays"
+                f"the input {wanted} can't hold the values of --pixels {pixels}; drop that flag, or give arrays"
             )
         return values, "from 0 to 255, since the model takes integers"
     mean, deviation, words = _RANGES[pixels]

@@ -84,7 +84,7 @@ class InputShapes:
         self._shapes, self._symbols = shapes, symbols
 
     def candidates(self) -> list[Shapes]:
-        """Shapes for every input, likeliest first."""
+        """Returns the shapes to try, likeliest first. Raises NoInputsError if even the first is too large."""
         found = [*self._decoder_shapes(), *(self._shapes_for(1, side, length) for side, length in _SIZES)]
         if (total := self._bytes(found[0])) > MAX_GENERATED_BYTES:
             raise NoInputsError(f"the inputs would take {total / 2**30:.3g} GiB, which is too large to generate")

@@ -161,7 +161,9 @@ def _class_column(table: Path, above: Sequence[Row], rows: Sequence[Row], name_c
         fullest = max(range(len(rows)), key=lambda row: sum(bool(cells[row]) for cells in others.values()))
         choices = listed(quoted(cells[fullest] for cells in others.values()), " or ")
         cause = f"on line {rows[fullest].line} of {table}, the class may be {choices}"
-        raise InputError(f"{cause}; separate the cells with commas, and head only the classes' column `label`")
+        raise InputError(
+            f"{cause}; separate the cells with commas, and give only the column of classes the heading `label`"
+        )
     return min(others)
 
 

@@ -44,7 +44,7 @@ class Labels:
     """The labels of the user's data. The first of the supported ways to store them that is found is used."""
 
     def __init__(self, listing: Listing, input_names: Sequence[str], counts: Mapping[Path, int]) -> None:
-        """`counts` has the number of samples in each source, once the data has been read through."""
+        """Looks for the labels. `counts` must have each source's number of samples by the time that they are read."""
         self._listing = listing
         self._sources = listing.sources
         self._input_names = input_names

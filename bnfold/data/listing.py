@@ -119,14 +119,13 @@ def _walk(folder: Path, input_names: Sequence[str], seen: set[str]) -> _Found:
         return _Found([], [folder], [])
     files = [entry for entry in entries if entry.is_file() or not entry.exists()]
     if broken := next((file for file in files if not (file.exists() or file.suffix)), None):
-        raise InputError(f"{broken}, in --inputs, is a link to a folder that does not exist; mend or remove it")
+        raise InputError(f"{broken}, in --inputs, is a link to a folder that does not exist; fix or remove it")
     below: dict[Path, _Found] = {}
     for entry in entries:
-        if (
-            entry.is_dir()
-            and (real := os.path.realpath(entry)) not in seen
-            and not folder.resolve().is_relative_to(real)
-        ):
+        if not entry.is_dir():
+            continue
+        real = os.path.realpath(entry)
+        if real not in seen and not folder.resolve().is_relative_to(real):  # a link may lead back up
             seen.add(real)
             below[entry] = _walk(entry, input_names, seen)
     images = _without_masks([file for file in files if _is_image(file)])
@@ -137,6 +136,7 @@ def _walk(folder: Path, input_names: Sequence[str], seen: set[str]) -> _Found:
         file for file in files if file.suffix.lower() == ".pb" and not file.name.lower().startswith("output")
     ]
     data = _without_y_files([file for file in arrays if not is_labels(file.stem)])
+    # A file with a name such as targets.npy is taken for data only if there is nothing else.
     arrays = data if data or images or deeper_images or deeper_arrays else arrays
     files += (file for found in below.values() for file in found.files)
     return _Found(max(images, deeper_images, key=len), max(arrays, deeper_arrays, key=len), files)

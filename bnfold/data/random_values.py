@@ -90,6 +90,7 @@ class RandomValues:
         integers: Integers,
         flag: bool | None,
     ) -> Any:
+        """Generates one input: normal floats, a mostly true mask, valid indices, pixels, or else the `integers`."""
         elem_type = declared_element(value)[0]
         values: Array
         if elem_type == TensorProto.STRING:

@@ -66,7 +66,7 @@ class Splitter:
         """
         feeds = {wanted.name: wanted.swapped(feeds[wanted.name]) for wanted in self.inputs}
         if self.are_images and feeds[self.inputs[0].name].shape[:1] != (1,):
-            return Batch(feeds, "")
+            return Batch(feeds, "")  # one image, for an input that has no batch axis
         count, axes = sample_axes(feeds, self.inputs)
         return Batch(feeds, "", count=count, axes=axes)
 
@@ -102,15 +102,13 @@ class Splitter:
         don't.
         """
         array, shape = arrays[wanted.name], wanted.shape or ()
-        if (
-            not self.sizer
-            or wanted.batch_axis
-            or len(arrays) > 1
-            or not array.ndim == len(shape) == 3
-            or not array.size
-        ):
+        if not self.sizer or wanted.batch_axis or len(arrays) > 1:
             return wanted
-        if isinstance(shape[0], int) or len(array) < 2 or (shape[1] not in (1, None) and not isinstance(shape[1], str)):
+        if not array.ndim == len(shape) == 3 or not array.size or len(array) < 2:
+            return wanted
+        first_may_be_time = not isinstance(shape[0], int)
+        second_may_be_batch = shape[1] == 1 or not isinstance(shape[1], int)
+        if not (first_may_be_time and second_may_be_batch):
             return wanted
         corner = in_type(source, array[:2], wanted, lambda _: None)
         if self.sizer.keeps_apart({wanted.name: corner}, 0) is not False:

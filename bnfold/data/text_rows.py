@@ -14,6 +14,8 @@ _DELIMITERS = "\t;|,"
 
 
 class Row(NamedTuple):
+    """A row of a table, with its line number in the file."""
+
     line: int
     cells: list[str]
 

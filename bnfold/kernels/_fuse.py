@@ -17,6 +17,8 @@ from bnfold.kernels._blocks import Scratch, along, blocks, store
 
 
 class FusedConv(NamedTuple):
+    """A layer's parameters, with a normalization folded into them."""
+
     weights: Array
     bias: Array
 

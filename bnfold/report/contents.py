@@ -64,6 +64,8 @@ class Table(NamedTuple):
 
 
 class Point(NamedTuple):
+    """A point of a plot, with its labels."""
+
     x: float
     y: float
     # Describes the point and its values, for its tooltip.

@@ -29,6 +29,7 @@ def render(page: Page, bytes_used: int = 0) -> Iterator[str]:
 
 
 def _blocks(page: Page) -> Iterator[str]:
+    """Yields the report's headings, paragraphs and tables, in order. Some may be empty."""
     yield f"## {page.title}: {page.status}"
     if page.overview:
         yield from (_text(page.verdict), _table(page.overview))

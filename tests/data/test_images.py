@@ -118,7 +118,7 @@ def test_what_cannot_be_read_is_named(make, said, tmp_path):
         (taking(("n", "c", "h", "w")), "unit", "--shape x1="),
         (taking((1, 3, 4, 6), (1, 2)), "unit", "takes 2 inputs"),
         (taking((1, 1, 4, 6)), "imagenet", "needs 3 channels"),
-        (taking((1, 3, 4, 6), dtype=np.uint8), "signed", "can't hold pixels"),
+        (taking((1, 3, 4, 6), dtype=np.uint8), "signed", "can't hold the values"),
     ],
 )
 def test_a_model_that_takes_no_such_image(model, pixels, said, tmp_path):

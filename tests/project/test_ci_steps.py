@@ -40,7 +40,11 @@ def add_a_model_that_keeps_some(name="speech.onnx"):
 def run_action(temporary, **given):
     """As a runner would. Returns the exit code, the outputs, the summary and the log."""
     (step,) = ACTION["runs"]["steps"]
-    inputs = {name: each.get("default") for name, each in ACTION["inputs"].items()} | {"python": sys.executable} | given
+    inputs = (
+        {name: declared.get("default") for name, declared in ACTION["inputs"].items()}
+        | {"python": sys.executable}
+        | given
+    )
     files = {name: temporary / name for name in ("GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY")}
     for path in files.values():
         path.write_text("")
@@ -56,7 +60,7 @@ def run_action(temporary, **given):
     )
     outputs = dict(line.split("=", 1) for line in files["GITHUB_OUTPUT"].read_text().splitlines())
     assert {f"${{{{ steps.run.outputs.{name} }}}}" for name in outputs} == {
-        each["value"] for each in ACTION["outputs"].values()
+        output["value"] for output in ACTION["outputs"].values()
     }
     return ran.returncode, outputs, files["GITHUB_STEP_SUMMARY"].read_text(encoding="utf-8"), ran.stdout
 
@@ -77,7 +81,9 @@ def test_the_action(tmp_path_factory):
     code, outputs, _, log = run_action(
         temporary, models=f"models/{name}\n--help\n", flags="--max-kept 0 --report '$(touch ran) *.md'"
     )
-    statuses = {each["original"]: each["status"] for each in json.loads(Path(outputs["json"]).read_bytes())["models"]}
+    statuses = {
+        entry["original"]: entry["status"] for entry in json.loads(Path(outputs["json"]).read_bytes())["models"]
+    }
     assert (code, outputs["status"], statuses) == (
         1,
         "gate-failed",

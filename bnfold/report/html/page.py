@@ -22,6 +22,7 @@ _UNBROKEN = re.compile(rf"({_FLAG}|{_NUMBER}(?:e[-+]\d\d| dB| ms))")
 
 
 def render(page: Page) -> Iterator[str]:
+    """Yields the HTML in pieces, so that a large report is never in memory as a whole."""
     environment = Environment(
         loader=PackageLoader("bnfold.report.html", "."),
         autoescape=True,
