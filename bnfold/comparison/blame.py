@@ -74,7 +74,7 @@ class SensitivityAnalysis:
             warnings.append(
                 f"the original lacks the float values of {counted(len(self._estimated), 'quantized weight')}, so their "
                 "shares are estimates, and they stay quantized in the trials in float; either the quantizer "
-                "adjusted them, as `bnfold quantize` does, or it was given another model than ORIGINAL"
+                "adjusted them, as `bnfold quantize` does, or it was given a model other than ORIGINAL"
             )
         elif not self._unmeasured and (unrounded := snr_db(len(ranked))) < tried[0].snr_db + _EXPLAINED_DB < inf:
             warnings.append(

@@ -106,13 +106,10 @@ def compare_models(
         diff = diff_by_names_or_values(diff, models, runner, inputs, is_lossy=True)
         runner = replace(runner, flow=diff.original)
     partners = Partners(diff)
-    hint = "see the layers with the largest drops"
-    if options.sensitivity:
-        hint = "leave the most sensitive tensors in float"
-    elif any(is_dequantize(step) for step in diff.other.static.values()):
-        hint = "add --sensitivity to find the tensors that cause it"
+    hint = _hint_for_a_missed_goal(diff.other, options)
 
     def at_size(shapes: Shapes) -> Measured:
+        """Measure with these input shapes. If the models can't run on them, this is called again with others."""
         first, batches = _peeked(held_out.batches() if held_out else inputs.samples(shapes))
         with memory_limit(diff.weight_bytes, first.nbytes):
             setup = MeasuringSetup(runner, first, names, options.goals.count_classes, partners.in_file)
@@ -169,6 +166,14 @@ def compare_saved(progress: Progress, original: Path, outputs: Path, options: Co
         return CompareResult("unverified", f"{error}; {options.run.hint}")
     require_conclusive_drop(result, options.goals)
     return replace(result, assumed=(*inputs.assumed, *end.notes, *results.assumed))
+
+
+def _hint_for_a_missed_goal(other: Dataflow, options: CompareOptions) -> str:
+    if options.sensitivity:
+        return "leave the most sensitive tensors in float"
+    if any(is_dequantize(step) for step in other.static.values()):
+        return "add --sensitivity to find the tensors that cause it"
+    return "see the layers with the largest drops"
 
 
 def _checked_inputs(runner: StagedRunner, options: CompareOptions) -> Inputs:
@@ -239,7 +244,7 @@ def _measure_batches(
         if sketches is not None:
             require_enough_samples(len(sketches.distinct(not options.input_check)), len(sketches))
         result = replace(result, metric=judged_drop(comparer, options))
-    hint = f"that is{where.removeprefix(',')}; {hint}" if where else hint
+    hint = f"that was measured{where.removeprefix(',')}; {hint}" if where else hint
     return with_verdict(result, options.goals, unjudged, hint, comparer.layers.first_not_finite(comparer.original.flow))
 
 

@@ -84,7 +84,7 @@ def judged_figures(
         return tuple(deployed.values()), where
     if notable:
         figure = f"`{notable[0].tensor}` has only {notable[0].worst_snr_db:.1f} dB"
-        warnings.append(f"{figure}{where}; a gate judges that figure, and --optimized shows it")
+        warnings.append(f"{figure}{where}; goals are checked against that figure, and --optimized shows it")
     return tuple(unoptimized.values()), ""
 
 

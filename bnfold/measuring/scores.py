@@ -199,7 +199,7 @@ def require_fitting_labels(output: str, answers: Array, labels: Array, classes: 
     swapped = sorted(label for label, answer in taken_for.items() if answer in taken_for)
     if sum(sizes[label] for label in swapped) > _NEAR_CHANCE * len(labels):
         pairs = listed(f"{label} for {taken_for[label]}" for label in swapped)
-        raise InputError(f"{scored}, and mostly takes class {pairs}, {advice}")
+        raise InputError(f"{scored}, and mostly mistakes class {pairs}, {advice}")
     missed = sorted(label for label, size in sizes.items() if confusions[label, label] < _NEAR_CHANCE * size)
     if sum(sizes[label] for label in missed) > len(labels) / 3:
         raise InputError(f"{scored}, and hardly ever on the classes {listed(map(str, missed))}, {advice}")

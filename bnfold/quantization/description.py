@@ -162,7 +162,7 @@ def _precision_facts(result: QuantizeResult) -> Iterator[Fact]:
 
 def _kept_for_goals(result: QuantizeResult) -> str:
     layers, tensors = len(result.high_precision_layers), counted(len(result.high_precision), "tensor")
-    return f"{counted(layers, 'layer')} and {tensors}, for the goals" if layers else f"{tensors}, for the goals"
+    return f"{counted(layers, 'layer')} and {tensors}, to meet the goals" if layers else f"{tensors}, to meet the goals"
 
 
 def _why_precise(tensor: Sensitivity) -> str:
@@ -215,12 +215,12 @@ def _sections(result: QuantizeResult, comparison: CompareResult) -> Iterator[Sec
 
 def _precision_tables(result: QuantizeResult) -> Iterator[Table]:
     if layers := [(Name(layer.node), Name(layer.tensor)) for layer in result.high_precision_layers]:
-        caption = f"In {result.fallback}, for the goals: {counted(len(layers), 'layer')}"
+        caption = f"In {result.fallback}, to meet the goals: {counted(len(layers), 'layer')}"
         yield Table(("Layer", "The tensor that keeps it there"), layers, caption=caption)
     if nodes := [(Name(entry.node), entry.reason) for entry in result.float_nodes]:
         yield Table(("Node", "Reason"), nodes, caption=f"In float, whatever the goals: {counted(len(nodes), 'node')}")
     if tensors := [(Name(entry.tensor), entry.kind, _why_precise(entry)) for entry in result.high_precision]:
-        caption = f"In {result.fallback}, for the goals: {counted(len(tensors), 'tensor')}"
+        caption = f"In {result.fallback}, to meet the goals: {counted(len(tensors), 'tensor')}"
         yield Table(("Tensor", "Kind", "Reason"), tensors, caption=caption)
     if excluded := [(Name(node),) for node in result.nodes_to_exclude]:
         yield Table(("Node",), excluded, html_rows=0, caption="In another quantizer, exclude these nodes")

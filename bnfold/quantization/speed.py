@@ -53,7 +53,7 @@ def _causes(
 ) -> Iterator[str]:
     """Yield the reasons why the int8 model is slow."""
     if latency.original_ms < _SHORTEST_PROFILED_MS:
-        yield "the model is too small to gain, since calling its kernels takes most of the time"
+        yield "the model is too small to gain from int8, since calling its kernels takes most of the time"
     else:
         profiles = (options.rules.kernels(model, options.run.custom_ops, feeds, _PROFILED_RUNS) for model in models)
         yield changes_in_words(*profiles, ratio=latency.ratio)

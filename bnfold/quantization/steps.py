@@ -166,7 +166,8 @@ def _checked_data(runner: StagedRunner, options: QuantizeOptions) -> tuple[Split
         inputs.reader.prefer_pictures(dataset.numbers(split.indices["calibration"]))
         check.require_fitting_data()
     if split.counts["test"] < (fewest := fewest_samples(options.goals)):
-        subject = f"{split.counts['test']} of the {split.counts.total()} distinct samples are test samples, and so few"
+        share = f"{split.counts['test']} of the {split.counts.total()}"
+        subject = f"only {share} distinct samples are test samples, and that many"
         raise too_few_samples_error(options.goals, subject, total_samples_needed(fewest, options.searches))
     return split, [*(check.warnings() if options.input_check else ()), *split.size_warnings()]
 

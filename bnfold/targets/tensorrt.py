@@ -64,7 +64,7 @@ class TensorRt(Target):
 
     @property
     def judged_in(self) -> str:
-        checked = "NVIDIA's builder takes it"
+        checked = "NVIDIA's builder accepts it"
         if not _has_builder():
             checked = "only TensorRT's documented rules were checked (the extra `tensorrt` adds NVIDIA's builder)"
         return f"{super().judged_in}; {checked}, and it was not run in TensorRT, which needs a GPU"

@@ -72,7 +72,7 @@ def test_few_samples_can_show_a_large_drop():
     ("change", "said"),
     [
         (lambda labels: np.random.default_rng(0).permutation(labels), "near chance"),
-        (lambda labels: np.array([1, 0, 2, 3])[labels], "takes class 0 for 1, 1 for 0"),
+        (lambda labels: np.array([1, 0, 2, 3])[labels], "mistakes class 0 for 1, 1 for 0"),
         (lambda labels: labels + 1, "run from 1 to 4, but .* has 4 classes"),
         (lambda labels: labels / 3, "not class numbers"),
         (lambda labels: labels[1:], "399 labels for 400 samples"),

@@ -163,7 +163,7 @@ def test_quantize_writes_nothing_that_the_builder_refuses(tmp_path):
 def test_the_builder_gets_the_values_of_an_input_that_is_a_shape():
     model = parsed("(float[4, 4] x, int64[2] sizes) => (float[?, ?] y) {y = Reshape(x, sizes)}")
     result = bnfold.compare(model, model, inputs={"x": normal(4, 4), "sizes": np.array([2, 8])}, target="tensorrt")
-    assert "NVIDIA's builder takes it" in result.message
+    assert "NVIDIA's builder accepts it" in result.message
 
 
 @needs_builder

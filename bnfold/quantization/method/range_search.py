@@ -31,6 +31,8 @@ _UNSEEN_BATCHES = 2
 
 
 class _Narrowed(NamedTuple):
+    """A tensor's best range, and its noise there relative to the noise in its widest range."""
+
     extent: Range
     share_of_noise_left: float
 
