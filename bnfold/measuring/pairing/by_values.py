@@ -1,6 +1,7 @@
-"""Pairs tensors by their values, where their names don't serve. Both models run on one input.
+"""Pairs tensors by running both models on one input and matching their values, for models whose names don't match.
 
-The constants here and in `sketches` only decide which pairs are proposed. A wrong pair costs time, or a precise place.
+The constants here and in `sketches` only decide which pairs are proposed. A wrong pair makes verification slower, or
+makes it locate a fault less precisely. It can't make different models pass.
 """
 
 import copy
@@ -28,37 +29,43 @@ from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.runners import StagedRunner
 from bnfold.runtime.sessions import DoesNotRunError
 
-# How far rounding moves a sketch. Errors add in squares, so float32's grow 24 times in a sum of 3 x 3 x 64 terms.
-# 16-bit models run in float32 here, so only their stored constants are rounded.
-_ROUNDING, _ROUNDING_IN_16_BITS = 24 * FLOATS[FLOAT].epsilon, FLOATS[FLOAT16].epsilon
-# Likewise, 900 layers make an error only this many times as large. A larger jump has a cause of its own.
+# The relative error that rounding causes in a sketch. Errors add in quadrature, so a float32 sum of 3 x 3 x 64 terms
+# has 24 epsilons. 16-bit models run in float32 here, so only their stored constants are rounded.
+_ROUNDING = 24 * FLOATS[FLOAT].epsilon
+_ROUNDING_IN_16_BITS = FLOATS[FLOAT16].epsilon
+# Even 900 layers only make a rounding error this many times as large, so a larger increase is not due to rounding.
 _JUMP = 30
-# Limits on time: each guess at each fault runs both models once.
+# These limit the run time, since each guess at each fault runs both models once.
 _MOST_FAULTS, _MOST_GUESSES = 3, 4
 
-# For tensors of the second model that get the original's values: the original's name, and the value.
+# The tensors of the second model that are overwritten with the original's values, each with the original's name for it
+# and that value.
 _Forced = dict[str, tuple[str, Array]]
 
 
 def diff_by_names_or_values(
     diff: Diff, models: Sequence[Model], runner: StagedRunner, inputs: Inputs, is_lossy: bool
 ) -> Diff:
-    """`diff` pairs by names, and `runner` runs its original. If the models don't run, the names have to do."""
+    """Return `diff`, which pairs tensors by name, or a new one that pairs them by value if the names are not enough.
+
+    `runner` runs the original. `is_lossy` says that the models are expected to differ, as after quantization. If the
+    models don't run, `diff` is returned.
+    """
     if _names_suffice(diff, is_lossy):
         return diff
     runners = [replace(runner, flow=Dataflow.of(model)) for model in models]
 
-    def at_size(shapes: Shapes) -> Pairing:
+    def pair_at_size(shapes: Shapes) -> Pairing:
         sample = next(inputs.samples(shapes))
         with memory_limit(diff.weight_bytes, sample.nbytes):
             matcher = _Matcher(runners, sample.feeds, is_lossy)
             for _ in range(0 if is_lossy else _MOST_FAULTS):
-                if not matcher.step_over_a_fault():
+                if not matcher.bypass_a_fault():
                     break
             return matcher.pairing(diff.pairing)
 
     try:
-        return Diff.of(models[0], models[1], inputs.at_first_size_that_runs(at_size, DoesNotRunError))
+        return Diff.of(models[0], models[1], inputs.at_first_size_that_runs(pair_at_size, DoesNotRunError))
     except (DoesNotRunError, NoInputsError):
         return diff
     finally:
@@ -66,12 +73,12 @@ def diff_by_names_or_values(
 
 
 def _names_suffice(diff: Diff, is_lossy: bool) -> bool:
-    """Whether the names leave only small regions, and seem to mean the same in both models."""
+    """Whether pairing by name leaves only small regions, and each paired tensor lies equally deep in both models."""
     for change in diff.changes:
         steps = min(len(region.steps) for region in change.regions)
         if steps > 1 and any(len(layers_among(region.steps)) > 1 for region in change.regions):
             return False
-        # A layer with its bias or its activation is small, unless the second step could hide the first one's fault.
+        # A layer with its bias or its activation counts as small, unless a discontinuous step could hide a fault in it.
         if not is_lossy and steps > (1 if is_discontinuous(diff.other, change.other.steps) else 2):
             return False
     first, second = (layer_depths(flow.steps) for flow in diff.flows)
@@ -79,41 +86,50 @@ def _names_suffice(diff: Diff, is_lossy: bool) -> bool:
 
 
 class _Matcher:
-    """`old` is always a name in the original, and `new` one in the second model."""
+    """Matches the tensors of two models by their values on one input.
+
+    `old` is always a name in the original, and `new` a name in the second model.
+    """
 
     def __init__(self, runners: Sequence[StagedRunner], feeds: Values, is_lossy: bool) -> None:
-        self._runners, self._feeds, self._is_lossy = runners, feeds, is_lossy
+        self._runners = runners
+        self._feeds = feeds
+        self._is_lossy = is_lossy
         self._original, self._other = flows = [runner.flow for runner in runners]
         has_16_bits = any(float_types(flow.model.proto) & SIXTEEN_BIT for flow in flows)
         self._rounding = _ROUNDING_IN_16_BITS if has_16_bits else _ROUNDING
-        self._first = self._sketches(runners[0], {})
+        self._old_sketches = self._sketches(runners[0], {})
         self._forced: _Forced = {}
         self._matches = self._matched(self._forced)
 
     def pairing(self, by_name: Pairing) -> Pairing:
-        lasting = self._without_differences_that_end(dict(self._matches))
-        matches = {match.first.name: match for match in lasting.values() if match.kind != "partial"}
+        """Combine the matches with the pairs by name. The names take precedence, unless the values contradict them."""
+        plausible = self._without_false_matches(dict(self._matches))
+        matches = {match.first.name: match for match in plausible.values() if match.kind != "partial"}
         pairs = {old: match.second.name for old, match in matches.items()}
         pairs |= {old: new for new, (old, _) in self._forced.items()}
 
-        fixed = set().union(*(names_seen_from_elsewhere(runner.flow.model.proto) for runner in self._runners))
-        kept = by_name if self._agrees_with(by_name) else by_name.without(by_name.names.keys() - fixed)
-        taken_old, taken_new = fixed.union(kept.names), fixed.union(kept.names.values())
+        unrenamable = set().union(*(names_seen_from_elsewhere(runner.flow.model.proto) for runner in self._runners))
+        kept = by_name if self._confirms_names(by_name) else by_name.without(by_name.names.keys() - unrenamable)
+        taken_old, taken_new = unrenamable.union(kept.names), unrenamable.union(kept.names.values())
         free = {old: new for old, new in pairs.items() if old not in taken_old and new not in taken_new}
         pairs = self._without_crossed(free)
 
-        # Fitting factors is worth it only where it parts two layers.
+        # Fitting factors takes time, so a rescaled pair is kept only if it splits a region of several layers.
         rescaled = {old for old in pairs.keys() & matches.keys() if matches[old].kind == "rescaled"}
         exact = {*kept.names.values(), *(new for old, new in pairs.items() if old not in rescaled)}
         needed = {name for step in self._deep_regions(exact) for name in step.outputs}
         pairs = {old: new for old, new in pairs.items() if new in exact or new in needed}
         layouts = {old: match.layout for old, match in matches.items() if old in pairs and match.layout}
-        return Pairing({**kept.names, **pairs}, kept.rescaled | (rescaled & pairs.keys()), layouts, self._cleared())
+        return Pairing(
+            {**kept.names, **pairs}, kept.rescaled | (rescaled & pairs.keys()), layouts, self._upstream_of_agreement()
+        )
 
-    def step_over_a_fault(self) -> bool:
-        """After a large fault nothing agrees. Guess which tensor follows it, give that the original's value, and see.
+    def bypass_a_fault(self) -> bool:
+        """Try to match the tensors after a large fault, and return whether more of them agree now.
 
-        Returns whether that made later tensors agree.
+        After such a fault no values agree. So this guesses which pair of tensors comes right after the fault,
+        overwrites the second model's tensor with the original's value, and matches the later tensors again.
         """
         agreeing = len(self._agreeing(self._matches))
         for old, new in self._guesses()[:_MOST_GUESSES]:
@@ -124,53 +140,71 @@ class _Matcher:
                 return True
         return False
 
-    def _cleared(self) -> frozenset[str]:
+    def _upstream_of_agreement(self) -> frozenset[str]:
+        """The second model's tensors that agree with the original, and those that they are computed from."""
         agreeing = self._agreeing(self._matches)
         steps = self._other.region(agreeing, self._matches.keys() - agreeing.keys()).steps
         return frozenset(name for step in steps for name in step.outputs)
 
     def _without_crossed(self, pairs: Mapping[str, str]) -> dict[str, str]:
-        """If one model computes `b` from `a`, and the other `a` from `b`, the two were mixed up: unpair `b`."""
+        """Drop mixed-up pairs: if one model computes `b` from `a`, and the other `a` from `b`, then drop `b`."""
+        # Each pair is one bit, so that an integer holds a set of pairs.
         bits = {old: 1 << at for at, old in enumerate(pairs)}
-        before, after = dict[str, int](), dict[str, int]()
+        upstream_in_original: dict[str, int] = {}
+        downstream_in_other: dict[str, int] = {}
         for step in self._original.steps:
-            reached = reduce(or_, (before.get(name, 0) | bits.get(name, 0) for name in step.reads), 0)
-            before |= dict.fromkeys(step.outputs, reached)
+            reached = reduce(or_, (upstream_in_original.get(name, 0) | bits.get(name, 0) for name in step.reads), 0)
+            upstream_in_original |= dict.fromkeys(step.outputs, reached)
         new_bits = {new: bits[old] for old, new in pairs.items()}
         for step in reversed(self._other.steps):
-            reached = reduce(or_, (after.get(name, 0) | new_bits.get(name, 0) for name in step.outputs), 0)
-            after |= {name: after.get(name, 0) | reached for name in step.reads}
-        return {old: new for old, new in pairs.items() if not before[old] & after.get(new, 0)}
+            reached = reduce(
+                or_, (downstream_in_other.get(name, 0) | new_bits.get(name, 0) for name in step.outputs), 0
+            )
+            downstream_in_other |= {name: downstream_in_other.get(name, 0) | reached for name in step.reads}
+        return {
+            old: new for old, new in pairs.items() if not upstream_in_original[old] & downstream_in_other.get(new, 0)
+        }
 
     def _agreeing(self, matches: Mapping[str, Match]) -> dict[str, str]:
+        """The matches that agree to within rounding, as the original's name for each of the second model's."""
         return {new: match.first.name for new, match in matches.items() if self._agrees(match)}
 
     def _pointwise_consumers(self, name: str) -> int:
-        """These agree whatever the guess, since no layer lies between."""
+        """Count the consumers of a tensor that are not layers. These agree even after a wrong guess."""
         inner = [step for step in self._other.consumers.get(name, ()) if step.outputs[0] not in self._other.outputs]
         return len(inner) - len(layers_among(inner))
 
     def _guesses(self) -> list[tuple[str, str]]:
-        """Tensors of one shape that lie one layer after those that agree, where several layers have no partner."""
+        """Candidates for the pair right after a fault: tensors of equal shape, one layer after those that agree.
+
+        There are none unless a region of several layers is still unexplained.
+        """
         agreeing = self._agreeing(self._matches) | {new: old for new, (old, _) in self._forced.items()}
         explained = set(self._other.region(agreeing, ()).steps)
         if explained.issuperset(self._deep_regions({*self._matches, *self._forced})):
             return []
-        old_shapes, new_shapes = ({one.name: one.shape for one in side} for side in (self._first, self._second))
-        olds, news = _one_layer_after(self._original, agreeing.values()), _one_layer_after(self._other, agreeing)
+        old_shapes = {sketch.name: sketch.shape for sketch in self._old_sketches}
+        new_shapes = {sketch.name: sketch.shape for sketch in self._new_sketches}
+        olds = _one_layer_after(self._original, agreeing.values())
+        news = _one_layer_after(self._other, agreeing)
         return [
             (old, new) for new in news if new in new_shapes for old in olds if old_shapes.get(old) == new_shapes[new]
         ]
 
     def _deep_regions(self, paired: Set[str]) -> list[Step]:
-        """The second model's steps in the regions of several layers that these pairs leave."""
+        """The second model's steps that lie in a region of more than one layer, given the `paired` tensors."""
         ends = (name for name in (*paired, *self._other.outputs) if name in self._other.producers)
         regions = (self._other.region([name], paired) for name in ends)
         return [step for region in regions if len(layers_among(region.steps)) > 1 for step in region.steps]
 
-    def _agrees_with(self, by_name: Pairing) -> bool:
-        """One name may have moved in a fold. Several that mean other tensors are numbers that have shifted."""
-        olds, news = ({sketch.name: sketch for sketch in reversed(side)} for side in (self._first, self._second))
+    def _confirms_names(self, by_name: Pairing) -> bool:
+        """Whether the values show that equal names mean the same tensors.
+
+        One exception is allowed, since a fold may move a name. More suggest that the tensors were renumbered.
+        """
+        olds, news = (
+            {sketch.name: sketch for sketch in reversed(side)} for side in (self._old_sketches, self._new_sketches)
+        )
         contradicted = 0
         for old, new in by_name.names.items():
             match = None if old in by_name.rescaled else self._matches.get(new)
@@ -179,6 +213,7 @@ class _Matcher:
         return contradicted < 2
 
     def _sketches(self, runner: StagedRunner, forced: Values) -> list[Sketch]:
+        """Run one model, with the `forced` tensors overwritten, and sketch each float tensor that it computes."""
         flow = copy.copy(runner.flow)
         flow.steps = [step for step in flow.steps if forced.keys().isdisjoint(step.outputs)]
         wanted = flow.producers.keys() - ModelFacts(flow.model).shape_tensors - forced.keys()
@@ -189,17 +224,18 @@ class _Matcher:
         return sketches
 
     def _matched(self, forced: _Forced) -> dict[str, Match]:
-        """By the second model's names. No tensor is in two matches."""
-        self._second = self._sketches(self._runners[1], {new: value for new, (_, value) in forced.items()})
-        first = _except(self._first, {old for old, _ in forced.values()})
-        proposed = list(equal_matches(first, self._second))
+        """Run the second model, and find the best match for each of its tensors. No tensor is in two matches."""
+        self._new_sketches = self._sketches(self._runners[1], {new: value for new, (_, value) in forced.items()})
+        first = _without_tensors(self._old_sketches, {old for old, _ in forced.values()})
+        proposed = list(equal_matches(first, self._new_sketches))
         close = list(filter(self._agrees, proposed))
         by_channel = channel_matches(
-            _except(first, {match.first.name for match in close}),
-            _except(self._second, {match.second.name for match in close}),
+            _without_tensors(first, {match.first.name for match in close}),
+            _without_tensors(self._new_sketches, {match.second.name for match in close}),
         )
         proposed += (match for match in by_channel if self._is_lossy or match.error < SMALL_FAULT)
-        matches, taken = dict[str, Match](), set[str]()
+        matches: dict[str, Match] = {}
+        taken: set[str] = set()
         for match in sorted(proposed, key=self._preference):
             if match.second.name not in matches and match.first.name not in taken:
                 matches[match.second.name] = match
@@ -207,34 +243,42 @@ class _Matcher:
         return matches
 
     def _preference(self, match: Match) -> tuple[object, ...]:
-        """Among tensors with the same values: the same operator, the same layout, and the latest with the latest."""
+        """A sort key that puts the best match first.
+
+        The smallest error wins. Ties go to the same layout and scale, then the same operator, then the latest nodes.
+        """
         old, new = self._original.producers[match.first.name], self._other.producers[match.second.name]
         is_plain = match.kind == "equal" and not match.layout
         error = max(match.error * (1 if is_plain else 2), self._rounding)
         return error, not is_plain, old.op != new.op, -new.position, -old.position
 
-    def _without_differences_that_end(self, matches: dict[str, Match]) -> dict[str, Match]:
-        """Tensors that are only alike show where a fault lies. If the next pairs agree far better, there is none."""
-        largest = dict.fromkeys(self._other.outputs, np.inf)
+    def _without_false_matches(self, matches: dict[str, Match]) -> dict[str, Match]:
+        """Drop each match whose error is far larger than that of the matches after it.
+
+        A real fault would carry on downstream, so those two tensors only happen to be similar.
+        """
+        error_downstream = dict.fromkeys(self._other.outputs, np.inf)
         for step in reversed(self._other.steps):
             for name in step.outputs:
-                following = largest.get(name, 0)
+                following = error_downstream.get(name, 0)
                 if name in matches and matches[name].error > _JUMP * max(following, self._rounding):
                     del matches[name]
                 for read in step.reads:
-                    largest[read] = max(largest.get(read, 0), matches[name].error if name in matches else following)
+                    error_downstream[read] = max(
+                        error_downstream.get(read, 0), matches[name].error if name in matches else following
+                    )
         return matches
 
     def _agrees(self, match: Match) -> bool:
         return match.error <= _JUMP * self._rounding
 
 
-def _except(sketches: Iterable[Sketch], names: Set[str]) -> list[Sketch]:
+def _without_tensors(sketches: Iterable[Sketch], names: Set[str]) -> list[Sketch]:
     return [sketch for sketch in sketches if sketch.name not in names]
 
 
 def _one_layer_after(flow: Dataflow, agreeing: Iterable[str]) -> list[str]:
-    """The tensors that layers read, and that the agreeing ones reach through at most one layer."""
+    """The inputs of later layers that are computed from the `agreeing` tensors through at most one layer."""
     explained = set(flow.region(agreeing, ()).steps)
     later = [step for step in flow.steps if step not in explained]
     depths = layer_depths(later)

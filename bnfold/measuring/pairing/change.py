@@ -1,4 +1,4 @@
-"""A change: a paired tensor that two models compute differently."""
+"""Describes a change: a paired tensor that two models compute differently."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from bnfold.graph.analysis.dataflow import Region, Step
 from bnfold.graph.analysis.operators import LAYERS
 from bnfold.measuring.pairing.pairs import AS_COMPUTED
 
-# Rounding errors add in squares, so after this many layers they are twice those of one.
-_DEEP = 2**2
+# Rounding errors add in quadrature, so after this many layers they are twice as large as after one.
+_DEEP_LAYERS = 2**2
 
 
 @dataclass(eq=False)
@@ -19,9 +19,9 @@ class Change:
     tensor: str
     original: Region
     other: Region
-    # Of the second model's layers, the first after which no values were seen to agree.
+    # The first layer in the second model's region after which no tensor was seen to agree with the original.
     suspect: Step | None = None
-    # If the regions have the same operators in the same order: the position of the only step that differs.
+    # If both regions have the same operators in the same order, and only one step differs, this is its index.
     odd_step: int | None = None
 
     @property
@@ -30,6 +30,7 @@ class Change:
 
     @cached_property
     def leaves(self) -> list[str]:
+        """The inputs of both regions."""
         return list(dict.fromkeys((*self.original.leaves, *self.other.leaves)))
 
     @cached_property
@@ -38,11 +39,15 @@ class Change:
 
     @cached_property
     def layers(self) -> list[Step]:
+        """The layers of the second model's region."""
         return layers_among(self.other.steps)
 
     @property
     def named_step(self) -> Step:
-        """The step to name in a report: the only one that differs, the only layer, the suspect, or else the last."""
+        """The second model's step that a report names for this change.
+
+        That is the only step that differs, or the only layer, or the suspect, or else the last step.
+        """
         if self.odd_step is not None:
             return self.other.steps[self.odd_step]
         if len(self.layers) == 1:
@@ -52,6 +57,7 @@ class Change:
 
     @property
     def named_in_original(self) -> Step:
+        """The original's counterpart of `named_step`."""
         if self.odd_step is not None:
             return self.original.steps[self.odd_step]
         layers = layers_among(self.original.steps)
@@ -61,13 +67,13 @@ class Change:
 
     @cached_property
     def is_deep(self) -> bool:
-        """Whether it has a loop or so many layers that rounding errors add up, as in a whole model."""
+        """Whether the region has a loop, or so many layers that rounding errors accumulate as in a whole model."""
         has_loop = any(step.op in ("Loop", "Scan") for step in self.other.steps)
-        return has_loop or layer_depths(self.other.steps)[self.tensor] >= _DEEP
+        return has_loop or layer_depths(self.other.steps)[self.tensor] >= _DEEP_LAYERS
 
     @property
     def channel_axis(self) -> int:
-        """Where the channels most likely lie."""
+        """The axis of the tensor that most likely holds the channels."""
         return -1 if self.operators & {"MatMul", "LayerNormalization"} and "Conv" not in self.operators else 1
 
 
@@ -76,7 +82,7 @@ def layers_among(steps: Iterable[Step]) -> list[Step]:
 
 
 def layer_depths(steps: Iterable[Step]) -> dict[str, int]:
-    """For each result of these steps, the most layers among them on any path to it."""
+    """For each output of these steps, the number of layers on the longest path to it within these steps."""
     depths: dict[str, int] = {}
     for step in steps:
         before = max((depths.get(name, 0) for name in step.reads), default=0)

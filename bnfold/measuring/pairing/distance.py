@@ -1,4 +1,4 @@
-"""How far apart two values are: as a whole, and channel by channel."""
+"""Measures how far apart two values are, as a whole and channel by channel."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,23 +11,31 @@ import numpy as np
 from bnfold.graph.dtypes import FLOATS, Array, elem_type_of, is_float, working_type
 from bnfold.graph.tensors import BLOCK_VALUES
 
-# The sums for a longer axis would take more than 8 MiB each. Such an axis counts positions, and not channels.
+# A longer axis is not split into channels, since each array of its sums would take more than 8 MiB.
 _MAX_CHANNELS = 1 << 20
-# A hundred million squares of this stay below float64's largest value.
+# Values are clipped to this, so that the sum of a hundred million of their squares still fits in float64.
 _LARGEST = 1e150
 
 BlockIndex = tuple[slice, ...]
 
 
 class ChannelSlices:
-    """Numbers the slices of a tensor along some axes as channels. With no axis, the tensor is one channel."""
+    """Treats each slice of a tensor along any of the given axes as a channel, and numbers all those channels.
+
+    With no axis, the whole tensor is one channel.
+    """
 
     def __init__(self, shape: tuple[int, ...], axes: Sequence[int]) -> None:
-        self._shape, self._starts, self.count = shape, {}, 0
+        self._shape = shape
+        # For each axis, the number of its first channel.
+        self._starts: dict[int, int] = {}
+        count = 0
         for axis in dict.fromkeys(axis % len(shape) for axis in axes if -len(shape) <= axis < len(shape)):
             if 1 < shape[axis] <= _MAX_CHANNELS:
-                self._starts[axis], self.count = self.count, self.count + shape[axis]
-        self.count, self.axis_count = self.count or 1, len(self._starts) or 1
+                self._starts[axis] = count
+                count += shape[axis]
+        self.count = count or 1
+        self.axis_count = len(self._starts) or 1
 
     @property
     def sizes(self) -> Array:
@@ -51,6 +59,7 @@ class ChannelSlices:
         return None
 
     def add_squares(self, totals: Array, block: Array, index: BlockIndex) -> None:
+        """Add the squares of one block of the tensor to each channel's total. `index` says where the block lies."""
         squares = np.square(block, dtype=np.float64)
         if not self._starts:
             totals += squares.sum()
@@ -72,8 +81,11 @@ class ChannelSums(NamedTuple):
 
 @dataclass
 class Distance:
-    """`error` is the largest difference divided by the largest expected magnitude. For types other than float, it is
-    the share of values that differ. If the two can't be subtracted it is infinite, and `note` says why."""
+    """How far one value is from the expected one.
+
+    For floats, `error` is the largest difference divided by the largest expected magnitude. For other types, it is the
+    share of values that differ. If the two can't be subtracted it is infinite, and `note` says why.
+    """
 
     error: float
     # Whether any finite values were compared.
@@ -83,18 +95,18 @@ class Distance:
 
 
 def abs_max(value: Array) -> float:
-    """The largest magnitude; NaN or infinite if any value is."""
+    """The largest absolute value. It is NaN or infinite if any value is."""
     wide = value.astype(working_type(elem_type_of(value)), copy=False)
     return float(np.maximum(wide.max(initial=0), -wide.min(initial=0)))
 
 
 def is_finite(value: Any) -> bool:
-    """True of anything but a float tensor with a NaN or an infinity in it."""
+    """Whether a value is free of NaN and infinity. Anything other than a float tensor counts as finite."""
     return not is_float(value) or bool(np.isfinite(abs_max(value)))
 
 
 def as_array(value: Any) -> Array | None:
-    """A tensor, a sequence of them or a map, as one array of one axis or more."""
+    """Convert a tensor, a sequence or a map to one array with at least one axis. None for anything else."""
     if isinstance(value, dict):
         value = np.array([value[key] for key in sorted(value)])
     if isinstance(value, list):
@@ -104,6 +116,7 @@ def as_array(value: Any) -> Array | None:
 
 
 def same_form(first: Any, second: Any) -> bool:
+    """Whether two values have the same type and shape."""
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
         return (first.dtype, first.shape) == (second.dtype, second.shape)
     return _form_of(first) == _form_of(second)
@@ -119,7 +132,10 @@ def _form_of(value: Any) -> str:
 
 
 def distance(expected: Any, actual: Any, axes: Sequence[int] = (), *, finite_only: bool = False) -> Distance:
-    """With `finite_only`, a place where either value is NaN or infinite is left out."""
+    """Measure how far `actual` is from `expected`, as a whole and in each channel along `axes`.
+
+    With `finite_only`, the elements where either value is NaN or infinite are left out.
+    """
     if not same_form(expected, actual):
         return Distance(np.inf, True, f"it is {_form_of(actual)[:80]}, not {_form_of(expected)[:80]}")
     first, second = as_array(expected), as_array(actual)
@@ -144,7 +160,7 @@ def distance(expected: Any, actual: Any, axes: Sequence[int] = (), *, finite_onl
 
 
 def squares_moved(before: Array, after: Array, expected: Array, actual: Array, channels: ChannelSlices) -> Array:
-    """Each channel's sum of squares of `after - before`, in the places where `expected` and `actual` differ."""
+    """Each channel's sum of squares of `after - before`, over the elements where `expected` and `actual` differ."""
     totals = np.zeros(channels.count)
     for index in _blocks(before.shape):
         gaps = _gaps(before[index], after[index], finite_only=True)[0]
@@ -153,7 +169,10 @@ def squares_moved(before: Array, after: Array, expected: Array, actual: Array, c
 
 
 def _gaps(expected: Array, actual: Array, finite_only: bool) -> tuple[Array, Array, bool]:
-    """The differences and the expected values, without NaN, and whether any of them were finite."""
+    """Subtract two blocks. Returns the differences, the expected values, and whether any element is finite in both.
+
+    Neither array holds a NaN: where only one of the blocks has one, the difference is infinite.
+    """
     if not is_float(expected):
         gaps = ((expected != actual) & (expected == expected)).astype(np.float32)
         return gaps, np.zeros_like(gaps), True
@@ -165,17 +184,22 @@ def _gaps(expected: Array, actual: Array, finite_only: bool) -> tuple[Array, Arr
     # A value on the edge of overflow may round to infinity in one model alone.
     largest = min(FLOATS[elem_type].largest, _LARGEST)
     first, second = (values.astype(np.float64).clip(-largest, largest) for values in (expected, actual))
-    gaps, finite = second - first, np.isfinite(expected)
+    gaps = second - first
     gaps[np.isnan(gaps)] = np.inf
-    gaps[~(finite & np.isfinite(actual)) if finite_only else np.isnan(expected) & np.isnan(actual)] = 0
-    return gaps, np.where(finite, first, 0), bool((finite & np.isfinite(actual)).any())
+    is_expected_finite = np.isfinite(expected)
+    are_both_finite = is_expected_finite & np.isfinite(actual)
+    ignored = ~are_both_finite if finite_only else np.isnan(expected) & np.isnan(actual)
+    gaps[ignored] = 0
+    return gaps, np.where(is_expected_finite, first, 0), bool(are_both_finite.any())
 
 
 def _blocks(shape: tuple[int, ...]) -> Iterator[BlockIndex]:
+    """Split a shape into blocks of at most BLOCK_VALUES elements, so that temporary arrays stay small."""
     split, inner = len(shape) - 1, 1
     while split > 0 and inner * shape[split] <= BLOCK_VALUES:
         split, inner = split - 1, inner * shape[split]
-    rows, whole = max(1, BLOCK_VALUES // inner), (slice(None),) * (len(shape) - split - 1)
+    rows = max(1, BLOCK_VALUES // inner)
+    whole = (slice(None),) * (len(shape) - split - 1)
     for outer in product(*map(range, shape[:split])):
         for start in range(0, shape[split], rows):
             yield (*(slice(at, at + 1) for at in outer), slice(start, start + rows), *whole)

@@ -1,4 +1,4 @@
-"""The factors between a tensor of the original and its equalized partner."""
+"""The per-channel factors by which an equalized tensor differs from the original's."""
 
 from typing import Any, NamedTuple
 
@@ -9,10 +9,11 @@ from bnfold.runtime.engine import Missing
 
 
 class Factors(NamedTuple):
-    """Both broadcast against the tensor.
+    """The factor of each channel of an equalized tensor. Both arrays broadcast against the tensor.
 
-    `damping` is below 1 for a channel whose factor is uncertain. Test inputs are zero there. Those for a fit are only
-    damped, so that the tensors downstream get the same factor, and are marked as uncertain too.
+    `damping` is 1 for a channel whose factor is well determined, and far below 1 for one whose factor is uncertain.
+    Synthetic test inputs are zero in an uncertain channel. The inputs for fitting later factors are multiplied by the
+    damping instead, so that the channels downstream get the same factor and are found to be uncertain too.
     """
 
     values: Array
@@ -23,11 +24,11 @@ class Factors(NamedTuple):
         return self.values.ndim > 2 and self.values.shape[1] > 1
 
     def applied(self, value: Any, inverse: bool = False) -> Any:
-        """The other model's value for the original's, or with `inverse` the reverse."""
+        """Scale a value of the original to the second model's scale, or back if `inverse` is set."""
         if not is_float(value):
             return value
         if not broadcasts(self.values, value):
             return Missing(
-                "the factors fitted to an equalized tensor don't suit it at this size", is_models_fault=False
+                "the per-channel factors of an equalized tensor were fitted to another shape", is_models_fault=False
             )
         return np.asarray((np.divide if inverse else np.multiply)(value, self.values.astype(value.dtype)))

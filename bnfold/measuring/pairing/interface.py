@@ -1,4 +1,4 @@
-"""Compares what two models show to their callers."""
+"""Compares the inputs, outputs and metadata of two models."""
 
 from collections.abc import Callable, Iterable, Iterator
 from operator import eq
@@ -12,6 +12,8 @@ _METADATA = ("producer_name", "producer_version", "domain", "model_version", "do
 
 
 class _Signature(NamedTuple):
+    """The type and shape of an input or output. None stands for a dynamic size, or for an unknown shape."""
+
     kind: tuple[object, ...]
     sizes: list[int | None] | None
 
@@ -20,7 +22,7 @@ _UNTYPED = _Signature((), None)
 
 
 def interface_changes(original: ModelProto, other: ModelProto) -> list[str]:
-    """What a caller of the original would have to change."""
+    """Describe each difference in the inputs or outputs that would break a caller of the original."""
     return [
         *_changes("input", fed_inputs(original), fed_inputs(other), eq),
         *_changes("output", original.graph.output, other.graph.output, _may_agree),
@@ -28,7 +30,7 @@ def interface_changes(original: ModelProto, other: ModelProto) -> list[str]:
 
 
 def interface_warnings(original: ModelProto, other: ModelProto) -> Iterator[str]:
-    """Differences that need not affect a caller."""
+    """Describe the differences that need not affect a caller: in metadata, and in how the outputs are declared."""
     changed = [name for name in _METADATA if getattr(original, name) != getattr(other, name)]
     before, after = ({text(entry.key): entry.value for entry in model.metadata_props} for model in (original, other))
     changed += [f"`{key}`" for key in before | after if before.get(key) != after.get(key)]
@@ -38,7 +40,7 @@ def interface_warnings(original: ModelProto, other: ModelProto) -> Iterator[str]
         yield f"the metadata differs: {listed(changed)}"
     restated = list(_changes("output", original.graph.output, other.graph.output, eq))
     if restated and not interface_changes(original, other):
-        more = f", and likewise for {len(restated) - 1} more" if restated[1:] else ""
+        more = f", and {len(restated) - 1} more declared differently" if restated[1:] else ""
         yield f"{restated[0]}{more}; their values are compared as usual"
 
 
@@ -48,6 +50,7 @@ def _changes(
     after: Iterable[ValueInfoProto],
     agree: Callable[[_Signature, _Signature], bool],
 ) -> Iterator[str]:
+    """Describe how two lists of inputs, or of outputs, differ. `role` is "input" or "output"."""
     old, new = ({text(value.name): value for value in values} for values in (before, after))
     yield from (f"the {role} `{name}` is gone" for name in old if name not in new)
     yield from (f"the {role} `{name}` is new" for name in new if name not in old)
@@ -59,7 +62,10 @@ def _changes(
 
 
 def _may_agree(first: _Signature, second: _Signature) -> bool:
-    """Whether one value could fit both. A tool may know more of an output's shape than the exporter did, or less."""
+    """Whether one value could have both signatures.
+
+    A tool may infer more of an output's shape than the exporter declared, or less.
+    """
     if _UNTYPED in (first, second):
         return True
     if first.kind != second.kind or first.sizes is None or second.sizes is None:
@@ -70,8 +76,9 @@ def _may_agree(first: _Signature, second: _Signature) -> bool:
 
 
 def _signature(value: ValueInfoProto) -> _Signature:
-    """Keeps which dimensions are dynamic, but not their names, which callers can't see."""
-    containers, inner = [], value.type
+    """The declared type and shape, without the names of dynamic dimensions, which don't matter to a caller."""
+    containers = []
+    inner = value.type
     while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
         containers.append(kind)
         inner = getattr(inner, kind).elem_type

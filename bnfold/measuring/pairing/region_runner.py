@@ -1,4 +1,4 @@
-"""Runs changed regions of one model, each on given values and never on another region's result."""
+"""Runs the changed regions of one model in isolation."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,20 +11,27 @@ from bnfold.measuring.pairing.diff import Diff
 from bnfold.measuring.pairing.factors import Factors
 from bnfold.runtime.engine import Engine, Values
 
-# Gives the nodes that take a step's place.
+# A function that returns the nodes to run in place of a step.
 Edit = Callable[[Step], Sequence[NodeProto]]
 
 
 class RegionRunner:
+    """Runs one model's regions for several changes in one session.
+
+    Each region reads the given values, and never another region's result, so that an error stays where it arises.
+    """
+
     def __init__(self, diff: Diff, side: int, changes: Sequence[Change], edit: Edit | None = None) -> None:
-        """`side` is 0 for the original, and 1 for the other model."""
-        self._flow, self._rescaled = diff.flows[side], diff.pairing.rescaled if side else frozenset()
+        """Prepare the regions of the original if `side` is 0, or those of the second model if it is 1."""
+        self._flow = diff.flows[side]
+        self._rescaled = diff.pairing.rescaled if side else frozenset()
         regions = [change.regions[side] for change in changes]
         self.leaves = list(dict.fromkeys(name for region in regions for name in region.leaves))
         steps = sorted({step for region in regions for step in region.steps}, key=lambda step: step.position)
         if edit:
             steps = [Step(node, step.position) for step in steps for node in edit(step)]
-        # One region's result may be another's leaf.
+        # One region's result may be another's input. It is renamed, so that the other region still reads the given
+        # value.
         leaves = set(self.leaves)
         aliases = {name: f"{name} (computed)" for step in steps for name in step.outputs if name in leaves}
         self._wanted = {aliases.get(change.tensor, change.tensor): change.tensor for change in changes}
@@ -33,7 +40,7 @@ class RegionRunner:
     def run(
         self, engine: Engine, values: Values, factors: Mapping[str, Factors], precision: Precision, synthetic: bool
     ) -> Values:
-        """Both the values and the results are at the original's scale."""
+        """Compute each changed tensor from its leaves' `values`. Values and results are at the original's scale."""
 
         def scaled(name: str, value: Any, inverse: bool) -> Any:
             return factors[name].applied(value, inverse) if name in self._rescaled and name in factors else value

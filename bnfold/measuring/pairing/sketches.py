@@ -1,4 +1,4 @@
-"""Small samples of tensors, by which two models' tensors are matched without holding them all in memory."""
+"""Matches the tensors of two models by sketches: small samples of their values, which all fit in memory at once."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,24 +11,32 @@ import numpy as np
 from bnfold.graph.dtypes import FLOAT, FLOAT16, FLOATS, HUGE, Array
 from bnfold.measuring.pairing.pairs import Layout
 
-# Two unrelated channels of n values have a cosine of about n^-0.5, so with fewer places they may look alike.
-_FEWEST_PLACES = 8
-# After a Relu, half or more of the values are zero, so each channel gets more. Few channels share _VALUES.
-_PLACES, _VALUES = 4 * _FEWEST_PLACES, 512
+# Two unrelated channels of n values have a cosine of about n^-0.5, so with fewer sampled positions they may look alike.
+_FEWEST_POSITIONS = 8
+# The positions that are sampled in each channel. After a Relu, half or more of the values are zero, so this is more
+# than the minimum.
+_POSITIONS = 4 * _FEWEST_POSITIONS
+# A tensor with few channels gets more positions, to make up this many values in all.
+_VALUES = 512
 # The cosines between two sketches of this many channels take 512 MiB.
 _MOST_CHANNELS = 1 << 13
-# Squared relative distances that differ by less are equal: a hundred float32 roundings stay about this small.
+# Squared relative distances count as tied if they differ by less than this, which is a hundred float32 rounding errors.
 _TIED = (100 * FLOATS[FLOAT].epsilon) ** 2
-# Relative distances. Unrelated tensors after a Relu lie about 1.2 apart; the same tensor with a fault, within a quarter
-# of that. Reordering or rescaling channels can fit much, so there only a small fault is told from a wrong pair.
-_FARTHEST, SMALL_FAULT = 0.3, 0.02
-# Factors that differ by less are equal, in a float16 model too.
+# The largest relative distance of a match. Unrelated tensors after a Relu lie about 1.2 apart, and two versions of one
+# tensor lie within a quarter of that, even with a fault.
+_FARTHEST = 0.3
+# A stricter limit for reordered or rescaled channels, since those freedoms can make unrelated tensors look close.
+SMALL_FAULT = 0.02
+# Factors that differ by less than this count as equal, even in a float16 model.
 _ALIKE = FLOATS[FLOAT16].epsilon
 
 
 @dataclass(frozen=True, eq=False)
 class Sketch:
-    """`rows` has a row for each index of `axis`, with the values at some fixed places along the other axes."""
+    """A sample of one tensor's values, with `axis` taken as the channel axis.
+
+    `rows` has one row for each channel, which holds its values at some fixed positions along the other axes.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -37,18 +45,21 @@ class Sketch:
 
     @property
     def other_axes(self) -> tuple[int, ...]:
+        """The shape without the channel axis."""
         return self.shape[: self.axis] + self.shape[self.axis + 1 :]
 
     @property
     def directions_sum(self) -> Array:
-        return np.asarray(_unit(self.rows[:, :_PLACES]).sum(0))
+        """The sum of the channels, each scaled to unit length."""
+        return np.asarray(_unit_rows(self.rows[:, :_POSITIONS]).sum(0))
 
 
 @dataclass(frozen=True)
 class Match:
-    """`order` gives the second tensor's channel for each of the first's, if they lie in another order.
+    """A proposed pair: a sketch from each model, and the relative error between them.
 
-    A "partial" match shows that the two agree, but one can't be computed from the other: channels were pruned, say.
+    `order` gives the second tensor's channel for each of the first's, if the channels are reordered. A "partial" match
+    shows that the two tensors agree, although one can't be computed from the other, as when channels were pruned.
     """
 
     first: Sketch
@@ -59,31 +70,35 @@ class Match:
 
     @property
     def layout(self) -> Layout | None:
-        """None if the two have their values in the same places."""
+        """How the second tensor is transposed or reordered. None if both have the same layout."""
         is_moved = self.order or self.first.axis != self.second.axis
         return Layout(len(self.first.shape), self.first.axis, self.second.axis, self.order) if is_moved else None
 
 
 def sketches_of(name: str, values: Array) -> Iterator[Sketch]:
-    """One for each axis that the channels may lie on. A tensor whose values are all equal has none."""
-    for axis in dict.fromkeys((1 % values.ndim, values.ndim - 1)) if values.ndim and values.size > 1 else ():
-        channels, moved = values.shape[axis], np.moveaxis(values, axis, 0)
-        places = _places(values.size // channels)[: max(_PLACES, _VALUES // channels)]
-        index: tuple[Any, ...] = np.unravel_index(places, moved.shape[1:]) if values.ndim > 1 else (None,)
+    """Sketch a tensor once for each likely channel axis: axis 1 and the last. Equal values give no sketch."""
+    if values.size <= 1:
+        return
+    for axis in dict.fromkeys((1 % values.ndim, values.ndim - 1)):
+        channels = values.shape[axis]
+        moved = np.moveaxis(values, axis, 0)
+        positions = _sampled_positions(values.size // channels)[: max(_POSITIONS, _VALUES // channels)]
+        index: tuple[Any, ...] = np.unravel_index(positions, moved.shape[1:]) if values.ndim > 1 else (None,)
         rows = moved[:, *index]
-        rows = np.where(np.abs(rows) < HUGE, rows, 0)[:_MOST_CHANNELS].astype(np.float64)  # a mask would hide the rest
+        # A mask value such as -1e9 would outweigh all other values, so it is zeroed.
+        rows = np.where(np.abs(rows) < HUGE, rows, 0)[:_MOST_CHANNELS].astype(np.float64)
         if np.ptp(rows):
             yield Sketch(name, values.shape, axis, rows)
 
 
 @lru_cache
-def _places(count: int) -> Array:
-    """The first places are the same for any number of channels."""
+def _sampled_positions(count: int) -> Array:
+    """Random positions among `count`. They are seeded, so that tensors of the same extent are sampled alike."""
     return np.random.default_rng(0).choice(count, min(count, _VALUES), replace=False)
 
 
 def equal_matches(first: Iterable[Sketch], second: Iterable[Sketch]) -> Iterator[Match]:
-    """Tensors of one shape, whichever of the two axes their channels lie on. Each sketch gives its nearest ones."""
+    """Match each of the second sketches to the nearest of the first that have its shape, up to the channel axis."""
     for olds, news in _groups(first, second, lambda sketch: (sketch.shape[sketch.axis], sketch.other_axes)):
         old, new = (np.array([sketch.rows.reshape(-1) for sketch in side]) for side in (olds, news))
         for row, column in _nearest(old, new):
@@ -93,9 +108,9 @@ def equal_matches(first: Iterable[Sketch], second: Iterable[Sketch]) -> Iterator
 
 
 def channel_matches(first: Iterable[Sketch], second: Iterable[Sketch]) -> Iterator[Match]:
-    """Tensors whose channels agree in another order, at other scales, or with some that are zero left out."""
+    """Match tensors whose channels agree but are reordered or rescaled, or whose all-zero channels were removed."""
     for olds, news in _groups(first, second, lambda sketch: sketch.other_axes):
-        if olds[0].rows.shape[1] >= _FEWEST_PLACES:
+        if olds[0].rows.shape[1] >= _FEWEST_POSITIONS:
             # The sum over the channels doesn't depend on their order, nor on their scale, nor on those that are zero.
             old, new = (np.array([sketch.directions_sum for sketch in side]) for side in (olds, news))
             found = (_by_channel(olds[row], news[column]) for row, column in _nearest(old, new))
@@ -105,6 +120,7 @@ def channel_matches(first: Iterable[Sketch], second: Iterable[Sketch]) -> Iterat
 def _groups(
     first: Iterable[Sketch], second: Iterable[Sketch], key: Callable[[Sketch], object]
 ) -> Iterator[tuple[Sequence[Sketch], Sequence[Sketch]]]:
+    """Group both models' sketches by a key, and keep the groups that have some from each model."""
     groups: dict[object, tuple[list[Sketch], list[Sketch]]] = defaultdict(lambda: ([], []))
     for side, sketches in enumerate((first, second)):
         for sketch in sketches:
@@ -113,7 +129,7 @@ def _groups(
 
 
 def _nearest(first: Array, second: Array) -> Iterator[tuple[int, int]]:
-    """For each row of the second, the nearest rows of the first: one, or several that are equally near."""
+    """Yield (i, j) for each row j of `second` and the nearest row i of `first`, or several if they are tied."""
     squares = np.square(first).sum(1)
     squares[squares == 0] = np.inf
     for start in range(0, len(second), _VALUES):
@@ -121,43 +137,49 @@ def _nearest(first: Array, second: Array) -> Iterator[tuple[int, int]]:
         # |a - b|^2 / |a|^2
         distances = 1 + (np.square(block).sum(1)[:, None] - 2 * block @ first.T) / squares
         for column, row in enumerate(distances, start):
-            yield from ((int(at), column) for at in np.flatnonzero(row <= row.min() + _TIED)[-_FEWEST_PLACES:])
+            yield from ((int(at), column) for at in np.flatnonzero(row <= row.min() + _TIED)[-_FEWEST_POSITIONS:])
 
 
 def _by_channel(first: Sketch, second: Sketch) -> Match | None:
-    old, new = (sketch.rows[:, :_PLACES] for sketch in (first, second))
+    """Match two sketches channel by channel, allowing for another order or a factor for each channel."""
+    old, new = (sketch.rows[:, :_POSITIONS] for sketch in (first, second))
     old_norms, new_norms = (np.linalg.norm(rows, axis=1) for rows in (old, new))
     live = np.flatnonzero(new_norms)
     if len(live) < 2:
         return None
-    cosines = _unit(new[live]) @ _unit(old).T
-    is_in_place = len(old) == len(new) and np.median(cosines[np.arange(len(live)), live]) > 1 - _FARTHEST**2 / 2
+    cosines = _unit_rows(new[live]) @ _unit_rows(old).T
+    has_same_order = len(old) == len(new) and np.median(cosines[np.arange(len(live)), live]) > 1 - _FARTHEST**2 / 2
     partners = live
-    if not is_in_place:
-        # Among channels that point the same way, the one of the same size is the partner.
+    if not has_same_order:
+        # Among channels that point in the same direction, the partner is the one with the nearest norm.
         ratios = np.abs(np.log(new_norms[live, None] / np.where(old_norms > 0, old_norms, np.inf).clip(max=HUGE)))
         partners = (cosines - _ALIKE * ratios.clip(max=1)).argmax(1)
     factors = new_norms[live] / np.where(old_norms[partners] > 0, old_norms[partners], np.inf)
-    # One factor for all channels, or a factor in one or two, is as likely a fault as a choice.
+    # A factor that all channels share, or that only one or two have, may well be a fault, so it is not rescaling.
     is_rescaled = np.count_nonzero(np.abs(factors / np.median(factors) - 1) > _ALIKE) > 2
     scaled = old[partners] * (factors[:, None] if is_rescaled else 1)
-    error = float(np.linalg.norm(_unit(scaled) - _unit(new[live])) / len(live) ** 0.5)
-    error = error if is_rescaled else float(np.linalg.norm(scaled - new[live]) / np.linalg.norm(new))
-    if is_in_place:
+    if is_rescaled:
+        error = float(np.linalg.norm(_unit_rows(scaled) - _unit_rows(new[live])) / len(live) ** 0.5)
+    else:
+        error = float(np.linalg.norm(scaled - new[live]) / np.linalg.norm(new))
+    if has_same_order:
         return Match(first, second, error, "rescaled") if is_rescaled and first.axis == second.axis else None
     # After a fault, the factors of channels that were only reordered are not quite 1.
     is_complete = len(old) == len(new) == first.shape[first.axis] and np.median(np.abs(factors - 1)) < SMALL_FAULT
-    order = _completed(partners, live, len(old)) if is_complete else None
+    order = _channel_order(partners, live, len(old)) if is_complete else None
     return Match(first, second, error, "equal" if order else "partial", order)
 
 
-def _unit(rows: Array) -> Array:
+def _unit_rows(rows: Array) -> Array:
     norms = np.linalg.norm(rows, axis=1, keepdims=True)
     return np.asarray(rows / np.where(norms > 0, norms, 1))
 
 
-def _completed(partners: Array, live: Array, count: int) -> tuple[int, ...] | None:
-    """None unless the values leave only one order possible: a wrong guess would look like a fault."""
+def _channel_order(partners: Array, live: Array, count: int) -> tuple[int, ...] | None:
+    """The second tensor's channel for each of the first's, given the partners of its nonzero (`live`) channels.
+
+    None unless the values leave only one order possible, since a wrong guess would look like a fault.
+    """
     if len(set(partners.tolist())) < len(live) or len(live) < count - 1:
         return None
     order = np.full(count, np.setdiff1d(np.arange(count), live).sum())
