@@ -1,9 +1,9 @@
-"""Compares a batch of changes on one test input."""
+"""Runs both models' regions for a batch of changes on one test input, and gives a verdict on each change."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,46 +28,53 @@ from bnfold.wording import listed
 
 _ON_SYNTHETIC = "measured on random values fed to this part of the model"
 _SOMEWHERE_BEFORE = "the cause may lie in any of the layers before it, back to the last tensor that both models have"
-_FROM_HERE_ON = "it is the first layer whose values have no partner, and the cause may also lie in one after it"
-_OR_A_WRONG_SCALE = "a wrong scale in the layer before it would show here too"
+_FROM_HERE_ON = "it is the first layer whose values match nothing in the original, but the cause may lie in a later one"
+_OR_A_WRONG_SCALE = "the cause may also be a wrong scale in the layer before it"
 # Past this input a Sigmoid is within float32's epsilon of 0 or 1, which bounds its error in x * Sigmoid(x).
 _SATURATED = 16
-_KEEPS_TYPE = ARITHMETIC | REARRANGING | {"Abs", "Clip", "Max", "Min", "Mod", "Neg"}
+_TYPE_PRESERVING = ARITHMETIC | REARRANGING | {"Abs", "Clip", "Max", "Min", "Mod", "Neg"}
 _MEANS = {"AveragePool", "GlobalAveragePool", "ReduceMean"}
 
-# The original's and the second model's.
+# The results of the original, and those of the second model.
 Results = tuple[Values, Values]
 
 
 @dataclass(frozen=True)
 class TestInput:
-    """Values for the leaves of some changes. Real ones include the original's results for those changes."""
+    """One set of values for the leaves of some changes.
+
+    If the values are real, they also include the original's results for those changes.
+    """
 
     values: Values
-    # What to call it in a message.
+    # How a message refers to this input.
     description: str
     synthetic: bool = False
-    # Whether it comes from --inputs or --runs, to which --tolerance applies.
+    # Whether it comes from --inputs or --runs. On such an input, --tolerance alone decides.
     is_primary: bool = False
-    # The scale of synthetic values. Above 1, either model may overflow, which is then ignored.
+    # The scale of synthetic values. Above 1 either model may overflow, so results that are not finite are ignored.
     amplitude: float = 1.0
+    # Whether each channel is compared on its own, or the tensor as a whole.
     by_channel: bool = True
-    # The leaf whose values were chosen to reach a difference. A NaN or an infinity there is what is being tested.
+    # The leaf whose values were chosen to exercise a difference between the regions. A NaN or an infinity in it is
+    # deliberate, so the results must agree even where they are not finite.
     chosen_leaf: str | None = None
-    # Applied to the steps of both regions.
+    # A rewrite that is applied to the nodes of both regions before they run.
     edit: Edit | None = None
 
 
 class ChangeBatch:
-    """Changes that run together, in one session for each model."""
+    """A group of changes whose regions run together, in one session for each model."""
 
     def __init__(self, context: Context, diff: Diff, changes: Sequence[Change]) -> None:
-        self._context, self._diff, self.changes = context, diff, changes
+        self._context = context
+        self._diff = diff
+        self.changes = changes
         self._runners = cache(lambda edit: [RegionRunner(diff, side, changes, edit) for side in (0, 1)])
         self._is_smooth = cache(partial(is_smooth, diff))
 
     def judge(self, test_input: TestInput, results: Results | None = None) -> Verdicts:
-        """`results` are those of `run`, if they are known already."""
+        """Give a verdict on each change for one input. Pass the `results` of `run` if they are already known."""
         if not self.changes:
             return {}
         expected, actual = results or self.run(test_input)
@@ -79,6 +86,30 @@ class ChangeBatch:
                 verdicts[change] = unchecked(self._diff, change, reason)
             else:
                 bounds[change] = self._error_bound(change, test_input, want, got)
+        self._widen_by_rounding(bounds, test_input, (expected, actual))
+        for change, bound in bounds.items():
+            verdicts[change] = self._verdict(change, test_input, bound, expected[change.tensor])
+            if has_passed(verdicts[change]) and (selector := self._empty_selection(change, test_input)):
+                verdicts[change] = unchecked(
+                    self._diff, change, f"{selector} selects nothing on the inputs that were tried"
+                )
+        return verdicts
+
+    def run(self, test_input: TestInput) -> Results:
+        """Compute the changed tensors in both models. For a real input, the original's values are already known."""
+        runners = self._runners(test_input.edit)
+
+        def run(side: int) -> Values:
+            return self._context.run(runners[side], test_input.values, test_input.synthetic)
+
+        if test_input.synthetic:
+            return self._for_both(self.changes, test_input, run)
+        original_has_no_results = all(isinstance(test_input.values[change.tensor], Missing) for change in self.changes)
+        return test_input.values, test_input.values if original_has_no_results else run(1)
+
+    def _widen_by_rounding(self, bounds: dict[Change, ErrorBound], test_input: TestInput, results: Results) -> None:
+        """For each change that exceeds its error bound, measure how far rounding moves it, and widen the bound."""
+        expected, actual = results
         doubtful = {
             change.tensor: bound
             for change, bound in bounds.items()
@@ -90,31 +121,19 @@ class ChangeBatch:
         }
         if doubtful:
             changes = [change for change in self.changes if change.tensor in doubtful]
-            run, for_both = partial(self._run_perturbed, test_input), partial(self._for_both, changes, test_input)
+            run = partial(self._run_perturbed, test_input)
+            for_both = partial(self._for_both, changes, test_input)
             measure_rounding(self._context, self._diff, doubtful, run, for_both=for_both)
-        for change, bound in bounds.items():
-            verdicts[change] = self._verdict(change, test_input, bound, expected[change.tensor])
-            if has_passed(verdicts[change]) and (idle := self._selector_without_result(change, test_input)):
-                verdicts[change] = unchecked(self._diff, change, f"{idle} selects nothing on the inputs tried")
-        return verdicts
-
-    def run(self, test_input: TestInput) -> Results:
-        runners = self._runners(test_input.edit)
-
-        def run(side: int) -> Values:
-            return self._context.run(runners[side], test_input.values, test_input.synthetic)
-
-        if test_input.synthetic:
-            return self._for_both(self.changes, test_input, run)
-        is_pointless = all(isinstance(test_input.values[change.tensor], Missing) for change in self.changes)
-        return test_input.values, test_input.values if is_pointless else run(1)
 
     def _for_both(self, changes: Sequence[Change], test_input: TestInput, run: Callable[[int], Values]) -> Results:
         steps = {step for change in changes for step in change.original.steps}
         return for_both_models(run, test_input.values, sum(self._diff.original.weight_bytes[step] for step in steps))
 
-    def _selector_without_result(self, change: Change, test_input: TestInput) -> Step | None:
-        """Two regions that both found nothing may differ in what they would find."""
+    def _empty_selection(self, change: Change, test_input: TestInput) -> Step | None:
+        """A NonMaxSuppression or NonZero in the original's region that selects nothing on this input, if there is one.
+
+        Two empty results agree whatever the regions do, so they are no evidence.
+        """
         flow, precision = self._diff.original, self._context.precision
         for step in (step for step in change.original.steps if step.op in ("NonMaxSuppression", "NonZero")):
             steps = flow.region(step.outputs, self._diff.shared - {change.tensor}).steps
@@ -124,27 +143,30 @@ class ChangeBatch:
         return None
 
     def _error_bound(self, change: Change, test_input: TestInput, expected: Any, actual: Any) -> ErrorBound:
-        working_type, smooth = working_type_at(self._diff, change.tensor), partial(self._is_smooth, change)
+        """Measure the distance between the two results, and set the bound that holds before any perturbed run."""
+        working_type = working_type_at(self._diff, change.tensor)
+        smooth = partial(self._is_smooth, change)
         if isinstance(actual, Missing):
             return ErrorBound(expected, actual, Distance(np.inf, True, actual.reason), working_type, 0, smooth)
         axes = _channel_axes(change, expected) if test_input.by_channel else ()
         found = distance(expected, actual, axes, finite_only=test_input.amplitude > 1)
         leaves = (test_input.values[name] for name in change.leaves)
         if found.note and found.sums and not test_input.chosen_leaf and not all(map(is_finite, leaves)):
-            # Where an infinity turns into NaN depends on the order of the steps.
+            # With an infinity in the input, the order of the operations decides which results become NaN.
             found = distance(expected, actual, axes, finite_only=True)
         # A subnormal weight has few digits, and large inputs magnify its error.
         floor = FLOATS[working_type].smallest_normal * test_input.amplitude
         if _has_other_approximations(change) and is_float(expected) and is_finite(expected):
             largest = min(abs_max(expected), _SATURATED * max(1, test_input.amplitude))
             floor = max(floor, 2 * FLOATS[working_type].epsilon * largest)
-        of_a_sum = _terms_summed_otherwise(change, test_input, expected) * FLOATS[working_type].epsilon / 2
-        relative = max(of_a_sum, _rounding_of_all(self._diff, change))
+        summation_error = _terms_per_mean(change, test_input, expected) * FLOATS[working_type].epsilon / 2
+        relative = max(summation_error, _rounding_of_16_bit_constants(self._diff, change))
         return ErrorBound(expected, actual, found, working_type, floor, smooth, relative)
 
     def _run_perturbed(
         self, test_input: TestInput, side: int, tensors: list[str], perturbation: Perturbation
     ) -> Values:
+        """Run one model's regions for these tensors, with simulated rounding errors in their inputs and constants."""
         changes = [change for change in self.changes if change.tensor in tensors]
         runner = RegionRunner(self._diff, side, changes, test_input.edit)
         steps = {step for change in changes for step in change.regions[side].steps}
@@ -158,22 +180,28 @@ class ChangeBatch:
     def _verdict(
         self, change: Change, test_input: TestInput, bound: ErrorBound, expected: Any
     ) -> Comparison | Unchecked:
-        found, tolerance = bound.found, self._tolerance(change)
-        # A constant, such as an empty cache, has no other values to show.
+        """Turn a finished error bound into a verdict, with the details that a report shows."""
+        found = bound.found
+        tolerance = self._tolerance(change)
+        # A region without inputs always gives the same result, so even an empty one, such as a new cache, counts.
         if not found.has_evidence and any(region.leaves for region in change.regions):
             return unchecked(self._diff, change, "the original gives no finite values there")
         within_tolerance = found.error <= tolerance.limit
         if (passed := tolerance.verdict(found.error, test_input.is_primary)) is None:
-            if bound.is_unstable or (bound.holds and not within_tolerance and _is_noise(found, expected)):
+            if bound.is_unstable or (bound.holds and not within_tolerance and _is_too_noisy(found, expected)):
                 return unchecked(
-                    self._diff, change, "the original is so sensitive there that one rounding error changes it as much"
+                    self._diff,
+                    change,
+                    "rounding errors alone change the original's result there as much as the models differ",
                 )
             passed = bound.holds
-        channel, place, channel_error, allowed = _worst_channel(change, bound)
-        if passed:
-            note = (_ON_SYNTHETIC if test_input.synthetic else None) if within_tolerance else WITHIN_ROUNDING
+        worst = _worst_channel(change, bound)
+        if not passed:
+            note = "; ".join(filter(None, (found.note, worst.place, self._other_possible_causes(change)))) or None
+        elif not within_tolerance:
+            note = WITHIN_ROUNDING
         else:
-            note = "; ".join(filter(None, (found.note, place, self._other_suspects(change)))) or None
+            note = _ON_SYNTHETIC if test_input.synthetic else None
         return Comparison(
             tensor=change.tensor,
             node=self._diff.label(change.named_step),
@@ -182,51 +210,63 @@ class ChangeBatch:
             error=found.error,
             tolerance=tolerance.limit,
             passed=passed,
-            channel=channel,
+            channel=worst.channel,
             note=note,
-            channel_error=channel_error,
-            allowance=None if tolerance.is_chosen else allowed,
+            channel_error=worst.error,
+            allowance=None if tolerance.is_chosen else worst.allowed,
             original_node=label(change.named_in_original.proto),
-            witness=None if passed else _counterexample(change, test_input),
+            witness=None if passed else _witness(change, test_input),
         )
 
-    def _other_suspects(self, change: Change) -> str | None:
-        """Where else the cause of a failure may lie."""
+    def _other_possible_causes(self, change: Change) -> str | None:
+        """A note on which nodes, besides the one that the report names, may have caused a failure."""
         if len(change.layers) > 1 and change.odd_step is None:
             return _FROM_HERE_ON if change.suspect else _SOMEWHERE_BEFORE
         return None if self._diff.pairing.rescaled.isdisjoint(change.leaves) else _OR_A_WRONG_SCALE
 
 
 def is_smooth(diff: Diff, change: Change) -> bool:
+    """Whether both regions are free of discontinuous and random operators."""
     sides = zip(diff.flows, change.regions, strict=True)
     return not any(is_discontinuous(flow, region.steps) for flow, region in sides)
 
 
-def described(name: str, value: Any) -> str:
+def name_and_shape(name: str, value: Any) -> str:
     return f"`{name}`" + (f" {list(value.shape)}" if isinstance(value, np.ndarray) else "")
 
 
 def _is_integer_arithmetic(change: Change, expected: Any) -> bool:
-    """Then the original rounds nothing, so rounding in the second model is no excuse."""
-    keeps_type = all(step.op in _KEEPS_TYPE for step in change.original.steps)
+    """Whether the original's region computes in integers throughout.
+
+    It then rounds nothing, so the second model's result must be exact too.
+    """
+    keeps_type = all(step.op in _TYPE_PRESERVING for step in change.original.steps)
     return keeps_type and isinstance(expected, np.ndarray) and expected.dtype.kind in "iu"
 
 
 def _has_other_approximations(change: Change) -> bool:
+    """Whether the regions differ in their use of operators that onnxruntime only approximates, such as Sigmoid."""
     first, second = ({step.proto.op_type for step in region.steps} & APPROXIMATED for region in change.regions)
     return first != second
 
 
-def _terms_summed_otherwise(change: Change, test_input: TestInput, expected: Any) -> float:
-    """Two operators add the same terms in another order, and each addition may round the same way."""
+def _terms_per_mean(change: Change, test_input: TestInput, expected: Any) -> float:
+    """How many terms go into each result, if the two regions take a mean with different operators. Otherwise 0.
+
+    Such operators add the terms in different orders, and in the worst case every addition rounds in one direction.
+    """
     first, second = ({step.op for step in region.steps} & _MEANS for region in change.regions)
     if not (first and second) or first == second:
         return 0
     return float(max(np.size(test_input.values[name]) for name in change.leaves) / max(1, np.size(expected)))
 
 
-def _rounding_of_all(diff: Diff, change: Change) -> float:
-    """If an affine region has only 16-bit constants, their rounding can move a result by one rounding error."""
+def _rounding_of_16_bit_constants(diff: Diff, change: Change) -> float:
+    """The relative error that 16-bit constants explain without a measurement.
+
+    That is one rounding error, if the regions are affine and all the second one's float constants have one 16-bit type.
+    Otherwise it is 0.
+    """
     if SIXTEEN_BIT.isdisjoint(diff.facts[1].float_types):
         return 0
     stored = diff.other.constants_of(name for step in change.other.steps for name in step.reads)[1]
@@ -235,7 +275,8 @@ def _rounding_of_all(diff: Diff, change: Change) -> float:
 
 
 def _why_incomparable(change: Change, test_input: TestInput, expected: Any, actual: Any) -> str | None:
-    # If the original can't compute a leaf, that is not the other model's fault.
+    """Why the results can't be compared, or None if they can. A failure of the second model alone is comparable."""
+    # If the original can't compute a leaf, the second model is not to blame.
     lacking = [expected, *(test_input.values[name] for name in change.other.leaves)]
     if isinstance(actual, Missing) and not actual.is_models_fault:
         lacking.append(actual)
@@ -244,15 +285,15 @@ def _why_incomparable(change: Change, test_input: TestInput, expected: Any, actu
 
 
 def _channel_axes(change: Change, expected: Any) -> Sequence[int]:
-    """Unless a layer says where the channels lie, a slice along any axis may be one."""
+    """The axes along which to compare channels: axis 1 after a layer such as Conv, and otherwise every axis."""
     if {region.steps[-1].proto.op_type for region in change.regions} <= CHANNELS_FIRST_LAYERS:
         return (1,)
     values = as_array(expected)
     return range(0 if values is None else values.ndim)
 
 
-def _is_noise(found: Distance, expected: Any) -> bool:
-    """Whether the difference is a sizeable part of the values themselves."""
+def _is_too_noisy(found: Distance, expected: Any) -> bool:
+    """Whether the difference is too large, relative to the values, to count as agreement."""
     values = as_array(expected)
     if values is None or not is_float(values) or found.sums is None:
         return found.error > MAX_NOISE
@@ -260,26 +301,40 @@ def _is_noise(found: Distance, expected: Any) -> bool:
     return bool(found.sums.differences.sum() > MAX_NOISE**2 * size)
 
 
-def _worst_channel(change: Change, bound: ErrorBound) -> tuple[int | None, str | None, float | None, float | None]:
-    """The worst channel's index, or else its place in words; its relative error; and what is allowed there."""
+class _WorstChannel(NamedTuple):
+    """The channel whose error is largest relative to its bound."""
+
+    # Its index, if it lies on the usual channel axis. Otherwise `place` says where it lies, in words.
+    channel: int | None = None
+    place: str | None = None
+    # Its relative error, and the relative error that rounding allows.
+    error: float | None = None
+    allowed: float | None = None
+
+
+def _worst_channel(change: Change, bound: ErrorBound) -> _WorstChannel:
+    """Find the channel to report. One on the usual channel axis is preferred, unless only other slices fail."""
     if bound.found.sums is None:
-        return None, None, None, None
-    (channels, differences, magnitudes), excess = bound.found.sums, bound.excess
+        return _WorstChannel()
+    channels, differences, magnitudes = bound.found.sums
+    excess = bound.excess
     usual = channels.along(change.channel_axis)
     on_usual_axis = usual.stop > usual.start and (bound.holds or excess[usual].max() > 1)
     worst = usual.start + int(excess[usual].argmax()) if on_usual_axis else int(excess.argmax())
     if not differences[worst]:
-        return None, None, 0.0, None
+        return _WorstChannel(error=0.0)
     error = float(np.sqrt(differences[worst] / (magnitudes[worst] or differences[worst])))
     allowed = float(error / excess[worst]) if np.isfinite(error) and excess[worst] else None
     if on_usual_axis:
-        return worst - usual.start, None, error, allowed
-    place = channels.locate(worst)
-    return None, place and f"at index {place[1]} of axis {place[0]}", error, allowed
+        return _WorstChannel(channel=worst - usual.start, error=error, allowed=allowed)
+    location = channels.locate(worst)
+    place = location and f"at index {location[1]} of axis {location[0]}"
+    return _WorstChannel(place=place, error=error, allowed=allowed)
 
 
-def _counterexample(change: Change, test_input: TestInput) -> str:
+def _witness(change: Change, test_input: TestInput) -> str:
+    """Describe the input on which a change failed, for a message."""
     if not test_input.synthetic:
         return test_input.description
     leaves = [test_input.chosen_leaf] if test_input.chosen_leaf else change.leaves
-    return f"{test_input.description} in {listed(described(name, test_input.values[name]) for name in leaves)}"
+    return f"{test_input.description} in {listed(name_and_shape(name, test_input.values[name]) for name in leaves)}"

@@ -1,4 +1,7 @@
-"""Checks every change of two graphs on one input: the original runs once, and each change is judged on the way."""
+"""Checks every change between two graphs on one model input.
+
+The original runs once, in stages. Each change is judged as soon as the values that it needs have been computed.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Set
@@ -24,8 +27,10 @@ from bnfold.verification.verdicts import Verdict, Verdicts, has_failed, has_pass
 
 
 class Checked(NamedTuple):
+    """The verdicts on one input, and the original's outputs for it."""
+
     verdicts: Verdicts
-    # The original's outputs, by the names of its Dataflow.
+    # These have the names that the original's Dataflow gives them.
     outputs: Values
 
 
@@ -34,27 +39,36 @@ class _Stage(NamedTuple):
 
     changes: list[Change]
     real: TestInput
-    # The changes that are compared as a whole, and their results on the real values, if they could be run yet.
+    # The changes whose regions run as a whole, which leaves out an If that is checked branch by branch.
     batch: ChangeBatch
+    # The batch's results on the real values, if it could be run in advance.
     results: Results | None
 
 
 class ChangeChecker:
-    """For one pair of graphs and, through checkers of their own, their subgraphs."""
+    """Checks the changes between two graphs, and remembers its findings from one input to the next.
+
+    Each pair of subgraphs gets a checker of its own.
+    """
 
     def __init__(self, context: Context, diff: Diff) -> None:
-        self._context, self.diff = context, diff
+        self._context = context
+        self.diff = diff
         self._findings: dict[Change, Findings] = defaultdict(Findings)
         self._inner: dict[Diff, ChangeChecker] = {}
         self._unpaired: set[str] = set()
 
     @property
     def depends_on_inputs(self) -> bool:
-        """Whether another input of the model could still tell something about a change."""
+        """Whether another model input could still add evidence about any change."""
         return bool(self._open_changes())
 
     def check(self, real: TestInput, must_run: bool) -> Checked:
-        """If the original fails on this input: raise DoesNotRunError if `must_run`, else use synthetic inputs."""
+        """Check the changes on one input. If a difference is undone downstream, merge those regions and check again.
+
+        If the original fails on the input, this raises DoesNotRunError if `must_run` is set, and otherwise relies on
+        synthetic values.
+        """
         changes = self.diff.changes if real.is_primary else self._open_changes()
         outcome = self._check(changes, real, must_run)
         while not self._context.options.own_output:
@@ -63,12 +77,16 @@ class ChangeChecker:
             if not moved:
                 break
             before = set(self.diff.changes)
-            self.diff, self._unpaired = self.diff.without(moved), self._unpaired | moved
+            self.diff = self.diff.without(moved)
+            self._unpaired = self._unpaired | moved
             outcome.verdicts.update(self._check(self._reopened(before), real, must_run).verdicts)
         return outcome
 
     def listed(self, verdicts: Verdicts) -> Iterator[Verdict]:
-        """The verdicts in topological order, those within a subgraph before that of its node."""
+        """Yield the final verdicts in topological order, with those inside a subgraph before that of its node.
+
+        A pass becomes `Unchecked` if some difference between the regions was never exercised.
+        """
         seen: set[Diff] = set()
         for change in self.diff.changes:
             bodies = [body for _, body in self.diff.bodies(change)]
@@ -76,7 +94,8 @@ class ChangeChecker:
                 if body not in seen:
                     seen.add(body)
                     yield from self._checker_of(body).listed(verdicts)
-            verdict, reach = verdicts.get(change), self._findings[change].reach
+            verdict = verdicts.get(change)
+            reach = self._findings[change].reach
             if has_passed(verdict) and reach and (reason := reach.why_not_reached()):
                 verdict = unchecked(self.diff, change, reason)
             is_covered_by_bodies = bodies and all(map(self._holds_in_every_iteration, bodies))
@@ -84,20 +103,25 @@ class ChangeChecker:
                 yield verdict
 
     def reaches(self) -> Iterator[Reach]:
-        """Those of this graph's changes, and of the changes in its subgraphs."""
+        """Yield the `Reach` of each change, in this graph and in its subgraphs."""
         yield from filter(None, (self._findings[change].reach for change in self.diff.changes))
         for inner in self._inner.values():
             yield from inner.reaches()
 
     def moved_names(self) -> set[str]:
+        """The names that turned out to mean different tensors in the two models, and so were unpaired."""
         return self._unpaired.union(*(inner.moved_names() for inner in self._inner.values()))
 
     def _open_changes(self) -> list[Change]:
         return [change for change in self.diff.changes if self._findings[change].is_open]
 
     def _reopened(self, before: Set[Change]) -> list[Change]:
-        """The changes that are new, and those judged with the factors of such a one, which are fitted again."""
-        reopened, refitted = [], set[str]()
+        """Return the changes to check again after tensors were unpaired, and forget the findings on them.
+
+        Those are the new changes, and any that read an equalized tensor whose factors must now be fitted again.
+        """
+        reopened = []
+        refitted: set[str] = set()
         for change in self.diff.changes:
             if change not in before or not refitted.isdisjoint(change.other.leaves):
                 reopened.append(change)
@@ -108,9 +132,11 @@ class ChangeChecker:
         return reopened
 
     def _check(self, changes: list[Change], real: TestInput, must_run: bool) -> Checked:
+        """Run the original once, and judge these changes stage by stage."""
         context, original = self._context, self.diff.original
         evidence = Evidence(context, self.diff, self._findings)
-        values, needs = dict(real.values), {change: evidence.needs(change) for change in changes}
+        values = dict(real.values)
+        needs = {change: evidence.needs(change) for change in changes}
         verdicts: Verdicts = {}
         done = 0
         for stage in prefetched(self._stages(real, values, needs, must_run), lambda stage: stage.real.values):
@@ -127,8 +153,10 @@ class ChangeChecker:
     def _stages(
         self, real: TestInput, values: Values, needs: Mapping[Change, set[str]], must_run: bool
     ) -> Iterator[_Stage]:
-        """Run the original, and leave its outputs in `values`."""
-        original, due = self.diff.original, self._by_last_step(needs)
+        """Run the original, and yield the changes that are ready after each stage. Its outputs end up in `values`."""
+        original = self.diff.original
+        due = self._by_last_step(needs)
+        # How many changes or outputs still need each tensor. The runner frees a tensor when that is 0.
         watched = Counter([*original.outputs, *(name for names in needs.values() for name in names)])
         for name in watched.keys() - original.producers.keys() - values.keys():
             values[name] = undefined(name)
@@ -142,18 +170,24 @@ class ChangeChecker:
                 watched.subtract(needs[change])
 
     def _stage(self, changes: list[Change], real: TestInput) -> _Stage:
-        """An equalized region can't run yet, since the factors of its inputs are fitted as it is judged."""
+        """Batch the changes, and run them in advance if the values are small.
+
+        With equalized tensors they can't run yet, since the factors are fitted only as the changes are judged.
+        """
         whole = [change for change in changes if not self._is_covered_by_branches(change)]
         batch = ChangeBatch(self._context, self.diff, whole)
         runs_now = is_small(real.values) and not self.diff.pairing.rescaled
         return _Stage(changes, real, batch, batch.run(real) if runs_now else None)
 
     def _by_last_step(self, needs: Mapping[Change, set[str]]) -> dict[int, list[Change]]:
-        """The changes, by the position of the original's step after which they can be judged."""
-        due, fitted_at, producers = defaultdict(list), dict[str, int](), self.diff.original.producers
+        """Group the changes by the position of the original's step after which they can be judged."""
+        producers = self.diff.original.producers
+        due = defaultdict(list)
+        fitted_at: dict[str, int] = {}
         for change, names in needs.items():
             made_at = max(producers[name].position for name in names & producers.keys())
-            # It also waits until its equalized inputs are fitted. After a compensated fold, they can come later.
+            # A change also waits for the factors of its equalized inputs. A fold can reorder tensors, so those may be
+            # fitted later than its own values are computed.
             position = max([made_at, *(fitted_at[name] for name in change.other.leaves if name in fitted_at)])
             due[position].append(change)
             if change.tensor in self.diff.pairing.rescaled:
@@ -161,13 +195,18 @@ class ChangeChecker:
         return due
 
     def _is_covered_by_branches(self, change: Change) -> bool:
-        """A Loop or Scan also depends on its iterations, so unlike an If it is compared as a whole too."""
+        """Whether the change is an If for which checking the branches is enough.
+
+        A Loop or Scan also depends on its later iterations, so it is compared as a whole too.
+        """
         return change.named_step.op == "If" and bool(self.diff.bodies(change))
 
     def _check_bodies(self, change: Change, real: TestInput) -> Verdicts:
-        """Check every subgraph, taken or not, on the values that its first iteration would see."""
-        context, owner = self._context, change.original.steps[-1]
+        """Check both branches of an If, or the body of a Loop or Scan on the values of its first iteration."""
+        context = self._context
+        owner = change.original.steps[-1]
         given = {name: real.values[name] for name in change.leaves}
+        # The node's constant inputs are evaluated by running each through an Identity.
         constants = [name for name in dict.fromkeys(owner.proto.input) if name and name not in given]
         copies = [
             Step(NodeProto(op_type="Identity", input=[name], output=[f"{name} (copy)"]), -1) for name in constants
@@ -188,18 +227,20 @@ class ChangeChecker:
         return self._inner[body]
 
     def _holds_in_every_iteration(self, body: Diff) -> bool:
-        """Whether a body's verdicts hold for every iteration, and so stand in for a Loop that can't be run."""
+        """Whether a body's verdicts hold for any input values. If so, they suffice for a Loop that can't be run."""
         checker = self._checker_of(body)
         return all(checker._findings[change].holds_for_any_values for change in checker.diff.changes)
 
 
 def _require_values(values: Iterator[Any]) -> None:
+    """Raise DoesNotRunError if the model failed to compute any of these values."""
     for value in values:
         if isinstance(value, Missing) and value.is_models_fault:
             raise DoesNotRunError(value.reason)
 
 
 def _first_iteration(owner: Step, body: GraphProto, arguments: list[Any]) -> Values:
+    """The inputs of a Loop's or Scan's body in its first iteration, given the node's own `arguments`."""
     if owner.op == "Loop":
         arguments = [np.array(0, np.int64), np.array(True), *arguments[2:]]
     elif owner.op == "Scan":

@@ -28,7 +28,10 @@ _ERROR_COLUMNS = ("Result", Numeric("Error"), Numeric("Allowed"))
 
 
 def describe(result: VerifyResult, *, with_message: bool = True) -> Description:
-    """Another command shows a failure's message as its own error, and so leaves it out of the facts."""
+    """Turn a result into the facts and sections that the terminal and the reports show.
+
+    A command that shows a failure's message as its own error passes `with_message=False`, so that it appears once.
+    """
     heading, tone = _HEADINGS.get(result.status, ("Unverified", "caution"))
     message = [result.message] if with_message and not (result.ok and result.changes) else []
     lines, verbose_lines = ([*message, *_lines(result, verbose)] for verbose in (False, True))
@@ -44,6 +47,7 @@ def describe(result: VerifyResult, *, with_message: bool = True) -> Description:
 
 
 def _lines(result: VerifyResult, verbose: bool) -> Iterator[str]:
+    """The lines that summarize the changed tensors and the outputs. With `verbose`, each tensor gets a line too."""
     if result.unchecked:
         yield f"{counted(len(result.unchecked), 'changed tensor')} could not be checked"
     for noun, comparisons in (("changed tensor", result.changes), ("output", result.outputs)):
@@ -59,12 +63,13 @@ def _lines(result: VerifyResult, verbose: bool) -> Iterator[str]:
 
 
 def _severity(tensor: Comparison) -> tuple[bool, float]:
-    """Sorts a failure above any pass, and then by the share of its limit that the error takes."""
+    """A sort key that ranks any failure above any pass, and then ranks by the error relative to its limit."""
     error, limit = error_and_limit(tensor)
     return not tensor.passed, error / (limit or 1)
 
 
 def _sections(result: VerifyResult) -> Iterator[Section]:
+    """The sections of a report: the interface, the unchecked and the changed tensors, the outputs, and the shapes."""
     if result.interface:
         yield Section("The interface", result.interface)
     if result.unchecked:
@@ -79,7 +84,7 @@ def _sections(result: VerifyResult) -> Iterator[Section]:
         conclusion, plot = _plot(nodes)
         yield Section("Changed tensors", [conclusion], [table], plot)
     if outputs := sorted(result.outputs, key=_severity, reverse=True):
-        rows = [(Name(output.tensor), *_judged(output)) for output in outputs]
+        rows = [(Name(output.tensor), *_result_cells(output)) for output in outputs]
         failures = sum(not output.passed for output in outputs)
         yield Section("Outputs", tables=[Table(("Output", *_ERROR_COLUMNS), rows, failed=range(failures))])
     if result.input_shapes:
@@ -87,10 +92,11 @@ def _sections(result: VerifyResult) -> Iterator[Section]:
 
 
 class _ChangedNode(NamedTuple):
-    """A node with the tensors that it changes. In a DenseNet, one Conv changes dozens."""
+    """A node and the changed tensors that are attributed to it. In a DenseNet, one Conv can have dozens."""
 
+    # Its position among the changed nodes, in topological order.
     depth: int
-    # The worst first.
+    # The worst tensor comes first.
     tensors: Sequence[Comparison]
 
     @property
@@ -103,7 +109,11 @@ class _ChangedNode(NamedTuple):
 
 
 def _changed_nodes(changes: Sequence[Comparison]) -> list[_ChangedNode]:
-    """Those that differ, the earliest first since it may be the cause of the others. Then the nearest to the limit."""
+    """Group the changes by node, and sort the nodes for a report.
+
+    Failing nodes come first, in topological order, since the earliest may cause the other failures. The rest follow,
+    with those nearest to their limit first.
+    """
     by_node: dict[tuple[str, str], list[Comparison]] = defaultdict(list)
     for change in changes:
         by_node[change.layer, change.node].append(change)
@@ -119,10 +129,11 @@ def _changed_nodes(changes: Sequence[Comparison]) -> list[_ChangedNode]:
 
 def _row(node: _ChangedNode) -> Sequence[Cell]:
     worst, tensors = node.worst, Names(change.tensor for change in node.tensors)
-    return Name(worst.node), Name(worst.op_type), *_judged(worst), str(node.depth), tensors
+    return Name(worst.node), Name(worst.op_type), *_result_cells(worst), str(node.depth), tensors
 
 
-def _judged(tensor: Comparison) -> tuple[str, str, str]:
+def _result_cells(tensor: Comparison) -> tuple[str, str, str]:
+    """The Result, Error and Allowed cells of a tensor's table row."""
     error, allowed = error_and_limit(tensor)
     verdict = "agrees" if tensor.passed else "differs"
     where = "" if tensor.passed or tensor.channel is None else f" in channel {tensor.channel}"
@@ -131,7 +142,7 @@ def _judged(tensor: Comparison) -> tuple[str, str, str]:
 
 
 def _plot(nodes: Sequence[_ChangedNode]) -> tuple[str, Plot]:
-    """Plots each node's error against its limit, and gives the plot's conclusion. `nodes` has the worst first."""
+    """Return a one-sentence conclusion, and a plot of each node's error and limit. `nodes` has the worst first."""
     failed = [node for node in nodes if node.failures]
     named = (failed or nodes)[:MOST_CALLOUTS]
     limits, agreeing, differing = list[Point](), list[Point](), list[Point]()

@@ -1,7 +1,7 @@
-"""Runs both models end to end, in their own types, and compares their outputs.
+"""Runs both models end to end, in their own data types, and compares their outputs.
 
-The changes were already checked one by one. This finds what that can't: a file that doesn't run as a whole, an overflow
-in float16, or a difference that the search for changes missed.
+The changes have already been checked one by one. This finds what those checks can't: a file that doesn't run as a
+whole, an overflow in float16, or a difference that the search for changes missed.
 """
 
 from collections.abc import Iterator
@@ -33,35 +33,48 @@ from bnfold.verification.threads import HALF_THE_CORES, is_small, start
 from bnfold.verification.verdicts import WITHIN_ROUNDING
 from bnfold.verification.whole_file import WholeFile
 
-# A limit on memory: a larger file is run in stages, which don't hold all its weights at once.
+# A larger file is run in stages, so that its weights are not all in memory at once.
 _LARGEST_RUN_WHOLE = 1 << 28
-# One draw that moves an output far enough settles it. If every other draw does, 8 all miss once in 256 times. At a
-# discontinuity, the response is zero until a draw happens to cross it; 32 draws find one that a sixth of them cross.
-_MAX_DRAWS, _MAX_DRAWS_AT_A_DISCONTINUITY = 8, 32
+# The number of perturbed runs to try. One run that moves an output far enough explains its difference. If half of all
+# runs do, the chance that 8 all miss is 1 in 256.
+_MAX_DRAWS = 8
+# After a discontinuity, an output doesn't move until a run happens to cross it. 32 runs suffice if a sixth of them do.
+_MAX_DRAWS_AT_A_DISCONTINUITY = 32
 
 
 class OutputChecker:
+    """Compares the outputs of the two whole models, one input at a time."""
+
     def __init__(self, context: Context, diff: Diff, files: list[WholeFile]) -> None:
-        self._context, self._diff, self._files = context, diff, files
+        self._context = context
+        self._diff = diff
+        self._files = files
         # onnxruntime can't compute in bfloat16, which has float32's range and so hides no overflow.
         self._as_stored = Precision(widened=context.precision.widened & {BFLOAT16})
-        self._early: Future[Values | None] | None = None
+        self._background_run: Future[Values | None] | None = None
 
     @contextmanager
-    def running_meanwhile(self, feeds: Values) -> Iterator[None]:
-        """Runs the second file for `compare`, on the time that checking the changes leaves idle.
+    def running_in_background(self, feeds: Values) -> Iterator[None]:
+        """Start the second model on another thread while the changes are checked, so that `compare` need not wait.
 
-        That pays for a model of several stages. A Loop waits for the stages to show whether it ends.
+        That saves time only for a model of several stages. A model with a Loop is not started early, since the staged
+        run must first show that the Loop ends.
         """
         model = self._files[1].model
-        pays = STAGE_BYTES < model.file_bytes <= _LARGEST_RUN_WHOLE and is_small(feeds, FIRST_GROWTH)
+        is_worthwhile = STAGE_BYTES < model.file_bytes <= _LARGEST_RUN_WHOLE and is_small(feeds, FIRST_GROWTH)
         with ThreadPoolExecutor(1) as thread:
-            is_early = pays and all(node.op_type != "Loop" for node in all_nodes(model.proto))
-            self._early = start(thread, partial(self._run_whole, 1, feeds, HALF_THE_CORES)) if is_early else None
+            starts_now = is_worthwhile and all(node.op_type != "Loop" for node in all_nodes(model.proto))
+            self._background_run = (
+                start(thread, partial(self._run_whole, 1, feeds, HALF_THE_CORES)) if starts_now else None
+            )
             yield
 
     def compare(self, real: TestInput, feeds: Values, expected: Values, changes_passed: bool) -> list[Comparison]:
-        """`expected` is what the original gave while the changes were judged, and `feeds` is in the inputs' types."""
+        """Run the second model on one input, and compare each output with the original's.
+
+        `expected` holds the outputs that the original gave while the changes were checked. `feeds` is the input in the
+        types that the models declare. Rounding can excuse a difference only if `changes_passed`.
+        """
         context, diff = self._context, self._diff
         context.tell("the outputs")
         context.engine.close_sessions()
@@ -73,16 +86,18 @@ class OutputChecker:
         outputs = list(filter(None, measured))
         if not all(output.passed for output in outputs):
             on_users_data = real.is_primary and bool(context.options.run.inputs)
-            outputs = [self._excused_by_a_jump(output, actual[output.tensor], on_users_data) for output in outputs]
+            outputs = [
+                self._excused_by_discontinuity(output, actual[output.tensor], on_users_data) for output in outputs
+            ]
             if changes_passed:
                 outputs = self._excused_by_rounding(outputs, feeds, (expected, actual), real.is_primary)
                 self._warn_if_amplified(outputs)
         return [output if output.passed else replace(output, witness=real.description) for output in outputs]
 
     def original_refuses(self, feeds: Values) -> bool:
-        """Whether one run of the original's file shows that it fails on this input. A large file is not run."""
+        """Whether the original fails on this input when it runs as a whole. False for a file too large to try."""
         is_small_file = self._files[0].model.file_bytes <= _LARGEST_RUN_WHOLE
-        return is_small_file and _has_fault(self._run_whole(0, feeds) or {})
+        return is_small_file and _has_run_failure(self._run_whole(0, feeds) or {})
 
     def _warn_if_amplified(self, outputs: list[Comparison]) -> None:
         if any(output.passed and output.error > output.tolerance for output in outputs):
@@ -91,19 +106,23 @@ class OutputChecker:
             self._context.warnings["amplified"] = cause + hint
 
     def _run_other(self, feeds: Values, is_primary: bool) -> Values:
-        # Declared shapes can be wrong at another size, so those runs load the whole file.
+        """Run the second model, as a whole file if possible and otherwise in stages."""
+        # Inputs at another size always run the whole file, which tests whether its declared shapes hold there too.
         whole = not is_primary or self._files[1].model.file_bytes <= _LARGEST_RUN_WHOLE
-        actual = (self._early.result() if self._early else self._run_whole(1, feeds)) if whole else None
-        if actual and _has_fault(actual) and self._original_fails(feeds):
-            actual = None  # then the second model is not to blame
+        actual = (
+            (self._background_run.result() if self._background_run else self._run_whole(1, feeds)) if whole else None
+        )
+        if actual and _has_run_failure(actual) and self._original_fails(feeds):
+            actual = None  # both fail as a whole, so the second model is not to blame
         return actual or self._run_staged(1, feeds)
 
     def _original_fails(self, feeds: Values) -> bool:
-        return bool(self._files[0].error) or _has_fault(self._run_whole(0, feeds) or self._run_staged(0, feeds))
+        return bool(self._files[0].error) or _has_run_failure(self._run_whole(0, feeds) or self._run_staged(0, feeds))
 
     def _run_whole(self, side: int, feeds: Values, threads: int = 0) -> Values | None:
-        """None if the file can't be run so, through no fault of its own."""
-        engine, flow, file = self._context.engine, self._diff.flows[side], self._files[side]
+        """Run one model's file in a single session. None if that isn't possible for a reason outside the model."""
+        engine = self._context.engine
+        flow, file = self._diff.flows[side], self._files[side]
         if engine.over_limit or self._as_stored.widened or isinstance(runner := file.load(threads), RunError):
             return None
         names = {value.name: name for value, name in zip(flow.graph.output, flow.outputs, strict=True)}
@@ -120,11 +139,12 @@ class OutputChecker:
         return values
 
     def _measure(self, name: str, expected: Any, actual: Any) -> Comparison | None:
+        """Compare one output with its tolerance. If it can't be compared, add a warning and return None."""
         warnings = self._context.warnings
-        if missing := first_missing([expected] if _is_fault(actual) else [expected, actual]):
+        if missing := first_missing([expected] if _is_run_failure(actual) else [expected, actual]):
             warnings.setdefault("skipped", f"the outputs were not all compared: {missing.reason}")
             return None
-        if _is_fault(actual):
+        if _is_run_failure(actual):
             found = Distance(np.inf, True, actual.reason)
         else:
             # Once the original overflows, where its NaNs end up is a matter of rounding.
@@ -134,7 +154,8 @@ class OutputChecker:
             return None
         by_channel = found.sums.differences[found.sums.channels.along(1)] if found.sums else np.zeros(0)
         channel = int(by_channel.argmax()) if by_channel.any() else None
-        node, tolerance = self._diff.other.producers[name].proto, self._tolerance(name).limit
+        node = self._diff.other.producers[name].proto
+        tolerance = self._tolerance(name).limit
         passed = found.error <= tolerance
         return Comparison(
             name, label(node), node.op_type, found.error, tolerance, passed, channel, found.note, layer=text(name)
@@ -147,10 +168,14 @@ class OutputChecker:
     def _discontinuities(self) -> dict[str, Step]:
         return _discontinuities_on_the_way(self._diff)
 
-    def _excused_by_a_jump(self, output: Comparison, actual: Any, on_users_data: bool) -> Comparison:
-        """On the user's own data, only a random operator is an excuse. Any other needs a measurement."""
+    def _excused_by_discontinuity(self, output: Comparison, actual: Any, on_users_data: bool) -> Comparison:
+        """Pass a differing output that depends on a random or discontinuous operator, with a note that says so.
+
+        On the user's own data this applies only to a random operator. For a discontinuous one, `_excused_by_rounding`
+        must show that rounding explains the difference.
+        """
         step = self._discontinuities.get(output.tensor)
-        if output.passed or step is None or _is_fault(actual) or (on_users_data and step.op not in RANDOM):
+        if output.passed or step is None or _is_run_failure(actual) or (on_users_data and step.op not in RANDOM):
             return output
         note = f"not judged, because it depends on {step}, which is random or discontinuous"
         return replace(output, passed=True, note=note)
@@ -158,7 +183,10 @@ class OutputChecker:
     def _excused_by_rounding(
         self, outputs: list[Comparison], feeds: Values, plain: tuple[Values, Values], is_primary: bool
     ) -> list[Comparison]:
-        """Pass the outputs that move as far when each model is given errors as large as its changes may have."""
+        """Pass each differing output that simulated rounding errors move as far as the two models differ.
+
+        `plain` holds both models' outputs without such errors.
+        """
 
         def run(side: int, _: list[str], perturbation: Perturbation) -> Values:
             perturbation = perturbation.sparing(self._diff.flows[side], set(self._diff.flows[side].steps))
@@ -168,12 +196,13 @@ class OutputChecker:
 
         estimates = {}
         for output in outputs:
-            name, may_jump = output.tensor, output.tensor in self._discontinuities
+            name = output.tensor
+            has_discontinuity = name in self._discontinuities
             # Only a discontinuity lets rounding change a shape, or where NaN appears.
-            may_be_rounding = output.error < np.inf or (may_jump and not _is_fault(plain[1][name]))
+            may_be_rounding = output.error < np.inf or (has_discontinuity and not _is_run_failure(plain[1][name]))
             is_decided = output.passed or self._tolerance(name).verdict(output.error, is_primary) is not None
             if may_be_rounding and not is_decided:
-                estimates[name] = _Amplification(output.error, may_jump, plain[0][name], plain[1][name])
+                estimates[name] = _Amplification(output.error, has_discontinuity, plain[0][name], plain[1][name])
         measure_rounding(self._context, self._diff, estimates, run, times=MARGIN)
         explained = {name for name, estimate in estimates.items() if estimate.is_explained}
         return [
@@ -183,11 +212,14 @@ class OutputChecker:
 
 
 class _Amplification:
-    """Whether rounding errors grow, on their way to an output, into the difference between the two models."""
+    """Tracks whether perturbed runs have moved one output as far as the two models differ there."""
 
-    def __init__(self, error: float, may_jump: bool, *plain: Any) -> None:
-        self._most_draws = _MAX_DRAWS_AT_A_DISCONTINUITY if may_jump else _MAX_DRAWS
-        self._error, self._plain, self._draws, self.is_explained = error, plain, 0, False
+    def __init__(self, error: float, has_discontinuity: bool, *plain: Any) -> None:
+        self._most_draws = _MAX_DRAWS_AT_A_DISCONTINUITY if has_discontinuity else _MAX_DRAWS
+        self._error = error
+        self._plain = plain
+        self._draws = 0
+        self.is_explained = False
 
     def needs_a_draw(self) -> bool:
         return not self.is_explained and self._draws < self._most_draws
@@ -199,25 +231,27 @@ class _Amplification:
                 self.is_explained |= self._error <= MARGIN * distance(before, after, finite_only=True).error
 
 
-def _is_fault(value: Any) -> bool:
+def _is_run_failure(value: Any) -> bool:
+    """Whether a value is missing because the model failed, and not because of a missing kernel or a limit."""
     return isinstance(value, Missing) and value.is_models_fault
 
 
-def _has_fault(values: Values) -> bool:
-    return any(map(_is_fault, values.values()))
+def _has_run_failure(values: Values) -> bool:
+    return any(map(_is_run_failure, values.values()))
 
 
 def _discontinuities_on_the_way(diff: Diff) -> dict[str, Step]:
-    """For each tensor that a change reaches through a random or discontinuous step, that step."""
-    flow, reached = diff.other, {change.tensor for change in diff.changes}
-    reached.update(name for change in diff.changes for step in change.other.steps for name in step.outputs)
-    reached -= diff.facts[1].shape_tensors
+    """Map each tensor that depends on a change through a random or discontinuous step to the first such step."""
+    flow = diff.other
+    affected = {change.tensor for change in diff.changes}
+    affected.update(name for change in diff.changes for step in change.other.steps for name in step.outputs)
+    affected -= diff.facts[1].shape_tensors
     discontinuities: dict[str, Step] = {}
     for step in flow.steps:
         earlier = [discontinuities[name] for name in step.reads if name in discontinuities]
-        is_reached = not reached.isdisjoint((*step.reads, *step.outputs))
-        if is_reached and (earlier or step.op not in READS_SHAPE_ONLY):
-            reached.update(step.outputs)
+        is_affected = not affected.isdisjoint((*step.reads, *step.outputs))
+        if is_affected and (earlier or step.op not in READS_SHAPE_ONLY):
+            affected.update(step.outputs)
             if earlier or is_discontinuous(flow, [step]):
                 discontinuities |= dict.fromkeys(step.outputs, earlier[0] if earlier else step)
     return discontinuities

@@ -1,4 +1,4 @@
-"""Tests changes: first on the original's real values, then on synthetic values that ordinary inputs don't reach."""
+"""Gathers the evidence on each change: first on real values, then on synthetic ones that ordinary inputs don't give."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,37 +23,43 @@ from bnfold.verification.probes.synthetic_inputs import LARGE, LARGE_FOR_AFFINE,
 from bnfold.verification.result import Comparison
 from bnfold.verification.verdicts import Verdict, Verdicts, has_failed, has_passed, stronger, unchecked
 
-# A random value is below a tenth of its scale once in 12 times, and then hides a wrong factor. That happens to all of 8
-# values once in 10^9 times, so smaller channels get several draws.
+# A channel with fewer values than this gets several draws. One random value in 12 is below a tenth of its scale, which
+# can hide a wrong factor. The chance that 8 values all are is about 1 in 10^9.
 _ENOUGH_VALUES = 8
-# In a region of several layers, a wrong unit reaches many results, so fewer draws show it.
+# In a region of several layers, one wrong weight affects many results, so this many draws are enough.
 _DEEP_DRAWS = 2
-# A limit on time, for the inputs of one search. A large input, such as an image, tries each unit in many places.
+# The total size of the inputs in one search for a counterexample, which limits its time. Fewer large inputs are needed,
+# since an image tries each unit at many positions.
 _SEARCHED_BYTES = 1 << 27
 
 
 @dataclass
 class Findings:
-    """What is known about one change that holds beyond one input of the model."""
+    """What is known about one change, carried over from one model input to the next."""
 
+    # Whether the synthetic tests have run. They are needed only once.
     is_tested: bool = False
-    # A fault or an untested case in an inactive unit or an If's other branch. Agreement elsewhere can't clear it.
-    overruled: Verdict | None = None
-    # It agreed on synthetic values, so it doesn't depend on the model's inputs.
+    # A failure or an unchecked case in an inactive unit, or in an If's other branch. It overrides any pass.
+    overriding_verdict: Verdict | None = None
+    # Whether the regions are continuous and agreed on synthetic values, so that other input values would add nothing.
     holds_for_any_values: bool = False
-    # It did so at another size too.
+    # Whether they agreed on synthetic images of another size, so that other input sizes would add nothing.
     holds_at_any_size: bool = False
     reach: Reach | None = None
 
     @property
     def is_open(self) -> bool:
-        """Whether another input of the model could still tell something."""
+        """Whether another model input could still add evidence."""
         return not self.holds_at_any_size or bool(self.reach and self.reach.is_open)
 
 
 class Evidence:
+    """Runs every test that a change needs, and records what they show in its `Findings`."""
+
     def __init__(self, context: Context, diff: Diff, findings: Mapping[Change, Findings]) -> None:
-        self._context, self._diff, self._findings = context, diff, findings
+        self._context = context
+        self._diff = diff
+        self._findings = findings
         self._synthetic = SyntheticInputs(context, diff)
 
     def needs(self, change: Change) -> set[str]:
@@ -64,32 +70,39 @@ class Evidence:
         return {change.tensor, *change.leaves, *(boundary.needs if boundary else ())}
 
     def gather(self, whole: ChangeBatch, real: TestInput, results: Results | None) -> Verdicts:
+        """Judge a batch of changes on one real input, and run the synthetic tests on those that haven't had them.
+
+        `results` are the batch's results on that input, if they are already known.
+        """
         changes = whole.changes
         for change in changes:
             if change.tensor in self._diff.pairing.rescaled and change.tensor not in self._context.factors:
                 self._fit(change, real.values)
         verdicts = whole.judge(real, results)
         untested = (change for change in changes if not self._findings[change].is_tested)
-        fresh = [change for change in untested if not has_failed(verdicts[change])]
-        for group, patch in self._groups(fresh, real.values):
+        to_test = [change for change in untested if not has_failed(verdicts[change])]
+        for group, patch in self._groups(to_test, real.values):
             batch = whole if group == changes else ChangeBatch(self._context, self._diff, group)
             self._test_synthetic(batch, patch, real.values, verdicts)
             passed = [change for change in group if has_passed(verdicts[change])]
             self._test_inactive_units(passed, patch, real.values)
         for change in changes:
             if not has_failed(verdicts[change]):
-                verdicts[change] = self._with_differences(change, real.values, verdicts[change])
-        for change in fresh:
+                verdicts[change] = self._test_differences(change, real.values, verdicts[change])
+        for change in to_test:
             self._findings[change].is_tested = True
-            if not (has_failed(verdicts[change]) or self._findings[change].overruled):
-                self._findings[change].overruled = self._test_other_branches(change, real.values)
+            if not (has_failed(verdicts[change]) or self._findings[change].overriding_verdict):
+                self._findings[change].overriding_verdict = self._test_other_branches(change, real.values)
         return {
-            change: verdict if has_failed(verdict) else self._findings[change].overruled or verdict
+            change: verdict if has_failed(verdict) else self._findings[change].overriding_verdict or verdict
             for change, verdict in verdicts.items()
         }
 
     def _fit(self, change: Change, real: Values) -> None:
-        """Fit on a small image if possible, then on synthetic values of the real size, and last on the real values."""
+        """Fit the factors of an equalized tensor, on the first kind of input that gives usable values.
+
+        The kinds are small synthetic images, synthetic values of the real size, and the real values.
+        """
         boundary = None if self._findings[change].is_tested else self._synthetic.boundary_of(change)
         sources: list[Callable[[float, int], Values]] = []
         if boundary:
@@ -102,7 +115,7 @@ class Evidence:
                 return
 
     def _groups(self, changes: list[Change], real: Values) -> Iterator[tuple[list[Change], Patch | None]]:
-        """Changes that can share synthetic inputs, and the small images that suit them all, if any."""
+        """Group the changes that can share synthetic inputs. Each group comes with a patch that suits it, or None."""
         groups: dict[object, list[tuple[Change, Patch | None]]] = defaultdict(list)
         for change in changes:
             boundary = self._synthetic.boundary_of(change)
@@ -110,12 +123,14 @@ class Evidence:
                 patch = patch_for(self._diff, change, boundary, real, self._context.factors)
                 size = patch if patch is None or patch.real_width else "any side"
                 kind = (is_affine(self._diff, change), may_tie(change), size, _has_few_values(change, real))
-                # A change that derives its leaves runs alone, since another may replace those leaves.
+                # A change whose leaves are computed from earlier tensors runs alone, since another change might give
+                # those leaves random values.
                 groups[change if boundary.steps or change.is_deep else kind].append((change, patch))
         for members in groups.values():
             yield [change for change, _ in members], max((patch for _, patch in members if patch), default=None)
 
     def _test_synthetic(self, batch: ChangeBatch, patch: Patch | None, real: Values, verdicts: Verdicts) -> None:
+        """Test a batch on random values of several amplitudes, and update `verdicts` and the findings."""
         lacks_evidence = not all(isinstance(verdicts[change], Comparison) for change in batch.changes)
         found: Verdicts = {}
         for test_input in self._test_inputs(batch.changes, patch, real, lacks_evidence):
@@ -132,28 +147,36 @@ class Evidence:
         # Recheck at the real size before reporting a mismatch.
         if patch and (others := [change for change in found if not self._findings[change].holds_at_any_size]):
             self._test_synthetic(ChangeBatch(self._context, self._diff, others), None, real, verdicts)
-        for change in agreed if patch else found:
+        # On a patch only agreement counts, since the other changes were just rechecked.
+        settled = agreed if patch else list(found)
+        for change in settled:
             verdicts[change] = stronger(verdicts[change], found[change])
 
     def _test_inactive_units(self, changes: list[Change], patch: Patch | None, real: Values) -> None:
+        """Test the weights of units that an activation holds at zero, by running both regions with a leaky one."""
         if changes := list(filter(may_hide_units, changes)):
-            batch, found = ChangeBatch(self._context, self._diff, changes), dict[Change, Verdict]()
+            batch = ChangeBatch(self._context, self._diff, changes)
+            found: Verdicts = {}
             for draw in range(_DEEP_DRAWS):
                 values = self._synthetic.values(changes, real, patch, 1.0, draw)
-                verdicts = batch.judge(TestInput(values, _in_words(1), synthetic=True, edit=with_a_slope))
+                verdicts = batch.judge(TestInput(values, _amplitude_in_words(1), synthetic=True, edit=with_a_slope))
                 found |= {change: verdict for change, verdict in verdicts.items() if has_failed(verdict)}
             for change in found:
-                self._findings[change].overruled = self._counterexample(change, real)
+                self._findings[change].overriding_verdict = self._search_inactive_units(change, real)
 
-    def _counterexample(self, change: Change, real: Values) -> Verdict:
-        """A unit with a positive weight is on if that weight's input is large, and the others are zero."""
-        batch, rng = (
-            ChangeBatch(self._context, self._diff, [change]),
-            np.random.default_rng(self._context.options.run.seed),
-        )
-        zeros, boundary = self._synthetic.values([change], real, None, 0.0, 0), self._synthetic.boundary_of(change)
+    def _search_inactive_units(self, change: Change, real: Values) -> Verdict:
+        """Search for an input that activates a differing unit, to serve as a counterexample.
+
+        The inputs are sparse, since a unit turns on if an input with a positive weight is large and the others are
+        zero.
+        """
+        batch = ChangeBatch(self._context, self._diff, [change])
+        rng = np.random.default_rng(self._context.options.run.seed)
+        zeros = self._synthetic.values([change], real, None, 0.0, 0)
+        boundary = self._synthetic.boundary_of(change)
         assert boundary
-        for draw in range(SEARCHED_INPUTS // (1 + SEARCHED_INPUTS * total_bytes(zeros.values()) // _SEARCHED_BYTES)):
+        draws = SEARCHED_INPUTS // (1 + SEARCHED_INPUTS * total_bytes(zeros.values()) // _SEARCHED_BYTES)
+        for draw in range(draws):
             amplitude = LARGE ** rng.random()
             dense = self._synthetic.values([change], real, None, amplitude, draw)
             sparse = dict(sparse_versions({name: dense[name] for name in boundary.free}, zeros, rng))
@@ -161,15 +184,20 @@ class Evidence:
             verdict = batch.judge(TestInput(values, "sparse random values", True, amplitude=amplitude))[change]
             if has_failed(verdict):
                 return verdict
-        return unchecked(self._diff, change, "it differs in a unit that no input turned on")
+        return unchecked(
+            self._diff, change, "the models differ in a unit whose activation was zero on every input tried"
+        )
 
     def _test_inputs(
         self, changes: Sequence[Change], patch: Patch | None, real: Values, lacks_evidence: bool
     ) -> Iterator[TestInput]:
+        """Yield the synthetic inputs for a group of changes: random values of several amplitudes, and then zeros."""
         first = changes[0]
         affine = is_affine(self._diff, first)
-        few_values = patch is None and _has_few_values(first, real)
-        draws = 1 if not few_values else _DEEP_DRAWS if first.is_deep else _ENOUGH_VALUES
+        if patch is None and _has_few_values(first, real):
+            draws = _DEEP_DRAWS if first.is_deep else _ENOUGH_VALUES
+        else:
+            draws = 1
         # In an affine region, large values test the weights, and real values test the bias.
         if affine:
             amplitudes = [1.0, *[LARGE_FOR_AFFINE] * draws] if lacks_evidence else [LARGE_FOR_AFFINE] * draws
@@ -181,32 +209,36 @@ class Evidence:
             values = self._synthetic.values(changes, real, patch, amplitude, draw)
             # On zeros a layer gives only its bias. That can nearly cancel in a channel, so compare the whole tensor.
             only_bias = affine and not amplitude and not first.operators.isdisjoint(LAYERS)
-            yield TestInput(values, _in_words(amplitude), synthetic=True, amplitude=amplitude, by_channel=not only_bias)
+            yield TestInput(
+                values, _amplitude_in_words(amplitude), synthetic=True, amplitude=amplitude, by_channel=not only_bias
+            )
 
-    def _with_differences(self, change: Change, real: Values, verdict: Verdict) -> Verdict:
-        """Note which differences the real values reach. The first time, also test the values that reach the others."""
+    def _test_differences(self, change: Change, real: Values, verdict: Verdict) -> Verdict:
+        """Record which differences between the regions the real values exercise, and the first time, test the rest."""
         findings = self._findings[change]
         findings.reach = findings.reach or Reach(self._context, self._diff, change, self._synthetic)
         findings.reach.observe(real)
         return verdict if findings.is_tested else findings.reach.counterexample(real) or verdict
 
     def _test_other_branches(self, change: Change, real: Values) -> Verdict | None:
-        """Test each If's other branch. None if they agree."""
+        """Run both regions with each If's condition inverted. Returns the verdict if that fails, and otherwise None."""
         if not can_swap_branches(change) or first_missing(real[name] for name in change.leaves):
             return None
         leaves = {name: real[name] for name in change.leaves}
         inverted = TestInput(
-            leaves, "each If's other branch, with real values", synthetic=True, edit=with_the_other_branch
+            leaves, "real values (with each If taking its other branch)", synthetic=True, edit=with_the_other_branch
         )
         verdict = ChangeBatch(self._context, self._diff, [change]).judge(inverted)[change]
         return verdict if has_failed(verdict) else None
 
 
 def _can_be_replaced(real: object) -> bool:
+    """Whether synthetic values can take the place of this value."""
     return is_float(real) or isinstance(real, Missing)
 
 
 def _has_few_values(change: Change, real: Values) -> bool:
+    """Whether each channel of the changed tensor has too few values for one draw to be a reliable test."""
     result = real[change.tensor]
     if not is_float(result):
         return False
@@ -214,7 +246,7 @@ def _has_few_values(change: Change, real: Values) -> bool:
     return bool(result.size < _ENOUGH_VALUES * channels)
 
 
-def _in_words(amplitude: float) -> str:
+def _amplitude_in_words(amplitude: float) -> str:
     if amplitude in (0, 1):
         return "random values" if amplitude else "zeros"
     return f"{'large' if amplitude > 1 else 'small'} random values (scale {amplitude:.3g})"

@@ -18,28 +18,36 @@ from bnfold.verification.probes.boundary_inputs import is_affine
 from bnfold.verification.probes.inactive_units import may_hide_units, with_a_slope
 from bnfold.verification.probes.synthetic_inputs import LARGE_FOR_AFFINE
 
-# Values needed for each channel. After a Relu most may be zero, and a few may all be near zero by chance.
-_VALUES, _VALUES_IF_AFFINE = 64, 16
-# Factors that differ by one rounding error are one. Those that fit within two error bounds lie along the right axis.
-_ALIKE, _FITS = ROUNDING[FLOAT], 2 * RELATIVE[FLOAT]
-# Relative to the input's size. A weak channel stays far below a bias of 1 even at LARGE_FOR_AFFINE, so its factor is
-# imprecise. A dead one's is unknown, so in a sum of the two the weak one must dominate. Each damping is well below its
-# threshold, so that channels downstream get the same class.
-_WEAK, _DAMPING_IF_WEAK = 1 / (32 * LARGE_FOR_AFFINE), 2.0**-50
-_DEAD, _DAMPING_IF_DEAD = _WEAK**2, 2.0**-90
-# A result this small may come from 4,096 weights that are two steps from zero, since they add in squares.
+# The number of values that each channel needs. After a Relu most may be zero, and a few may all be near zero by chance.
+_VALUES = 64
+_VALUES_IF_AFFINE = 16
+# Factors that differ by no more than one rounding error count as equal.
+_ALIKE = ROUNDING[FLOAT]
+# If the factors along an axis fit this well, it is the channel axis, and no other is tried.
+_FITS = 2 * RELATIVE[FLOAT]
+# A channel is weak, or dead, if its largest value is below this share of the input's amplitude. A weak channel stays
+# far below a bias of 1 even at LARGE_FOR_AFFINE, so its factor is imprecise. A dead channel's factor is unknown.
+_WEAK = 1 / (32 * LARGE_FOR_AFFINE)
+_DEAD = _WEAK**2
+# Each damping is well below its threshold, so that the channels downstream are classed as weak or dead too. In a sum of
+# both kinds, the weak channel dominates.
+_DAMPING_IF_WEAK = 2.0**-50
+_DAMPING_IF_DEAD = 2.0**-90
+# In float16, a result this small may come from 4,096 weights that are each only two subnormal steps from zero.
 _WEAK_IN_FLOAT16 = 128 * FLOAT16_STEP
 
 
 def fit(context: Context, diff: Diff, change: Change, test_values: Callable[[float, int], Values]) -> Factors | None:
-    """`test_values` gives the leaves for an amplitude and a draw. None if the regions give no usable values.
+    """Find the factor by which the second model scales each channel of a tensor. None if no values are usable.
 
-    Large inputs make the factors depend on the weights alone, so a bias that doesn't match them fails in this layer.
+    `test_values(amplitude, draw)` gives the values of the leaves. Large inputs make the factors depend on the weights
+    alone, so a bias that doesn't match them causes a failure in this layer, and not in a later one.
     """
     edit = with_a_slope if may_hide_units(change) else None
-    runners, affine = [RegionRunner(diff, side, [change], edit) for side in (0, 1)], is_affine(diff, change)
+    runners = [RegionRunner(diff, side, [change], edit) for side in (0, 1)]
+    affine = is_affine(diff, change)
     narrow = _narrow_constants(diff, change)
-    # A product of two large inputs would hide that a channel is damped.
+    # A region that may multiply two inputs gets no large values, since their product would hide a damped channel.
     amplitudes = (LARGE_FOR_AFFINE, 1.0) if affine or change.layers else (1.0,)
     pairs: list[list[Array]] = []
     count = 0
@@ -50,7 +58,8 @@ def fit(context: Context, diff: Diff, change: Change, test_values: Callable[[flo
             if not (is_float(pair[0]) and pair[0].size and same_form(*pair)):
                 return None
             pairs.append([result.astype(np.float64) / amplitude for result in pair])
-            # In 16 bits, a channel's weights may have rounded to zero, and left only its bias to go by.
+            # One amplitude is enough, except in 16 bits: there a channel's weights may have rounded to zero, so that
+            # only its bias shows the factor.
             if affine and not narrow and all(map(is_finite, pair)):
                 break
         shape = pair[0].shape
@@ -65,9 +74,11 @@ def fit(context: Context, diff: Diff, change: Change, test_values: Callable[[flo
 
 
 def best_factors(expected: Array, actual: Array, axes: Sequence[int], narrow: Set[int]) -> Factors:
-    """f = sum(actual * expected) / sum(expected^2) in each channel, along the axis where that fits best.
+    """Fit a factor to each channel by least squares, along whichever of the `axes` fits best.
 
-    The first axis of both arrays counts the draws. Rounding to 16 bits hides the true factor, which is a power of two.
+    The factor is sum(actual * expected) / sum(expected^2). The first axis of both arrays counts the draws. `narrow`
+    holds the 16-bit types among the constants. Their rounding blurs the true factor, which is a power of two, so with
+    any of them the fit is rounded to one.
     """
     usable = np.isfinite(expected) & np.isfinite(actual) & (expected != 0)
     expected, actual = np.where(usable, expected, 0), np.where(usable, actual, 0)
@@ -91,7 +102,11 @@ def best_factors(expected: Array, actual: Array, axes: Sequence[int], narrow: Se
 
 
 def _damping(expected: Array, actual: Array, others: tuple[int, ...], in_float16: bool) -> Array:
-    """A channel that doesn't respond to its input is only a bias, which may be the rounding error of a cancellation."""
+    """Each channel's damping: 1 if its factor is well determined, and far less if it is weak or dead.
+
+    A channel that doesn't respond to its input counts as weak. It holds only a bias, which may be no more than the
+    rounding error left by a cancellation.
+    """
     maxima = np.abs(expected).max(others, keepdims=True)
     is_weak = (maxima < _WEAK) | (np.ptp(expected, others, keepdims=True) <= _ALIKE * maxima)
     if in_float16:
@@ -100,6 +115,7 @@ def _damping(expected: Array, actual: Array, others: tuple[int, ...], in_float16
 
 
 def _likeliest_axes(change: Change, shape: tuple[int, ...]) -> list[int]:
+    """The axes that may hold the channels, with the most likely first."""
     order = [change.channel_axis, -1, *range(len(shape))] if shape else []
     return [axis for axis in dict.fromkeys(axis % len(shape) for axis in order) if shape[axis] > 1]
 

@@ -14,7 +14,7 @@ from bnfold.measuring.pairing.diff import Diff
 from bnfold.measuring.pairing.pairs import pair_by_name
 from bnfold.runtime.limits import memory_limit
 from bnfold.runtime.sessions import DoesNotRunError
-from bnfold.verification.change_batch import TestInput, described
+from bnfold.verification.change_batch import TestInput, name_and_shape
 from bnfold.verification.change_checker import ChangeChecker
 from bnfold.verification.context import Context
 from bnfold.verification.end_to_end import OutputChecker
@@ -26,17 +26,21 @@ from bnfold.wording import listed
 
 
 class InputLoop:
+    """Checks the changes and the outputs on a series of model inputs, and accumulates the verdicts."""
+
     def __init__(self, context: Context, diff: Diff, inputs: Inputs, files: list[WholeFile]) -> None:
-        self._context, self._inputs = context, inputs
+        self._context = context
+        self._inputs = inputs
+        self._diff = diff
         has_functions = any(flow.model.proto.functions for flow in diff.flows)
-        self._diff, self._inlined_diff = diff, _inlined(diff) if diff.changes and has_functions else None
+        self._inlined_diff = _inlined(diff) if diff.changes and has_functions else None
         self._output_checker = OutputChecker(context, diff, files)
         self._forget_evidence()
         self._first_size: Shapes = {}
         self.input_shapes: Shapes = {}
 
     def _forget_evidence(self) -> None:
-        """A run that fails midway loses its verdicts, so what it tested must be tested again."""
+        """Start again with no verdicts. A run that fails midway loses its verdicts, so its tests must be repeated."""
         self._changes = ChangeChecker(self._context, self._diff)
         self._inlined = ChangeChecker(self._context, self._inlined_diff) if self._inlined_diff else None
         self._verdicts: Verdicts = {}
@@ -45,6 +49,7 @@ class InputLoop:
 
     @property
     def verdicts(self) -> list[Verdict]:
+        """The verdict on each change so far, with those inside inlined functions first."""
         calls = list(self._changes.listed(self._verdicts))
         inner = list(self._inlined.listed(self._verdicts)) if self._inlined else []
         # A call that can't be run as a whole is covered by the verdicts on its parts.
@@ -63,11 +68,12 @@ class InputLoop:
         return self._inputs.assumed
 
     def run_first_inputs(self) -> None:
-        """The user's data, or random inputs at the first size on which the original runs.
+        """Check the user's data, or else random inputs at the first size on which the original runs.
 
-        Raises DoesNotRunError if it doesn't run on what the user asked for.
+        Raises DoesNotRunError if the original doesn't run on the data or shapes that the user gave.
         """
-        options, candidates = self._context.options, self._inputs.candidates()
+        options = self._context.options
+        candidates = self._inputs.candidates()
         chosen_by_user = bool(options.run.inputs or options.run.shape)
         if chosen_by_user or candidates[1:]:
             for tried, shapes in enumerate(self._likeliest_first(candidates), 1):
@@ -78,12 +84,15 @@ class InputLoop:
                     if chosen_by_user and tried == len(candidates):
                         raise
                     self._forget_evidence()
-        # The changes can still be checked one by one, on values of their own.
+        # Even if the original runs at no size, the changes can still be checked on synthetic values.
         self._first_size = candidates[0]
         return self._run(self._inputs.samples(self._first_size), is_primary=True, must_run=False)
 
     def _likeliest_first(self, candidates: list[Shapes]) -> Iterator[Shapes]:
-        """Once a size has failed, those on which the original's file fails come last. That is far quicker to find."""
+        """Yield the candidate sizes, and after the first, postpone those on which the original fails.
+
+        One plain run of the original finds that out much faster than a full check does.
+        """
         yield candidates[0]
         failing = []
         for shapes in candidates[1:]:
@@ -97,9 +106,9 @@ class InputLoop:
         yield from failing
 
     def run_other_inputs(self) -> None:
-        """Other sizes, flags and integers, as far as the original runs on them and they could show anything new."""
+        """Check other input sizes, flags and integers, if they could add evidence and the original runs on them."""
         diff = self._changes.diff
-        if not self._changes.depends_on_inputs and not _new_shape_claims(diff.original.graph, diff.other.graph):
+        if not self._changes.depends_on_inputs and not _declares_new_shapes(diff.original.graph, diff.other.graph):
             return
         covered = Aspect(0)
         for size in self._inputs.other_sizes(self._first_size):
@@ -113,6 +122,7 @@ class InputLoop:
             LengthSearch(reaches, self._try_length, usual).reach_all()
 
     def _try_length(self, length: int) -> bool:
+        """Check an input whose dynamic sizes have this length, and return whether the original ran on it."""
         shapes = self._inputs.shapes.of_length(self._first_size, length)
         if shapes is None:
             raise OutOfReachError
@@ -122,7 +132,7 @@ class InputLoop:
             raise OutOfReachError from None
 
     def _try(self, sample: Batch) -> bool:
-        """Whether the original ran on it. Once there is a counterexample, nothing more is tried."""
+        """Check one more input, and return whether the original ran on it. After any failure, it is skipped."""
         if not any(map(has_failed, (*self.verdicts, *self.outputs))):
             with suppress(DoesNotRunError):
                 self._run([sample], is_primary=False, must_run=True)
@@ -130,18 +140,20 @@ class InputLoop:
         return False
 
     def _run(self, samples: Iterable[Batch], is_primary: bool, must_run: bool) -> None:
+        """Check the changes and then the outputs on each sample, and merge the verdicts with the earlier ones."""
         context = self._context
         for sample in samples:
             context.sample = sample
             values = {name: context.precision.value(value) for name, value in sample.feeds.items()}
-            where = listed(described(name, value) for name, value in values.items())
+            where = listed(name_and_shape(name, value) for name, value in values.items())
             real = TestInput(values, f"{sample.kind} in {where}" if where else "no input", is_primary=is_primary)
             with (
                 memory_limit(self._changes.diff.weight_bytes, sample.nbytes),
-                self._output_checker.running_meanwhile(sample.feeds),
+                self._output_checker.running_in_background(sample.feeds),
             ):
                 verdicts, expected = self._changes.check(real, must_run)
-                verdicts |= self._inlined.check(real, must_run=False).verdicts if self._inlined else {}
+                if self._inlined:
+                    verdicts |= self._inlined.check(real, must_run=False).verdicts
                 self._verdicts = merged(self._verdicts, verdicts, keep_larger_error=is_primary)
                 passed = not any(map(has_failed, self.verdicts))
                 outputs = self._output_checker.compare(real, sample.feeds, expected, passed)
@@ -150,20 +162,23 @@ class InputLoop:
                 if is_primary or not output.passed:
                     self._outputs[output.tensor] = worse(known, output)
             if is_primary:
-                self.input_shapes, self.samples = sample.shapes, self.samples + sample.count
+                self.input_shapes = sample.shapes
+                self.samples += sample.count
 
 
 def _inlined(diff: Diff) -> Diff:
-    """Both models with their functions inlined, so that a change can be located. The calls are also compared as they
-    are, since folding uses the same inliner and a fault in it must not hide."""
+    """Compare the two models with their functions inlined, so that a change inside a function can be located.
+
+    The calls are also compared as they are. Folding uses the same inliner, so a bug in it would not show here.
+    """
     copies = [load(flow.model.path or flow.model.proto) for flow in diff.flows]
     for copy in copies:
         Index(copy).inline_every_call()
     return Diff.of(copies[0], copies[1], pair_by_name(copies[0].proto, copies[1].proto))
 
 
-def _new_shape_claims(original: GraphProto, other: GraphProto) -> bool:
-    """Whether the second model declares a shape that the first does not. It may hold for one size only."""
+def _declares_new_shapes(original: GraphProto, other: GraphProto) -> bool:
+    """Whether the second model declares a shape that the original does not. It may be right at one size only."""
     before = {value.name: value.type for value in (*original.value_info, *original.output)}
     made = {name for node in other.node for name in node.output}
     return any(

@@ -12,15 +12,22 @@ from bnfold.verification.result import VerifyResult
 
 
 def verify(original: Source, fused: "Source | None", options: VerifyOptions, progress: Progress) -> VerifyResult:
+    """Verify two models in a new child process."""
     with verifying_child(progress) as child, with_fused(original, fused) as paths:
         return verify_in(child, *paths, options)
 
 
 def verifying_child(progress: Progress) -> Child:
+    """A child process that imports the verification code in advance."""
     return Child(progress, preload="bnfold.verification.steps")
 
 
 def verify_in(child: Child, original: Path, other: Path, options: VerifyOptions) -> VerifyResult:
+    """Verify two files in the given child process.
+
+    If onnxruntime crashes on the second model alone, that is a mismatch. After any other crash in onnxruntime, the
+    models are tried again on onnx's reference evaluator.
+    """
     try:
         return child.call(_verify_files, [original, other], options, True)
     except CrashError as crash:
@@ -34,7 +41,7 @@ def verify_in(child: Child, original: Path, other: Path, options: VerifyOptions)
 
 
 def _runs_alone(child: Child, path: Path, options: RunOptions) -> bool | None:
-    """None if onnxruntime crashes on the model."""
+    """Whether onnxruntime runs one model by itself. None if it crashes on it."""
     try:
         return child.call(_run_alone, path, options)
     except CrashError as crash:

@@ -11,6 +11,8 @@ from bnfold.options import RunOptions, option
 
 @dataclass(frozen=True)
 class VerifyOptions:
+    """The settings of one verification, whether `verify` asks for it or `fuse` checks its own result."""
+
     help_heading: ClassVar[str] = RunOptions.help_heading
 
     run: RunOptions = field(default_factory=RunOptions)

@@ -1,8 +1,9 @@
-"""Finds the paired tensors that differ only on the way to a later one, where the two models rejoin.
+"""Finds the paired tensors that differ between the models, but whose difference a later node undoes.
 
-A tool may leave a folded Conv its old output name, rescale a tensor and undo that later, or make a mask milder in front
-of a Softmax. The change at that tensor then fails, and the difference is judged where it ends. A difference that only
-fades, or that a saturated operator hides, does not end. A tensor whose type changed is not paired.
+A tool may give a folded Conv its old output name, rescale a tensor and undo that later, or use a milder mask value
+before a Softmax. The check of that tensor then fails, although the models are equivalent. So the tensor is unpaired,
+and the larger region is checked up to the tensor where the models agree again. A difference that only fades, or that a
+saturated operator hides, does not count as undone. A tensor whose type changed is unpaired too.
 """
 
 from collections import Counter, defaultdict
@@ -21,34 +22,36 @@ from bnfold.runtime.engine import Missing, Values, undefined
 from bnfold.verification.context import Context
 from bnfold.verification.error_bounds import Tolerance
 
-# A difference is followed for the paired tensors of about one block, and further only on the way to another failure.
+# A difference is followed through this many paired tensors, about one block of a network. It is followed further only
+# on a path that leads to another failure.
 _MOST_TENSORS = 8
-# No rewrite changes a tensor by less than this on purpose, and an operator that picks a winner often hides so little.
+# A smaller relative difference is never deliberate, and an operator such as ArgMax often hides one that small.
 _DELIBERATE = 0.1
-# A difference has ended if others of its size all show. Were half of them hidden, 8 would all show once in 256 times.
+# A difference counts as undone only if this many shuffled copies of it all show in the result. If the node hid half of
+# all such differences, the chance of that would be 1 in 256.
 _DRAWS = 8
-# One shows if it keeps a tenth of the least deliberate size, and is far above what the real one left.
-_SHOWS, _SHOWS_TIMES = _DELIBERATE / 10, 1e3
+# A shuffled copy shows if it causes at least this error, and this many times the error that the real difference left.
+_VISIBLE_ERROR = _DELIBERATE / 10
+_VISIBLE_RATIO = 1e3
 
 
 def moved_names(context: Context, diff: Diff, feeds: Values, failed: Set[str]) -> set[str]:
-    """The shared tensors that lie between a failed change and the tensor where the models agree again.
+    """Find the tensors to unpair: those from a failed change up to where the models agree again.
 
-    This is only a proposal. The regions that it joins are then judged like any other.
+    This is only a proposal. The larger regions that result are then checked like any other.
     """
     changes = [diff.change_at(name) for step in diff.other.steps for name in step.outputs if name in diff.shared]
-    near = _within_reach(changes, failed)
+    near = _downstream_of_failures(changes, failed)
     follower = _Follower(context, diff, near, failed)
     follower.follow(feeds)
-    differing, moved, ends = follower.differing, follower.unproven, follower.ends
-    beyond = set(changes).difference(near)
-    if not differing.isdisjoint((*diff.other.outputs, *(leaf for change in beyond for leaf in change.other.leaves))):
-        ends.clear()  # on another path it goes on, so the first tensor that differs is the one to name
-    # For each tensor that differs, the latest failure on the way to it.
-    causes: dict[str, str | None] = {}
-    for change in (change for change in near if change.tensor in differing):
-        earlier = (causes[leaf] for leaf in change.other.leaves if leaf in causes)
-        causes[change.tensor] = change.tensor if change.tensor in failed else next(earlier, None)
+    differing, moved = follower.differing, follower.to_unpair
+
+    # If the difference carries on along any path, it has not ended, and the first failure is the one to report.
+    read_further_on = (leaf for change in set(changes).difference(near) for leaf in change.other.leaves)
+    carries_on = not differing.isdisjoint((*diff.other.outputs, *read_further_on))
+    ends = set() if carries_on else follower.ends
+
+    causes = _latest_failures(near, differing, failed)
     for change in reversed(near):
         # Two failures may also undo each other in a sum, as when a bias moved from one branch to the other.
         last = change.other.steps[-1]
@@ -56,12 +59,24 @@ def moved_names(context: Context, diff: Diff, feeds: Values, failed: Set[str]) -
         undoes = (change.tensor in failed or cancels) and change.tensor not in differing
         if undoes or change.tensor in ends or change.tensor in moved:
             moved |= differing.intersection(change.other.leaves)
-    # Skip equalized tensors: their scales are already fitted.
+    # Outputs stay paired, and so do equalized tensors, whose factors are already fitted.
     return moved - {*diff.other.outputs, *diff.pairing.rescaled}
 
 
-def _within_reach(changes: list[Change], failed: Set[str]) -> list[Change]:
-    distances, leads_to_a_failure = dict[str, int](), set(failed)
+def _latest_failures(changes: list[Change], differing: Set[str], failed: Set[str]) -> dict[str, str | None]:
+    """For each tensor that differs, the latest failed change on the way to it."""
+    causes: dict[str, str | None] = {}
+    for change in changes:
+        if change.tensor in differing:
+            earlier = (causes[leaf] for leaf in change.other.leaves if leaf in causes)
+            causes[change.tensor] = change.tensor if change.tensor in failed else next(earlier, None)
+    return causes
+
+
+def _downstream_of_failures(changes: list[Change], failed: Set[str]) -> list[Change]:
+    """The failed changes, those shortly after one, and those on a path from one failure to another."""
+    distances: dict[str, int] = {}
+    leads_to_a_failure = set(failed)
     for change in reversed(changes):
         if change.tensor in leads_to_a_failure:
             leads_to_a_failure.update(change.other.leaves)
@@ -75,20 +90,25 @@ def _within_reach(changes: list[Change], failed: Set[str]) -> list[Change]:
 
 
 class _Follower:
-    """Follows each failure through the other model, on that model's own values, until they are the original's again."""
+    """Runs the second model onward from each failure, on its own values, until they match the original's again."""
 
     def __init__(self, context: Context, diff: Diff, changes: list[Change], failed: Set[str]) -> None:
-        self._context, self._diff, self._changes, self._failed = context, diff, changes, failed
+        self._context = context
+        self._diff = diff
+        self._changes = changes
+        self._failed = failed
         self._read_by_failures = {leaf for change in changes if change.tensor in failed for leaf in change.other.leaves}
-        self._own_values: Values = {}
+        self._other_values: Values = {}
         self.differing: set[str] = set()
-        # Those that differ in type, and the leaves of a failure that are all zeros, which agree under any factor.
-        self.unproven: set[str] = set()
-        # The tensors at which a difference ends, though they would show any other of its size.
+        # The tensors whose type differs, and a failure's all-zero leaves, which would agree under any factor.
+        self.to_unpair: set[str] = set()
+        # The tensors at which a difference ends, although they would show any other difference of its size.
         self.ends: set[str] = set()
 
     def follow(self, feeds: Values) -> None:
-        due, values = self._by_last_step(), dict(feeds)
+        """Run both models on one input, and fill in `differing`, `to_unpair` and `ends`."""
+        due = self._by_last_step()
+        values = dict(feeds)
         watched = Counter(name for change in self._changes for name in (change.tensor, *change.other.leaves))
         for steps in self._context.runner(self._diff.original).stages(values, watched):
             for change in (change for step in steps for change in due[step.position]):
@@ -96,14 +116,15 @@ class _Follower:
                 if change.tensor in self._failed or not self.differing.isdisjoint(change.other.leaves):
                     self._visit(change, {name: values.get(name, undefined(name)) for name in names})
                 watched.subtract(names)
-                self._own_values = {name: value for name, value in self._own_values.items() if watched[name]}
+                self._other_values = {name: value for name, value in self._other_values.items() if watched[name]}
             self._context.tell("following the difference")
             if steps[-1].position >= max(due, default=0):
                 break
 
     def _by_last_step(self) -> dict[int, list[Change]]:
-        """The changes, by the position of the original's step after which they and those before them have values."""
-        due, positions = defaultdict(list), dict[str, int]()
+        """Group the changes by the original's step after which they, and the changes that they read, can be run."""
+        due = defaultdict(list)
+        positions: dict[str, int] = {}
         for change in self._changes:
             producers = map(self._diff.original.producers.get, (change.tensor, *change.other.leaves))
             earlier = [positions.get(name, 0) for name in change.other.leaves]
@@ -112,23 +133,25 @@ class _Follower:
         return due
 
     def _visit(self, change: Change, expected: Values) -> None:
-        name, leaves, runner = change.tensor, change.other.leaves, RegionRunner(self._diff, 1, [change])
-        own = {leaf: self._own_values.get(leaf, expected[leaf]) for leaf in leaves}
-        own[name] = self._context.run(runner, own, synthetic=False)[name]
-        if self.differing.isdisjoint(leaves) or not self._agrees_again(change, expected[name], own[name]):
+        """Compute one tensor from the second model's own values, and record whether it still differs."""
+        name, leaves = change.tensor, change.other.leaves
+        runner = RegionRunner(self._diff, 1, [change])
+        actual = {leaf: self._other_values.get(leaf, expected[leaf]) for leaf in leaves}
+        actual[name] = self._context.run(runner, actual, synthetic=False)[name]
+        if self.differing.isdisjoint(leaves) or not self._agrees_again(change, expected[name], actual[name]):
             self.differing.add(name)
-            self._own_values[name] = own[name]
-        elif name not in self._failed and _shows_others(self._context, runner, name, expected, own):
+            self._other_values[name] = actual[name]
+        elif name not in self._failed and _shows_shuffled_differences(self._context, runner, name, expected, actual):
             self.ends.add(name)
-        if len({value.dtype for value in (own[name], expected[name]) if isinstance(value, np.ndarray)}) > 1:
-            self.unproven.add(name)
+        if len({value.dtype for value in (actual[name], expected[name]) if isinstance(value, np.ndarray)}) > 1:
+            self.to_unpair.add(name)
         if name in self._failed:
-            self.unproven.update(leaf for leaf in self._diff.shared.intersection(leaves) if _is_zero(expected[leaf]))
+            self.to_unpair.update(leaf for leaf in self._diff.shared.intersection(leaves) if _is_zero(expected[leaf]))
 
-    def _agrees_again(self, change: Change, expected: Any, own: Any) -> bool:
+    def _agrees_again(self, change: Change, expected: Any, actual: Any) -> bool:
         if not isinstance(expected, Missing):
-            return _roughly_equal(self._diff, change.tensor, expected, own)
-        # Without values, assume that a failure undoes earlier ones, unless it is itself a folded layer.
+            return _roughly_equal(self._diff, change.tensor, expected, actual)
+        # The original has no value here. Assume that a failure undoes earlier ones, unless it is a folded layer.
         is_folded_layer = change.other.steps[-1].proto.op_type in LAYERS and change.tensor in self._read_by_failures
         return change.tensor in self._failed and not is_folded_layer
 
@@ -137,29 +160,40 @@ def _is_zero(value: Any) -> bool:
     return is_float(value) and not value.any()
 
 
-def _shows_others(context: Context, runner: RegionRunner, name: str, expected: Values, own: Values) -> bool:
-    """Whether a tensor would differ if the differences in its leaves had other places and signs."""
+def _shows_shuffled_differences(
+    context: Context, runner: RegionRunner, name: str, expected: Values, actual: Values
+) -> bool:
+    """Whether a tensor would differ if the differences in its leaves were shuffled and given random signs.
+
+    If so, its region really undoes the actual difference, and doesn't just hide every difference of that size.
+    """
     gaps = {}
     for leaf in runner.leaves:
-        if is_float(own[leaf]) and same_form(own[leaf], expected[leaf]):
-            gaps[leaf] = np.nan_to_num(np.where(own[leaf] == expected[leaf], 0, own[leaf] - expected[leaf])).reshape(-1)
-    if all(distance(expected[leaf], own[leaf]).error < _DELIBERATE for leaf in gaps):
+        if is_float(actual[leaf]) and same_form(actual[leaf], expected[leaf]):
+            gaps[leaf] = np.nan_to_num(
+                np.where(actual[leaf] == expected[leaf], 0, actual[leaf] - expected[leaf])
+            ).reshape(-1)
+    if all(distance(expected[leaf], actual[leaf]).error < _DELIBERATE for leaf in gaps):
         return False
-    least, rng = max(_SHOWS, _SHOWS_TIMES * distance(expected[name], own[name]).error), np.random.default_rng(0)
+    least = max(_VISIBLE_ERROR, _VISIBLE_RATIO * distance(expected[name], actual[name]).error)
+    rng = np.random.default_rng(0)
     for _ in range(_DRAWS):
         moved = {
             leaf: rng.permutation(gap) * rng.choice(np.array([-1, 1], gap.dtype), gap.size)
             for leaf, gap in gaps.items()
         }
         shuffled = {leaf: expected[leaf] + gap.reshape(expected[leaf].shape) for leaf, gap in moved.items()}
-        result = context.run(runner, own | shuffled, synthetic=True)[name]
+        result = context.run(runner, actual | shuffled, synthetic=True)[name]
         if isinstance(result, Missing) or distance(expected[name], result).error < least:
             return False
     return True
 
 
 def _roughly_equal(diff: Diff, name: str, expected: Any, actual: Any) -> bool:
-    """Checks every channel, since a tool may have rescaled only the small ones."""
+    """Whether two values agree within the default tolerance in every channel.
+
+    Channels are compared one by one, since a tool may have rescaled only the small ones.
+    """
     found = distance(expected, actual, range(np.ndim(expected) if isinstance(expected, np.ndarray) else 0))
     tolerance = Tolerance.at(diff, name, None, deep=True).limit
     if found.sums is None or not found.sums.magnitudes.any():

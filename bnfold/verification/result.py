@@ -7,10 +7,11 @@ from bnfold.errors import Status
 
 @dataclass(frozen=True)
 class Comparison:
-    """One tensor, as both models compute it. `error` is infinite when shapes, types or NaNs disagree.
+    """The result of comparing one tensor between the two models.
 
-    `error` is relative to the tensor's absolute maximum. `channel_error` is the worst channel's error relative to its
-    own size, and `allowance` is its error bound. `witness` describes an input on which the models differ.
+    `error` is the largest difference relative to the tensor's largest magnitude. It is infinite if shapes, types or
+    NaNs disagree. `channel_error` is the worst channel's error relative to that channel's magnitude, and `allowance` is
+    the error that rounding explains there. `witness` describes an input on which the models differ.
     """
 
     tensor: str
@@ -24,6 +25,7 @@ class Comparison:
     channel_error: float | None = None
     allowance: float | None = None
     witness: str | None = None
+    # The first output of `node` in the second model, which identifies the node even if its name is not unique.
     layer: str = ""
     # What the original calls `node`.
     original_node: str = ""
@@ -40,6 +42,8 @@ class Unchecked:
 
 @dataclass(frozen=True)
 class VerifyResult:
+    """The outcome of a verification, with the comparisons behind it. It is true only if the models are equivalent."""
+
     status: Status
     message: str
     changes: tuple[Comparison, ...] = ()
@@ -59,8 +63,9 @@ class VerifyResult:
 
     @property
     def first_difference(self) -> Comparison | None:
+        """The earliest changed tensor that failed, or else the first output that did."""
         return next((tensor for tensor in (*self.changes, *self.outputs) if not tensor.passed), None)
 
     def __bool__(self) -> bool:
-        # So that `assert verify(...)` can fail.
+        # Without this, `assert verify(...)` would always pass.
         return self.ok

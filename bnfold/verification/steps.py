@@ -36,7 +36,7 @@ from bnfold.wording import listed, quoted
 
 @np.errstate(all="ignore")
 def verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, use_runtime: bool) -> VerifyResult:
-    """The method, in order. docs/verification.md explains it."""
+    """Verify that two model files compute the same function. docs/verification.md explains the method."""
     models = [load_to_run(path) for path in paths]
     protos = [model.proto for model in models]
     for model in models:
@@ -44,7 +44,8 @@ def verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, 
 
     # 1. Both models must have the same inputs and outputs.
     if interface := interface_changes(*protos):
-        message, warnings = f"the interface changed: {listed(interface, '; ')}", tuple(interface_warnings(*protos))
+        message = f"the interface changed: {listed(interface, '; ')}"
+        warnings = tuple(interface_warnings(*protos))
         return VerifyResult("mismatch", message, interface=tuple(interface), warnings=warnings)
 
     # 2. Pair the tensors, and find the changes: those that the models compute differently.
@@ -58,14 +59,15 @@ def verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, 
 
     # 3. On each input, compare every change against its error bound, and then the outputs.
     files = [WholeFile(context, model) for model in models]
-    loop, not_run = InputLoop(context, diff, inputs, files), ""
+    loop = InputLoop(context, diff, inputs, files)
+    why_not_run = ""
     try:
         loop.run_first_inputs()
         loop.run_other_inputs()
     except NoInputsError as error:
-        not_run = f"{error}; {options.hint}"
+        why_not_run = f"{error}; {options.hint}"
     except DoesNotRunError as error:
-        not_run = f"the original does not run on the given inputs: {error}; change --inputs or --shape"
+        why_not_run = f"the original does not run on the given inputs: {error}; change --inputs or --shape"
     finally:
         context.engine.close_sessions()  # Windows can't rename a file that is mapped
 
@@ -74,8 +76,8 @@ def verify_files(progress: Progress, paths: list[Path], options: VerifyOptions, 
         failure = load_failure(context, *files)
 
     # 5. A mismatch needs a counterexample, and a pass needs evidence.
-    if not_run:
-        return _result(context, diff, loop, *failure or ("unverified", not_run))
+    if why_not_run:
+        return _result(context, diff, loop, *failure or ("unverified", why_not_run))
     return _result(context, diff, loop, *summary(loop.verdicts, loop.outputs, failure, options))
 
 
@@ -99,20 +101,25 @@ def _context(diff: Diff, options: VerifyOptions, progress: Progress, use_runtime
     return Context(engine, options, precision, progress)
 
 
-def _quantizers(flow: Dataflow) -> int:
+def _quantized_node_count(flow: Dataflow) -> int:
     return len(quantized_nodes(all_nodes(flow.model.proto)))
 
 
 def _result(context: Context, diff: Diff, loop: InputLoop, status: Status, message: str) -> VerifyResult:
+    """Collect the verdicts and the warnings into the result."""
     warnings = [*interface_warnings(*(flow.model.proto for flow in diff.flows)), *context.warnings.values()]
     if status == "ok" and (moved := loop.moved_names):
         names = listed(quoted(moved))
         warnings.append(f"the two models use these names for different tensors: {names}")
     if referenced := context.engine.referenced_operators:
         warnings.append(
-            f"onnxruntime has no kernel for {listed(referenced)} here, so onnx's reference evaluator ran that"
+            f"onnxruntime has no kernel for {listed(referenced)} here, so onnx's reference evaluator was used"
         )
-    if status == "mismatch" and not context.options.own_output and _quantizers(diff.original) < _quantizers(diff.other):
+    if (
+        status == "mismatch"
+        and not context.options.own_output
+        and _quantized_node_count(diff.original) < _quantized_node_count(diff.other)
+    ):
         message += "; the second model is quantized, so measure how close it is with `bnfold compare`"
     verdicts = loop.verdicts
     return VerifyResult(

@@ -1,6 +1,7 @@
-"""Runs parts of a verification side by side.
+"""Runs parts of a verification in parallel.
 
-Reading weights, opening sessions and comparing use one core, so this keeps two busier than onnxruntime's threads do.
+Reading weights, opening sessions and comparing results each use only one core. So two threads of our own keep the
+processor busier than onnxruntime's thread pool does.
 """
 
 import os
@@ -15,13 +16,13 @@ from bnfold.verification.context import STAGE_BYTES
 
 _Result = TypeVar("_Result")
 
-# A stage's results and those of the stage before. Past this, two runs at once would take too much memory.
+# Room for the results of two consecutive stages. With larger values, two runs at once would take too much memory.
 _SMALL_BYTES = 2 * STAGE_BYTES
 HALF_THE_CORES = max(1, (os.cpu_count() or 1) // 2)
 
 
 def prefetched(stages: Iterator[_Result], values_of: Callable[[_Result], Values]) -> Iterator[_Result]:
-    """The next stage runs while the changes of the last one are judged."""
+    """Yield each stage while the next one is computed on another thread, if its values are small enough."""
     with ThreadPoolExecutor(1) as thread:
         stage = next(stages, None)
         while stage is not None:
@@ -31,7 +32,7 @@ def prefetched(stages: Iterator[_Result], values_of: Callable[[_Result], Values]
 
 
 def for_both_models(run: Callable[[int], Values], feeds: Values, weight_bytes: int) -> tuple[Values, Values]:
-    """`run` takes 0 for the original, and 1 for the second model."""
+    """Call `run(0)` for the original and `run(1)` for the second model, in parallel if that is faster and fits."""
     if not (BLOCK_BYTES <= weight_bytes <= _SMALL_BYTES and is_small(feeds)):
         return run(0), run(1)
     with ThreadPoolExecutor(1) as thread:
@@ -40,21 +41,27 @@ def for_both_models(run: Callable[[int], Values], feeds: Values, weight_bytes: i
 
 
 def share_between_threads(engine: Engine) -> None:
+    """Raise the engine's limits on sessions and weights, and divide the cores, so that two threads can use it."""
     engine.most_sessions += 3  # a stage, and the second model's regions for it and for the stage before
     engine.most_weight_bytes = 3 * _SMALL_BYTES
     engine.threads_for = _threads_for
 
 
 def start(thread: ThreadPoolExecutor, work: Callable[[], _Result]) -> Future[_Result]:
-    return thread.submit(copy_context().run, work)  # the context holds NumPy's error settings
+    """Start `work` on the thread, with the caller's NumPy error settings."""
+    return thread.submit(copy_context().run, work)
 
 
 def is_small(values: Values, growth: int = 1) -> bool:
+    """Whether these values, or `growth` times as many, leave enough memory for two runs at once."""
     return growth * total_bytes(values.values()) <= _SMALL_BYTES
 
 
 def _threads_for(fed_bytes: int) -> int:
-    """Small stages run two at a time, each on half the cores. A thread pays only if it has a block to work on."""
+    """How many threads onnxruntime gets for a session with inputs of this size. 0 means all cores.
+
+    Small stages run two at a time, so each gets at most half the cores, and at most one thread for each block of input.
+    """
     if fed_bytes > _SMALL_BYTES:
         return 0
     return max(1, min(fed_bytes // BLOCK_BYTES, HALF_THE_CORES))

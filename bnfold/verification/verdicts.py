@@ -1,4 +1,4 @@
-"""What is known of a change after a test, and the status and message that sum up all changes."""
+"""Combines the verdicts on each change, and sums them all up as one status and message."""
 
 from collections.abc import Sequence
 
@@ -17,6 +17,7 @@ WITHIN_ROUNDING = "rounding in the original explains it"
 
 
 def unchecked(diff: Diff, change: Change, reason: str) -> Unchecked:
+    """The verdict for a change that could not be checked, under the name of the node that a report shows for it."""
     return Unchecked(change.tensor, diff.label(change.named_step), reason)
 
 
@@ -29,18 +30,19 @@ def has_passed(verdict: Verdict | None) -> bool:
 
 
 def stronger(earlier: Verdict | None, later: Verdict) -> Verdict:
-    """A failure outweighs a pass, and a pass outweighs no evidence. Of equal verdicts, the earlier stays."""
+    """The more decisive of two verdicts: a failure over a pass, and a pass over no evidence. Ties keep the earlier."""
     if earlier is None:
         return later
     return max(earlier, later, key=lambda verdict: (has_failed(verdict), isinstance(verdict, Comparison)))
 
 
 def worse(earlier: Comparison, later: Comparison) -> Comparison:
+    """The comparison that failed, or else the one with the larger error."""
     return max(earlier, later, key=lambda comparison: (not comparison.passed, comparison.error))
 
 
 def merged(earlier: Verdicts, later: Verdicts, keep_larger_error: bool) -> Verdicts:
-    """For each change, the stronger of its verdicts."""
+    """Combine two sets of verdicts, keeping the stronger for each change, or the worse if `keep_larger_error`."""
 
     def chosen(first: Verdict | None, second: Verdict) -> Verdict:
         if keep_larger_error and isinstance(first, Comparison) and isinstance(second, Comparison):
@@ -53,7 +55,10 @@ def merged(earlier: Verdicts, later: Verdicts, keep_larger_error: bool) -> Verdi
 def summary(
     verdicts: Sequence[Verdict], outputs: Sequence[Comparison], failure: LoadFailure | None, options: VerifyOptions
 ) -> tuple[Status, str]:
-    """A mismatch needs a counterexample, and "ok" needs evidence for every change. With neither, nothing is claimed."""
+    """Decide the overall status and its message.
+
+    A mismatch needs a counterexample, and "ok" needs evidence for every change. Anything else is "unverified".
+    """
     failures = [verdict for verdict in (*verdicts, *outputs) if isinstance(verdict, Comparison) and not verdict.passed]
     if failure and (failure.status == "mismatch" or not failures):
         return failure
@@ -70,6 +75,7 @@ def summary(
 
 
 def _difference(first: Comparison) -> str:
+    """The message for a mismatch, which names the input, the first node that differs, and its error."""
     channel = "" if first.channel is None else f", channel {first.channel}"
     other_name = f"`{first.original_node}` in the original; " if first.original_node not in ("", first.node) else ""
     where = f"the {first.op_type} `{first.node}` ({other_name}tensor `{first.tensor}`{channel})"

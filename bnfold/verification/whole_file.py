@@ -1,4 +1,4 @@
-"""Checks that onnxruntime takes the second file wherever it takes the first."""
+"""Checks that onnxruntime loads the second model's file if it loads the original's."""
 
 from functools import cached_property
 from math import prod
@@ -14,17 +14,25 @@ from bnfold.wording import listed
 
 
 class LoadFailure(NamedTuple):
+    """The status and message to report when onnxruntime doesn't load the second model."""
+
     status: Status
     message: str
 
 
 class WholeFile:
-    """A model's file in onnxruntime. A session that has run holds the weights in memory, so none is kept."""
+    """Loads one model's file in onnxruntime, and remembers whether that worked.
+
+    It keeps no session, since a session that has run holds all the weights in memory.
+    """
 
     def __init__(self, context: Context, model: Model) -> None:
-        self._context, self.model, self._has_loaded = context, model, False
+        self._context = context
+        self.model = model
+        self._has_loaded = False
 
     def load(self, threads: int = 0) -> FileRunner | RunError:
+        """Open a new session for the file, or return the error that prevents it."""
         if not self._context.engine.use_runtime:
             return RunError(Cause.NO_KERNEL, "onnxruntime crashed")
         if conv := _conv_with_a_short_bias(self.model.proto.graph):
@@ -38,12 +46,16 @@ class WholeFile:
 
     @cached_property
     def error(self) -> RunError | None:
+        """Why the file doesn't load, or None if it does."""
         loaded = None if self._has_loaded else self.load()
         return loaded if isinstance(loaded, RunError) else None
 
 
 def _conv_with_a_short_bias(graph: GraphProto) -> NodeProto | None:
-    """Before 1.30, onnxruntime reads past its end, and may find the original's values there."""
+    """Find a Conv whose bias has fewer values than it has output channels.
+
+    Before version 1.30, onnxruntime reads past the end of such a bias, and may find the original's values there.
+    """
     shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
     for node in graph.node:
         weights, bias = map(shapes.get, [*node.input, "", "", ""][1:3])
@@ -53,17 +65,19 @@ def _conv_with_a_short_bias(graph: GraphProto) -> NodeProto | None:
 
 
 def load_failure(context: Context, original: WholeFile, other: WholeFile) -> LoadFailure | None:
+    """The failure to report if onnxruntime refuses the second model, unless it refuses the original too."""
     if (error := other.error) is None:
         return None
-    if (first := original.error) and (first.cause, error.cause) != (Cause.NO_KERNEL, Cause.INVALID):
+    if (original_error := original.error) and (original_error.cause, error.cause) != (Cause.NO_KERNEL, Cause.INVALID):
         if error.cause == Cause.INVALID:
-            context.warnings["load"] = f"onnxruntime loads neither model, so only their parts were run: {error}"
+            context.warnings["load"] = f"onnxruntime loads neither model, so they were only run in parts: {error}"
         return None
-    # A library may supply these, so their absence here says nothing against the model.
+    # A custom operator library may supply these, so the model is not wrong just because they are missing here.
     custom = [name for name in unknown_operators(other.model.proto) if "::" in name]
     if error.cause == Cause.NO_KERNEL and custom:
-        return LoadFailure("unverified", f"onnxruntime lacks the second model's {listed(custom)}; give --custom-ops")
+        message = f"onnxruntime has no kernel for the second model's {listed(custom)}; pass a library with --custom-ops"
+        return LoadFailure("unverified", message)
     if error.cause == Cause.OUT_OF_MEMORY:
         return LoadFailure("unverified", "loading the second model needs too much memory")
-    accepts = "finds no error in" if first else "loads"
+    accepts = "finds no error in" if original_error else "loads"
     return LoadFailure("mismatch", f"onnxruntime {accepts} the original, and refuses the second model: {error}")

@@ -14,8 +14,9 @@ from tests.helpers.pairs import fused, in_float16, input_of, renamed, scaled, ve
 @pytest.fixture(scope="module", params=["resnet", "mobilenet", "unnamed", "float16"])
 def pair(request):
     model = onnx.load(ROOT / "sample_models" / f"{'mobilenet' if request.param == 'mobilenet' else 'resnet'}.onnx")
-    for node in model.graph.node if request.param == "unnamed" else ():
-        node.ClearField("name")
+    if request.param == "unnamed":
+        for node in model.graph.node:
+            node.ClearField("name")
     model = in_float16(model) if request.param == "float16" else model
     return model, fused(model, equalize_activations=True)
 

@@ -186,6 +186,7 @@ class Diff:
         return name in self.shared or not any(name in flow.producers or flow.is_constant(name) for flow in self.flows)
 
     def _differ_only_in_subgraphs(self, old: Step, new: Step) -> bool:
+        """Whether two If, Loop or Scan nodes have the same inputs, outputs and attributes, apart from their bodies."""
         if old.op not in ("If", "Loop", "Scan") or old.outputs != new.outputs or not self._same_wiring(old, new):
             return False
         sides = zip(self.flows, (old, new), strict=True)

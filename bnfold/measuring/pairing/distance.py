@@ -137,7 +137,8 @@ def distance(expected: Any, actual: Any, axes: Sequence[int] = (), *, finite_onl
     With `finite_only`, the elements where either value is NaN or infinite are left out.
     """
     if not same_form(expected, actual):
-        return Distance(np.inf, True, f"it is {_form_of(actual)[:80]}, not {_form_of(expected)[:80]}")
+        note = f"the second model gives {_form_of(actual)[:80]}, and the original {_form_of(expected)[:80]}"
+        return Distance(np.inf, True, note)
     first, second = as_array(expected), as_array(actual)
     if first is None or second is None or not first.size:
         return Distance(0, False)
@@ -155,8 +156,8 @@ def distance(expected: Any, actual: Any, axes: Sequence[int] = (), *, finite_onl
         error = largest_gap / max(scale, FLOATS[elem_type_of(first)].smallest_normal)
     else:
         error = float(differences[0] / first.size)
-    note = "only one of the models gives NaN there" if largest_gap == np.inf else None
-    return Distance(error, has_evidence or error > 0, note, ChannelSums(channels, differences, magnitudes))
+    nan_note = "only one of the models gives NaN there" if largest_gap == np.inf else None
+    return Distance(error, has_evidence or error > 0, nan_note, ChannelSums(channels, differences, magnitudes))
 
 
 def squares_moved(before: Array, after: Array, expected: Array, actual: Array, channels: ChannelSlices) -> Array:

@@ -40,8 +40,8 @@ def interface_warnings(original: ModelProto, other: ModelProto) -> Iterator[str]
         yield f"the metadata differs: {listed(changed)}"
     restated = list(_changes("output", original.graph.output, other.graph.output, eq))
     if restated and not interface_changes(original, other):
-        more = f", and {len(restated) - 1} more declared differently" if restated[1:] else ""
-        yield f"{restated[0]}{more}; their values are compared as usual"
+        more = f" (one of {len(restated)} outputs that are declared differently)" if restated[1:] else ""
+        yield f"{restated[0]}{more}; the values are compared as usual"
 
 
 def _changes(

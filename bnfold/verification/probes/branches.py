@@ -6,12 +6,13 @@ from bnfold.measuring.pairing.change import Change
 
 
 def can_swap_branches(change: Change) -> bool:
-    """Whether both regions have If nodes, and equally many."""
+    """Whether both regions have If nodes, and the same number of them."""
     first, second = (sum(step.op == "If" for step in region.steps) for region in change.regions)
     return first == second > 0
 
 
 def with_the_other_branch(step: Step) -> list[NodeProto]:
+    """The nodes that replace a step so that an If takes its other branch. Any other step stays as it is."""
     if step.op != "If":
         return [step.proto]
     inverted = copied(step.proto)

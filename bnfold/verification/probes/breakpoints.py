@@ -1,4 +1,4 @@
-"""Finds the values of its input at which a node's result jumps, bends or stops: thresholds, keys and limits."""
+"""Finds a node's breakpoints: the input values at which its behaviour changes, such as thresholds, keys and limits."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from math import inf, nan
@@ -10,22 +10,22 @@ from bnfold.graph.dtypes import FLOAT, FLOATS, NATIVE, Array, is_float
 from bnfold.verification.probes.settings import Site
 
 CLAMPS = {"Clip", "Max", "Min"}
-# The result depends on which side of a constant the input lies.
+# Operators whose result depends on which side of a constant the input lies.
 THRESHOLDS = CLAMPS | COMPARISONS | {"Binarizer", "Mod", "Shrink", "ThresholdedRelu"}
 ROUNDINGS = {"Ceil", "Floor", "Round"}
 _LIMIT_ATTRIBUTES = ("activation_params", "alpha", "lambd", "max", "min", "threshold")
-# Those of a mapping that hold its keys.
+# The prefixes of the attributes that hold the keys of a mapping operator, such as LabelEncoder.
 _KEY_ATTRIBUTES = ("cats_", "keys_", "replaced_value_")
 
 
-def new_numbers(site: Site, theirs: list[Site]) -> Array:
-    """The numbers of a node that none of these nodes has."""
-    known = {key for other in theirs for key, _ in _keyed(other)}
-    return np.array([number for key, number in _keyed(site) if key not in known], object)
+def unshared_breakpoints(site: Site, theirs: list[Site]) -> Array:
+    """The breakpoints of a node that none of the nodes in `theirs` has."""
+    known = {key for other in theirs for key, _ in _keyed_breakpoints(other)}
+    return np.array([number for key, number in _keyed_breakpoints(site) if key not in known], object)
 
 
-def _numbers(site: Site) -> list[Array]:
-    """The values of its input at which a node's result jumps, bends or stops. A key may be a string."""
+def _breakpoints(site: Site) -> list[Array]:
+    """The input values at which a node's behaviour changes. For a mapping these are its keys, which may be strings."""
     op, attributes = site.step.proto.op_type, site.attributes
     if op == "IsNaN" or (op in COMPARISONS and len(set(site.step.reads)) == 1):
         return [np.array([nan])]
@@ -50,7 +50,7 @@ def _numbers(site: Site) -> list[Array]:
         return []
     numbers = [attributes[name] for name in _LIMIT_ATTRIBUTES if name in attributes]
     numbers += [*site.constants.values()] if op in THRESHOLDS else []
-    # The type's extreme is how a clamp spells an absent bound, and how a comparison tests for a finite value.
+    # A clamp uses the type's largest value to mean no bound, and a comparison uses it to test for a finite value.
     is_extreme = [abs(values) >= FLOATS[FLOAT].largest if is_float(values) else np.False_ for values in numbers]
     if op in COMPARISONS and any(map(np.any, is_extreme)):
         return [np.array([-inf, inf, nan])]
@@ -58,15 +58,15 @@ def _numbers(site: Site) -> list[Array]:
     return [*ordinary, np.zeros(1)] if op == "Mod" else ordinary
 
 
-def _keyed(site: Site) -> Iterator[tuple[Hashable, object]]:
-    """Each number of a node, with a key that is equal for a number of the same meaning in the other model."""
+def _keyed_breakpoints(site: Site) -> Iterator[tuple[Hashable, object]]:
+    """Yield each breakpoint of a node, with a key that is equal for an equivalent breakpoint in the other model."""
     op = site.step.proto.op_type
-    for values in _numbers(site):
+    for values in _breakpoints(site):
         columns: list[Iterable[object]] = [site.comparable(values)]
         if op == "OneHotEncoder" or (op in THRESHOLDS and values.size > 1):
             columns.append(range(values.size))
         elif op in MAPPINGS:
-            # What a key maps to is part of its meaning.
+            # Two keys are equivalent only if they map to the same value.
             for name, mapped in sorted(site.attributes.items()):
                 if name.startswith(("cats_", "imputed_", "values_")):
                     entries = site.comparable(mapped)

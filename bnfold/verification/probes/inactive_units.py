@@ -1,7 +1,7 @@
-"""Tests the units that an activation holds at zero. Two models agree there whatever those units' weights are.
+"""Tests the weights of units that an activation such as Relu holds at zero, where any two models would agree.
 
-Both regions run with a slope added below zero, as in a LeakyRelu, so every unit reaches the result. If they then
-differ, inputs that turn rare units on are searched for a counterexample.
+Both regions run with a slope added below zero, as in a LeakyRelu, so that every unit affects the result. If they then
+differ, a counterexample is searched for among inputs that turn rarely active units on.
 """
 
 from collections.abc import Iterator
@@ -16,31 +16,39 @@ from bnfold.graph.proto import NodeProto, attribute, copied, set_attribute
 from bnfold.measuring.pairing.change import Change
 from bnfold.runtime.engine import Values
 
-# Constant for all inputs below some value.
+# Activations that are constant for all inputs below some value.
 _RECTIFIERS = {"Clip", "HardSigmoid", "HardSwish", "Relu", "ThresholdedRelu"}
-# A power of two, which rounds nothing.
+# The slope is a power of two, so that it adds no rounding error.
 _SLOPE = 0.25
-# With one positive weight among 64, about one sparse input in 170 turns a unit on. So many all miss once in 400 times.
+# The number of sparse inputs to try. If one of a unit's 64 weights is positive, about one input in 170 turns it on, and
+# the chance that this many all miss is 1 in 400.
 SEARCHED_INPUTS = 1024
 
 
 def may_hide_units(change: Change) -> bool:
-    """Whether both regions rectify their layers' results, and equally often, so that the slope can be added to both."""
-    return _rectified(change.original) == _rectified(change.other) > 0
+    """Whether both regions have a layer and the same number of rectifiers, so that the slope can be added to both."""
+    return _rectifier_count(change.original) == _rectifier_count(change.other) > 0
 
 
 def with_a_slope(step: Step) -> list[NodeProto]:
-    """f(x) becomes f(x) + LeakyRelu(x) - Relu(x). A positive factor or another order of the channels passes through."""
+    """The nodes that replace a rectifier f(x) with f(x) + LeakyRelu(x) - Relu(x). Any other step stays as it is.
+
+    The added term commutes with a positive factor and with reordering the channels, so equivalent regions still agree.
+    """
     if not _rectifies(step):
         return [step.proto]
-    result, nodes = step.outputs[0], [copied(step.proto)]
+    result = step.outputs[0]
+    nodes = [copied(step.proto)]
     data, plain, leaky, positive, negative = (f"{result} ({part})" for part in ("x", "f", "leaky", "relu", "negative"))
     nodes[0].output[0] = plain
     if step.op in _RECTIFIERS:
         data = step.reads[0]
     else:
+        # A fused layer hides its activation's input, so a copy without the activation computes that.
         nodes.append(layer := copied(step.proto))
-        layer.name, layer.domain, layer.op_type, layer.output[0] = "", "", layer.op_type.removeprefix("Fused"), data
+        layer.name = layer.domain = ""
+        layer.op_type = layer.op_type.removeprefix("Fused")
+        layer.output[0] = data
         for name in [setting.name for setting in layer.attribute if setting.name.startswith("activation")]:
             set_attribute(layer, name, None)
     nodes.append(NodeProto(op_type="LeakyRelu", input=[data], output=[leaky]))
@@ -54,18 +62,23 @@ def with_a_slope(step: Step) -> list[NodeProto]:
 
 
 def sparse_versions(values: Values, zeros: Values, rng: np.random.Generator) -> Iterator[tuple[str, Any]]:
-    """Each tensor with a random share of its values kept, from all down to one, and the others as in `zeros`."""
+    """Yield a sparse version of each float tensor, which keeps a random share of its values, from all down to one.
+
+    The other elements are taken from `zeros`.
+    """
     for name, value in values.items():
         if is_float(value) and value.size:
             yield name, np.where(rng.random(value.shape) < value.size ** -rng.random(), value, zeros[name])
 
 
 def _rectifies(step: Step) -> bool:
+    """Whether a step is a rectifier, or a layer with one fused in."""
     return step.op in _RECTIFIERS or (
         step.proto.op_type in LAYERS and attribute(step.proto, "activation") in _RECTIFIERS
     )
 
 
-def _rectified(region: Region) -> int:
+def _rectifier_count(region: Region) -> int:
+    """The number of rectifiers in a region, or 0 if it has no layer."""
     has_layer = any(step.proto.op_type in LAYERS for step in region.steps)
     return sum(map(_rectifies, region.steps)) if has_layer else 0

@@ -8,24 +8,32 @@ from collections.abc import Callable, Sequence
 from bnfold.verification.probes.differences import Difference, Need
 from bnfold.verification.probes.reach import Reach
 
-# A limit on time: each length runs both models again.
+# The most input lengths to try, since each one runs both models again.
 _MOST_LENGTHS = 64
-# Many networks take only multiples of their total stride.
+# Many networks accept only sizes that are a multiple of their total stride, which is usually this.
 _USUAL_STRIDE = 32
 
 
 class OutOfReachError(Exception):
-    """An input of the length can't be made or run within bnfold's limits."""
+    """An input of the required length can't be made or run within bnfold's limits."""
 
 
 class LengthSearch:
+    """Runs the models on inputs of various lengths, until each difference that depends on a size is reached."""
+
     def __init__(self, reaches: Sequence[Reach], run: Callable[[int], bool], usual: int) -> None:
-        """`run` checks the models on an input of a length, and says whether the original ran. `usual` is one length."""
-        self._reaches, self._run, self._usual = reaches, run, usual
-        # By the input's length, the lengths of each difference's tensor. None if the original did not run.
+        """`run(length)` checks the models on an input of that length, and returns whether the original ran.
+
+        `usual` is the length of the primary inputs, from which the search starts.
+        """
+        self._reaches = reaches
+        self._run = run
+        self._usual = usual
+        # For each input length that was tried, the sizes of each difference's tensor. None if the original failed.
         self._seen: dict[int, dict[Difference, list[int]] | None] = {}
 
     def reach_all(self) -> None:
+        """Try to reach every difference, and record in its `Reach` each one that can't be."""
         for reach in self._reaches:
             for difference in reach.of_sizes:
                 try:
@@ -34,19 +42,20 @@ class LengthSearch:
                     reach.out_of_reach.append(difference)
 
     def _reach(self, difference: Difference) -> None:
+        """Find the axes of the difference's tensor that follow the input's length, and try the needed sizes on each."""
         lengths = [self._usual, self._usual // 2 or 2]
-        if self._at(difference, lengths[1]) is None:
+        if self._sizes_at(difference, lengths[1]) is None:
             lengths[1] = 2 * self._usual
-        first, second = (self._at(difference, length) for length in lengths)
+        first, second = (self._sizes_at(difference, length) for length in lengths)
         if first is None:
             raise OutOfReachError
         if second is None:
-            return  # the original runs at one size
-        # An axis that keeps its size has been tested at it.
+            return  # the original runs at only one size, so there is no other to test
+        # An axis whose size doesn't follow the input has already been tested at its only size.
         for axis in (axis for axis, (a, b) in enumerate(zip(first, second, strict=True)) if a != b):
 
             def size_at(length: int, axis: int = axis) -> int | None:
-                sizes = self._at(difference, length)
+                sizes = self._sizes_at(difference, length)
                 return sizes[axis] if sizes else None
 
             for goal in difference.values.tolist():
@@ -55,7 +64,8 @@ class LengthSearch:
                 else:
                     _grow_to(size_at, self._usual, goal)
 
-    def _at(self, difference: Difference, length: int) -> list[int] | None:
+    def _sizes_at(self, difference: Difference, length: int) -> list[int] | None:
+        """The sizes of a difference's tensor for an input of this length, or None if the original fails on it."""
         if length not in self._seen:
             if len(self._seen) == _MOST_LENGTHS:
                 raise OutOfReachError
@@ -72,17 +82,22 @@ class LengthSearch:
 
 
 def _grow_to(size_at: Callable[[int], int | None], length: int, goal: int) -> None:
-    """Lengthen the input until the size is the goal or more, or stops growing, or the original refuses a longer one."""
-    size, refused = size_at(length) or 1, None
-    while size < goal and refused != length + 1:
-        guess = max(length + 1, -(-length * goal // size))
-        guess = (length + refused) // 2 if refused and guess >= refused else guess
-        if size_at(guess) is None and not refused and size_at(rounded := guess + -guess % _USUAL_STRIDE):
-            guess = rounded
+    """Lengthen the input until the tensor's size reaches the goal or stops growing, or the original refuses it."""
+    size = size_at(length) or 1
+    shortest_refused = None
+    while size < goal and shortest_refused != length + 1:
+        # Assume that the size is proportional to the length. Once a length has been refused, bisect below it.
+        guess = max(length + 1, _divide_rounding_up(length * goal, size))
+        if shortest_refused and guess >= shortest_refused:
+            guess = (length + shortest_refused) // 2
+        if size_at(guess) is None and not shortest_refused:
+            next_multiple = _divide_rounding_up(guess, _USUAL_STRIDE) * _USUAL_STRIDE
+            if size_at(next_multiple):
+                guess = next_multiple
         if (found := size_at(guess)) is None:
-            refused = guess
-        elif found == size and guess >= length + length // size + 1 and not refused:
-            return
+            shortest_refused = guess
+        elif found == size and guess >= length + length // size + 1 and not shortest_refused:
+            return  # the size has stopped growing
         else:
             length, size = guess, max(found, 1)
 
@@ -90,7 +105,13 @@ def _grow_to(size_at: Callable[[int], int | None], length: int, goal: int) -> No
 def _try_each_remainder(size_at: Callable[[int], int | None], start: int, stride: int) -> None:
     """Lengthen the input, in steps too small to skip a size, until the size has grown by one stride."""
     first = size_at(start) or 1
-    step, remainders = max(1, start // first // 2), {first % stride}
-    for length in range(start + step, start + (stride + 1) * -(-start // first) + 1, step):
+    step = max(1, start // first // 2)
+    longest = start + (stride + 1) * _divide_rounding_up(start, first)
+    remainders = {first % stride}
+    for length in range(start + step, longest + 1, step):
         if len(remainders) < stride and (size := size_at(length)) is not None:
             remainders.add(size % stride)
+
+
+def _divide_rounding_up(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)

@@ -11,11 +11,13 @@ from bnfold.graph.tensors import BLOCK_VALUES
 from bnfold.verification.error_bounds import FLOAT16_STEP, MARGIN, ROUNDING
 from bnfold.verification.probes.settings import Site
 
-# Their first input is the table.
+# Operators that look values up in their first input.
 _LOOKUPS = {"Gather", "GatherElements", "GatherND", "Slice", "ai.onnx.ml::ArrayFeatureExtractor"}
 
 
 class Lookup(NamedTuple):
+    """A node that reads rows from a stored table, such as an embedding. The rows lie along `axis`."""
+
     site: Site
     table: TensorProto
     axis: int
@@ -30,15 +32,17 @@ class Lookup(NamedTuple):
 
 
 class ChangedRows(NamedTuple):
+    """The rows of one lookup's table that differ in the other model."""
+
     lookup: Lookup
-    # Those that the other model's table lacks, or has other values in.
+    # The indices of the rows that the other model's table lacks, or has other values in.
     rows: Array
-    # If most of the rows that both have differ, something was folded into the table, and any row shows a fault.
+    # Whether most rows differ. Something was then folded into the whole table, and any row would show a fault.
     is_folded: bool
 
 
 def changed_rows(ours: Sequence[Site], theirs: Sequence[Site]) -> Iterator[ChangedRows]:
-    """For each of our tables, against the most similar of theirs."""
+    """Compare each of our tables with the most similar of theirs, and yield the rows that differ."""
     others = [lookup for site in theirs for lookup in _lookups(site)]
     for lookup in (lookup for site in ours for lookup in _lookups(site)):
         found = [_compared(lookup, other) for other in others if other.row_shape == lookup.row_shape]
@@ -47,6 +51,7 @@ def changed_rows(ours: Sequence[Site], theirs: Sequence[Site]) -> Iterator[Chang
 
 
 def _lookups(site: Site) -> Iterator[Lookup]:
+    """Yield a Lookup for each axis along which a node indexes a stored table with computed indices."""
     table = site.flow.initializer_of(site.step.reads[0]) if site.step.op in _LOOKUPS and site.computed else None
     if table is None or not table.dims or 0 in table.dims:
         return
@@ -56,7 +61,7 @@ def _lookups(site: Site) -> Iterator[Lookup]:
 
 
 def _values(lookup: Lookup) -> Array | None:
-    """With the rows first. None if the table is dequantized before it is read."""
+    """The table's values, with the rows on the first axis. None if the table is dequantized before it is read."""
     flow, table = lookup.site.flow, lookup.table
     if table.data_type == TensorProto.STRING:
         return np.moveaxis(np.array(table.string_data, object).reshape(table.dims), lookup.axis, 0)
@@ -66,15 +71,18 @@ def _values(lookup: Lookup) -> Array | None:
 
 
 def _compared(ours: Lookup, theirs: Lookup) -> ChangedRows:
-    """Finds the rows in which two tables differ by more than rounding."""
-    first, second, is_unlike = _values(ours), _values(theirs), np.ones(ours.rows, bool)
+    """Find the rows in which two tables differ by more than rounding."""
+    first, second = _values(ours), _values(theirs)
     if first is None or second is None:
         return ChangedRows(ours, np.arange(ours.rows), is_folded=True)
     types = ours.table.data_type, theirs.table.data_type
-    rounding, step = max(ROUNDING.get(elem_type, 0) for elem_type in types), FLOAT16_STEP * (FLOAT16 in types)
-    common, rows = min(ours.rows, theirs.rows), max(1, BLOCK_VALUES // first[:1].size)
-    for start in range(0, common, rows):
-        block = slice(start, min(start + rows, common))
+    rounding = max(ROUNDING.get(elem_type, 0) for elem_type in types)
+    step = FLOAT16_STEP if FLOAT16 in types else 0
+    common = min(ours.rows, theirs.rows)
+    rows_per_block = max(1, BLOCK_VALUES // first[:1].size)
+    is_unlike = np.ones(ours.rows, bool)
+    for start in range(0, common, rows_per_block):
+        block = slice(start, min(start + rows_per_block, common))
         if is_float(first) and is_float(second):
             is_near = np.isclose(first[block], second[block], MARGIN * rounding, MARGIN * step, equal_nan=True)
         else:

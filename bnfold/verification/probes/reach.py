@@ -1,7 +1,7 @@
-"""Tests a change on the values that reach its differences, and records which of those values were seen.
+"""Tests a change on the values that reach its differences, and records which differences have been reached.
 
-The values are fed to the region's leaves. If a differing node reads a tensor that the region computes, that tensor may
-never take them, and the change then has no evidence.
+The values are fed to the region's leaves. If a differing node reads a tensor from inside the region, that tensor may
+never take the values that it needs, and the change is then reported as unchecked.
 """
 
 from collections.abc import Iterator
@@ -29,48 +29,54 @@ from bnfold.verification.probes.synthetic_inputs import LARGE, SMALL, SyntheticI
 from bnfold.verification.verdicts import Verdict, has_failed, has_passed
 from bnfold.wording import listed
 
-# Up to so many values are each tried in every place of a tensor. More are tried side by side.
+# With at most this many values, each gets a run in which it fills the whole tensor. With more, they share runs.
 _FEW = 64
-# A limit on memory: so many rows of 2,048 float32 values fill a stage.
+# The most values to look up in one run. This many table rows of 2,048 float32 values fill the memory of a stage.
 _ROWS_AT_ONCE = STAGE_BYTES // (2048 * 4)
-# A limit on time, for one difference. The values that are left count as not reached.
+# The most runs for one difference. Any values that are left over count as not reached.
 _MOST_RUNS = 1024
-# The scales of the random values that are tried while a difference is not reached.
+# The amplitudes of the random values that are tried as long as some difference has not been reached.
 _AMPLITUDES = (1.0, SMALL, LARGE, LARGE**2, LARGE**3, LARGE**4) * 2
 
 
 class Reach:
-    """The differences of one change, and how far the tests have reached them."""
+    """Tracks the test coverage of one change: its differences, and which of them have been reached."""
 
     def __init__(self, context: Context, diff: Diff, change: Change, synthetic: SyntheticInputs) -> None:
-        self._context, self._diff, self._change, self._synthetic = context, diff, change, synthetic
+        self._context = context
+        self._diff = diff
+        self._change = change
+        self._synthetic = synthetic
         self._boundary = synthetic.boundary_of(change)
         self._steps = (
-            dict.fromkeys((*self._derived_for_one(), *change.original.steps)),
+            dict.fromkeys((*self._steps_for_one_region_only(), *change.original.steps)),
             dict.fromkeys(change.other.steps),
         )
         # Subgraphs that have a partner are checked as graphs of their own.
         found = [] if diff.bodies(change) else self._differences()
         self.of_sizes = [difference for difference in found if difference.is_of_size]
-        self._of_values = [difference for difference in found if not difference.is_of_size]
+        self._value_differences = [difference for difference in found if not difference.is_of_size]
         # For each required difference, the values that its tensor has yet to take. None until its type is known.
-        self._unseen: dict[Difference, Array | None] = dict.fromkeys(one for one in self._of_values if one.is_required)
-        # For each difference of size, the lengths that its tensor had on the latest input.
+        self._unseen: dict[Difference, Array | None] = dict.fromkeys(
+            difference for difference in self._value_differences if difference.is_required
+        )
+        # For each difference that depends on a size, the lengths that its tensor had on the latest input.
         self.lengths: dict[Difference, list[int]] = {}
-        # The differences of size that no input could be made for.
+        # The differences that depend on a size for which no input could be made.
         self.out_of_reach: list[Difference] = []
 
     @property
     def is_open(self) -> bool:
-        """Whether another input of the model could reach more."""
+        """Whether another model input could reach more of the differences."""
         return bool(self._unseen or self.of_sizes)
 
     def why_not_reached(self) -> str | None:
+        """Describe the first difference that was not reached, for a message. None if all were."""
         for difference, unseen in self._unseen.items():
             step, tensor = difference.site.step, difference.tensor
             if unseen is None or difference.need is Need.ROWS:
-                return f"{step} differs, and no input was found that reaches the difference"
-            return f"{step} differs where `{tensor}` has {_in_words(unseen)}, and no input gave it that"
+                return f"{step} differs, and no input was found that tests the difference"
+            return f"{step} differs when `{tensor}` has {_in_words(unseen)}, which no input produced"
         for difference in self.out_of_reach:
             return f"{difference.site.step} differs at a size of `{difference.tensor}` that could not be run"
         return None
@@ -84,11 +90,14 @@ class Reach:
                 self.lengths[difference] = sizes or [int(np.abs(np.nan_to_num(value)).max(initial=0))]
 
     def counterexample(self, real: Values) -> Verdict | None:
-        """Test the values that reach the differences. None if the two regions agree on them."""
+        """Test the values that reach the differences, and return the first failure, or None if there is none."""
         return next(filter(has_failed, self._verdicts(real)), None)
 
-    def _derived_for_one(self) -> list[Step]:
-        """The original's steps that compute a leaf which only one region reads, such as the test of a dropped guard."""
+    def _steps_for_one_region_only(self) -> list[Step]:
+        """The original's steps that compute a leaf which only one of the regions reads.
+
+        An example is the condition of a Where that the second model dropped.
+        """
         if not (self._boundary and self._boundary.steps):
             return []
         flow, given = self._diff.original, set(self._boundary.needs)
@@ -96,7 +105,9 @@ class Reach:
         return [step for step in self._boundary.steps if (step in first) != (step in second)]
 
     def _differences(self) -> list[Difference]:
-        diff, is_converted = self._diff, self._context.precision.saturates
+        """List the differences between the two regions that have values or rows to test."""
+        diff = self._diff
+        is_converted = self._context.precision.saturates
         sites = [
             list(sites_of(side, diff.facts[side], diff.flows[side], self._steps[side], is_converted)) for side in (0, 1)
         ]
@@ -112,7 +123,8 @@ class Reach:
         return ChangeBatch(self._context, self._diff, [self._change])
 
     def _verdicts(self, real: Values) -> Iterator[Verdict]:
-        if not (self._boundary and self._of_values):
+        """Yield a verdict for each test input: first the chosen values in each leaf, then random ones if needed."""
+        if not (self._boundary and self._value_differences):
             return
         for leaf in self._boundary.free:
             like = self._random(real, 0.0)[leaf] if isinstance(real[leaf], Missing) else real[leaf]
@@ -122,19 +134,22 @@ class Reach:
         for draw, amplitude in enumerate(_AMPLITUDES):
             if self._unseen:
                 words = f"random values (scale {amplitude:.3g})"
-                yield self._judged(TestInput(self._random(real, amplitude, draw), words, True, amplitude=amplitude))
+                yield self._judge_and_record(
+                    TestInput(self._random(real, amplitude, draw), words, True, amplitude=amplitude)
+                )
 
     def _random(self, real: Values, amplitude: float, draw: int = 0, given: Values | None = None) -> Values:
         return self._synthetic.values([self._change], real, None, amplitude, draw, given=given)
 
     def _values_for(self, leaf: str, like: Array, free: list[str]) -> Iterator[Array]:
-        """For each difference that a leaf may reach, the values to give it."""
+        """Yield the values to feed to a leaf, for each difference that it may reach. `like` has the leaf's type."""
         tried: set[tuple[object, ...]] = {()}
-        for difference in self._of_values:
+        for difference in self._value_differences:
             source = self._source(difference)
             if source == leaf or (source not in free and difference.need is not Need.ROWS):
                 values = values_to_try(difference, like)
-                # Range analysis is slow, and every row of a folded table is worth reading.
+                # Drop the values that the leaf can't hold. A folded table skips this slow analysis, since all its rows
+                # are worth testing.
                 if values.size and (difference.is_required or difference.need is not Need.INDICES):
                     values = self._synthetic.possible(0, leaf, values)
                 if (key := tuple(values.ravel().tolist())) not in tried:
@@ -142,7 +157,10 @@ class Reach:
                     yield values
 
     def _feed(self, real: Values, leaf: str, shape: tuple[int, ...], values: Array) -> Iterator[Verdict]:
-        """`values` holds single values, or rows for the leaf's last axis."""
+        """Feed values to one leaf, and yield a verdict for each run.
+
+        `values` holds either single values, or rows for the leaf's last axis.
+        """
 
         def judged(part: Array, shape: tuple[int, ...]) -> Verdict:
             fed = np.resize(part, shape)
@@ -151,37 +169,44 @@ class Reach:
                 fed = np.asarray(fed.clip(*bounds), fed.dtype)
             given = self._random(real, 1.0, given={leaf: fed})
             test_input = TestInput(given, _in_words(part.ravel()), synthetic=True, chosen_leaf=leaf)
-            return self._judged(test_input, may_be_refused=len(part) == 1)
+            return self._judge_and_record(test_input, may_be_refused=len(part) == 1)
 
-        places = max(1, prod(shape) // values[:1].size) if len(values) > _FEW or values.ndim > 1 else 1
-        # A larger batch takes fewer runs. Only a pass counts at that size.
-        has_batch = len(values) > _FEW and len(shape) >= values.ndim and not self._change.is_deep
-        copies, runs = ceil(min(_ROWS_AT_ONCE, len(values)) / places) if has_batch else 1, 0
-        for many in _parts(values, copies * places):
-            if copies > 1 and has_passed(judged(many, (copies * shape[0], *shape[1:]))):
+        per_run = max(1, prod(shape) // values[:1].size) if len(values) > _FEW or values.ndim > 1 else 1
+        # A larger batch needs fewer runs. Values that don't pass at that size are retried at the real one.
+        can_enlarge_batch = len(values) > _FEW and len(shape) >= values.ndim and not self._change.is_deep
+        copies = ceil(min(_ROWS_AT_ONCE, len(values)) / per_run) if can_enlarge_batch else 1
+        runs = 0
+        for large_part in _parts(values, copies * per_run):
+            if copies > 1 and has_passed(judged(large_part, (copies * shape[0], *shape[1:]))):
                 continue
-            for part in _parts(many, places):
-                if (runs := runs + 1) > _MOST_RUNS:
+            for part in _parts(large_part, per_run):
+                runs += 1
+                if runs > _MOST_RUNS:
                     return
                 yield judged(part, shape)
 
-    def _judged(self, test_input: TestInput, may_be_refused: bool = False) -> Verdict:
-        """Values count as seen if the regions agree on them. So does a single value that the original refuses."""
-        change, results = self._change, self._batch.run(test_input)
+    def _judge_and_record(self, test_input: TestInput, may_be_refused: bool = False) -> Verdict:
+        """Judge the change on one input, and record its values as tested if the regions agree.
+
+        With `may_be_refused`, the input holds a single value, which also counts as tested if the original fails on it.
+        """
+        change = self._change
+        results = self._batch.run(test_input)
         verdict = self._batch.judge(test_input, results)[change]
         if can_swap_branches(change) and not has_failed(verdict):
             swapped = self._batch.judge(replace(test_input, edit=with_the_other_branch))[change]
             verdict = swapped if has_failed(swapped) else verdict
         expected, actual = (result[change.tensor] for result in results)
         if isinstance(expected, Missing):
-            counts = may_be_refused and expected.is_models_fault
+            is_tested = may_be_refused and expected.is_models_fault
         else:
-            counts = has_passed(verdict) or not distance(expected, actual).error
-        if counts:
+            is_tested = has_passed(verdict) or not distance(expected, actual).error
+        if is_tested:
             self._observe_values(test_input.values)
         return verdict
 
     def _observe_values(self, values: Values) -> None:
+        """Cross off the needed values that each difference's tensor takes on this input."""
         for difference, unseen in list(self._unseen.items()):
             seen = None if difference.need is Need.UNKNOWN else self._value_at(difference, values)
             if isinstance(seen, np.ndarray):
@@ -191,21 +216,21 @@ class Reach:
                     del self._unseen[difference]
 
     def _needed(self, difference: Difference, like: Array) -> Array:
-        """The values that reach a difference, less those that range analysis rules out."""
+        """The values that reach a difference, except for those that range analysis rules out."""
         values = values_needed(difference, like)
         for name in (difference.tensor, self._source(difference)):
             values = self._synthetic.possible(0 if name in self._change.leaves else difference.site.side, name, values)
         return values
 
     def _source(self, difference: Difference) -> str:
-        """The earliest tensor in the region that holds the same values as the difference's own."""
+        """The earliest tensor in the region that holds the same values as the difference's tensor."""
         name, site = difference.tensor, difference.site
         while (step := site.flow.producers.get(name)) and step in self._steps[site.side] and step.op in KEEPS_INDICES:
             name = step.reads[0]
         return name
 
     def _value_at(self, difference: Difference, values: Values) -> Any:
-        """None for a tensor within a subgraph."""
+        """Compute a difference's tensor from the values of the leaves. None for a tensor inside a subgraph."""
         flow, name = self._diff.flows[difference.site.side], difference.tensor
         if name in self._change.leaves or name not in flow.producers:
             return values.get(name)

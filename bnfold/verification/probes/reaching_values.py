@@ -1,4 +1,4 @@
-"""The values that reach a difference, in a tensor's type, and which of them a tensor has taken."""
+"""Works out the values that reach a difference, in a given tensor's type, and which of them are still untested."""
 
 from math import floor, isfinite
 
@@ -7,12 +7,12 @@ import numpy as np
 from bnfold.graph.dtypes import FLOAT16, FLOATS, Array, is_float
 from bnfold.verification.probes.differences import Difference, Need
 
-# A relative step that survives rounding, even to float16.
+# The relative distance from a breakpoint to the values beside it. It survives rounding, even to float16.
 _BESIDE = FLOATS[FLOAT16].epsilon
 
 
 def values_to_try(difference: Difference, like: Array) -> Array:
-    """For a tensor of the type of `like`: the difference's values, and for a threshold or a key those around them."""
+    """The values to feed to a tensor with the type of `like`. A threshold or key also gets its neighbours."""
     if difference.need is Need.ROWS:
         return _rows(difference, like)
     if difference.need is Need.INTEGERS and like.dtype.kind not in "iu":
@@ -21,7 +21,7 @@ def values_to_try(difference: Difference, like: Array) -> Array:
 
 
 def values_needed(difference: Difference, like: Array) -> Array:
-    """What the difference's own tensor must take."""
+    """The values that the difference's tensor must take before the difference counts as reached."""
     if difference.need is Need.SIDES:
         values = values_to_try(difference, like)
         return np.asarray(values[_intervals(difference, values) % 2 == 0])
@@ -29,7 +29,7 @@ def values_needed(difference: Difference, like: Array) -> Array:
 
 
 def not_among(difference: Difference, needed: Array, seen: Array) -> Array:
-    """Those of the needed values that the seen ones don't stand in for."""
+    """The `needed` values that the `seen` ones don't cover. For a threshold, any value on the same side does."""
     if difference.need is Need.ROWS:
         rows = {row.tobytes() for row in seen.reshape(-1, seen.shape[-1])}
         is_seen = np.array([row.tobytes() in rows for row in needed], bool)
@@ -44,6 +44,7 @@ def not_among(difference: Difference, needed: Array, seen: Array) -> Array:
 
 
 def _rows(difference: Difference, like: Array) -> Array:
+    """The difference's rows as an array with the type and width of `like`, with zeros in the other columns."""
     rows = np.zeros((len(difference.rows), like.shape[-1]))
     for row, columns in zip(rows, difference.rows, strict=True):
         row[list(columns)] = list(columns.values())
@@ -51,7 +52,10 @@ def _rows(difference: Difference, like: Array) -> Array:
 
 
 def _in_type(values: Array, like: Array, with_neighbours: bool) -> Array:
-    """Those of the numbers or strings that a tensor of this type can hold."""
+    """Convert numbers or strings to the type of `like`, and drop those that it can't hold.
+
+    `with_neighbours` adds values just beside and between the numbers, or one string that is none of the given ones.
+    """
     if like.dtype == bool:
         return np.array([False, True])
     if like.dtype == object:
@@ -59,17 +63,18 @@ def _in_type(values: Array, like: Array, with_neighbours: bool) -> Array:
         return np.array([*strings, max(strings, default="") + "?"] if with_neighbours else strings, object)
     numbers = [value for value in values.tolist() if not isinstance(value, str)]
     if not is_float(like):
-        limits, offsets = np.iinfo(like.dtype), (-1, 0, 1) if with_neighbours else (0,)
+        limits = np.iinfo(like.dtype)
+        offsets = (-1, 0, 1) if with_neighbours else (0,)
         whole = {floor(number) + offset for number in numbers if isfinite(number) for offset in offsets}
         return np.array(sorted(number for number in whole if limits.min <= number <= limits.max), like.dtype)
     ends = np.unique(np.array(numbers, np.float64))
     beside = _BESIDE * np.maximum(np.abs(ends), _BESIDE)
-    # A tensor of whole numbers can take only the last two.
+    # The last two terms are for a float tensor that holds only whole numbers.
     around = np.concatenate([ends - beside, ends + beside, (ends[1:] + ends[:-1]) / 2, ends // 1 - 1, ends // 1 + 1])
     return np.unique(np.concatenate([ends, around[np.isfinite(around) & with_neighbours]]).astype(like.dtype))
 
 
 def _intervals(difference: Difference, values: Array) -> Array:
-    """For each value, an even number if it lies between two of the difference's numbers, and an odd one if on one."""
+    """Number the interval that each value lies in. Odd numbers are the breakpoints, and even ones lie between them."""
     ends = np.unique(difference.values.astype(values.dtype if is_float(values) else np.float64))
     return np.asarray(np.searchsorted(ends, values, "left") + np.searchsorted(ends, values, "right"))

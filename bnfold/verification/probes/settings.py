@@ -1,4 +1,4 @@
-"""The nodes of a region with their settings: their attributes, and the constants that they read."""
+"""Reads the settings of a region's nodes, in a form that can be compared between the two models."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _FIELDS = {
 
 @dataclass(eq=False)
 class Site:
-    """A node of one model. `flow` is the graph or subgraph that holds it."""
+    """A node of one model, with its attributes and constants. `flow` is the graph or subgraph that holds it."""
 
     side: int
     facts: ModelFacts
@@ -36,6 +36,7 @@ class Site:
 
     @cached_property
     def attributes(self) -> dict[str, Array]:
+        """The node's numeric, string and tensor attributes, each as an array."""
         found = {}
         for setting in self.step.proto.attribute:
             if setting.type in _FIELDS:
@@ -50,7 +51,7 @@ class Site:
 
     @cached_property
     def constants(self) -> dict[int, Array]:
-        """The small constants among its inputs, by position."""
+        """The node's small constant inputs, by their position among its inputs."""
         found = {}
         for position, name in enumerate(self.step.proto.input):
             stored = self.flow.stored.get(name)
@@ -63,11 +64,12 @@ class Site:
 
     @property
     def computed(self) -> list[str]:
+        """The names of the node's inputs that are not constant."""
         return [name for name in self.step.proto.input if name and not self.flow.is_constant(name)]
 
     @cached_property
     def key(self) -> Hashable:
-        """Equal for two nodes with the same operator and settings, whatever tensors they read."""
+        """A key that is equal for two nodes with the same operator and settings, whatever tensors they read."""
         settings = (*sorted(self.attributes.items()), *self.constants.items())
         shapes = (
             None if name not in self.flow.stored else tuple(self.flow.stored[name].dims) for name in self.step.reads
@@ -79,17 +81,18 @@ class Site:
         )
 
     def comparable(self, values: Array) -> list[object]:
-        """The values in a form that is equal for equal settings, NaN among them."""
+        """The values as a list that is equal for equal settings, even if they hold NaN or were converted to float16."""
         return ["NaN" if value != value else value for value in self._as_converted(values).ravel().tolist()]
 
     def _key_of(self, values: Array) -> Hashable:
-        """As `comparable`, without an object for each of a layer's weights. Adding zero makes -0 equal to 0."""
+        """A hashable form of `comparable` that is fast for large arrays."""
         if not is_float(values):
             return tuple(values.ravel().tolist())
         wide = self._as_converted(values).astype(np.float64)
-        return np.where(np.isnan(wide), np.nan, wide + 0.0).tobytes()
+        return np.where(np.isnan(wide), np.nan, wide + 0.0).tobytes()  # adding zero turns -0 into 0
 
     def _as_converted(self, values: Array) -> Array:
+        """The values as a float16 converter would store them, if one of the models is such a conversion."""
         if not (self.is_converted and is_float(values)):
             return values
         values = np.where(np.isinf(values), values, values.clip(-_LARGEST_CONVERTED, _LARGEST_CONVERTED))
@@ -103,7 +106,7 @@ class Site:
 
 
 def sites_of(side: int, facts: ModelFacts, flow: Dataflow, steps: Iterable[Step], is_converted: bool) -> Iterator[Site]:
-    """These steps, and those of their subgraphs."""
+    """Yield a Site for each of these steps, and for each step in their subgraphs."""
     for step in steps:
         yield Site(side, facts, flow, step, is_converted)
         for graph in subgraphs(step.proto):

@@ -1,4 +1,4 @@
-"""Synthetic values for the leaves of a change. They show faults that the model's own values may hide."""
+"""Makes random values for the leaves of a change, to expose faults that the model's real values may hide."""
 
 import zlib
 from collections.abc import Sequence
@@ -20,24 +20,29 @@ from bnfold.runtime.engine import Missing, Values
 from bnfold.verification.context import Context
 from bnfold.verification.probes.boundary_inputs import Patch, boundary_of, is_affine
 
-# Exceeds a Clip's bounds, and is as large as unscaled pixels.
+# An amplitude that exceeds a Clip's usual bounds, and is as large as unscaled pixel values.
 LARGE = 2.0**8
-# Small enough for an epsilon to matter.
+# An amplitude that is small enough for a normalization's epsilon to matter.
 SMALL = 2.0**-10
-# An affine region has no bounds to stay near. At this scale, weights of 1e-9 of the bias weigh as much as it.
+# An affine region can take any amplitude. At this one, a weight of 1e-9 times the bias contributes as much as the bias.
 LARGE_FOR_AFFINE = 2.0**30
 
-# For an axis whose size nothing tells. Four strides of 2 leave one value of it.
+# The size for an axis about which nothing is known. It survives four strides of 2.
 _FREE_SIZE = 2**4
-# Of a real tensor. The largest of so many normal values is below 4 deviations, which gives the typical size.
-_SAMPLED_VALUES, _PEAK_OVER_TYPICAL = 256, 4
+# How many of a real tensor's values are sampled, to estimate its typical magnitude.
+_SAMPLED_VALUES = 256
+# The largest of that many normal values is below this many standard deviations.
+_PEAK_OVER_TYPICAL = 4
 
 
 class SyntheticInputs:
-    """Makes the values for the tensors of one pair of graphs."""
+    """Makes synthetic values for the changes between two graphs, within the ranges that the tensors can hold."""
 
     def __init__(self, context: Context, diff: Diff) -> None:
-        self._context, self._diff, self._flow, self._facts = context, diff, diff.original, diff.facts[0]
+        self._context = context
+        self._diff = diff
+        self._flow = diff.original
+        self._facts = diff.facts[0]
         self._consumers = Consumers(diff.original)
         self.boundary_of = cache(lambda change: boundary_of(diff, change))
 
@@ -51,13 +56,19 @@ class SyntheticInputs:
         for_a_fit: bool = False,
         given: Values | None = None,
     ) -> Values:
-        """For the leaves of changes that are of one kind. `given` has values that take the place of random ones."""
-        context, affine = self._context, is_affine(self._diff, changes[0])
+        """Make values for all the leaves of a group of similar changes.
+
+        The same `draw` gives the same values. `given` holds values to use in place of random ones. `for_a_fit` says
+        that the values are for fitting factors, so they may lie outside the tensors' ranges.
+        """
+        context = self._context
+        affine = is_affine(self._diff, changes[0])
         boundaries = [boundary for change in changes if (boundary := self.boundary_of(change))]
         values = {name: real[name] for boundary in boundaries for name in boundary.needs}
         for name in dict.fromkeys(name for boundary in boundaries for name in boundary.free):
             values[name] = self._value(name, real[name], amplitude, draw, patch, any_range=affine or for_a_fit)
-            values[name] = (given or values).get(name, values[name])
+            if given and name in given:
+                values[name] = given[name]
             if self._diff.pairing.rescaled and is_float(values[name]):
                 values[name] = self._for_equalized(name, values[name], not affine, for_a_fit)
         derived = [name for name in changes[0].leaves if name not in boundaries[0].needs]
@@ -70,16 +81,17 @@ class SyntheticInputs:
         return name in self._facts.exact_tensors or name in self._facts.masks
 
     def bounds(self, side: int, name: str) -> Bounds:
-        """The values that a tensor can hold, and that the original goes on to accept."""
+        """The range of values that a tensor can hold. Indices into a table of the original must also fit that table."""
         low, high = self._diff.facts[side].tight_bounds(self._diff.flows[side], name)
         rows = self._consumers.index_limit(name) if side == 0 else None
         return Bounds(np.maximum(low, -rows), np.minimum(high, rows - 1)) if rows else Bounds(low, high)
 
     def possible(self, side: int, name: str, values: Array) -> Array:
-        """Those of the values that a tensor could hold. Rows of values are moved into its bounds."""
+        """Keep only the values that a tensor could hold. Rows of values are clipped to its range instead."""
         if values.dtype == object:
             return values
-        facts, (low, high) = self._diff.facts[side], self.bounds(side, name)
+        facts = self._diff.facts[side]
+        low, high = self.bounds(side, name)
         if values.ndim > 1:
             return np.asarray(values.clip(low, high), values.dtype) if broadcasts(low, values) else values
         is_possible = (values >= low.min()) & (values <= high.max())
@@ -90,7 +102,10 @@ class SyntheticInputs:
         return np.asarray(values[is_possible])
 
     def _for_equalized(self, name: str, test_values: Array, bounded: bool, for_a_fit: bool) -> Array:
-        """A scale crosses a Relu6 only for the values that the equalized model's own layers can give."""
+        """Adapt test values to an equalized model: keep them within its ranges, and damp its uncertain channels.
+
+        The ranges matter because a factor can be moved across a Relu6 only for the values that the layers can produce.
+        """
         factors, damping = self._context.factors.get(name, Factors(np.ones(()), np.ones(())))
         if not broadcasts(factors, test_values):
             return test_values
@@ -103,9 +118,9 @@ class SyntheticInputs:
         return np.asarray(values, test_values.dtype)
 
     def _value(self, name: str, real: Any, amplitude: float, draw: int, patch: Patch | None, any_range: bool) -> Any:
-        """Random values in place of a real or Missing one. With `patch`, a batch of two small images."""
+        """Make random values to replace a real or Missing tensor. With `patch`, they are a batch of small images."""
         if isinstance(real, Missing):
-            elem_type, shape = self._guess(name)
+            elem_type, shape = self._guess_type_and_shape(name)
             if elem_type not in FLOATS or prod(shape) * np.float64().itemsize > MAX_GENERATED_BYTES:
                 return real
             real = np.broadcast_to(np.zeros((), working_type(elem_type)), shape)
@@ -120,14 +135,18 @@ class SyntheticInputs:
             amplitude *= min(max(typical, 1), LARGE)
         images = 2 if amplitude else 1  # a second image of zeros would repeat the first
         shape = real.shape if patch is None else (images, real.shape[1], *[patch.side_for(real)] * (real.ndim - 2))
-        # Seeded by the real values, so that equal tensors get equal replacements.
+        # The real values seed the random ones, so that equal tensors get equal replacements.
         values = self._context.normal.take(shape, zlib.crc32(sample.tobytes(), draw)).astype(real.dtype, copy=False)
         values *= amplitude
         return values if any_range else _within(values, *self._facts.bounds(self._flow, name))
 
-    def _guess(self, name: str) -> tuple[int, tuple[int, ...]]:
-        expected, (elem_type, known) = self._consumers.shape(name), self._facts.type_and_shape(self._flow, name)
-        known = (None,) * (expected.rank or (2 if -1 in expected.sizes else 4)) if known is None else known
+    def _guess_type_and_shape(self, name: str) -> tuple[int, tuple[int, ...]]:
+        """Guess the type and shape of a tensor that the original could not compute, from what is known about it."""
+        expected = self._consumers.shape(name)
+        elem_type, known = self._facts.type_and_shape(self._flow, name)
+        if known is None:
+            rank = expected.rank or (2 if -1 in expected.sizes else 4)
+            known = (None,) * rank
         return elem_type or expected.elem_type, tuple(
             size if isinstance(size, int) else expected.size(axis, len(known)) or (_FREE_SIZE if axis else 1)
             for axis, size in enumerate(known)
@@ -135,7 +154,10 @@ class SyntheticInputs:
 
 
 def _within(values: Array, low: Array, high: Array) -> Array:
-    """A rewrite after a Relu may rely on never seeing a negative value, and likewise for other bounds."""
+    """Move values into a range, by mirroring them if the range lies on one side of zero, and then clipping.
+
+    A rewrite after a Relu may rely on never seeing a negative value, and likewise for other bounds.
+    """
     if not broadcasts(low, values):
         low, high = low.min(), high.max()
     mirrored = np.where(high <= 0, high - np.abs(values), values) if (high <= 0).any() else values

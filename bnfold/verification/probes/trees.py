@@ -9,20 +9,26 @@ import numpy as np
 
 from bnfold.graph.dtypes import Array
 
-# For each feature that the path to a node tests, the lowest and highest value that follows the path.
+# The inputs that reach a tree node: for each feature that the path to it tests, the lowest and the highest value.
 _Box = dict[int, tuple[float, float]]
 _Attributes = Mapping[str, Array]
 
 
 def rows_to_reach(ours: _Attributes, theirs: _Attributes) -> list[dict[int, float]]:
-    """For each of our nodes that the other ensemble lacks: two inputs that reach it, as values of some features."""
+    """Make two input rows for each tree node that only our ensemble has, at opposite corners of what reaches it.
+
+    Each row gives a value only for the features that the path to the node tests.
+    """
     known = {key for key, _ in _nodes(theirs)}
     boxes = (box for key, box in _nodes(ours) if key not in known)
     return [{feature: _corner(ends, end) for feature, ends in box.items()} for box in boxes for end in (0, 1)]
 
 
 def _nodes(tree: _Attributes) -> Iterator[tuple[Hashable, _Box]]:
-    """Each leaf by its path and weights, and each branch by its path and the way that it sends a NaN."""
+    """Yield each node of an ensemble, as a key that identifies it and the box of inputs that test it.
+
+    A leaf's key is its path and its weights. A branch's key is its path, its feature, and the side that a NaN takes.
+    """
 
     def column(*names: str) -> list[Any]:
         return next((tree[name].tolist() for name in names if name in tree), [])
@@ -44,7 +50,8 @@ def _nodes(tree: _Attributes) -> Iterator[tuple[Hashable, _Box]]:
         if modes[at] == "LEAF":
             yield (path, *sorted(weights[ids[at]])), box
             continue
-        feature, nan_is_true = int(features[at]), bool(nans and nans[at])
+        feature = int(features[at])
+        nan_is_true = bool(nans and nans[at])
         yield (path, feature, nan_is_true), box | {feature: (nan, nan)}
         for is_true in (False, True):
             child = positions[ids[at][0], children[is_true][at]]
@@ -56,7 +63,8 @@ def _nodes(tree: _Attributes) -> Iterator[tuple[Hashable, _Box]]:
 
 def _narrowed(ends: tuple[float, float], mode: str, threshold: float, is_true: bool) -> tuple[float, float]:
     """The part of an interval for which a node's test has the given result."""
-    (low, high), relation = ends, mode.removeprefix("BRANCH_")
+    low, high = ends
+    relation = mode.removeprefix("BRANCH_")
     if not is_true:
         relation = {"LEQ": "GT", "LT": "GTE", "GTE": "LT", "GT": "LEQ", "EQ": "NEQ", "NEQ": "EQ"}[relation]
     below, above = (float(np.nextafter(np.float32(threshold), np.float32(end))) for end in (-inf, inf))
@@ -68,5 +76,5 @@ def _narrowed(ends: tuple[float, float], mode: str, threshold: float, is_true: b
 
 
 def _corner(ends: tuple[float, float], end: int) -> float:
-    """One end of an interval, or the other if it is open there."""
+    """The low (0) or high (1) end of an interval. If that is infinite, the other end, or else a large number."""
     return next((value for value in (ends[end], ends[1 - end]) if abs(value) != inf), 1e30)

@@ -1,4 +1,4 @@
-"""Describes where a node that strides, pads or cuts puts its windows."""
+"""Describes the sliding windows of nodes that stride, pad or slice, so that two such nodes can be compared."""
 
 from collections.abc import Hashable, Sequence
 from fractions import Fraction
@@ -10,12 +10,12 @@ from bnfold.verification.probes.settings import Site
 # The attributes that place a window, with their defaults.
 _WINDOW = {"auto_pad": "NOTSET", "ceil_mode": 0, "count_include_pad": 0, "dilations": 1, "pads": 0, "strides": 1}
 _WINDOW |= {"coordinate_transformation_mode": "half_pixel", "nearest_mode": "round_prefer_floor"}
-# A limit on time, for the remainders of a Resize.
+# The longest period that a Resize's scale is taken to have. Each remainder of it costs a run of both models.
 _LONGEST_PERIOD = 8
 
 
 def axes_of(site: Site) -> Sequence[int]:
-    """The axes of its input along which a node cuts or strides."""
+    """The input axes along which a node slices or strides."""
     if site.step.op == "Slice":
         starts = site.constants.get(1, site.attributes.get("starts", np.zeros(1)))
         return list(site.constants.get(3, site.attributes.get("axes", np.arange(starts.size))).tolist())
@@ -23,7 +23,7 @@ def axes_of(site: Site) -> Sequence[int]:
 
 
 def stride_of(site: Site) -> int:
-    """The number of sizes after which a node treats the end of an axis in the same way again."""
+    """A node's stride: the period, in input sizes, with which its handling of the end of an axis repeats."""
     if site.step.op == "Slice":
         return int(abs(site.constants.get(4, np.ones(1))).max(initial=1))
     if site.step.op == "Resize":
@@ -34,7 +34,7 @@ def stride_of(site: Site) -> int:
 
 
 def window_of(site: Site) -> Hashable:
-    """Equal for two nodes that put their windows in the same places at any size."""
+    """A key that is equal for two nodes that put their windows in the same places at any input size."""
     if site.step.op in ("Pad", "Slice"):
         return site.key
     weights = site.flow.initializer_of(site.step.reads[1]) if "Conv" in site.step.op else None
