@@ -186,8 +186,8 @@ class ChangeChecker:
         fitted_at: dict[str, int] = {}
         for change, names in needs.items():
             made_at = max(producers[name].position for name in names & producers.keys())
-            # A change also waits for the factors of its equalized inputs. A fold can reorder tensors, so those may be
-            # fitted later than its own values are computed.
+            # A change also waits for the factors of its equalized inputs. After a compensated fold, those may be fitted
+            # later than its own values are computed.
             position = max([made_at, *(fitted_at[name] for name in change.other.leaves if name in fitted_at)])
             due[position].append(change)
             if change.tensor in self.diff.pairing.rescaled:

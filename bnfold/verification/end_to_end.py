@@ -183,7 +183,7 @@ class OutputChecker:
     def _excused_by_rounding(
         self, outputs: list[Comparison], feeds: Values, plain: tuple[Values, Values], is_primary: bool
     ) -> list[Comparison]:
-        """Pass each differing output that simulated rounding errors move as far as the two models differ.
+        """Pass each differing output that simulated rounding errors move about as far as the two models differ.
 
         `plain` holds both models' outputs without such errors.
         """

@@ -25,8 +25,8 @@ MARGIN = 3
 RELATIVE = {FLOAT: 5e-6, DOUBLE: 1e-14}
 # The spacing of float16's subnormal numbers.
 FLOAT16_STEP = FLOATS[FLOAT16].smallest_normal * FLOATS[FLOAT16].epsilon
-# A larger relative difference is no evidence of agreement, even if rounding explains it. It is just above the tolerance
-# of bfloat16, the coarsest type.
+# Two results that differ by more than this are no evidence of agreement, even if rounding explains the difference. The
+# limit is just above the tolerance of bfloat16, the least precise type.
 MAX_NOISE = 0.05
 
 # The effect of rounding is estimated from perturbed runs, with a relative error of about 1 / sqrt(2 * draws). So after
@@ -129,7 +129,7 @@ class ErrorBound:
             ratios = np.sqrt(np.where(differences == 0, 0, differences / allowed))
         self._has_passed = self._has_passed | (ratios <= _PASSES_BELOW.get(self._draws, 0))
         self.holds = bool(self._has_passed.all())
-        # The ratios, capped at 1 for the channels that have already passed.
+        # Each channel's difference divided by its bound. It is capped at 1 for a channel that has already passed.
         self.excess = np.where(self._has_passed, np.minimum(ratios, 1), ratios)
 
 

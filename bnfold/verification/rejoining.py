@@ -199,6 +199,6 @@ def _roughly_equal(diff: Diff, name: str, expected: Any, actual: Any) -> bool:
     if found.sums is None or not found.sums.magnitudes.any():
         return found.error <= tolerance
     channels, differences, magnitudes = found.sums
-    # A channel of few values may lie near zero by chance.
+    # A channel of few values may lie near zero by chance, so it is also allowed a share of the tensor's mean square.
     chance = magnitudes.sum() / channels.sizes.sum() / channels.sizes**2
     return bool((differences <= tolerance**2 * (magnitudes + chance)).all())

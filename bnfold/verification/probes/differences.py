@@ -82,7 +82,8 @@ def table_differences(ours: Sequence[Site], theirs: Sequence[Site]) -> Iterator[
             if indices not in site.facts.shape_tensors:
                 yield Difference(site, indices, Need.INDICES, rows, is_required=not is_folded)
             elif rows.size and not is_folded:
-                # Indices that are computed from shapes are positions, so only a long enough input reaches a row.
+                # Indices that are computed from shapes are positions, so only a long enough input reaches a row. A
+                # Slice's end is exclusive, so it needs one more.
                 yield Difference(site, indices, Need.LENGTHS, rows[[0, -1]] + (site.step.op == "Slice"))
 
 
@@ -134,7 +135,7 @@ def _breakpoint_differences(site: Site, theirs: list[Site]) -> Iterator[Differen
     breakpoints = unshared_breakpoints(site, [])
     unshared = unshared_breakpoints(site, theirs)
     if op in ROUNDINGS:
-        # Two ways to round may differ only on a tie.
+        # Two rounding operators may differ only on a tie, such as 0.5.
         yield Difference(site, tensor, Need.VALUES, breakpoints, any(other.step.op in ROUNDINGS for other in theirs))
         return
     are_ordered = op not in MAPPINGS and all(isinstance(number, Real) and isfinite(number) for number in breakpoints)

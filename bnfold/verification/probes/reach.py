@@ -113,7 +113,7 @@ class Reach:
         ]
         derived = self._steps[0].keys() - set(self._change.original.steps)
         found = list(table_differences([site for site in sites[0] if site.step not in derived], sites[1]))
-        # A fold changes weights and tables, and no other setting.
+        # `fuse` changes only weights and tables, so its own output needs no search for other differences.
         if not self._context.options.own_output:
             found += setting_differences(sites)
         return [difference for difference in found if difference.values.size or difference.rows]

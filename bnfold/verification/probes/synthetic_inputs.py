@@ -127,7 +127,8 @@ class SyntheticInputs:
         if not is_float(real) or not real.size or name in self._facts.exact_tensors:
             return real
         sample = real.flat[:: max(1, real.size // _SAMPLED_VALUES) | 1]
-        # Whole numbers are a mask, a count or a class, and a rewrite may rely on that.
+        # A float tensor of whole numbers keeps its real values. It is a mask, a count or a class index, and a rewrite
+        # may rely on that.
         may_be_whole = not any_range and (sample.any() or name in self._facts.masks) and np.isfinite(sample).all()
         if may_be_whole and (real == np.rint(real)).all():
             return real
