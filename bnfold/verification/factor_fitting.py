@@ -77,8 +77,8 @@ def best_factors(expected: Array, actual: Array, axes: Sequence[int], narrow: Se
     """Fit a factor to each channel by least squares, along whichever of the `axes` fits best.
 
     The factor is sum(actual * expected) / sum(expected^2). The first axis of both arrays counts the draws. `narrow`
-    holds the 16-bit types among the constants. If there are any, each factor is rounded to a power of two, since the
-    true factor is one and 16-bit rounding blurs it.
+    holds the 16-bit types among the constants. The true factors are then powers of two, which 16-bit rounding blurs, so
+    each fitted factor is rounded to the nearest power of two.
     """
     usable = np.isfinite(expected) & np.isfinite(actual) & (expected != 0)
     expected, actual = np.where(usable, expected, 0), np.where(usable, actual, 0)
