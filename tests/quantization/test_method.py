@@ -205,6 +205,18 @@ def test_a_range_keeps_what_only_one_sample_needs():
     assert held_out == [not is_fitted for is_fitted in fitted]
 
 
+def test_a_tensor_that_causes_little_noise_gets_room_for_larger_values():
+    def make(n):
+        quiet, noisy = n.input("batch", 512), n.input("batch", 512)
+        return n.Add(n.MatMul(quiet, n.normal(512, 4, scale=0.01)), n.MatMul(noisy, n.normal(512, 4)))
+
+    model, rng = build(make), np.random.default_rng(0)
+    names = [value.name for value in model.graph.input]
+    made = in_int8(model, {name: rng.random((64, 512), np.float32) for name in names}, [places_for_factors])
+    scales = {node.input[0]: constants(made.model)[node.input[1]] for node in made.nodes("QuantizeLinear")}
+    assert [255 * scales[name] for name in names] == pytest.approx([1.43, 1], abs=0.05)
+
+
 def test_a_range_has_room_for_what_other_samples_show():
     model, x = build(lambda n: n.Gemm(n.input("batch", 1), n.normal(1, 4))), normal(4096, 1)
     assert np.abs(x).max() > 1.3 * np.abs(x[:64]).max() and in_int8(model, x[:64]).snr_on(x) > 30

@@ -9,11 +9,15 @@ the few that exceed it furthest. So a trial runs only a few batches, each weight
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
+
+import numpy as np
 
 from bnfold.graph.dtypes import Array
 from bnfold.measuring.trials import Measure, spread_over
 from bnfold.quantization.calibration import Calibration
+from bnfold.quantization.method.ranges import bounds_of
 from bnfold.quantization.noise import Item, PlanTrials
 from bnfold.quantization.plan import Plan, Range
 
@@ -28,6 +32,9 @@ _SHRINK, _LEAST_GAIN = 0.7, 0.07
 _RANKS = (0, 1, 3, 9)
 # New data will have higher peaks than any seen here, so the batch with the highest peak counts this many extra times.
 _UNSEEN_BATCHES = 2
+# One clipped value of a late, sparse tensor can cause more noise than all rounding does. So the quietest tensors, which
+# together cause this share of the noise, get wider ranges. That doubles their noise, and costs at most 0.2 dB.
+_QUIET_SHARE = 0.05
 
 
 class _Narrowed(NamedTuple):
@@ -40,9 +47,9 @@ class _Narrowed(NamedTuple):
 def narrow_ranges(
     plan: Plan, noise_by_item: Mapping[Item, Array], calibration: Calibration
 ) -> tuple[Plan, dict[str, float]]:
-    """Narrow the ranges of the noisiest tensors. `noise_by_item` has the noise that each tensor causes.
+    """Narrow the ranges of the noisiest tensors, and widen those of the quietest. `noise_by_item` has their noise.
 
-    Returns the new plan, and the share of each narrowed tensor's noise that remains.
+    Returns the new plan, and for each changed tensor its new noise as a share of the old.
     """
     noise = {name: float(noise_by_item[name].sum()) for name in plan.ranges if name in noise_by_item}
     noisiest = sorted(noise, key=lambda name: -noise[name])[:_MOST_TENSORS]
@@ -66,7 +73,26 @@ def narrow_ranges(
         calibration.progress(f"tensor {done} of {len(searched)}", done / len(searched))
         if narrowed.extent != ranges[name]:
             ranges[name], noise_left[name] = narrowed
+    for name in sorted(_quiet_tensors(noise) - noise_left.keys()):
+        if (wider := _widened(plan, name)) != ranges[name]:
+            noise_left[name] = (_width(wider) / _width(ranges[name])) ** 2
+            ranges[name] = wider
     return replace(plan, ranges=ranges), noise_left
+
+
+def _quiet_tensors(noise: Mapping[str, float]) -> set[str]:
+    """The tensors whose noise hardly matters, even once the noisiest tenth of all tensors is in higher precision."""
+    ordered = sorted(noise, key=noise.__getitem__)
+    totals = list(accumulate(noise[name] for name in ordered[: len(ordered) - len(ordered) // 10]))
+    return {name for name, total in zip(ordered, totals, strict=False) if total < _QUIET_SHARE * totals[-1]}
+
+
+def _widened(plan: Plan, name: str) -> Range:
+    """A range with more headroom, within the values that can make a difference."""
+    low, high = bounds_of(plan.network, name)
+    extent = plan.ranges[name]
+    wider = Range(max(extent.low / _SHRINK, float(np.min(low))), min(extent.high / _SHRINK, float(np.max(high))))
+    return _enclosing_range([extent, wider])
 
 
 def _least_noisy(

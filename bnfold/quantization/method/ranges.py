@@ -57,14 +57,17 @@ class Extremes:
 
 
 def _extremes(bounds: UsefulRange, values: Array, batch: Batch) -> tuple[Range, int, tuple[int, ...]]:
-    """Summarize one batch of a tensor: its finite minimum and maximum, its size, and the batch's sample numbers."""
+    """Summarize one batch of a tensor: its finite minimum and maximum, its count of nonzeros, and its sample numbers.
+
+    Zeros are not counted, since they are rounded exactly.
+    """
     if np.ndim(bounds.low):
         values = values.clip(*bounds)
     low, high = values.min(initial=0), values.max(initial=0)
     if not np.isfinite(high - low):
         finite = values[np.isfinite(values)]
         low, high = finite.min(initial=0), finite.max(initial=0)
-    return Range(float(low), float(high)), values.size, batch.numbers
+    return Range(float(low), float(high)), int(np.count_nonzero(values != 0)), batch.numbers
 
 
 def _range(batches: Array, bounds: Range) -> Range:
