@@ -64,7 +64,7 @@ class Measured(NamedTuple):
     """A comparison's result, and the signal and noise behind it."""
 
     result: CompareResult
-    # Measured with optimizations off. They have standard errors only for held-out samples.
+    # Measured with optimizations off. They have standard errors only for the test samples.
     levels: Sequence[Level] = ()
 
 

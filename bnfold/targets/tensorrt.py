@@ -142,5 +142,5 @@ def _axis_fault(node: Node, is_constant: bool) -> str | None:
         return "has a scale for each channel of an activation"
     for reader, position in node.graph.uses(node.output):
         if reader.op in CONVOLUTIONS and position == 1 and node.attribute("axis", 1) != (reader.op == "ConvTranspose"):
-            return f"has scales along another axis than the output channels of {reader}"
+            return f"has scales along an axis other than the output channels of {reader}"
     return None

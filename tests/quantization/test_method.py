@@ -217,6 +217,16 @@ def test_a_tensor_that_causes_little_noise_gets_room_for_larger_values():
     assert [255 * scales[name] for name in names] == pytest.approx([1.43, 1], abs=0.05)
 
 
+@pytest.mark.parametrize("has_a_tail", [True, False])
+def test_a_tensor_whose_peaks_matter_most_gets_room_unless_they_have_a_limit(has_a_tail):
+    model, rng = build(lambda n: n.MatMul(n.input("batch", 4096), n.normal(4096, 4))), np.random.default_rng(0)
+    x = rng.random((64, 4096), np.float32) / 8
+    x[:, :8] = 1 + has_a_tail * rng.exponential(0.1, (64, 1))
+    wide, plain = (in_int8(model, x, [places_for_factors, *skipped]) for skipped in ([], [narrow_ranges]))
+    new, old = (constants(made.model)[made.nodes("QuantizeLinear")[0].input[1]] for made in (wide, plain))
+    assert 255 * new > x.max() > 255 * old if has_a_tail else new == old
+
+
 def test_a_range_has_room_for_what_other_samples_show():
     model, x = build(lambda n: n.Gemm(n.input("batch", 1), n.normal(1, 4))), normal(4096, 1)
     assert np.abs(x).max() > 1.3 * np.abs(x[:64]).max() and in_int8(model, x[:64]).snr_on(x) > 30

@@ -7,9 +7,10 @@ the few that exceed it furthest. So a trial runs only a few batches, each weight
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from math import copysign, log
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,8 @@ _SHRINK, _LEAST_GAIN = 0.7, 0.07
 _RANKS = (0, 1, 3, 9)
 # New data will have higher peaks than any seen here, so the batch with the highest peak counts this many extra times.
 _UNSEEN_BATCHES = 2
+# Enough peaks to estimate the tail of their distribution within a half.
+_PEAKS_IN_THE_TAIL = 4
 # One clipped value of a late, sparse tensor can cause more noise than all rounding does. So the quietest tensors, which
 # together cause this share of the noise, get wider ranges. That doubles their noise, and costs at most 0.2 dB.
 _QUIET_SHARE = 0.05
@@ -72,9 +75,11 @@ def narrow_ranges(
     for done, (name, narrowed) in enumerate(trials.trials.run_all(roundings, batches, search), 1):
         calibration.progress(f"tensor {done} of {len(searched)}", done / len(searched))
         if narrowed.extent != ranges[name]:
-            ranges[name], noise_left[name] = narrowed
+            ranges[name] = _within_bounds(plan, name, narrowed.extent)
+            noise_left[name] = narrowed.share_of_noise_left
     for name in sorted(_quiet_tensors(noise) - noise_left.keys()):
-        if (wider := _widened(plan, name)) != ranges[name]:
+        wider = _within_bounds(plan, name, Range(*(end / _SHRINK for end in ranges[name])))
+        if wider != ranges[name]:
             noise_left[name] = (_width(wider) / _width(ranges[name])) ** 2
             ranges[name] = wider
     return replace(plan, ranges=ranges), noise_left
@@ -87,12 +92,11 @@ def _quiet_tensors(noise: Mapping[str, float]) -> set[str]:
     return {name for name, total in zip(ordered, totals, strict=False) if total < _QUIET_SHARE * totals[-1]}
 
 
-def _widened(plan: Plan, name: str) -> Range:
-    """A range with more headroom, within the values that can make a difference."""
+def _within_bounds(plan: Plan, name: str, extent: Range) -> Range:
+    """Cut a widened range back to the values that the tensor can take, and that make a difference to its readers."""
     low, high = bounds_of(plan.network, name)
-    extent = plan.ranges[name]
-    wider = Range(max(extent.low / _SHRINK, float(np.min(low))), min(extent.high / _SHRINK, float(np.max(high))))
-    return _enclosing_range([extent, wider])
+    limits = _enclosing_range([plan.ranges[name], Range(float(np.min(low)), float(np.max(high)))])
+    return Range(max(extent.low, limits.low), min(extent.high, limits.high))
 
 
 def _least_noisy(
@@ -124,11 +128,26 @@ def _least_noisy(
             bound = getattr(narrower, end)
             clipped = float(measure([trials.clipping(name, end, bound)], _batches_past(abs(bound), reach)).sum())
             if clipped >= most_clipping:
+                if getattr(extent, end) == getattr(widest, end) and clipped > rounding:
+                    wider = _with_headroom(extent, end, reach.values(), clipped / rounding)
+                    rounding *= (_width(wider) / _width(extent)) ** 2
+                    extent = wider
                 break
             extent = narrower
             rounding = rounding_noise(narrower)
             clipping[end] = clipped
     return _Narrowed(extent, (rounding + sum(clipping.values())) / first if first else 1)
+
+
+def _with_headroom(extent: Range, end: str, peaks: Iterable[float], clipping_over_rounding: float) -> Range:
+    """Move out an end at which clipping does far more harm than rounding, since new data will exceed the samples.
+
+    The highest peaks lie above the next one by `tail` on average, so each `tail` of headroom cuts the harm by about e.
+    """
+    highest = sorted(peaks)[-_PEAKS_IN_THE_TAIL - 1 :]
+    tail = float(np.mean(highest[1:] or highest)) - highest[0]
+    bound = max(abs(getattr(extent, end)), highest[-1] + tail * log(clipping_over_rounding))
+    return extent._replace(**{end: copysign(bound, getattr(extent, end))})
 
 
 def _ever_narrower(extent: Range, seen: Range, end: str) -> Iterator[Range]:
