@@ -186,7 +186,7 @@ def _latency_lines(result: QuantizeResult) -> Iterator[str]:
         times = f"{milliseconds(timed.original_ms)} -> {milliseconds(timed.quantized_ms)}"
         yield f"{_relative_time(timed.ratio)} in {result.target} here, from alternating runs (medians: {times})"
     elif result.ok:
-        yield f"a model for --target {result.target} cannot be timed on this machine; time it on the device that will run it"
+        yield f"a model for --target {result.target} cannot be timed here; time it on the device that will run it"
 
 
 def _failed_verification(result: QuantizeResult) -> Iterator[Section]:
