@@ -28,14 +28,15 @@ class Observer(Protocol):
     summaries: Summaries
 
     def add(self, found: Mapping[str, Any]) -> None:
-        """Take one batch's summaries. Batches arrive in the data's order."""
+        """Accumulate one batch's statistics, keyed by tensor name. Batches arrive in the data's order."""
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """The calibration samples, and the progress reporting for the steps that run them.
+    """Runs a model on the calibration samples, and reports the progress.
 
-    `meter()` returns a noise meter for the samples that are kept in memory, with the original's outputs for them.
+    `meter()` returns a `NoiseMeter`, which compares a model's outputs with the original's. It covers only the samples
+    that fit in memory.
     """
 
     split: Split
@@ -55,7 +56,7 @@ class Calibration:
         return len(self.split.dataset.numbers(self._indices))
 
     def step(self, name: str) -> "Calibration":
-        """A copy that reports its progress as a new step with this name."""
+        """A copy of this calibration that reports its progress under a new heading, `name`."""
         return replace(self, progress=self.start_step(name))
 
     def part(self, start: float, end: float) -> "Calibration":
@@ -65,7 +66,10 @@ class Calibration:
     def observe(
         self, network: Network, summaries: Mapping[str, Callable[[Array, Batch], _Result]]
     ) -> Iterator[dict[str, _Result]]:
-        """Run the samples, and yield each batch's summaries. A tensor is freed as soon as it is summarized."""
+        """Run the model on the calibration samples, and yield each batch's statistics, keyed by tensor name.
+
+        `summaries` maps a tensor's name to the function that computes its statistics. The tensor is then freed.
+        """
         if not summaries:
             return
         runner = network.runner()
@@ -84,7 +88,7 @@ class Calibration:
             yield found
 
     def observe_with(self, network: Network, observers: Sequence[Observer]) -> None:
-        """Run the samples once, and pass each observer the summaries that it asked for."""
+        """Run the model on the calibration samples once, and give each observer the statistics that it asked for."""
 
         def summarize(name: str, values: Array, batch: Batch) -> dict[Observer, Any]:
             wanting = (observer for observer in observers if name in observer.summaries)

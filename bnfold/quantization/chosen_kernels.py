@@ -14,7 +14,10 @@ _TAG, _ANY_TAG = "bnfold_layer_{}_", re.compile(r"bnfold_layer_\d+_")
 
 
 def steps_in_integer_kernels(plan: Plan) -> set[Step]:
-    """The layers that the target ran in integer kernels. If it can't report its kernels, the planned layers."""
+    """Profile the plan's model in the target, and return the layers that ran in integer kernels.
+
+    If the target can't report its kernels, return the layers that the plan expects to run in them.
+    """
     network, target = plan.network, plan.options.rules
     if not target.reports_kernels:
         return plan.integer_steps

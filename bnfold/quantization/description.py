@@ -72,7 +72,7 @@ def _cure(result: QuantizeResult) -> str:
 
 
 def _verdict(result: QuantizeResult, comparison: CompareResult) -> str:
-    """The summary for a model that was written. If it is no faster than the original, that is said first."""
+    """Summarize the accuracy and speed of a written model. Speed comes first if it is no faster than the original."""
     if _has_accuracy_goal(comparison):
         goals = f"meets {' and '.join(map(gate_flag, comparison.gates))}, with"
     else:

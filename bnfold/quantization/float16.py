@@ -30,7 +30,7 @@ class Float16Part(NamedTuple):
     left_out: Sequence[str] = ()
 
     def in_words(self) -> list[str]:
-        """What was converted, as a line for the "Prepared" list."""
+        """Describe the conversion to float16 in at most one line, for the "Prepared" section of the report."""
         if not self.left_out:
             return ["after quantizing, converted the float nodes to float16"] if self.nodes else []
         nodes = (
@@ -40,7 +40,7 @@ class Float16Part(NamedTuple):
 
 
 def keeps_its_type(node: NodeProto, position: int) -> bool:
-    """Whether an input is a setting that stays float32 when its node computes in float16."""
+    """Whether a node's input must stay float32 when the node computes in float16, as a Resize's `scales` must."""
     return node.op_type == "Resize" and position > 0
 
 

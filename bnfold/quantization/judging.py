@@ -51,7 +51,7 @@ _ROUNDS, _TIMING_SECONDS = 11, 0.5
 
 
 class Judged(NamedTuple):
-    """A model's results on the test samples, and at other input sizes."""
+    """A model's accuracy on the test samples, both as they are and resized to other input shapes."""
 
     comparison: CompareResult
     levels: Sequence[Level]
@@ -64,7 +64,7 @@ class Judged(NamedTuple):
 
     @property
     def highest_goal(self) -> float:
-        """The highest --min-snr that these figures meet."""
+        """The highest --min-snr that this model would pass."""
         limits = (size.snr_db + _OTHER_SIZE_MARGIN_DB for size in self.other_sizes)
         return min([self.comparison.worst_snr_db, *limits, -WORST_DB])
 
@@ -107,7 +107,8 @@ class Judge:
     def accepting_goal(self, planner: Planner, search: Search, plan: Plan, judged: Judged, path: Path) -> float | None:
         """After a missed goal, find a --min-snr with which a rerun would pass, or None.
 
-        A lower goal may lead to a different plan, so that plan is tested too, until a goal holds for its own plan.
+        A rerun with a lower goal may choose a different plan, which may miss that goal too. So this plans and tests
+        again with each lower goal, until one passes.
         """
         known = {(search, plan.precise): judged}
         goal = None
@@ -140,9 +141,10 @@ class Judge:
                 yield references[0].batch.shapes, min(figures)
 
     def _references_at_other_sizes(self, plan: Plan) -> Iterator[list[Reference]]:
-        """For each other size, yield the original's results on resized test samples.
+        """Yield the original's outputs on test samples that were resized: one list for each new input shape.
 
-        The last test samples are used, because their decoded images are still in memory.
+        Dynamic axes are made larger and smaller, and a dynamic batch is made large. The last test samples are used,
+        because their decoded images are still in memory.
         """
         split, flow = self._split, self._setup.runner.flow
         if dynamic_axes(flow, split.dataset.first):
@@ -166,9 +168,10 @@ class Judge:
 
 
 def _snr_db(level: Level, usual: Sequence[Level]) -> float:
-    """The SNR at another size, using at least the signal power of the test samples (`usual`).
+    """The SNR on resized samples. `usual` holds the signal and noise on the test samples at their own size.
 
-    A few repeated samples vary less than real data does, so their own signal would be too low.
+    The resized samples are few and are made by tiling or cropping, so they vary less than real data and their signal
+    power may be too low. The signal power in `usual` is therefore used as a lower bound.
     """
     alike = [other for other in usual if other.name == level.name] or [
         other_level for other_level in usual if other_level.source == level.source

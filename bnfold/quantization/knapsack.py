@@ -1,4 +1,4 @@
-"""Orders the quantized tensors by the noise that keeping each in higher precision removes, per unit of time cost."""
+"""Ranks the quantized tensors as candidates for higher precision, by noise removed per unit of added run time."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from math import prod
@@ -28,16 +28,18 @@ class Candidate(NamedTuple):
 def items_of(plan: Plan) -> list[Item]:
     """The tensors that may be kept in higher precision: activations, and the weights of weight-only nodes.
 
-    The weights of an integer layer are not listed, since they follow the layer's input or output.
+    An integer layer's weights are not listed. They leave int8 only if the layer does, which its input and output
+    decide.
     """
     stored = (weight for weights in plan.weight_only.values() for weight in weights)
     return list(dict.fromkeys((*plan.all_int8.sources.values(), *stored)))
 
 
 def in_order_of_gain(plan: Plan, noise: Mapping[Item, Array], allowed: float) -> Iterator[Candidate]:
-    """Yield all items, greedily taking the one that removes the most noise for its cost.
+    """Yield the candidates for higher precision, greedily taking the one that removes the most noise for its cost.
 
-    `noise` has a value for each part of the outputs. A part is weighted by how far its noise exceeds `allowed`.
+    `noise` maps each tensor to the noise that it causes in each output part (an output, or a slice of one that is
+    measured separately). A part is weighted by how far its total noise exceeds `allowed`.
     """
     network = plan.network
     items = items_of(plan)

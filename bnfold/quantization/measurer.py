@@ -28,10 +28,11 @@ from bnfold.wording import listed, quoted
 
 
 class Measurer:
-    """Measures plans on the samples of one role, against the original's results for them.
+    """Compares a plan's model with the original, on either the calibration, the validation or the test samples.
 
-    SNR is measured on as many samples as fit in memory. A goal that scores predictions uses all of them. `original`
-    runs the original model, from several threads. `output_bytes` is the size of one sample's measured tensors.
+    SNR is measured on as many samples as fit in memory. Goals on predictions, such as --max-drop, use all the samples.
+    `original` runs the original model, and is called from several threads. `output_bytes` is the memory needed to keep
+    the original's results for one sample.
     """
 
     def __init__(
@@ -52,7 +53,10 @@ class Measurer:
         return NoiseMeter(self.references)
 
     def require_measurable(self, goals: Goals) -> None:
-        """Raise InputError for bad outputs, labels or metric early, by scoring the original against itself."""
+        """Raise InputError if the outputs, the labels or the user's metric can't be used to check the goals.
+
+        It scores the original against itself, so the error comes before any time is spent on quantizing.
+        """
         errors = OutputErrors(self._setup, scorer_for(goals, self._split.inputs))
         for reference in self._references_for(goals):
             errors.add(reference, reference.values)
@@ -79,7 +83,10 @@ class Measurer:
         return Figures([*errors.results()], errors.scorer.drop() if errors.scorer else None, samples, errors.levels())
 
     def spreads(self, plan: Plan) -> dict[str, float]:
-        """How much each part's noise varies between samples. It is measured for the first plan, and then reused."""
+        """The relative standard deviation of the noise across samples, for each output or slice of an output.
+
+        It is measured for the first plan only, and reused for later plans.
+        """
         if self._spreads is None:
             self._spreads = self.figures(plan, Goals()).spreads
         return self._spreads

@@ -33,7 +33,7 @@ _STAGE_WEIGHT_BYTES = 1 << 23
 
 
 class Weight(NamedTuple):
-    """An initializer, and the axis along which it gets per-channel scales. Layers that share it share its integers."""
+    """An initializer, and the axis of its per-channel scales. It is quantized once, however many layers read it."""
 
     name: str
     axis: int
@@ -53,8 +53,8 @@ class Layer:
 class Network:
     """A float model with its layers, activations and tensor shapes, which it learns from one run on `batch`.
 
-    `uncalibrated` lists the nodes that stay in float because calibration can't show their ranges. It maps each such
-    node's outputs to the reason.
+    A `Step` is any node of the graph, and a `Layer` is one that multiplies an activation by stored weights.
+    `uncalibrated` maps the outputs of the nodes that can't be calibrated, and so stay in float, to the reason.
     """
 
     def __init__(
@@ -92,7 +92,10 @@ class Network:
 
     @cached_property
     def axes(self) -> TensorAxes:
-        """The sample and token axes of each computed tensor. Masks are left out, since their padding values matter."""
+        """The batch and token axes of each computed tensor, which let calibration ignore padding tokens.
+
+        Attention masks are left out, since their values at the padding tokens must be calibrated too.
+        """
         return TensorAxes(
             self.runner("few"), self.batch, self.shapes.keys() - self.flow.stored.keys() - self.facts.masks
         )
@@ -133,7 +136,7 @@ class Network:
         return (0, inf) if step.op == "Relu" else None
 
     def positive_factors(self, step: Step) -> Array | None:
-        """The constant of a Mul, if it is all positive and the Mul keeps its first input's shape. Otherwise None."""
+        """For a Mul by a positive constant that keeps the shape of its first input, the constant. Otherwise None."""
         if step.op != "Mul" or not self.is_float_constant(step.proto.input[1]):
             return None
         factors = self.array(step.proto.input[1])
@@ -219,14 +222,14 @@ def _channel_axis(node: NodeProto, position: int, shape: tuple[int, ...]) -> int
 
 
 def shares_of_work(network: Network) -> dict[Step, float]:
-    """Each step's share of the model's multiply-adds."""
+    """Each node's share of the model's multiply-adds."""
     work = {step: count for step in network.flow.steps if (count := multiply_adds(network, step))}
     total = sum(work.values())
     return {step: count / total for step, count in work.items()}
 
 
 def multiply_adds(network: Network, step: Step) -> int:
-    """Count a step's multiply-adds. Shapes in a subgraph are unknown, so each weight value there counts once."""
+    """Count a node's multiply-adds. Shapes inside a subgraph are unknown, so there it counts one per weight element."""
     weights = sum(prod(network.shapes[weight.name]) for weight in network.stored_weights.get(step, ()))
     if step.op == "Einsum" and len(step.proto.input) == 2 and network.shapes.keys() >= {*step.reads, *step.outputs}:
         return _einsum_multiply_adds(step, network.shapes)

@@ -47,7 +47,10 @@ class PlanTrials:
         return bool(self._readers.get(item))
 
     def rounding(self, item: Item) -> Rounding:
-        """The graph edit that quantizes one tensor as the plan does, with the corrected bias for a weight."""
+        """The nodes to insert into the float model to simulate quantizing one tensor as the plan does.
+
+        For a weight, they also replace the layer's bias by the corrected one.
+        """
         name = item if isinstance(item, str) else item.name
         integers, scale, zero_point, result = (
             f"{name} ({part})" for part in ("integers", "scale", "zero point", "rounded")
@@ -98,7 +101,7 @@ class PlanTrials:
         return Rounding([limit, clip], {name: result}, self._readers[name])
 
     def noise_of_all(self, items: Sequence[Item]) -> Array:
-        """The noise in each output part when all of these tensors are quantized together."""
+        """The noise in each output, or slice of an output, when all of these tensors are quantized together."""
         roundings = [self.rounding(item) for item in items if self.is_read(item)]
         trials = self.trials.run_all(
             {0: roundings}, self.trials.batches(self._batches), lambda _, measure: measure(roundings)
@@ -106,7 +109,7 @@ class PlanTrials:
         return next(trials)[1]
 
     def noise_by_tensor(self, items: Sequence[Item]) -> dict[Item, Array]:
-        """The noise in each output part that each of these tensors causes."""
+        """For each of these tensors, the noise that quantizing it causes in each output, or slice of an output."""
         roundings = {item: [self.rounding(item)] for item in items if self.is_read(item)}
         if not roundings:
             return {}

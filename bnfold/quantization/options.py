@@ -68,7 +68,7 @@ class QuantizeOptions(LossyOptions):
 
     @property
     def searches(self) -> bool:
-        """Whether to search for tensors to keep in higher precision, which needs a goal and a fallback."""
+        """Whether to search for tensors to keep in higher precision: a goal is set, and --fallback is not `none`."""
         return self.goals.are_set and self.higher_precision != "none"
 
     @property

@@ -18,7 +18,7 @@ _SETTINGS = {**EXACT_INPUTS, "Clip": (1, 2), "Dropout": (1,), "Pad": (2,), "Pow"
 
 @dataclass
 class Placement:
-    """Which steps run on quantized values, and which tensors are quantized for them."""
+    """Which nodes run on quantized values, and which tensors are quantized for them."""
 
     # For each quantized step: its activations' bit width, and the inputs that it reads in quantized form.
     bits: dict[Step, int] = field(default_factory=dict)
@@ -78,7 +78,10 @@ def placed(network: Network, rules: Target, in_float: Set[str] = frozenset()) ->
 
 
 def with_higher_precision(all_int8: Placement, names: Set[str]) -> Placement:
-    """Raise to 16 bits every step that reads or writes one of these tensors, in both its inputs and its outputs."""
+    """A copy of a placement in which the nodes that read or write the tensors in `names` run in 16 bits.
+
+    All the activations that such a node reads and writes become 16-bit, and not only the named one.
+    """
     readers = all_int8.readers()
     wide = {step for name in names for step in (all_int8.written.get(name), *readers.get(name, ())) if step}
     # An embedding table stays in 8 bits, like other weights.
@@ -89,10 +92,10 @@ def with_higher_precision(all_int8: Placement, names: Set[str]) -> Placement:
 
 
 def between_quantized_tensors(network: Network, placement: Placement, work: Mapping[Step, float]) -> set[str]:
-    """The extra tensors to leave in float, so that the layers that are kept in float really run in float.
+    """The extra tensors to leave in float, so that onnxruntime doesn't quantize the layers that are kept in float.
 
-    onnxruntime quantizes a float layer if both its input and its output are quantized. So one of the two must stay in
-    float too, and the one that takes less other work out of int8 is chosen.
+    onnxruntime quantizes a float layer if both its input and its output are quantized, so one of the two must stay in
+    float. That also takes its other layers out of int8, so the one that affects fewer multiply-adds is chosen.
     """
     found = set[str]()
     readers = placement.readers()
@@ -133,7 +136,10 @@ def moves_values(step: Step) -> bool:
 
 
 def _absorbed_clamp(network: Network, step: Step) -> Step | None:
-    """The Relu, or Clip from zero, that is a step's only reader, or None. A range that starts at zero replaces it."""
+    """The Relu, or Clip with a minimum of zero, that is a node's only reader, or None.
+
+    It can be dropped, because quantizing to a range that starts at zero does the same clipping.
+    """
     readers = network.flow.consumers.get(step.outputs[0], [])
     if (
         len(readers) != 1
@@ -163,7 +169,7 @@ def _inputs_between_layers(network: Network, step: Step, written: Set[str], read
 
 
 def _drop_unneeded(network: Network, placement: Placement) -> None:
-    """Put back in float every step, other than a layer, whose output reaches no quantized layer through integers."""
+    """Put a node that is not a layer back in float, unless a path of quantized nodes leads from it to a layer."""
     wanted = set[str]()
     for step in reversed(list(placement.inputs)):
         outputs = placement.absorbed.get(step, step).outputs
@@ -192,7 +198,7 @@ def _residual_input(network: Network, step: Step, layers: Set[Step]) -> list[str
 
 
 def _all_inputs(network: Network, step: Step) -> list[str]:
-    """The inputs to quantize for a target that quantizes everything: all float inputs except for settings."""
+    """The inputs to quantize on a target that quantizes everything: all floats but parameters like a Clip's bounds."""
     if step.op in READS_SHAPE_ONLY or subgraphs(step.proto) or step.outputs[0] in network.flow.outputs:
         return []
     names = [name for position, name in enumerate(step.proto.input) if position not in _SETTINGS.get(step.op, ())]

@@ -105,7 +105,7 @@ class QuantizedWeight(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Every decision about an int8 model, as plain data. Each step of the method takes a plan and returns a new one."""
+    """Every decision about an int8 model, as plain data. Each stage of quantization turns a plan into a new one."""
 
     network: Network
     options: QuantizeOptions
@@ -132,14 +132,14 @@ class Plan:
 
     @cached_property
     def float_for_kept_layers(self) -> set[str]:
-        """The activations that must stay in float so that the layers that are kept in float really run in float."""
+        """The activations to leave unquantized, so that onnxruntime doesn't quantize a layer that is kept in float."""
         everything = placed(self.network, self.options.rules)
         sources = between_quantized_tensors(self.network, everything, self.work)
         return {name for name, source in everything.sources.items() if source in sources}
 
     @cached_property
     def all_int8(self) -> Placement:
-        """The placement with as much as possible in 8 bits, ignoring `precise`."""
+        """The placement with as much as possible in 8 bits, before any tensor is kept in higher precision."""
         return placed(self.network, self.options.rules, self.float_for_kept_layers)
 
     @cached_property
@@ -152,7 +152,7 @@ class Plan:
 
     @cached_property
     def weight_only(self) -> dict[Step, list[Weight]]:
-        """The weights of each step that computes in float, but stores them as integers to make the file smaller."""
+        """Maps each weight-only node to its weights, which are stored as integers but used as floats."""
         has_kernel = set(filter(self.options.rules.has_integer_kernel, self.network.layers))
         return {
             step: weights
@@ -219,7 +219,7 @@ class Plan:
         return grid
 
     def separate_grid(self, step: Step, name: str) -> Grid | None:
-        """The scale and zero point for a step's separate copy of an input, or None if the target needs no copy."""
+        """The scale and zero point of an input, if the target quantizes it separately for this node, else None."""
         network = self.network
         bits = self.placement.bits[step]
         is_constant, is_shared = network.flow.is_constant(name), len(network.readers(name)) > 1

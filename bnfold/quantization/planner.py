@@ -1,7 +1,8 @@
 """Improves a plan only as far as the goals require.
 
-The steps, from cheapest to costliest at run time, are: calibrate, narrow the ranges, add per-channel factors, and keep
-tensors in higher precision. If there is no search (no goal, or --fallback none), the first three always run.
+The techniques, from cheapest to costliest at run time, are: calibrate, narrow the ranges, add per-channel factors, and
+keep tensors in higher precision. With no goal, or with --fallback none, the first three always run and the last never
+does.
 """
 
 from dataclasses import replace
@@ -43,10 +44,10 @@ class Planner:
         self._by_wider: dict[Search, Search] = {}
 
     def best(self, goals: Goals) -> tuple[Search, Plan]:
-        """The fastest plan that meets the goals, or else the most accurate one, and the search that found it.
+        """Return the fastest plan that meets the goals, or else the most accurate one, together with its `Search`.
 
-        An emulator is too slow to search in. So the goal is raised by the dB that the emulator loses on the plan found,
-        and the search is repeated.
+        Some targets run only in an emulator, which is too slow for trying many plans. So the search runs in
+        onnxruntime, and is repeated with the goal raised by the dB that the chosen plan loses in the emulator.
         """
         search, plan = self._fastest(goals)
         added_db = 0.0
@@ -88,12 +89,12 @@ class Planner:
         return best, best.plan if best.meets(frozenset(), goals) else best.fastest(goals)
 
     def _places(self, allowed_share: float | None) -> tuple[Place, ...]:
-        """Where to add per-channel factors. `allowed_share` is the share of noise that the goal allows, if known."""
+        """Where to add per-channel factors. `allowed_share` is the allowed noise divided by the current, if known."""
         first = self._with_factors(())
         return places_for_factors(self._float_plan, first.plan, first.noise_of, allowed_share)
 
     def _with_factors(self, places: tuple[Place, ...]) -> Search:
-        """The cached search for the calibrated plan that has per-channel factors at these places."""
+        """Add per-channel factors at these places, calibrate, and return a `Search` on that plan. It is cached."""
         if places not in self._by_factors:
             plan = calibrated(with_factors(self._float_plan, places), self._calibration)
             self._by_factors[places] = Search(
@@ -102,7 +103,7 @@ class Planner:
         return self._by_factors[places]
 
     def _narrowed(self, search: Search) -> Search:
-        """The cached search for the same plan with its ranges narrowed."""
+        """Narrow the ranges of `search.plan`, and return a `Search` on the resulting plan. It is cached."""
         if search not in self._by_wider:
             noise = search.noise_of(str)
             plan, noise_left = narrow_ranges(search.plan, noise, self._calibration.step("narrowing ranges"))

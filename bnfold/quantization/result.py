@@ -18,7 +18,7 @@ _TIMING_NOISE = 0.05
 
 @dataclass(frozen=True)
 class OtherSize:
-    """The worst SNR on test samples that were repeated or cropped to another input size."""
+    """The worst SNR on test samples that were tiled or cropped to another input shape."""
 
     input_shapes: dict[str, tuple[int, ...]]
     snr_db: float
@@ -27,7 +27,7 @@ class OtherSize:
 
 @dataclass(frozen=True)
 class TradeOff:
-    """One plan that the search tried, with `tensors` tensors in higher precision, and its validation SNR."""
+    """One plan that the search tried: its number of tensors in higher precision, int8 share and validation SNR."""
 
     tensors: int
     int8_share: float
@@ -45,7 +45,7 @@ class FloatNode:
 
 @dataclass(frozen=True)
 class PreciseLayer:
-    """A layer that was kept out of int8 to meet a goal, and the tensor in `high_precision` that causes this."""
+    """A layer that was kept out of int8 to meet a goal, because `tensor` was kept in higher precision."""
 
     node: str
     tensor: str

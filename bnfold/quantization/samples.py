@@ -38,7 +38,8 @@ _KEPT_BYTES, _MOST_KEPT = 1 << 26, 512
 def counts_by_role(samples: int, needs_validation: bool) -> dict[Role, int]:
     """How many samples each role gets: a quarter for testing, a quarter for validation, and half for calibration.
 
-    Without a search there are no validation samples. Samples beyond a role's limit go to the later roles.
+    If no validation is needed, its quarter goes to calibration. The calibration and validation sets have maximum sizes.
+    Calibration's surplus is shared between validation and testing, and validation's goes to testing.
     """
     quarter = max(1, samples // 4)
     validation = quarter if needs_validation and samples > 3 else 0
@@ -55,7 +56,11 @@ def total_samples_needed(test_samples: int, needs_validation: bool) -> int:
 
 
 class Split:
-    """The data set, divided into roles. `indices` has each role's items, and `counts` its number of samples."""
+    """The data set, divided into three roles: calibration, validation and test.
+
+    `indices` has each role's items in the data set, and `counts` its number of samples. An item is one sample, or one
+    whole batch if the model's batches can't be split.
+    """
 
     def __init__(self, inputs: Inputs, dataset: Dataset, flow: Dataflow, needs_validation: bool) -> None:
         self.inputs = inputs
@@ -95,7 +100,10 @@ class Split:
         return f"[{', '.join(f'{low} to {high}' if low < high else str(low) for low, high in spans)}]"
 
     def batches(self, role: Role, indices: Sequence[int] | None = None, count: int = _BATCHES) -> Iterator[Batch]:
-        """Batch a role's samples, or just `indices`, in sizes that would give the whole role about `count` batches."""
+        """Yield a role's samples in batches, or only those at `indices`.
+
+        The batch size is at most the role's total number of samples divided by `count`, where batches can be split.
+        """
         return self.dataset.batches(
             self.indices[role] if indices is None else indices, max(1, self.counts[role] // count)
         )
@@ -111,7 +119,10 @@ class Split:
 
 
 def _roles_of(units: int, counts: dict[Role, int]) -> Array:
-    """Assign a role to each of `units` items, in the proportions of `counts`, and spread evenly over the data."""
+    """Assign a role to each item, in the proportions of `counts`. `units` is the number of items in the data set.
+
+    Each role is spread evenly over the data.
+    """
     share = units / sum(counts.values())
     validation = int(counts["validation"] * share + 1e-9)
     test = min(max(1, round(counts["test"] * share)), units - validation - 1)

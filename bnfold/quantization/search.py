@@ -23,9 +23,10 @@ _TRIED_AGAIN = 4
 
 
 class Search:
-    """Searches on the validation samples for the tensors of one plan to keep in higher precision.
+    """Chooses which tensors of one plan to keep in higher precision, by trying choices on the validation samples.
 
-    The plan overfits the calibration samples, so those are used only to estimate the variance of the noise.
+    The plan overfits the calibration samples, so those only serve to rank the tensors and to estimate the variance of
+    the noise.
     """
 
     def __init__(
@@ -41,11 +42,14 @@ class Search:
 
     @property
     def noise(self) -> dict[Item, Array]:
-        """The noise caused by each activation, and by each weight if the weights were ranked."""
+        """The output noise that each activation causes, and each weight too if that has already been measured."""
         return self.noise_of(str) | self._noise.get(Weight, {})
 
     def noise_of(self, kind: type) -> dict[Item, Array]:
-        """For each activation (`str`) or each weight (`Weight`), the noise in each part of the outputs."""
+        """For each tensor of one kind, the noise that it causes in each output, or slice of an output.
+
+        `kind` is `str` for the activations, which are identified by name, or `Weight` for the weights.
+        """
         if kind not in self._noise:
             items = [
                 item for item in dict.fromkeys((*items_of(self.plan), *self.plan.weights)) if isinstance(item, kind)
@@ -55,9 +59,9 @@ class Search:
         return self._noise[kind]
 
     def with_ranges_of(self, plan: Plan, noise_left: Mapping[str, float]) -> "Search":
-        """A search for `plan`, which is this search's plan with narrower ranges. The noise ranking is reused.
+        """Return a `Search` on `plan`, which differs from this one's plan in some ranges. Measured noise is reused.
 
-        `noise_left` has the share of each narrowed tensor's noise that remains.
+        `noise_left` has each changed tensor's new noise divided by its old noise.
         """
         search = Search(plan, self._calibration, self._validation_measurer, self._calibration_measurer)
         narrowed: dict[Item, Array] = {name: self.noise_of(str)[name] * share for name, share in noise_left.items()}
@@ -65,7 +69,7 @@ class Search:
         return search
 
     def share_of_noise_allowed(self, goals: Goals) -> float | None:
-        """The share of the all-int8 plan's noise that the goal allows. None unless --min-snr is the only goal."""
+        """The noise that the goal allows, divided by the all-int8 plan's. None unless --min-snr is the only goal."""
         if goals != Goals(goals.min_snr):
             return None
         used = self.budget_used(frozenset(), goals)
@@ -114,7 +118,7 @@ class Search:
 
     @property
     def most_cost(self) -> float:
-        """The largest share of the work that may be in higher precision. It is unlimited if 16-bit kernels exist."""
+        """The largest share of the multiply-adds that may leave int8. It is unlimited if 16-bit kernels exist."""
         return 2.0 if 16 in self.plan.options.rules.integer_widths else MOST_IN_HIGHER_PRECISION
 
     def meets(self, precise: frozenset[Item], goals: Goals) -> bool:
@@ -122,7 +126,10 @@ class Search:
         return not goals.are_set or self.budget_used(precise, goals) <= 1
 
     def budget_used(self, precise: frozenset[Item], goals: Goals) -> float:
-        """Measure the plan with `precise` in higher precision. A result above 1 means that a goal may fail."""
+        """The error with `precise` in higher precision, plus a safety margin, divided by the error that is allowed.
+
+        It is measured on the validation samples, for the tightest goal. Above 1, that goal may fail.
+        """
         if precise not in self.tried:
             self._calibration.step("checking the goals").progress(f"{len(precise)} tensors in higher precision")
             wanted = goals if goals.max_drop is not None else replace(goals, metric=None)
@@ -134,9 +141,10 @@ class Search:
         return budget_used(figures, goals, self._calibration.split.counts["test"], spreads)
 
     def spreads(self, figures: Figures) -> dict[str, float]:
-        """The variation of each part's noise between samples: the larger of these figures' and the calibration set's.
+        """The relative standard deviation of the noise across samples, for each output or slice of an output.
 
-        If a few samples cause most of the noise, a small set may miss them and underestimate the variation.
+        It is the larger of two estimates: that in `figures`, and that from the calibration samples. If a few samples
+        cause most of the noise, one small set may miss them and underestimate it.
         """
         usual = self._calibration_measurer.spreads(self.plan)
         return {name: max(spread, usual.get(name, 0)) for name, spread in figures.spreads.items()}

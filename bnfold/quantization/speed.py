@@ -64,7 +64,10 @@ def _causes(
 
 
 def changes_in_words(original: Sequence[Kernel], quantized: Sequence[Kernel], *, ratio: float) -> str:
-    """Describe how much time each group of kernels adds or saves. The profiles are scaled to the measured `ratio`."""
+    """Describe how much time each group of kernels adds or saves.
+
+    `ratio` is the int8 model's measured time divided by the original's. The two profiles are scaled to match it.
+    """
     changes = defaultdict[str, float](float)
     for kernels, factor in ((original, -1), (quantized, ratio)):
         total = sum(kernel.seconds for kernel in kernels) or 1

@@ -191,7 +191,7 @@ def _measurers(
 
 
 def _with_measured_outputs(model: Model, reference: Reference) -> Model:
-    """Make each measured inner tensor an output, so that no later step renames or rescales it."""
+    """Expose as outputs the inner tensors at which accuracy is measured, so that nothing renames or rescales them."""
     outputs = {value.name for value in model.proto.graph.output}
     inner = {name: elem_type_of(values) for name, values in reference.values.items() if name not in outputs}
     return with_outputs(model, inner) if inner else model

@@ -37,7 +37,11 @@ class _OriginalNames:
         return stem or name
 
     def node(self, step: Step) -> str:
-        """A step's node name. An added node is reported as the original node before it, or after it for an input."""
+        """The name under which a node is reported.
+
+        An unnamed node, such as one that a rewrite added, is reported as the original's producer of the tensor that it
+        acts on. If that tensor is a model input, its first reader is used.
+        """
         original, source = self._original, self.tensor(step.outputs[0])
         neighbour = original.producers.get(source) or original.consumers.get(source, [step])[0]
         return label((step if step.proto.name else neighbour).proto)
@@ -107,7 +111,7 @@ def _figures_in_words(plan: Plan, int8_share: float, comparison: CompareResult) 
 
 
 def _why_missed(plan: Plan, search: Search, comparison: CompareResult) -> str:
-    """Why a goal was missed: it is out of reach, the emulator loses too much, or the test samples differ."""
+    """Explain a missed goal: no plan meets it, it fails only in the emulator, or it fails only on the test samples."""
     missed = listed(f"{gate.flag} {gate.limit:g}" for gate in comparison.gates if not gate.passed)
     if plan.options.higher_precision == "none":
         return f"{missed} can't be met with everything in int8"
@@ -180,7 +184,10 @@ def _float_nodes(plan: Plan, lost: Set[Step]) -> Iterator[FloatNode]:
 
 
 def _uncertainty_db(search: Search, judged: Judged) -> float:
-    """How far the lowest SNR may fall on other data, allowing for a different part being the lowest there."""
+    """How many dB lower the worst SNR could be on other data, at 95% confidence.
+
+    Every output and slice of an output is considered, since a different one may be the worst on that data.
+    """
     samples = judged.comparison.samples
     spreads = search.spreads(Figures((), None, samples, judged.levels))
     margins = {level: 10 * log10(1 + Z_95 * spreads[level.name] / sqrt(samples)) for level in judged.levels}

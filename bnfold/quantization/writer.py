@@ -31,12 +31,12 @@ _INT16_LIMIT = 32767
 
 
 def written(plan: Plan, node_names: Mapping[Step, str] | None = None) -> Model:
-    """Build the QDQ model for a plan. `node_names` renames the nodes of some steps."""
+    """Build the QDQ model for a plan. `node_names` gives new names to some nodes."""
     return in_float16(_Writer(plan, node_names or {}).model(), plan.float16)
 
 
 def written_for_deployment(plan: Plan, node_names: Mapping[Step, str] | None = None) -> Model:
-    """Build the final QDQ model: that of `written`, with the per-channel factors of float Convs folded away."""
+    """Build the final QDQ model. Unlike `written`, this also folds per-channel Muls into Convs that stay in float."""
     model = written(plan, node_names)
     # In float16, folding would round the weights a second time.
     return without_needless_factors(model) if plan.precise and not plan.options.rules.computes_in_float16 else model

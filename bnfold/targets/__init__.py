@@ -1,4 +1,4 @@
-"""The runtimes that a model can be quantized for. Each has one file, with its rules, its quirks and its runner.
+"""The runtimes that a model can be quantized for. Each has one file, with its rules and the code to run a model.
 
 Option parsing and `--help` import these files, so they import numpy, onnx and their runtime only inside functions.
 """

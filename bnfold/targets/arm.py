@@ -1,7 +1,8 @@
 """The target `arm`: onnxruntime on Arm, with its CPU and XNNPACK providers.
 
-The quantized file and its figures are the same on any host. x86's integer kernels may saturate with these weights, so
-values are measured with optimizations off. An optimized session is used only to see which kernels are chosen.
+The quantized file and its measured accuracy are the same on any host. The host may be x86, whose integer kernels can
+saturate with full-range int8 weights, so accuracy is measured with optimizations off. An optimized session is used only
+to see which kernels are chosen.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ class Arm(Target):
         return is_arm_host()
 
     def load(self, model: Model, custom_ops: Sequence[Path]) -> None:
-        """Check that an optimized session loads the model. No runner is returned, since x86's values may differ."""
+        """Check that an optimized session loads the model. It isn't returned, since its results may be wrong on x86."""
         from bnfold.runtime.runners import FileRunner
 
         def configure(options: Any) -> None:

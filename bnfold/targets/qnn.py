@@ -104,7 +104,10 @@ class Qnn(Target):
 
 
 def _nodes_left_to_the_cpu(model: Model, chip: int | None) -> str:
-    """A message that names the nodes that the NPU rejects, or "" if none is found. onnxruntime's error doesn't."""
+    """A message that names the nodes that the NPU rejects, or "" if none is found.
+
+    It is needed because onnxruntime's own error doesn't name them.
+    """
     try:
         session = _session(str(model.path), chip, "session.record_ep_graph_assignment_info")
         parts = [

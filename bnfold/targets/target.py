@@ -116,7 +116,10 @@ class Target(ABC):
         return True
 
     def input_copy(self, step: Step, name: str, bits: int, is_constant: bool, is_shared: bool) -> InputCopy | None:
-        """The separate copy that a quantized step needs of its input `name`, or None if it can use the shared one."""
+        """How to quantize the input `name` separately for this node, or None if it needs no copy of its own.
+
+        By default, all the readers of a tensor use the same quantized version of it.
+        """
         return None
 
     def float_kernel_hint(self, activations: ActivationType) -> str:
@@ -143,7 +146,7 @@ class Target(ABC):
         """Load a model's file, in the child process. Raises DoesNotRunError if the target rejects it."""
 
     def check(self, model: Model, feeds: Values) -> None:  # noqa: B027 (most targets check as they load)
-        """Raise DoesNotRunError if the target would reject the model. For targets that can't run it here."""
+        """Raise DoesNotRunError if the target would reject the model. For targets that can't run on this machine."""
 
     def unchecked(self, model: Model) -> list[str]:
         """Notes for the user on the parts of a model that `check` can't check."""
@@ -194,7 +197,7 @@ class Target(ABC):
 
     @property
     def judged_in(self) -> str:
-        """Where a model's figures were measured, as a phrase that follows "judged in"."""
+        """The runtime in which accuracy was measured, as a phrase that follows "judged in"."""
         where = self.title if self.runs_natively else "onnxruntime, node by node"
         if self.supports_this_platform:
             return where + self.caveat

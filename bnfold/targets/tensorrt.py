@@ -118,7 +118,7 @@ def _fault(model: Model, constants: Constants, node: Node) -> str | None:
 
 
 def _is_zero(model: Model, constants: Constants, node: Node) -> bool:
-    """Whether a node's zero point is a constant 0. NumPy has no types for 4 bits and FP8, so their bytes are read."""
+    """Whether a node's zero point is a constant 0. A 4-bit or FP8 one is checked as raw bytes, as NumPy lacks those."""
     from bnfold.graph.tensors import Tensor
 
     name = node.input(2)

@@ -26,7 +26,7 @@ _NODE_NAME = re.compile(r"#(\d+)#\w*")
 
 
 def unbuildable_steps(flow: Dataflow) -> list[Step]:
-    """The steps that this builder can't check, although TensorRT itself may accept them."""
+    """The nodes that TensorRT-RTX's builder can't check, although TensorRT itself may accept them."""
 
     def is_unbuildable(node: NodeProto) -> bool:
         is_plugin = node.domain not in _KNOWN_DOMAINS and flow.callee(node) is None

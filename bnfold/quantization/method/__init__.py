@@ -1,1 +1,1 @@
-"""The steps that improve a plan. steps.py runs those that every model gets, and ../planner.py chooses the others."""
+"""The techniques that improve a plan. steps.py applies those that every model gets; ../planner.py picks the others."""

@@ -1,8 +1,9 @@
 """Rescales channels so that each uses most of its tensor's quantization range, and compensates in adjacent layers.
 
-This is the cross-layer equalization of `fuse`, but with measured statistics and the plan's own placement.
+This is the cross-layer equalization that the `fuse` command offers, but it uses measured statistics, and counts only
+the noise of the tensors that the plan quantizes.
 
-Dividing a MatMul's factors by its weights' peaks, as SmoothQuant does, gains nothing here.
+SmoothQuant also divides each channel's scale by the channel's largest weight. That gains nothing here.
 """
 
 from collections.abc import Set
@@ -51,13 +52,16 @@ def balance_channels(plan: Plan, calibration: Calibration) -> Plan:
 
 
 def _below_ceiling(clip: Crossing, statistics: Statistics) -> ScaleLimits:
-    """The scale limits within which a Relu6 can keep its bound. A channel that reaches the bound is not rescaled."""
+    """The limits on each channel's rescaling within which a Relu6 gives the same result with its bound unchanged.
+
+    A channel must stay below the bound after rescaling. One that already reaches the bound can't be rescaled.
+    """
     reach = statistics.values[clip.channels].max(1)
     return ScaleLimits(np.where(reach < np.float32(clip.ceiling), -np.inf, 0), np.log(clip.ceiling / reach).clip(0))
 
 
 class _PlanSolver(Solver):
-    """The equalization solver, with noise terms for exactly the tensors that a plan quantizes."""
+    """The solver of cross-layer equalization, set to minimize the noise of just the tensors that a plan quantizes."""
 
     def __init__(self, plan: Plan, channels: ChannelNetwork, statistics: Statistics) -> None:
         sensitivity = sensitivities(channels, statistics)
@@ -90,9 +94,10 @@ class _PlanSolver(Solver):
         return terms
 
     def _per_channel_term(self, layer: LinearStep) -> NoiseTerm:
-        """The noise term for weights with per-channel scales.
+        """Model how the rounding noise of per-channel quantized weights depends on the rescaling of the layer's inputs.
 
-        Each output row has its own step size. Their weighted sum is approximated as growing with the largest column.
+        Each output channel has its own step size, and the noise is a weighted sum of their squares. The solver needs a
+        single maximum, so that sum is taken as proportional to the square of the largest input channel's weights.
         """
         groups, _, width, taps = layer.matrix.shape
         scales = np.exp(self.logs[self._network.scale_of[layer.inputs]])

@@ -1,4 +1,4 @@
-"""Traces which channels of a network must share a scale, and measures each channel's statistics."""
+"""Finds the channels that must be rescaled by the same factor, and measures each channel's statistics."""
 
 from collections import Counter
 from functools import partial
@@ -28,7 +28,7 @@ _USUAL_GAP = 1.5
 
 
 def traced_channels(network: Network) -> tuple[View, ChannelNetwork]:
-    """Trace the channels in a copy of the model, with the rules of equalization.
+    """Find the channels that must be rescaled together. Returns an editable view of a copy of the model, and them.
 
     Nodes with shared weights are excluded, since each reader would need a differently scaled copy.
     """
@@ -46,7 +46,7 @@ def traced_channels(network: Network) -> tuple[View, ChannelNetwork]:
 
 
 def edited_model(view: View) -> Model:
-    """Commit the edits made to the view from `traced_channels`, and remove the ranks that it declared."""
+    """Return the model with the edits made to `view`, and without the `value_info` that `traced_channels` added."""
     view.index.root.sweep()
     view.index.commit()
     graph = view.index.model.proto.graph
@@ -59,7 +59,7 @@ def edited_model(view: View) -> Model:
 
 
 def _with_rank(name: str, rank: int) -> ValueInfoProto:
-    """Declare a float tensor's rank. Shape inference often misses ranks that a run has shown."""
+    """Make a `value_info` entry that gives only a float tensor's rank, which shape inference often can't find."""
     value = ValueInfoProto(name=name)
     value.type.tensor_type.elem_type = FLOAT
     set_sizes(value, (None,) * rank)
@@ -69,7 +69,8 @@ def _with_rank(name: str, rank: int) -> ValueInfoProto:
 def measured_statistics(network: Network, channels: ChannelNetwork, calibration: Calibration) -> Statistics:
     """Measure each channel's mean, variance and extremes on the calibration samples.
 
-    The extremes are limited to the range that the channel's readers can distinguish, and then given headroom.
+    The extremes are clipped to the values that matter downstream, such as 0 to 6 before a Relu6. Then headroom is added
+    for unseen data.
     """
     made = {step.node.output for step in channels.steps} & network.activations
     # For each measured tensor, the numbers of its channels, shaped to broadcast against it.
@@ -112,7 +113,10 @@ def _broadcasts_to(numbers: Array, shape: tuple[int, ...]) -> bool:
 
 
 def _with_headroom(peaks: Array, next_peaks: Array) -> Array:
-    """Add headroom to each channel's peak, up to the whole tensor's peak, which gets its own headroom later."""
+    """Raise each channel's peak to allow for unseen data, but not above the peak of the whole tensor.
+
+    The whole tensor gets its headroom later, when its range is calibrated.
+    """
     rarest = (peaks - _USUAL_GAP * next_peaks).max(1, keepdims=True).clip(0)
     reach = _CHANNEL_HEADROOM * peaks + _SHARED_HEADROOM * np.median(peaks, 1, keepdims=True) + rarest
     return np.asarray(np.minimum(reach, peaks.max(1, keepdims=True)))

@@ -69,10 +69,10 @@ def _as_stored(blocks: Array, layer: Layer, moments: Moments, shape: tuple[int, 
 
 
 def _damped_covariance(moments: Moments, is_centred: bool, input_step: float) -> Array:
-    """The covariance of a layer's inputs, with damping added to its diagonal.
+    """The covariance of a layer's inputs (GPTQ's Hessian), with damping added to its diagonal.
 
-    It is centred if a bias will absorb the error caused by the inputs' mean. With few rows the estimated covariances
-    are mostly noise, so the damping is larger.
+    With `is_centred`, the mean is subtracted, because bias correction will remove the error that the mean causes. The
+    fewer input vectors were sampled, the noisier the estimate, so the larger the damping.
     """
     covariance = moments.products.astype(np.float64) / moments.count
     if is_centred:

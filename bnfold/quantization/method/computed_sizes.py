@@ -1,6 +1,6 @@
-"""Finds the tensors whose values decide the size of a later layer's input, as a speech model's durations do.
+"""Finds the tensors whose values decide the shape of a later layer's input, such as durations in text-to-speech.
 
-The smallest error in such a tensor may add or drop a frame, and then the result no longer lines up.
+The smallest error in such a tensor may add or drop a frame, and then the output no longer lines up with the original's.
 """
 
 from bnfold.graph.analysis.dataflow import Dataflow
@@ -19,9 +19,9 @@ _SIZE_INPUTS = {
 
 
 def deciding_a_size(flow: Dataflow) -> dict[str, str]:
-    """Map each such tensor to the reason why it stays in float.
+    """Map each tensor whose values decide a later shape to the reason why it stays in float, for the report.
 
-    Sizes that are computed after the last layer are ignored, since the outputs are measured before those steps.
+    Shapes that are computed after the last layer are ignored, since accuracy is measured before those nodes.
     """
     after_the_layers = set(steps_after_the_layers(flow))
     reasons: dict[str, str] = {}

@@ -1,7 +1,8 @@
 """Adds per-channel Mul nodes ("factors") next to noisy tensors whose channels can't be balanced otherwise.
 
-Balancing can't move a scale across SiLU, hard-swish, GELU or a normalization. A Mul with one factor per channel can
-undo the scale before such an operator, or apply one after it. The factors start as ones, and balancing sets them.
+Balancing rescales a channel in one layer and undoes that in the next, which is impossible if SiLU, hard-swish, GELU or
+a normalization lies between them. A Mul gives it another place to do so: between the layer and that operator. The
+factors start as ones, and balancing sets them.
 """
 
 from collections import defaultdict
@@ -38,8 +39,8 @@ def places_for_factors(
 ) -> tuple[Place, ...]:
     """Choose where to add factors to `float_plan`, from the noise in `plan`, which is its calibrated version.
 
-    A Mul is worth adding if it divides the final noise by more than it multiplies the time. `allowed_share` is the
-    share of the noise that a goal allows; no more are added once the noise is predicted to be that low.
+    A Mul is worth adding if it lowers the product of the final noise and the run time. `allowed_share` is the noise
+    that the goal allows, divided by the current noise. No more are added once the predicted noise is that low.
     """
     helped: dict[Place, dict[Item, None]] = defaultdict(dict)
     # On a target without float nodes, the Mul's unbalanced side would be quantized too, and nothing would be gained.
@@ -67,7 +68,7 @@ def places_for_factors(
 
 
 def _places(float_plan: Plan, plan: Plan) -> Iterator[tuple[Place, Item]]:
-    """Yield each possible place in `float_plan`, paired with each tensor of `plan` whose noise it would lower.
+    """Yield (place, tensor) pairs: a place for factors in `float_plan`, and a tensor of `plan` that they would help.
 
     The two plans have the same layers, but their tensors may have different names. Weights are included only with
     --per-tensor, since per-channel weights gain little.
@@ -105,7 +106,10 @@ def _result_of(plan: Plan, layer: Step) -> str:
 
 
 def _within_the_activation(plan: Plan, readers: Mapping[str, list[Step]], name: str) -> list[str]:
-    """The inner tensors of the activation after a layer's output `name`. With factors, they are no longer quantized."""
+    """The intermediate tensors of the activation function that follows `name`, such as Sigmoid(x) in x * Sigmoid(x).
+
+    Once factors are added at `name`, these tensors are no longer quantized.
+    """
     found = [name]
     for known in found:
         for step in readers.get(known, ()):
@@ -117,7 +121,8 @@ def _within_the_activation(plan: Plan, readers: Mapping[str, list[Step]], name: 
 def with_factors(plan: Plan, places: Sequence[Place]) -> Plan:
     """Insert a Mul by ones at each place.
 
-    For a layer's output, all readers get the Mul's result. For any other tensor, only the quantized layers do.
+    If the tensor is a layer's output, all of its readers are rewired to the Mul. Otherwise only the quantized layers
+    among its readers are.
     """
     if not places:
         return plan

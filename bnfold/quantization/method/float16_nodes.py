@@ -1,4 +1,4 @@
-"""Chooses the nodes that compute in float16, for a target that runs each node in the type given in the file.
+"""Chooses the nodes that compute in float16, for a strongly typed target, which doesn't choose precisions itself.
 
 A node stays in float32 if one of its tensors or scales is outside float16's range, or if rounding one of its tensors to
 float16 adds too much noise.
@@ -83,10 +83,10 @@ def _peak(values: Array) -> float:
 
 
 def _convertible(network: Network, floats: Set[str]) -> Iterator[Step]:
-    """The layers, and the steps that depend on them, whose operators support float16.
+    """Yield the nodes that could run in float16: the layers and the nodes downstream of them, if the operator allows.
 
-    Steps that depend only on the inputs are left out. They are cheap, and may compute positions or indices that grow
-    with the input.
+    Nodes with no layer upstream are left out. They are cheap, and may compute positions or indices that grow with the
+    input.
     """
     flow = network.flow
     opset = standard_opset(network.model.proto)
@@ -103,7 +103,7 @@ def _convertible(network: Network, floats: Set[str]) -> Iterator[Step]:
 
 
 def _takes_float16(step: Step, opset: int, floats: Set[str]) -> bool:
-    """Whether the operator takes its float inputs in float16, and then gives its float outputs in it."""
+    """Whether a node's operator accepts float16 for its float inputs, and then returns float16 outputs."""
     from onnx import defs
 
     if not defs.has(step.op, opset, ""):
@@ -125,7 +125,7 @@ def _float_tensors(step: Step, floats: Set[str]) -> set[str]:
 
 
 def _out_of_range(plan: Plan, peaks: Mapping[str, float]) -> set[str]:
-    """The tensors whose values, or whose scale, float16 can't hold on the samples or on other data."""
+    """The tensors whose values or quantization scale are outside float16's range, or could be on unseen data."""
     network, flow = plan.network, plan.network.flow
     limits = {name: _LARGEST if flow.is_constant(name) else _LARGEST_SEEN for name in peaks}
     large = {name for name, peak in peaks.items() if peak > limits[name]}
@@ -148,7 +148,10 @@ def _reached(flow: Dataflow, sources: Iterable[str], operators: Set[str]) -> set
 
 
 def _with_normal_scales(weight: QuantizedWeight) -> QuantizedWeight:
-    """Raise the scales that are too small for float16. Most belong to dead channels, which lose nothing."""
+    """Requantize a weight with no scale below float16's smallest normal number.
+
+    Smaller scales mostly belong to channels whose weights are almost zero, so little is lost.
+    """
     scales = np.maximum(weight.scales, np.float32(_SMALLEST))
     return QuantizedWeight.nearest(weight.values, scales, weight.axis, np.iinfo(np.int8).max)
 
@@ -156,9 +159,10 @@ def _with_normal_scales(weight: QuantizedWeight) -> QuantizedWeight:
 def _too_noisy(
     plan: Plan, tensors: Set[str], raised: Mapping[Weight, QuantizedWeight], calibration: Calibration
 ) -> set[str]:
-    """The tensors that must stay in float32 to keep float16's noise within its budget.
+    """The tensors that must stay in float32, so that float16 adds only a small share to the noise of int8.
 
-    The candidates are `tensors`, which float16 would round, and the weights in `raised`, whose scales it would raise.
+    The candidates are `tensors`, which would be rounded to float16, and the weights in `raised`, which would be
+    requantized with larger scales that float16 can hold.
     """
     network = plan.network
     goal = plan.options.goals.min_snr

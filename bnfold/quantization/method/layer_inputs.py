@@ -67,7 +67,10 @@ class Moments:
         self.products += blocks @ blocks.swapaxes(1, 2)
 
     def in_blocks(self, values: Array) -> Array:
-        """Reshape [groups, depth, n] to [groups * blocks, width, n], padding the depth with zeros."""
+        """Split the depth axis into the diagonal blocks in which the covariance is stored, each of size `width`.
+
+        [groups, depth, n] becomes [groups * blocks, width, n]. The last block is padded with zeros.
+        """
         if missing := self._blocks * self.width - self.depth:
             values = np.pad(values, [(0, 0), (0, missing), (0, 0)])
         return values.reshape(-1, self.width, values.shape[2])
@@ -96,7 +99,7 @@ class LayerInputs:
         deque(in_threads(Moments.flush, [moments for moments in self._moments.values() if moments.is_due]), 0)
 
     def moments(self) -> dict[Layer, Moments]:
-        """Return the moments of the layers that got any input, and forget them so that the caller can free them."""
+        """Return the moments of the layers that got any input. This object drops its references, to save memory."""
         found, self._moments = self._moments, {}
         deque(in_threads(Moments.flush, found.values()), 0)
         return {layer: moments for layer, moments in found.items() if moments.count}

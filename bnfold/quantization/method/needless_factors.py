@@ -1,4 +1,4 @@
-"""Folds each per-channel Mul into the Conv next to it, if the search left that Conv in float."""
+"""Folds each per-channel Mul into the Conv next to it, if that Conv ended up in float and so needs no balancing."""
 
 from collections.abc import Iterator
 
@@ -26,7 +26,10 @@ def _multiplications_by_constants(now: Round) -> Iterator[Node]:
 
 
 def _folded(now: Round, mul: Node) -> Rewrite | None:
-    """Fold a Mul into the float Convs after it or else the one before it, unless that Conv would then be quantized."""
+    """Fold a Mul into the float Convs that read it, or else into the float Conv that produces its input.
+
+    The second is skipped if the Mul's result is quantized next, since onnxruntime could then quantize that Conv.
+    """
     graph = mul.graph
     chain = Chain([mul], is_normalization=False)
 

@@ -2,8 +2,9 @@
 
     noise(range) = rounding noise + clipping noise at the low end + clipping noise at the high end
 
-Rounding noise is about the same in every batch. Clipping affects only the batches that exceed the bound, and mostly
-the few that exceed it furthest. So a trial runs only a few batches, each weighted by how many batches it represents.
+Rounding noise is about the same in every batch. Clipping affects only the batches that exceed the bound, and mostly the
+few that exceed it furthest. So each candidate range is tried on only a few batches, each weighted by how many batches
+it represents.
 """
 
 from collections import Counter
@@ -41,7 +42,7 @@ _QUIET_SHARE = 0.05
 
 
 class _Narrowed(NamedTuple):
-    """A tensor's best range, and its noise there relative to the noise in its widest range."""
+    """The best range found for a tensor, and the noise with that range divided by the noise with its initial range."""
 
     extent: Range
     share_of_noise_left: float
@@ -50,9 +51,10 @@ class _Narrowed(NamedTuple):
 def narrow_ranges(
     plan: Plan, noise_by_item: Mapping[Item, Array], calibration: Calibration
 ) -> tuple[Plan, dict[str, float]]:
-    """Narrow the ranges of the noisiest tensors, and widen those of the quietest. `noise_by_item` has their noise.
+    """Narrow the ranges of the noisiest tensors, and widen those of the least noisy.
 
-    Returns the new plan, and for each changed tensor its new noise as a share of the old.
+    `noise_by_item` is the output noise that each tensor causes. Returns the new plan, and for each changed tensor its
+    new noise divided by its old noise.
     """
     noise = {name: float(noise_by_item[name].sum()) for name in plan.ranges if name in noise_by_item}
     noisiest = sorted(noise, key=lambda name: -noise[name])[:_MOST_TENSORS]
@@ -86,7 +88,10 @@ def narrow_ranges(
 
 
 def _quiet_tensors(noise: Mapping[str, float]) -> set[str]:
-    """The tensors whose noise hardly matters, even once the noisiest tenth of all tensors is in higher precision."""
+    """The least noisy tensors, which together cause less than _QUIET_SHARE of the total noise.
+
+    The total leaves out the noisiest tenth of the tensors, since those may end up in higher precision.
+    """
     ordered = sorted(noise, key=noise.__getitem__)
     totals = list(accumulate(noise[name] for name in ordered[: len(ordered) - len(ordered) // 10]))
     return {name for name, total in zip(ordered, totals, strict=False) if total < _QUIET_SHARE * totals[-1]}
@@ -140,9 +145,11 @@ def _least_noisy(
 
 
 def _with_headroom(extent: Range, end: str, peaks: Iterable[float], clipping_over_rounding: float) -> Range:
-    """Move out an end at which clipping does far more harm than rounding, since new data will exceed the samples.
+    """Widen one end of a range, for a tensor where clipping is far more harmful than rounding.
 
-    The highest peaks lie above the next one by `tail` on average, so each `tail` of headroom cuts the harm by about e.
+    New data will exceed the peaks that were seen. Their distribution is modelled as an exponential tail, whose scale is
+    estimated from the highest few. The bound goes log(clipping_over_rounding) such scales past the highest peak, where
+    the expected clipping noise is about as low as the rounding noise.
     """
     highest = sorted(peaks)[-_PEAKS_IN_THE_TAIL - 1 :]
     tail = float(np.mean(highest[1:] or highest)) - highest[0]
@@ -153,7 +160,8 @@ def _with_headroom(extent: Range, end: str, peaks: Iterable[float], clipping_ove
 def _ever_narrower(extent: Range, seen: Range, end: str) -> Iterator[Range]:
     """Yield ever narrower ranges, all of which clip some values that were seen.
 
-    Ranges that only give up headroom are skipped: trials can't see unseen data, so they would always favour those.
+    Ranges that clip nothing are skipped. They would always win on the calibration samples, but only by removing the
+    headroom that unseen data needs.
     """
     bound = min(getattr(extent, end), getattr(seen, end), key=abs)
     while bound := bound * _SHRINK:

@@ -26,7 +26,7 @@ _SILU_FLAT = -7.0
 
 
 class UsefulRange(NamedTuple):
-    """The bounds beyond which a tensor's values don't matter. Each is a number or has a value per channel."""
+    """The bounds beyond which a tensor's values don't matter. A bound is a scalar or a per-channel array."""
 
     low: Array | float
     high: Array | float
@@ -57,7 +57,7 @@ class Extremes:
 
 
 def _extremes(bounds: UsefulRange, values: Array, batch: Batch) -> tuple[Range, int, tuple[int, ...]]:
-    """Summarize one batch of a tensor: its finite minimum and maximum, its count of nonzeros, and its sample numbers.
+    """Return a tensor's finite minimum and maximum in a batch, its count of nonzeros, and the batch's sample indices.
 
     Zeros are not counted, since they are rounded exactly.
     """
@@ -91,7 +91,10 @@ def _range(batches: Array, bounds: Range) -> Range:
 
 
 def bounds_of(network: Network, name: str) -> UsefulRange:
-    """The range worth representing: the tensor can't leave it, or its readers treat all values beyond it alike."""
+    """The widest range that is worth quantizing a tensor to.
+
+    Values outside it either can't occur, as after a Sigmoid, or give the same result as the bound, as before a Relu6.
+    """
     readers = network.readers(name)
     if len(readers) == 1 and (factors := network.positive_factors(readers[0])) is not None:
         low, high = bounds_of(network, readers[0].outputs[0])

@@ -1,9 +1,9 @@
-"""Gives each row of a dense layer's input a scale of its own, found at run time, where the rows are tokens.
+"""Adds dynamic per-token scaling to the dense layers whose input has one row for each token.
 
     x @ W = ((x / m) @ W) * m,  with m the largest magnitude in the row
 
-A few tokens, such as the separator, are many times as large as the others. Every such layer gets the scales, since the
-calibration samples may lack those tokens.
+A few tokens, such as [SEP], have far larger activations than the others. The calibration samples may lack those tokens,
+so every dense layer that reads tokens is scaled, whether or not outliers were seen.
 """
 
 from collections.abc import Mapping
@@ -43,10 +43,10 @@ def scale_tokens(plan: Plan, calibration: Calibration) -> Plan:
 
 
 def with_cheap_factors(plan: Plan) -> Plan:
-    """Add per-channel factors before every row-scaled layer, whatever the goal, if they cost no noticeable time.
+    """Add a per-channel Mul (see factors.py) before the per-token scaled layers that can't be balanced without one.
 
-    A row's largest channel sets its scale. Without balancing, a decoder can meet a goal on average and still be far
-    worse on some tokens.
+    They are added whatever the goal, if together they cost no noticeable time. A token's scale is set by its largest
+    channel, so without balancing a language model can meet a goal on average and still be far worse on some tokens.
     """
     network, readers = plan.network, layers_to_scale(plan)
     if not readers:

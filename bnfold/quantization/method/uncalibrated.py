@@ -1,4 +1,4 @@
-"""Keeps in float the tensors whose range calibration can't show, and those that decide another tensor's size.
+"""Keeps in float the tensors whose range can't be calibrated reliably, and those that decide another tensor's size.
 
 A range is valid only for the input sizes and the branches that the calibration samples ran, but users may run others.
 """
@@ -52,7 +52,7 @@ def keep_uncalibrated_in_float(plan: Plan, calibration: Calibration) -> Plan:
 
 
 def _growing(plan: Plan, calibration: Calibration) -> set[str]:
-    """The quantized tensors whose peak grows a lot when samples are repeated or cropped to another size."""
+    """The quantized tensors whose peak grows a lot when the inputs are tiled or cropped along their dynamic axes."""
     network = plan.network
     split = calibration.split
     readers = plan.all_int8.readers()

@@ -39,7 +39,7 @@ def with_mild_masks(model: Model) -> tuple[Model, int]:
 def _replaces_nan(node: Node) -> bool:
     """Whether a node is the Where(IsNaN(x), 0, x) that PyTorch adds after a Softmax, for rows that are all masked.
 
-    It can be removed because integers have no NaN. It must be, because an NPU can't run IsNaN on 16 bits.
+    An NPU can't run IsNaN on 16 bits, so the node must be removed. That is safe, because integers have no NaN.
     """
     if node.op != "Where":
         return False

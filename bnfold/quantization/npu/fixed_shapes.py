@@ -43,7 +43,10 @@ def with_fixed_inputs(original: Model, options: RunOptions) -> Model:
 
 
 def without_shape_arithmetic(model: Model, feeds: Values, options: RunOptions) -> Model:
-    """A copy with the input and output shapes that `feeds` gives, and all values computed from shapes as constants."""
+    """A copy of a model in which each tensor that is computed only from shapes and constants becomes a constant.
+
+    The values, and the shapes of the model's inputs and outputs, are fixed to those of a run on `feeds`.
+    """
     flow = Dataflow.of(model)
     known = set[str]()  # tensors that depend only on shapes and constants
     wanted = dict.fromkeys(flow.outputs)

@@ -42,7 +42,7 @@ def _as_gelu(now: Round, node: Node) -> Rewrite | None:
 
 
 def _with_a_wider_kernel(now: Round, node: Node) -> Rewrite | None:
-    """Pads the 1 x 1 kernel of a depthwise Conv with many channels to 1 x 3, with zeros."""
+    """Zero-pads the 1 x 1 kernel of a depthwise Conv with many channels to 1 x 3, to avoid a crash in QNN."""
     weights = now.view.constant(node, 1)
     groups = node.attribute("group", 1)
     if groups <= _MOST_CHANNELS_OF_ONE_TAP or weights.size != groups:
@@ -103,7 +103,10 @@ LEFT_CONSTANTS = Pass(nodes_of("Gemm", "MatMul"), _with_the_constant_on_the_righ
 
 
 def _product(view: View, node: Node, depth: int = 2) -> tuple[float, list[str]]:
-    """Express a node's output as a number times some tensors, looking through single-use Mul and Div nodes."""
+    """Write a node's output as c * t1 * t2 * ..., and return the constant c and the names of the tensors.
+
+    It looks upstream through Mul and Div nodes whose results have no other reader.
+    """
     if scaled := scaled_by_number(view, node):
         number, operands = scaled[1], [scaled[0]]
     elif node.op == "Mul":

@@ -187,7 +187,7 @@ def _as_global_pool(now: Round, node: Node) -> Rewrite | None:
 
 
 def _with_stored_constants(now: Round, node: Node) -> Rewrite | None:
-    """Make a layer's float constants initializers of the main graph, so that each name refers to only one tensor."""
+    """Store a layer's float constants as initializers of the main graph, where a name refers to only one tensor."""
     view, root = now.view, now.view.index.root
     computed = {
         name: view.constant(node, position)

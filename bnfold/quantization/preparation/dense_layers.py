@@ -19,7 +19,10 @@ _Label = str | int
 
 
 class _Replacement:
-    """Builds a sequence of nodes that replaces one node. The last gets its output, and the Gemm or MatMul its name."""
+    """Builds a sequence of nodes that replaces one node.
+
+    The last new node takes over the old node's output. The new Gemm or MatMul takes over the old node's name.
+    """
 
     def __init__(self, node: Node) -> None:
         self._old = node
@@ -96,7 +99,7 @@ def _einsum_as_matmul(now: Round, node: Node) -> Rewrite | None:
 
 
 def _labels(view: View, node: Node) -> tuple[list[list[_Label]], list[_Label]]:
-    """The labels of each input's axes, and of the result's."""
+    """Parse an Einsum's equation into the axis labels of each input, and those of the output."""
     left, arrow, right = node.attribute("equation", "").replace(" ", "").partition("->")
 
     def expanded(term: str, hidden_axes: int) -> list[_Label]:
@@ -134,7 +137,10 @@ def _without_leading_ones(now: Round, node: Node) -> Rewrite | None:
 
 
 def _reading_the_table_itself(now: Round, node: Node) -> Rewrite | None:
-    """Rewrite x @ Transpose(table) as a Gemm with `transB`, so that it shares its integers with the table's Gather."""
+    """Rewrite x @ Transpose(table), where `table` is a tied embedding table, as a Gemm with `transB`.
+
+    The Gemm and the embedding's Gather can then share one quantized copy of the table.
+    """
     view = now.view
     transposed = _before_identities(node, node.input(1))
     transpose = node.graph.scope(transposed).producers.get(transposed)

@@ -53,7 +53,7 @@ def sole_producer(node: Node, name: str) -> Node | None:
 
 
 def store(node: Node, values: Array, suffix: str) -> str:
-    """Adds a float32 constant beside a node, and returns its name."""
+    """Adds a float32 constant to the graph that contains `node`, and returns its name."""
     return node.graph.add_constant(InMemory(values, FLOAT), node.output, suffix)
 
 
@@ -63,7 +63,7 @@ def replace_node(node: Node, op_type: str, inputs: Sequence[str]) -> None:
 
 
 def rewiring(view: View, rewire: Callable[[], None]) -> Rewrite:
-    """A rewrite that only changes nodes, and folds nothing."""
+    """Wrap a function that edits the graph as a `Rewrite`, with no folded normalizations to report."""
 
     def with_nothing_folded() -> list[Fold]:
         rewire()

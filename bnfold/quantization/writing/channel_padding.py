@@ -1,8 +1,8 @@
 """Adds channels of zeros where they make onnxruntime's int8 Convs faster. They change no result.
 
-Its fast kernels (mlas/lib/convsym.cpp) need a multiple of 16 channels in a depthwise Conv, and a multiple of 4 input
-channels in a dense one. A depthwise Conv gets its extra channels from the Convs before it, and the Convs after it
-multiply those channels by zero.
+onnxruntime's fast kernels (mlas/lib/convsym.cpp) need a multiple of 16 channels in a depthwise Conv, and a multiple of
+4 input channels in a dense (ungrouped) Conv. A depthwise Conv gets its extra channels from the Convs before it, and the
+Convs after it multiply those channels by zero.
 """
 
 from collections.abc import Iterator
@@ -99,7 +99,7 @@ def input_pad(new: Builder, name: str, rank: int, extra: int) -> NodeProto:
 
 
 def _channel_axis(network: Network, constant: str, tensor: str) -> int | None:
-    """The axis of a constant that broadcasts against a tensor's channels, or None if it is missing or has size 1."""
+    """The axis of `constant` that lines up with the channels of `tensor`, or None if it is the same for all of them."""
     shape = network.array(constant).shape
     axis = len(shape) - len(network.shapes[tensor]) + 1
     return axis if axis >= 0 and shape[axis] > 1 else None

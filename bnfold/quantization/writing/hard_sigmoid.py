@@ -14,9 +14,9 @@ from bnfold.quantization.writing.builder import Builder
 
 
 def hard_sigmoid_as_add(new: Builder, plan: Plan, gate: Step, node: NodeProto, integers: str) -> list[NodeProto]:
-    """Turn `node` into an Add if possible, and return the nodes that must precede it.
+    """Turn the HardSigmoid `node` into an Add if possible, and return the nodes that must precede it.
 
-    `integers` names the quantized tensor behind its input.
+    `integers` is the name of its input in quantized form, before the DequantizeLinear.
     """
     alpha, beta = attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
     bits = plan.placement.bits[gate]

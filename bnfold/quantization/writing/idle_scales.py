@@ -9,7 +9,10 @@ from bnfold.quantization.plan import Plan
 
 
 def layers_without_row_scales(plan: Plan) -> Iterator[tuple[Step, NodeProto]]:
-    """For each float layer ((x * (1 / m)) @ W) * m, yield its last Mul and the node x @ W that replaces that Mul."""
+    """Simplify ((x * (1 / m)) @ W) * m to x @ W in each layer that stays in float.
+
+    Yields pairs: the final Mul by m, and the node x @ W that replaces it.
+    """
     network = plan.network
     for step, layer in network.layers.items():
         if step.op not in DENSE_LAYERS or step in plan.placement.bits or layer.bias:

@@ -4,10 +4,10 @@ Its optimizer looks at the nodes that read the result, and loses the integer ker
 
 - An Add follows a MatMul, and the input's shape is known, even if a user only fixes it at load time. The two become a
   Gemm with a float bias, which dequantizes its weights in every run.
-- A Relu or a Clip follows, and no QuantizeLinear after it does its work.
+- A Relu or a Clip follows, and can't be merged into a QuantizeLinear after it.
 - A QuantizeLinear reads the result, and another node does too.
 
-It has no such rule for Sum. So the Add becomes a Sum, and in the other cases a Sum of one input copies the result.
+The optimizer leaves Sum alone. So the Add becomes a Sum, and in the other cases a Sum of one input copies the result.
 """
 
 from collections import defaultdict
@@ -81,7 +81,11 @@ class _Readers:
 
 
 def _needs_a_copy(readers: _Readers, following: Sequence[NodeProto | None]) -> bool:
-    """Whether the nodes `following` a layer match the second or third case in this module's docstring."""
+    """Whether a layer's output must pass through a one-input Sum for the layer to keep its integer kernel.
+
+    It must if its readers, `following`, are a QuantizeLinear and another node, or a Relu or Clip that onnxruntime can't
+    merge into a QuantizeLinear.
+    """
     if len(following) > 1 and any(map(_quantizes, following)):
         return True
     clamp = _only_reader(following)

@@ -1,4 +1,8 @@
-"""Restores the original's outputs in a quantized model, together with any plugin nodes that were removed."""
+"""Restores the original's outputs in a quantized model, and any plugin nodes at its end.
+
+Plugins are operators that onnxruntime lacks, such as TensorRT's NMS. They are cut off before quantizing, so that the
+rest of the model can be run.
+"""
 
 from bnfold.graph.index import Index
 from bnfold.graph.model import Model
@@ -8,7 +12,10 @@ from bnfold.quantization.preparation.steps import with_opset
 
 
 def with_original_outputs(quantized: Model, original: PluginEnd) -> Model:
-    """A copy with the original's plugin nodes and outputs. Outputs that were added for measuring are removed."""
+    """A copy with the original's outputs, and with the plugin nodes that were cut off before quantizing.
+
+    Outputs that were added for measuring are removed.
+    """
     model = quantized.editable_copy()
     graph = model.proto.graph
     if original.steps:
@@ -22,7 +29,7 @@ def with_original_outputs(quantized: Model, original: PluginEnd) -> Model:
 
 
 def _at_opset(end: Model, opset: int) -> GraphProto:
-    """The removed steps as a self-contained graph, converted to the quantized model's opset if necessary."""
+    """The nodes that were cut off the model's end, as a self-contained graph, upgraded to `opset` if necessary."""
     is_standard = any(node.domain in STANDARD_DOMAINS for node in end.proto.graph.node)
     if is_standard and standard_opset(end.proto) < opset:
         return with_opset(end, opset).graph
