@@ -82,7 +82,8 @@ def _verdict(result: FuseResult) -> str:
 def _equalizing_verdict(result: FuseResult) -> str:
     """A sentence on whether equalizing helped.
 
-    With per-tensor int8 weights, each doubling of the spread costs a bit.
+    A layer's spread is its largest channel range over the median one. With per-tensor int8 weights, each doubling of
+    the spread costs one bit of precision.
     """
     gains = [log2(layer.folded.spread / layer.equalized.spread) for layer in result.ranges if layer.equalized]
     helped, did_not_help = ("helped", "did not help") if result.is_applied else ("would help", "would not help")
@@ -107,7 +108,7 @@ def _median_spread(ranges: Sequence[Ranges], stage: int) -> float:
 
 
 def _facts(result: FuseResult, check: Description) -> Iterator[Fact]:
-    """The lines of the terminal's summary, each under its heading."""
+    """Yield the entries of the terminal's summary. Each is a heading, such as "Folded", with its lines."""
     is_applied, before, after = result.is_applied, result.before, result.after
     folds = limited([*_fold_lines(result, verbose=False)], _MOST_KINDS, "kind")
     yield Fact("Folded" if is_applied else "Would fold", folds, verbose_lines=[*_fold_lines(result, verbose=True)])
@@ -189,7 +190,10 @@ def _gain(suggestion: Suggestion) -> str:
 
 
 def _kept_fact(heading: str, kept: Sequence[Kept]) -> Fact:
-    """The summary's lines on the kept nodes: each reason with its hint and an example, or with -v every node."""
+    """The summary's entry for the nodes that were not folded.
+
+    It gives each reason with a hint and one example node. With -v, it lists every node.
+    """
     groups = _by_reason(kept)
     lines, verbose_lines = list[str](), list[str]()
     for position, group in enumerate(groups):
@@ -266,7 +270,10 @@ def _spread_section(result: FuseResult) -> Section:
 
 
 def _spread_plot(result: FuseResult, stages: Sequence[str]) -> tuple[list[str], Plot]:
-    """Plots each layer's spread at each stage, and says what the plot shows."""
+    """Return a caption and a plot of each layer's spread: its largest channel range over the median one.
+
+    `stages` names the versions of the model to plot: the original, the folded one and any equalized one.
+    """
     # The stages before and after the last step.
     old, new = len(stages) - 2, len(stages) - 1
 

@@ -1,7 +1,8 @@
 """Runs the folding passes in rounds, until nothing changes.
 
-Each fold lowers one of these counts, in order of priority: normalizations, nodes, and layer normalizations that still
-have a scale or shift. So the rounds always end, and every node that stays has been tried in the final graph.
+The rounds always end, because each fold makes progress. It lowers the number of normalizations or, failing that, the
+number of nodes or, failing that, the number of layer normalizations with a scale or shift. The last round changes
+nothing, so every remaining node has been tried in the final graph.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +25,7 @@ from bnfold.graph.model import Model
 def fold_model(model: Model, options: FoldOptions, always_advise: bool = False) -> FoldOutcome:
     """Fold the model in place, and report what changed.
 
-    If a node stays, or with `always_advise`, also look for flags that would fold more.
+    If a normalization can't be folded, or with `always_advise`, also look for flags that would fold more.
     """
     index = Index(model, options.freeze_initializers)
     view = View(index, options.exclude)
@@ -79,7 +80,7 @@ def _equalizer(view: View, options: FoldOptions, log: FoldLog) -> Callable[[], N
 
 
 def _repeat(passes: Sequence[Pass], current: Round) -> Round:
-    """Run rounds until one changes nothing, and return that one."""
+    """Run the passes in rounds until a round changes nothing, and return that last round."""
     obstacles = current.log.obstacles
     while True:
         current.failures = FailureCache(obstacles)

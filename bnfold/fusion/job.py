@@ -41,7 +41,10 @@ def require_matches_in_any(flag: str, globs: Sequence[str], models: Iterable[Pat
 
 
 def folded_versions(path: Path) -> Iterator["Model"]:
-    """Yield a model folded, then also equalized in both ways: the forms that a user may have given to a quantizer."""
+    """Yield the model as `fuse` makes it by default, with --equalize, and with --equalize-activations.
+
+    A user may have given any of these to a quantizer.
+    """
     from bnfold.fusion.driver import fold_model
     from bnfold.graph.io.read import load
 

@@ -1,4 +1,4 @@
-"""Records what was folded, what stayed and how the weights' ranges changed, and builds the result from that."""
+"""Records which nodes were folded, which were not, and how the weights' ranges changed, and builds the result."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -112,7 +112,7 @@ class FoldLog:
         )
 
     def close(self, chains: Chains, options: FoldOptions, always_advise: bool) -> FoldOutcome:
-        """Build the outcome, once all passes have run."""
+        """Build the `FoldOutcome` from the log, once all passes have run."""
         promising = self._promising_flags(chains, options) if always_advise or self.obstacles else {}
         ranges = self._ranges_seen.ranges()
         warnings = self._warnings if options.equalizes else spread_warnings(ranges)
@@ -129,7 +129,7 @@ class FoldLog:
     def _promising_flags(self, chains: Chains, options: FoldOptions) -> dict[str, FoldOptions]:
         """The unused flags that might fold more, each with the options that would turn it on.
 
-        This also sets the reason `branches` for each kept node that --merge-branches would remove.
+        As a side effect, each unfolded node that --merge-branches would remove gets the reason code `branches`.
         """
         view = self._view
         merges = [] if options.merge_branches else list(branches.possible_merges(view, chains))

@@ -1,4 +1,4 @@
-"""Lists the nodes around a normalization that stays, and marks those that block its fold."""
+"""Lists the nodes around a normalization that could not be folded, and marks those that block the fold."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Literal
@@ -14,7 +14,7 @@ _STEPS = 3
 def neighbours(
     view: View, nodes: Sequence[Node], position: int, blockers: Collection[Node | str]
 ) -> tuple[Neighbour, ...]:
-    """List a normalization's nodes, a few nodes before and after them, and any blockers further away.
+    """List the nodes that make up a normalization, a few nodes before and after, and any blockers further away.
 
     The first of `nodes` reads its data at input `position`.
     """
@@ -58,7 +58,7 @@ def _path(
 ) -> Iterator[Node | str]:
     """Follow one path for a few nodes, toward a blocker where there is a choice.
 
-    If the graph ends first, the last item is the name of its input or output.
+    If the path reaches a graph input or output first, the last item is that tensor's name.
     """
     for _ in range(_STEPS):
         choices = [node for name in names for node in nodes_at(name)]

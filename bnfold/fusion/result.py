@@ -93,9 +93,9 @@ class Equalization:
 
 @dataclass(frozen=True)
 class Span:
-    """The smallest, median and largest range among a layer's output channels.
+    """The smallest, median and largest of a layer's channel ranges (each output channel's largest absolute weight).
 
-    A channel's range is its largest absolute weight. Channels that are all zero are left out.
+    Channels that are all zero are left out.
     """
 
     smallest: float

@@ -1,4 +1,4 @@
-"""The steps of `fuse`: read, fold, check the limits, write, verify, and move the file into place."""
+"""The steps of `fuse`: read, fold, check --max-left and --max-kept, write, verify, and move the file into place."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack

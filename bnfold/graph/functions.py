@@ -91,7 +91,7 @@ class Functions:
         return [function for key, function in self._by_key.items() if key not in self.expanded]
 
     def settle(self, inlined: list[FunctionProto]) -> None:
-        """Import the domains that inlined bodies use, and drop the functions that inlining left uncalled."""
+        """Add the inlined functions' opset imports to the model, and drop the functions that are no longer called."""
         model = self._model
         imported = {domain_of(opset.domain) for opset in model.opset_import}
         for function in inlined:

@@ -32,7 +32,8 @@ Use = tuple["Node", int]
 class Node:
     """An editable node.
 
-    Its `position` sorts it among its graph's nodes, and is a tuple so that insertions fit between.
+    `position` is its sort key within the graph. It is a tuple, so that a new node can be placed between two others
+    without renumbering them.
     """
 
     __slots__ = ("call", "changed", "graph", "inputs", "op", "outputs", "position", "proto", "removed", "subgraphs")
@@ -202,7 +203,7 @@ class Graph:
 
     @cached_property
     def names_in_subgraphs(self) -> set[str]:
-        """The names that subgraphs define for themselves. No tensor that is visible to them may have one."""
+        """The names that this graph's subgraphs define. ONNX forbids them for any outer tensor that they can see."""
         inner = [graph for node in self.original_nodes for graph in node.subgraphs]
         return set[str]().union(
             *(subgraph.names_in_subgraphs | {*subgraph.producers, *given_names(subgraph.proto)} for subgraph in inner)
@@ -211,7 +212,8 @@ class Graph:
     def is_overridable(self, name: str) -> bool:
         """Whether a caller may feed another value for an initializer.
 
-        In a subgraph, the owning node feeds every input, even if initializers are frozen.
+        It may if the initializer is also a graph input, unless --freeze-initializers is given. That flag doesn't apply
+        to a subgraph, whose inputs are always fed by its Loop or Scan.
         """
         return name in self.inputs and (self.owner is not None or not self.index.freezes_initializers)
 
@@ -298,7 +300,7 @@ class Graph:
     def rename(self, old: str, new: str | None = None, *, same_shape: bool = True) -> None:
         """Rename a tensor at its producer and its consumers, to `new` or to a fresh name.
 
-        Used when its value changes.
+        A tensor is renamed whenever its value changes, so that a name never stands for two different values.
         """
         new = new or self.index.derived(old, "bnfold")
         self.set_output(self.producers[old], new, self.producers[old].outputs.index(old))
@@ -347,7 +349,7 @@ class Graph:
         return inlined
 
     def _write_nodes(self) -> list[FunctionProto]:
-        """Write the nodes in order, with each function call restored whose body was not edited."""
+        """Write the nodes in order. If an inlined function body was not edited, write the original call instead."""
         protos, restored = [], None
         inlined: dict[Call, FunctionProto] = {}
         for node in sorted(self.nodes, key=attrgetter("position")):

@@ -13,7 +13,7 @@ _LOADING = Lock()
 
 
 class _Importer:
-    """An import hook that gives the loaded module to a later `import onnx`.
+    """An import hook that makes a later `import onnx` reuse the compiled module that is already loaded.
 
     A process can initialize the module only once. An entry in `sys.modules` is not enough, because the module would
     then not be set as an attribute of `onnx`.

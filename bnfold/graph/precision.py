@@ -41,14 +41,14 @@ class Precision:
     rounded: frozenset[str] = frozenset()
 
     def value(self, value: Any) -> Any:
-        """Convert an array, or a list of arrays, to float32 if its type is among the widened ones."""
+        """Convert an array, or a list of arrays, to float32 if its type is in `self.widened`."""
         if isinstance(value, list):
             return [self.value(element) for element in value]
         narrow = self.widened and isinstance(value, np.ndarray) and elem_type_of(value) in self.widened
         return as_float32(value) if narrow else value
 
     def constant(self, name: str, values: Array) -> Array:
-        """A constant's values after widening, saturation and `adjust`."""
+        """A constant's values for this run: converted to float32, clamped and adjusted, as this object's fields ask."""
         stored_type = elem_type_of(values)
         if stored_type not in FLOATS:
             return values

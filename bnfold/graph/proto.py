@@ -1,8 +1,8 @@
 """ONNX's protobuf classes, and small helpers over them.
 
-`import onnx` takes longer than fusing a typical network, and only the reference evaluator needs it. The message
-classes are one generated file that depends on protobuf alone, so that file is loaded by itself.
-protobuf keeps one class per message: they are the very classes that `onnx` exports.
+`import onnx` takes longer than fusing a typical network, and only the reference evaluator needs it. The message classes
+are one generated file that depends on protobuf alone, so that file is loaded by itself. protobuf creates each message
+class only once, so these are the same class objects that `onnx` exports.
 """
 
 import sys
@@ -113,7 +113,7 @@ def set_attribute(node: NodeProto, name: str, value: str | float | list[float] |
 
 
 def set_tensors(node: NodeProto, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-    """Replace a node's inputs and outputs. Its sharding specs, which name them too, follow by position."""
+    """Replace a node's inputs and outputs, and update their names in its multi-device sharding specs, if it has any."""
     names = (
         dict(zip(node.input, inputs, strict=False)) | dict(zip(node.output, outputs, strict=False))
         if node.device_configurations

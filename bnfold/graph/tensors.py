@@ -79,7 +79,7 @@ class Tensor(ABC):
         """The values in the tensor's own type. Callers must not change them."""
 
     def wide(self) -> Array:
-        """The values in the working type, which is float32 for 16-bit floats. Edited values are not rounded yet."""
+        """The values, with 16-bit floats widened to float32. Edited values are not yet rounded to the tensor's type."""
         return self.array().astype(working_type(self.elem_type), copy=False)
 
     def blocks(self) -> Iterator[Block]:
@@ -140,7 +140,7 @@ class Stored(Tensor):
 
 
 class Mapped(Stored):
-    """A memory-mapped tensor. Its readers share one mapping while any holds it, so each page faults only once."""
+    """A memory-mapped tensor. The mapping is reused while any reader still holds it, to avoid repeated page faults."""
 
     _mapping: "weakref.ref[Array] | None" = None
 

@@ -1,7 +1,7 @@
 """Reference normalization kernels in pure NumPy.
 
-Data is float32, float64, float16 or bfloat16. Arithmetic and statistics are float32, or float64 when any
-argument is. `out` receives the first result, and may be the input itself.
+Data is float32, float64, float16 or bfloat16. Arithmetic and statistics are float64 if any argument is float64, and
+float32 otherwise. `out` receives the main result (the first, if there are several), and may be the input itself.
 """
 
 from bnfold.kernels._batch import batch_norm, batch_norm_backward, batch_norm_train

@@ -37,7 +37,10 @@ def optional(name: str, value: ArrayLike | None, shape: tuple[int, ...], default
 
 
 def widened(data: Array, *parameters: Array) -> tuple[DType, list[Array]]:
-    """Returns the type to compute in, and the parameters cast to it: float64 if any array is, and else float32."""
+    """Returns the type to compute in, and the parameters cast to it.
+
+    That type is float64 if the data or any parameter is float64, and float32 otherwise.
+    """
     wide = any(array.dtype.name == "float64" for array in (data, *parameters))
     work = np.dtype(np.float64 if wide else np.float32)
     return work, [array.astype(work, copy=False) for array in parameters]
@@ -58,7 +61,10 @@ def deviation(var: Array, epsilon: float) -> Array:
 
 
 def destination(out: Array | None, dtype: DType, *inputs: Array) -> Array:
-    """Returns the array for the result: a new one, or else `out`, checked against the inputs' shape and memory."""
+    """Returns the array to write the result to: `out` if it is given, and otherwise a new one.
+
+    `out` must have this type and the first input's shape. It may be one of the inputs, but must not partly overlap one.
+    """
     shape = inputs[0].shape
     if out is None:
         return np.empty(shape, dtype)

@@ -115,7 +115,10 @@ def batch_norm_backward(
     axis: int = 1,
     out: Array | None = None,
 ) -> Gradients:
-    """Gradients of `batch_norm_train`, through the batch statistics that it returned."""
+    """Gradients of `batch_norm_train`. `mean` and `var` are the batch statistics that it returned.
+
+    The gradient for `x` includes the effect of `x` on those statistics.
+    """
     x = arguments.tensor("x", x)
     dy = arguments.shaped("dy", arguments.tensor("dy", dy, (x.dtype.name,)), x.shape)
     axis = arguments.channel_axis(axis, "x", x)

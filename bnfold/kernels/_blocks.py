@@ -13,7 +13,7 @@ Index = tuple[slice, ...]
 
 
 def blocks(shape: tuple[int, ...], *, whole_rows: bool = False) -> Iterator[Index]:
-    """Yields indices that cut a tensor into blocks of its own rank. `whole_rows` never cuts the last axis.
+    """Yields tuples of slices that cut a tensor into blocks. With `whole_rows`, the last axis is never cut.
 
     The blocks depend on the shape alone, so the results don't depend on the memory layout.
     """
@@ -34,7 +34,7 @@ def blocks(shape: tuple[int, ...], *, whole_rows: bool = False) -> Iterator[Inde
 
 
 def along(vector: Array, axis: int, rank: int) -> Array:
-    """Reshapes a per-channel vector, so that a slice of its first axis broadcasts against a block."""
+    """Reshapes a per-channel vector to [C, 1, ..., 1], so that it broadcasts along `axis` of a tensor of this rank."""
     return vector.reshape(-1, *[1] * (rank - axis - 1))
 
 
@@ -62,6 +62,6 @@ class Scratch:
 
 
 def store(values: Array, block: Array) -> None:
-    """Copies values into a block, with a cast, unless they are already there."""
+    """Copies `values` into `block`, with a cast. Does nothing if they are the same array."""
     if values is not block:
         np.copyto(block, values, casting="unsafe")

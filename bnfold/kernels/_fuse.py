@@ -47,7 +47,7 @@ def fuse_conv(
 ) -> FusedConv:
     """Folds a batch normalization into a layer, and returns the new weights and bias.
 
-    `axis` is the output channels'.
+    `axis` is the axis of `weights` that holds the output channels.
     """
     weights = arguments.tensor("weights", weights)
     axis = arguments.channel_axis(axis, "weights", weights)

@@ -1,4 +1,4 @@
-"""Layer and RMS normalization over the last axis, with the options of oneDNN's reference."""
+"""Layer and RMS normalization over the last axis, with the same options as the oneDNN library's layer normalization."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""Limits on the scales: no value may overflow or underflow its type, and no Clip may change its effect."""
+"""Limits the factors by which equalization may scale the channels.
+
+No scaled value may overflow or underflow its type, and each Clip must still clip the same elements.
+"""
 
 from collections.abc import Container, Mapping
 
@@ -23,7 +26,7 @@ _MOST_COLOURS = 4
 
 
 def element_types(view: View, network: ChannelNetwork) -> dict[int, Array]:
-    """For each floating-point type, a mask of the scales that apply to a tensor of that type."""
+    """Map each floating-point type to a boolean mask over all scales, true for those used in a tensor of that type."""
     found = {elem_type: np.zeros(network.scale_count, bool) for elem_type in FLOATS}
     for name, channels in network.tensors.items():
         found.get(view.shapes.elem_type(view.index.root, name), found[FLOAT16])[network.scale_of[channels]] = True
@@ -31,7 +34,7 @@ def element_types(view: View, network: ChannelNetwork) -> dict[int, Array]:
 
 
 def are_powers_of_two(types: Mapping[int, Array]) -> Array:
-    """A mask of the scales that must be powers of two: those of 16-bit tensors.
+    """A boolean mask of the scales that must be powers of two, because they multiply float16 or bfloat16 tensors.
 
     Any other scale would round the weights again, which adds an error comparable to int8's.
     """
@@ -82,16 +85,17 @@ def within_types(
 
 
 def _is_largest(lines: Array, magnitudes: Array) -> Array:
-    """Which magnitudes are the largest of their row or column, and not zero."""
+    """A mask of the nonzero magnitudes that are the largest in their row (or column), whose index is in `lines`."""
     maxima = np.zeros(lines.max() + 1)
     np.maximum.at(maxima, lines, magnitudes)
     return np.asarray((magnitudes == maxima[lines]) & (magnitudes > 0))
 
 
 def limits_without_extra_nodes(view: View, network: ChannelNetwork, may_prove: bool) -> dict[Crossing, ScaleLimits]:
-    """The limits on each crossing's scales if no node is added for it.
+    """For each activation that restricts scaling (a `Crossing`), the limits on its scales if the graph is unchanged.
 
-    Clip(s * x, 0, c) = s * Clip(x, 0, c)  for a channel whose x and s * x both stay below c, whatever the input.
+    In general the scales must then be 1. With `may_prove`, range analysis may free some channels of a Clip:
+    if x and s * x both stay below c for every input, then Clip(s * x, 0, c) = s * Clip(x, 0, c).
     """
     graph, found = view.index.root, {}
     has_clip = any(crossing.ceiling for crossing in network.crossings)
@@ -116,7 +120,7 @@ def narrowed(
     without_nodes: Mapping[Crossing, ScaleLimits],
     added_nodes: Container[Crossing],
 ) -> ScaleLimits:
-    """Tighten the limits at each crossing that gets no added node."""
+    """Intersect `limits` with the limits in `without_nodes`, for each `Crossing` that is not in `added_nodes`."""
     low, high = limits.low.copy(), limits.high.copy()
     for crossing, at_crossing in without_nodes.items():
         if crossing not in added_nodes:
@@ -132,7 +136,8 @@ def below_saturation(network: ChannelNetwork, logs: Array, limits: ScaleLimits) 
 
         |W[o, 2k] + W[o, 2k + 1]| <= max |W|,  with the kernel in channels-last order.
 
-    One row that meets this already gets a fixed scale, at which it sets max |W|.
+    To hold max |W| steady, one output channel that already meets this gets a fixed scale, at which its largest weight
+    is max |W|. A layer without such a channel gets no new limits.
     """
     low, high = limits.low.copy(), limits.high.copy()
     for layer in network.layers:

@@ -13,7 +13,7 @@ from bnfold.graph.tensors import Tensor
 
 
 class Entries(NamedTuple):
-    """Some (output, input) positions of a layer's weights, each with the absolute maximum over its kernel."""
+    """A sparse selection from a layer's weights: (output, input) index pairs, and the largest |weight| of each pair."""
 
     outputs: Array
     inputs: Array
@@ -22,7 +22,7 @@ class Entries(NamedTuple):
 
 @dataclass(frozen=True)
 class Matrix:
-    """A layer's weights in the common four-axis form."""
+    """A layer's weights, viewed as [groups, outputs per group, inputs per group, taps]."""
 
     # Reads the weights again on each call, so that only one layer's are in memory.
     read: Callable[[], Array]
@@ -53,9 +53,10 @@ class Matrix:
 
 
 def over_taps(function: np.ufunc, weights: Array) -> Array:
-    """Reduce weights over their taps, several times faster than NumPy reduces so short an axis.
+    """Reduce weights over their last axis, the kernel taps, with a loop.
 
-    With one tap, the result may share the weights' memory.
+    On such a short axis, this is several times faster than `function.reduce`. With one tap, the result may share the
+    weights' memory.
     """
     if weights.shape[-1] == 1:
         return np.ascontiguousarray(weights[..., 0])
@@ -76,9 +77,9 @@ def backward(matrix: Array, values: Array) -> Array:
 
 
 def strongest(weights: Array, input_scales: Array, output_scales: Array) -> Entries:
-    """The entries at which |W[o, i]| * s[o] / s[i] is largest in each row and in each column.
+    """Find the largest scaled weight, |W[o, i]| * s[o] / s[i], of each row and of each column.
 
-    The layer's largest scaled weight is among them.
+    The result has their positions and their unscaled magnitudes. It includes the layer's largest scaled weight.
     """
     maxima = over_taps(np.maximum, np.abs(weights))
     groups, height, width = maxima.shape

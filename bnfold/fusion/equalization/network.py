@@ -1,7 +1,7 @@
 """A model as equalization sees it: numbered channels, and the steps that compute them.
 
-Each new channel gets a number, and a tensor that only rearranges channels reuses their numbers. So one array, with a
-value for each number, describes the whole model.
+Every channel that a node computes gets a number that is unique in the model. A node that only rearranges channels
+reuses their numbers. So one array, indexed by these numbers, can hold a value for every channel of the model.
 """
 
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class LinearStep:
 
 @dataclass(eq=False)
 class Pointwise:
-    """An elementwise step, `outputs = function(operands)`. The function works on a row of values for each channel."""
+    """An elementwise step, `outputs = function(operands)`. The function takes arrays of shape [channels, samples]."""
 
     node: Node
     operands: list[Array]
@@ -44,14 +44,14 @@ class Pointwise:
 
 @dataclass(eq=False)
 class Crossing:
-    """A place where a scale can move freely across an activation only if the graph is changed.
+    """A place next to a Clip or a hard-swish where the graph must be changed to allow arbitrary channel scales.
 
-    The kinds, and the change that each needs:
+    These activations don't commute with scaling: f(s * x) differs from s * f(x). Each `kind` needs its own change:
 
     ceiling: add a Min after the Clip `node`, to give each channel its own upper bound.
     entry:   add a Div after `node`, to remove the scale before a hard-swish.
     exit:    add a Div after the hard-swish `node`, to apply a scale.
-    factor:  make the scalar that `node` applies to a hard-swish per channel. This adds no node.
+    factor:  `node` multiplies or divides a hard-swish by a scalar. Replace that with a per-channel constant.
     """
 
     kind: Literal["ceiling", "entry", "exit", "factor"]

@@ -4,8 +4,11 @@ Each quantized tensor, of weights or of activations, adds one term:
 
     step^2 / 12 * sum over groups of (sum over o of sensitivity[o] / s[o]^2) * (sum over i of energy[i] * s[i]^2)
 
-`step` is the quantization scale. For weights it is max(|W[o, i]| * s[o] / s[i]) / 127. For an activation it is the sum
-of the maxima on both sides of zero, over 255, and there is no i. The total is convex in log s.
+o and i run over a layer's output and input channels. `sensitivity` is how much a channel's noise affects the model's
+outputs, and `energy` is an input's mean square, with extra weight on its mean.
+
+`step` is the quantization scale. For weights it is max(|W[o, i]| * s[o] / s[i]) / 127. For an activation it is the
+width of its range, including zero, over 255, and the sum over i is 1. The total is convex in log s.
 """
 
 from collections.abc import Iterator, Sequence
@@ -37,9 +40,9 @@ class ScaleLimits(NamedTuple):
 
 
 class NoiseTerm(NamedTuple):
-    """The noise from quantizing one tensor, as the parts of the module's formula.
+    """The noise from quantizing one tensor, held as the parts of the formula at the top of this module.
 
-    `outputs` and `inputs` hold channel numbers. They, `sensitivity` and `energy` have a row for each group.
+    `outputs` and `inputs` hold channel numbers. All fields except `maxima` have the shape [groups, channels per group].
     """
 
     maxima: list[Entries]
@@ -85,7 +88,7 @@ class _Runs:
 
 
 class _ScaleIndices:
-    """Maps each of many values to the index of its scale, to gather from the scales and to sum by scale."""
+    """An index array that says which scale belongs to each element of a long array, for gathers and scatter-adds."""
 
     def __init__(self, numbers: Array, count: int) -> None:
         self._numbers, self._count = numbers, count
@@ -96,7 +99,7 @@ class _ScaleIndices:
         return by_scale.take(self._numbers, mode="wrap")  # the mode that checks no index
 
     def sums(self, values: Array) -> Array:
-        """The sum of the values of each scale. The pinned scale gets 0."""
+        """For each scale, sum the elements of `values` that belong to it. Scale 0, which is fixed at 1, gets 0."""
         totals = np.zeros(self._count + _SPARE_BINS)
         np.add.at(totals, self._bins, values)
         return totals[: self._count]
@@ -162,8 +165,8 @@ class NoiseModel:
     def minimize(self, logs: Array, limits: ScaleLimits, steps: int) -> Array:
         """Minimize the noise within the limits, starting from `logs`, and return the new log scales.
 
-        Each step adds log(up / down) / (2 * order) to log s, with momentum. That is stable, because no gradient grows
-        faster than s^order.
+        Each iteration adds log(up / down) / (2 * p) to log s, with momentum. `up` and `down` come from `at`, and p is
+        the order of the norm that approximates a maximum. This is stable, because no gradient grows faster than s^p.
         """
         logs = logs.clip(*limits)
         velocity = np.zeros(self._count)
@@ -176,6 +179,9 @@ class NoiseModel:
 
 
 def _without_zeros(maximum: Entries) -> Entries:
-    """Drop zeros, which are most of a Relu's negative side. The first entry stays, so that none is empty."""
+    """Drop the entries of magnitude zero, which are common on the negative side of a Relu's range.
+
+    The first entry is always kept, so that the result is never empty.
+    """
     kept = (maximum.magnitudes > 0) | (np.arange(len(maximum.magnitudes)) == 0)
     return Entries(*(field[kept] for field in maximum))

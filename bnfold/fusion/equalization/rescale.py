@@ -20,7 +20,10 @@ from bnfold.paths import EQUALIZED
 
 
 def plan_rescale(view: View, network: ChannelNetwork, scales: Array, added_nodes: Collection[Crossing]) -> Rewrite:
-    """Plan to multiply each channel by its value in `scales`, and to add a node at each of `added_nodes`."""
+    """Plan to multiply each channel by its value in `scales`.
+
+    `added_nodes` lists the places next to activations that get an extra Min or Div.
+    """
     plan = FoldPlan(view)
     # Each tensor's scale at its consumers, and at its producer. They differ where a node is added in between.
     as_read = {name: scales[channels] for name, channels in network.tensors.items()}
@@ -53,7 +56,10 @@ def _times(scales: Array) -> Affine:
 
 
 def _rescale_layer(plan: FoldPlan, layer: LinearStep, scales: Array, as_read: dict[str, Array], after: Array) -> None:
-    """Plan new weights for a layer, which undo the scales of its inputs and apply the scales `after` to its outputs."""
+    """Plan new weights for a layer, so that it accepts scaled inputs and produces scaled outputs.
+
+    `as_read` maps each tensor to its scales as its consumers see them. `after` holds the scales of the layer's outputs.
+    """
     view, node = plan.view, layer.node
     before = scales[layer.inputs]
     plan.layers.append(node)
@@ -93,9 +99,9 @@ def _append_min(view: View, clip: Node, ceilings: Array) -> None:
 
 
 def _append_factor(view: View, node: Node, made: Array, read: Array) -> None:
-    """Add a Div after a node, from the scale that it produces (`made`) to the one that its consumers expect (`read`).
+    """Add a Div after a node, to convert its output from the channel scales `made` to the scales `read`.
 
-    The side whose scale is 1 keeps the tensor's name.
+    Either the Div's input or its output is unscaled, and that tensor keeps the original name.
     """
     graph, name = node.graph, node.output
     divisors = _constant(view, node, made / read)

@@ -1,6 +1,6 @@
 """Shrinks each channel's scale a little, to the value at which its weights have the least int8 rounding error.
 
-The float model still computes the same.
+Like any other choice of scales, this leaves the float model's outputs unchanged.
 """
 
 import numpy as np
@@ -25,7 +25,7 @@ def rounding_costs(weights: Array, shrinks: Array, mean: Array, variance: Array)
 
     e = round(t * W) / t - W,  cost = (e @ mean)^2 + (e summed over taps)^2 @ variance / 2 + e^2 @ variance / 2
 
-    Neighbouring pixels are alike, so the summed error of a kernel counts as much as those of its single taps.
+    The last two terms average two cases: the pixels under a kernel are all equal, or they are independent.
     """
     groups, height = weights.shape[:2]
     if len(shrinks) > 1:
@@ -43,9 +43,10 @@ def rounding_costs(weights: Array, shrinks: Array, mean: Array, variance: Array)
 def with_best_rounding(
     network: ChannelNetwork, logs: Array, limits: ScaleLimits, statistics: Statistics, fixed: Array
 ) -> Array:
-    """Shrink each log scale that is not `fixed` to where its weights round best.
+    """Return the log scales, each lowered a little to minimize the rounding error of its channel's weights.
 
-    Layers are visited in topological order, and the first one that produces a channel chooses its scale.
+    The scales in the mask `fixed` don't change. Layers are visited in topological order, and a scale that several
+    layers share is chosen by the first.
     """
     logs, done = logs.copy(), fixed.copy()
     done[network.scale_of[UNTRACKED]] = True
@@ -60,7 +61,7 @@ def with_best_rounding(
 
 
 def _best_shrinks(layer: LinearStep, before: Array, after: Array, room: Array, statistics: Statistics) -> Array:
-    """The log of the best shrink factor for each output channel, which lowers its log scale by at most `room`."""
+    """For each output channel, the change to its log scale, from `-room` to 0, with the least rounding noise."""
     groups, height = layer.matrix.shape[:2]
     # Taps outermost, so that a sum over them adds whole planes.
     weights = np.moveaxis(np.moveaxis(layer.matrix.read(), 3, 0).astype(np.float32, order="C"), 0, 3)

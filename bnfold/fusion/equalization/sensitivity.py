@@ -14,7 +14,10 @@ _FLOOR = 1e-3
 
 
 def sensitivities(network: ChannelNetwork, statistics: Statistics) -> Array:
-    """For each channel, the noise-to-signal ratio at the model's outputs that noise of variance 1 in it causes."""
+    """Predict each channel's sensitivity to noise.
+
+    That is the noise-to-signal ratio at the model's outputs when noise of variance 1 is added to the channel.
+    """
     sensitivity = np.zeros(network.count)
     for step in reversed(network.steps):
         after, variance = sensitivity[step.outputs], statistics.variance[step.outputs]
@@ -33,7 +36,7 @@ def before_layer(layer: LinearStep, after: Array, input_variance: Array, output_
     """Propagate sensitivities g backward through a layer: g[i] = c * sum over o of W[o, i]^2 * g[o].
 
     This treats the inputs as independent, which they are not. The factor c keeps the noise-to-signal ratio the same on
-    both sides of the layer, so that the error doesn't grow with depth.
+    both sides of the layer, so that the error of this approximation doesn't grow with depth.
     """
     before = backward(over_taps(np.add, np.square(layer.matrix.read())), after)
     return np.asarray(before * (after @ output_variance + _TINY) / (before @ input_variance + _TINY))

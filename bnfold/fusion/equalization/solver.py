@@ -1,4 +1,4 @@
-"""Finds the scales, and the activations that are worth an extra node."""
+"""Finds the channel scales with the least noise, and decides which activations get an extra Min or Div."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Set
@@ -36,7 +36,10 @@ class Solver:
         self._add_strongest_entries()
 
     def solve(self, limits: ScaleLimits, added_nodes: Set[Crossing], rounds: int) -> None:
-        """Minimize the noise within the limits, and look `rounds` times for weights that have become a maximum."""
+        """Minimize the noise within the limits, and update `logs`.
+
+        Then, `rounds` times, find the largest weights under the new scales and minimize again.
+        """
         for _ in range(rounds):
             self.logs = NoiseModel(self._network, self._terms(added_nodes)).minimize(self.logs, limits, _STEPS)
             self._add_strongest_entries()
@@ -50,8 +53,8 @@ class Solver:
     ) -> set[Crossing]:
         """Choose the crossings that are worth an extra node.
 
-        This starts with a node at every crossing, and drops each one whose removal adds less than `least_gain`, as a
-        share of the total noise.
+        This starts with an extra node at every crossing. It keeps a node only if the predicted noise would be higher
+        without it by more than `least_gain`, a fraction of the total.
         """
         network = self._network
         added_nodes = set(without_nodes)
@@ -101,7 +104,7 @@ class Solver:
 
 
 def _terms_of_crossings(network: ChannelNetwork, terms: list[NoiseTerm]) -> dict[Crossing, list[int]]:
-    """The terms that depend on a crossing's scales, or on its added node."""
+    """Map each crossing to the indices of the noise terms that depend on its scales, or on the node added for it."""
     crossings_at: dict[int, set[Crossing]] = defaultdict(set)
     for crossing in network.crossings:
         for scale in set(network.scale_of[crossing.channels].tolist()) - {0}:

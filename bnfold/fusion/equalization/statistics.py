@@ -1,7 +1,7 @@
 """Predicts the distribution of each channel without data.
 
-A channel is represented by equally likely values and its two extremes. A layer's output is taken to be normal, and a
-pointwise step applies its function to the values.
+A channel is represented by a few sample values: evenly spaced quantiles, and a minimum and a maximum. A layer's output
+is taken to be normally distributed, and an elementwise step applies its function to the sample values.
 """
 
 from collections.abc import Callable, Mapping

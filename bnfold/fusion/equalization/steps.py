@@ -60,7 +60,7 @@ def plan_equalization(view: View, recorded: Mapping[str, Normal], options: FoldO
 
 
 def activations_to_cross(view: View) -> int:
-    """Estimate how many Relu6 or hard-swish activations a scale can cross freely only with --equalize-activations."""
+    """Estimate the number of Relu6 or hard-swish activations, which limit the scales without --equalize-activations."""
     clips = (
         clip_bounds(view.constants, node) for node in view.index.root.nodes if node.op == "Clip" and not node.removed
     )

@@ -1,7 +1,7 @@
 """Finds the channels that must share a scale ("tied"), and those whose scale must stay 1 ("pinned").
 
-A layer with weights can take any scale, so its outputs are new channels. A pass-through operator ties its inputs to its
-outputs. Any other operator pins its inputs.
+A layer with weights can absorb any scale, so its outputs are new channels. An operator that commutes with scaling, such
+as Relu or MaxPool, ties its inputs to its outputs. Any other operator pins its inputs.
 """
 
 from collections.abc import Callable
@@ -134,7 +134,7 @@ class _NetworkBuilder:
         self._mark_scalable(node, position, data)
 
     def _normalization(self, node: Node) -> None:
-        """Add a normalization as a layer. One that computes its statistics at run time can scale only its output."""
+        """Record a normalization as a layer. If it computes statistics at run time, only its output can be scaled."""
         view = self._view
         if node.op == BATCH_NORM:
             transform = batch_norm_transform(view, node)
@@ -175,7 +175,7 @@ class _NetworkBuilder:
         self._mark_scalable(node, 1 - position, data)
 
     def _sum(self, node: Node) -> None:
-        """Add a sum, and tie its operands to its result."""
+        """Record a sum in the network, and tie its operands to its result."""
         view = self._view
         position = constant_operand(self._view, node)
         if position is None:
@@ -198,7 +198,10 @@ class _NetworkBuilder:
                 self._network.terms.append((node, position))
 
     def _product(self, node: Node) -> None:
-        """Add a product of two computed tensors. The earlier one is tied to the result, and the other is pinned."""
+        """Record a product or quotient of two computed tensors. One is tied to the result, and the other is pinned.
+
+        A Div ties its dividend. A Mul ties the operand that is computed first, among those that can be scaled.
+        """
         operands = self._operands(node)
         free = [at for at, name in enumerate(node.inputs) if name in self._tensors and name not in self._pinned]
         data = min(free, key=lambda at: operands[at].max(), default=0) if node.op == "Mul" else 0
@@ -208,7 +211,7 @@ class _NetworkBuilder:
         self._scalable_uses.add((node, data))
 
     def _pass_through(self, node: Node) -> None:
-        """Add a pass-through operator, whose outputs keep the scales of its inputs."""
+        """Record an operator that commutes with scaling, so that its outputs keep the scales of its inputs."""
         view = self._view
         curve = curve_of(self._view, node)
         positions = range(len(node.inputs)) if node.op == "Concat" else [0]
@@ -230,7 +233,7 @@ class _NetworkBuilder:
                 self._pinned.add(name)
 
     def _activation(self, node: Node) -> None:
-        """Add an activation. A Clip from 0 ties its input to its output, and any other pins both."""
+        """Record an activation. A Clip with a lower bound of 0 ties its input to its output. Any other pins both."""
         curve = curve_of(self._view, node)
         data = self._tensors.get(node.input(0))
         if curve is None or data is None:
@@ -247,7 +250,10 @@ class _NetworkBuilder:
             self._pinned.add(node.output)
 
     def offer_crossings(self, node: Node) -> None:
-        """Add the optional layers that would let a scale cross a hard-swish."""
+        """If a node's output is the input or the result of a hard-swish, record that a Div may be added after it.
+
+        The Div, which the network holds as a layer, allows scaled channels next to the unscaled hard-swish.
+        """
         name = node.output
         data = self._tensors.get(node.output)
         if data is None or data.size == 1:
@@ -279,7 +285,7 @@ class _NetworkBuilder:
         return [np.broadcast_to(part, largest.shape) for part in parts]
 
     def _read(self, node: Node, position: int, shape: tuple[int, ...]) -> Array | None:
-        """An input's channels, if they match the layout `shape` that the node expects."""
+        """The channel numbers of a node's input, in `shape`. None if they are unknown or lie along other axes."""
         channels = self._tensors.get(node.input(position))
         if channels is None or channels.shape not in (shape, (1,) * len(shape)):
             return None
@@ -329,7 +335,7 @@ def _padded(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
 
 
 def _along(view: View, node: Node, name: str, axis: int, count: int) -> tuple[int, ...]:
-    """The shape of a tensor's channels, if `count` of them lie along one axis."""
+    """The shape of a per-channel array for the tensor `name`: `count` on `axis` and 1 elsewhere, as in [1, C, 1, 1]."""
     rank = view.rank(node, name)
     if not -rank <= axis < rank:
         raise CannotFold("axis", _NOT_FOLLOWED)
@@ -337,7 +343,7 @@ def _along(view: View, node: Node, name: str, axis: int, count: int) -> tuple[in
 
 
 def _per_channel(values: Array, shape: tuple[int, ...]) -> Array:
-    """A constant's mean in each channel of a tensor whose channels have this shape."""
+    """Average a constant to one value per channel. `shape` gives the channels' layout, such as [1, C, 1, 1]."""
     values = values.reshape(_padded(values.shape, len(shape)))
     means = values.mean(tuple(axis for axis, size in enumerate(shape) if size == 1), np.float64, keepdims=True)
     if any(size not in (1, channels) for size, channels in zip(means.shape, shape, strict=True)):

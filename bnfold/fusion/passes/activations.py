@@ -26,7 +26,7 @@ def operator_before_merging(view: View, layer: Node) -> str:
 def activation_of(view: View, node: Node) -> str | None:
     """The name of the activation that follows a node, or was merged into it.
 
-    A Clip with constant bounds is named as in Arm's terminology, such as "bounded Relu".
+    A Clip with constant bounds is named as in Arm Compute Library: Clip(0, 6) is a "bounded Relu".
     """
     if node in view.merged_activations:
         return view.merged_activations[node]

@@ -1,4 +1,4 @@
-"""Folds a transform backward: follows a tensor's producers until layers have absorbed it on every path."""
+"""Folds an affine transform backward: follows a tensor's producers until layers have absorbed it on every path."""
 
 from heapq import heappop, heappush
 from math import inf
@@ -24,7 +24,7 @@ _AS_COMPENSATION: dict[Code, Code] = {"no-layer": "shared", "nonlinear": "shared
 
 
 class BackwardWalk:
-    """One attempt to fold a chain into the layers upstream of it.
+    """One attempt to fold a chain (the nodes of one affine transform) into the layers upstream of it.
 
     That changes the tensors in between. If one has other consumers, the attempt fails, unless `compensate` is set: the
     inverse transform is then folded forward into those consumers.
@@ -183,7 +183,10 @@ class BackwardWalk:
 
 
 def _passes_arithmetic(view: View, node: Node) -> bool:
-    """Whether a lone Mul or Add may cross this node. It may cross a sum with a constant only if that is a bias."""
+    """Whether a Mul or Add that is not part of a normalization may be folded backward through `node`.
+
+    If `node` adds a constant, this is allowed only when that constant is the bias of the layer before it.
+    """
     position = constant_operand(view, node) if node.op in SUMS else None
     if position is None:
         return PASS_THROUGH[node.op].passes_arithmetic

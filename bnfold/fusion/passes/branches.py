@@ -1,4 +1,4 @@
-"""Merges summed, parallel branches of one tensor into the largest Conv among them, as RepVGG and FastViT do.
+"""Merges parallel branches into one Conv, as RepVGG and FastViT do: Conv3x3(x) + Conv1x1(x) + x becomes Conv3x3(x).
 
 A sum is a tree: its inner nodes are sums, differences and per-channel transforms, and its leaves are tensors.
 So it equals
@@ -103,7 +103,10 @@ def plan_merge(view: View, chains: Chains, root: Node) -> Rewrite | None:
 
 
 def _mergeable_groups(view: View, leaves: list[Summand]) -> Iterator[tuple[Summand, dict[Summand, Window]]]:
-    """Yield each Conv among one tensor's branches, largest first, with the branches that fit inside its kernel."""
+    """Yield (target, group) for each Conv among these branches that can absorb another branch, largest Conv first.
+
+    The group holds the target and every branch whose kernel fits inside the target's.
+    """
     if len(leaves) < 2:
         return
     convs = {leaf: window for leaf in leaves if leaf.conv and (window := windows.of_conv(view, leaf.conv))}
@@ -128,7 +131,10 @@ def _is_within_a_sum(view: View, node: Node) -> bool:
 
 
 def _as_transform(view: View, node: Node) -> tuple[int, Affine] | None:
-    """The position of the data input, and the transform, of a per-channel node that a Conv can absorb accurately."""
+    """Read a node as a per-channel affine transform, and return (position of its data input, transform).
+
+    Returns None if the node is something else, or if a Conv can't absorb it accurately.
+    """
     link = link_at(view, node)
     if node in view.excluded or not (link or node.op == BATCH_NORM):
         return None
@@ -165,8 +171,9 @@ def _tree(view: View, root: Node) -> Summand:
 def _merge(view: View, chains: Chains, tree: Summand, target: Summand, group: dict[Summand, Window]) -> Rewrite:
     """Plan to merge a group of branches into the Conv of `target`.
 
-    That Conv replaces the largest subtree around it whose leaves are all in the group. Other such subtrees are removed.
-    Their weights are added to the Conv's, divided by any factor that is still applied after the Conv.
+    Consider the largest subtrees of the sum whose leaves are all in the group. The merged Conv replaces the one that
+    contains `target`, and the others are removed. Their weights are added to the Conv's, divided by any factor that is
+    still applied after the Conv.
     """
     if any(term.conv and is_cast_from_integers(view, term.conv, 1) for term in group):
         raise CannotFold("quantized", "a branch's weights are stored as integers, and would become floats")
@@ -231,7 +238,7 @@ def _require_per_output_channel(terms: list[Summand], target: Window) -> None:
 def _factors(terms: list[Summand], relative_to: Summand) -> dict[Summand, Array]:
     """Each term's factor in the whole sum, divided by the factor of `relative_to`.
 
-    Factors that both have in common are never multiplied in, since they may be zero.
+    The factors of their common ancestors cancel. They are left out of the computation, since a zero would give 0 / 0.
     """
     factors = {relative_to: np.ones(1)}
     child = relative_to
@@ -245,7 +252,10 @@ def _factors(terms: list[Summand], relative_to: Summand) -> dict[Summand, Array]
 
 
 def _require_full_remainders(view: View, dropped: list[Summand], kept: Summand, target: Window) -> None:
-    """Refuse if a sum that loses a branch would also lose its rank or channel count, which came from broadcasting."""
+    """Refuse if removing a branch would change the shape of a sum.
+
+    That happens if the remaining operands got their rank or channel count only by broadcasting against that branch.
+    """
     holding_target = set(kept.above())
     for term in {subtree.parent for subtree in dropped} - holding_target:
         assert term and term.node
@@ -278,7 +288,10 @@ def _cut_off(graph: Graph, subtrees: list[Summand], kept: Summand) -> None:
 
 
 def _folds(chains: Chains, conv: Node, gone: list[Node], dropped: list[Summand]) -> list[Fold]:
-    """The report's entries for a merge: one for each removed chain and Conv, or else one for the sum."""
+    """The report's entries for a merge: one for each removed chain and each removed Conv.
+
+    If there are none, as in Conv(x) + x, the sum itself is reported.
+    """
     folds = [Fold.of(chains[node], "branches", [conv], conv) for node in gone if node in chains]
     others = [node for node in gone if node.op == "Conv"]
     if not folds and not others:

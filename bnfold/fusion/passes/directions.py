@@ -1,4 +1,9 @@
-"""The ways to fold a chain: backward, forward, backward with compensation, and into a constant."""
+"""The ways to fold a chain, which is a run of nodes that compute one affine transform.
+
+A chain folds backward into the layers before it, or forward into the layers after it. A backward fold "with
+compensation" also folds the inverse transform into the other consumers of the tensors that it changes. A
+BatchNormalization of a constant is precomputed.
+"""
 
 from contextlib import suppress
 from typing import get_args
@@ -77,7 +82,10 @@ def _checked_transform(view: View, chain: Chain) -> Affine:
 
 
 def _may_fold(view: View, chain: Chain) -> bool:
-    """A quick test for a lone Mul or Add that could fold without breaking a pattern that runtimes fuse."""
+    """Whether it is worth trying to fold a Mul or Add that is not part of a normalization.
+
+    This looks only at the node before it, and rules out folds that could break a pattern that runtimes fuse.
+    """
     producer = chain.graph.producers.get(chain.data)
     if producer is None or view.constant(chain.head, 1 - chain.position).size == 1:
         return producer is not None and producer.op in CONVOLUTIONS
@@ -162,7 +170,7 @@ def _forward(view: View, chain: Chain, affine: Affine, failures: FailureCache) -
 
 
 def _scale_forward(view: View, chain: Chain, affine: Affine, failures: FailureCache) -> Rewrite:
-    """Plan to fold only a chain's scale forward, and to leave a Sub for its shift.
+    """Plan to fold only a chain's scale forward, and to replace the chain with a Sub that applies its shift.
 
     `scale * x + shift` equals `scale * (x - zero)`, where `zero` is the input that gives 0.
     """

@@ -16,7 +16,7 @@ Place = Node | tuple[Direction, Graph, str]
 
 
 class FailureCache:
-    """The failed nodes and dead-end tensors of one round.
+    """The nodes that failed to fold in this round, and the dead ends: tensors past which no shift can be moved.
 
     Without it, each normalization of a DenseNet block would search the whole block. One fold can clear the way for
     another, so the driver starts a new cache in each round.
@@ -35,9 +35,10 @@ class FailureCache:
     def add_dead_end(
         self, direction: Direction, graph: Graph, name: str | None, path: Mapping[str, str], reason: CannotFold
     ) -> None:
-        """Record that no shift can pass a tensor, nor any tensor that leads only to it.
+        """Record that no shift can be moved past the tensor `name` in this direction.
 
-        `path` maps each tensor to the one that it was reached from, where the search had no other choice.
+        The same is recorded for the tensors from which the search had to go on to `name`. `path` gives those: it maps a
+        tensor to the previous one in the search, wherever there was no other way to go.
         """
         reason = reason.copy()
         while name is not None:

@@ -68,7 +68,10 @@ class ForwardWalk:
                 pass_forward(self._view, node, [affine if read == name else None for read in node.inputs])
 
     def run(self, off_limits: Container[Node] = ()) -> list[WeightUpdate]:
-        """Follow the queued transforms, and return the weight updates of the layers that absorb them."""
+        """Follow the queued transforms, and return the weight updates of the layers that absorb them.
+
+        Raises CannotFold if a transform would have to cross a node in `off_limits`.
+        """
         found = []
         # Earliest node first, so that the transforms on all of its inputs are known by then.
         while self._waiting:
@@ -108,7 +111,7 @@ class ForwardWalk:
             raise self._noted(reached, obstacle) from None
 
     def _noted(self, name: str, obstacle: CannotFold) -> CannotFold:
-        """Record an obstacle in the failure cache if it is a dead end, and return it."""
+        """Return `obstacle`. If it would stop every shift at the tensor `name`, record that in the failure cache."""
         if obstacle.is_dead_end:
             self._failures.add_dead_end("forward", self._graph, name, self._reached_from, obstacle)
         return obstacle

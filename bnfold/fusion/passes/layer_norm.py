@@ -25,8 +25,8 @@ def has_candidates(view: View) -> bool:
 def plan_move(view: View, node: Node) -> Rewrite | None:
     """Plan to fold a layer normalization's scale and shift forward.
 
-    The node is a LayerNormalization, an RMSNormalization, or the Mul of a decomposed one. Returns None for any other
-    node, and if there is nothing left to fold.
+    The node is a LayerNormalization or an RMSNormalization. Where the normalization was exported as elementary
+    operators, it is the Mul that applies the scale. Returns None for any other node, or if nothing is left to fold.
     """
     if node.op in LAYER_NORMS:
         scale = view.parameter(node, 1)

@@ -1,7 +1,7 @@
 """Detects input standardization that must not be folded, because an int8 model depends on it.
 
-If the features have very different magnitudes, the fold is still exact. But the first layer then reads the raw
-features, and one int8 scale for all of them rounds the small ones to zero.
+Folding it is exact in floating point, but makes the first layer read the raw features. If those have very different
+magnitudes, one int8 scale for all of them rounds the small ones to zero.
 """
 
 from contextlib import suppress

@@ -40,12 +40,15 @@ class Pass(NamedTuple):
 
 
 def nodes_of(*operators: str) -> Callable[[Round], Iterable[Node]]:
-    """A `candidates` function that selects the nodes of these operators."""
+    """Return a function that lists the model's nodes of these operators, for use as `Pass.candidates`."""
     return lambda current: [node for node in current.view.index.nodes() if node.op in operators]
 
 
 def _heads(current: Round, *, arithmetic: bool = False, preprocessing: bool = False) -> Iterable[Node]:
-    """Yield the head of each normalization, and optionally of other chains, unless it is removed or excluded."""
+    """Yield the node that represents each normalization (its `Chain.head`), skipping removed and excluded ones.
+
+    `preprocessing` also yields the chains on the model's inputs, and `arithmetic` any other Mul, Add and the like.
+    """
     for head, chain in current.chains.items():
         is_wanted = chain.is_normalization or (preprocessing if chain.is_preprocessing else arithmetic)
         if is_wanted and not any(node.removed or node in current.view.excluded for node in chain.nodes):

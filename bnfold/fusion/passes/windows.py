@@ -40,7 +40,7 @@ class Window(NamedTuple):
 
 
 def identity(beside: Window) -> Window:
-    """The identity as a depthwise Conv with a kernel of size 1, for the same input as `beside`."""
+    """The identity as a depthwise Conv with a kernel of size 1, sized for the input of the Conv `beside`."""
     channels = beside.channels[0]
     spatial = len(beside.strides)
     weights = InMemory(np.ones((channels, 1, *[1] * spatial)), beside.weights.elem_type)
@@ -97,6 +97,9 @@ def _positions(taps: range, among: range) -> slice:
 
 
 def largest_in_sum(terms: list[tuple[Window, Array]]) -> Array:
-    """An upper bound on each output channel's absolute weights in `summed`, which is much faster than the sum."""
+    """An upper bound on the largest |weight| of each output channel that `summed` would return.
+
+    It is much faster to compute than the sum itself.
+    """
     largest = (maxima(window.weights, ChannelLayout(window.weights.shape, 0)) for window, _ in terms)
     return np.asarray(sum(values * np.abs(factor) for values, (_, factor) in zip(largest, terms, strict=True)))

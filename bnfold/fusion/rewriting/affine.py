@@ -1,4 +1,4 @@
-"""The per-channel affine transform y = (x - mean) / std * gamma + beta, with Arm's names for its terms."""
+"""The per-channel affine transform y = (x - mean) / std * gamma + beta."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -115,7 +115,7 @@ class Affine:
         return [Affine(self.terms[(*before, slice(end - size, end))]) for size, end in zip(sizes, ends, strict=True)]
 
     def then(self, later: "Affine") -> "Affine":
-        """The composition of this transform and then `later`. This one's gamma must have no zeros."""
+        """The transform that applies `self` first and `later` second. `self.gamma` must have no zeros."""
         mean, std, gamma, beta = self.terms.astype(np.float64)
         like = np.zeros(np.broadcast_shapes(self.shape, later.shape), np.result_type(self.terms, later.terms))
         mean, std = mean + (later.mean - beta) * std / gamma, later.std * std / gamma

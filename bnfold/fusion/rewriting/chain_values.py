@@ -148,10 +148,10 @@ def _scaler_steps(view: View, node: Node) -> list[_Step]:
 
 
 def _composed(steps: Iterable[_Step]) -> Affine:
-    """Compose steps into (x - mean) / std * gamma + beta.
+    """Compose a sequence of Add, Sub, Mul and Div steps into (x - mean) / std * gamma + beta.
 
-    A shift before any factor counts as the mean, and the next factor as the standard deviation. That lets `numerics`
-    see when the original subtracts a large mean exactly and a folded layer would not.
+    A shift before any multiplication becomes `mean`, and the next factor becomes `std`. Keeping these apart from gamma
+    and beta lets `numerics` detect a large mean, which the original subtracts accurately but a folded layer would not.
     """
     steps = list(steps)
     operands = [operand for _, operand in steps]

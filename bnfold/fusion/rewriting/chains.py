@@ -80,7 +80,10 @@ Chains = dict[Node, Chain]
 
 
 def find_chains(view: View) -> Chains:
-    """Map the head of every chain to the chain, in topological order. No node belongs to two chains."""
+    """Find all chains, in topological order, each keyed by the node that represents it (`Chain.head`).
+
+    No node belongs to two chains.
+    """
     chains, taken = {}, set[Node]()
     for graph in view.index.graphs:
         for node in sorted(
@@ -96,8 +99,8 @@ def find_chains(view: View) -> Chains:
 def link_at(view: View, node: Node | None) -> Link | None:
     """The node as a Link, or None if it is not floating-point arithmetic with one constant.
 
-    An overridable initializer counts as a constant here, so that the report can give that as the reason for not
-    folding.
+    An initializer that the caller may override counts as a constant here. The fold is then tried and refused, so that
+    the report can name the initializer as the reason.
     """
     if node is None or node.op not in ARITHMETIC or len(node.inputs) != 2 or view.is_too_old:
         return None
@@ -176,7 +179,7 @@ def _chains_from(view: View, first: Node, taken: set[Node]) -> Iterator[Chain]:
 
 
 def _cancelled_by_a_batch_norm(links: list[Link]) -> Chain | None:
-    """The chain Div, optional Add, BatchNormalization that PyTorch's quantization-aware training leaves, if any.
+    """Match `Div -> [Add] -> BatchNormalization`, as PyTorch's quantization-aware training exports it, or give None.
 
     PyTorch quantizes a Conv's weights with the normalization's scale already in them. After the Conv it divides that
     scale out, adds the bias, and normalizes.
@@ -205,7 +208,7 @@ def _links_of_previous_layer(links: list[Link]) -> int:
 
 
 def _along_one_axis(links: list[Link]) -> Iterator[list[Link]]:
-    """Split links into runs whose constants all vary along at most one axis, the same for the whole run."""
+    """Split links into consecutive groups, so that the constants in a group vary along at most one axis in all."""
     run, axes = list[Link](), frozenset[int]()
     for link in links:
         if run and len(axes | link.axes) > 1:
@@ -218,7 +221,10 @@ def _along_one_axis(links: list[Link]) -> Iterator[list[Link]]:
 
 
 def _classified(run: list[Link], on_input: bool) -> Iterator[Chain]:
-    """Split a run into its normalization or preprocessing step, if it has one, and the single nodes on either side."""
+    """Turn consecutive links into chains.
+
+    The links that form a normalization or input preprocessing become one chain. Every other link is a chain by itself.
+    """
     per_channel = [at for at, link in enumerate(run) if len(link.axes) == 1]
     scales = any(run[at].node.op in SCALING for at in per_channel)
     shifts = any(run[at].node.op not in SCALING for at in per_channel)

@@ -32,7 +32,10 @@ def check_underflow(before: Array, after: Array, gamma: Array, elem_type: int, n
 
 
 def check_cancellation(affine: Affine, elem_type: int) -> None:
-    """Refuse a forward fold if the unnormalized values would lose precision or overflow in this type."""
+    """Refuse if computing with the transform's unnormalized input would lose precision or overflow in this type.
+
+    This runs both `check_offset` and `check_range`.
+    """
     if elem_type not in FLOATS:
         raise CannotFold("unknown-shape", "the type of its input is not known to be floating-point")
     check_offset(affine, elem_type)

@@ -54,7 +54,7 @@ class FoldPlan:
         return (node, position) in self.constants or bool(node.input(position))
 
     def put(self, node: Node, position: int, values: Array, like: Tensor) -> None:
-        """Plan new values for a node's input, with the element type and the storage of `like`."""
+        """Plan new values for a node's input. They get the element type of `like`, and are external data if it is."""
         numerics.check_overflow(values, like.elem_type, node)
         self.constants[node, position] = InMemory(np.asarray(values), like.elem_type, like.external)
 
@@ -74,7 +74,10 @@ class FoldPlan:
             graph.rename(name)
 
     def _insert_copies(self) -> dict[Node, Node]:
-        """Add the copies of DequantizeLinear nodes to the graph, and map each planned copy to its new node."""
+        """Insert a copy of a shared DequantizeLinear for each layer that now needs its own scales.
+
+        Returns a map from each planned copy to its node in the graph.
+        """
         nodes: dict[Node, Node] = {}
         for (consumer, position), copy in self.copies.items():
             original = copy.graph.producers[copy.output]
@@ -102,7 +105,11 @@ class FoldPlan:
                 node.graph.set_input(node, position, name)
 
     def _existing_factor(self, use: Use) -> Use | None:
-        """The constant of a Mul that already scales these weights, if it can absorb the factors and stay small."""
+        """Find a Mul that already scales these weights, and return its constant input so that the fold can reuse it.
+
+        Returns None if there is no such Mul, or if multiplying its constant by the planned factors would broadcast to
+        an array larger than both.
+        """
         (layer, position), factors = use, self.factors[use]
         product = layer.graph.producers.get(layer.input(position))
         if (
@@ -118,7 +125,7 @@ class FoldPlan:
         return None
 
     def _multiply(self, use: Use) -> None:
-        """Apply the factors to a layer's weights with a Mul, reusing an existing one where possible."""
+        """Scale a layer's weights by their entry in `self.factors` with a Mul, reusing an existing one if possible."""
         layer, position = use
         factors = self.factors[use]
         elem_type = self.constants.pop(use).elem_type

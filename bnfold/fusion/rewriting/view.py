@@ -61,8 +61,8 @@ class View:
     def quantization_hint(self) -> str:
         """The advice to give when quantization blocks a fold.
 
-        A model that quantizes its weights as it runs came from quantization-aware training, so the advice is about
-        that.
+        A QuantizeLinear on constant weights indicates quantization-aware training, so the advice is then on how to
+        train. Otherwise it is to fuse before quantizing.
         """
         if any(node.op == "QuantizeLinear" and self.is_constant(node, 0) for node in self.index.nodes()):
             return "train with the layer and its normalization as one module, and with weights quantized per channel"
@@ -73,7 +73,10 @@ class View:
             raise CannotFold("neighbour-excluded", f"{node} is excluded", node)
 
     def require_free_name(self, graph: Graph, name: str) -> None:
-        """Refuse to give this name to an earlier node if a subgraph defines it too, since the two could then clash."""
+        """Refuse if a subgraph defines a tensor called `name`.
+
+        A fold may move the name to a node earlier in the graph, where the subgraph would see it. ONNX forbids that.
+        """
         if name in graph.names_in_subgraphs:
             raise CannotFold("subgraph", f"a subgraph also defines a tensor called `{name}`")
 
@@ -147,7 +150,7 @@ def unknown_shape(name: str) -> CannotFold:
 
 
 def not_constant(view: View, variable: Variable, consumer: Node) -> CannotFold:
-    """The CannotFold that explains why a tensor that `consumer` needs is not a constant."""
+    """Build the CannotFold error for an input of `consumer` that should be constant. `variable` says why it isn't."""
     code: Code
     match variable.cause:
         case "overridable":

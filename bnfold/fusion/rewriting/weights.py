@@ -14,8 +14,8 @@ from bnfold.kernels._fuse import scale_weights
 class ChannelLayout:
     """Says where a layer's input channels, or its output channels, lie in its weight tensor.
 
-    They lie along `axis`. In a grouped layer where that is not axis 0, the rows form `groups` blocks, and each block
-    covers different channels.
+    They lie along `axis`. The input channels of a grouped Conv are a special case, as are the output channels of a
+    grouped ConvTranspose: axis 0 is split into `groups` blocks, and in each block `axis` covers that group's channels.
     """
 
     shape: tuple[int, ...]
@@ -27,7 +27,7 @@ class ChannelLayout:
         return self.shape[self.axis] * self.groups
 
     def spread(self, vector: Array, start: int, rows: int) -> Array:
-        """Shape a vector with one value per channel so that it broadcasts against `rows` rows from row `start` on."""
+        """Reshape a per-channel vector so that it broadcasts against `weights[start : start + rows]`."""
         shape = [1] * len(self.shape)
         if self.axis == 0:
             shape[0] = rows

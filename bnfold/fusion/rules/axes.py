@@ -1,4 +1,4 @@
-"""Follows a transform's axes through an operator that drops, adds or mixes some."""
+"""Adapts an affine transform to an operator that removes axes, inserts axes, or combines values along axes."""
 
 from collections.abc import Iterable
 

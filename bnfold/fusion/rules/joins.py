@@ -93,7 +93,7 @@ def product_forward(view: View, node: Node, pending: Transforms) -> Affine:
 
 
 def _common_scale(node: Node, pending: Transforms) -> Affine:
-    """The transform on a sum of computed tensors, which exists only if every operand has the same scale."""
+    """Combine the transforms on a sum's operands into one on its result. Refuses unless all have the same scale."""
     first, *others = parts = [transform for transform in pending if transform]
     same_scale = all(np.array_equal(first.std, part.std) and np.array_equal(first.gamma, part.gamma) for part in others)
     if len(parts) < len(node.inputs) or not same_scale:
@@ -120,7 +120,7 @@ def _require_per_channel(node: Node, affine: Affine, shape: tuple[int, ...]) -> 
 
 
 def _for_operand(view: View, node: Node, name: str, affine: Affine) -> Affine:
-    """The transform in the rank of one operand. Refuses if the node broadcasts that operand over the channels."""
+    """Reshape the transform to the rank of the operand `name`. Refuses if that is broadcast over the channels."""
     rank = view.rank(node, name)
     if any(axis < affine.rank - rank for axis in affine.varying_axes):
         raise CannotFold("axis", f"{node} broadcasts `{name}` over the channels", node)

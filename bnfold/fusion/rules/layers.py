@@ -118,7 +118,7 @@ def linear_input(view: View, node: Node, position: int, affine: Affine) -> Weigh
 def recurrent_input(view: View, node: Node, position: int, affine: Affine) -> WeightUpdate:
     """Fold a transform that precedes an LSTM, GRU or RNN into its W and B.
 
-    W is [directions, gates, features]. B holds the bias of W and then that of R, and the shift goes into the first.
+    W is [directions, gates, features]. B is the concatenation [Wb, Rb], and the shift is folded into Wb.
     """
     if position:
         raise CannotFold("no-layer", f"{node} reads it as a parameter or a state", node)
@@ -181,7 +181,11 @@ def _as_bias(layer: Linear, channel: Affine) -> Affine:
 
 
 def _bias(plan: FoldPlan, layer: Linear) -> tuple[Array, Tensor]:
-    """The layer's bias, times a Gemm's `beta`, and a tensor whose type and storage a new bias should copy."""
+    """Return (bias, template) for a layer.
+
+    A Gemm's bias is multiplied by its `beta`, and the plan removes that attribute. A new bias should copy the template
+    tensor's element type, and be external data if it is.
+    """
     node = layer.node
     if not plan.has(node, BIAS):
         like = quantized.float_part(plan.view, node, layer.weight_position)

@@ -49,10 +49,10 @@ def pass_forward(view: View, node: Node, pending: Transforms) -> Transforms:
 
 
 def follow_channels(view: View, node: Node, numbers: Sequence[Array | None]) -> list[Array | None]:
-    """Trace numbered channels from a node's inputs to its outputs.
+    """Given the channel numbers of a node's inputs, return those of its outputs. 0 marks an untracked channel.
 
-    The channels of interest are numbered from 1, and 0 stands for any other. The forward rules move a scale along with
-    its channel, so a scale of `number + 1` shows where each channel goes.
+    This reuses the forward rules, which move each channel's scale along with the channel. Each input channel is given
+    the scale `number + 1`, and the numbers are read back from the scales of the outputs.
     """
     scales = [
         None if channels is None else Affine.of(np.zeros(channels.shape), gamma=channels + 1) for channels in numbers
@@ -72,7 +72,7 @@ def _single_input(
 ) -> PassThrough:
     """Build the rules of an operator that passes a transform between its first input and its first output.
 
-    The operator may have up to `outputs` outputs, and the transform must not affect the others.
+    `outputs` is the most outputs that the operator can have. No transform passes to or from any but the first.
     """
 
     def backward(view: View, node: Node, wanted: Transforms, _: ShiftOperand) -> Transforms:
@@ -100,7 +100,7 @@ def _join(
 
 
 def _data_transform(node: Node, transforms: Transforms) -> Affine:
-    """The transform on the first tensor. Refuses if any other tensor has one."""
+    """The transform on a node's data input, which is its first. Refuses if any other input has a transform."""
     if transforms[0] is None or any(transforms[1:]):
         raise CannotFold("no-layer", f"{node} reads it as a parameter", node)
     return transforms[0]

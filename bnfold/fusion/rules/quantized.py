@@ -1,4 +1,4 @@
-"""Folds into quantized weights. The DequantizeLinear's scales absorb the transform, so the integers stay integers."""
+"""Folds into quantized weights by changing the scales of their DequantizeLinear, so that they stay quantized."""
 
 from collections.abc import Callable
 
@@ -52,7 +52,11 @@ def weight_shape(view: View, node: Node, position: int) -> tuple[int, ...]:
 
 
 def float_part(view: View, node: Node, position: int) -> Tensor:
-    """A tensor that has the float type in which the layer reads its weights, and is external if they are."""
+    """A template for a layer's new float constants, such as a bias: it gives their type, and whether they are external.
+
+    For float weights, it is the weights. For quantized ones, it has the type of the DequantizeLinear's output, and is
+    external data if the scales are.
+    """
     source = dequantizer(node, position)
     if source is None:
         return view.parameter(node, position)
@@ -189,7 +193,7 @@ def _same_grid(view: View, quantize: Node, dequantize: Node) -> bool:
 def _mirroring(
     plan: FoldPlan, layer: Node, node: Node, integers: Array, channels: ChannelLayout, signs: Array
 ) -> Callable[[Array], Array]:
-    """Return a function that multiplies each channel's quantized values by its sign, which is -1, 0 or 1.
+    """Return a function that multiplies each channel's quantized values by its entry in `signs`: -1, 0 or 1.
 
     A negative sign mirrors the integers about the zero point. If they would leave their range, this plans a new zero
     point too.

@@ -81,7 +81,7 @@ def gather(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 def depth_and_space(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
     """Move a transform across a DepthToSpace or SpaceToDepth.
 
-    Each channel of the spatial side corresponds to blocksize^2 channels of the depth side.
+    Each channel of the high-resolution tensor corresponds to blocksize^2 channels of the low-resolution one.
     """
     block = node.attribute("blocksize", 0) ** 2
     if affine.rank != 4 or block < 1:

@@ -35,7 +35,10 @@ def dropout(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 
 def cast(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
-    """Move a transform across a Cast between float types, if the values still fit the type that they are in."""
+    """Move a transform across a Cast between float types.
+
+    Refuses if the values that then pass through the Cast would overflow, or lose too much precision.
+    """
     before, after = (view.shapes.elem_type(node.graph, name) for name in (node.input(0), node.output))
     if before not in FLOATS or after not in FLOATS:
         raise CannotFold("nonlinear", f"{node} converts {type_name(before)} to {type_name(after)}", node)
@@ -112,7 +115,10 @@ def reduce(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
 
 
 def pad(view: View, node: Node, affine: Affine, forward: bool) -> Affine:
-    """Move a transform across a Pad. Zero padding lets only a scale cross, and any other constant blocks both."""
+    """Move a transform across a Pad. A scale can cross zero padding, but a shift can't.
+
+    Nothing can cross padding with a nonzero constant.
+    """
     amounts = view.listed(node, "pads", 1) or []
     axes = view.listed(node, "axes", 3) or range(affine.rank)
     padded = [axis for position, axis in enumerate(axes) if any(amounts[position :: len(axes)])]

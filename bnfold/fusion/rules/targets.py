@@ -1,7 +1,8 @@
 """Fold targets: operators that absorb an affine transform into their constants, on their output or input side.
 
-A rule checks the structure at once, and returns the weight update to run if the whole fold is possible. The rules for
-normalizations and constants are here, and those for layers with weights are in `layers`.
+A rule only checks that the fold is possible, and returns a function that updates the weights. The caller runs those
+functions once every rule of the fold has succeeded. The rules for normalizations and constants are here, and those for
+layers with weights are in `layers`.
 """
 
 from collections.abc import Callable
@@ -78,7 +79,7 @@ def _batch_norm_input(view: View, node: Node, position: int, affine: Affine) -> 
 
 
 def scale_and_shift_at(view: View, node: Node) -> tuple[Link, Link] | None:
-    """The two links from `node` on, if they are a per-channel scale and shift in either order.
+    """Return `node` and its consumer as Links, if one is a per-channel scale and the other a per-channel shift.
 
     Every decomposed normalization starts that way.
     """

@@ -1,1 +1,1 @@
-"""Static analysis of a graph: constants, shapes, value ranges and classes of operators."""
+"""Static analysis of a graph: constants, shapes, value ranges and categories of operators."""

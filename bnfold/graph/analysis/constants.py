@@ -26,7 +26,7 @@ _MAX_RECOMPUTED_STEPS = 16
 
 
 class Variable(NamedTuple):
-    """Why a tensor is not constant, and the tensor that causes it."""
+    """The result for a tensor that is not constant. `cause` says why, and `name` is the tensor responsible."""
 
     cause: Literal["computed", "overridable", "too-large", "quantized", "unreadable"]
     name: str
@@ -88,7 +88,7 @@ class Constants:
         return [name for name in node.inputs[: 1 if node.op == "CastLike" else None] if name]
 
     def _computed(self, node: Node, name: str) -> Tensor | Variable:
-        """The value of a node's output, once the node's inputs have been looked at."""
+        """The value of a node's output, or why it is not constant. The node's inputs must be evaluated first."""
         if node.op == "Constant":
             return self._literal(node) or Variable("unreadable", name)
         names = self._value_inputs(node)

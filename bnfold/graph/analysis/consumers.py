@@ -50,7 +50,10 @@ class Consumers:
         return expected
 
     def index_limit(self, name: str) -> int | None:
-        """The number of rows of the smallest constant table that a Gather indexes with this tensor."""
+        """The exclusive upper bound on this tensor's values, if Gathers use them as indices into constant tables.
+
+        It is the smallest size of any such table along the gathered axis.
+        """
         tables = [
             table.dims[attribute(step.proto, "axis", 0)]
             for step in self._downstream(name, KEEPS_INDICES)

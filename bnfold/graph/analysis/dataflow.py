@@ -51,7 +51,8 @@ class Dataflow:
     """A graph's nodes, sorted, and split by whether their outputs are constant.
 
     `stored` has the initializers and the values of Constant nodes. `static` maps each tensor that is computed from
-    constants alone to its step. `steps` and `producers` cover all other nodes, and those of the graph's outputs.
+    constants alone to its step. `steps` and `producers` cover all other nodes. A node that produces a graph output is
+    always among those, even if it is constant.
     """
 
     def __init__(
@@ -97,7 +98,7 @@ class Dataflow:
     def with_output_steps(cls, model: Model) -> "Dataflow":
         """The main graph, with each output renamed and produced by an Identity step of its own.
 
-        A sequence of maps keeps its name, since Identity does not accept one.
+        An output whose type is a sequence of maps, such as a ZipMap's, is left alone, since Identity doesn't accept it.
         """
         names = [
             value.name if value.type.sequence_type.elem_type.HasField("map_type") else f"{value.name} (output {at})"
@@ -210,9 +211,10 @@ class Dataflow:
 def paired_flows(
     models: Sequence[Model], graphs: Sequence[GraphProto], outers: Sequence[Dataflow | None] = (None, None)
 ) -> list[Dataflow]:
-    """The dataflows of two graphs, with corresponding outputs given the same name and a step that computes them.
+    """Build the dataflows of two graphs, so that their outputs can be compared.
 
-    The outputs of main graphs correspond by name, and those of subgraphs by position.
+    Corresponding outputs get the same name in both, and every output is produced by a step. The outputs of main graphs
+    correspond by name, and those of subgraphs by position.
     """
     first, second = graphs
     if outers[0] is None:

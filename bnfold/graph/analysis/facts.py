@@ -170,7 +170,7 @@ def narrowest(types: Iterable[int | None]) -> int | None:
 
 
 def is_discontinuous(flow: Dataflow, steps: Iterable[Step]) -> bool:
-    """Whether one rounding error in an input of these steps can make a result jump, as that of an ArgMax can."""
+    """Whether these steps include a discontinuous operator, such as ArgMax, whose result a rounding error can flip."""
     nodes = flow.nodes_within(step.proto for step in steps)
     return any(flow.callee(node) is None and _is_discontinuous(node) for node in nodes)
 

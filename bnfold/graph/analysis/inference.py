@@ -1,4 +1,7 @@
-"""Runs onnx's shape inference on a copy of a model that has no weights and no misleading dimension names."""
+"""Runs onnx's shape inference on a copy of a model without its weights.
+
+The copy gives each dynamic input dimension a unique name, since runtimes don't check that equal names have equal sizes.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -46,11 +49,10 @@ def free_dimensions(graph: GraphProto) -> int:
 
 
 def trusted(value: ValueInfoProto, free: int) -> tuple[int, Shape | None]:
-    """A tensor's declared type and shape, without the sizes that may be stale.
+    """A tensor's declared type and shape, with its sizes made unknown if they may be out of date.
 
-    `free` is the number of dynamic dimensions of the inputs. Users often make an input dynamic by hand, and the other
-    shapes then keep their sizes from the export. So a shape's numbers are trusted only if it has at least `free`
-    dynamic dimensions itself.
+    Users often make an input dynamic by hand, which leaves the fixed sizes from the export in all other shapes. So a
+    shape's sizes are trusted only if it has at least as many dynamic dimensions as the model's inputs, which is `free`.
     """
     elem_type, shape = declared(value)
     is_stale = shape is not None and sum(not isinstance(size, int) for size in shape) < free

@@ -1,4 +1,4 @@
-"""Sets of operators that share a property. A table with a rule for each operator is kept with those rules."""
+"""Sets of operators that share a property. Tables that map operators to rules are in the modules of those rules."""
 
 BATCH_NORM = "BatchNormalization"
 SCALER = "ai.onnx.ml::Scaler"

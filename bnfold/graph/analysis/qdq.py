@@ -41,8 +41,8 @@ def before_rounding(flow: Dataflow, name: str) -> str:
 def after_rounding(flow: Dataflow, names: Iterable[str]) -> dict[str, str]:
     """Map each tensor to its quantized and dequantized copy, which is what the next layers read.
 
-    The quantization may also do the work of a Relu. A tensor maps to itself if it has no such copy, if it is a graph
-    output, or if its copy is among `names` too.
+    The copy may lack the negative values, since quantizers drop a Relu and let the quantization range clip at 0. A
+    tensor maps to itself if it has no such copy, if it is a graph output, or if its copy is among `names` too.
     """
     rounded = {steps[0].reads[0]: name for name in reversed(flow.producers) if (steps := rounding_steps(flow, name))}
     wanted = dict.fromkeys(names)

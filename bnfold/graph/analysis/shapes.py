@@ -90,7 +90,7 @@ class Shapes:
         return self._inferred[graph.scope(name)].get(self._index.origins.get(name, name), _UNKNOWN)
 
     def _sweep(self, graph: Graph) -> None:
-        """Run the quick pass over a graph and its subgraphs."""
+        """Find the types and shapes that need no onnx shape inference, in one pass over a graph and its subgraphs."""
         table = self._quick[graph] = {}
         for value in (*graph.proto.value_info, *graph.proto.output, *graph.proto.input):
             elem_type, shape = declared(value) if value.name in graph.inputs else trusted(value, self._free)

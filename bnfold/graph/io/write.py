@@ -45,7 +45,10 @@ def check_destination(path: Path) -> None:
 
 
 def encoded(model: Model, proto: ModelProto) -> Pieces:
-    """The pieces of a proto's single-file encoding, with the model's weights in place of its markers."""
+    """Serialize a proto as a single file, and return the byte strings and tensor data to write, in order.
+
+    The proto's large tensors hold only placeholders (markers), which are replaced by their data from `model`.
+    """
     return wire.splice(proto.SerializeToString(), model.marker_prefix, model.payload)
 
 
@@ -80,7 +83,10 @@ class FileLayout:
         return _size(self.pieces(_in_utf8(location))) + _size(self.data)
 
     def _move_out(self) -> None:
-        """Assign the external tensors, and the large ones of a model over 2 GB, aligned offsets in the data file."""
+        """Give each tensor that goes to the external data file an aligned offset in it.
+
+        Those are the tensors that were external already and, if the model exceeds 2 GB, all large ones.
+        """
         self._proto = ModelProto()
         self._moved = []
         offset = 0
@@ -167,9 +173,9 @@ class Output:
                     return
 
     def _our_data_in_use(self) -> set[Path]:
-        """The data files named after this output that the input model, or any model in the output's folder, refers to.
+        """This output's data files (NAME.data, NAME.1.data, ...) that a model still refers to.
 
-        The input is checked too because it may be a link from another folder.
+        This checks every model in the output's folder, and the input model, which may be a link from another folder.
         """
         return self._our_data_of(filter(None, (*self._path.parent.iterdir(), self._source.path)))
 
