@@ -1,4 +1,4 @@
-"""Times two models in onnxruntime, in alternating rounds. This runs in the child process."""
+"""Times two models in onnxruntime, in alternating rounds. This runs in the child process that job.py starts."""
 
 from collections.abc import Sequence
 from math import inf
@@ -33,7 +33,10 @@ _NOISE_FLOOR = 0.03
 
 
 class _AsSaved(BatchSizer):
-    """Keeps the user's batches as they were saved, so that their batch size is the one that is timed."""
+    """A BatchSizer that picks no batch size of its own, so that the batch size in the user's files is timed.
+
+    A batch that exceeds the Splitter's limit in bytes is still split.
+    """
 
     def samples_at_once(self, one: Values, two: Values) -> int | None:
         return None
@@ -78,7 +81,7 @@ def timed(
     progress: Progress,
     most_seconds: float = inf,
 ) -> Timing:
-    """Time two runners in alternating rounds. Slow models get fewer rounds, to finish in about `most_seconds`."""
+    """Time two loaded models in alternating rounds. Slow models get fewer rounds, to finish in about `most_seconds`."""
 
     def seconds(runner: Runner, repeats: int) -> float:
         start = perf_counter()

@@ -26,9 +26,10 @@ _LEAST_SHARE = 0.005
 
 
 class SensitivityAnalysis:
-    """Finds which quantized tensors of a QDQ model cause its output noise.
+    """Finds which quantized tensors of the QDQ model `other` cause its output noise.
 
-    `versions` are fused versions of the original, since the second model may have been quantized from one of them.
+    The float values of its weights are looked up in `original`, and then in `versions`. Those are copies of the
+    original with normalizations folded, since `other` may have been quantized from such a copy.
     """
 
     def __init__(self, original: Dataflow, other: Dataflow, versions: Iterable[Model]) -> None:
@@ -51,7 +52,7 @@ class SensitivityAnalysis:
     ) -> CompareResult:
         """Run the analysis, and return `result` with its findings added.
 
-        `names` maps each measured tensor to its name in the second model.
+        `names` maps each tensor at which the output noise is measured to its name in the second model.
         """
         trials = Trials(self._qdq.float_flow, NoiseMeter(references), run.custom_ops, names)
         samples = sum(reference.batch.count for reference in references)

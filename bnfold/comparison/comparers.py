@@ -32,7 +32,10 @@ _Tensors = Iterator[tuple[str, Any]]
 
 
 class Partners:
-    """Maps each tensor of the original to its partner: the same tensor in the second model, after any rounding."""
+    """Maps each tensor of the original to its partner, the corresponding tensor in the second model.
+
+    If that tensor is quantized, the partner is the quantized version that the next layers read.
+    """
 
     def __init__(self, diff: Diff) -> None:
         self.diff = diff
@@ -79,14 +82,14 @@ class Comparer(ABC):
 
     @abstractmethod
     def finish(self) -> list[LayerCloseness]:
-        """Return the figures of the inner tensors. Call this after the last batch."""
+        """Return the SNR of each inner tensor, and its drop at each layer. Call this after the last batch."""
 
 
 class ModelComparer(Comparer):
-    """Compares two models by running them in step, so that each tensor is freed as soon as both have computed it.
+    """Compares two models by running them side by side, so that each tensor is freed once both have computed it.
 
-    `deployed` is the second model in the target, or the error from loading it there. Its outputs must include the
-    partners of the measured tensors.
+    `deployed` is the second model loaded in the runtime that --target names, or the error from loading it. It must
+    output every tensor that is needed to measure the outputs.
     """
 
     def __init__(

@@ -84,7 +84,7 @@ def _facts(result: CompareResult) -> Iterator[Fact]:
 
 
 def output_fact(result: CompareResult) -> Fact:
-    """The "Output" lines: each output's SNR, cosine and agreement, worst first."""
+    """The "Output" lines: each output's SNR, cosine similarity and top-class agreement, worst first."""
     lines = []
     for output in _worst_first(result.outputs):
         whole = output.problem or f"{decibels(output.snr_db)}{_measured_before(output)}, cosine {output.cosine:.4f}"
@@ -119,7 +119,10 @@ def _rounded_tensor(entry: Sensitivity) -> str:
 
 
 def _float_trials(result: CompareResult) -> list[str]:
-    """One line for each trial with tensors in float. It names only the nodes that earlier lines did not."""
+    """Lines that give the SNR as more and more of the most sensitive tensors stay in float.
+
+    Each line names the nodes to exclude from quantization, in addition to those of the lines before it.
+    """
     texts = []
     for before, trial in pairwise(result.float_trials):
         subject = "the first tensor gives" if trial.tensors == 1 else f"the first {trial.tensors} give"
@@ -138,7 +141,7 @@ def _sections(result: CompareResult) -> Iterator[Section]:
 
 
 def output_table(result: CompareResult) -> Table:
-    """The report's table of outputs and their parts, with the goals that each one misses."""
+    """The report's table with a row for each output and each part of one, and the limits, if any, that it misses."""
     limits = {gate.flag: gate.limit for gate in result.gates}
 
     def row(name: str, snr_db: float, cosine: str = "", agreement: float | None = None, problem: str = "") -> list[str]:
@@ -206,7 +209,7 @@ def decibel_plot(x_title: str, series: Sequence[Series]) -> Plot:
 
 
 def plot_level(snr_db: float) -> float:
-    """An SNR as a plot coordinate, with WORST_DB as minus infinity."""
+    """An SNR as a plot coordinate. WORST_DB, the floor for all SNRs, becomes minus infinity."""
     return -inf if snr_db == WORST_DB else snr_db
 
 
@@ -237,7 +240,7 @@ def _named_parts(output: OutputCloseness) -> list[tuple[str, PartCloseness]]:
 
 
 def _measured_before(output: OutputCloseness) -> str:
-    """A phrase that names the tensor at which a selected output was measured. It is empty for other outputs."""
+    """For an output of a selection such as ArgMax, a phrase naming the tensor measured in its place. Otherwise ""."""
     return f" at `{output.measured_at}`, before the selection" if output.measured_at else ""
 
 

@@ -25,7 +25,10 @@ Versions = Callable[[Path], Iterable["Model"]]
 def compare(
     original: Source, other: "Source | None", options: CompareOptions, progress: Progress, versions: Versions
 ) -> CompareResult:
-    """Compare a model with a second model or with saved outputs. A crash in the child gives "unverified"."""
+    """Compare a model with a second model or with saved outputs.
+
+    If the child process crashes, the result has the status "unverified".
+    """
     if (other is None) == (options.outputs is None):
         raise UsageError("compare needs a second model or else --outputs; name exactly one of the two")
     with ExitStack() as stack:

@@ -24,7 +24,7 @@ _ACTIVATING = QUANTIZERS | {"Clip", "Gelu", "HardSigmoid", "HardSwish", "Min", "
 
 
 def expected_snr_db(flow: Dataflow, float_types: Set[int]) -> float:
-    """The SNR to expect of a layer in the least precise number format that a model uses."""
+    """The typical SNR of a layer's output, given the model's least precise number format, such as int8 or float16."""
     if quantized := quantized_nodes(flow.graph.node):
         types = {flow.stored[name].data_type for node in quantized for name in node.input[2:] if name in flow.stored}
         return _INT16_DB if types & _SIXTEEN_BITS and not types & {TensorProto.INT8, TensorProto.UINT8} else INT8_DB
@@ -75,7 +75,8 @@ class LayerErrors:
     ) -> list[LayerCloseness]:
         """Compute each layer's drop in SNR, from its noisiest input to its output. The largest drop comes first.
 
-        `originals` maps a tensor of `flow` to its name in the original, and `written` to its name in the file.
+        `flow` is the second model, whose tensors may have been renamed. `originals` maps them to their names in the
+        original model, and `written` to their names in the second model's file.
         """
         by_original = self.levels
         measured = {name: by_original[original] for name, original in originals.items() if original in by_original}
@@ -101,10 +102,10 @@ class LayerErrors:
 
 
 def _after_activations(flow: Dataflow, levels: Mapping[str, float]) -> dict[str, float]:
-    """For each tensor, the lowest SNR with which it, or its activation's output, reaches the rest of the model.
+    """Map each tensor to its SNR after the activation function that follows it, if there is one.
 
-    A quantizer may clip a range where the activation is flat. That looks like noise before the activation, but is
-    harmless.
+    A quantizer may clip values where the activation is flat. That looks like noise before the activation, but is
+    harmless. If other nodes also read the tensor, or an intermediate result of the activation, the lowest SNR counts.
     """
     sources, passed_on = dict[str, str](), dict[str, float]()
     read_elsewhere = list(flow.outputs)

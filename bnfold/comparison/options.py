@@ -34,5 +34,5 @@ class CompareOptions(LossyOptions):
 
     @property
     def judges_both_runs(self) -> bool:
-        """Whether each figure is the lower of two runs: one with optimizations off, and one in the target."""
+        """Whether to report the worse result of two runs: one with optimizations off, and one in --target's runtime."""
         return self.goals.are_set or self.as_deployed or not (self.rules.is_reference or self.optimized)

@@ -34,9 +34,10 @@ _Chains = dict[str, list[Step]]
 class QuantizedTensor:
     """A weight or activation that a QDQ model quantizes.
 
-    `followers` are later tensors with the same values and scale, such as the output of a MaxPool. A weight
-    `is_estimated` if its float values are unknown. The float model then keeps its dequantized values, and its roundings
-    add random noise as large as a rounding error.
+    `followers` are later tensors with the same values and scale, such as the output of a MaxPool.
+
+    `is_estimated` marks a weight whose float values are unknown. Its dequantized values stand in for them, and
+    quantizing it is simulated by adding random noise as large as a rounding error.
     """
 
     name: str
@@ -49,7 +50,7 @@ class QuantizedTensor:
 
     @property
     def steps(self) -> list[Step]:
-        """The steps that produce or read the tensor. A quantizer must skip all of them to leave it in float."""
+        """The nodes that produce or read the tensor. A quantizer must skip all of them to leave it in float."""
         steps = (self.producer, *(step for rounding in self.roundings for step in rounding.readers))
         return [step for step in steps if step and step.op not in (*QUANTIZERS, "Identity")]
 
@@ -167,7 +168,7 @@ class QdqModel:
         return name
 
     def _rounding(self, result: str, steps: Sequence[Step]) -> Rounding:
-        """Build the edit that applies the file's own quantization nodes to `result` in the float model."""
+        """Build the graph edit that quantizes `result` in the float model, using copies of the QDQ model's `steps`."""
         flow = self.float_flow
         # Scales and zero points may be computed from constants, by nodes that the float model no longer has.
         static = self._flow.constants_of(read for step in steps for read in step.reads[1:])[0]
@@ -202,7 +203,7 @@ class QdqModel:
         )
 
     def _parameters(self, dequantize: Step) -> list[Array]:
-        """A step's stored scale and zero point. If neither is stored, the scale is taken as 1."""
+        """A DequantizeLinear's scale and zero point, where they are stored constants. If neither is, a scale of 1."""
         tensors = (
             self._flow.model.tensor(self._flow.stored[name])
             for name in dequantize.reads[1:3]
@@ -237,7 +238,11 @@ class QdqModel:
 
 
 def _measurable_chains(flow: Dataflow, dequantizers: Iterable[Step], weights: Container[str]) -> _Chains:
-    """The quantization chains with constant scales. Those that compute a scale at run time can't be measured."""
+    """Map each DequantizeLinear's output to its chain: the nodes from the QuantizeLinear to that DequantizeLinear.
+
+    For a weight stored as integers, the chain is the DequantizeLinear alone. Chains that compute a scale or zero point
+    at run time can't be measured, and are left out.
+    """
     chains = {step.outputs[0]: rounding_steps(flow, step.outputs[0]) or [step] for step in dequantizers}
     return {
         name: steps

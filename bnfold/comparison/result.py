@@ -26,7 +26,7 @@ class LayerCloseness:
 
 @dataclass(frozen=True)
 class Gate:
-    """One goal: its flag, its limit, and whether it holds."""
+    """The check of one goal: its command-line flag, such as --min-snr, the limit given, and whether it holds."""
 
     flag: str
     limit: float
@@ -45,7 +45,10 @@ class Sensitivity:
 
 @dataclass(frozen=True)
 class FloatTrial:
-    """The worst SNR when the `tensors` most sensitive tensors stay in float. `nodes` produce or read those tensors."""
+    """The worst output SNR when the most sensitive tensors stay in float.
+
+    `tensors` is how many stay in float, and `nodes` names the nodes that produce or read them.
+    """
 
     tensors: int
     snr_db: float
@@ -96,9 +99,10 @@ class Latency:
 
 @dataclass(frozen=True)
 class Timing:
-    """Both models' latencies, with onnxruntime's optimizations on or off. `fused` is the second model's.
+    """Both models' latencies, with onnxruntime's optimizations on or off.
 
-    `ratio` is the second model's time divided by the original's, as a median over the rounds.
+    `fused` is the second model's latency, even if that model is not a fused one. `ratio` is the second model's time
+    divided by the original's, as a median over the rounds.
     """
 
     optimized: bool

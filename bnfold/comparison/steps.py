@@ -52,7 +52,10 @@ _KEPT_BYTES = 1 << 26
 
 
 class HeldOut(NamedTuple):
-    """The test samples that `quantize` held out. Their `inputs` are already checked, and only `batches` are run."""
+    """The test samples that `quantize` held out.
+
+    `inputs` is all of the user's data, which needs no second check. `batches` yields just the test samples.
+    """
 
     inputs: Inputs
     batches: Callable[[], Iterator[Batch]]
@@ -177,7 +180,7 @@ def _hint_for_a_missed_goal(other: Dataflow, options: CompareOptions) -> str:
 
 
 def _checked_inputs(runner: StagedRunner, options: CompareOptions) -> Inputs:
-    """Open the input data. If a goal is set, check that the data matches the statistics stored in the model."""
+    """Open the input data. If a goal is set, check its scaling against the model's BatchNormalization statistics."""
     inputs = Inputs(runner.flow, options.run, BatchSizer(runner))
     if options.input_check and options.goals.are_set and inputs.reader:
         InputCheck(runner, inputs.reader, options.run).require_fitting_data()
@@ -199,10 +202,11 @@ def _measure_batches(
     are_distinct: bool = False,
     not_run: str | None = None,
 ) -> CompareResult:
-    """Run the comparer on every batch, and return the figures with a verdict.
+    """Run the comparer on every batch, and return the measurements with a verdict.
 
     If `kept` is given, the original's results for the first batches are appended to it. `are_distinct` skips the check
-    for duplicate samples. `not_run` describes a difference in a part of the models that can't be run.
+    for duplicate samples. `not_run` is an error message if the models differ in nodes that onnxruntime can't run; no
+    goal passes then.
     """
     batch_count = sample_count = unmeasurable = kept_bytes = 0
     shapes = Shapes()
@@ -263,7 +267,8 @@ def _warnings(comparer: Comparer, options: CompareOptions) -> Iterator[str]:
 def _with_the_same_outputs(original: PluginEnd, other: PluginEnd) -> list[Model]:
     """Both models without their plugins, with the second one's outputs renamed to match the original's.
 
-    A quantizer may have renamed the tensors that a plugin reads.
+    A plugin is an operator that onnxruntime lacks, such as TensorRT's NMS. Its inputs become the outputs, and a
+    quantizer may have renamed them.
     """
     wanted, found = ([value.name for value in end.body.proto.graph.output] for end in (original, other))
     if set(wanted) == set(found):

@@ -1,6 +1,6 @@
-"""Runs the second model in its target, and combines those figures with the ones from the unoptimized run.
+"""Runs the second model in the target, which is the runtime that the user deploys to (--target).
 
-Goals are checked against the lower of the two.
+The model also runs in onnxruntime with optimizations off. Goals are checked against the worse of the two runs.
 """
 
 from dataclasses import replace
@@ -28,7 +28,10 @@ _NEARLY_EXACT_DB = 100.0
 def loaded_in_target(
     model: Model, shipped: Model, feeds: Values, options: CompareOptions
 ) -> Runner | DoesNotRunError | None:
-    """Load a model in the target. Returns its runner, the target's error, or None if it can't be run there."""
+    """Load a model in the target, and return its runner, or the error if the target refuses the model.
+
+    Returns None if the target is skipped: it doesn't support this platform, or it lacks bfloat16 and the model uses it.
+    """
     if not options.rules.supports_this_platform:
         return None
     if options.rules.lacks_bfloat16 and BFLOAT16 in float_types(model.proto) and not options.optimized:
@@ -58,9 +61,12 @@ def unjudged_in_target(comparer: Comparer, options: CompareOptions) -> list[str]
 def judged_figures(
     comparer: Comparer, options: CompareOptions, warnings: list[str]
 ) -> tuple[tuple[OutputCloseness, ...], str]:
-    """Choose each output's figures from the unoptimized run and the target's run. May append to `warnings`.
+    """Choose the measurements to report for each output. May append to `warnings`.
 
-    Also returns a phrase such as ", in OpenVINO" if the user should be told that the figures are the target's.
+    With `judges_both_runs`, they are the worse of the unoptimized run and the target's run. Otherwise they are the
+    target's with --optimized, and the unoptimized run's without it.
+
+    Also returns a phrase such as ", in OpenVINO" if the user should be told that they come from the target.
     """
     unoptimized = _by_name(comparer.outputs)
     where = f", in {options.rules.title}"
@@ -116,7 +122,11 @@ def _lower_of(first: OutputCloseness, second: OutputCloseness) -> OutputClosenes
 
 
 def with_loss_of(whole: OutputCloseness, before: OutputCloseness, after: OutputCloseness) -> OutputCloseness:
-    """Lower each SNR of `whole` by the loss from `before` to `after`, which were measured on only a few samples."""
+    """Estimate an output's SNRs in a target that was run on only a few samples.
+
+    `before` and `after` are the unoptimized run and the target's run on those samples. The dB lost between them are
+    subtracted from `whole`, the unoptimized run on all samples.
+    """
 
     def lowered(level: float, old: float, new: float) -> float:
         if new >= old:

@@ -60,9 +60,9 @@ def _uncertainty_warnings(metric: MetricDrop | None, limit: float | None) -> lis
 def require_conclusive_drop(result: CompareResult, goals: Goals, total_for: Callable[[int], int] = int) -> None:
     """Raise InputError if there are too few samples to decide whether --max-drop holds.
 
-    That is when the limit lies inside the confidence interval, and the standard error exceeds the limit or there are
-    fewer samples than `fewest_samples`. `total_for` converts a number of test samples to the number of samples that the
-    user must supply.
+    This applies only if the limit lies inside the confidence interval. The samples are then too few if the standard
+    error exceeds the limit, or if there are fewer than `fewest_samples`. `total_for` converts a number of test samples
+    to the number of samples that the user must supply.
     """
     metric, limit = result.metric, goals.max_drop
     if metric is None or limit is None or not all(gate.passed for gate in result.gates if gate.flag != "--max-drop"):

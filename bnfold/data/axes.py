@@ -1,6 +1,6 @@
 """Finds which axis of a tensor holds the samples and which the tokens, by running the model.
 
-An axis is never recognised by its size alone: an output may have 12 rows, and the sentences 12 tokens, by chance.
+Size alone doesn't identify an axis: one of length 12 need not hold the tokens, even if the input has 12 tokens.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -25,7 +25,7 @@ _Axes = dict[str, int]
 
 
 class TensorAxes:
-    """The sample axis and the token axis of the tensors `names`. The model runs when an axis is first needed."""
+    """Finds the sample axis and the token axis of each tensor in `names`. The model runs when one is first needed."""
 
     def __init__(self, runner: StagedRunner, batch: Batch, names: Collection[str]) -> None:
         self._runner = runner
@@ -128,10 +128,10 @@ class TensorAxes:
         return found
 
     def _by_another_value(self, feeds: Values, changed: Values, size: int) -> Iterator[tuple[str, int, bool]]:
-        """Runs two sets of inputs that differ only in their last sample or token, and sees where the tensors differ.
+        """Finds each tensor's sample or token axis, from two runs whose inputs differ only in the last sample or token.
 
-        Looks for an axis of length `size` on which a tensor is equal in both runs, except at the last index. Yields the
-        tensor's name, that axis, and whether the last index does differ.
+        That axis has length `size`, and along it the tensor changes at most at the last index. Yields the tensor's
+        name, the axis, and whether the tensor changed at all.
         """
         for (name, old), (other, new) in zip(self._arrays(feeds), self._arrays(changed), strict=False):
             if name == other and old.shape == new.shape:

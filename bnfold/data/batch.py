@@ -13,7 +13,7 @@ _TOKEN_MASKS = ("attention_mask", "input_mask")
 
 @dataclass(frozen=True)
 class Batch:
-    """The feeds of one run, with the number, the axes and the origin of the samples in them."""
+    """The input values for one run of a model, and which samples they hold on which axes."""
 
     feeds: dict[str, Any]
     # What messages call it, such as "the data of cat.jpg".
@@ -56,7 +56,7 @@ class Batch:
         return [name for name in self.axes if str(name).endswith(_TOKEN_MASKS) and np.ndim(self.feeds[name]) == 2]
 
     def real_tokens(self, mask: str) -> Array | None:
-        """Returns a [samples, tokens] mask of the tokens that are not padding, or None if this mask pads nothing."""
+        """Converts the input named `mask` to [samples, tokens] booleans, false at padding. None if it pads nothing."""
         values = self.rows(mask)
         return np.asarray(values != 0) if values.any() and values.min() == 0 else None
 

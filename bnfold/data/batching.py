@@ -51,9 +51,9 @@ class BatchSizer:
         return False
 
     def keeps_apart(self, two: Values, axis: int) -> bool | None:
-        """Whether two slices along an axis are independent: the second gives the same results with the first or alone.
+        """Whether the model treats the two slices of `two` along an axis independently. None if it doesn't run on them.
 
-        Returns None if the model doesn't run on them.
+        It does if the second slice gives the same results alone as it does together with the first.
         """
         with self._attempt(two):
             return self._agree({name: value.take([1], axis) for name, value in two.items()}, two, (0, 1))
@@ -61,7 +61,7 @@ class BatchSizer:
 
     @contextmanager
     def _attempt(self, feeds: Values) -> Iterator[None]:
-        """Runs the block under the memory limit, and leaves it silently if the model doesn't run."""
+        """A context manager that applies the memory limit and suppresses DoesNotRunError."""
         with memory_limit(self._runner.flow.model.file_bytes, total_bytes(feeds.values())), suppress(DoesNotRunError):
             yield
 
@@ -71,7 +71,10 @@ class BatchSizer:
 
 
 def _is_second_half(alone: object, together: object, axes: tuple[int, ...]) -> bool:
-    """Whether `alone` equals the second half of `together`, along the first of `axes` that is twice as long."""
+    """Whether a tensor computed from one sample (`alone`) equals its share of a run on two samples (`together`).
+
+    That share is the second half, along the first of `axes` on which `together` is twice as long.
+    """
     if not (isinstance(alone, np.ndarray) and isinstance(together, np.ndarray) and alone.ndim == together.ndim):
         return False
     doubled = [axis for axis in axes[: alone.ndim] if together.shape[axis] == 2 * alone.shape[axis]]

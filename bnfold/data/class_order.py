@@ -91,7 +91,7 @@ def _leading_numbers(names: Collection[str]) -> dict[str, int]:
 
 
 def _may_be_sorted_as_text(ordered: list[str], classes: int | None) -> bool:
-    """Whether sorting the names as text, as training may have done, gives other indices than their numbers do."""
+    """Whether numbered class names are ambiguous, since training may have sorted them as text, with 10 before 2."""
     differs = ordered != sorted(ordered)
     if all(map(str.isdigit, ordered)):
         # Even if the data has no class 10, the model may have one, and as text it sorts before 2.

@@ -101,7 +101,10 @@ def _sketch(rows: Array) -> Array:
 
 
 def _contrast(rows: Array) -> Array:
-    """Returns the sum of each image's squared pixel deviations, along whichever of its last two axes varies less."""
+    """Returns each image's contrast: its variance times its number of values.
+
+    The variance is taken along each of the last two axes in turn, and the lower result counts.
+    """
     if rows.ndim < 3 or not rows.size:
         return np.zeros(len(rows))
     variances = [rows.var(axis).reshape(len(rows), -1).mean(1) for axis in (-2, -1)]
@@ -141,6 +144,9 @@ def _far_from_earlier(sketches: Array, contrasts: Array, most_share: float) -> l
 
 
 def _are_within(points: Array, limits: Array, rows: Array, columns: Array) -> Array:
-    """Returns a [rows, columns] mask of the pairs of points whose squared distance is under the sum of their limits."""
+    """Returns a mask that says which of the points at `rows` are near which of the points at `columns`.
+
+    Points i and j are near if their squared distance is under `limits[i] + limits[j]`.
+    """
     first, second = (np.square(points[side]).sum(1) - limits[side] for side in (rows, columns))
     return np.asarray(first[:, None] + second < 2 * points[rows] @ points[columns].T)

@@ -63,7 +63,7 @@ class Dataset:
         return len(self._items)
 
     def numbers(self, indices: Iterable[int]) -> list[int]:
-        """Returns the positions, in the user's data, of the samples in these items."""
+        """Converts item indices to sample numbers, which count all samples in the user's data, including duplicates."""
         return [number for index in indices for number in self._items[index]]
 
     def batches(self, indices: Iterable[int], most_samples: int | None = None) -> Iterator[Batch]:

@@ -40,7 +40,7 @@ _DAMAGE = (
 
 
 class Saved(NamedTuple):
-    """The arrays that were read from one source, which is a file or a folder with one set of inputs."""
+    """The arrays read from one source: a file, or a folder that has a file for each of the model's inputs."""
 
     named: dict[str, Array]
     unnamed: list[Array]
@@ -119,7 +119,7 @@ def member(path: Path, archive: NpzFile, key: str) -> Array:
 
 
 def release_pages(arrays: Iterable[Array]) -> None:
-    """Releases the pages read from memory-mapped arrays, which would count as this process's memory until it closes."""
+    """Releases the pages read from memory-mapped arrays, so that they stop counting as this process's memory."""
     for array in arrays:
         base: object = array
         while isinstance(base, np.ndarray):

@@ -141,7 +141,10 @@ def require_known_depth(paths: Sequence[Path]) -> None:
 
 
 def blank_image(wanted: ModelInput, height: int, width: int) -> Array | None:
-    """Returns a batch of black images of this size, or None if the model or --shape fixes the size."""
+    """Returns a batch of black images, to test whether the model runs at this size.
+
+    Returns None if there is no size to choose, because the model or --shape fixes both sides.
+    """
     layout = _layout(wanted)
     if layout.height and layout.width:
         return None

@@ -79,7 +79,7 @@ class _Fit:
 
     @property
     def distance(self) -> float:
-        """One score for ranking scalings: 0 for a perfect match, and infinite for a deviation that is out of bounds."""
+        """The mismatch as one number, for ranking pixel scalings: 0 for a perfect match, infinite unless `is_good`."""
         return abs(log(self.ratio)) + self.shift if self.is_good else inf
 
 
@@ -94,7 +94,7 @@ class InputCheck:
         self._first = next(self._trained_normalizations(), None)
 
     def require_stated_scaling(self) -> None:
-        """Raises InputError if the data is images, and the flags don't say how to scale their pixels, or conflict."""
+        """Raises InputError if the data is images and their pixel scaling is not given, or --mean doesn't suit it."""
         if self._reader.are_scaled_pictures and not self._images.states_scaling:
             unknown = "the model has no BatchNormalization left whose statistics could suggest one"
             cause = "quantize doesn't guess how the model expects the pixels of pictures"
@@ -189,7 +189,7 @@ class InputCheck:
 
     @cached_property
     def _nearest_scaling(self) -> tuple[float, str]:
-        """The `_Fit.distance` and the flags of the usual scaling that fits best."""
+        """Tries the common pixel scalings, and returns the best one's `_Fit.distance` and command-line flags."""
         found = [(inf, "")]
         for scaling in self._usual_scalings():
             images = replace(scaling, resize=self._images.resize, bgr=self._images.bgr)

@@ -27,7 +27,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 class Aspect(Flag):
-    """The ways in which one choice of shapes differs from another."""
+    """What may differ between two sets of input shapes: the batch size, the other sizes, or their parity."""
 
     BATCH = auto()
     # The image's sides, or the sequence's length.
@@ -118,10 +118,10 @@ class InputShapes:
         return sizes
 
     def of_length(self, first: Shapes, length: int) -> Shapes | None:
-        """Returns the shapes with their dynamic axes set to `length`, or None if the inputs would be too large.
+        """Returns the shapes `first` with another sequence length or image size. None if the inputs would be too large.
 
-        For a decoder, that sets the length of its cache. Otherwise it sets the dynamic axes after the first or, if
-        there are none, the first axis.
+        In a decoder, `length` is the length of the key-value cache. In other models it goes to the dynamic axes after
+        axis 0, or to axis 0 if there are no such axes.
         """
         shapes = self._with_length(first, length)
         limit = max(4 * self._bytes(first) if first else 0, _MOST_BYTES_OF_A_LENGTH)
@@ -143,8 +143,8 @@ class InputShapes:
     def _shapes_for(self, batch: int, side: int, length: int, wider_by: int = 0) -> Shapes:
         """Fills in the dynamic axes: `batch` for the first, and `side` in an image or `length` in a sequence.
 
-        `wider_by` is added to an image's axes 1 and 3, so that it is not square. Axes with one symbolic name get one
-        size, and a size that the next layer requires comes first.
+        `wider_by` is added to an image's axes 1 and 3, so that it is not square in either NHWC or NCHW. Axes with the
+        same symbolic name get the same size. If the next layer requires a certain size, that size is used instead.
         """
         symbols = dict(self._symbols)
 

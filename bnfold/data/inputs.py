@@ -53,7 +53,7 @@ class Inputs:
         return self.reader.why_no_labels if self.reader else "random inputs have no labels; give data with --inputs"
 
     def candidates(self) -> list[Shapes]:
-        """Returns the input shapes to try, likeliest first. The user's data needs none, and gets one empty entry."""
+        """Returns the shapes to try for random inputs, likeliest first. With the user's data, returns `[{}]`."""
         return [{}] if self.reader else self.shapes.candidates()
 
     def at_first_size_that_runs(self, run: Callable[[Shapes], _Result], failure: type[Exception]) -> _Result:
@@ -85,6 +85,9 @@ class Inputs:
         return [] if self.reader else self.shapes.other_sizes(first)
 
     def other_values(self, shapes: Shapes) -> Iterator[Batch]:
-        """More batches to test, with false flags and other integers. There are none with the user's data."""
+        """More random batches to test, with boolean inputs set to false and integer inputs other than 1.
+
+        There are none with the user's data.
+        """
         if not self.reader:
             yield from self._random.unusual(shapes, self._runs)

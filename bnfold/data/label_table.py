@@ -50,7 +50,7 @@ def read_tables(tables: Sequence[Path], sources: Sequence[Path]) -> dict[Path, E
 
 
 class _FileNames:
-    """Looks up the sources in a table's folder by the end of their paths, with or without the suffix."""
+    """Finds which data files a table's cell refers to. The cell may omit leading folders and the file extension."""
 
     def __init__(self, folder: Path, sources: Sequence[Path]) -> None:
         self._by_ending: dict[_Parts, list[Path]] = {}
@@ -71,7 +71,7 @@ class _FileNames:
         return self._by_relative_path.get(parts) or self._by_ending.get(parts, [])
 
     def named_before_a_move(self, cell: str) -> list[Path]:
-        """Returns the sources whose relative path this cell ends with, as it does if the folder has since moved."""
+        """Returns the sources that a cell names by an outdated path, as `/old/place/cats/1.jpg` names `cats/1.jpg`."""
         parts = _parts(cell)
         endings = (self._by_relative_path.get(parts[start:]) for start in range(len(parts)))
         return next(filter(None, endings), [])

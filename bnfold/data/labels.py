@@ -1,4 +1,4 @@
-"""Finds the label of each of the user's samples: in their own files, in files beside them, or by their folders."""
+"""Finds each sample's label: in the file that holds the sample, in a separate file, or in its folder's name."""
 
 import os
 import re
@@ -41,10 +41,13 @@ class _Origin(NamedTuple):
 
 
 class Labels:
-    """The labels of the user's data. The first of the supported ways to store them that is found is used."""
+    """The labels of the user's data. Several ways to store labels are tried in turn, and the first match is used."""
 
     def __init__(self, listing: Listing, input_names: Sequence[str], counts: Mapping[Path, int]) -> None:
-        """Looks for the labels. `counts` must have each source's number of samples by the time that they are read."""
+        """Looks for the labels, but reads them only when they are needed.
+
+        `counts` gives each source's number of samples. The caller may fill it in later, before it asks for labels.
+        """
         self._listing = listing
         self._sources = listing.sources
         self._input_names = input_names
@@ -167,15 +170,18 @@ class Labels:
 
     @cached_property
     def _splits(self) -> list[Path]:
-        """The folders that are data splits, such as train/ and val/. A single folder of such a name may be a class."""
+        """The folders that are data splits, such as train/ and val/.
+
+        Empty if only one folder has such a name, since it may then be a class, as `train` is among vehicles.
+        """
         found = [folder for folder in dict.fromkeys(self._folders.values()) if _SPLIT.fullmatch(folder.name)]
         return found if found[1:] else []
 
     @cached_property
     def _beside(self) -> list[Path]:
-        """The files next to the only source, if there is just one.
+        """The other files in the source's folder, if the data is a single source.
 
-        --inputs may have named it in place of its folder.
+        If --inputs names a file and not its folder, the labels may be among them.
         """
         with suppress(OSError):
             if len(self._sources) == 1:
@@ -187,7 +193,7 @@ class Labels:
         return [labels[texts[source]] for source in self._sources for _ in range(self._counts[source])]
 
     def _from_arrays(self, files: Sequence[Path]) -> list[Any]:
-        """Reads labels from arrays: one array for each source, or else any number that together cover all samples."""
+        """Reads labels from array files. With one file per source, they are paired up; otherwise they are joined."""
         arrays = [self._array_in(file, ()) for file in files]
         if len(arrays) == len(self._sources):
             counts = [self._counts[source] for source in self._sources]
@@ -250,7 +256,10 @@ def _require_as_many(holder: str, labels: Sequence[Any], samples: int) -> None:
 
 
 def _top_folders(sources: Sequence[Path]) -> dict[Path, Path]:
-    """Maps each source to its top folder below the folder that all share. Empty if a source has no such folder."""
+    """Maps each source to the subfolder of the sources' common parent that it lies in, such as `data/cats`.
+
+    Returns an empty dict if any source lies directly in the common parent.
+    """
     top = Path(os.path.commonpath([source.absolute().parent for source in sources]))
     below = {source: source.absolute().relative_to(top).parts for source in sources}
     return {source: top / parts[0] for source, parts in below.items()} if min(map(len, below.values())) > 1 else {}

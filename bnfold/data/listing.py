@@ -26,7 +26,7 @@ _PICTURE_FOLDER = re.compile(
 
 
 class _Found(NamedTuple):
-    """What a folder and its subfolders hold: the images, the sources of arrays, and all files of any kind."""
+    """What a folder and its subfolders hold: the images, the files or folders of input arrays, and all files."""
 
     images: list[Path]
     arrays: list[Path]
@@ -95,7 +95,7 @@ def is_labels(name: str) -> bool:
 
 
 def name_without(letter: str, path: Path) -> Path | None:
-    """Returns the path with its letter x or y replaced by `*`, so that x_test.npy and y_test.npy give the same.
+    """Replaces `letter` in a file's name by `*`, to pair files: x_test.npy and y_test.npy both give `*_test`.
 
     Returns None unless the file holds arrays, and its name has `letter` as a word of its own.
     """
@@ -110,7 +110,8 @@ def _is_image(path: Path) -> bool:
 def _walk(folder: Path, input_names: Sequence[str], seen: set[str]) -> _Found:
     """Finds the images and the arrays in a folder and its subfolders. `seen` makes sure that a link is followed once.
 
-    If both the folder itself and its subfolders hold data of one kind, the side with more files is taken.
+    If there are images both directly in the folder and in its subfolders, only the larger of those two sets is kept.
+    The same goes for arrays.
     """
     entries = entries_of(folder)
     if datasets := [entry for entry in entries if entry.name.lower().startswith("test_data_set_") and entry.is_dir()]:

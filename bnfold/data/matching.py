@@ -19,7 +19,8 @@ Note = Callable[[str], None]
 def by_name(source: str, saved: Saved, inputs: Sequence[ModelInput], note: Note) -> dict[str, Array]:
     """Assigns a source's arrays to the inputs: by name, and then the unnamed ones in order.
 
-    Raises InputError if an input gets no array, or if a spare array has the shape of more samples.
+    Raises InputError if an input gets no array. It also does if a leftover unnamed array would fit the input, since
+    that probably holds samples that would be ignored.
     """
     lacking = [wanted for wanted in inputs if wanted.name not in saved.named]
     spare = saved.unnamed[len(lacking) :]

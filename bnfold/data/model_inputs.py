@@ -46,9 +46,9 @@ class ModelInput:
         return replace(self, shape=shapes[0], likely_shape=shapes[1]) if shapes else self
 
     def swapped(self, array: Array) -> Array:
-        """Swaps the first two axes of a time-major input's array, which converts it to batch-first or back.
+        """Converts an array from time-major to batch-first or back, if this input is time-major.
 
-        The array may have an extra first axis that stacks whole batches. A single sample is returned unchanged.
+        An extra first axis that stacks whole batches stays in place. An array without a batch axis is unchanged.
         """
         stacked = array.ndim - len(self.likely_shape or ())
         return array.swapaxes(stacked, stacked + 1) if self.batch_axis and stacked >= 0 else array
@@ -111,7 +111,10 @@ def usual_image_size(model: ModelProto) -> tuple[int, int] | None:
 
 
 def is_mask(value: ValueInfoProto) -> bool:
-    """Whether an input is named as a mask. It then gets only 0 and 1, since a valid rewrite may rely on that."""
+    """Whether an input has "mask" in its name.
+
+    Its random values are then only 0 and 1, since a correctly optimized model may differ on other values.
+    """
     return "mask" in text(value.name).lower()
 
 

@@ -40,7 +40,7 @@ class RandomValues:
     def usual(self, shapes: Shapes, run: int) -> Batch:
         """Returns the batch that a model most likely accepts.
 
-        Flags are true in even runs, and unknown integers are 1.
+        Boolean inputs of one element ("flags") are true if `run` is even, and integers of unknown meaning are 1.
         """
         flags = dict.fromkeys(self._flags(shapes), run % 2 == 0)
         return self._sample(shapes, run, Integers.ONES, flags)
@@ -77,7 +77,10 @@ class RandomValues:
         return [name for name in booleans if prod(shapes[name]) == 1]
 
     def _is_plain_integer(self, value: ValueInfoProto) -> bool:
-        """Whether an input is an integer of unknown range: too wide for pixels, and no index into a stored table."""
+        """Whether an input is an integer of unknown range.
+
+        Types of 16 bits or fewer are taken for pixels, and an index into a stored table has that table's range.
+        """
         elem_type = declared_element(value)[0]
         is_wide = elem_type in READABLE and elem_type not in FLOATS and BITS[elem_type] > 16
         return is_wide and not self._consumers.index_limit(value.name)

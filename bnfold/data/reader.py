@@ -64,7 +64,10 @@ class Reader:
             self._note(f"skipped {counted(len(listing.skipped), 'other file')} in the folder: {names}")
 
     def batches(self, numbers: Iterable[int] | None = None) -> Iterator[Batch]:
-        """Yields all samples in batches, or only those at the positions `numbers`, which needs a full pass first."""
+        """Yields all samples in batches, or only those at the positions `numbers`.
+
+        `numbers` can be used only after all the data has been read once.
+        """
         batches = self._as_saved(None if numbers is None else set(numbers))
         if self._listing.are_images:
             batches = images_together(self._splitter, batches)
@@ -90,7 +93,7 @@ class Reader:
         vars(self).pop("_pictures", None)
 
     def prefer_pictures(self, numbers: Iterable[int]) -> None:
-        """Makes `some_batches` choose among these samples, if they are images, so that no other image is decoded."""
+        """Restricts `some_batches` to these samples, if the data is images. That avoids decoding any others for it."""
         if self._listing.are_images:
             self._sources_to_check = [self._listing.sources[number] for number in numbers]
 

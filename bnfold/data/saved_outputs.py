@@ -167,7 +167,7 @@ class _Stream:
     def _whole_rows(self, expected: Array, axis: int) -> Array | None:
         """Reshapes the current array like `expected`, with any length on `axis`.
 
-        Returns None if its size doesn't allow.
+        Returns None if no length gives the array's number of values.
         """
         row = int(np.prod([size for at, size in enumerate(expected.shape) if at != axis]))
         if not row or self._array.size % row:
@@ -194,7 +194,10 @@ class _Stream:
         return moved if self._has_channels_last else as_is
 
     def _layouts(self, sample_shapes: list[tuple[int, ...]], expected: Array) -> list[int]:
-        """Returns the indices of the `sample_shapes` that the saved array fits. A flat array fits them all."""
+        """Returns the indices of the `sample_shapes` that match the saved array's last axes, ignoring axes of size 1.
+
+        An array with flattened samples matches them all. Raises InputError if none matches.
+        """
         saved = [size for size in self._array.shape if size != 1]
         shapes = [[size for size in shape if size != 1] for shape in sample_shapes]
         fitting = [at for at, shape in enumerate(shapes) if not shape or saved[-len(shape) :] == shape]
@@ -205,9 +208,10 @@ class _Stream:
 
 
 def _series_without_a_tensor(tensors: Mapping[_Piece, str | None]) -> list[_Piece]:
-    """Returns the arrays that match no tensor, if they form one numbered series. Otherwise returns none.
+    """Returns the arrays whose names match no tensor, if those names differ only in a number, and otherwise [].
 
-    Files that are numbered by sample may match tensors with numeric names by chance, so those are included.
+    A model's only output may be saved that way, as 0.npy, 1.npy and so on. In such a series, a file that happens to
+    share its number with a tensor's name is included too.
     """
     are_numbered = any(piece.keys[0].isdecimal() for piece, name in tensors.items() if name is None)
     pieces = [piece for piece, name in tensors.items() if name is None or (are_numbered and piece.keys[0].isdecimal())]

@@ -27,7 +27,10 @@ Feeds = dict[str, Array]
 
 @dataclass
 class Splitter:
-    """Splits arrays into batches. Until they are in a Batch, all arrays have their samples along the first axis."""
+    """Splits arrays into batches.
+
+    It works on arrays with the samples on axis 0. They get the model's layout only when a Batch is made of them.
+    """
 
     # Updated when a run shows a fixed batch size or a batch axis that the model doesn't declare.
     inputs: list[ModelInput]
@@ -76,9 +79,9 @@ class Splitter:
         return replace(self.untyped_batch(typed), feeds=self._as_declared(typed))
 
     def detect_fixed_batch(self, source: str, feeds: Feeds) -> bool:
-        """Fixes the batch size if the model declares a dynamic one, but runs at one size only.
+        """Returns whether the model runs at only one batch size, although it declares a dynamic one.
 
-        Returns whether it did.
+        If so, that size is recorded in `inputs`.
         """
         sizer, batch = self.sizer, self.untyped_batch(feeds)
         if not sizer or sizer.is_independent or batch.count == 1 or self.fixed_size(batch):
@@ -96,7 +99,7 @@ class Splitter:
         return True
 
     def with_detected_batch_axis(self, source: str, wanted: ModelInput, arrays: Feeds) -> ModelInput:
-        """Returns the input as time-major, if runs show that it is, although the model doesn't declare it.
+        """Returns `wanted` with its batch on axis 1 if test runs show that it is time-major, and otherwise unchanged.
 
         A 3-D input is time-major if the slices along its first axis affect each other, and those along its second
         don't.
@@ -126,7 +129,10 @@ class Splitter:
         }
 
     def _split_dynamic_batches(self, source: str, parts: dict[str, list[Array]]) -> dict[str, list[Array]]:
-        """Splits the inputs that have a dynamic batch: as the other inputs are split, or else to a size that suits."""
+        """Splits the inputs that have a dynamic batch size.
+
+        If another input is already split, they get its batch size. Otherwise `_samples_at_once` chooses one.
+        """
         dynamic = (wanted.name for wanted in self.inputs if wanted.shape and not wanted.fixed_batch)
         whole = {name: parts[name][0] for name in dynamic if len(parts[name]) == 1}
         lengths = {len(array) for array in whole.values()}

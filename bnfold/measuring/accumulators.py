@@ -97,9 +97,9 @@ class ErrorAccumulator:
 def rescaled_snr_db(accumulators: Iterable[ErrorAccumulator]) -> float | None:
     """The SNR of a tensor whose channels were rescaled by equalization, after fitting a positive factor to each.
 
-    There is one accumulator for each axis that may hold the channels, and the best axis counts. Fitting a factor to a
-    channel's n values hides part of their error, so the noise is multiplied by n / (n - 1). Returns None if most of the
-    signal is in channels that have only one value.
+    There is one accumulator for each axis that may hold the channels, and the highest SNR is returned. Fitting a factor
+    to a channel's n nonzero values hides part of their error, so the noise is multiplied by n / (n - 1). Returns None
+    if most of the signal is in channels that have only one nonzero value.
     """
     by_axis: dict[int | None, Array] = {}
     for sums in accumulators:

@@ -37,7 +37,8 @@ _NORMALIZING = LAYER_NORMS | {"Div", "LpNormalization"}
 def kind_of(flow: Dataflow, output: str) -> Kind:
     """Guess whether an output holds class scores or an embedding.
 
-    The output's name decides first. Otherwise the last operator that does more than move, pool or scale values does.
+    The guess goes by the output's name if possible. Otherwise it goes by the operator that computes the output,
+    skipping those that only move, pool or scale values.
     """
     for kind, pattern in _NAMES.items():
         if pattern.search(text(output)):

@@ -27,7 +27,11 @@ _RANKINGS = {"ArgMax": 0, "ArgMin": 0, "Hardmax": -1, "TopK": -1}
 
 
 class Source(NamedTuple):
-    """A tensor at which an output is measured. If `shared_axis` is set, the mean along it is subtracted first."""
+    """A tensor at which an output's SNR is measured: the output itself, or an input of the selection that gives it.
+
+    `shared_axis` is set if the selection only ranks values along that axis, as ArgMax does. An offset shared by a whole
+    row can't change the ranking, so each row's mean is subtracted before measuring.
+    """
 
     name: str
     shared_axis: int | None = None
@@ -46,7 +50,7 @@ class SelectionEnd(NamedTuple):
 
 
 def is_layer(flow: Dataflow, step: Step) -> bool:
-    """Whether a step multiplies by stored weights, or has a subgraph or function body with a node that may."""
+    """Whether a step is a Conv, MatMul or the like with stored weights, or has such an operator in its body."""
     nodes = list(flow.nodes_within([step.proto]))
     has_weights = len(nodes) > 1 or any(map(flow.is_constant, step.reads))
     return has_weights and any(node.op_type in LAYERS | RECURRENT | {"Einsum"} for node in nodes)
@@ -123,7 +127,7 @@ def _may_select(flow: Dataflow, step: Step) -> bool:
 
 
 def _selects(flow: Dataflow, step: Step, floats: Set[str]) -> bool:
-    """Whether a step is a selection, given which tensors hold floats."""
+    """Whether a step is a selection: it picks values, is a step function, or turns floats into another type."""
     makes_other_types = not floats.isdisjoint(step.reads) and not floats >= {*step.outputs}
     return makes_other_types or step.op in _STEP_FUNCTIONS or not _operators(flow, step).isdisjoint(_CHOICES)
 
@@ -139,7 +143,10 @@ def _end_at(flow: Dataflow, output: str, selected: Set[str], lossy: Set[str], fl
 
 
 def _shared_axis(step: Step, used: Set[str]) -> int | None:
-    """The axis along which a step only ranks its input, or None if the values themselves are used."""
+    """The axis along which an ArgMax, ArgMin, Hardmax or TopK ranks its input.
+
+    None for other operators, and for a TopK whose values are used and not just its indices.
+    """
     if step.op not in _RANKINGS or (step.op == "TopK" and step.proto.output[0] in used):
         return None
     return int(attribute(step.proto, "axis", _RANKINGS[step.op]))

@@ -35,7 +35,11 @@ class Figures:
 
 
 class Loss(NamedTuple):
-    """How much an output or a part of one loses in one goal's metric, and how much the goal allows."""
+    """One error that a goal limits, with that limit.
+
+    `amount` and `allowed` are a noise-to-signal ratio for --min-snr, a share of changed classes for --min-agreement,
+    and percentage points for --max-drop.
+    """
 
     flag: str
     amount: float
@@ -52,7 +56,10 @@ def noise_ratio(snr_db: float) -> float:
 
 
 def losses(figures: Figures, goals: Goals, spreads: Mapping[str, float]) -> Iterator[Loss]:
-    """Yield a loss for each goal and each output or part that it applies to. `spreads` is as in `Figures`."""
+    """Yield a loss for each goal and each output or part that it applies to.
+
+    `spreads` gives the relative standard deviation of each output's or part's noise from sample to sample.
+    """
     sqrt_samples = sqrt(max(1, figures.samples))
     for output in figures.outputs:
         if goals.min_snr is not None:
@@ -85,7 +92,7 @@ def losses(figures: Figures, goals: Goals, spreads: Mapping[str, float]) -> Iter
 def budget_used(figures: Figures, goals: Goals, other_samples: int, spreads: Mapping[str, float]) -> float:
     """The fraction of the tightest goal's error budget that is used. Above 1, the goal may fail.
 
-    Each loss includes a safety margin for the chance that it is higher on `other_samples` new samples.
+    Each loss includes a safety margin, since it may be higher on new samples. `other_samples` is their number.
     """
 
     def used(loss: Loss) -> float:

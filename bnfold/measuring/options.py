@@ -20,7 +20,7 @@ DEFAULT_MIN_SNR = 20.0
 
 @dataclass(frozen=True)
 class Goals:
-    """How close a lossy model must be to its original. Every goal that is given must hold."""
+    """The limits on how far a lossy model, such as a quantized one, may be from its original. All must hold."""
 
     help_heading: ClassVar[str] = "Goals: exit 1 unless all hold"
 

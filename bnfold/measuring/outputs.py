@@ -58,10 +58,10 @@ class OutputErrors:
             self._count_answers(reference, name, *pairs[name])
 
     def add_ends(self, reference: Reference, expected: Mapping[str, Any], actual: Mapping[str, Any]) -> None:
-        """Measure the error of the second model's selection steps alone, for one batch.
+        """Measure, on one batch, how the two models' final selection steps, such as ArgMax or NMS, differ.
 
-        The original's selection steps are rerun on the second model's tensors, and should give the second model's
-        outputs. `expected` and `actual` hold each model's values of the tensors that those steps read and write.
+        The original's selection is rerun on the second model's tensors, and the result is compared with the second
+        model's outputs. `expected` and `actual` hold each model's values of the selection's inputs and outputs.
         """
         runner = self._setup.runner
         replayed: dict[str, Any] = {}
@@ -113,7 +113,7 @@ class OutputErrors:
 
     @property
     def may_agree(self) -> bool:
-        """Whether an output may hold class scores or numbers. One batch is enough to rule that out."""
+        """Whether any output may hold class scores or class numbers. This can be asked after the first batch."""
         return any(map(self._may_agree, self._setup.names))
 
     def _may_agree(self, name: str) -> bool:

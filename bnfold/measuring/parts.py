@@ -42,10 +42,12 @@ class Part(NamedTuple):
 
 
 def choose_parts(sums: Mapping[int, Array], cuts: Cuts | None) -> list[Part]:
-    """Choose how to split a tensor: at the graph's `cuts` if there are any, or else where channel magnitudes jump.
+    """Choose how to split a tensor into parts.
 
-    `sums` holds the `channel_sums` of each candidate axis. The axis whose parts differ most in variance is chosen. If
-    `cuts` is None, the tensor is not split.
+    `cuts` gives the boundaries between a Concat's inputs. If it is empty, the tensor is split where the channels'
+    magnitudes jump. If it is None, the tensor is not split.
+
+    `sums` holds the `channel_sums` of each candidate axis. The axis whose parts differ most in variance is chosen.
     """
     if cuts is None:
         return []

@@ -28,10 +28,11 @@ def noise_by_tensor(
     least_share: float = 0,
     most_batches: int = BATCHES,
 ) -> dict[_Tensor, Array]:
-    """Measure the noise that each tensor causes in each part of the outputs.
+    """Measure the noise that quantizing each tensor causes in each part of the outputs.
 
-    The tensors of a group that was never split get equal shares of its noise. The rounds end after `most_rounds`, or
-    when no group causes more than `least_share` of the total noise.
+    `roundings` gives the graph edits that quantize each tensor. The tensors of a group that was never split get equal
+    shares of its noise. The rounds end after `most_rounds`, or when no group that can still be split causes more than
+    `least_share` of the total noise.
     """
     ordered = sorted(roundings, key=lambda tensor: first_position(roundings[tensor]))
     groups = _split(tuple(ordered), _FIRST_GROUPS)

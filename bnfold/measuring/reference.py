@@ -93,7 +93,8 @@ class MeasuringSetup:
     def subsampled(self, name: str, values: Any, batch: Batch) -> Any:
         """Keep evenly spaced rows of a large tensor, along its second to last axis.
 
-        All rows are kept if that axis holds samples, selected rows, padded tokens or parts.
+        All rows are kept if that is the sample axis or a Concat's axis, if the tensor depends on a selection such as
+        TopK, or if the batch has padding tokens.
         """
         if not (self._most_values and isinstance(values, np.ndarray) and values.ndim > 2):
             return values
@@ -111,7 +112,7 @@ class MeasuringSetup:
         return list(dict.fromkeys(source for sources in self.sources.values() for source in sources))
 
     def reference(self, batch: Batch, values: Mapping[str, Any]) -> "Reference":
-        """Build a batch's `Reference` from the original's values of the `watched` tensors."""
+        """Build a batch's `Reference`. `values` must hold the original's value of every tensor in `self.watched`."""
         row_axes = {}
         for name in self.selectors.keys() & self.tensors:
             array = numbers_in(values[name])
@@ -134,7 +135,10 @@ class MeasuringSetup:
 
 @dataclass(frozen=True)
 class Reference:
-    """The original model's results for one batch: its numeric outputs, and the inner tensors measured for them."""
+    """The original model's results for one batch: its numeric outputs, and any tensors measured in their place.
+
+    An ArgMax's output, for example, is measured at the scores that the ArgMax reads.
+    """
 
     setup: MeasuringSetup
     batch: Batch
@@ -174,7 +178,7 @@ class Reference:
         return self.setup.axes.real_places(name, values, self.batch)
 
     def sums(self, source: Source, axis: int | None) -> Array:
-        """The `channel_sums` of a measured tensor. Small ones are cached, since many candidates share a reference."""
+        """The `channel_sums` of a measured tensor. Small ones are cached, since many models may be compared with it."""
         if (sums := self._sums.get((source, axis))) is None:
             values = without_row_means(self.values[source.name], source.shared_axis)
             sums = channel_sums(values, axis, self.real_places(source.name, values))

@@ -26,7 +26,7 @@ class RowAxis(NamedTuple):
 
 
 def selectors_before(flow: Dataflow) -> dict[str, list[Step]]:
-    """For each tensor that depends on selecting nodes such as TopK, those nodes, nearest first."""
+    """Map each tensor to the selecting nodes, such as TopK, that it depends on, with the latest node first."""
     found: dict[str, list[Step]] = {}
     for step in flow.steps:
         selectors = {selector for name in step.reads for selector in found.get(name, ())}

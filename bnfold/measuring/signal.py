@@ -28,7 +28,7 @@ _NO_VARIANCE = 1e-13
 
 
 def comparable(expected: Array, actual: Array, real: Array | None, shared_axis: int | None) -> tuple[Array, Array]:
-    """Prepare both models' values for comparison, by zeroing padding and the huge mask values that both have.
+    """Prepare both models' values for comparison: zero the padding, and mask values such as -1e9 that both have.
 
     `real` is False at padding. If `shared_axis` is set, the mean along it is subtracted, since an ArgMax ignores it.
     """
@@ -58,9 +58,10 @@ def without_row_means(values: Array, axis: int | None) -> Array:
 
 
 def channel_sums(values: Array, axis: int | None, real: Array | None) -> Array:
-    """Sum statistics of the finite, non-padding values for each index of `axis`, as an array [ROWS, channels].
+    """Compute the count, sum, sum of squares and other totals of the finite values at each index of `axis`.
 
-    With no axis, the whole tensor counts as one channel. `real` is False at padding.
+    The result has a column per channel and a row per total: see COUNT and the constants beside it. With no axis, the
+    whole tensor counts as one channel. Padding, where `real` is False, is left out.
     """
     size = 1 if axis is None else values.shape[axis]
     shape = (-1, 1, 1) if axis is None else (prod(values.shape[:axis]), size, -1)
@@ -87,7 +88,7 @@ def _moments(block: Array, is_counted: Array) -> Array:
 
 
 def without_masks(sums: Array) -> Array:
-    """Each channel's count, sum and sum of squares, leaving out masks.
+    """Each channel's count, sum and sum of squares, leaving out mask values such as the -1e9 of an attention mask.
 
     A channel's extreme values count as masks only if they are far larger than its other values.
     """

@@ -24,7 +24,7 @@ _NOISE = ROWS
 
 @dataclass(frozen=True)
 class Level:
-    """The signal and the noise of a tensor, or of one part of it, each summed over `values` values."""
+    """The summed signal and noise of a tensor, or of one part of it. `values` is the number of elements summed."""
 
     source: Source
     part: Part | None
@@ -79,7 +79,10 @@ class TensorErrors:
         self._changed = 0.0
 
     def add(self, reference: Reference, expected: Array, actual: Array) -> None:
-        """Add one batch. `expected` is the original's tensor, with a row of zeros for each row only `actual` has."""
+        """Add one batch of the original's (`expected`) and the second model's (`actual`) values.
+
+        If the second model selected extra rows, such as detections, `expected` must have rows of zeros in their place.
+        """
         if not (expected.size or actual.size):
             return
         real = reference.real_places(self.source.name, expected)

@@ -61,7 +61,7 @@ class Measure(Protocol):
     def __call__(self, roundings: Collection[Rounding], weights: Mapping[int, float] | None = None) -> Array:
         """Measure each output part's noise-to-signal ratio, with only these roundings applied.
 
-        Returns the mean over the trial's batches. If `weights` maps batches to weights, returns their weighted sum.
+        Returns the mean over the trial's batches or, if `weights` maps batch indices to factors, the weighted sum.
         """
 
 
@@ -108,7 +108,10 @@ class Trials:
     """Runs a float model with different sets of roundings, reusing the stages that come before them.
 
     Every measured tensor must be an output of `flow`. `names` maps the original's names for those tensors to this
-    model's, if they differ. An output can be rounded only if a step reads it: see `Dataflow.with_output_steps`.
+    model's, if they differ.
+
+    A rounding takes effect in the steps that read its tensor. To round a graph output, first give it such a step with
+    `Dataflow.with_output_steps`.
     """
 
     def __init__(
@@ -139,7 +142,7 @@ class Trials:
     ) -> Iterator[tuple[_Trial, _Result]]:
         """Call `work(trial, measure)` for each trial, in graph order, and yield the trial with the result.
 
-        `work` may measure any roundings that come no earlier in the graph than the trial's own.
+        `measure` resumes the model near the trial's first rounding, so `work` must not pass it an earlier rounding.
         """
         values = [self._runner.typed(self._meter.references[batch].batch.feeds) for batch in batches]
         firsts = {trial: first_position(roundings) for trial, roundings in trials.items()}
@@ -166,7 +169,7 @@ class Trials:
     def _stages(
         self, batch: int, values: Values, start: int = 0, edit: Callable[[tuple[Step, ...]], list[Step]] = list
     ) -> Iterator[tuple[Step, ...]]:
-        """Run the stages from step `start`, updating `values`. Only the measured rows of the outputs are kept."""
+        """Run the stages from step `start`, updating `values`. Large outputs are subsampled as they are computed."""
         for steps in self._runner.stages(values, Counter(self._outputs.values()), start, edit):
             for name, output in self._outputs.items():
                 if output in values and output not in self._runner.flow.consumers:

@@ -166,18 +166,22 @@ class _Matcher:
         }
 
     def _agreeing(self, matches: Mapping[str, Match]) -> dict[str, str]:
-        """The matches that agree to within rounding, as the original's name for each of the second model's."""
+        """The matches that agree to within rounding, as a map from the second model's names to the original's."""
         return {new: match.first.name for new, match in matches.items() if self._agrees(match)}
 
     def _pointwise_consumers(self, name: str) -> int:
-        """Count the consumers of a tensor that are not layers. These agree even after a wrong guess."""
+        """Count the consumers of a tensor that are not layers, such as a Relu.
+
+        Once the tensor is overwritten, their results may agree even if the guessed pair is wrong, so they are no
+        evidence for it.
+        """
         inner = [step for step in self._other.consumers.get(name, ()) if step.outputs[0] not in self._other.outputs]
         return len(inner) - len(layers_among(inner))
 
     def _guesses(self) -> list[tuple[str, str]]:
         """Candidates for the pair right after a fault: tensors of equal shape, one layer after those that agree.
 
-        There are none unless a region of several layers is still unexplained.
+        There are none if every region of several layers already leads to a tensor that agrees.
         """
         agreeing = self._agreeing(self._matches) | {new: old for new, (old, _) in self._forced.items()}
         explained = set(self._other.region(agreeing, ()).steps)
@@ -200,7 +204,8 @@ class _Matcher:
     def _confirms_names(self, by_name: Pairing) -> bool:
         """Whether the values show that equal names mean the same tensors.
 
-        One exception is allowed, since a fold may move a name. More suggest that the tensors were renumbered.
+        One mismatch is allowed, since a fold may give a name to another tensor. Two or more mismatches suggest that the
+        tensors were renumbered.
         """
         olds, news = (
             {sketch.name: sketch for sketch in reversed(side)} for side in (self._old_sketches, self._new_sketches)
@@ -278,7 +283,7 @@ def _without_tensors(sketches: Iterable[Sketch], names: Set[str]) -> list[Sketch
 
 
 def _one_layer_after(flow: Dataflow, agreeing: Iterable[str]) -> list[str]:
-    """The inputs of later layers that are computed from the `agreeing` tensors through at most one layer."""
+    """The layer inputs that lie downstream of the part of the model that agrees, with at most one layer in between."""
     explained = set(flow.region(agreeing, ()).steps)
     later = [step for step in flow.steps if step not in explained]
     depths = layer_depths(later)

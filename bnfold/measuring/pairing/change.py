@@ -46,7 +46,8 @@ class Change:
     def named_step(self) -> Step:
         """The second model's step that a report names for this change.
 
-        That is the only step that differs, or the only layer, or the suspect, or else the last step.
+        In order of preference, that is the only step that differs, the only layer, the first layer after which no
+        tensor agrees with the original, or the last step.
         """
         if self.odd_step is not None:
             return self.other.steps[self.odd_step]

@@ -90,7 +90,10 @@ class Diff:
         return change
 
     def _with_odd_step(self, change: Change) -> Change:
-        """Set `odd_step` on the change, if its regions differ in the settings of exactly one step."""
+        """If both regions have the same operators, and one step alone has other attributes or constants, record it.
+
+        Its index is stored in `change.odd_step`.
+        """
         old, new = change.original.steps, change.other.steps
         if len(new) > 1 and [step.op for step in old] == [step.op for step in new]:
             odd = [at for at, pair in enumerate(zip(old, new, strict=True)) if not self._same_settings(*pair)]
@@ -157,7 +160,10 @@ class Diff:
         )
 
     def _same_wiring(self, old: Step, new: Step) -> bool:
-        """Whether two steps have the same operator, opset version, inputs and number of outputs, with none rescaled."""
+        """Whether two steps have the same operator, opset version, inputs and number of outputs.
+
+        False if equalization rescaled any of their inputs or outputs.
+        """
         # A domain that one model doesn't import matches any version.
         versions = {opsets.get(domain_of(old.proto.domain)) for opsets in self._opsets} - {None}
         return (

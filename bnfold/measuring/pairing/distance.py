@@ -20,9 +20,10 @@ BlockIndex = tuple[slice, ...]
 
 
 class ChannelSlices:
-    """Treats each slice of a tensor along any of the given axes as a channel, and numbers all those channels.
+    """Numbers a tensor's channels consecutively, when any of several axes may be the channel axis.
 
-    With no axis, the whole tensor is one channel.
+    For the shape [1, 3, 8] and the axes 1 and 2, channels 0 to 2 are the slices along axis 1, and 3 to 10 are those
+    along axis 2. With no axis, the whole tensor is one channel.
     """
 
     def __init__(self, shape: tuple[int, ...], axes: Sequence[int]) -> None:
@@ -46,7 +47,7 @@ class ChannelSlices:
         return sizes
 
     def along(self, axis: int) -> slice:
-        """The numbers of the channels that lie along an axis."""
+        """The range of channel indices that belongs to an axis."""
         axis %= len(self._shape)
         start = self._starts.get(axis)
         return slice(0, 0) if start is None else slice(start, start + self._shape[axis])
@@ -161,7 +162,10 @@ def distance(expected: Any, actual: Any, axes: Sequence[int] = (), *, finite_onl
 
 
 def squares_moved(before: Array, after: Array, expected: Array, actual: Array, channels: ChannelSlices) -> Array:
-    """Each channel's sum of squares of `after - before`, over the elements where `expected` and `actual` differ."""
+    """How far a perturbation moved one model's result: each channel's sum of squares of `after - before`.
+
+    Only the elements where the two models' unperturbed results, `expected` and `actual`, differ are counted.
+    """
     totals = np.zeros(channels.count)
     for index in _blocks(before.shape):
         gaps = _gaps(before[index], after[index], finite_only=True)[0]

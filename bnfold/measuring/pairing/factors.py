@@ -11,9 +11,11 @@ from bnfold.runtime.engine import Missing
 class Factors(NamedTuple):
     """The factor of each channel of an equalized tensor. Both arrays broadcast against the tensor.
 
-    `damping` is 1 for a channel whose factor is well determined, and far below 1 for one whose factor is uncertain.
-    Synthetic test inputs are zero in an uncertain channel. The inputs for fitting later factors are multiplied by the
-    damping instead, so that the channels downstream get the same factor and are found to be uncertain too.
+    The factors are fitted to the two models' values, which is unreliable in a channel that is nearly zero or constant.
+    `damping` is far below 1 for such a channel, and 1 for the others.
+
+    When a region is tested on synthetic inputs, those channels are set to zero. When later factors are fitted, they are
+    multiplied by `damping` instead, so that the channels computed from them are marked as unreliable too.
     """
 
     values: Array

@@ -138,7 +138,7 @@ def with_original_names(other: Model, pairing: Pairing) -> tuple[Model, dict[str
 
 
 def _add_conversions(model: ModelProto, layout: Layout, computed: str, paired: str, read: str) -> None:
-    """Add nodes that convert `computed` to the original's layout, as `paired`, and convert that back, as `read`.
+    """Add nodes that convert a tensor to the original's layout and back: `computed` -> `paired` -> `read`.
 
     The two conversions undo each other exactly, so a wrong layout can't change what the model computes.
     """

@@ -50,7 +50,7 @@ class Sketch:
 
     @property
     def directions_sum(self) -> Array:
-        """The sum of the channels, each scaled to unit length."""
+        """The sum of the channels, each scaled to unit length. Reordering or rescaling channels leaves it unchanged."""
         return np.asarray(_unit_rows(self.rows[:, :_POSITIONS]).sum(0))
 
 
@@ -76,7 +76,10 @@ class Match:
 
 
 def sketches_of(name: str, values: Array) -> Iterator[Sketch]:
-    """Sketch a tensor once for each likely channel axis: axis 1 and the last. Equal values give no sketch."""
+    """Sketch a tensor once for each likely channel axis: axis 1 and the last.
+
+    A sketch whose values are all the same is left out.
+    """
     if values.size <= 1:
         return
     for axis in dict.fromkeys((1 % values.ndim, values.ndim - 1)):
@@ -98,7 +101,10 @@ def _sampled_positions(count: int) -> Array:
 
 
 def equal_matches(first: Iterable[Sketch], second: Iterable[Sketch]) -> Iterator[Match]:
-    """Match each of the second sketches to the nearest of the first that have its shape, up to the channel axis."""
+    """Match each sketch in `second` to the one in `first` with the nearest values.
+
+    Their tensors must have the same shape, except that the channel axis may be in another position.
+    """
     for olds, news in _groups(first, second, lambda sketch: (sketch.shape[sketch.axis], sketch.other_axes)):
         old, new = (np.array([sketch.rows.reshape(-1) for sketch in side]) for side in (olds, news))
         for row, column in _nearest(old, new):
