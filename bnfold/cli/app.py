@@ -33,7 +33,7 @@ def _root(
 
 
 def run(arguments: list[str]) -> int:
-    """Runs a command line, and returns its exit code. A failure prints one line and, with --json, a document."""
+    """Runs a command line, and returns its exit code. A failure prints one line and, with --json, a JSON object."""
     signals.start_interrupting()
     COMMAND_LINE.set(command_line(["bnfold", *arguments]))
     try:
@@ -62,7 +62,7 @@ def run(arguments: list[str]) -> int:
 
 
 def _write_failure_reports(reports: list[Path], arguments: list[str], status: str, message: str) -> None:
-    """Writes the reports for a failed command line, except over a file that another argument names."""
+    """Writes the --report files after a failure. Skips any whose path is also another argument, such as a model."""
     from bnfold.report.files import write_failure
     from bnfold.report.runs import Invocation, Run
 

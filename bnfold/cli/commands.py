@@ -103,7 +103,10 @@ def _convert_next(runner: TerminalRunner, model: Path, output: Path, among: tupl
 
 
 def _conversion(runner: TerminalRunner, model: Path, output: Path, outcome: object) -> Run:
-    """Describes a conversion's outcome. After a failure, it warns that a file at the output's path is no result."""
+    """Makes the Run for one conversion.
+
+    If it failed and the output file exists, the message adds that this run did not write that file.
+    """
     run = runner.described([model], outcome)
     if run.status == "ok" or runner.command not in OUTPUT_SUFFIXES or not os.path.isfile(output):
         return run
@@ -172,7 +175,10 @@ class _Unpaired(NamedTuple):
 def _pairs_in(
     runner: TerminalRunner, folder: Path, maker: str, recursive: bool
 ) -> tuple[list[tuple[Path, Path]], _Unpaired]:
-    """Pairs each model in a folder with its output from the command `maker`, and notes the rest for the reports."""
+    """Pairs each model in a folder with the file that `maker` (`fuse` or `quantize`) wrote for it.
+
+    Also returns what was skipped, and notes that in the reports.
+    """
     found = models_among([folder], recursive)
     suffix = OUTPUT_SUFFIXES[maker]
     pairs, alone = pairs_among(list(found.models), suffix)

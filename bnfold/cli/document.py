@@ -7,7 +7,7 @@ from typing import Any
 
 
 def schema_of(command: str) -> int:
-    """Returns the schema version of a command's JSON. In version 2, `snr_db` is measured about the output's mean."""
+    """Returns the schema version of a command's JSON. In version 2, `snr_db` subtracts the mean from the signal."""
     return 2 if command in ("compare", "quantize") else 1
 
 

@@ -62,7 +62,7 @@ def _display_flags(
 
 
 def with_flags(*, without: Sequence[str] = ()) -> Callable[[Command], Command]:
-    """Decorates a command, so that typer sees a flag for each option in place of a dataclass of options.
+    """Decorates a command that takes a dataclass of options, so that typer makes a flag for each option in it.
 
     `without` names the options that don't apply to the command. A flag that the command declares itself replaces the
     option of that name.

@@ -43,7 +43,7 @@ def shown(among: tuple[int, int] | None = None) -> Iterator[Progress]:
 
 
 def _step_of(activity: str) -> str:
-    """Returns the step's name from an activity, which is `step` or `step: details`."""
+    """Returns the step's name from a progress message, which has the form `step` or `step: details`."""
     return activity.partition(":")[0]
 
 

@@ -23,9 +23,10 @@ class TerminalRunner(CommandRunner):
         self._has_overview = False
 
     def outcome_of(self, first: Path, second: Path | None, goes_on: bool, among: tuple[int, int] | None = None) -> Any:
-        """Runs the job with a progress display, and returns its result, even if that was rejected.
+        """Runs the command on the model `first`, shows its progress, and returns its result, whether or not it passed.
 
-        With `goes_on`, an error that concerns only this model is returned instead of raised.
+        `second` is the other model or the output's path. With `goes_on`, an error that concerns only this model is
+        returned instead of raised.
         """
         try:
             with progress.shown(among) as report:
@@ -52,7 +53,10 @@ class TerminalRunner(CommandRunner):
             terminal.show(facts, self._display.verbose)
 
     def add(self, run: Run, facts: Iterable[Fact], prefix: str = "", tells_failure: bool = True) -> None:
-        """Records a run for the reports, and prints it. `prefix` goes before each of its warnings and its error."""
+        """Records a run for the reports, and prints its `facts`, its warnings and, if `tells_failure`, its error.
+
+        `prefix` goes before each warning and the error.
+        """
         self.runs.append(run)
         self.show(facts)
         for warning in run.description.warnings:
@@ -79,7 +83,7 @@ class TerminalRunner(CommandRunner):
     def finish(self, document: Mapping[str, Any], last_facts: Iterable[Fact] = ()) -> int:
         """Writes the reports and the final output, and returns the exit code.
 
-        A report that can't be written makes the status `error`, unless a result's status takes precedence.
+        A report that can't be written makes the status `error`, except after an interrupt, a mismatch or a missed goal.
         """
         signals.stop_interrupting()
         failures = self.write_reports(self._has_overview)

@@ -14,7 +14,7 @@ class _State:
 
 
 def install() -> None:
-    """Installs the handlers, and silences the errors that Python can't raise once a signal has arrived."""
+    """Installs the signal handlers. After a signal, Python's "Exception ignored in ..." messages are hidden."""
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
         number = getattr(signal, name, None)
         # A signal that the caller ignores, as nohup does, stays ignored.
@@ -25,7 +25,10 @@ def install() -> None:
 
 
 def is_received() -> bool:
-    """Whether a signal has arrived. The exception can't tell, since an import may turn the interrupt into another."""
+    """Whether a signal has arrived.
+
+    Catching KeyboardInterrupt is not enough, since an interrupted import may raise a different exception.
+    """
     return _State.is_received
 
 

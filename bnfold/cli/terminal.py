@@ -36,7 +36,7 @@ def reopen_closed_streams() -> bool:
 
 
 def show(facts: "Iterable[Fact]", verbose: bool) -> None:
-    """Prints facts to stdout, in colour if it is a terminal."""
+    """Prints headings and their lines to stdout, in colour if it is a terminal."""
     from bnfold.report import text  # --help starts sooner without it
 
     if sys.stdout.isatty():

@@ -1,4 +1,4 @@
-"""The contents of a result's output, independent of their format: terminal text, Markdown or HTML.
+"""The types that hold what is shown about a result, before it is rendered as terminal text, Markdown or HTML.
 
 Each command's `description.py` makes a `Description`. In any text, backticks enclose the names from a model.
 """
@@ -14,7 +14,7 @@ MOST_CALLOUTS = 3
 
 
 class Name(str):
-    """A string that is rendered as one name, even if it contains backticks."""
+    """A name from a model, or a path. The whole string is shown as code, and backticks in it are not markup."""
 
 
 class Numeric(str):
@@ -45,7 +45,7 @@ Cell = str | Names | Obstacle
 
 
 class Table(NamedTuple):
-    """A table, with the number of its rows that each format shows."""
+    """A table, and how many of its rows to show in Markdown and in HTML."""
 
     columns: Sequence[str]
     # The most important rows come first.
@@ -86,7 +86,11 @@ class Series(NamedTuple):
 
 
 class Plot(NamedTuple):
-    """A scatter plot. A value that the y axis can't show is drawn in an extra row, labelled `above` or `below`."""
+    """A scatter plot.
+
+    Infinite y values, and zero on a logarithmic axis, are drawn one tick beyond the axis's end. The fields `above` and
+    `below` are the labels of those ticks.
+    """
 
     x_title: str
     y_title: str

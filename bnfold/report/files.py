@@ -73,7 +73,7 @@ def write_reports(
 def write_failure(paths: Iterable[Path], invocation: Invocation, run: Run, named: Sequence[Path]) -> None:
     """Writes the reports for a run that failed. Errors are ignored, so that the first failure is the one shown.
 
-    The failure may have come before the paths were checked. So a path is skipped if it fails the check, or is among
+    The paths may not have been checked yet. So a path is skipped if `check_reports` refuses it, or if it is among
     `named`, the other paths that the user gave.
     """
     for path in paths:

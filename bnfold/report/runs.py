@@ -10,7 +10,11 @@ from bnfold.wording import counted
 
 
 class Invocation(NamedTuple):
-    """What was run. `data` is empty for random inputs, and `gates` is None if the flags could not be read."""
+    """The command that was run, with its input data and goals.
+
+    `data` is empty for random inputs. `gates` lists the goals, such as --min-snr, and is None if the flags could not be
+    read.
+    """
 
     command: str
     line: str

@@ -1,4 +1,4 @@
-"""Runs some steps of a graph: in onnxruntime or, where that has no kernel, in onnx's reference evaluator."""
+"""Runs some nodes of a graph in onnxruntime or, where that has no kernel, in onnx's reference evaluator."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
@@ -91,7 +91,7 @@ class Engine:
         """Runs these steps on the `given` values, and returns the `wanted` tensors.
 
         A tensor that can't be computed is a Missing, and doesn't stop the others. Pass `synthetic` for made-up values,
-        on which a valid Loop may never end. A Loop then gets little time, and a timeout is not held against it later.
+        on which a valid Loop may never end. A Loop then gets little time, and a timeout doesn't affect later calls.
         """
         values = {name: given[name] for step in steps for name in step.reads if name in given}
         self._evaluate(_Job(flow, precision, synthetic), steps, set(wanted), values)
@@ -156,7 +156,7 @@ class Engine:
         return session.run(outputs, feeds | weights, BRIEF_LOOP_SECONDS if job.synthetic else self.loop_seconds)
 
     def _keep(self, key: _Key, opened: _Opened | None) -> None:
-        """Closes the least recently used sessions to make room for one more, and caches `opened` if it is given."""
+        """Makes room in the cache by closing the least recently used sessions. Then caches `opened`, unless None."""
         with self._lock:
             self._sessions.pop(key, None)
             while len(self._sessions) >= self.most_sessions or self._holds_too_many_weights():

@@ -72,7 +72,7 @@ def extract(
 
 
 def with_weights_in_place(model: Model, file_name: str) -> ModelProto:
-    """Returns a copy of the model whose large tensors are external data, located in the model's own file.
+    """Returns a copy of the model whose large tensors are external data references into the .onnx file itself.
 
     onnxruntime then memory-maps them, so nothing has to read or copy them first.
     """

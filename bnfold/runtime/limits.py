@@ -44,7 +44,7 @@ def loop_seconds(weight_bytes: int) -> float:
 def loop_deadline(operators: Container[str], seconds: float, stop: Callable[[], None]) -> Iterator[None]:
     """Calls `stop` if a run with a Loop takes over `seconds`, or nearly uses up the memory.
 
-    If the run still goes on, the process exits with STUCK. A run without a Loop is not watched.
+    If the run doesn't stop soon after, the process ends with the exit code STUCK. A run without a Loop is not watched.
     """
     finished, end = threading.Event(), time.monotonic() + seconds
 

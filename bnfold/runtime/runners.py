@@ -50,7 +50,11 @@ class FileRunner:
         threads: int = 0,
         configure: Callable[[Any], None] = lambda _: None,
     ) -> None:
-        """Opens the session, after `configure` has changed its options. An optimized one is always `timed`."""
+        """Opens the session. `configure` is called first, and may change onnxruntime's SessionOptions.
+
+        `timed` sets the session up for speed rather than for low memory use. `optimize` turns on graph optimizations,
+        and implies `timed`.
+        """
         assert model.path
         self.loop_seconds = loop_seconds(model.file_bytes)
         self._float_inputs = float_inputs(model.proto)
@@ -77,7 +81,7 @@ class FileRunner:
 
 
 def with_the_same_draws(model: Model, load: Callable[[], Runner]) -> Runner:
-    """Returns a runner whose random nodes give the same numbers in every run, as those of a StagedRunner do."""
+    """Makes a runner with `load`, so that its random nodes give the same numbers in every run, as in a StagedRunner."""
     is_random = any(node.op_type in RANDOM for node in all_nodes(model.proto))
     return _ReloadingRunner(load) if is_random else load()
 
@@ -124,7 +128,7 @@ class StagedRunner:
     def each_value(self, feeds: Values, names: Iterable[str]) -> Iterator[tuple[str, Array | Missing]]:
         """Yields the named tensors in the order in which they are computed.
 
-        An inner tensor that can't be computed is a Missing. For an output, that raises DoesNotRunError.
+        Yields a Missing for an intermediate tensor that can't be computed, and raises DoesNotRunError for an output.
         """
         values = self.typed(feeds)
         watched = Counter(set(names))
@@ -137,7 +141,7 @@ class StagedRunner:
                 yield name, values[name]
 
     def typed(self, feeds: Values) -> Values:
-        """Casts the feeds to the model's input types, and then to the runner's precision."""
+        """Casts the feeds to the model's input types, and then any 16-bit type that the runner widens to float32."""
         typed = in_types(float_inputs(self.flow.model.proto), feeds)
         return {name: self.precision.value(value) for name, value in typed.items()}
 
@@ -150,8 +154,9 @@ class StagedRunner:
     ) -> Iterator[tuple[Step, ...]]:
         """Runs the graph from the step `start` on, a stage at a time, and yields each stage's steps after it has run.
 
-        The results are added to `values`. A tensor stays there while a later step reads it, or while its count in
-        `watched` is above 0; the caller may lower the counts. `edit` may replace a stage's steps before they run.
+        The results are added to `values`, and dropped once no later step reads them. To keep a tensor longer, the
+        caller gives it a count above 0 in `watched`, and lowers that when it is done with the tensor. `edit` may
+        replace a stage's steps before they run.
         """
         outputs = set(self.flow.outputs)
         last_read = self.flow.last_read
@@ -175,7 +180,10 @@ class StagedRunner:
             droppable = [name for name in droppable if name in values]
 
     def _next_stage(self, start: int, watched: Counter[str], outputs: Set[str], tensor_bytes: int) -> tuple[Step, ...]:
-        """Returns the next stage: the steps from `start` on, up to the first that reaches a limit."""
+        """Returns the steps from `start` on that fit one stage's limits on steps, weights and watched tensors.
+
+        The step that reaches a limit is still included.
+        """
         steps = self.flow.steps[start : start + self.most_steps]
         weight_bytes = kept = 0
         for count, step in enumerate(steps, 1):
@@ -194,7 +202,7 @@ class StagedRunner:
 
 
 def runner_for(flows: Sequence[Dataflow], options: RunOptions) -> StagedRunner:
-    """Returns a runner for the first graph, with an engine and a precision that suit all the graphs."""
+    """Returns a runner for the first graph. Its limits and float types also suit the others, so they can share them."""
     weight_bytes = max(flow.model.file_bytes for flow in flows)
     engine = Engine(
         options.custom_ops, loop_seconds(weight_bytes), runs="many" if weight_bytes <= _LARGEST_KEPT_OPEN else "few"
@@ -207,7 +215,7 @@ def runner_for(flows: Sequence[Dataflow], options: RunOptions) -> StagedRunner:
 def with_float16_rounding(runner: StagedRunner) -> StagedRunner:
     """Makes a runner round each float16 tensor, as a GPU does.
 
-    On the CPU, onnxruntime computes float16 nodes in float32 and passes that on, which hides rounding and overflow.
+    On the CPU, onnxruntime keeps the results of float16 nodes in float32, which hides rounding and overflow.
     """
     flow, facts = runner.flow, ModelFacts(runner.flow.model)
     if FLOAT16 not in facts.float_types:

@@ -50,7 +50,7 @@ def session_options(
 ) -> Any:
     """Returns the options for an onnxruntime session.
 
-    Unless it is `timed`, a session saves memory: it frees each tensor at once, and makes no second copy of its weights.
+    `timed` sets it up for speed. Otherwise it saves memory: it frees each tensor at once, and doesn't prepack weights.
     """
     options = onnxruntime.SessionOptions()
     levels = onnxruntime.GraphOptimizationLevel
@@ -75,8 +75,8 @@ def session_options(
 def options_for_many_runs(custom_ops: Sequence[Path], optimize: bool, shares_an_arena: bool) -> Any:
     """Returns the options for a session that stays open for many runs.
 
-    With `optimize`, it is optimized and has one thread, but its QuantizeLinear and DequantizeLinear nodes are not
-    fused.
+    `optimize` is for sessions that run in parallel. Each gets one thread, and all graph optimizations except the fusion
+    of QuantizeLinear and DequantizeLinear nodes.
     """
     options = session_options(custom_ops, optimize=optimize, threads=int(optimize))
     for entry in ("session.disable_quant_qdq", "session.disable_double_qdq_remover"):
@@ -202,7 +202,7 @@ def _knows_versions(proto: ModelProto) -> bool:
 
 
 def _doing_nothing(like: ModelProto) -> bytes:
-    """A model whose output is its input, with the same IR version and opsets."""
+    """A serialized model whose output is its input, with the IR version and opsets of `like`."""
     empty = ModelProto(ir_version=like.ir_version, opset_import=like.opset_import)
     for value in (empty.graph.input.add(name="x"), empty.graph.output.add(name="x")):
         value.type.tensor_type.elem_type = 1

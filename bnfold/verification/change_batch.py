@@ -108,7 +108,7 @@ class ChangeBatch:
         return test_input.values, test_input.values if original_has_no_results else run(1)
 
     def _widen_by_rounding(self, bounds: dict[Change, ErrorBound], test_input: TestInput, results: Results) -> None:
-        """For each change that exceeds its error bound, measure how far rounding moves it, and widen the bound."""
+        """Widen each error bound that is exceeded, by the effect that simulated rounding errors have on its tensor."""
         expected, actual = results
         doubtful = {
             change.tensor: bound
@@ -143,7 +143,7 @@ class ChangeBatch:
         return None
 
     def _error_bound(self, change: Change, test_input: TestInput, expected: Any, actual: Any) -> ErrorBound:
-        """Measure the distance between the two results, and set the bound that holds before any perturbed run."""
+        """Measure the distance between the two results, and set its initial bound, before rounding is simulated."""
         working_type = working_type_at(self._diff, change.tensor)
         smooth = partial(self._is_smooth, change)
         if isinstance(actual, Missing):
@@ -245,15 +245,15 @@ def _is_integer_arithmetic(change: Change, expected: Any) -> bool:
 
 
 def _has_other_approximations(change: Change) -> bool:
-    """Whether the regions differ in their use of operators that onnxruntime only approximates, such as Sigmoid."""
+    """Whether only one of the regions uses some operator that onnxruntime approximates, such as Sigmoid."""
     first, second = ({step.proto.op_type for step in region.steps} & APPROXIMATED for region in change.regions)
     return first != second
 
 
 def _terms_per_mean(change: Change, test_input: TestInput, expected: Any) -> float:
-    """How many terms go into each result, if the two regions take a mean with different operators. Otherwise 0.
+    """The number of values in each mean, if the regions average with different operators. Otherwise 0.
 
-    Such operators add the terms in different orders, and in the worst case every addition rounds in one direction.
+    Such operators add the values in different orders, and the worst rounding error grows with that number.
     """
     first, second = ({step.op for step in region.steps} & _MEANS for region in change.regions)
     if not (first and second) or first == second:
@@ -262,10 +262,10 @@ def _terms_per_mean(change: Change, test_input: TestInput, expected: Any) -> flo
 
 
 def _rounding_of_16_bit_constants(diff: Diff, change: Change) -> float:
-    """The relative error that 16-bit constants explain without a measurement.
+    """The relative error to allow for 16-bit constants, before any run with simulated rounding errors.
 
-    That is one rounding error, if the regions are affine and all the second one's float constants have one 16-bit type.
-    Otherwise it is 0.
+    It is one 16-bit rounding error if both regions are affine, and the float constants in the second model's region are
+    all float16 or all bfloat16. Otherwise it is 0.
     """
     if SIXTEEN_BIT.isdisjoint(diff.facts[1].float_types):
         return 0
@@ -275,7 +275,10 @@ def _rounding_of_16_bit_constants(diff: Diff, change: Change) -> float:
 
 
 def _why_incomparable(change: Change, test_input: TestInput, expected: Any, actual: Any) -> str | None:
-    """Why the results can't be compared, or None if they can. A failure of the second model alone is comparable."""
+    """Why the results can't be compared, or None if they can.
+
+    Also None if only the second model fails, through its own fault, since that is a mismatch.
+    """
     # If the original can't compute a leaf, the second model is not to blame.
     lacking = [expected, *(test_input.values[name] for name in change.other.leaves)]
     if isinstance(actual, Missing) and not actual.is_models_fault:
@@ -293,7 +296,7 @@ def _channel_axes(change: Change, expected: Any) -> Sequence[int]:
 
 
 def _is_too_noisy(found: Distance, expected: Any) -> bool:
-    """Whether the difference is too large, relative to the values, to count as agreement."""
+    """Whether the relative difference is too large to be evidence of agreement, even if rounding explains it."""
     values = as_array(expected)
     if values is None or not is_float(values) or found.sums is None:
         return found.error > MAX_NOISE
@@ -313,7 +316,10 @@ class _WorstChannel(NamedTuple):
 
 
 def _worst_channel(change: Change, bound: ErrorBound) -> _WorstChannel:
-    """Find the channel to report. One on the usual channel axis is preferred, unless only other slices fail."""
+    """Find the channel with the largest error relative to its bound.
+
+    It is taken from the usual channel axis, unless all channels there pass and a slice along another axis fails.
+    """
     if bound.found.sums is None:
         return _WorstChannel()
     channels, differences, magnitudes = bound.found.sums

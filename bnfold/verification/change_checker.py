@@ -64,10 +64,11 @@ class ChangeChecker:
         return bool(self._open_changes())
 
     def check(self, real: TestInput, must_run: bool) -> Checked:
-        """Check the changes on one input. If a difference is undone downstream, merge those regions and check again.
+        """Check the changes on one input.
 
-        If the original fails on the input, this raises DoesNotRunError if `must_run` is set, and otherwise relies on
-        synthetic values.
+        If a change fails but a later node undoes its difference, the regions up to that node are merged and checked
+        again. If the original fails on the input, this raises DoesNotRunError if `must_run` is set, and otherwise
+        relies on synthetic values.
         """
         changes = self.diff.changes if real.is_primary else self._open_changes()
         outcome = self._check(changes, real, must_run)
@@ -83,9 +84,9 @@ class ChangeChecker:
         return outcome
 
     def listed(self, verdicts: Verdicts) -> Iterator[Verdict]:
-        """Yield the final verdicts in topological order, with those inside a subgraph before that of its node.
+        """Yield the final verdicts in topological order. Those inside an If, Loop or Scan come before the node's own.
 
-        A pass becomes `Unchecked` if some difference between the regions was never exercised.
+        A pass becomes `Unchecked` if the regions differ in something, such as a threshold, that no input tested.
         """
         seen: set[Diff] = set()
         for change in self.diff.changes:
@@ -103,22 +104,23 @@ class ChangeChecker:
                 yield verdict
 
     def reaches(self) -> Iterator[Reach]:
-        """Yield the `Reach` of each change, in this graph and in its subgraphs."""
+        """Yield the test coverage (`Reach`) of each change, in this graph and in its subgraphs."""
         yield from filter(None, (self._findings[change].reach for change in self.diff.changes))
         for inner in self._inner.values():
             yield from inner.reaches()
 
     def moved_names(self) -> set[str]:
-        """The names that turned out to mean different tensors in the two models, and so were unpaired."""
+        """The names that turned out to mean different tensors in the two models, and so are no longer compared."""
         return self._unpaired.union(*(inner.moved_names() for inner in self._inner.values()))
 
     def _open_changes(self) -> list[Change]:
         return [change for change in self.diff.changes if self._findings[change].is_open]
 
     def _reopened(self, before: Set[Change]) -> list[Change]:
-        """Return the changes to check again after tensors were unpaired, and forget the findings on them.
+        """Return the changes to check again after regions were merged, and forget the findings on them.
 
-        Those are the new changes, and any that read an equalized tensor whose factors must now be fitted again.
+        Those are the changes that are not in `before`, and any that read an equalized tensor among the returned ones,
+        since its factors will be fitted again.
         """
         reopened = []
         refitted: set[str] = set()
@@ -170,9 +172,9 @@ class ChangeChecker:
                 watched.subtract(needs[change])
 
     def _stage(self, changes: list[Change], real: TestInput) -> _Stage:
-        """Batch the changes, and run them in advance if the values are small.
+        """Batch the changes. If the real values are small, also run the batch now, ahead of judging it.
 
-        With equalized tensors they can't run yet, since the factors are fitted only as the changes are judged.
+        A model with equalized tensors can't run ahead, since the factors are fitted only as the changes are judged.
         """
         whole = [change for change in changes if not self._is_covered_by_branches(change)]
         batch = ChangeBatch(self._context, self.diff, whole)

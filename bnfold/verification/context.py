@@ -91,7 +91,7 @@ class Context:
         )
 
     def run(self, runner: RegionRunner, values: Values, synthetic: bool, precision: Precision | None = None) -> Values:
-        """Run some regions on these values, with the factors that have been fitted so far."""
+        """Run some regions on these values, allowing for the per-channel factors of the equalized tensors so far."""
         return runner.run(self.engine, values, self.factors, precision or self.precision, synthetic)
 
     def tell(self, activity: str, share_done: float = 1) -> None:

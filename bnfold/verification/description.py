@@ -69,7 +69,7 @@ def _severity(tensor: Comparison) -> tuple[bool, float]:
 
 
 def _sections(result: VerifyResult) -> Iterator[Section]:
-    """The sections of a report: the interface, the unchecked and the changed tensors, the outputs, and the shapes."""
+    """The report's sections: mismatched input and output declarations, changes, outputs and input shapes."""
     if result.interface:
         yield Section("The interface", result.interface)
     if result.unchecked:

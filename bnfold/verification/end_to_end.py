@@ -57,8 +57,8 @@ class OutputChecker:
     def running_in_background(self, feeds: Values) -> Iterator[None]:
         """Start the second model on another thread while the changes are checked, so that `compare` need not wait.
 
-        That saves time only for a model of several stages. A model with a Loop is not started early, since the staged
-        run must first show that the Loop ends.
+        That saves time only for a model of several stages. A model with a Loop is not started early: the Loop may never
+        end, and checking the changes finds that out first.
         """
         model = self._files[1].model
         is_worthwhile = STAGE_BYTES < model.file_bytes <= _LARGEST_RUN_WHOLE and is_small(feeds, FIRST_GROWTH)
@@ -72,8 +72,9 @@ class OutputChecker:
     def compare(self, real: TestInput, feeds: Values, expected: Values, changes_passed: bool) -> list[Comparison]:
         """Run the second model on one input, and compare each output with the original's.
 
-        `expected` holds the outputs that the original gave while the changes were checked. `feeds` is the input in the
-        types that the models declare. Rounding can excuse a difference only if `changes_passed`.
+        `feeds` is the input in the types that the models declare, and `real` describes it. `expected` holds the outputs
+        that the original gave while the changes were checked. Rounding can excuse a difference only if
+        `changes_passed`.
         """
         context, diff = self._context, self._diff
         context.tell("the outputs")
@@ -169,7 +170,7 @@ class OutputChecker:
         return _discontinuities_on_the_way(self._diff)
 
     def _excused_by_discontinuity(self, output: Comparison, actual: Any, on_users_data: bool) -> Comparison:
-        """Pass a differing output that depends on a random or discontinuous operator, with a note that says so.
+        """Mark a differing output as passed, with a note, if it depends on a random or discontinuous operator.
 
         On the user's own data this applies only to a random operator. For a discontinuous one, `_excused_by_rounding`
         must show that rounding explains the difference.
@@ -183,7 +184,7 @@ class OutputChecker:
     def _excused_by_rounding(
         self, outputs: list[Comparison], feeds: Values, plain: tuple[Values, Values], is_primary: bool
     ) -> list[Comparison]:
-        """Pass each differing output that simulated rounding errors move about as far as the two models differ.
+        """Mark each differing output as passed if simulated rounding errors cause a comparable difference.
 
         `plain` holds both models' outputs without such errors.
         """
@@ -212,7 +213,10 @@ class OutputChecker:
 
 
 class _Amplification:
-    """Tracks whether perturbed runs have moved one output as far as the two models differ there."""
+    """Decides whether rounding explains the difference between the models at one output.
+
+    It does once a run with simulated rounding errors changes either model's output by 1 / MARGIN of that difference.
+    """
 
     def __init__(self, error: float, has_discontinuity: bool, *plain: Any) -> None:
         self._most_draws = _MAX_DRAWS_AT_A_DISCONTINUITY if has_discontinuity else _MAX_DRAWS
@@ -241,7 +245,10 @@ def _has_run_failure(values: Values) -> bool:
 
 
 def _discontinuities_on_the_way(diff: Diff) -> dict[str, Step]:
-    """Map each tensor that depends on a change through a random or discontinuous step to the first such step."""
+    """Find the tensors that have a random or discontinuous step between a change and themselves.
+
+    Each tensor's name maps to the first such step.
+    """
     flow = diff.other
     affected = {change.tensor for change in diff.changes}
     affected.update(name for change in diff.changes for step in change.other.steps for name in step.outputs)

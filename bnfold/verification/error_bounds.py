@@ -1,7 +1,7 @@
 """Sets the two limits on how far apart the models' values may be.
 
-The error bound holds for each channel, and is a few times the effect that rounding has on it. The tolerance holds for a
-whole tensor, and is either fixed for each data type or given by --tolerance.
+The *error bound* applies to each channel separately, and is a few times the effect of rounding on that channel. The
+*tolerance* applies to a whole tensor, and is either fixed for each data type or given by --tolerance.
 """
 
 from collections.abc import Callable
@@ -64,9 +64,9 @@ class ErrorBound:
         is_smooth: Callable[[], bool],
         relative: float = 0,
     ) -> None:
-        """Start with the bound that needs no perturbed run. `found` is the distance between the two values.
+        """Set the initial bound, before rounding is simulated. `found` is the distance between the two values.
 
-        `floor` is an absolute error, and `relative` a relative one, that rounding is already known to explain.
+        The bound allows at least the absolute error `floor` and the relative error `relative`.
         """
         self.found = found
         self._values = expected, actual
@@ -116,7 +116,7 @@ class ErrorBound:
         self._judge()
 
     def _judge(self) -> None:
-        """Update `holds` and `excess` from the ratio of each channel's difference to its error bound."""
+        """Update `excess`, which is each channel's difference divided by its bound, and `holds`."""
         if self.found.sums is None:
             ratios = np.array([np.inf if self.found.error else 0])
         else:
@@ -142,14 +142,18 @@ class Tolerance(NamedTuple):
 
     @classmethod
     def at(cls, diff: Diff, tensor: str, chosen: float | None, deep: bool) -> "Tolerance":
-        """The tolerance at a tensor: the `chosen` one or else its type's default, and ten times that if `deep`."""
+        """The tolerance at a tensor: `chosen` (from --tolerance), or else the default for its type.
+
+        `deep` multiplies it by ten. That is for outputs and for regions with many layers, where errors accumulate.
+        """
         limit = _DEFAULT_TOLERANCES[diff.narrowest_type(tensor)] if chosen is None else chosen
         return cls(limit * (_DEEP_FACTOR if deep else 1), chosen is not None)
 
     def verdict(self, error: float, is_primary: bool) -> bool | None:
         """Whether an error passes under --tolerance, or None if the error bound must decide.
 
-        On a primary input, --tolerance decides both ways. On other inputs it can only give a pass.
+        The result is None without --tolerance. An error above the tolerance fails on a primary input, and gives None on
+        any other.
         """
         if self.is_chosen and (is_primary or error <= self.limit):
             return error <= self.limit

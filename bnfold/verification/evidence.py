@@ -1,4 +1,4 @@
-"""Gathers the evidence on each change: first on real values, then on synthetic ones that ordinary inputs don't give."""
+"""Tests each change: first on real values, then on synthetic ones, which cover cases that ordinary inputs miss."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -70,7 +70,7 @@ class Evidence:
         return {change.tensor, *change.leaves, *(boundary.needs if boundary else ())}
 
     def gather(self, whole: ChangeBatch, real: TestInput, results: Results | None) -> Verdicts:
-        """Judge a batch of changes on one real input, and run the synthetic tests on those that haven't had them.
+        """Judge the batch `whole` on one real input, and run the synthetic tests on any change that hasn't had them.
 
         `results` are the batch's results on that input, if they are already known.
         """
@@ -99,9 +99,9 @@ class Evidence:
         }
 
     def _fit(self, change: Change, real: Values) -> None:
-        """Fit the factors of an equalized tensor, on the first kind of input that gives usable values.
+        """Fit the per-channel factors of an equalized tensor, and store them in the context.
 
-        The kinds are small synthetic images, synthetic values of the real size, and the real values.
+        It tries small synthetic images, then synthetic values of the real size, then the real values, until one works.
         """
         boundary = None if self._findings[change].is_tested else self._synthetic.boundary_of(change)
         sources: list[Callable[[float, int], Values]] = []
@@ -115,7 +115,10 @@ class Evidence:
                 return
 
     def _groups(self, changes: list[Change], real: Values) -> Iterator[tuple[list[Change], Patch | None]]:
-        """Group the changes that can share synthetic inputs. Each group comes with a patch that suits it, or None."""
+        """Group the changes that can share synthetic inputs.
+
+        Each group comes with the size of the small images to test it on, or with None if it needs the real size.
+        """
         groups: dict[object, list[tuple[Change, Patch | None]]] = defaultdict(list)
         for change in changes:
             boundary = self._synthetic.boundary_of(change)
@@ -153,7 +156,7 @@ class Evidence:
             verdicts[change] = stronger(verdicts[change], found[change])
 
     def _test_inactive_units(self, changes: list[Change], patch: Patch | None, real: Values) -> None:
-        """Test the weights of units that an activation holds at zero, by running both regions with a leaky one."""
+        """Test the weights of neurons whose activation is zero, by making the activation leaky in both regions."""
         if changes := list(filter(may_hide_units, changes)):
             batch = ChangeBatch(self._context, self._diff, changes)
             found: Verdicts = {}
@@ -165,9 +168,9 @@ class Evidence:
                 self._findings[change].overriding_verdict = self._search_inactive_units(change, real)
 
     def _search_inactive_units(self, change: Change, real: Values) -> Verdict:
-        """Search for an input that activates a differing unit, to serve as a counterexample.
+        """Search for a counterexample: values that activate a neuron in which the models differ.
 
-        The inputs are sparse, since a unit turns on if an input with a positive weight is large and the others are
+        The values are sparse, since a neuron turns on if one value with a positive weight is large and the rest are
         zero.
         """
         batch = ChangeBatch(self._context, self._diff, [change])
@@ -214,7 +217,11 @@ class Evidence:
             )
 
     def _test_differences(self, change: Change, real: Values, verdict: Verdict) -> Verdict:
-        """Record which differences between the regions the real values exercise, and the first time, test the rest."""
+        """Test the differences that show only on certain values, such as a changed threshold.
+
+        Records which ones the real values test. On a change's first input, it also tries values chosen to test them.
+        Returns the failure if it finds one, and otherwise `verdict`.
+        """
         findings = self._findings[change]
         findings.reach = findings.reach or Reach(self._context, self._diff, change, self._synthetic)
         findings.reach.observe(real)

@@ -40,8 +40,8 @@ _WEAK_IN_FLOAT16 = 128 * FLOAT16_STEP
 def fit(context: Context, diff: Diff, change: Change, test_values: Callable[[float, int], Values]) -> Factors | None:
     """Find the factor by which the second model scales each channel of a tensor. None if no values are usable.
 
-    `test_values(amplitude, draw)` gives the values of the leaves. Large inputs make the factors depend on the weights
-    alone, so a bias that doesn't match them causes a failure in this layer, and not in a later one.
+    `test_values(amplitude, draw)` gives the values of the leaves. Large inputs make the bias negligible, so the factors
+    come from the weights alone. A wrongly scaled bias then fails the check of this layer, and not of a later one.
     """
     edit = with_a_slope if may_hide_units(change) else None
     runners = [RegionRunner(diff, side, [change], edit) for side in (0, 1)]
@@ -77,8 +77,8 @@ def best_factors(expected: Array, actual: Array, axes: Sequence[int], narrow: Se
     """Fit a factor to each channel by least squares, along whichever of the `axes` fits best.
 
     The factor is sum(actual * expected) / sum(expected^2). The first axis of both arrays counts the draws. `narrow`
-    holds the 16-bit types among the constants. The true factors are then powers of two, which 16-bit rounding blurs, so
-    each fitted factor is rounded to the nearest power of two.
+    holds the 16-bit types among the constants. If there are any, each factor is rounded to the nearest power of two,
+    since 16-bit weights are equalized by powers of two and their rounding makes the fit inexact.
     """
     usable = np.isfinite(expected) & np.isfinite(actual) & (expected != 0)
     expected, actual = np.where(usable, expected, 0), np.where(usable, actual, 0)
@@ -102,9 +102,10 @@ def best_factors(expected: Array, actual: Array, axes: Sequence[int], narrow: Se
 
 
 def _damping(expected: Array, actual: Array, others: tuple[int, ...], in_float16: bool) -> Array:
-    """Each channel's damping: 1 if its factor is well determined, and far less if it is weak or dead.
+    """A multiplier for each channel's test values, which keeps an unreliable factor from affecting later layers.
 
-    A channel that doesn't respond to its input counts as weak. It holds only a bias, which may be no more than the
+    It is 1 if the factor is well determined, and tiny if the channel is weak (very small) or dead (practically zero). A
+    channel that doesn't respond to its input counts as weak. It holds only a bias, which may be no more than the
     rounding error left by a cancellation.
     """
     maxima = np.abs(expected).max(others, keepdims=True)

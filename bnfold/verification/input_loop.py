@@ -89,9 +89,9 @@ class InputLoop:
         return self._run(self._inputs.samples(self._first_size), is_primary=True, must_run=False)
 
     def _likeliest_first(self, candidates: list[Shapes]) -> Iterator[Shapes]:
-        """Yield the candidate sizes, and after the first, postpone those on which the original fails.
+        """Yield the first candidate input size, then the others on which the original runs, and then the rest.
 
-        One plain run of the original finds that out much faster than a full check does.
+        One plain run of the original shows whether it accepts a size much faster than a full check does.
         """
         yield candidates[0]
         failing = []
@@ -106,7 +106,10 @@ class InputLoop:
         yield from failing
 
     def run_other_inputs(self) -> None:
-        """Check other input sizes, flags and integers, if they could add evidence and the original runs on them."""
+        """Check inputs of other sizes, and other values for boolean and integer inputs, if that could add evidence.
+
+        Any input on which the original fails is skipped.
+        """
         diff = self._changes.diff
         if not self._changes.depends_on_inputs and not _declares_new_shapes(diff.original.graph, diff.other.graph):
             return
@@ -169,7 +172,8 @@ class InputLoop:
 def _inlined(diff: Diff) -> Diff:
     """Compare the two models with their functions inlined, so that a change inside a function can be located.
 
-    The calls are also compared as they are. Folding uses the same inliner, so a bug in it would not show here.
+    Folding uses the same inliner, so this comparison would miss a bug in it. The models are therefore also compared
+    without inlining.
     """
     copies = [load(flow.model.path or flow.model.proto) for flow in diff.flows]
     for copy in copies:

@@ -28,7 +28,7 @@ class VerifyOptions:
 
     @property
     def hint(self) -> str:
-        """What to do when the models could not be checked."""
+        """The advice that ends the message when the models could not be checked."""
         return f"{self.run.hint}, or pass --no-verify" if self.own_output else self.run.hint
 
     @property

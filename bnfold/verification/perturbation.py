@@ -33,9 +33,9 @@ _VALUE_PRESERVING = REARRANGING | {"Abs", "Concat", "Max", "Min", "Neg", "Reduce
 
 
 class Perturbation:
-    """Simulates rounding: moves each float in a model's constants and inputs up or down by `times` rounding errors.
+    """Simulates rounding, by adding a small random error to each float in a model's constants and inputs.
 
-    The tensors named in `exact` are left as they are.
+    The error is about `times` as large as a real rounding error. The tensors named in `exact` are left as they are.
     """
 
     def __init__(self, noise: RandomPool, working_type: int, exact: Container[str], times: float = 1) -> None:
@@ -52,7 +52,7 @@ class Perturbation:
         return spared
 
     def precision(self, plain: Precision) -> Precision:
-        """The given precision settings, with this perturbation applied to every constant."""
+        """A copy of `plain` that also perturbs every constant of the model that it is used to run."""
         return replace(plain, adjust=self._constant)
 
     def value(self, name: str, value: Any) -> Any:
@@ -76,7 +76,10 @@ class Perturbation:
         return result if np.isfinite(abs_max(result)) else np.where(np.isfinite(result), result, values)
 
     def _errors(self, values: Array, stored_type: int, shared_error: np.float32) -> Array:
-        """A random rounding error for each value. float16's smallest values also get `shared_error`."""
+        """A random rounding error for each value.
+
+        float16 values near zero also get `shared_error`, which moves them all towards zero or all away from it.
+        """
         errors = self._noise.take(values.shape).astype(np.promote_types(values.dtype, np.float32), copy=False)
         errors *= self._times * max(ROUNDING[stored_type], ROUNDING[self._working_type])
         if stored_type == FLOAT16:
@@ -92,7 +95,11 @@ class Perturbation:
 
 
 def _compared_unrounded(flow: Dataflow, steps: Set[Step]) -> set[str]:
-    """The tensors that feed a discontinuous step, such as a comparison, only by paths on which nothing rounds."""
+    """The tensors whose exact values arrive at a discontinuous step, such as a comparison.
+
+    On the way they pass only through operators that don't round, such as Reshape or Relu. A tensor is left out if it
+    also arrives at such a step through an operator that rounds.
+    """
     unrounded, rounded = set[str](), set[str]()
     for step in sorted(steps, key=lambda step: -step.position):
         downstream = [names for names in (unrounded, rounded) if not names.isdisjoint(step.outputs)]
@@ -130,8 +137,9 @@ def measure_rounding(
 ) -> None:
     """Run the models with simulated rounding errors, and pass the results to each estimate until it needs no more.
 
-    With `for_both`, which calls a function once for each model, every draw runs both models. Without it, the models
-    take turns.
+    `run(side, names, perturbation)` computes the named tensors in one model. If `for_both` is given, each draw runs
+    both models through it. Otherwise the models take turns. If only one has 16-bit types, the first draws run only that
+    one.
     """
     # Next to a 16-bit model, the rounding of a wider one rarely matters, so the first draws leave it out.
     first_sides = [side for side in (0, 1) if diff.facts[side].float_types & SIXTEEN_BIT] or [0, 1]

@@ -1,9 +1,10 @@
 """Finds the paired tensors that differ between the models, but whose difference a later node undoes.
 
-A tool may give a folded Conv its old output name, rescale a tensor and undo that later, or use a milder mask value
-before a Softmax. The check of that tensor then fails, although the models are equivalent. So the tensor is unpaired,
-and the larger region is checked up to the tensor where the models agree again. A difference that only fades, or that a
-saturated operator hides, does not count as undone. A tensor whose type changed is unpaired too.
+For example, a tool may fold a normalization into a Conv and keep the Conv's output name, rescale a tensor and undo that
+later, or mask a Softmax's input with -1e4 in place of -inf. The check of that tensor then fails, although the models
+are equivalent. So the tensor is *unpaired*: it is no longer compared, and the larger region is checked up to the tensor
+where the models agree again. A difference does not count as undone if it merely shrinks from layer to layer, or if a
+saturated operator hides it. A tensor whose type changed is unpaired too.
 """
 
 from collections import Counter, defaultdict
@@ -90,7 +91,10 @@ def _downstream_of_failures(changes: list[Change], failed: Set[str]) -> list[Cha
 
 
 class _Follower:
-    """Runs the second model onward from each failure, on its own values, until they match the original's again."""
+    """Follows each failure's difference through the second model, until its tensors match the original's again.
+
+    Each region is fed the second model's own results, and not the original's as in the usual check.
+    """
 
     def __init__(self, context: Context, diff: Diff, changes: list[Change], failed: Set[str]) -> None:
         self._context = context
@@ -106,7 +110,7 @@ class _Follower:
         self.ends: set[str] = set()
 
     def follow(self, feeds: Values) -> None:
-        """Run both models on one input, and fill in `differing`, `to_unpair` and `ends`."""
+        """Run both models on one input, and record which tensors differ and where each difference ends."""
         due = self._by_last_step()
         values = dict(feeds)
         watched = Counter(name for change in self._changes for name in (change.tensor, *change.other.leaves))
@@ -122,7 +126,10 @@ class _Follower:
                 break
 
     def _by_last_step(self) -> dict[int, list[Change]]:
-        """Group the changes by the original's step after which they, and the changes that they read, can be run."""
+        """Group the changes by the position of the original's step after which they can be run.
+
+        A change never comes before another change whose result it reads.
+        """
         due = defaultdict(list)
         positions: dict[str, int] = {}
         for change in self._changes:
@@ -163,9 +170,10 @@ def _is_zero(value: Any) -> bool:
 def _shows_shuffled_differences(
     context: Context, runner: RegionRunner, name: str, expected: Values, actual: Values
 ) -> bool:
-    """Whether a tensor would differ if the differences in its leaves were shuffled and given random signs.
+    """Whether a region really undoes the difference in its leaves, and doesn't just hide any difference of that size.
 
-    If so, its region really undoes the actual difference, and doesn't just hide every difference of that size.
+    To find out, it shuffles the elements of that difference, gives them random signs, and runs the region again. The
+    result must then differ from the original's every time.
     """
     gaps = {}
     for leaf in runner.leaves:

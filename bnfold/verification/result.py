@@ -42,7 +42,10 @@ class Unchecked:
 
 @dataclass(frozen=True)
 class VerifyResult:
-    """The outcome of a verification, with the comparisons behind it. It is true only if the models are equivalent."""
+    """The outcome of a verification, with the comparisons behind it.
+
+    `bool(result)` is True only if the models were shown to be equivalent.
+    """
 
     status: Status
     message: str

@@ -32,7 +32,7 @@ def prefetched(stages: Iterator[_Result], values_of: Callable[[_Result], Values]
 
 
 def for_both_models(run: Callable[[int], Values], feeds: Values, weight_bytes: int) -> tuple[Values, Values]:
-    """Call `run(0)` for the original and `run(1)` for the second model, in parallel if that is faster and fits."""
+    """Call `run(0)` for the original and `run(1)` for the second model, in parallel if time and memory favour that."""
     if not (BLOCK_BYTES <= weight_bytes <= _SMALL_BYTES and is_small(feeds)):
         return run(0), run(1)
     with ThreadPoolExecutor(1) as thread:
@@ -60,7 +60,7 @@ def is_small(values: Values, growth: int = 1) -> bool:
 def _threads_for(fed_bytes: int) -> int:
     """How many threads onnxruntime gets for a session with inputs of this size. 0 means all cores.
 
-    Small stages run two at a time, so each gets at most half the cores, and at most one thread for each block of input.
+    Small stages run two at a time, so each gets at most half the cores, and one thread for each BLOCK_BYTES of input.
     """
     if fed_bytes > _SMALL_BYTES:
         return 0

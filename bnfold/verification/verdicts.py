@@ -17,7 +17,7 @@ WITHIN_ROUNDING = "rounding in the original explains it"
 
 
 def unchecked(diff: Diff, change: Change, reason: str) -> Unchecked:
-    """The verdict for a change that could not be checked, under the name of the node that a report shows for it."""
+    """Make the verdict for a change that could not be checked, with the name that reports use for its node."""
     return Unchecked(change.tensor, diff.label(change.named_step), reason)
 
 

@@ -54,7 +54,8 @@ class WholeFile:
 def _conv_with_a_short_bias(graph: GraphProto) -> NodeProto | None:
     """Find a Conv whose bias has fewer values than it has output channels.
 
-    Before version 1.30, onnxruntime reads past the end of such a bias, and may find the original's values there.
+    Before version 1.30, onnxruntime reads past the end of such a bias. That memory may still hold the original's bias,
+    so the broken model could pass by chance.
     """
     shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
     for node in graph.node:

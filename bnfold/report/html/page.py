@@ -1,4 +1,4 @@
-"""Renders a report as one self-contained HTML file. Its script only searches and sorts, so it reads without it."""
+"""Renders a report as one self-contained HTML file. JavaScript is needed only to search and sort."""
 
 import base64
 import hashlib

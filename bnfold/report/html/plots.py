@@ -86,7 +86,10 @@ def _round_numbers(low: float, high: float) -> list[float]:
 
 
 def _logarithmic_ticks(low: float, high: float) -> list[float]:
-    """The logarithms of round numbers that enclose a range of logarithms, and at least a factor of two."""
+    """Ticks at round numbers for a logarithmic axis, which cover `low` to `high` and at least a factor of two.
+
+    The arguments and the ticks are base-10 logarithms.
+    """
     high = max(high, low + log10(2))
     for factors in _LOGARITHMIC_TICKS:
         ticks = [power + log10(factor) for power in range(floor(low), ceil(high) + 1) for factor in factors]
@@ -104,7 +107,7 @@ class _Shortener:
         self._counts = Counter(key for name in names for key in {key for _, key in _keyed_parts(name)})
 
     def fit(self, text: str, room: int) -> str:
-        """Returns the text in at most `room` characters, with an ellipsis for each gap."""
+        """Shortens the text to at most `room` characters, with an ellipsis wherever parts were dropped."""
         parts = _keyed_parts(text)
         # Of parts that are equally common, the later ones are kept, since a name's end is the most specific.
         kept = sorted(range(len(parts)), key=lambda at: (self._commonness(*parts[at]), -at))[:room]
@@ -125,7 +128,7 @@ class _Shortener:
 
 
 def _keyed_parts(text: str) -> list[tuple[str, str]]:
-    """Splits a name into parts, each with the key that it is counted under.
+    """Splits a name into words and numbers, each with a key for counting how many names contain it.
 
     A number's key includes the word before it, so the 1 of `block1` differs from that of `conv1`.
     """

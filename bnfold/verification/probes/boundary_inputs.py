@@ -55,7 +55,7 @@ class Patch(NamedTuple):
     real_width: int = 0
 
     def side_for(self, real: Array) -> int:
-        """The side of the patch that replaces this real image."""
+        """The width and height of the patch that replaces this real image."""
         return int(self.side * real.shape[-1] // self.real_width) if self.real_width else self.side
 
 
@@ -63,8 +63,8 @@ def boundary_of(diff: Diff, change: Change) -> Boundary | None:
     """Find the tensors that can get independent random values. None if they lie too many steps before the leaves.
 
     Two regions with different leaves may rely on how those are related, as when one reads a tensor and the other reads
-    its Sigmoid. So the latest leaf is replaced by the tensors that it is computed from, until both regions start from
-    the same tensors.
+    its Sigmoid. So the search steps back through the original, from the leaf that is computed last to its inputs, until
+    both regions start from the same tensors.
     """
     original = diff.original
     inside = set(change.original.steps)
@@ -87,7 +87,7 @@ def boundary_of(diff: Diff, change: Change) -> Boundary | None:
 def is_affine(diff: Diff, change: Change) -> bool:
     """Whether both regions are affine functions of their leaves.
 
-    A final step that reads only the shape of such a result is allowed, since no value affects it.
+    A region may also end in a node such as Shape, which ignores its input's values.
     """
     for flow, region in zip(diff.flows, change.regions, strict=True):
         for step, is_constant in _steps_on_data(flow, region):
@@ -152,7 +152,7 @@ def _stride_of(step: Step) -> int:
 
 
 def _is_strided(large: tuple[int, ...], small: tuple[int, ...], stride: int) -> bool:
-    """Whether `large` is `small` times a divisor of the stride."""
+    """Whether the image size `small` is `large` downsampled by a whole factor that divides `stride`."""
     ratio = large[-1] // max(1, small[-1])
     return ratio > 0 and stride % ratio == 0 and large == tuple(ratio * size for size in small)
 

@@ -25,7 +25,10 @@ def unshared_breakpoints(site: Site, theirs: list[Site]) -> Array:
 
 
 def _breakpoints(site: Site) -> list[Array]:
-    """The input values at which a node's behaviour changes. For a mapping these are its keys, which may be strings."""
+    """The input values at which a node's behaviour changes.
+
+    For a mapping operator such as LabelEncoder these are its keys, which may be strings.
+    """
     op, attributes = site.step.proto.op_type, site.attributes
     if op == "IsNaN" or (op in COMPARISONS and len(set(site.step.reads)) == 1):
         return [np.array([nan])]

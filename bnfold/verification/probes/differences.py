@@ -1,7 +1,7 @@
 """Lists the differences between two regions that ordinary inputs may not reach, and what it takes to reach each.
 
-A changed weight shows on almost any input. A changed threshold, table row, guard or padding shows only if one tensor
-takes certain values, or has a certain size. `reach` tests the values, and `lengths` the sizes.
+A changed weight shows on almost any input. A changed threshold, table row, NaN check or padding shows only if some
+tensor takes certain values, or has a certain size. `reach.py` tests those values, and `lengths.py` those sizes.
 """
 
 from collections import Counter
@@ -108,7 +108,7 @@ def setting_differences(sites: Sequence[Sequence[Site]]) -> Iterator[Difference]
 
 
 def _unmatched(sites: Sequence[Sequence[Site]], key: Callable[[Site], Hashable]) -> list[Site]:
-    """The nodes whose key is more frequent in their region than in the other."""
+    """The nodes that lack a match in the other region, because fewer nodes there have the same `key(site)`."""
     counts = [Counter(map(key, side)) for side in sites]
     return [site for side in (0, 1) for site in sites[side] if counts[side][key(site)] > counts[1 - side][key(site)]]
 
@@ -120,7 +120,10 @@ def _takes_a_size(site: Site) -> bool:
 
 
 def _length_differences(site: Site, theirs: list[Site]) -> Iterator[Difference]:
-    """Yield the lengths that test a limit on an axis, or a threshold on a shape: one more than each limit."""
+    """Yield a difference for the size limits that only this node has, such as a Slice's end.
+
+    A constant that is compared with a shape is such a limit too. Testing a limit takes a size one above it.
+    """
     limits = np.unique(
         [int(abs(limit)) + 1 for limit in unshared_breakpoints(site, theirs) if 1 < abs(limit) < _LONGEST]
     )
@@ -149,7 +152,7 @@ def _breakpoint_differences(site: Site, theirs: list[Site]) -> Iterator[Differen
 
 
 def _choice_differences(site: Site, counterparts: list[Site]) -> Iterator[Difference]:
-    """Yield the differences in a tree's nodes, in a classifier's labels, or in a setting that we can't analyse.
+    """Yield the differences in a tree ensemble, in a classifier's labels, or in a setting that we can't analyse.
 
     `counterparts` are the other region's unmatched nodes with the same operator.
     """
@@ -172,9 +175,10 @@ def _choice_differences(site: Site, counterparts: list[Site]) -> Iterator[Differ
 
 
 def _opaque_settings(site: Site) -> list[list[object]]:
-    """The list attributes, pattern and constants of a node that we can't analyse, in a form that can be compared.
+    """The settings of a node that we can't analyse, in a form that can be compared.
 
-    Other scalar attributes are left out, since they affect every input, and tools often write out their defaults.
+    Those are its constants, its attributes that are lists, and its `pattern`. Other scalar attributes are left out,
+    since they affect every input, and tools often write out their defaults.
     """
     lists = [values for name, values in sorted(site.attributes.items()) if values.ndim or name == "pattern"]
     return [site.comparable(values) for values in (*lists, *site.constants.values())]
@@ -205,7 +209,8 @@ def _constant_values(sites: Sequence[Site]) -> set[object]:
 def _window_differences(sites: Sequence[Sequence[Site]]) -> Iterator[Difference]:
     """Yield a difference for each strided node, if the regions pad or place their windows differently.
 
-    Two ways to pad or to round an output size may agree at some input sizes, so each remainder must be tried.
+    Two ways to pad or to round an output size may agree at some input sizes. So an input size must be tried for each
+    remainder modulo the stride.
     """
     windows = [[site for site in side if site.step.op == "Pad" or stride_of(site) > 1] for side in sites]
     if _unmatched(windows, window_of):

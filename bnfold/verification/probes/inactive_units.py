@@ -1,4 +1,4 @@
-"""Tests the weights of units that an activation such as Relu holds at zero, where any two models would agree.
+"""Tests the weights of units (neurons) that an activation such as Relu holds at zero, where any two models would agree.
 
 Both regions run with a slope added below zero, as in a LeakyRelu, so that every unit affects the result. If they then
 differ, a counterexample is searched for among inputs that turn rarely active units on.
@@ -26,7 +26,7 @@ SEARCHED_INPUTS = 1024
 
 
 def may_hide_units(change: Change) -> bool:
-    """Whether both regions have a layer and the same number of rectifiers, so that the slope can be added to both."""
+    """Whether both regions have a node with weights, and equally many Relu-like activations to add the slope to."""
     return _rectifier_count(change.original) == _rectifier_count(change.other) > 0
 
 
@@ -62,9 +62,9 @@ def with_a_slope(step: Step) -> list[NodeProto]:
 
 
 def sparse_versions(values: Values, zeros: Values, rng: np.random.Generator) -> Iterator[tuple[str, Any]]:
-    """Yield a sparse version of each float tensor, which keeps a random share of its values, from all down to one.
+    """Yield a sparse version of each float tensor, by replacing random elements with those of `zeros`.
 
-    The other elements are taken from `zeros`.
+    The number of values kept is random, and ranges from about one to all of them.
     """
     for name, value in values.items():
         if is_float(value) and value.size:

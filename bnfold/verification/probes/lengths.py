@@ -1,5 +1,6 @@
 """Searches for the input lengths at which an inner tensor has the size that reaches a difference.
 
+An input's *length* is the size given to its dynamic axes, such as a sequence's length or an image's width and height.
 The models run as a whole, so a counterexample is a real input, and a size that the original refuses needs no test.
 """
 
@@ -33,7 +34,7 @@ class LengthSearch:
         self._seen: dict[int, dict[Difference, list[int]] | None] = {}
 
     def reach_all(self) -> None:
-        """Try to reach every difference, and record in its `Reach` each one that can't be."""
+        """Try to reach every difference. Add those that can't be reached to their change's `Reach.out_of_reach`."""
         for reach in self._reaches:
             for difference in reach.of_sizes:
                 try:
@@ -42,7 +43,7 @@ class LengthSearch:
                     reach.out_of_reach.append(difference)
 
     def _reach(self, difference: Difference) -> None:
-        """Find the axes of the difference's tensor that follow the input's length, and try the needed sizes on each."""
+        """Try the sizes that a difference needs, on each axis of its tensor that varies with the input's length."""
         lengths = [self._usual, self._usual // 2 or 2]
         if self._sizes_at(difference, lengths[1]) is None:
             lengths[1] = 2 * self._usual
@@ -103,7 +104,10 @@ def _grow_to(size_at: Callable[[int], int | None], length: int, goal: int) -> No
 
 
 def _try_each_remainder(size_at: Callable[[int], int | None], start: int, stride: int) -> None:
-    """Lengthen the input, in steps too small to skip a size, until the size has grown by one stride."""
+    """Lengthen the input in small steps, until the tensor's size has had every remainder modulo `stride`.
+
+    Gives up once the size should have grown by more than one stride.
+    """
     first = size_at(start) or 1
     step = max(1, start // first // 2)
     longest = start + (stride + 1) * _divide_rounding_up(start, first)

@@ -123,7 +123,11 @@ class Reach:
         return ChangeBatch(self._context, self._diff, [self._change])
 
     def _verdicts(self, real: Values) -> Iterator[Verdict]:
-        """Yield a verdict for each test input: first the chosen values in each leaf, then random ones if needed."""
+        """Yield a verdict for each test input.
+
+        First, each leaf in turn gets the values that should reach the differences. Random values follow while any
+        required difference is still not reached.
+        """
         if not (self._boundary and self._value_differences):
             return
         for leaf in self._boundary.free:
@@ -142,7 +146,10 @@ class Reach:
         return self._synthetic.values([self._change], real, None, amplitude, draw, given=given)
 
     def _values_for(self, leaf: str, like: Array, free: list[str]) -> Iterator[Array]:
-        """Yield the values to feed to a leaf, for each difference that it may reach. `like` has the leaf's type."""
+        """Yield an array of test values for each difference that this leaf may affect.
+
+        `like` is an array of the leaf's type, and `free` names all the tensors that can be fed synthetic values.
+        """
         tried: set[tuple[object, ...]] = {()}
         for difference in self._value_differences:
             source = self._source(difference)
@@ -188,7 +195,8 @@ class Reach:
     def _judge_and_record(self, test_input: TestInput, may_be_refused: bool = False) -> Verdict:
         """Judge the change on one input, and record its values as tested if the regions agree.
 
-        With `may_be_refused`, the input holds a single value, which also counts as tested if the original fails on it.
+        Pass `may_be_refused` if the input tests a single value. If the original fails on it, there is nothing to
+        compare, so that value counts as tested too.
         """
         change = self._change
         results = self._batch.run(test_input)

@@ -44,7 +44,10 @@ def not_among(difference: Difference, needed: Array, seen: Array) -> Array:
 
 
 def _rows(difference: Difference, like: Array) -> Array:
-    """The difference's rows as an array with the type and width of `like`, with zeros in the other columns."""
+    """The feature rows that reach a difference in a tree ensemble, as an array with the type and width of `like`.
+
+    A feature for which a row gives no value is 0.
+    """
     rows = np.zeros((len(difference.rows), like.shape[-1]))
     for row, columns in zip(rows, difference.rows, strict=True):
         row[list(columns)] = list(columns.values())
@@ -75,6 +78,9 @@ def _in_type(values: Array, like: Array, with_neighbours: bool) -> Array:
 
 
 def _intervals(difference: Difference, values: Array) -> Array:
-    """Number the interval that each value lies in. Odd numbers are the breakpoints, and even ones lie between them."""
+    """Number each value by its place among the difference's sorted breakpoints.
+
+    It gets 0 below the first breakpoint, 1 on it, 2 between the first and the second, and so on.
+    """
     ends = np.unique(difference.values.astype(values.dtype if is_float(values) else np.float64))
     return np.asarray(np.searchsorted(ends, values, "left") + np.searchsorted(ends, values, "right"))

@@ -106,7 +106,10 @@ class Site:
 
 
 def sites_of(side: int, facts: ModelFacts, flow: Dataflow, steps: Iterable[Step], is_converted: bool) -> Iterator[Site]:
-    """Yield a Site for each of these steps, and for each step in their subgraphs."""
+    """Yield a Site for each of these steps, and for each step in their subgraphs.
+
+    `facts` is the analysis of their model. `is_converted` says that one of the two models was converted to float16.
+    """
     for step in steps:
         yield Site(side, facts, flow, step, is_converted)
         for graph in subgraphs(step.proto):

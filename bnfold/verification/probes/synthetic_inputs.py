@@ -87,7 +87,7 @@ class SyntheticInputs:
         return Bounds(np.maximum(low, -rows), np.minimum(high, rows - 1)) if rows else Bounds(low, high)
 
     def possible(self, side: int, name: str, values: Array) -> Array:
-        """Keep only the values that a tensor could hold. Rows of values are clipped to its range instead."""
+        """Keep only the values that a tensor could hold. Rows of features (2-D) are clipped to its range instead."""
         if values.dtype == object:
             return values
         facts = self._diff.facts[side]
@@ -102,9 +102,11 @@ class SyntheticInputs:
         return np.asarray(values[is_possible])
 
     def _for_equalized(self, name: str, test_values: Array, bounded: bool, for_a_fit: bool) -> Array:
-        """Adapt test values to an equalized model: keep them within its ranges, and damp its uncertain channels.
+        """Adapt a tensor's test values to an equalized model.
 
-        The ranges matter because a factor can be moved across a Relu6 only for the values that the layers can produce.
+        If `bounded`, they are kept within the range that the second model can produce, since rescaling across a Relu6
+        is valid only in that range. Channels whose fitted factor is unreliable are set to zero or, if `for_a_fit`,
+        scaled far down.
         """
         factors, damping = self._context.factors.get(name, Factors(np.ones(()), np.ones(())))
         if not broadcasts(factors, test_values):
@@ -155,9 +157,10 @@ class SyntheticInputs:
 
 
 def _within(values: Array, low: Array, high: Array) -> Array:
-    """Move values into a range, by mirroring them if the range lies on one side of zero, and then clipping.
+    """Move values into the range from `low` to `high`.
 
-    A rewrite after a Relu may rely on never seeing a negative value, and likewise for other bounds.
+    If the range lies on one side of zero, each value's magnitude becomes its distance from the end nearer to zero. All
+    values are then clipped. A correct model may rely on the range, such as on no negative values after a Relu.
     """
     if not broadcasts(low, values):
         low, high = low.min(), high.max()

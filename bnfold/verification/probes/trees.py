@@ -15,9 +15,10 @@ _Attributes = Mapping[str, Array]
 
 
 def rows_to_reach(ours: _Attributes, theirs: _Attributes) -> list[dict[int, float]]:
-    """Make two input rows for each tree node that only our ensemble has, at opposite corners of what reaches it.
+    """Make two input rows for each tree node that is in the ensemble `ours` but not in `theirs`.
 
-    Each row gives a value only for the features that the path to the node tests.
+    The path to a node limits each feature that it tests to an interval. One row has the low ends of those intervals,
+    and the other the high ends. Other features get no value.
     """
     known = {key for key, _ in _nodes(theirs)}
     boxes = (box for key, box in _nodes(ours) if key not in known)
@@ -25,9 +26,10 @@ def rows_to_reach(ours: _Attributes, theirs: _Attributes) -> list[dict[int, floa
 
 
 def _nodes(tree: _Attributes) -> Iterator[tuple[Hashable, _Box]]:
-    """Yield each node of an ensemble, as a key that identifies it and the box of inputs that test it.
+    """Yield each node of a tree ensemble, as a key that identifies it and the feature intervals that lead to it.
 
-    A leaf's key is its path and its weights. A branch's key is its path, its feature, and the side that a NaN takes.
+    A tree leaf's key is its path and its weights. A branch's key is its path, its feature, and the side that a NaN
+    takes, so its own feature is set to NaN to test that.
     """
 
     def column(*names: str) -> list[Any]:
@@ -76,5 +78,8 @@ def _narrowed(ends: tuple[float, float], mode: str, threshold: float, is_true: b
 
 
 def _corner(ends: tuple[float, float], end: int) -> float:
-    """The low (0) or high (1) end of an interval. If that is infinite, the other end, or else a large number."""
+    """A finite value at the low (`end` is 0) or high (1) end of an interval.
+
+    An infinite end is replaced by the other end or, if both are infinite, by a large number.
+    """
     return next((value for value in (ends[end], ends[1 - end]) if abs(value) != inf), 1e30)

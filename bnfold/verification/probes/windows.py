@@ -23,7 +23,7 @@ def axes_of(site: Site) -> Sequence[int]:
 
 
 def stride_of(site: Site) -> int:
-    """A node's stride: the period, in input sizes, with which its handling of the end of an axis repeats."""
+    """A node's stride. Input sizes that differ by a multiple of it are padded or rounded in the same way."""
     if site.step.op == "Slice":
         return int(abs(site.constants.get(4, np.ones(1))).max(initial=1))
     if site.step.op == "Resize":
