@@ -25,6 +25,8 @@ from bnfold.quantization.plan import Plan
 _NOISE_REMOVED = 0.75
 # Adding factors means calibrating again, which is worthwhile only if it removes this share of the noise (0.5 dB).
 _LEAST_GAIN = 0.1
+# Networks with SiLU or hard-swish start up to 15 dB short of a usable figure.
+_USUAL_ALLOWED_SHARE = 0.03
 
 
 class Place(NamedTuple):
@@ -55,8 +57,8 @@ def places_for_factors(
         place: _NOISE_REMOVED * sum(noise[item].sum() for item in helped[place] if item in noise) for place in helped
     }
     costs = float_plan.elementwise_node_cost(place.tensor for place in helped)
-    # The final noise: what the goal allows or, without a goal, what would remain with factors everywhere.
-    allowed = total * (1 - _NOISE_REMOVED if allowed_share is None else allowed_share)
+    # The final noise: what the goal allows or, without a goal in dB, what a goal would be likely to allow.
+    allowed = total * (_USUAL_ALLOWED_SHARE if allowed_share is None else allowed_share)
     excess = total - allowed
     chosen = []
     removed = 0.0

@@ -17,7 +17,7 @@ from bnfold.quantization.plan import Plan
 # The rows to sample over all calibration samples: at least enough for a mean, and 8 per column for a covariance.
 _FEWEST_ROWS, _ROWS_FOR_A_COLUMN = 2048, 8
 # Covariances are block-diagonal, with blocks of at most this many columns, so that memory stays linear in the weights.
-_WIDEST_BLOCK = 1152
+_WIDEST_BLOCK = 576
 # Rows are buffered until there are this many, so that each matrix product is efficient.
 _ROWS_AT_ONCE = 256
 # Values are clipped to this many units, so that the sums of their squares fit in float32.

@@ -28,12 +28,12 @@ _MOST_TENSORS, _LEAST_SHARE = 20, 0.01
 # How many batches the trials choose from, and how many of them measure the rounding noise.
 _BATCHES, _BATCHES_FOR_ROUNDING = 48, 3
 # Each try multiplies one bound by _SHRINK, and is kept if it removes at least _LEAST_GAIN of the tensor's noise.
-_SHRINK, _LEAST_GAIN = 0.7, 0.07
+_SHRINK, _LEAST_GAIN = 0.7, 0.04
 # The clipped batches are sorted by their peaks, and only those at these ranks are run. Each represents the batches up
 # to the next rank.
 _RANKS = (0, 1, 3, 9)
 # New data will have higher peaks than any seen here, so the batch with the highest peak counts this many extra times.
-_UNSEEN_BATCHES = 2
+_UNSEEN_BATCHES = 1
 # Enough peaks to estimate the tail of their distribution within a half.
 _PEAKS_IN_THE_TAIL = 4
 # One clipped value of a late, sparse tensor can cause more noise than all rounding does. So the quietest tensors, which
