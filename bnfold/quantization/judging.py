@@ -40,8 +40,8 @@ from bnfold.targets.runners import quick_runner
 _OTHER_SIZE_MARGIN_DB = 6.0
 _RESIZED_SAMPLES = 4
 # Goals apply only to outputs, and measuring every inner tensor is several times slower. So inner tensors are measured
-# on only a few batches, or, to save memory, on none if the outputs are huge.
-_BATCHES_WITH_LAYERS, _HUGE_OUTPUT_BYTES = 2, 1 << 27
+# on only a few batches, or, to save memory, on none if a tensor is as large as an attention map.
+_BATCHES_WITH_LAYERS, _HUGE_TENSOR_BYTES = 2, 1 << 25
 # Some runtimes miscompute once the batch is larger than a layer's channel count, so one large batch is tested. Its size
 # is limited by the memory for the model's largest tensor.
 _LARGEST_BATCH, _LARGE_BATCH_BYTES = 1025, 1 << 25
@@ -92,8 +92,7 @@ class Judge:
             chip=asked.chip,
         )
         models = [self._original.model.editable_copy(), saved(with_original_outputs(model, self._original), path)]
-        output_bytes = 4 * sum(prod(plan.network.shapes.get(name, ())) for name in self._setup.tensors)
-        with_layers = _BATCHES_WITH_LAYERS if output_bytes < _HUGE_OUTPUT_BYTES else 0
+        with_layers = _BATCHES_WITH_LAYERS if _largest_tensor_bytes(plan) < _HUGE_TENSOR_BYTES else 0
         held_out = HeldOut(self._split.inputs, partial(self._split.batches, "test", count=GROUPS), with_layers)
         comparison, levels = compare_models(self._progress, models, path.parent, options, held_out=held_out)
         comparison = replace(comparison, assumed=(*comparison.assumed, *self._split.notes()))
@@ -151,8 +150,7 @@ class Judge:
             batches = list(split.dataset.batches(split.indices["test"][-_RESIZED_SAMPLES:], most_samples=1))
             yield from (list(found.values()) for found in at_other_sizes(flow, batches, self._reference))
         if split.dataset.has_dynamic_batch:
-            network = plan.network
-            sample_bytes = 4 * max(prod(network.shapes[name]) for name in network.activations) // network.batch.size
+            sample_bytes = _largest_tensor_bytes(plan) // plan.network.batch.size
             if (size := min(_LARGE_BATCH_BYTES // max(1, sample_bytes), _LARGEST_BATCH)) > 1:
                 batches = list(split.dataset.batches(split.indices["test"][-size:]))
                 with suppress(DoesNotRunError):
@@ -165,6 +163,11 @@ class Judge:
                 return self._setup.run(batch)
         finally:
             runner.engine.over_limit.clear()  # a step that is too large at one size may fit at the next
+
+
+def _largest_tensor_bytes(plan: Plan) -> int:
+    """The size of the largest activation in one batch."""
+    return 4 * max(prod(plan.network.shapes[name]) for name in plan.network.activations)
 
 
 def _snr_db(level: Level, usual: Sequence[Level]) -> float:
