@@ -227,6 +227,16 @@ def test_a_tensor_whose_peaks_matter_most_gets_room_unless_they_have_a_limit(has
     assert 255 * new > x.max() > 255 * old if has_a_tail else new == old
 
 
+def test_zeros_do_not_take_room_from_a_range():
+    """They are rounded exactly, so a wider range adds no noise to them."""
+    scales, values = [], np.abs(normal(64, 16))
+    for x in (values, np.pad(values, [(0, 0), (0, 4080)])):
+        model = build(lambda n, x=x: n.MatMul(n.input("batch", x.shape[1]), n.normal(x.shape[1], 4)))
+        made = in_int8(model, x, [places_for_factors, narrow_ranges])
+        scales.append(constants(made.model)[made.nodes("QuantizeLinear")[0].input[1]])
+    assert scales[1] == pytest.approx(scales[0])
+
+
 def test_a_range_has_room_for_what_other_samples_show():
     model, x = build(lambda n: n.Gemm(n.input("batch", 1), n.normal(1, 4))), normal(4096, 1)
     assert np.abs(x).max() > 1.3 * np.abs(x[:64]).max() and in_int8(model, x[:64]).snr_on(x) > 30

@@ -4,7 +4,10 @@ import re
 import shlex
 import subprocess
 import sys
+from functools import partial
+from itertools import product
 from math import floor
+from operator import le
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +24,7 @@ from bnfold.measuring.goals import Figures, budget_used
 from bnfold.measuring.options import Goals
 from bnfold.measuring.result import MetricDrop, OutputCloseness
 from bnfold.options import RunOptions
-from bnfold.quantization import samples, steps
+from bnfold.quantization import samples, search, steps
 from bnfold.quantization.method.factors import places_for_factors
 from bnfold.quantization.method.range_search import narrow_ranges
 from bnfold.quantization.options import QuantizeOptions
@@ -288,6 +291,12 @@ def test_a_costly_tensor_that_a_later_one_makes_needless_returns_to_int8(tmp_pat
     assert {tensor.node for tensor in result.high_precision} == {"free", "decisive"}
     # The two cheap tensors come first, and leave too little margin.
     assert any(tried.tensors == 2 and tried.int8_share > 0.9 and tried.snr_db < 13 for tried in result.trade_offs)
+
+
+def test_the_search_finds_the_smallest_count_from_any_guess():
+    for most, smallest, guess in product(range(12), range(1, 14), range(1, 14)):
+        found = search._smallest_sufficient(partial(le, smallest), guess, most)
+        assert found == (smallest if smallest <= most else None)
 
 
 def test_a_prepared_model_that_differs_stops_the_run(tmp_path, monkeypatch):
