@@ -163,12 +163,14 @@ def test_a_search_stays_in_the_readers_section_and_returns_to_the_same_place(bro
     browser.value("all('label input').forEach((checkbox) => (checkbox.checked = true))")
     browser.value(f"scrollBy(0, box({figure}).top - 120)")
     for text in ("Conv_7", "no such name"):
+        top = browser.value(f"box({figure}).top")
         browser.value(f"all('{SEARCH}')[0].focus()")
         browser.press(text)
         if text == "Conv_7":
             assert browser.value(f"{IS_IN_VIEW}({figure}.parentElement.querySelector('td'))")
         browser.press(len(text) * BACKSPACE)
-        assert browser.value(f"box({figure}).top") == pytest.approx(120, abs=2)
+        # Firefox scrolls by whole pixels.
+        assert browser.value(f"box({figure}).top") == pytest.approx(top, abs=2)
 
 
 @pytest.mark.parametrize(

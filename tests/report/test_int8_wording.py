@@ -76,7 +76,7 @@ def test_a_goal_for_the_time_alone_does_not_judge_the_accuracy(shown):
 
 def test_a_target_that_was_not_timed_gets_no_ratio(shown):
     for text in shown(target="tensorrt", latency=None):
-        assert "not be timed in tensorrt" in text and "original's time" not in text
+        assert "--target tensorrt cannot be timed" in text and "original's time" not in text
     assert shown("--json", latency=None)["latency"] is None
 
 
