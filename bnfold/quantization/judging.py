@@ -33,7 +33,7 @@ from bnfold.quantization.search import Search
 from bnfold.quantization.writer import written_for_deployment
 from bnfold.quantization.writing.original_outputs import with_original_outputs
 from bnfold.runtime.limits import memory_limit
-from bnfold.runtime.sessions import DoesNotRunError
+from bnfold.runtime.sessions import HUGE_TENSOR_BYTES, DoesNotRunError
 from bnfold.targets.runners import quick_runner
 
 # Resized samples are few and artificial, so they may miss the goal by this much, which is one bit of precision.
@@ -41,7 +41,7 @@ _OTHER_SIZE_MARGIN_DB = 6.0
 _RESIZED_SAMPLES = 4
 # Goals apply only to outputs, and measuring every inner tensor is several times slower. So inner tensors are measured
 # on only a few batches, or, to save memory, on none if a tensor is as large as an attention map.
-_BATCHES_WITH_LAYERS, _HUGE_TENSOR_BYTES = 2, 1 << 25
+_BATCHES_WITH_LAYERS = 2
 # Some runtimes miscompute once the batch is larger than a layer's channel count, so one large batch is tested. Its size
 # is limited by the memory for the model's largest tensor.
 _LARGEST_BATCH, _LARGE_BATCH_BYTES = 1025, 1 << 25
@@ -92,7 +92,7 @@ class Judge:
             chip=asked.chip,
         )
         models = [self._original.model.editable_copy(), saved(with_original_outputs(model, self._original), path)]
-        with_layers = _BATCHES_WITH_LAYERS if _largest_tensor_bytes(plan) < _HUGE_TENSOR_BYTES else 0
+        with_layers = _BATCHES_WITH_LAYERS if _largest_tensor_bytes(plan) < HUGE_TENSOR_BYTES else 0
         held_out = HeldOut(self._split.inputs, partial(self._split.batches, "test", count=GROUPS), with_layers)
         comparison, levels = compare_models(self._progress, models, path.parent, options, held_out=held_out)
         comparison = replace(comparison, assumed=(*comparison.assumed, *self._split.notes()))

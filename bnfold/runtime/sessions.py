@@ -18,7 +18,7 @@ from bnfold.runtime.limits import loop_deadline
 
 _LONGEST_MESSAGE = 200
 # A tensor over this size counts as huge. The largest tensor of a usual batch is smaller.
-_HUGE_BYTES = 1 << 25
+HUGE_TENSOR_BYTES = 1 << 25
 _NO_MEMORY = ("bad_alloc", "bad allocation", "Failed to allocate")
 # The element types that onnxruntime hands to NumPy as they are, by its names for them.
 _RETURNABLE = re.compile(r"float|double|float16|bool|string|u?int(8|16|32|64)")
@@ -164,7 +164,7 @@ class Session:
             if options.terminate:
                 raise RunError(Cause.TIMEOUT, "it was stopped at the limit of time or memory") from None
             raise RunError(_cause(error), brief(error)) from None
-        if any(getattr(value, "nbytes", 0) > _HUGE_BYTES for value in results):
+        if any(getattr(value, "nbytes", 0) > HUGE_TENSOR_BYTES for value in results):
             Session.has_met_huge_tensors = True
         return dict(zip(outputs, results, strict=True))
 

@@ -22,6 +22,7 @@ from bnfold.measuring.ranking import BATCHES, noise_by_tensor
 from bnfold.measuring.trials import Rounding, Trials
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.float16 import Float16Part, keeps_its_type
+from bnfold.quantization.method.ranges import finite_peak
 from bnfold.quantization.network import Network, Weight
 from bnfold.quantization.noise import Item, PlanTrials
 from bnfold.quantization.plan import Plan, QuantizedWeight
@@ -66,20 +67,15 @@ def _peaks(network: Network, calibration: Calibration) -> dict[str, float]:
     """The largest finite magnitude of each float32 tensor, constant or not."""
     flow = network.flow
     read = {name for step in flow.steps for name in (*step.reads, *step.outputs)}
-    peaks = {name: _peak(network.array(name)) for name in read if network.is_float_constant(name)}
+    peaks = {name: finite_peak(network.array(name)) for name in read if network.is_float_constant(name)}
 
     def peak_if_float32(values: Array, _: Batch) -> float | None:
-        return _peak(values) if values.dtype == np.float32 else None
+        return finite_peak(values) if values.dtype == np.float32 else None
 
     computed = sorted(name for name in read & network.shapes.keys() if not flow.is_constant(name))
     for found in calibration.observe(network, dict.fromkeys(computed, peak_if_float32)):
         peaks |= {name: max(peak, peaks.get(name, 0)) for name, peak in found.items() if peak is not None}
     return peaks
-
-
-def _peak(values: Array) -> float:
-    peak = max(values.max(initial=0), -values.min(initial=0))
-    return float(peak if np.isfinite(peak) else np.abs(values).max(initial=0, where=np.isfinite(values)))
 
 
 def _convertible(network: Network, floats: Set[str]) -> Iterator[Step]:

@@ -56,6 +56,12 @@ class Extremes:
         return replace(self._plan, seen=self._by_sample, widest=ranges, ranges=ranges)
 
 
+def finite_peak(values: Array) -> float:
+    """The largest magnitude among a tensor's finite values, or 0 if it has none."""
+    peak = max(values.max(initial=0), -values.min(initial=0))
+    return float(peak if np.isfinite(peak) else np.abs(values).max(initial=0, where=np.isfinite(values)))
+
+
 def _extremes(bounds: UsefulRange, values: Array, batch: Batch) -> tuple[Range, int, tuple[int, ...]]:
     """Return a tensor's finite minimum and maximum in a batch, its count of nonzeros, and the batch's sample indices.
 

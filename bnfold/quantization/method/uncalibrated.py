@@ -11,11 +11,11 @@ import numpy as np
 from bnfold.data.batch import Batch
 from bnfold.data.other_sizes import at_other_sizes, dynamic_axes
 from bnfold.graph.analysis.dataflow import Step
-from bnfold.graph.dtypes import Array
 from bnfold.graph.proto import nested_nodes, subgraphs
 from bnfold.measuring.ends import depending_on, is_layer
 from bnfold.quantization.calibration import Calibration
 from bnfold.quantization.method.computed_sizes import deciding_a_size
+from bnfold.quantization.method.ranges import finite_peak
 from bnfold.quantization.method.token_scales import layers_to_scale
 from bnfold.quantization.network import Network
 from bnfold.quantization.plan import Plan
@@ -69,7 +69,9 @@ def _growing(plan: Plan, calibration: Calibration) -> set[str]:
         runner.engine.over_limit.clear()  # a step that is too large at one size may fit at the next
         with memory_limit(network.model.file_bytes, batch.nbytes):
             found = runner.each_value(batch.feeds, {*names, *network.flow.outputs})
-            return {name: _peak(value) for name, value in found if name in names and isinstance(value, np.ndarray)}
+            return {
+                name: finite_peak(value) for name, value in found if name in names and isinstance(value, np.ndarray)
+            }
 
     usual = [peaks(batch) for batch in batches]
     growing = set[str]()
@@ -81,10 +83,6 @@ def _growing(plan: Plan, calibration: Calibration) -> set[str]:
         later = names & depending_on(network.flow, growing)
         growing |= {name for name in later if after[name] > _LATER_GROWTH * before[name] > 0}
     return growing
-
-
-def _peak(values: Array) -> float:
-    return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
 
 
 def _with_an_untaken_branch(network: Network, calibration: Calibration) -> Iterator[Step]:
